@@ -1,0 +1,1 @@
+"""Find a language model's retrieval heads, prove them by ablation, and put them to use."""

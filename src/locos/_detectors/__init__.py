@@ -1,0 +1,1 @@
+"""Pure functions from tapped attention rows to a score per head."""

@@ -1,0 +1,1 @@
+"""Detection, ablation sweeps and their controls."""

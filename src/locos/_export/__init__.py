@@ -1,0 +1,1 @@
+"""Head files of other tools, read and written."""

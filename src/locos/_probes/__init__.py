@@ -1,0 +1,1 @@
+"""Facts, filler and users' files, as text with character spans."""

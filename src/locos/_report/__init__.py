@@ -1,0 +1,1 @@
+"""Pages, figures and terminal summaries, as pure functions of a run folder."""

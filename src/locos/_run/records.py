@@ -1,0 +1,167 @@
+"""What a run folder stores. docs/run-folder.md describes the same fields for outside readers."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from locos._heads import Shape
+
+FORMAT_VERSION = 1
+
+INTACT = "none"
+CONTROLS = ("bottom", "random", "layer-random")
+# Tasks named "probes:<variant>" are the held-out probes by kind, or changed as a control.
+PROBES = "probes"
+NO_NEEDLE = "probes:no-needle"
+LITERAL = "probes:literal"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(protected_namespaces=(), ser_json_inf_nan="constants")
+
+
+class Estimate(Record):
+    value: float
+    ci_low: float
+    ci_high: float
+    n: int
+
+
+class ModelInfo(Record):
+    name: str
+    revision: str | None = None
+    architecture: str
+    dtype: str
+    device: str
+    trust_remote_code: bool = False
+    weights_hash: str
+    template_hash: str
+    query_heads: tuple[int, ...]
+    kv_heads: tuple[int, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.query_heads, self.kv_heads)
+
+
+class PilotResult(Record):
+    kind: str
+    level: str
+    accuracy: float
+    chance: float
+    n: int
+    chosen: bool
+
+
+class Detection(Record):
+    detectors: list[str]
+    trials: int
+    passed: int
+    forced: bool
+    # Greedy accuracy on the detection trials, and on the same questions without their needle.
+    accuracy: Estimate | None = None
+    no_needle: Estimate | None = None
+    chance: float | None = None
+    # Per detector, the share of its top stability_k heads that two halves of the facts agree on.
+    stability: dict[str, float] = {}
+    stability_k: int = 0
+    warnings: list[str] = []
+
+
+class Compression(Record):
+    sink: int
+    recent: int
+    context_tokens: int
+    # The share of the full cache's accuracy that a budget must keep on every task.
+    hold: float
+    best_heads: str | None
+    best_kv_fraction: float | None
+    recommendation: str
+
+
+class Manifest(Record):
+    """run.json"""
+
+    format_version: int = FORMAT_VERSION
+    seed: int
+    settings: dict[str, Any]
+    model: ModelInfo
+    data_hash: str
+    versions: dict[str, str]
+    # The argument lists of the commands that made this run, in order.
+    commands: list[list[str]] = []
+    pilot: list[PilotResult] = []
+    detection: Detection | None = None
+    ablation_warnings: list[str] = []
+    compression: Compression | None = None
+
+
+class TrialRecord(Record):
+    """A line of trials.jsonl."""
+
+    id: str
+    prompt: str
+    answer: str
+    output: str
+    passed: bool
+    reason: str | None = None
+    correct: bool | None = None
+    aliases: list[str] = []
+    question: str | None = None
+    # Character offsets into prompt.
+    evidence: list[tuple[int, int]]
+    group: str
+    kind: str
+    prompt_tokens: int
+    # Where the evidence starts in the context, from 0 to 1.
+    depth: float
+    answer_steps: int = 0
+
+
+class AblationRow(Record):
+    """A row of ablation.csv."""
+
+    task: str
+    heads: str
+    k: int
+    mode: str
+    metric: str
+    value: float
+    ci_low: float
+    ci_high: float
+    n: int
+
+
+class AblationOutput(Record):
+    """A line of ablation_outputs.jsonl: one answer under one set of ablated heads."""
+
+    task: str
+    id: str
+    heads: str
+    k: int
+    mode: str
+    draw: int = 0
+    group: str
+    kind: str
+    question: str | None = None
+    evidence: str
+    answer: str
+    output: str
+    correct: bool
+    rouge_l: float
+    gold_logprob: float
+    chance: float | None = None
+
+
+class CompressionRow(Record):
+    """A row of compression.csv. The uncompressed cache is heads=none."""
+
+    task: str
+    heads: str
+    full_kv_heads: int
+    kv_bytes: int
+    kv_fraction: float
+    accuracy: float
+    ci_low: float
+    ci_high: float
+    n: int

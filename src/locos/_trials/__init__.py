@@ -1,0 +1,1 @@
+"""Probes as token ids, and the grading of answers."""

@@ -1,0 +1,221 @@
+"""Telling head files apart by their content, and ranking each as its own tool does."""
+
+import csv
+import io
+import json
+import re
+import reprlib
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, TypeGuard
+
+import numpy as np
+import yaml
+
+from locos._errors import InputError
+from locos._heads import Head
+
+# Only JSON holds scores by trial; every other format is a few bytes a head.
+MAX_TEXT_CHARACTERS = 4 * 2**20
+
+_INDEX = re.compile(r"[0-9]{1,5}")
+_HEAD = re.compile(rf"({_INDEX.pattern})-({_INDEX.pattern})")
+_UNKNOWN = (
+    "it is in no known format.\nExpected csv, retrieval-head, headkv, duoattention, qrhead, "
+    "compresskv, core, locos-json, or a list such as `13-18, 8-11`."
+)
+
+
+@dataclass(frozen=True)
+class HeadFile:
+    format: str
+    best_first: list[Head]
+    # Whether the file lists a whole model, and so gives away that model's shape.
+    whole: bool = False
+    kv: bool = False
+    # Entries scored exactly 0, which a rectangular format may hold for heads that do not exist.
+    zeros: frozenset[Head] = field(default_factory=frozenset)
+
+
+def parse(text: str) -> HeadFile:
+    """An InputError's message continues the sentence "Cannot read heads from FILE: "."""
+    try:
+        is_json = re.match(r"\s*[\[{]", text)
+        parsed = _from_json(_decode_json(text)) if is_json else _from_text(text)
+    except RecursionError:
+        raise InputError("it is nested too deeply to be a head file.") from None
+    if not parsed.best_first:
+        raise InputError("it holds no heads.")
+    _require_distinct(parsed.best_first)
+    return parsed
+
+
+def _decode_json(text: str) -> Any:
+    def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _require_distinct(key for key, _ in pairs)
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=distinct_keys)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"its JSON is malformed ({error}).") from None
+
+
+def _from_json(data: list[Any] | dict[str, Any]) -> HeadFile:
+    if isinstance(data, list):
+        if data and all(_is_pair(entry) and isinstance(entry[0], str) for entry in data):
+            return _by_score("qrhead", [(_head(name), _number(score)) for name, score in data])
+        return HeadFile("list", [_head(entry) for entry in data])
+    if "attn_head_set" in data:
+        return _from_qrhead(data)
+    if isinstance(data.get("scores"), dict):
+        return _by_mean("locos-json", data["scores"])
+    if all(_INDEX.fullmatch(key) for key in data):
+        return _from_compresskv(data)
+    if any(_HEAD.fullmatch(key) for key in data):
+        per_trial = any(isinstance(value, list) for value in data.values())
+        return _by_mean("retrieval-head" if per_trial else "core", data)
+    raise InputError(_UNKNOWN)
+
+
+def _from_text(text: str) -> HeadFile:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"it is not JSON, and {len(text):,} characters are too many for a list.")
+    lines = [kept for line in text.splitlines() if (kept := line.partition("#")[0].strip())]
+    if any("attn_head_set" in line for line in lines):
+        return _from_qrhead(_decode_yaml(text))
+    words = " ".join(lines).replace(",", " ").split()
+    if not words or _HEAD.fullmatch(words[0]):
+        return HeadFile("list", [_head(word) for word in words])
+    if {"layer", "head"} <= {name.strip('" ') for name in lines[0].split(",")}:
+        return _from_csv("\n".join(lines))
+    if _is_float(lines[0].split("\t")[0]):
+        return _from_duoattention([line.split("\t") for line in lines])
+    raise InputError(_UNKNOWN)
+
+
+def _decode_yaml(text: str) -> Any:
+    try:
+        # BaseLoader builds only strings, lists and dicts: no tag is run, no merge key expanded.
+        return yaml.load(text, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise InputError(f"its YAML is malformed{where}.") from None
+
+
+def _from_qrhead(config: object) -> HeadFile:
+    names = config.get("attn_head_set") if isinstance(config, dict) else None
+    if not isinstance(names, str):
+        raise InputError('attn_head_set must be one string, such as "13-18,8-11".')
+    return HeadFile("qrhead", [_head(name) for name in names.replace(",", " ").split()])
+
+
+def _from_csv(text: str) -> HeadFile:
+    try:
+        rows = list(csv.DictReader(io.StringIO(text), restval="", skipinitialspace=True))
+    except csv.Error as error:
+        raise InputError(f"its CSV is malformed ({error}).") from None
+    heads = [_head([row.get("layer"), row.get("head")]) for row in rows]
+    if not rows or "score" not in rows[0]:
+        return HeadFile("csv", heads)
+    scored = [(head, _cell(row["score"])) for head, row in zip(heads, rows, strict=True)]
+    # An exported selection has a rank column; it may fill a small grid by chance.
+    return _by_score("csv", scored, selection="rank" in rows[0])
+
+
+def _from_duoattention(rows: list[list[str]]) -> HeadFile:
+    if len({len(row) for row in rows}) > 1:
+        raise InputError("its rows differ in length; DuoAttention has a column for each KV head.")
+    scored = [
+        (Head(layer, kv_head), min(max(_cell(cell), 0.0), 1.0))
+        for layer, row in enumerate(rows)
+        for kv_head, cell in enumerate(row)
+    ]
+    return HeadFile("duoattention", _descending(scored), whole=True, kv=True, zeros=_zeros(scored))
+
+
+def _from_compresskv(data: Mapping[str, Any]) -> HeadFile:
+    layers = []
+    for layer in sorted(data, key=int):
+        if not isinstance(data[layer], list):
+            raise InputError(f"layer {layer} should hold a list of heads, best first.")
+        layers.append([_head([layer, head]) for head in data[layer]])
+    heads = [head for place in zip_longest(*layers) for head in place if head is not None]
+    return HeadFile("compresskv", heads, whole=_fills_grid(heads))
+
+
+def _by_mean(format: str, scores: Mapping[str, Any]) -> HeadFile:
+    scored = []
+    for name, value in scores.items():
+        head, trials = _head(name), value if isinstance(value, list) else [value]
+        if not trials:
+            raise InputError(f"head {head} has no scores.")
+        with np.errstate(all="ignore"):
+            mean = np.mean([_number(trial) for trial in trials])
+        scored.append((head, _number(float(mean))))
+    return _by_score(format, scored)
+
+
+def _by_score(
+    format: str, scored: Sequence[tuple[Head, float]], *, selection: bool = False
+) -> HeadFile:
+    heads = _descending(scored)
+    return HeadFile(format, heads, whole=not selection and _fills_grid(heads), zeros=_zeros(scored))
+
+
+def _descending(scored: Sequence[tuple[Head, float]]) -> list[Head]:
+    return [head for head, _ in sorted(scored, key=lambda pair: -pair[1])]
+
+
+def _zeros(scored: Sequence[tuple[Head, float]]) -> frozenset[Head]:
+    return frozenset(head for head, score in scored if score == 0)
+
+
+def _fills_grid(heads: Sequence[Head]) -> bool:
+    """Whether each layer that is named has several heads, from 0 on and without a gap."""
+    counts = Counter(head.layer for head in heads)
+    return all(counts[layer] > max(head, 1) for layer, head in heads)
+
+
+def _head(entry: Any) -> Head:
+    is_flat_pair = _is_pair(entry) and all(isinstance(part, int | str) for part in entry)
+    name = f"{entry[0]}-{entry[1]}" if is_flat_pair else entry
+    match = _HEAD.fullmatch(name.strip()) if isinstance(name, str) else None
+    if match is None:
+        raise InputError(f"{reprlib.repr(name)} is not a head; write layer-head, as in 3-7.")
+    return Head(int(match[1]), int(match[2]))
+
+
+def _is_pair(entry: object) -> TypeGuard[list[Any]]:
+    return isinstance(entry, list) and len(entry) == 2
+
+
+def _is_float(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _cell(text: str) -> float:
+    return _number(float(text) if _is_float(text) else text)
+
+
+def _number(value: Any) -> float:
+    # The comparison is false for NaN, and exact for an integer too large to be a float.
+    if type(value) in (int, float) and abs(value) <= sys.float_info.max:
+        return float(value)
+    raise InputError(f"a score is {reprlib.repr(value)}, but scores must be finite numbers.")
+
+
+def _require_distinct(entries: Iterable[object]) -> None:
+    for entry, count in Counter(entries).items():
+        if count > 1:
+            raise InputError(f"it names {reprlib.repr(str(entry))} {count} times; keep one.")

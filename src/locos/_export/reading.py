@@ -1,0 +1,112 @@
+"""Loading a ranking of heads from a file, and checking it against a model."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from locos._errors import InputError
+from locos._export.parsing import HeadFile, parse
+from locos._heads import Head, Shape
+
+PATTERN_FILE = "full_attention_heads.tsv"
+MAX_BYTES = 512 * 2**20
+
+
+class Ranking(list[Head]):
+    """Heads, best first, from a file in ``format``. If ``is_kv``, they are KV heads."""
+
+    def __init__(self, heads: Iterable[Head], format: str, is_kv: bool = False) -> None:
+        super().__init__(heads)
+        self.format = format
+        self.is_kv = is_kv
+
+    def top(self, k: int) -> "Ranking":
+        """The best ``k`` heads."""
+        if not 0 <= k <= len(self):
+            raise InputError(
+                f"k = {k}, but this {self.format} file holds {self._count()}; "
+                f"choose 0 to {len(self)}."
+            )
+        return Ranking(self[:k], self.format, self.is_kv)
+
+    def __repr__(self) -> str:
+        best = ", ".join(map(str, self[:10])) + (", ..." if len(self) > 10 else "")
+        return f"<Ranking of {self._count()} from {self.format}: {best}>"
+
+    def _count(self) -> str:
+        return f"{len(self)} {'KV ' * self.is_kv}head{'s' * (len(self) != 1)}"
+
+
+def load_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Ranking:
+    """Read a head file of any known format, in the order that its own tool would give.
+
+    With a model's ``shape``, a file for another model is refused and each KV head becomes the
+    query heads that it serves.
+    """
+    file = Path(path)
+    try:
+        parsed = parse(_read_text(file))
+    except InputError as error:
+        raise InputError(f"Cannot read heads from {file}: {error}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read heads from {file}: {error.strerror}.") from None
+    if shape is None:
+        return Ranking(parsed.best_first, parsed.format, parsed.kv)
+    heads = _fit(parsed, shape, file)
+    return Ranking(_query_heads(heads, shape) if parsed.kv else heads, parsed.format)
+
+
+def _read_text(file: Path) -> str:
+    if file.is_dir():
+        file = file / PATTERN_FILE
+        if not file.is_file():
+            raise InputError(
+                f"it is a folder without DuoAttention's {PATTERN_FILE}.\n"
+                "Name a file; a run keeps its rankings in scores/<detector>.csv."
+            )
+    too_large = InputError(f"it is larger than {MAX_BYTES >> 20} MiB, which no head file is.")
+    if file.stat().st_size > MAX_BYTES:
+        raise too_large
+    with file.open("rb") as stream:
+        content = stream.read(MAX_BYTES + 1)  # A pipe reports no size.
+    if len(content) > MAX_BYTES:
+        raise too_large
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise InputError("it is not text in UTF-8 or UTF-16.") from None
+
+
+def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:
+    """The file's heads without its padding, if the file can be meant for this model."""
+    counts = shape.kv_heads if parsed.kv else shape.query_heads
+    real = {Head(layer, head) for layer, count in enumerate(counts) for head in range(count)}
+    named = set(parsed.best_first)
+    layers, width = (max(column) + 1 for column in zip(*named, strict=True))
+    foreign = named - real
+    padded = (layers, width) == (shape.layers, max(counts)) and foreign <= parsed.zeros
+    if (not foreign or padded) and (not parsed.whole or real <= named):
+        return [head for head in parsed.best_first if head in real]
+
+    theirs = f"{layers} layers x {width} {'KV ' * parsed.kv}heads"
+    if not parsed.whole:
+        theirs = f"at least {theirs}"
+    elif without := layers - len({head.layer for head in named}):
+        theirs += f", {without} layers without attention"
+    difference = (
+        f"The model has no {'KV ' * parsed.kv}head {max(foreign)}, counted from 0."
+        if foreign
+        else f"The file lacks {'KV ' * parsed.kv}head {min(real - named)}."
+    )
+    raise InputError(
+        f"{file} is for a model of {theirs}, but this model has {shape}.\n"
+        f"{difference} Use a file made for this model."
+    )
+
+
+def _query_heads(kv_heads: Iterable[Head], shape: Shape) -> list[Head]:
+    served: dict[Head, list[Head]] = {}
+    for head in shape.heads:
+        served.setdefault(Head(head.layer, shape.kv_head(head)), []).append(head)
+    return [head for kv_head in kv_heads for head in served[kv_head]]

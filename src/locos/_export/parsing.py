@@ -8,7 +8,7 @@ import reprlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeGuard
 
@@ -35,9 +35,11 @@ class HeadFile:
     best_first: list[Head]
     # Whether the file lists a whole model, and so gives away that model's shape.
     whole: bool = False
+    # The model's depth, where a file of some of its heads still names every layer.
+    layers: int | None = None
     kv: bool = False
     # Entries scored exactly 0, which a rectangular format may hold for heads that do not exist.
-    zeros: frozenset[Head] = field(default_factory=frozenset)
+    zeros: frozenset[Head] = frozenset()
 
 
 def parse(text: str) -> HeadFile:
@@ -147,7 +149,8 @@ def _from_compresskv(data: Mapping[str, Any]) -> HeadFile:
             raise InputError(f"layer {layer} should hold a list of heads, best first.")
         layers.append([_head([layer, head]) for head in data[layer]])
     heads = [head for place in zip_longest(*layers) for head in place if head is not None]
-    return HeadFile("compresskv", heads, whole=_fills_grid(heads))
+    every_layer = all(str(layer) in data for layer in range(len(data)))
+    return HeadFile("compresskv", heads, _fills_grid(heads), len(data) if every_layer else None)
 
 
 def _by_mean(format: str, scores: Mapping[str, Any]) -> HeadFile:

@@ -84,21 +84,24 @@ def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:
     real = {Head(layer, head) for layer, count in enumerate(counts) for head in range(count)}
     named = set(parsed.best_first)
     layers, width = (max(column) + 1 for column in zip(*named, strict=True))
-    foreign = named - real
-    padded = (layers, width) == (shape.layers, max(counts)) and foreign <= parsed.zeros
-    if (not foreign or padded) and (not parsed.whole or real <= named):
+    layers = parsed.layers or layers
+    is_rectangle = (layers, width) == (shape.layers, max(counts))
+    foreign = named - real - (parsed.zeros if is_rectangle else set())
+    kind = "KV head" if parsed.kv else "head"
+    if foreign:
+        difference = f"The model has no {kind} {max(foreign)}, counted from 0."
+    elif parsed.whole and real - named:
+        difference = f"The file lacks {kind} {min(real - named)}."
+    elif parsed.layers not in (None, shape.layers):
+        difference = "They differ in depth."
+    else:
         return [head for head in parsed.best_first if head in real]
 
-    theirs = f"{layers} layers x {width} {'KV ' * parsed.kv}heads"
+    theirs = f"{layers} layers x {width} {kind}s"
     if not parsed.whole:
         theirs = f"at least {theirs}"
     elif without := layers - len({head.layer for head in named}):
         theirs += f", {without} layers without attention"
-    difference = (
-        f"The model has no {'KV ' * parsed.kv}head {max(foreign)}, counted from 0."
-        if foreign
-        else f"The file lacks {'KV ' * parsed.kv}head {min(real - named)}."
-    )
     raise InputError(
         f"{file} is for a model of {theirs}, but this model has {shape}.\n"
         f"{difference} Use a file made for this model."

@@ -1,0 +1,76 @@
+"""The rows of ablation.csv, arranged for look-up."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from locos._run.records import CONTROLS, INTACT, NO_NEEDLE, PROBES, AblationRow
+
+PARAMETRIC = "parametric"
+PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic", PARAMETRIC)
+TEXT = "text"
+RANDOM_CONTROLS = ("random", "layer-random")
+
+
+def is_downstream(task: str) -> bool:
+    return task.partition(":")[0] != PROBES and task not in (*PARAMETRIC_TASKS, TEXT)
+
+
+class Sweep:
+    """The results of one ablation mode, with those of the intact model."""
+
+    def __init__(self, mode: str, rows: Sequence[AblationRow]) -> None:
+        self.mode = mode
+        self.rows = [row for row in rows if row.mode == mode or row.heads == INTACT]
+        self._curves: dict[tuple[str, str, str], dict[int, AblationRow]] = defaultdict(dict)
+        for row in sorted(self.rows, key=lambda row: row.k):
+            self._curves[row.task, row.heads, row.metric][row.k] = row
+
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks that this mode was run on, the pooled probes first."""
+        tasks = _unique(row.task for row in self.rows if row.mode == self.mode)
+        return sorted((task for task in tasks if task != NO_NEEDLE), key=lambda t: t != PROBES)
+
+    @property
+    def main_task(self) -> str:
+        return min(self.tasks, key=lambda t: (t != PROBES, t == TEXT, t in PARAMETRIC_TASKS))
+
+    def rankings(self, task: str) -> list[str]:
+        """What was ablated on a task: locos first, the controls last."""
+        names = _unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
+        return sorted(
+            names, key=lambda n: CONTROLS.index(n) + 1 if n in CONTROLS else -(n == "locos")
+        )
+
+    def metrics(self, task: str) -> list[str]:
+        return _unique(
+            row.metric for row in self.rows if row.task == task and row.metric != "chance"
+        )
+
+    def ks(self, task: str, heads: str) -> list[int]:
+        return sorted({row.k for row in self.rows if (row.task, row.heads) == (task, heads)})
+
+    def curve(self, task: str, heads: str, metric: str = "accuracy") -> list[AblationRow]:
+        return list(self._curves.get((task, heads, metric), {}).values())
+
+    def get(self, task: str, heads: str, k: int, metric: str = "accuracy") -> AblationRow | None:
+        return self._curves.get((task, heads, metric), {}).get(k)
+
+    def intact(self, task: str, metric: str = "accuracy") -> AblationRow | None:
+        return self.get(task, INTACT, 0, metric)
+
+    def chance(self, task: str) -> float | None:
+        row = self.intact(task, "chance")
+        return row.value if row else None
+
+
+def sweeps(rows: Sequence[AblationRow]) -> list[Sweep]:
+    """A sweep for each mode, or a single one where only the intact model was measured."""
+    modes = _unique(row.mode for row in rows if row.heads != INTACT) or _unique(
+        r.mode for r in rows
+    )
+    return [sweep for mode in modes if (sweep := Sweep(mode, rows)).tasks]
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))

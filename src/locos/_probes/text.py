@@ -1,8 +1,12 @@
-"""A user's text file as a string, in whatever encoding it was saved."""
+"""A user's text file, in whatever encoding it was saved."""
 
 import codecs
-import logging
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO, TextIO
 
 import regex
 
@@ -10,27 +14,24 @@ from locos._errors import InputError
 
 MAX_FILE_BYTES = 512 * 2**20
 
-_SNIFF_BYTES = 4096
+_CHUNK = 2**20
+_HEAD = 4096
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF8: "utf-8-sig",
 }
 _BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"\x1f\x8b", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x89PNG")
-_LEGACY = ["cp1252", "cp1250", "cp1251", "koi8_r", "mac_roman", "cp932", "euc_jp", "gb18030"]
-_LEGACY += ["big5", "cp949"]
-# What other encodings look like when read as Windows-1252: long runs of accents and symbols,
-# or a symbol or an accented capital inside a word.
-_NOT_WESTERN = regex.compile(
-    r"[^\x00-\x7f\xa0‘’“”«»–—…]{4}|\p{Ll}[À-ÖØ-ÞŠŒŽŸ]|\p{L}[\x80-\xbf--[\xa0\xad´·]]\p{Ll}",
-    regex.V1,
-)
-_SAVE_AS_UTF8 = "Save it as UTF-8 text."
-
-log = logging.getLogger(__name__)
+_CONTROL = regex.compile(r"[\x01-\x08\x0e-\x19]")
+_LEGACY = ["cp1252", "cp1250", "cp1251", "koi8_r", "mac_roman"]
+_LEGACY += ["cp932", "euc_jp", "gb18030", "big5", "cp949"]
+# A symbol or an accented capital inside a word.
+_GARBLED = regex.compile(r"\p{Ll}[À-ÖØ-ÞŠŒŽŸ]|\p{L}[¡-ª¬®-³¸-º¼-¿]\p{Ll}")
+# Read as Windows-1252, other encodings also show undefined bytes and long runs of accents.
+_NOT_WESTERN = regex.compile(rf"\ufffd|[^\x00-\x7f\xa0‘’“”«»–—…•€£]{{4}}|{_GARBLED.pattern}")
 
 
 class NotTextError(InputError):
@@ -39,39 +40,57 @@ class NotTextError(InputError):
 
 def read_text(path: Path) -> str:
     """The file's text, without a byte-order mark and with every line ending as \\n."""
+    with open_text(path) as file:
+        return file.read()
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """What read_text returns, as a stream that can be rewound and is sure to decode."""
     try:
-        with path.open("rb") as file:
-            head = file.read(_SNIFF_BYTES)
-            encoding = _unicode_encoding(head, path)
-            _check_size(path.stat().st_size, path)
-            data = bytearray(head)
-            while chunk := file.read(2**20):  # A pipe has no size to check beforehand.
-                data += chunk
-                _check_size(len(data), path)
+        with path.open("rb") as opened:
+            file = opened if opened.seekable() else io.BytesIO(opened.read(MAX_FILE_BYTES + 1))
+            if file.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
+                raise InputError(
+                    f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Use a part of it."
+                )
+            encoding = _encoding(file, path)
+            file.seek(0)
+            with io.TextIOWrapper(file, encoding) as text:
+                yield text
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    text = _decode(data, encoding, path)
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _check_size(size: int, path: Path) -> None:
-    if size > MAX_FILE_BYTES:
+def _encoding(file: BinaryIO, path: Path) -> str:
+    file.seek(0)
+    declared = _from_first_bytes(file.read(_HEAD), path)
+    encoding = declared or "utf-8"
+    line = _undecodable_line(file, encoding)
+    if line and not declared and not _mostly_utf8(sample := _non_ascii_sample(file)):
+        encoding = _legacy_encoding(sample, path)
+        line = _undecodable_line(file, encoding)
+    if line:
         raise InputError(
-            f"{path} is over the limit of {MAX_FILE_BYTES // 2**20} MiB. Use a part of it."
+            f"{path}, line {line}: a character is not {encoding.removesuffix('-sig').upper()}, "
+            "unlike the rest of the file. Retype it, and save the file as UTF-8."
         )
+    return encoding
 
 
-def _unicode_encoding(head: bytes, path: Path) -> str | None:
+def _from_first_bytes(head: bytes, path: Path) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
     if not head.startswith(_BINARY_STARTS):
         if b"\0" not in head:
             return None
+        if head.count(0) < len(head) / 50 and not _CONTROL.search(head.decode("latin-1")):
+            return None  # Text with a stray NUL, as fixed-width exports leave.
         # Without a mark, UTF-16 shows in the zero half of each space, comma and Latin letter.
         even, odd = head[::2].count(0), head[1::2].count(0)
         encoding = "utf-16-be" if even > odd else "utf-16-le"
-        controls = regex.search(r"[\x00-\x08\x0e-\x19]", head.decode(encoding, "ignore"))
+        controls = _CONTROL.search(head.decode(encoding, "ignore").replace("\0", "\1"))
         if max(even, odd) > max(4 * min(even, odd), len(head) // 50) and not controls:
             return encoding
     raise NotTextError(
@@ -80,35 +99,55 @@ def _unicode_encoding(head: bytes, path: Path) -> str | None:
     )
 
 
-def _decode(data: bytearray, encoding: str | None, path: Path) -> str:
+def _undecodable_line(file: BinaryIO, encoding: str) -> int | None:
+    file.seek(0)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     try:
-        return data.decode(encoding or "utf-8")
+        while chunk := file.read(_HEAD):
+            line += decoder.decode(chunk).count("\n")
+        decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        if encoding or _mostly_utf8(data):
-            line = data[: error.start].decode(encoding or "utf-8", "ignore").count("\n") + 1
-            raise InputError(
-                f"{path}, line {line}: the file is {(encoding or 'utf-8').upper()}, but a "
-                f"character here is not. Retype it. {_SAVE_AS_UTF8}"
-            ) from None
-    return _decode_legacy(data, path)
+        return line + error.object[: error.start].count(b"\n")
+    return None
 
 
-def _mostly_utf8(data: bytearray) -> bool:
-    text = data.decode("utf-8", "replace")
-    broken = text.count("\ufffd")
-    return len(text) - len(text.encode("ascii", "ignore")) - broken > broken
+def _non_ascii_sample(file: BinaryIO) -> bytes:
+    file.seek(0)
+    sample = bytearray()
+    while len(sample) < _CHUNK and (line := file.readline(_CHUNK)):
+        if not line.isascii():
+            sample += line
+    return bytes(sample)
 
 
-def _decode_legacy(data: bytearray, path: Path) -> str:
+def _mostly_utf8(sample: bytes) -> bool:
+    text = sample.decode("utf-8", "replace")
+    return 2 * text.count("\ufffd") <= _count_non_ascii(text)
+
+
+def _count_non_ascii(text: str) -> int:
+    return len(text) - len(text.encode("ascii", "ignore"))
+
+
+def _legacy_encoding(sample: bytes, path: Path) -> str:
     # Detectors often mistake a few Western accents for another code page, so these come first.
-    western = data.decode("cp1252", "replace")
-    if "\ufffd" not in western and not _NOT_WESTERN.search(western):
-        return western
+    western = sample.decode("cp1252", "replace")
+    if 20 * len(_NOT_WESTERN.findall(western)) < _count_non_ascii(western):
+        return "cp1252"
 
     from charset_normalizer import from_bytes
 
-    guess = from_bytes(data, cp_isolation=_LEGACY).best()
+    # Among equally good readings, prefer one that does not look garbled.
+    guess = min(
+        from_bytes(sample, cp_isolation=_LEGACY),
+        key=lambda match: (match.chaos, len(_GARBLED.findall(str(match)))),
+        default=None,
+    )
     if guess is None:
-        raise InputError(f"Cannot tell the encoding of {path}. {_SAVE_AS_UTF8}")
-    log.warning("%s is not UTF-8 and was read as %s, which is a guess.", path, guess.encoding)
-    return str(guess)
+        raise InputError(f"Cannot tell the encoding of {path}. Save it as UTF-8.")
+    warnings.warn(
+        f"{path} was read as {guess.encoding}, which is a guess. Save it as UTF-8 to be sure.",
+        stacklevel=1,
+    )
+    return guess.encoding

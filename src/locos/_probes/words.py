@@ -34,11 +34,16 @@ def words(text: str) -> list[str]:
 
 def mentions(text: str, phrases: Iterable[str]) -> bool:
     """Whether any phrase occurs as whole words, perhaps in the plural or the possessive."""
-    folded = fold(text)
-    return any(
-        phrase and phrase in folded and _whole(phrase).search(folded)
-        for phrase in map(_fold_phrase, phrases)
-    )
+    return any(mentioned(text, phrases))
+
+
+def mentioned(text: str, phrases: Iterable[str]) -> Iterator[str]:
+    """Those of the phrases that the text mentions."""
+    text = fold(text)
+    for phrase in phrases:
+        folded = _fold_phrase(phrase)
+        if folded and folded in text and _whole(folded).search(text):
+            yield phrase
 
 
 def find(text: str, phrase: str, *, whole: bool = False, keep_case: bool = False) -> Iterator[Span]:

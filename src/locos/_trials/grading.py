@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from locos._probes.probe import Span
-from locos._probes.words import find, mentions, words
+from locos._probes.words import find, mentioned, mentions, words
 
 __all__ = ["gate", "is_correct", "locate", "mentions", "rouge_l"]
 
@@ -47,7 +47,7 @@ def rouge_l(output: str, answers: Sequence[str]) -> float:
 
 def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
     if whole:
-        phrases = [phrase for phrase in phrases if mentions(output, [phrase])]
+        phrases = list(mentioned(output, phrases))
     return [span for phrase in phrases for span in find(output, phrase, whole=whole)]
 
 

@@ -1,0 +1,170 @@
+"""What a row means, whichever file it came from."""
+
+import unicodedata
+
+import numpy as np
+import pytest
+
+from locos._errors import InputError
+from locos._probes.files import probes_from_rows
+
+CONTEXT = "It rained.  Zoë’s dog is called “Rex”. It barks."
+QUESTION = "What is the dog called?"
+NEEDLE = "Zoë’s dog is called “Rex”."
+ROW = {"context": CONTEXT, "question": QUESTION, "answer": "Rex", "evidence": NEEDLE}
+START = CONTEXT.index("Rex")
+
+
+def probe(**changes):
+    [result] = probes_from_rows([ROW | changes])
+    return result
+
+
+def test_a_plain_row():
+    result = probe()
+    assert (result.id, result.text, result.question) == ("row-1", CONTEXT, QUESTION)
+    assert (result.answers, result.evidence, result.kind) == (("Rex",), ((12, 38),), "custom")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"input": CONTEXT, "question": QUESTION, "target": "Rex", "needle": NEEDLE},
+        {"context": CONTEXT, "input": QUESTION, "answers": ["Rex", "Rex"], "needle": [NEEDLE]},
+        {" Context ": CONTEXT, "QUERY": QUESTION, "Answer:": " Rex ", "Evidence": NEEDLE},
+        ROW | {"target": "an extra column", "notes": {"a": 1}, "id": float("nan")},
+        ROW | {"answer": np.array(["Rex"]), "evidence": np.array([[12, 38]])},
+        ROW | {"context": f"  {CONTEXT}\n", "evidence": [[14, 40]]},
+    ],
+)
+def test_other_names_and_types(row):
+    assert probes_from_rows([row]) == [probe()]
+
+
+@pytest.mark.parametrize(
+    "evidence",
+    [
+        'Zoë\'s dog\n is\xa0called "Rex". ',
+        unicodedata.normalize("NFD", NEEDLE),
+        f" {NEEDLE} ",
+        [12, 38],
+        "[[12, 38]]",
+        "(12, 38)",
+        ["called “Rex”.", "Zoë’s dog is called"],
+        "['Zoë’s dog is called “Rex”.']",
+    ],
+)
+def test_ways_to_give_evidence(evidence):
+    assert probe(evidence=evidence) == probe()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"answers": {"text": ["Rex"], "answer_start": [START]}},
+        {"answers": [{"text": "Rex", "answer_start": START}] * 2},
+        {"answers": str({"text": ["Rex"], "answer_start": [START]})},
+        {"answer": "Rex", "answerStart": f"{START}.0"},
+        {"answers.text": '["Rex"]', "answers.answer_start": f"[{START}]"},
+    ],
+)
+def test_squad_evidence_is_the_answers_sentence(answer):
+    assert probes_from_rows([{"context": CONTEXT, "question": QUESTION} | answer]) == [probe()]
+
+
+@pytest.mark.parametrize("name", ["prompt", "input"])
+def test_a_prompt_is_kept_as_written(name):
+    prompt = " \tkey=7\r\nkey= "
+    [result] = probes_from_rows([{name: prompt, "answer": 7, "evidence": "key=7"}])
+    assert (result.text, result.question, result.evidence) == (prompt, None, ((2, 7),))
+
+
+def test_text_that_looks_like_a_list_stays_text():
+    result = probe(context='Set x = ["a", "b"] now.', answer='["a", "b"]', evidence='["a", "b"]')
+    assert (result.answers, result.evidence) == (('["a", "b"]',), ((8, 18),))
+
+
+@pytest.mark.parametrize(
+    ("in_text", "given", "answers"),
+    [
+        ("1947", 1947.0, ("1947",)),
+        ("1947", "1,947.00", ("1947",)),
+        ("1947", "１９４７", ("1947",)),
+        ("007", 7, ("007",)),
+        ("3.50", "3,5", ("3.50",)),
+        ("0", 0, ("0",)),
+        ("1,200", 1200, ("1,200", "1200")),
+        ("123456789012", "1.23457E+11", ("123456789012",)),
+        ("3.0 or 3", 3, ("3",)),
+        ("5 plus 7", 12, ("12",)),
+    ],
+)
+def test_a_number_is_spelt_as_in_the_evidence(in_text, given, answers):
+    text = f"The code is {in_text}."
+    assert probe(context=text, evidence=text, answer=given).answers == answers
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"evidence": "The cat is Tom."}, "is not in the text. Copy"),
+        ({"evidence": "it RAINED"}, "except in another case"),
+        ({"evidence": "It "}, "more than once"),
+        ({"context": "ha ha ha", "evidence": "ha ha"}, "more than once"),
+        ({"evidence": " "}, "no evidence"),
+        ({"evidence": [[40, 99]]}, "marks no words in a text of 48"),
+        ({"evidence": [[9, 3]]}, "marks no words"),
+        ({"evidence": [[-1, 3]]}, "whole number"),
+        ({"evidence": [[1, 2, 3]]}, r"Give \[start, end\]"),
+        ({"evidence": None, "answer_start": START + 1}, "points at 'ex”', not at 'Rex'"),
+        ({"answer": {"text": [], "answer_start": []}}, "no answer"),
+        ({"answer": True}, "not text"),
+        ({"answer": "#NAME?"}, "spreadsheet error"),
+        ({"answer": "['Rex' 'Rexy']"}, "looks like a list"),
+        ({"answer": "\ud83d"}, "half of a character"),
+        ({"answer": None, "target": "a", "gold": "b"}, "Rename one to `answer`"),
+        ({"Answer": "Tom"}, "given twice"),
+        ({"question": ""}, "no question"),
+        ({"prompt": "Say Rex."}, "`prompt` as well as"),
+    ],
+)
+def test_bad_rows(changes, message):
+    with pytest.raises(InputError, match=f"row 1: .*{message}"):
+        probe(**changes)
+
+
+def test_messages_cannot_drive_a_terminal():
+    with pytest.raises(InputError) as error:
+        probe(evidence="\x1b[2J" + "x" * 5000)
+    assert str(error.value).isprintable()
+    assert len(str(error.value)) < 250
+
+
+def test_duplicate_ids():
+    with pytest.raises(InputError, match="row 2: the id '7' is also that of row 1"):
+        probes_from_rows([ROW | {"id": 7}, ROW | {"id": "7"}])
+
+
+def test_groups():
+    other = ROW | {"context": f"{CONTEXT} More."}
+    rows = [ROW, other, ROW, other | {"group": 5}, other | {"group": "x"}]
+    groups = [result.group for result in probes_from_rows(rows)]
+    assert groups == [probe().group, "5", probe().group, "5", "x"]
+
+
+def test_rivals_are_the_answers_that_a_right_reply_would_not_name():
+    context = "Ann is in Rome. Bo is in New York. Cy met Ann."
+    rows = [
+        ("Where is Ann?", "Rome", "Ann is in Rome.", "Oslo"),
+        ("Where is Bo?", ["New York", "NYC"], "Bo is in New York.", None),
+        ("Whom did Cy meet?", "Ann", "Cy met Ann.", None),
+        ("Which city is Bo in?", "NYC", "Bo is", None),
+    ]
+    names = ("question", "answer", "evidence", "distractors")
+    probes = probes_from_rows(dict(zip(names, row, strict=True), context=context) for row in rows)
+    assert [result.rivals for result in probes] == [
+        ("Oslo", "New York", "NYC"),
+        ("Rome", "Ann"),
+        ("Rome", "New York", "NYC"),
+        ("Rome", "Ann"),
+    ]

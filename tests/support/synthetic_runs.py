@@ -16,6 +16,8 @@ from locos._run.records import (
 )
 from locos._scores import Scores
 
+# Text that a careless page would run, typeset or reorder.
+AWKWARD = '</script><b class="injected">$x^$ & {{ 7 }}</b><!-- שלום مرحبا 🙂'
 KS = (1, 5, 20)
 # The share of the intact accuracy that is left at each of KS.
 LEFT = {

@@ -17,7 +17,7 @@ MIN_TRIALS = 10
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["supported", "unclear", "no effect shown", "no conclusion"]
+    verdict: Literal["clear effect", "unclear", "no effect shown", "no conclusion", "not tested"]
     sentence: str
 
 
@@ -46,14 +46,14 @@ def obstacle(sweep: Sweep, task: str) -> str | None:
     return None
 
 
-def finding(sweep: Sweep, task: str | None = None) -> Finding:
+def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -> Finding:
     """Whether ablating the leading ranking hurts a task, and more than random heads do."""
     task = task or sweep.main_task
     if cause := obstacle(sweep, task):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     name, intact = task_name(task), sweep.intact(task)
     heads = next(iter(sweep.rankings(task)), "")
-    curve = sweep.curve(task, heads)
+    curve = sweep.curve(task, heads)[-1 if largest_k else 0 :]
     if intact is None or not curve:
         return Finding("no conclusion", f"No accuracy under ablation was measured on {name}.")
 
@@ -80,7 +80,7 @@ def finding(sweep: Sweep, task: str | None = None) -> Finding:
         for other in _controls(sweep, row)
     )
     if specific:
-        return Finding("supported", f"{cut}, against {against}.")
+        return Finding("clear effect", f"{cut}, against {against}.")
     if against:
         return Finding("unclear", f"{cut}, but not clearly below the controls: {against}.")
     return Finding("unclear", f"{cut}, but no random control shows that these heads are special.")
@@ -100,7 +100,9 @@ def dissociation_finding(sweep: Sweep) -> Finding | None:
     lead = f"Ablating {selection(row.heads, row.k)}"
     score = f"(dissociation score {estimate(row, 'dissociation')})"
     if row.ci_low > 0:
-        return Finding("supported", f"{lead} hurts retrieval more than parametric recall {score}.")
+        return Finding(
+            "clear effect", f"{lead} hurts retrieval more than parametric recall {score}."
+        )
     return Finding(
         "no effect shown",
         f"{lead} does not clearly hurt retrieval more than parametric recall {score}.",

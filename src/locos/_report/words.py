@@ -29,6 +29,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def clipped(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
 def number(value: float, metric: str = "accuracy") -> str:
     if metric == "accuracy":
         return f"{value:.0%}"

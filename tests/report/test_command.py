@@ -1,0 +1,88 @@
+import json
+
+import matplotlib
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from locos._cli.report import report
+from locos._errors import InputError
+from locos._files import read_csv
+from locos._report.charts import charts
+from locos._report.looks import looks
+from locos._report.subjects import load
+
+from support.synthetic_runs import detected_run, row
+
+
+def locos_report(*arguments):
+    app = typer.Typer()
+    app.command()(report)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def test_figures_come_in_every_format_with_their_data(tmp_path):
+    run = detected_run(tmp_path / "run", detectors=["locos"])
+    run.save_ablation([row("none", 0, 0.8), row("locos", 5, 0.1), row("=A1.json", 5, 0.5)], [])
+    folder, settings = tmp_path / "figures", matplotlib.rcParams.copy()
+    printed = json.loads(locos_report(run.path, "--figures", folder, "--json"))
+    assert matplotlib.rcParams.copy() == settings
+    assert printed["page"] == str(run.path / "report.html")
+    assert sorted(printed["figures"]) == sorted(map(str, folder.iterdir()))
+    for name in ("heatmap-locos", "heatmap-locos-kv", "rq1-accuracy"):
+        for form, start in (("pdf", b"%PDF"), ("svg", b"<?xml"), ("png", b"\x89PNG")):
+            assert (folder / f"{name}.{form}").read_bytes().startswith(start)
+    assert b"/Type3" not in (folder / "rq1-accuracy.pdf").read_bytes()
+
+    values = run.scores("locos").values
+    assert [float(r["score"]) for r in read_csv(folder / "heatmap-locos.csv")] == values.tolist()
+    by_group = [float(r["score"]) for r in read_csv(folder / "heatmap-locos-kv.csv")]
+    assert by_group == pytest.approx(values.reshape(-1, 4).mean(axis=1))
+    curve = [(r["heads"], r["k"], r["value"]) for r in read_csv(folder / "rq1-accuracy.csv")]
+    assert curve[:2] == [("locos", "0", "0.8"), ("locos", "5", "0.1")]
+    assert ",'=A1.json," in (folder / "rq1-accuracy.csv").read_text()
+
+
+def test_each_research_question_has_its_own_comparison(run):
+    found = {chart.name: chart for chart in charts(load([run]))}
+    assert found["rq1-accuracy"].methods == ["locos", "wu", "random", "layer-random"]
+    assert found["rq2-rouge_l"].methods == ["locos", "attention"]
+    assert found["rq3-contribution"].methods[:2] == ["locos", "bottom"]
+    bars = found["rq5-downstream"].panels[0].rows()
+    assert {(r["task"], r["k"]) for r in bars} == {
+        (task, k) for task in ("musique", "babilong") for k in (0, 20)
+    }
+    pair = found["overlap"].panels[0].rows()[2]
+    shared = set(run.scores("locos").top(pair["k"])) & set(run.scores("wu").top(pair["k"]))
+    assert (pair["second"], pair["shared"], pair["chance"]) == ("wu", len(shared), 9 * 9 / 96)
+
+
+def test_a_method_keeps_its_colour_and_no_two_look_alike():
+    chosen = looks(["wu", "wu@niah", "locos", "a.json", "b.json"])
+    assert chosen["wu"] == looks(["wu"])["wu"]
+    assert chosen["wu@niah"].colour == chosen["wu"].colour
+    assert len(set(chosen.values())) == 5
+
+
+def test_several_runs_go_to_the_first_runs_page(tmp_path):
+    runs = [detected_run(tmp_path / name, name=name, detectors=["wu"]) for name in ("one", "two")]
+    printed = locos_report(*(run.path for run in runs))
+    assert printed.endswith(f"Report: {tmp_path / 'one' / 'report.html'}\n")
+    assert "<title>Retrieval heads: one, two<" in (tmp_path / "one/report.html").read_text("utf-8")
+    assert not (tmp_path / "two/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "target", "words"),
+    [
+        ("-o", "scores", "is a folder"),
+        ("-o", "run.json", "is not a page"),
+        ("-o", "run.json/page.html", "is a file"),
+        ("--figures", "run.json", "is a file"),
+    ],
+)
+def test_a_wrong_target_is_refused_and_nothing_is_lost(run, option, target, words):
+    before = (run.path / "run.json").read_bytes()
+    with pytest.raises(InputError, match=words):
+        locos_report(run.path, option, run.path / target)
+    assert (run.path / "run.json").read_bytes() == before

@@ -1,6 +1,7 @@
 import json
 
 import matplotlib
+import numpy as np
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -10,6 +11,7 @@ from locos._errors import InputError
 from locos._files import read_csv
 from locos._report.charts import charts
 from locos._report.looks import looks
+from locos._report.panels import Overlap
 from locos._report.subjects import load
 
 from support.synthetic_runs import detected_run, row
@@ -86,3 +88,8 @@ def test_a_wrong_target_is_refused_and_nothing_is_lost(run, option, target, word
     with pytest.raises(InputError, match=words):
         locos_report(run.path, option, run.path / target)
     assert (run.path / "run.json").read_bytes() == before
+
+
+def test_heads_that_never_scored_are_not_shared():
+    scores = {"wu": np.array([0, 0, 0, 1.0]), "wu@niah": np.array([0, 0, 1.0, 0])}
+    assert Overlap("", scores, k=2).shared().tolist() == [[1, 0], [0, 1]]

@@ -50,7 +50,7 @@ def test_the_shading_follows_the_head_and_the_answer_token(show):
     page = show(explanation_html(EXPLANATION))
     assert page.text_content("#phi") == page.text_content("#attention") == CONTEXT
     assert page.text_content("#source") == "Yuki sails."
-    assert page.locator("#phi .source").all_text_contents() == ["Yuki", " sails."]
+    assert page.locator("#phi .source").all_text_contents() == ["Yuki", "sails."]
     assert shown(page, "phi") == [0.3, -1, 0.5, 7, 0]
     assert shown(page, "attention") == [0.2, 0.1, 0.2, 0.1, 0.1]
     page.click("#tokens button:has-text('ki')")

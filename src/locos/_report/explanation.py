@@ -25,6 +25,9 @@ def explanation_html(explanation: "Explanation") -> str:
     context, pieces = explanation.context, _pieces(explanation.spans)
     parts, done = [], 0
     for start, end, _ in pieces:
+        # A shaded leading space would be left behind at the end of a line.
+        if word := context[start:end].lstrip():
+            start = end - len(word)
         parts.append(
             {"before": context[done:start], "text": context[start:end], "span": (start, end)}
         )

@@ -231,7 +231,11 @@ class Overlap(Panel):
         return self.k**2 / len(next(iter(self.scores.values())))
 
     def shared(self) -> np.ndarray:
-        tops = [set(best_first(values)[: self.k]) for values in self.scores.values()]
+        # Heads that never scored would tie in the same order under two detectors, and seem shared.
+        tops = [
+            {head for head in best_first(values)[: self.k] if values[head] != 0}
+            for values in self.scores.values()
+        ]
         return np.array([[len(first & second) for second in tops] for first in tops])
 
     def draw(self, axes: Axes, looks: Looks) -> None:

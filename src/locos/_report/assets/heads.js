@@ -58,7 +58,7 @@ function heatMap(run) {
   }
   map.append(
     ...ticks(rows, 8).map((row) => placed("tick", `${row + 1} / 2`, row)),
-    ...ticks(layers, 16).map((layer) => placed("tick", `${rows + 1} / ${layer + 3}`, layer)),
+    ...ticks(layers, 10).map((layer) => placed("tick", `${rows + 1} / ${layer + 3}`, layer)),
     placed("axis down", `1 / 1 / ${rows + 1}`, byGroup ? "KV group" : "head"),
     placed("axis", `${rows + 2} / 3 / auto / -1`, "layer"));
   return [map, element("div", { className: "scale" }, figure(-end), element("i"), figure(end))];

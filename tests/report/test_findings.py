@@ -32,6 +32,7 @@ def test_an_effect_is_claimed_at_the_smallest_k_that_beats_every_control():
     ("rows", "verdict", "words"),
     [
         ([INTACT, DROP], "unclear", "no random control"),
+        ([INTACT, row("bottom", 5, 0.1), RANDOM], "unclear", "only controls"),
         ([INTACT, DROP, row("random", 20, 0.8)], "unclear", "no random control"),
         ([INTACT, DROP, RANDOM, row("layer-random", 5, 0.3)], "unclear", "not clearly below"),
         ([INTACT, row("locos", 5, 0.7), RANDOM], "no effect shown", "cannot tell from no change"),

@@ -83,6 +83,8 @@ def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -
         return Finding("clear effect", f"{cut}, against {against}.")
     if against:
         return Finding("unclear", f"{cut}, but not clearly below the controls: {against}.")
+    if heads in CONTROLS:
+        return Finding("unclear", f"{cut}; only controls were ablated.")
     return Finding("unclear", f"{cut}, but no random control shows that these heads are special.")
 
 

@@ -23,6 +23,15 @@ def mean_interval(
     return mean, np.minimum(low, mean), np.maximum(high, mean)
 
 
+def proportion_interval(
+    values: ArrayLike, groups: Sequence[str], seed: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As mean_interval, but all-right and all-wrong get Wilson's bound in place of no width."""
+    mean, low, high = mean_interval(values, groups, seed)
+    margin = 1.96**2 / (len(set(groups)) + 1.96**2)
+    return mean, np.where(mean == 1, 1 - margin, low), np.where(mean == 0, margin, high)
+
+
 def best_first(scores: np.ndarray) -> np.ndarray:
     """Indices by falling score; ties keep their order."""
     return np.argsort(-scores, kind="stable")

@@ -35,6 +35,7 @@ class ModelInfo(Record):
     device: str
     trust_remote_code: bool = False
     weights_hash: str
+    config_hash: str = ""
     template_hash: str
     query_heads: tuple[int, ...]
     kv_heads: tuple[int, ...]

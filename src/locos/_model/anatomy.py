@@ -1,0 +1,227 @@
+"""Finding a model's parts by watching it run, with no list of class names."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from locos._errors import LocosError, UnsupportedModelError
+from locos._heads import Shape
+from locos._model import linear
+from locos._model.sites import Site, find_query_sites
+from locos._model.tap import AttentionCall, Tap
+from locos._model.tracing import Step, fit_scale, recording, relative_error, same, sample_tokens
+
+# The relative error that rounding alone can leave between two routes to one tensor.
+_TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.15}
+_FULL_PRECISION_TOLERANCE = 5e-4
+_QUANTISED_TOLERANCE = 0.15
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    block: nn.Module
+    attention: nn.Module
+    heads: int
+    kv_heads: int
+    # Bytes of key and value that one KV head holds for one token.
+    kv_bytes: int
+    output: Site  # the input of the output projection
+    query: Site | None
+    raw_query: Site | None
+    # The norm between attention and the residual stream (Gemma, OLMo-2).
+    post_norm: nn.Module | None
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    blocks: list[nn.Module]
+    layers: list[Layer]  # those with softmax attention
+    final_norm: nn.Module | None
+    unembedding: nn.Module
+    tolerance: float
+    # Each module's call in the discovery pass, which can be repeated to test it.
+    steps: dict[nn.Module, Step]
+
+    @cached_property
+    def shape(self) -> Shape:
+        counts = {layer.index: (layer.heads, layer.kv_heads) for layer in self.layers}
+        query, kv = zip(*(counts.get(i, (0, 0)) for i in range(len(self.blocks))), strict=True)
+        return Shape(query, kv)
+
+    def matrix(self, module: nn.Module, rows: Tensor | None = None) -> Tensor:
+        return linear.matrix(module, self.input_of(module), rows)
+
+    def input_of(self, module: nn.Module) -> Tensor:
+        tensor = self.steps[module].input
+        assert tensor is not None
+        return tensor
+
+
+def unwrap(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside a PEFT, compile or data-parallel wrapper."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if inner is None:
+        raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model.")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise UnsupportedModelError("Its adapter adds virtual tokens, which no text accounts for.")
+    if inner.config.is_encoder_decoder:
+        raise UnsupportedModelError("It is an encoder-decoder model; locos measures decoders only.")
+    if inner.get_output_embeddings() is None:
+        raise UnsupportedModelError("It has no unembedding; load it with AutoModelForCausalLM.")
+    if any(type(parameter.data).__name__ == "DTensor" for parameter in inner.parameters()):
+        raise UnsupportedModelError("It is tensor-parallel; split it with device_map instead.")
+    return inner
+
+
+def discover(tap: Tap) -> Anatomy:
+    model = tap.model
+    heads = getattr(model.config.get_text_config(decoder=True), "num_attention_heads", 0)
+    # The token axis must be told from the head axis by its length.
+    tokens = torch.tensor([sample_tokens(model, 5 if heads == 7 else 7)], device=tap.device)
+    calls: list[tuple[int, AttentionCall]] = []
+    with (
+        recording(model.modules()) as trace,
+        tap.listening(lambda call: calls.append((len(trace), call))),
+    ):
+        logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
+    if not calls:
+        raise UnsupportedModelError(
+            "No layer uses transformers' attention interface: it is a pure state-space or "
+            "recurrent model, or it computes attention in code of its own."
+        )
+    require_finite(logits, "logits")
+    steps = {step.module: step for step in trace}
+    blocks = _blocks(model, [call.module for _, call in calls])
+    layers = [_layer(tap, blocks, steps, trace[:at], trace[at:], call) for at, call in calls]
+    _require_every_attention_once(blocks, layers)
+    unembedding = model.get_output_embeddings()
+    tolerance = _tolerance(layers, steps)
+    final_norm = _final_norm(trace, steps[blocks[-1]], steps.get(unembedding), tolerance)
+    return Anatomy(blocks, layers, final_norm, unembedding, tolerance, steps)
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not tensor.isfinite().all():
+        raise LocosError(
+            f"The model produced NaN or infinity in its {what}, so nothing was averaged in. "
+            "Try --dtype bfloat16 or float32; if that fails too, its weights are damaged."
+        )
+
+
+def _blocks(model: nn.Module, attentions: list[nn.Module]) -> list[nn.Module]:
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and set(attentions) <= set(module.modules()):
+            return list(module)
+    raise UnsupportedModelError("Its attention layers do not form one stack.")
+
+
+def _require_every_attention_once(blocks: list[nn.Module], layers: list[Layer]) -> None:
+    indices = [layer.index for layer in layers]
+    if indices != sorted(set(indices)):
+        raise UnsupportedModelError(
+            "A layer attends more than once (differential, cross or looped attention)."
+        )
+    kinds = tuple({type(layer.attention) for layer in layers})
+    for index, block in enumerate(blocks):
+        if index not in indices and any(isinstance(part, kinds) for part in block.modules()):
+            raise UnsupportedModelError(f"Layer {index} bypasses the attention interface.")
+
+
+def _layer(
+    tap: Tap,
+    blocks: list[nn.Module],
+    steps: dict[nn.Module, Step],
+    before: list[Step],
+    after: list[Step],
+    call: AttentionCall,
+) -> Layer:
+    index, block = next((i, b) for i, b in enumerate(blocks) if call.module in set(b.modules()))
+    if call.value.ndim != 4 or call.module not in steps:
+        raise UnsupportedModelError(f"Layer {index} calls attention in an unknown way.")
+    heads, (_, kv_heads, _, value_width) = call.query.shape[1], call.value.shape
+    parts = set(call.module.children())
+    projections = [
+        step
+        for step in after
+        if step.module in parts and _projects(step, heads * value_width)
+    ]  # fmt: skip
+    if not projections:
+        raise UnsupportedModelError(f"Layer {index} has no output projection over its heads.")
+    projection, attention = projections[-1], steps[call.module]
+    query, raw_query = find_query_sites(
+        tap, attention, call, [step for step in before if step.module in parts]
+    )
+    siblings = set(block.children())
+    post_norms = [
+        step.module
+        for step in after
+        if step.module in siblings and _is_norm(step.module) and same(step.input, attention.output)
+    ]
+    features = {
+        "gated output": not same(projection.input, call.output),
+        "attention sinks": call.options.get("s_aux") is not None,
+        "soft-capped scores": call.options.get("softcap") is not None,
+        "sliding window": call.options.get("sliding_window") is not None,
+        "norm after attention": bool(post_norms),
+        "norm across all queries": query != raw_query,
+        "quantised or adapted projection": not linear.is_plain(projection.module),
+    }
+    return Layer(
+        index=index,
+        block=block,
+        attention=call.module,
+        heads=heads,
+        kv_heads=kv_heads,
+        kv_bytes=(call.key.shape[-1] + value_width) * call.value.itemsize,
+        output=Site(projection.module, heads, value_width, value_width, is_input=True),
+        query=query,
+        raw_query=raw_query,
+        post_norm=post_norms[0] if post_norms else None,
+        features=tuple(name for name, present in features.items() if present),
+    )
+
+
+def _projects(step: Step, width: int) -> bool:
+    has_weights = bool(step.module.state_dict()) and not _is_norm(step.module)
+    return has_weights and step.input is not None and step.input.shape[-1] == width
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
+def _final_norm(
+    trace: list[Step], last_block: Step, unembedding: Step | None, tolerance: float
+) -> nn.Module | None:
+    norms = [s for s in trace if _is_norm(s.module) and same(s.input, last_block.output)]
+    final = norms[-1] if norms else last_block
+    if (
+        unembedding is None
+        or unembedding.input is None
+        or final.output is None
+        or fit_scale(final.output, unembedding.input)[1] > tolerance
+    ):
+        raise UnsupportedModelError(
+            "More than a norm lies between its last layer and its unembedding, so a head has no "
+            "direct path to the logits."
+        )
+    return final.module if norms else None
+
+
+def _tolerance(layers: list[Layer], steps: dict[nn.Module, Step]) -> float:
+    projection = steps[layers[0].output.module]
+    given, result = projection.input, projection.output
+    assert given is not None and result is not None
+    tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)
+    if linear.is_plain(projection.module):
+        return tolerance
+    # A projection that also quantises its input is linear only roughly.
+    weights = linear.matrix(projection.module, given)
+    predicted = given.float() @ weights.T + linear.bias(projection.module, given)
+    return tolerance if relative_error(predicted, result) < tolerance else _QUANTISED_TOLERANCE

@@ -1,0 +1,230 @@
+"""Proving, on the model at hand, that what we measure is what it computes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from locos._ablation import Ablation
+from locos._errors import LocosError, UnsupportedModelError
+from locos._heads import Head
+from locos._model import linear
+from locos._model.ablation import ablating
+from locos._model.anatomy import Layer, discover, require_finite, unwrap
+from locos._model.engine import Engine
+from locos._model.observing import Watch, observe
+from locos._model.rows import Rows
+from locos._model.stores import TreeStore
+from locos._model.tap import Layout, evaluating, input_device, tapped
+from locos._model.tracing import recording, relative_error, sample_tokens
+
+_SHORT = 16
+_LONGEST = 4200
+_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    # Relative to the size of what was compared.
+    error: float
+    tolerance: float
+    # What a failure means.
+    cause: str
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@contextmanager
+def verified(
+    model: nn.Module, *, thorough: bool = False, report: Callable[[Check], None] | None = None
+) -> Iterator[Engine]:
+    """An engine for the model, or a refusal. ``thorough`` uses a text longer than any window."""
+    try:
+        inner = unwrap(model)
+        tokens = sample_tokens(inner, _check_length(inner, thorough))
+        with evaluating(model), _refusing_crashes("runs on plain text"):
+            plain = _last_logits(model, tokens, input_device(inner))
+        require_finite(plain, "logits")
+        with tapped(inner) as tap:
+            with _refusing_crashes("runs through transformers' attention interface"):
+                engine = Engine(tap, discover(tap))
+                for check in _Checks(engine, tokens, plain).run(thorough):
+                    if report is not None:
+                        report(check)
+                    if not check.passed:
+                        raise UnsupportedModelError(
+                            f"The check '{check.name}' failed (relative error {check.error:.2g}, "
+                            f"limit {check.tolerance:.2g}): {check.cause}."
+                        )
+            yield engine
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
+
+
+def context_limit(model: Any) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        stretched = rope["factor"] * rope.get("original_max_position_embeddings", limit)
+        return max(limit or 0, int(stretched))
+    return limit if limit and limit > 0 else None
+
+
+class _Checks:
+    def __init__(self, engine: Engine, tokens: list[int], plain: Tensor) -> None:
+        self._engine, self._tokens, self._plain = engine, tokens, plain
+        self._tap, self._anatomy = engine.tap, engine.anatomy
+
+    def run(self, thorough: bool) -> Iterator[Check]:
+        logits = _last_logits(self._tap.model, self._tokens, self._tap.device)
+        yield self._check(
+            "tapped logits equal plain logits",
+            relative_error(logits, self._plain),
+            "its attention is not standard causal softmax attention, or has an unknown modifier",
+        )
+        yield self._check(
+            "cached equals uncached",
+            self._cached_error(),
+            "it reads later tokens, or its cache does not hold all that it needs",
+        )
+        self._choose_shortcuts()
+        rows_error, sum_error = self._contribution_errors()
+        yield self._check(
+            "rows reproduce the attention output", rows_error, "it has an unknown score modifier"
+        )
+        yield self._check(
+            "contributions add up",
+            max(sum_error, *(self._nonlinearity(layer) for layer in self._anatomy.layers)),
+            "a head's output does not reach the layer's output linearly",
+        )
+        layers = self._anatomy.layers
+        yield self._check(
+            "ablating one head leaves the others alone",
+            max(self._spill(layer) for layer in (layers if thorough else layers[-1:])),
+            "its heads are mixed before the output projection",
+        )
+
+    def _check(self, name: str, error: float, cause: str) -> Check:
+        return Check(name, error, self._anatomy.tolerance, cause)
+
+    def _cached_error(self) -> float:
+        store = self._engine.store()
+        # Given a decoy that branches off early, a shared cache has to keep the two apart.
+        text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
+        root, other = store.prefill([text, decoy])
+        rest = self._tokens[-_ROWS:]
+        grown, first = store.extend([other, root], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
+        _, last = store.extend(grown[1:], [rest[-1:]], [1])
+        return relative_error(torch.cat([first[1], last[0]]), self._plain)
+
+    def _choose_shortcuts(self) -> None:
+        """Turn on each shortcut that gives the plain result here."""
+        engine = self._engine
+        _, cache = self._tap.forward(self._tokens[:2], None, Layout(torch.arange(2)))
+        config = self._tap.model.config.get_text_config(decoder=True)
+        kinds = {type(layer) for layer in getattr(cache, "layers", [None])}
+        # These depend on the cache's length only far beyond the reach of a check.
+        by_length = engine.rope_switch or getattr(config, "attn_temperature_tuning", False)
+        if by_length or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+            return
+        engine.shares_cache = True
+        engine.shares_cache = self._holds(self._cached_error)
+        engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
+
+    def _holds(self, error: Callable[[], float]) -> bool:
+        try:
+            return error() <= self._anatomy.tolerance
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+            return False
+
+    def _reuse_error(self) -> float:
+        store = TreeStore(self._tap, self._anatomy.blocks)
+        text, last = self._tokens[:-_ROWS], len(self._anatomy.blocks) - 1
+        store.prefill([text], checkpoints=[last])
+        roots = store.prefill([text], start=last)
+        _, (logits,) = store.extend(roots, [self._tokens[-_ROWS:]], [_ROWS])
+        return relative_error(logits, self._plain)
+
+    def _contribution_errors(self) -> tuple[float, float]:
+        anatomy, store = self._anatomy, self._engine.store()
+        (root,) = store.prefill([self._tokens[:-_ROWS]])
+        totals: list[Tensor] = []
+        targets = self._tokens[:_ROWS]
+
+        def total(rows: Rows) -> None:
+            totals.append(rows.phi().sum((0, 2)).cpu())
+
+        watch = Watch(root, self._tokens[-_ROWS:], targets, total)
+        with recording(layer.attention for layer in anatomy.layers) as steps:
+            rows_error = observe(self._engine, store, [watch])
+        unembedded = anatomy.matrix(anatomy.unembedding, torch.tensor(targets)).cpu()
+        errors = []
+        for layer, step, found in zip(anatomy.layers, steps, totals, strict=True):
+            assert step.output is not None
+            projection = layer.output.module
+            bias = linear.bias(projection, anatomy.input_of(projection)).cpu()
+            written = step.output.flatten(0, -2)[-_ROWS:].float().cpu()
+            terms = unembedded * (written - bias)
+            # Against the size of the terms, since their sum may be near 0 by chance.
+            size = (unembedded * written).norm() + terms.norm() + terms.sum(-1).norm()
+            errors.append(float((found - terms.sum(-1)).norm() / size.clamp(min=1e-30)))
+        return rows_error, max(errors)
+
+    def _nonlinearity(self, layer: Layer) -> float:
+        """A gate is found by division, which would absorb anything. So test that it is a gate."""
+        if "gated output" not in layer.features:
+            return 0.0
+        generator = torch.Generator().manual_seed(0)
+        exponents = torch.randint(-1, 2, (layer.heads, layer.output.width), generator=generator)
+        factors = 2.0**exponents
+        clean = self._head_outputs(layer)
+        with self._tap.listening(lambda call: call.output * factors.to(call.output)):
+            return relative_error(self._head_outputs(layer), clean * factors.to(clean))
+
+    def _spill(self, layer: Layer) -> float:
+        clean = self._head_outputs(layer)[:, :, :-1]
+        ablation = Ablation((Head(layer.index, layer.heads - 1),), "output-zero")
+        errors = []
+        for each in (ablation, replace(ablation, mode="query-zero"))[: 2 if layer.query else 1]:
+            with ablating(self._anatomy, each, None):
+                errors.append(relative_error(self._head_outputs(layer)[:, :, :-1], clean))
+        return max(errors)
+
+    def _head_outputs(self, layer: Layer) -> Tensor:
+        with recording([layer.output.module]) as steps:
+            self._anatomy.steps[layer.attention].repeat()
+        return layer.output.by_head(steps[0].args[0])
+
+
+def _check_length(model: Any, thorough: bool) -> int:
+    config = model.config.get_text_config(decoder=True)
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", 0)
+    length = _SHORT
+    if thorough:
+        length = 4 * _SHORT + (window if isinstance(window, int) and window < _LONGEST else 0)
+    return min(length, context_limit(model) or length)
+
+
+def _last_logits(model: nn.Module, tokens: list[int], device: torch.device) -> Tensor:
+    ids = torch.tensor([tokens], device=device)
+    result = model(input_ids=ids, use_cache=False, logits_to_keep=_ROWS, return_dict=True)
+    return result.logits[0, -_ROWS:].float()
+
+
+@contextmanager
+def _refusing_crashes(ability: str) -> Iterator[None]:
+    try:
+        yield
+    except (LocosError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise UnsupportedModelError(f"It is not a model that {ability} ({cause}).") from error

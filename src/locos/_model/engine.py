@@ -1,0 +1,247 @@
+"""Answering prompts: intact, under ablations, or from a compressed cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from locos._ablation import Ablation
+from locos._heads import Head
+from locos._model.ablation import Means, ablating, site_of
+from locos._model.anatomy import Anatomy, require_finite
+from locos._model.readouts import DirectPath
+from locos._model.stores import ChainStore, Tokens, TreeStore, chunk_size
+from locos._model.tap import Tap
+
+Store = TreeStore | ChainStore
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    # Its log-probability after the prompt is measured.
+    gold: tuple[int, ...]
+    # Given the tokens so far, whether the reply is over.
+    finished: Callable[[list[int]], bool]
+    # The tokens before the question, which other requests may share.
+    context: int = 0
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list[int]
+    gold_logprob: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some of the requests, each read up to but not including its last prompt token."""
+
+    store: Store
+    indices: list[int]
+    requests: list[Request]
+    roots: list[Any]
+
+    def answer(self) -> list[Answer]:
+        """Greedy replies, all decoded together."""
+        count = len(self.requests)
+        last = [request.prompt[-1:] for request in self.requests]
+        graded = [i for i, request in enumerate(self.requests) if request.gold]
+        chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in graded)]
+        roots = [*self.roots, *(self.roots[i] for i in graded)]
+        branches, logits = self.store.extend(roots, chunks, [len(chunk) for chunk in chunks])
+        logprobs = [0.0] * count
+        for i, rows in zip(graded, logits[count:], strict=True):
+            gold = list(self.requests[i].gold)
+            picked = rows.log_softmax(-1)[range(len(gold)), gold]
+            require_finite(picked, "logits")
+            logprobs[i] = float(picked.sum())
+
+        replies: list[list[int]] = [[] for _ in range(count)]
+        live = dict(enumerate(branches[:count]))
+        while True:
+            for i, rows in zip(list(live), logits, strict=False):
+                require_finite(rows.max(), "logits")
+                replies[i].append(int(rows[-1].argmax()))
+                if self.requests[i].finished(replies[i]):
+                    del live[i]
+            if not live:
+                break
+            steps = [replies[i][-1:] for i in live]
+            branches, logits = self.store.extend(list(live.values()), steps, [1] * len(live))
+            live = dict(zip(live, branches, strict=True))
+        self.store.rewind()
+        return [Answer(*pair) for pair in zip(replies, logprobs, strict=True)]
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Heads that keep only the first ``sink`` and last ``recent`` tokens of a context."""
+
+    heads: tuple[Head, ...]
+    sink: int
+    recent: int
+
+
+@dataclass
+class Engine:
+    """A tapped model. Get one from ``checks.verified``, which sets the shortcuts that hold."""
+
+    tap: Tap
+    anatomy: Anatomy
+    shares_cache: bool = False
+    reuses_layers: bool = False
+
+    @cached_property
+    def direct_path(self) -> DirectPath:
+        return DirectPath(self.tap.model, self.anatomy)
+
+    @cached_property
+    def rope_switch(self) -> int | None:
+        config = self.tap.model.config.get_text_config(decoder=True)
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") != "longrope":
+            return None
+        return rope.get("original_max_position_embeddings", config.max_position_embeddings)
+
+    def store(self) -> Store:
+        if self.shares_cache:
+            return TreeStore(self.tap, self.anatomy.blocks)
+        return ChainStore(self.tap, self.rope_switch)
+
+    def read(self, requests: Sequence[Request]) -> Iterator[Batch]:
+        """Prefill the requests. A batch is valid until the next is taken."""
+        return self._read(requests, self.store(), nullcontext)
+
+    def advance(self, store: Store, branch: Any, tokens: Tokens) -> Any:
+        """Continue a branch by any number of tokens."""
+        if isinstance(store, ChainStore):
+            return store.advance(branch, tokens)
+        size = chunk_size(self.tap)
+        for begin in range(0, len(tokens), size):
+            (branch,), _ = store.extend([branch], [tokens[begin : begin + size]], [1])
+        return branch
+
+    def sweep(
+        self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None
+    ) -> Iterator[tuple[int, list[Answer]]]:
+        """The answers under each ablation, with its index, in the order that is cheapest."""
+        # Up to the first layer where two ablations differ, their prefills are equal.
+        signatures = [self._prefill_signature(ablation) for ablation in ablations]
+        order = sorted(range(len(ablations)), key=signatures.__getitem__)
+        starts = [0] + [_first_difference(signatures[a], signatures[b]) for a, b in pairwise(order)]
+        if not self.reuses_layers:
+            starts = [0] * len(order)
+        store = self.store()
+        for step, index in enumerate(order):
+            ablation = ablations[index]
+            active = partial(ablating, self.anatomy, ablation, means)
+            in_prefill = active if ablation.scope == "all" else nullcontext
+            answers = {}
+            for batch in self._read(requests, store, in_prefill, starts[step], starts[step + 1 :]):
+                with active():
+                    answers.update(zip(batch.indices, batch.answer(), strict=True))
+            yield index, [answers[i] for i in range(len(requests))]
+
+    def compressed(
+        self, requests: Sequence[Request], budgets: Sequence[Streaming]
+    ) -> Iterator[list[Answer]]:
+        """Per budget, the answers to questions on one context, compressed before they are seen."""
+        context = requests[0].prompt[: requests[0].context]
+        store = self.store()
+        (trunk,) = store.prefill([context])
+        for budget in budgets:
+            with self._streaming(budget, len(context)):
+                questions = [request.prompt[len(context) : -1] for request in requests]
+                roots = [self.advance(store, trunk, question) for question in questions]
+                answers = Batch(store, list(range(len(requests))), list(requests), roots).answer()
+            yield answers
+
+    def calibrate(
+        self, requests: Sequence[Request], ablation: Ablation, done: Callable[[int], None]
+    ) -> Means:
+        """The mean at the ablation's sites: over positions within each prompt, then prompts."""
+        sums: dict[int, Tensor] = {}
+
+        def add(index: int, by_head: Tensor) -> None:
+            sums[index] = by_head[0].float().sum(0).cpu() + sums.get(index, 0)
+
+        means = {layer.index: torch.zeros(()) for layer in self.anatomy.layers}
+        with ExitStack() as hooks:
+            for layer in self.anatomy.layers:
+                hooks.enter_context(site_of(layer, ablation).visiting(partial(add, layer.index)))
+            # A prompt that crosses the LongRoPE switch is read again, and would count twice.
+            shares = self.rope_switch is None
+            for context, group in groupby(requests, lambda r: r.prompt[: r.context * shares]):
+                sums.clear()
+                store = self.store()
+                (trunk,) = store.prefill([context])
+                in_context = dict(sums)
+                for request in group:
+                    self.advance(store, trunk, request.prompt[len(context) :])
+                    store.rewind()
+                    for index, total in sums.items():
+                        means[index] = means[index] + total / (len(request.prompt) * len(requests))
+                    sums.clear()
+                    sums.update(in_context)
+                    done(1)
+        for mean in means.values():
+            require_finite(mean, "activations")
+        return means
+
+    def _read(
+        self,
+        requests: Sequence[Request],
+        store: Store,
+        intervention: Callable[[], Any],
+        start: int = 0,
+        checkpoints: Sequence[int] = (),
+    ) -> Iterator[Batch]:
+        if isinstance(store, TreeStore):
+            with intervention():
+                roots = store.prefill([r.prompt[:-1] for r in requests], start, checkpoints)
+            yield Batch(store, list(range(len(requests))), list(requests), roots)
+            return
+        for context, group in groupby(enumerate(requests), lambda r: r[1].prompt[: r[1].context]):
+            with intervention():
+                (trunk,) = store.prefill([context])
+            for index, request in group:
+                with intervention():
+                    root = store.advance(trunk, request.prompt[len(context) : -1])
+                yield Batch(store, [index], [request], [root])
+
+    def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
+        signature: list[list[tuple[int, str]]] = [[] for _ in self.anatomy.blocks]
+        if ablation.scope == "all":
+            for head in ablation.heads:
+                signature[head.layer].append((head.head, ablation.label))
+        return signature
+
+    @contextmanager
+    def _streaming(self, budget: Streaming, context: int) -> Iterator[None]:
+        streams = {}
+        for layer in self.anatomy.layers:
+            chosen = [Head(layer.index, head) in budget.heads for head in range(layer.heads)]
+            if any(chosen):
+                streams[layer.attention] = torch.tensor(chosen)
+
+        def hidden(attention: nn.Module, positions: Tensor) -> Tensor | None:
+            if attention not in streams:
+                return None
+            dropped = (positions >= budget.sink) & (positions < context - budget.recent)
+            return streams[attention][:, None] & dropped
+
+        self.tap.hidden_keys = hidden
+        try:
+            yield
+        finally:
+            self.tap.hidden_keys = None
+
+
+def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), len(a))

@@ -1,0 +1,192 @@
+"""Loading a model as transformers would, and telling one model from another."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import align_module_device
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from locos._errors import InputError, UnsupportedModelError
+
+_DTYPES = {
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+}
+_HASH_BLOCK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Hub id or a local folder, and how to load it."""
+
+    name: str
+    revision: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    trust_remote_code: bool = False
+
+    def tokenizer(self) -> Any:
+        tokenizer = self._load(AutoTokenizer)
+        # Without its files, transformers builds a tokenizer that knows no words.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise InputError(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
+        return tokenizer
+
+    def config(self) -> Any:
+        """The config; for an adapter, None, since its base model has it."""
+        if self._is_adapter():
+            return None
+        config = self._load(AutoConfig)
+        if config.is_encoder_decoder:
+            raise UnsupportedModelError(
+                f"{self.name} is an encoder-decoder model; locos measures decoders only."
+            )
+        return config
+
+    def model(self) -> Any:
+        device, dtype = self.placement()
+        self.config()
+        model, found = self._load(
+            AutoModelForCausalLM,
+            dtype=dtype,
+            device_map=device,
+            # Anything else is a pickle.
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        if missing := sorted(found["missing_keys"]):
+            raise InputError(
+                f"{self.name} lacks {len(missing)} weights of a causal language model, such as "
+                f"{missing[0]}, which would be left random."
+            )
+        return model
+
+    def placement(self) -> tuple[str, torch.dtype | str]:
+        device = self.device or _best_device()
+        if device != "auto":
+            try:
+                torch.empty(0, device=device)
+            except (RuntimeError, AssertionError, ImportError) as error:
+                cause = str(error).partition("\n")[0]
+                raise InputError(f"--device {device} is not available here: {cause}") from error
+        if self.dtype is None:
+            return device, _suitable_dtype(_best_device() if device == "auto" else device)
+        if self.dtype != "auto" and self.dtype not in _DTYPES:
+            raise InputError(f"--dtype {self.dtype}: choose float32, bfloat16, float16 or auto.")
+        return device, _DTYPES.get(self.dtype, "auto")
+
+    def _is_adapter(self) -> bool:
+        try:
+            return bool(find_adapter_config_file(self.name, revision=self.revision))
+        except (OSError, ValueError):
+            return False  # Loading the config will meet the same error and explain it.
+
+    def _load(self, loader: Any, **options: Any) -> Any:
+        path = Path(self.name)
+        if not path.is_dir() and (path.is_absolute() or self.name.startswith(".") or path.exists()):
+            raise InputError(f"There is no model folder {self.name}. Give a folder or a Hub id.")
+        try:
+            return loader.from_pretrained(
+                self.name,
+                revision=self.revision,
+                trust_remote_code=self.trust_remote_code,
+                **options,
+            )
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            raise InputError(f"Cannot load {self.name}: {_explain(error)}") from error
+
+
+def quieten() -> None:
+    """For the command only: keep transformers' notices and bars out of its output."""
+    transformers.logging.set_verbosity_error()
+    if not os.isatty(2):
+        transformers.logging.disable_progress_bar()
+
+
+def eos_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    owners = getattr(model, "generation_config", None), model.config.get_text_config(), tokenizer
+    found = [getattr(owner, "eos_token_id", None) for owner in owners]
+    lists = (ids if isinstance(ids, list | tuple) else [ids] for ids in found if ids is not None)
+    return frozenset(token for ids in lists for token in ids)
+
+
+def weights_hash(model: nn.Module) -> str:
+    """A fingerprint that reads every weight and is the same on every device."""
+    digest = hashlib.sha256()
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            with align_module_device(module):
+                for parameter in module.parameters(recurse=False):
+                    digest.update(repr((parameter.shape, _checksums(parameter.data))).encode())
+    return digest.hexdigest()[:16]
+
+
+def library_versions() -> dict[str, str]:
+    return {"torch": str(torch.__version__), "transformers": transformers.__version__}
+
+
+def _checksums(tensor: Tensor) -> list[int]:
+    if type(tensor) is not Tensor:  # A quantised tensor does not show its bits.
+        tensor = tensor.dequantize()
+    # Sums of integers do not depend on the order of adding.
+    bits = tensor.flatten().view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
+    sums = [int(block.sum(dtype=torch.int32)) for block in bits.split(_HASH_BLOCK)]
+    return sums + bits[:: len(bits) // 61 + 1].tolist()
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "auto" if torch.cuda.device_count() > 1 else "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def _suitable_dtype(device: str) -> torch.dtype:
+    # Most CPUs are several times slower in 16 bits, and some models overflow in fp16.
+    if device.startswith(("cuda", "auto")):
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    if device.startswith("mps") and torch.backends.mps.is_macos_or_newer(14, 0):
+        return torch.bfloat16
+    return torch.float32
+
+
+def _explain(error: BaseException) -> str:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    text = str(error)
+    remedies: list[tuple[Any, str]] = [
+        (hub_errors.GatedRepoError, "it is gated. Accept its terms, then run `hf auth login`."),
+        (hub_errors.RevisionNotFoundError, "it has no such revision. Check --revision."),
+        (
+            (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError),
+            "it is neither a folder nor a model on the Hub. Check the spelling; for a private "
+            "model, run `hf auth login`.",
+        ),
+        (
+            (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled),
+            "it is not in the local cache, and the Hub is offline or refused it. Check the name "
+            "and the connection, unset HF_HUB_OFFLINE, or give a local folder.",
+        ),
+    ]
+    for kind, remedy in remedies:
+        if any(isinstance(cause, kind) for cause in causes):
+            return remedy
+    if "trust_remote_code" in text:
+        return "it needs code of its own to run. If you trust that code, add --trust-remote-code."
+    if "no file named model.safetensors" in text or "a file named model.safetensors" in text:
+        return "it has no safetensors weights, and locos reads no pickle. Save it as safetensors."
+    return text.strip().partition("\n")[0][:300]

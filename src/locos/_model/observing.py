@@ -1,0 +1,130 @@
+"""Passing the rows that wrote a reply through the tap."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from locos._errors import UnsupportedModelError
+from locos._model.anatomy import Layer, require_finite
+from locos._model.engine import Engine, Store
+from locos._model.readouts import Readout, through_lens
+from locos._model.rows import Rows, gate, rebuild
+from locos._model.stores import TreeStore
+from locos._model.tap import AttentionCall
+from locos._model.tracing import Step, hooked, recording, relative_error
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Rows to tap: ``fed`` continues ``branch``, and row i is read towards ``targets[i]``."""
+
+    branch: Any
+    fed: Sequence[int]
+    targets: Sequence[int]
+    # Called once for each attention layer, in order.
+    read: Callable[[Rows], None]
+
+
+def observe(
+    engine: Engine,
+    store: Store,
+    watches: Sequence[Watch],
+    readouts: Collection[str] = (),
+    lens: list[Tensor] | None = None,
+) -> float:
+    """Hand each watch its rows. Returns the worst error of alpha @ v against the model's own.
+
+    The readout "raw" is always there, "lens" with a lens, and "exact" when it is asked for.
+    """
+    if not watches:
+        return 0.0
+    groups = [watches] if isinstance(store, TreeStore) else [[watch] for watch in watches]
+    return max(_Pass(engine, store, group).run(readouts, lens) for group in groups)
+
+
+class _Pass:
+    """One forward call over some watches."""
+
+    def __init__(self, engine: Engine, store: Store, watches: Sequence[Watch]) -> None:
+        self._engine, self._store, self._watches = engine, store, watches
+        self._layers = {layer.output.module: layer for layer in engine.anatomy.layers}
+        self._total = sum(len(watch.fed) for watch in watches)
+        self._readouts: dict[str, Readout] = {}
+        self._call: AttentionCall | None = None
+        self._worst = 0.0
+
+    def run(self, readouts: Collection[str], lens: list[Tensor] | None) -> float:
+        anatomy = self._engine.anatomy
+        targets = torch.tensor([token for watch in self._watches for token in watch.targets])
+        unembedded = anatomy.matrix(anatomy.unembedding, targets)
+        self._readouts["raw"] = lambda _: unembedded
+        if lens is not None:
+            self._readouts["lens"] = through_lens(unembedded, lens)
+        if "exact" in readouts:
+            # The final norm's size is known only after the last layer, so it takes a pass.
+            path = self._engine.direct_path
+            with recording(path.norms) as steps:
+                self._forward()
+            self._readouts["exact"] = path.readout(unembedded, [self._trim(s) for s in steps])
+        with (
+            self._engine.tap.listening(partial(setattr, self, "_call")),
+            hooked(self._layers, self._before_projection, before=True),
+        ):
+            self._forward()
+        return self._worst
+
+    def _forward(self) -> None:
+        branches = [watch.branch for watch in self._watches]
+        chunks = [watch.fed for watch in self._watches]
+        _, logits = self._store.extend(branches, chunks, [1] * len(chunks))
+        require_finite(torch.cat(logits).max(), "logits")
+
+    def _trim(self, step: Step) -> Step:
+        # A store may run earlier tokens again; ours are the last.
+        given, result = (t.flatten(0, -2)[-self._total :] for t in (step.args[0], step.result))
+        return replace(step, args=(given,), result=result)
+
+    def _before_projection(self, projection: nn.Module, args: Any, _kwargs: Any) -> None:
+        layer, call = self._layers[projection], self._call
+        assert call is not None
+        gates = gate(call, args[0])[-self._total :]
+        weights = cache(lambda: self._engine.anatomy.matrix(projection).to(gates.device))
+
+        @cache
+        def direction(name: str) -> Tensor:
+            # Contracting u with W_O first means that no per-position residual vector exists.
+            pulled = self._readouts[name](layer).to(gates.device) @ weights()
+            return pulled.view_as(gates) * gates
+
+        def part(name: str, rows: slice) -> Tensor:
+            return direction(name)[rows]
+
+        ends = accumulate(len(watch.fed) for watch in self._watches)
+        for watch, end in zip(self._watches, ends, strict=True):
+            # Counted from the end, so that they serve the call's rows and ours alike.
+            rows = slice(end - len(watch.fed) - self._total, end - self._total or None)
+            directions = {name: partial(part, name, rows) for name in self._readouts}
+            watch.read(self._rows(layer, call, watch, rows, directions))
+
+    def _rows(
+        self, layer: Layer, call: AttentionCall, watch: Watch, rows: slice, directions: Any
+    ) -> Rows:
+        columns: Tensor | slice = slice(None)
+        if isinstance(self._store, TreeStore):
+            columns = torch.cat([watch.branch, torch.arange(call.key.shape[2])[rows]])
+        length = len(watch.branch) + len(watch.fed)
+        tapped = rebuild(layer, call, rows, columns, length, directions)
+        require_finite(call.output[0, rows], f"attention output of layer {layer.index}")
+        error = relative_error(tapped.output(), call.output[0, rows])
+        if not error <= self._engine.anatomy.tolerance:
+            raise UnsupportedModelError(
+                f"In layer {layer.index}, softmax attention does not reproduce the model's "
+                f"attention output (relative error {error:.2g}): it has an unknown score modifier."
+            )
+        self._worst = max(self._worst, error)
+        return tapped

@@ -1,0 +1,129 @@
+"""Directions in the residual stream along which a head's output is read as a logit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from locos._errors import UnsupportedModelError
+from locos._model.anatomy import Anatomy, Layer
+from locos._model.tracing import Step, first_tensor, fit_scale, hooked, relative_error
+
+# For a layer, the [rows, hidden] direction of each row's token.
+Readout = Callable[[Layer], Tensor]
+
+_SMALL_LOGIT = 2.0**-7
+
+
+def through_lens(unembedded: Tensor, translators: list[Tensor]) -> Readout:
+    """(I + A_l)^T u"""
+    return lambda layer: unembedded + unembedded @ translators[layer.index].to(unembedded)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """y = gain * centre(x) / size(x) + bias, which is linear in x once size(x) is frozen."""
+
+    gain: Tensor
+    bias: Tensor
+    centres: bool
+
+    @classmethod
+    def probe(cls, step: Step, tolerance: float) -> "_Norm":
+        x, y = _ends(step)
+        signs = torch.ones(x.shape[-1], device=x.device)
+        signs[1::2] = -1
+        inputs = torch.stack([0 * signs, 100 * signs, 100 * signs.abs()]).to(x.dtype)
+        bias, signed, constant = step.module.forward(inputs[None])[0].float().cpu()
+        gain = (signed - bias) * signs.cpu()
+        norm = cls(gain, bias, centres=bool((constant - bias).norm() < 0.5 * gain.norm()))
+        rebuilt = norm._unscaled(x) * norm._scale(x, y) + bias
+        if relative_error(rebuilt, y) > tolerance:
+            raise _no_exact_form(f"{type(step.module).__name__} is no RMS or layer norm")
+        return norm
+
+    def pull_back(self, direction: Tensor, step: Step) -> Tensor:
+        return self._centred(direction * self.gain) * self._scale(*_ends(step))
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if self.centres else x
+
+    def _unscaled(self, x: Tensor) -> Tensor:
+        return self.gain * self._centred(_rows(x))
+
+    def _scale(self, x: Tensor, y: Tensor) -> Tensor:
+        # Fitted, since every family keeps its epsilon somewhere else.
+        unscaled = self._unscaled(x)
+        product = (unscaled * (_rows(y) - self.bias)).sum(-1, keepdim=True)
+        return product / unscaled.square().sum(-1, keepdim=True).clamp(min=1e-30)
+
+
+class DirectPath:
+    """The linear path from each layer's attention output to the logits, before any soft-cap."""
+
+    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        self._anatomy = anatomy
+        norms = [anatomy.final_norm, *(layer.post_norm for layer in anatomy.layers)]
+        self.norms = {
+            module: _Norm.probe(anatomy.steps[module], anatomy.tolerance)
+            for module in norms
+            if module is not None
+        }
+        self.logit_scale = self._logit_scale(model)
+        self._multipliers = {layer.index: self._multiplier(layer) for layer in anatomy.layers}
+
+    def readout(self, unembedded: Tensor, steps: list[Step]) -> Readout:
+        """``steps`` are the calls of ``norms`` on the rows in question."""
+        calls = {step.module: step for step in steps}
+
+        def before(norm: nn.Module | None, direction: Tensor) -> Tensor:
+            return direction if norm is None else self.norms[norm].pull_back(direction, calls[norm])
+
+        final = before(self._anatomy.final_norm, unembedded.cpu() * self.logit_scale)
+        return lambda layer: before(layer.post_norm, final * self._multipliers[layer.index])
+
+    def _logit_scale(self, model: nn.Module) -> float:
+        anatomy = self._anatomy
+        _, hidden = _ends(anatomy.steps[anatomy.final_norm or anatomy.blocks[-1]])
+        scale, _ = fit_scale(hidden, anatomy.input_of(anatomy.unembedding))
+        # At a small logit a soft-cap has slope 1, and only the linear scale is left.
+        with hooked([anatomy.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):
+            logits = anatomy.steps[model].repeat().logits
+        return scale * float(logits.median()) / _SMALL_LOGIT
+
+    def _multiplier(self, layer: Layer) -> float:
+        """Silence the rest of the block: what is left must be x + c * attention."""
+        steps = self._anatomy.steps
+        branch = steps[layer.post_norm or layer.attention]
+
+        def silence(module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> Any:
+            if module is branch.module:
+                return branch.result
+            if isinstance(result, tuple):
+                return (torch.zeros_like(result[0]), *result[1:])
+            return torch.zeros_like(result)
+
+        parts = [part for part in layer.block.children() if not isinstance(part, nn.Dropout)]
+        with hooked(parts, silence):
+            left = first_tensor(steps[layer.block].repeat())
+        assert left is not None
+        x, added = _rows(self._anatomy.input_of(layer.block)), _rows(_ends(branch)[1])
+        multiplier, _ = fit_scale(added, _rows(left) - x)
+        if relative_error(x + multiplier * added, left) > self._anatomy.tolerance:
+            raise _no_exact_form(f"layer {layer.index} does not simply add to the residual stream")
+        return multiplier
+
+
+def _ends(step: Step) -> tuple[Tensor, Tensor]:
+    assert step.input is not None and step.output is not None
+    return step.input, step.output
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2).float().cpu()
+
+
+def _no_exact_form(cause: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"locos-exact is not defined for this model: {cause}.")

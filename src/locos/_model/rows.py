@@ -1,0 +1,75 @@
+"""A few attention rows, rebuilt in fp32, and what each position adds to a logit."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from locos._model.anatomy import Layer
+from locos._model.tap import AttentionCall, explicit_mask
+
+
+@dataclass
+class Rows:
+    """One text's tapped rows in one layer. Column j is position j of that text."""
+
+    layer: Layer
+    alpha: Tensor  # [heads, rows, positions]; with sinks a row sums to less than 1
+    _values: Tensor  # [KV heads, the last positions, Dv]
+    # By readout, u W_O for each row and head, times the gate: [rows, heads, Dv].
+    _directions: Mapping[str, Callable[[], Tensor]]
+    _phi: dict[str, Tensor] = field(default_factory=dict)
+
+    def phi(self, readout: str = "raw") -> Tensor:
+        """phi_j = alpha_j * (v_j . u W_O), shaped like alpha."""
+        if readout not in self._phi:
+            direction = self._directions[readout]().transpose(0, 1)
+            written = _grouped_product(direction, self._values.mT)
+            self._phi[readout] = self.alpha * _pad_left(written, self.alpha.shape[-1])
+        return self._phi[readout]
+
+    def output(self) -> Tensor:
+        """alpha @ v: [rows, heads, Dv]."""
+        visible = self.alpha[..., -self._values.shape[1] :]
+        return _grouped_product(visible, self._values).transpose(0, 1)
+
+
+def rebuild(
+    layer: Layer,
+    call: AttentionCall,
+    rows: slice,
+    columns: Tensor | slice,
+    length: int,
+    directions: Mapping[str, Callable[[], Tensor]],
+) -> Rows:
+    """``columns`` picks the text's keys, which are the last of its ``length`` positions."""
+    query, key = call.query[0, :, rows].float(), call.key[0][:, columns].float()
+    scaling, softcap, sinks = (call.options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    scores = _grouped_product(query, key.mT) * (scaling or query.shape[-1] ** -0.5)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores += explicit_mask(call.mask, call.query, call.key)[0, :, rows][..., columns]
+    if sinks is not None:
+        sink_scores = sinks.to(scores).view(-1, 1, 1).expand(-1, scores.shape[1], 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    alpha = scores.softmax(-1)[..., : key.shape[1]]
+    return Rows(layer, _pad_left(alpha, length), call.value[0][:, columns].float(), directions)
+
+
+def gate(call: AttentionCall, projected: Tensor) -> Tensor:
+    """The per-channel factor between attention and its projection: [rows, heads, Dv]."""
+    attended = call.output[0].float()
+    projected = projected.reshape(attended.shape).to(attended)
+    return torch.where(attended == 0, 1.0, projected / attended)
+
+
+def _grouped_product(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """[H, R, X] @ [KV, X, Y] -> [H, R, Y], without repeating the KV heads."""
+    heads, rows, width = per_head.shape
+    return (per_head.reshape(len(per_kv_head), -1, width) @ per_kv_head).view(heads, rows, -1)
+
+
+def _pad_left(tensor: Tensor, length: int) -> Tensor:
+    # A sliding cache has dropped the early keys; no attention falls on them.
+    return torch.nn.functional.pad(tensor, (length - tensor.shape[-1], 0))

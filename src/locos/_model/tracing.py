@@ -1,0 +1,86 @@
+"""Watching which modules run, on what, in a short forward pass."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Step:
+    """One finished call of a module."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def input(self) -> Tensor | None:
+        return first_tensor((*self.args, *self.kwargs.values()))
+
+    @property
+    def output(self) -> Tensor | None:
+        return first_tensor(self.result)
+
+    def repeat(self) -> Any:
+        return self.module(*self.args, **self.kwargs)
+
+
+@contextmanager
+def hooked(
+    modules: Iterable[nn.Module], hook: Callable[..., Any], *, before: bool = False
+) -> Iterator[None]:
+    """``hook(module, args, kwargs[, result])`` on each module, for the length of the block."""
+    handles = []
+    try:
+        for module in modules:
+            register = module.register_forward_pre_hook if before else module.register_forward_hook
+            handles.append(register(hook, with_kwargs=True))
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+@contextmanager
+def recording(modules: Iterable[nn.Module]) -> Iterator[list[Step]]:
+    steps: list[Step] = []
+    with hooked(modules, lambda *call: steps.append(Step(*call))):
+        yield steps
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    values = value if isinstance(value, tuple | list) else (value,)
+    return next((item for item in values if isinstance(item, Tensor)), None)
+
+
+def same(a: Tensor | None, b: Tensor | None) -> bool:
+    """Equal values, whatever the view, dtype and device."""
+    if a is None or b is None or a.numel() != b.numel():
+        return False
+    return torch.equal(a.flatten().float().cpu(), b.flatten().float().cpu())
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    found, expected = found.flatten().float().cpu(), expected.flatten().float().cpu()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def fit_scale(x: Tensor, y: Tensor) -> tuple[float, float]:
+    """The c that makes c x closest to y, and the error left."""
+    if x.numel() != y.numel():
+        return 0.0, 1.0
+    x, y = x.flatten().cpu().double(), y.flatten().cpu().double()
+    scale = float(x @ y / (x @ x)) if x.any() else 1.0
+    return scale, relative_error(scale * x, y)
+
+
+def sample_tokens(model: Any, count: int, seed: int = 0) -> list[int]:
+    """Arbitrary ordinary tokens: special ones cluster at both ends of a vocabulary."""
+    size = model.config.get_text_config(decoder=True).vocab_size
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(size // 16, max(size // 2, 2), (count,), generator=generator).tolist()

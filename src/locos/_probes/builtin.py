@@ -1,0 +1,190 @@
+"""The built-in probes: several needles a context, each the target of one question."""
+
+import random
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+from typing import Literal, NamedTuple
+
+from locos._errors import InputError
+from locos._probes.facts import Fact, Relation, facts, names
+from locos._probes.haystack import Filler, Measure, place
+from locos._probes.probe import Probe
+from locos._probes.splits import scrambled, sides
+from locos._probes.words import mentioned, mentions
+
+Kind = Literal["what", "who"]
+Level = Literal["easy", "hard"]
+Side = Literal["detection", "calibration", "evaluation"]
+
+NEEDLES = 4
+# Answers are a word or two, and come first.
+REPLY_TOKENS = 10
+WHO_INSTRUCTION = "Answer with the name only."
+
+
+class Design(NamedTuple):
+    kind: Kind
+    level: Level
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The facts, names and filler of one side of the split. The seed has no say in it."""
+
+    side: Side
+    facts: dict[Relation, list[Fact]]
+    names: list[str]
+    filler: Filler
+
+    @classmethod
+    def of(cls, side: Side, filler: Filler, holdout: float) -> "Pool":
+        def part(size: int) -> slice:
+            return getattr(sides(size, holdout), side)
+
+        by_relation = {
+            relation: scrambled(all_facts, lambda fact: fact.id)[part(len(all_facts))]
+            for relation, all_facts in facts().items()
+        }
+        people = scrambled(names())[part(len(names()))]
+        paragraphs = filler.paragraphs[part(len(filler.paragraphs))]
+        if not paragraphs:
+            raise InputError("The filler is too short to split; give --filler a longer text.")
+        if len(people) < NEEDLES:
+            raise InputError(f"--holdout {holdout} leaves too few facts and names for {side}.")
+        return cls(side, by_relation, people, Filler(paragraphs, filler.continuous))
+
+
+@dataclass(frozen=True)
+class Builder:
+    pool: Pool
+    # Of whole prompts, in tokens.
+    lengths: Sequence[int]
+    seed: int | str
+    measure: Measure
+    # Tokens that the template adds to a context and a question.
+    overhead: int
+
+    def probes(
+        self, designs: Sequence[Design], trials: int, *, literal: bool = False
+    ) -> list[Probe]:
+        """Contexts take the designs in turn. Asking for more keeps the earlier probes as they are.
+
+        ``literal`` gives the twins: the same in all but needles that state their value.
+        """
+        streams = [self._contexts(design, literal) for design in designs]
+        contexts = (next(stream) for stream in cycle(streams))
+        return list(islice(chain.from_iterable(contexts), trials))
+
+    def _contexts(self, design: Design, literal: bool) -> Iterator[list[Probe]]:
+        label = f"{self.pool.side}-{design.kind}-{design.level}"
+        rng = random.Random(f"{self.seed}-{label}")
+        streams = self._names(rng), self._facts(design.level, rng), _rounds(self.lengths, rng)
+        for number, (people, chosen, length) in enumerate(zip(*streams, strict=True)):
+            cast = list(zip(people, chosen, strict=True))
+            yield self._context(f"{label}-{number}", design, cast, length, literal)
+
+    def _names(self, rng: random.Random) -> Iterator[list[str]]:
+        """A Latin square: each name takes each place once."""
+        while True:
+            order = rng.sample(self.pool.names, len(self.pool.names))
+            for start in range(0, len(order) - NEEDLES + 1, NEEDLES):
+                people = order[start : start + NEEDLES]
+                yield from (people[shift:] + people[:shift] for shift in range(NEEDLES))
+
+    def _facts(self, level: Level, rng: random.Random) -> Iterator[list[Fact]]:
+        """In a round each relation takes each place once; its facts come up in turn."""
+        decks = {r: deque(rng.sample(own, len(own))) for r, own in self.pool.facts.items()}
+        steps = range(NEEDLES) if level == "easy" else [0] * NEEDLES
+        while True:
+            order = rng.sample(list(decks), len(decks))
+            hands = [
+                _deal([decks[order[(first + step) % len(order)]] for step in steps])
+                for first in range(len(order))
+            ]
+            if not any(hands):
+                raise InputError(f"--holdout leaves too few facts for {level} {self.pool.side}.")
+            yield from filter(None, hands)
+
+    def _context(
+        self, label: str, design: Design, cast: list[tuple[str, Fact]], length: int, literal: bool
+    ) -> list[Probe]:
+        questions = [_question(design, name, fact, cast) for name, fact in cast]
+        needles = [fact.fill(fact.relation.needle, name) for name, fact in cast]
+        twins = [fact.fill(fact.relation.literal, name) for name, fact in cast]
+        fixed = self.overhead + max(self.measure(" " + " ".join(n)) for n in (needles, twins))
+        fixed += max(self.measure(f" {asked.text} {asked.reply}") for asked in questions)
+        if fixed > length:
+            raise InputError(
+                f"A length of {length} tokens is too short: the template, {NEEDLES} needles and "
+                f"the question take {fixed}. Use --lengths {fixed + 32} or more."
+            )
+        avoid = [word for name, fact in cast for word in (name, *fact.answers)]
+        rng = random.Random(f"{self.seed}-{label}")
+        sentences = self.pool.filler.sentences(length - fixed, self.measure, avoid, rng)
+        depths = [(slot + rng.random()) / NEEDLES for slot in range(NEEDLES)]
+        text, spans = place(sentences, twins if literal else needles, depths)
+        return [
+            Probe(
+                id=f"{label}-{slot}",
+                text=text,
+                question=asked.text,
+                answers=asked.answers,
+                evidence=(spans[slot],),
+                group=fact.id,
+                kind=design.kind,
+                reply=asked.reply,
+                rivals=asked.rivals,
+                chance=asked.chance,
+            )
+            for slot, ((_, fact), asked) in enumerate(zip(cast, questions, strict=True))
+        ]
+
+
+class _Question(NamedTuple):
+    text: str
+    reply: str
+    answers: tuple[str, ...]
+    rivals: tuple[str, ...]
+    chance: float
+
+
+def _question(design: Design, name: str, fact: Fact, cast: list[tuple[str, Fact]]) -> _Question:
+    relation = fact.relation
+    if design.kind == "who":
+        others = tuple(other for other, _ in cast if other != name)
+        text = f"{fact.fill(relation.who, name)} {WHO_INSTRUCTION}"
+        return _Question(text, "", (name,), others, 1 / NEEDLES)
+    values = Counter(other.answers[0] for other in facts()[relation])
+    innocent = set(mentioned(" ".join([fact.cue, *fact.answers]), values))
+    rivals = tuple(value for value in values if value not in innocent)
+    # The best blind guess is the commonest value; at the hard level, any one needle's.
+    chance = 1 / NEEDLES if design.level == "hard" else max(values.values()) / values.total()
+    text, reply = fact.fill(relation.what, name), fact.fill(relation.what_reply, name)
+    return _Question(text, reply, fact.answers, rivals, chance)
+
+
+def _rounds(lengths: Sequence[int], rng: random.Random) -> Iterator[int]:
+    while True:
+        yield from rng.sample(lengths, len(lengths))
+
+
+def _deal(decks: list[deque[Fact]]) -> list[Fact]:
+    """From each deck the first fact that clashes with none before it; nothing if there is none."""
+    hand: list[Fact] = []
+    for deck in decks:
+        fact = next((f for f in deck if not any(_clash(f, held) for held in hand)), None)
+        if fact is None:
+            return []
+        deck.remove(fact)
+        deck.append(fact)
+        hand.append(fact)
+    return hand
+
+
+def _clash(a: Fact, b: Fact) -> bool:
+    return any(
+        mentions(" ".join([one.cue, *one.answers]), other.answers)
+        for one, other in ((a, b), (b, a))
+    )

@@ -1,0 +1,160 @@
+"""The one way in which a probe becomes tokens, for detection, calibration and ablation alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property, lru_cache
+from typing import Any
+
+import regex
+
+from locos._errors import InputError
+from locos._probes.probe import Probe, Span
+from locos._trials import thinking
+
+# Some templates print today's date, which would change every prompt overnight.
+_TEMPLATE_DATE = date(2025, 1, 1)
+_NO_SPACE_AFTER = regex.compile(r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Ps}\p{Pi}：？。]$")
+_TAIL = 64
+_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    probe: Probe
+    prompt: str
+    tokens: tuple[int, ...]
+    # Where the probe's text starts in prompt; below 0 if leading whitespace was dropped.
+    shift: int
+    # The positions of the tokens that overlap the evidence.
+    needle: tuple[int, ...]
+    # The first answer, as it would follow the prompt.
+    gold: tuple[int, ...]
+    # Tokens before the question; 0 in a verbatim prompt.
+    context: int
+
+    @property
+    def evidence(self) -> list[Span]:
+        return [
+            (max(start + self.shift, 0), end + self.shift) for start, end in self.probe.evidence
+        ]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, *, thinks: bool = False, limit: int | None = None) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise InputError(
+                f"{type(tokenizer).__name__} gives no character offsets, so evidence cannot be "
+                "mapped to tokens. Load a fast tokenizer (tokenizer.json)."
+            )
+        self.tokenizer = tokenizer
+        self.thinks = thinks
+        self.limit = limit
+        self.measure = lru_cache(maxsize=20_000)(lambda text: len(self._ids(text)))
+
+    @cached_property
+    def frame(self) -> str:
+        """A prompt with no context and no question."""
+        return self._render("", "", "")[0]
+
+    def encode_all(self, probes: Sequence[Probe]) -> list[Trial]:
+        trials = [self.encode(probe) for probe in probes]
+        long = [t for t in trials if self.limit and len(t.tokens) + len(t.gold) > self.limit]
+        if long:
+            sizes = (f"{t.probe.id} ({len(t.tokens) + len(t.gold)} tokens)" for t in long[:_LISTED])
+            raise InputError(
+                f"{len(long)} of {len(trials)} prompts, with their answers, are longer than the "
+                f"model's context of {self.limit} tokens: {', '.join(sizes)}.\n"
+                "Nothing is truncated: shorten them, lower --lengths, or use another model."
+            )
+        return trials
+
+    def encode(self, probe: Probe) -> Trial:
+        return self.encode_with_offsets(probe)[0]
+
+    def encode_with_offsets(self, probe: Probe) -> tuple[Trial, list[Span]]:
+        """Also gives each token's character span in the prompt."""
+        if probe.question is None:
+            prompt, shift, context = probe.text, 0, 0
+            tokens, offsets = self._tokenise(prompt, 0)
+        else:
+            # Templates trim their content, so the offsets must not count on outer whitespace.
+            text = probe.text.strip()
+            prompt, content = self._render(text, probe.question, probe.reply)
+            shift = content[0] - probe.text.find(text)
+            tokens, offsets = self._tokenise_around(prompt, content)
+            context = sum(end <= content[0] + len(text) for _, end in offsets[:-1])
+        needle = tuple(
+            position
+            for position, (start, end) in enumerate(offsets)
+            if any(start < last + shift and end > first + shift for first, last in probe.evidence)
+        )
+        if not tokens or (probe.evidence and not needle):
+            raise InputError(f"Probe {probe.id}: the tokenizer drops all of its evidence.")
+        gold = self._continuation(prompt, tokens[-1], probe.answers[0]) if probe.answers else ()
+        if probe.answers and not gold:
+            raise InputError(f"Probe {probe.id}: the tokenizer drops all of its answer.")
+        return Trial(probe, prompt, tuple(tokens), shift, needle, gold, context), offsets
+
+    def _render(self, text: str, question: str, reply: str) -> tuple[str, Span]:
+        """The prompt, and where the user's words stand in it. There is never a system turn."""
+        content = f"{text}\n\nQuestion: {question.strip()}"
+        if self.tokenizer.chat_template:
+            prompt = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": content}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=self.thinks,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+            # Words put in a model's mouth would leave it no room to think.
+            prompt = prompt if self.thinks else thinking.skip(prompt) + reply
+        else:
+            prompt = f"{content}\nAnswer: {reply}".rstrip()
+        if self._adds_bos and not prompt.startswith(self.tokenizer.bos_token):
+            prompt = self.tokenizer.bos_token + prompt
+        start = prompt.find(content.strip())
+        if start < 0:
+            raise InputError(
+                "The chat template changes the text that it is given, so the evidence cannot be "
+                "located. Use probes of the `prompt` shape, which are tokenised as written."
+            )
+        return prompt, (start, start + len(content.strip()))
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        with_special = self.tokenizer("a")["input_ids"]
+        bos = [self.tokenizer.bos_token_id]
+        return bool(with_special[:1] == bos and with_special != self._ids("a"))
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        added = self.tokenizer.added_tokens_decoder
+        return {index: token.content for index, token in added.items() if token.special}
+
+    def _tokenise_around(self, prompt: str, content: Span) -> tuple[list[int], list[Span]]:
+        start, end = content
+        if not any(mark in prompt[start:end] for mark in self._special.values()):
+            return self._tokenise(prompt, 0)
+        # A control token spelt out in the user's text stays text.
+        parts = [
+            self._tokenise(prompt[:start], 0),
+            self._tokenise(prompt[start:end], start, split_special_tokens=True),
+            self._tokenise(prompt[end:], end),
+        ]
+        return [t for ids, _ in parts for t in ids], [s for _, spans in parts for s in spans]
+
+    def _tokenise(self, text: str, at: int, **options: bool) -> tuple[list[int], list[Span]]:
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
+        )
+        return encoded["input_ids"], [(a + at, b + at) for a, b in encoded["offset_mapping"]]
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenise(text, 0)[0]
+
+    def _continuation(self, prompt: str, last: int, answer: str) -> tuple[int, ...]:
+        joined = last in self._special or _NO_SPACE_AFTER.search(prompt[-1:]) or answer[0].isspace()
+        spaced = answer if joined else f" {answer}"
+        before, after = self._ids(prompt[-_TAIL:]), self._ids(prompt[-_TAIL:] + spaced)
+        return tuple(after[len(before) :] if after[: len(before)] == before else self._ids(spaced))

@@ -1,0 +1,85 @@
+"""When a reply is over, what it says, and which of its tokens say what."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from locos._probes.probe import Span
+from locos._trials import thinking
+from locos._trials.encoding import Encoder, Trial
+from locos._trials.packing import common_prefix
+
+MAX_NEW_TOKENS = 50
+THINKING_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Reply:
+    # The first line after any thinking.
+    text: str
+    # How many generated tokens were thinking.
+    thought: int
+    tokens: list[int]
+    # Character offsets into text. The tokens of a split character share it.
+    spans: list[Span]
+
+    def steps(self, span: Span) -> list[int]:
+        """Indices of the tokens that overlap a span."""
+        return [i for i, (start, end) in enumerate(self.spans) if start < span[1] and end > span[0]]
+
+
+@dataclass(frozen=True)
+class Reader:
+    encoder: Encoder
+    eos: Collection[int]
+    max_new_tokens: int = MAX_NEW_TOKENS
+
+    def finished(self, trial: Trial, tokens: list[int]) -> bool:
+        limit = self.encoder.limit
+        if tokens[-1] in self.eos or (limit and len(trial.tokens) + len(tokens) >= limit):
+            return True
+        thought = self._thought(trial, tokens)
+        if thought is None:
+            return len(tokens) >= THINKING_TOKENS
+        said = tokens[thought:]
+        return len(said) >= self.max_new_tokens or "\n" in self._decode(said).lstrip()
+
+    def parse(self, trial: Trial, tokens: list[int]) -> Reply:
+        thought = self._thought(trial, tokens)
+        thought = len(tokens) if thought is None else thought
+        return self.spell([token for token in tokens[thought:] if token not in self.eos], thought)
+
+    def spell(self, tokens: Sequence[int], thought: int = 0) -> Reply:
+        whole = self._decode(tokens)
+        text = whole.lstrip().partition("\n")[0].rstrip()
+        lead = len(whole) - len(whole.lstrip())
+        spans, start = [], 0
+        for count in range(1, len(tokens) + 1):
+            part = self._decode(tokens[:count])
+            complete = max(common_prefix(part, whole), start)
+            spans.append((start - lead, complete + (len(part) > complete) - lead))
+            start = complete
+        return Reply(text, thought, list(tokens), spans)
+
+    def _decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self.encoder.tokenizer.decode(
+            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+
+    def _thought(self, trial: Trial, tokens: list[int]) -> int | None:
+        """How many tokens are thinking; None while it is still going on."""
+        if not self.encoder.thinks:
+            return 0
+        text = self._decode(tokens, special=True).lstrip()
+        marks = thinking.left_open(trial.prompt)
+        for known in thinking.KNOWN:
+            if known.closing in text:
+                return self._tokens_through(known.closing, tokens)
+            if text.startswith(known.opening):
+                marks = known
+        return None if marks else 0
+
+    def _tokens_through(self, mark: str, tokens: list[int]) -> int:
+        count = len(tokens)
+        while mark in self._decode(tokens[: count - 1], special=True):
+            count -= 1
+        return count

@@ -1,1 +1,50 @@
 """Find a language model's retrieval heads, prove them by ablation, and put them to use."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from locos._errors import InputError, LocosError, UnsupportedModelError
+from locos._heads import Head
+from locos._version import __version__
+
+if TYPE_CHECKING:
+    from locos._api import ablated, detect, explain
+    from locos._explanation import Explanation
+    from locos._loaders import load_heads, load_scores
+    from locos._scores import Scores
+
+__all__ = [
+    "Explanation",
+    "Head",
+    "InputError",
+    "LocosError",
+    "Scores",
+    "UnsupportedModelError",
+    "__version__",
+    "ablated",
+    "detect",
+    "explain",
+    "load_heads",
+    "load_scores",
+]
+
+# Imported on first use: torch takes seconds, and `locos --help` should not.
+_LAZY = {
+    "Explanation": "_explanation",
+    "Scores": "_scores",
+    "ablated": "_api",
+    "detect": "_api",
+    "explain": "_api",
+    "load_heads": "_loaders",
+    "load_scores": "_loaders",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'locos' has no attribute {name!r}")
+    return getattr(_import_module(f"locos.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import get_args
 
 from locos._errors import InputError
 from locos._probes import builtin, facts
-from locos._probes.builtin import Builder, Design, Pool, Side
+from locos._probes.builtin import Builder, Design, Kind, Pool, Side
 from locos._probes.files import read_probes
 from locos._probes.filler import read_filler
 from locos._probes.haystack import Filler
@@ -43,6 +44,12 @@ class Material:
         return content_key([content_key(asdict(row)) for row in self.rows or ()])
 
     @property
+    def trial_count(self) -> int:
+        if self.rows is None:
+            return self.settings.trials or BUILTIN_TRIALS
+        return len(self._rows("detection")[: self.settings.trials])
+
+    @property
     def max_new_tokens(self) -> int:
         short = self.rows is None and not self.settings.thinking
         return self.settings.max_new_tokens or (builtin.REPLY_TOKENS if short else MAX_NEW_TOKENS)
@@ -50,6 +57,16 @@ class Material:
     @property
     def holds_out(self) -> bool:
         return bool(self.settings.holdout and (self.rows is None or self._rows("evaluation")))
+
+    def require_fit(self, encoder: Encoder) -> None:
+        """Refuse now what a later stage would refuse for its length."""
+        if self.rows is not None:
+            encoder.encode_all(self.rows)
+            return
+        designs = [Design(kind, "easy") for kind in self.settings.kinds or get_args(Kind)]
+        for length in {min(self.settings.lengths), max(self.settings.lengths)}:
+            for side in get_args(Side):
+                self.probes(side, encoder, designs, 1, lengths=[length])
 
     def detection(self, encoder: Encoder, designs: Sequence[Design]) -> list[Trial]:
         return encoder.encode_all(self.probes("detection", encoder, designs, self.settings.trials))

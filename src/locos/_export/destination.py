@@ -9,25 +9,14 @@ from locos._errors import InputError
 from locos._export.formats import CONFIG_FILE, SIGNATURE
 from locos._export.reading import load_heads
 from locos._files import PARTIAL, write_atomic
-from locos._run.folder import MANIFEST
-
-# Names that a run uses, or will once it has been ablated, compressed and reported.
-_RUN_NAMES = {
-    MANIFEST,
-    "trials.jsonl",
-    "scores",
-    "ablation.csv",
-    "ablation_outputs.jsonl",
-    "compression.csv",
-    "report.html",
-}
+from locos._run.folder import MANIFEST, NAMES
 
 
 def save(path: Path, content: str | Mapping[str, str]) -> None:
     """Write a file, or a folder of files by name."""
     try:
         target = path.resolve()
-        _spare_runs(path, target)
+        spare_runs(path, target)
         if isinstance(content, str):
             _save_file(path, target, content)
         else:
@@ -36,12 +25,12 @@ def save(path: Path, content: str | Mapping[str, str]) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def _spare_runs(path: Path, target: Path) -> None:
+def spare_runs(path: Path, target: Path) -> None:
     for run in target.parents:
         if not (run / MANIFEST).is_file():
             continue
         # Some file systems ignore case.
-        reserved = target.relative_to(run).parts[0].lower() in _RUN_NAMES
+        reserved = target.relative_to(run).parts[0].lower() in NAMES
         if reserved or (target.is_file() and not _holds_heads(target)):
             raise InputError(f"{path} belongs to the run in {run}. Choose another path.")
 

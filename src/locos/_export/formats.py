@@ -9,7 +9,7 @@ import yaml
 
 from locos._errors import InputError
 from locos._export.reading import PATTERN_FILE
-from locos._export.selection import Selection
+from locos._selection import Selection
 from locos._heads import Head
 from locos._run.folder import Run
 

@@ -68,8 +68,8 @@ def verified(
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
 
 
-def context_limit(model: Any) -> int | None:
-    config = model.config.get_text_config(decoder=True)
+def context_limit(config: Any) -> int | None:
+    config = config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
@@ -210,7 +210,7 @@ def _check_length(model: Any, thorough: bool) -> int:
     length = _SHORT
     if thorough:
         length = 4 * _SHORT + (window if isinstance(window, int) and window < _LONGEST else 0)
-    return min(length, context_limit(model) or length)
+    return min(length, context_limit(config) or length)
 
 
 def _last_logits(model: nn.Module, tokens: list[int], device: torch.device) -> Tensor:

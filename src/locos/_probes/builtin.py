@@ -73,9 +73,22 @@ class Builder:
 
         ``literal`` gives the twins: the same in all but needles that state their value.
         """
+        if min(self.lengths) < (needed := self._most_without_filler(designs)):
+            raise InputError(
+                f"A length of {min(self.lengths)} tokens is too short: the template, {NEEDLES} "
+                f"needles and the question can take {needed}. Use --lengths {needed} or more."
+            )
         streams = [self._contexts(design, literal) for design in designs]
         contexts = (next(stream) for stream in cycle(streams))
         return list(islice(chain.from_iterable(contexts), trials))
+
+    def _most_without_filler(self, designs: Sequence[Design]) -> int:
+        name = max(names(), key=lambda name: self.measure(f" {name}"))
+        every = list(chain.from_iterable(facts().values()))
+        sizes = [self.measure(" " + fact.fill(fact.relation.needle, name)) for fact in every]
+        asked = (_asking(design, name, fact) for design in designs for fact in every)
+        question = max(self.measure(f" {text} {reply}") for text, reply in asked)
+        return self.overhead + sum(sorted(sizes)[-NEEDLES:]) + question
 
     def _contexts(self, design: Design, literal: bool) -> Iterator[list[Probe]]:
         label = f"{self.pool.side}-{design.kind}-{design.level}"
@@ -115,11 +128,6 @@ class Builder:
         twins = [fact.fill(fact.relation.literal, name) for name, fact in cast]
         fixed = self.overhead + max(self.measure(" " + " ".join(n)) for n in (needles, twins))
         fixed += max(self.measure(f" {asked.text} {asked.reply}") for asked in questions)
-        if fixed > length:
-            raise InputError(
-                f"A length of {length} tokens is too short: the template, {NEEDLES} needles and "
-                f"the question take {fixed}. Use --lengths {fixed + 32} or more."
-            )
         avoid = [word for name, fact in cast for word in (name, *fact.answers)]
         rng = random.Random(f"{self.seed}-{label}")
         sentences = self.pool.filler.sentences(length - fixed, self.measure, avoid, rng)
@@ -150,18 +158,23 @@ class _Question(NamedTuple):
     chance: float
 
 
+def _asking(design: Design, name: str, fact: Fact) -> tuple[str, str]:
+    """The question, and the first words of the reply."""
+    if design.kind == "who":
+        return f"{fact.fill(fact.relation.who, name)} {WHO_INSTRUCTION}", ""
+    return fact.fill(fact.relation.what, name), fact.fill(fact.relation.what_reply, name)
+
+
 def _question(design: Design, name: str, fact: Fact, cast: list[tuple[str, Fact]]) -> _Question:
-    relation = fact.relation
+    text, reply = _asking(design, name, fact)
     if design.kind == "who":
         others = tuple(other for other, _ in cast if other != name)
-        text = f"{fact.fill(relation.who, name)} {WHO_INSTRUCTION}"
-        return _Question(text, "", (name,), others, 1 / NEEDLES)
-    values = Counter(other.answers[0] for other in facts()[relation])
+        return _Question(text, reply, (name,), others, 1 / NEEDLES)
+    values = Counter(other.answers[0] for other in facts()[fact.relation])
     innocent = set(mentioned(" ".join([fact.cue, *fact.answers]), values))
     rivals = tuple(value for value in values if value not in innocent)
     # The best blind guess is the commonest value; at the hard level, any one needle's.
     chance = 1 / NEEDLES if design.level == "hard" else max(values.values()) / values.total()
-    text, reply = fact.fill(relation.what, name), fact.fill(relation.what_reply, name)
     return _Question(text, reply, fact.answers, rivals, chance)
 
 

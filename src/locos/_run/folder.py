@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors import SafetensorError, numpy, safe_open
 
 from locos._errors import InputError
 from locos._files import read_csv, write_atomic, write_csv
+from locos._probes.probe import Probe
 from locos._run.records import (
     FORMAT_VERSION,
+    AblatedHeads,
     AblationOutput,
     AblationRow,
     CompressionRow,
@@ -26,6 +29,15 @@ from locos._scores import Scores
 R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
+_CONCLUSIONS = (
+    "ablation.csv",
+    "ablation_outputs.jsonl",
+    "ablation_heads.jsonl",
+    "compression.csv",
+    "report.html",
+)
+# Every name that a run uses, or will once it has been ablated, compressed and reported.
+NAMES = {MANIFEST, "probes.jsonl", "trials.jsonl", "scores", "work", "superseded", *_CONCLUSIONS}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
 
 
@@ -60,6 +72,24 @@ class Run:
         if detection is None:
             raise InputError(f"Detection in {self.path} is unfinished. Run its command again.")
         return detection
+
+    def require_scores(self) -> None:
+        if not self.detection.detectors:
+            raise InputError(f"{self.path} has no scores: none of its trials passed the gate.")
+
+    @property
+    def main_detector(self) -> str:
+        self.require_scores()
+        return "locos" if "locos" in self.detection.detectors else self.detection.detectors[0]
+
+    def probes(self) -> list[Probe]:
+        """The user's rows, kept so that later commands do not need their file."""
+        file, reader = self.path / "probes.jsonl", TypeAdapter(Probe)
+        with _readable(file), file.open("rb") as lines:
+            return [reader.validate_json(line) for line in lines]
+
+    def save_probes(self, probes: Iterable[Probe]) -> None:
+        write_atomic(self.path / "probes.jsonl", (_line(vars(probe)) for probe in probes))
 
     def trials(self) -> list[TrialRecord]:
         return self._read_lines("trials.jsonl", TrialRecord)
@@ -104,6 +134,20 @@ class Run:
         self._write_lines("ablation_outputs.jsonl", outputs)
         self._write_table("ablation.csv", AblationRow, rows)
 
+    def ablated_heads(self) -> list[AblatedHeads]:
+        return self._read_lines("ablation_heads.jsonl", AblatedHeads)
+
+    def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
+        self._write_lines("ablation_heads.jsonl", sets)
+
+    def set_aside_conclusions(self, label: str) -> None:
+        """Move what was concluded from the present scores to superseded/<label>/."""
+        for name in _CONCLUSIONS:
+            if (file := self.path / name).exists():
+                (self.path / "superseded" / label).mkdir(parents=True, exist_ok=True)
+                file.replace(self.path / "superseded" / label / name)
+        self.manifest.ablation_warnings, self.manifest.compression = [], None
+
     def compression(self) -> list[CompressionRow]:
         return self._read_table("compression.csv", CompressionRow)
 
@@ -132,9 +176,7 @@ class Run:
             return [record.model_validate_json(line) for line in lines]
 
     def _write_lines(self, name: str, records: Iterable[Record]) -> None:
-        # ASCII escapes keep U+2028 and its kin from splitting a line in other readers.
-        lines = (json.dumps(record.model_dump()).encode() + b"\n" for record in records)
-        write_atomic(self.path / name, lines)
+        write_atomic(self.path / name, (_line(record.model_dump()) for record in records))
 
     def _read_table(self, name: str, record: type[R]) -> list[R]:
         file = self.path / name
@@ -146,6 +188,11 @@ class Run:
     def _write_table(self, name: str, record: type[R], rows: Sequence[R]) -> None:
         cells = (row.model_dump().values() for row in rows)
         write_csv(self.path / name, list(record.model_fields), cells)
+
+
+def _line(fields: dict[str, object]) -> bytes:
+    # ASCII escapes keep U+2028 and its kin from splitting a line in other readers.
+    return json.dumps(fields).encode() + b"\n"
 
 
 @contextmanager

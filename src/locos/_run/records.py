@@ -154,6 +154,15 @@ class AblationOutput(Record):
     chance: float | None = None
 
 
+class AblatedHeads(Record):
+    """A line of ablation_heads.jsonl: the heads behind rows of ablation.csv."""
+
+    heads: str
+    k: int
+    draw: int
+    ablated: list[str]
+
+
 class CompressionRow(Record):
     """A row of compression.csv. The uncompressed cache is heads=none."""
 

@@ -1,4 +1,4 @@
-"""Which heads an export selects, and how query heads' scores become KV heads' scores."""
+"""Selecting heads, and how query heads' scores become KV heads' scores."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

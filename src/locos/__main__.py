@@ -1,0 +1,3 @@
+from locos._cli.main import main
+
+main()

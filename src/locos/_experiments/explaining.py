@@ -1,0 +1,106 @@
+"""Tracing one answer back to its context, with no evidence marked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from locos._errors import InputError, LocosError
+from locos._experiments.lab import Lab
+from locos._explanation import Explanation
+from locos._heads import Head
+from locos._model.observing import Watch, observe
+from locos._model.rows import Rows
+from locos._probes.probe import Probe, Span
+from locos._probes.sentences import sentence_spans
+
+TOP_HEADS = 10
+
+
+@dataclass(frozen=True)
+class _Sentences:
+    spans: list[Span]
+    # The prompt positions of the context's tokens, and the sentence that each belongs to.
+    positions: Tensor
+    owners: Tensor
+
+    def contrast(self, phi: Tensor) -> Tensor:
+        """LOCOS's contrast with each sentence as the needle: [..., tokens] -> [..., sentences]."""
+        # Position 0 draws attention whatever it holds.
+        phi = phi * (self.positions > 0)
+        inside = phi.new_zeros(*phi.shape[:-1], len(self.spans)).index_add(-1, self.owners, phi)
+        n = self.owners.bincount(minlength=len(self.spans))
+        return inside - n / (len(self.owners) - n).clamp(min=1) * (phi.sum(-1, True) - inside)
+
+    def source(self, phi: Tensor) -> Span:
+        return self.spans[int(self.contrast(phi.sum((0, 1))).argmax())]
+
+
+def explain(lab: Lab, context: str, question: str, heads: Sequence[Head] | None) -> Explanation:
+    """Without ``heads``, take those that single out a sentence most strongly for this answer."""
+    if not context.strip() or not question.strip():
+        raise InputError("An explanation needs a context and a question; one of them is empty.")
+    encoder, shape = lab.reader.encoder, lab.engine.anatomy.shape
+    for head in heads or ():
+        shape.require(head)
+    probe = Probe("the context", context, question, (), ((0, len(context)),), "")
+    encoder.encode_all([probe])
+    trial, offsets = encoder.encode_with_offsets(probe)
+    spans = [
+        (max(offsets[at][0] - trial.shift, 0), min(offsets[at][1] - trial.shift, len(context)))
+        for at in trial.needle
+        if offsets[at][0] - trial.shift < len(context.rstrip())
+    ]
+    sentences = _sentences(context, spans, trial.needle[: len(spans)])
+
+    batch = next(lab.engine.read([lab.request(trial)]))
+    tokens = batch.answer()[0].tokens
+    reply = lab.reader.parse(trial, tokens)
+    if not reply.text:
+        raise LocosError("The model gave an empty answer, so there is nothing to explain.")
+    steps = reply.steps((0, len(reply.text)))
+    fed = [trial.tokens[-1], *tokens]
+    branch = lab.engine.advance(batch.store, batch.roots[0], fed[: reply.thought])
+
+    def watch(read: Callable[[int, Tensor, Tensor], None]) -> None:
+        def on_context(rows: Rows) -> None:
+            phi, alpha = (t.cpu()[:, steps][..., sentences.positions] for t in (rows.phi(), rows.alpha))
+            read(rows.layer.index, phi, alpha)
+
+        said = fed[reply.thought :][: len(reply.tokens)]
+        observe(lab.engine, batch.store, [Watch(branch, said, reply.tokens, on_context)])
+
+    if heads is None:
+        peaks: list[Tensor] = []
+        watch(lambda _layer, phi, _alpha: peaks.append(sentences.contrast(phi.sum(1)).amax(-1)))
+        order = torch.cat(peaks).argsort(descending=True, stable=True)
+        heads = [shape.heads[index] for index in order[:TOP_HEADS].tolist()]
+    chosen = list(dict.fromkeys(heads))
+    kept: dict[Head, Tensor] = {}
+    watch(
+        lambda layer, phi, alpha: kept.update(
+            {h: torch.stack([phi[h.head], alpha[h.head]]) for h in chosen if h.layer == layer}
+        )
+    )
+    phi, alpha = torch.stack([kept[head] for head in chosen], dim=1)
+    return Explanation(
+        context=context,
+        question=question,
+        answer=reply.text,
+        answer_tokens=[reply.text[max(reply.spans[i][0], 0) : reply.spans[i][1]] for i in steps],
+        spans=spans,
+        heads=chosen,
+        phi=phi.numpy(),
+        attention=alpha.numpy(),
+        source=sentences.source(phi),
+        source_by_attention=sentences.source(alpha),
+    )
+
+
+def _sentences(context: str, tokens: list[Span], positions: Sequence[int]) -> _Sentences:
+    spans = sentence_spans(context) or [(0, len(context))]
+    starts = torch.tensor([start for start, _ in spans])
+    # By its last character: a token often begins with the space before its sentence.
+    owners = torch.searchsorted(starts, torch.tensor([end - 1 for _, end in tokens]), right=True)
+    return _Sentences(spans, torch.tensor(positions), (owners - 1).clamp(min=0))

@@ -1,0 +1,215 @@
+"""Tiny random models of every family, and a tokenizer for them, built offline."""
+
+import copy
+import json
+from functools import cache
+from importlib.resources import files
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 4096
+WINDOW = 12
+PAD, BOS, TURN, EOS = "<|pad|>", "<|bos|>", "<|im_start|>", "<|im_end|>"
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# Every family starts from these; head_dim is not hidden_size / heads.
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 3,
+}
+_SLIDING = {
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+_HYBRID = {
+    "layer_types": ["full_attention", "linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LOCAL_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+_LATENT = {
+    "head_dim": None,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 2,
+    "n_routed_experts": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
+_PLAIN_HEADS = {"head_dim": None, "num_key_value_heads": None}
+LONGROPE_SWITCH = 48
+
+# Settings beyond COMMON. None removes one; the model type is the name unless it is given.
+FAMILIES = {
+    "llama": {"attention_bias": True},
+    "mistral": {"sliding_window": WINDOW},
+    "mixtral": {"sliding_window": WINDOW, **_LOCAL_EXPERTS},
+    "qwen2": {"use_sliding_window": True, **_SLIDING},
+    "qwen3": {},
+    "qwen3-moe": {"model_type": "qwen3_moe", **_EXPERTS},
+    "qwen3-next": {
+        "model_type": "qwen3_next",
+        "shared_expert_intermediate_size": 16,
+        **_HYBRID,
+        **_EXPERTS,
+    },
+    "qwen3.5": {"model_type": "qwen3_5_text", **_HYBRID},
+    "gemma2": {"query_pre_attn_scalar": 11, "attn_logit_softcapping": 3.0, **_SLIDING},
+    "gemma3": {"model_type": "gemma3_text", "query_pre_attn_scalar": 11, **_SLIDING},
+    "gemma3-wrapper": {"model_type": "gemma3_text", "query_pre_attn_scalar": 11, **_SLIDING},
+    "olmo2": {},
+    "olmo3": _SLIDING,
+    "phi3": {"sliding_window": WINDOW},
+    "phi3-longrope": {
+        "model_type": "phi3",
+        "head_dim": None,
+        "original_max_position_embeddings": LONGROPE_SWITCH,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10000.0,
+            "short_factor": [1.0, 1.1, 1.2, 1.3],
+            "long_factor": [2.0, 3.0, 5.0, 8.0],
+        },
+    },
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, **_PLAIN_HEADS},
+    "gpt-neox": {"model_type": "gpt_neox", **_PLAIN_HEADS},
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+        **_SLIDING,
+        **_LOCAL_EXPERTS,
+    },
+    "deepseek-v2": {"model_type": "deepseek_v2", "q_lora_rank": 0, **_LATENT},
+    "deepseek-v3": {"model_type": "deepseek_v3", "q_lora_rank": 24, **_LATENT},
+    "cohere": {"logit_scale": 0.4, "use_qk_norm": True},
+    "granite": {
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 1.5,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.5,
+    },
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+
+def tiny_tokenizer(chat_template=CHATML, bos=False):
+    """A byte-level BPE tokenizer. With ``bos`` it starts every text with its BOS token."""
+    backend = Tokenizer.from_str(_trained_bpe())
+    if bos:
+        backend.post_processor = processors.TemplateProcessing(
+            single=f"{BOS} $A", special_tokens=[(BOS, backend.token_to_id(BOS))]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=PAD,
+        bos_token=BOS,
+        eos_token=EOS,
+        chat_template=chat_template,
+    )
+
+
+def tiny_config(family="llama", **overrides):
+    settings = copy.deepcopy({"model_type": family, **COMMON, **FAMILIES[family], **overrides})
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if settings.get("q_lora_rank") == 0:
+        settings["q_lora_rank"] = None
+    if kinds := settings.get("layer_types"):
+        depth = settings["num_hidden_layers"]
+        settings["layer_types"] = (kinds * depth)[:depth]
+    config = AutoConfig.for_model(**settings)
+    if family == "gemma3-wrapper":
+        return AutoConfig.for_model(
+            "gemma3", text_config=config, vision_config=dict(_VISION), mm_tokens_per_image=4
+        )
+    return config
+
+
+def tiny_model(family="llama", seed=0, **config_overrides):
+    """Three layers of four query heads, in evaluation mode."""
+    with torch.random.fork_rng():
+        model = AutoModelForCausalLM.from_config(tiny_config(family, **config_overrides))
+    return randomised(model, seed)
+
+
+def randomised(model, seed=0):
+    """Default gains, biases and sinks hide faults, and default weights give flat attention."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if "norm" in name or "ln_" in name or parameter.ndim < 2:
+                parameter.copy_(parameter.round() * parameter.eq(1).all() + 0.3 * noise)
+            else:
+                parameter.copy_(0.2 * noise)
+    return model.eval()
+
+
+def save_tiny(folder, family="llama", seed=0):
+    """Write a model and its tokenizer to a folder, and return the folder."""
+    tiny_model(family, seed).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@cache
+def _trained_bpe():
+    data = files("locos._probes") / "data"
+    facts = json.loads((data / "facts.json").read_text(encoding="utf-8"))
+    phrases = [f"{text} {text}" for text in _strings(facts)]
+    frame = ["user\nassistant\nQuestion: Answer: The answer is"] * 10
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=[PAD, BOS, TURN, EOS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    filler = (data / "filler.txt").read_text(encoding="utf-8")
+    tokenizer.train_from_iterator([filler, *phrases, *frame], trainer)
+    return tokenizer.to_str()
+
+
+def _strings(value):
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

@@ -124,13 +124,12 @@ def explain(
 
     Give ``heads=scores.top(10)``, or let this one answer choose its own top heads.
     """
-    chosen = None if heads is None else _query_heads(heads)
+    chosen = explaining.TOP_HEADS if heads is None else _query_heads(heads)
     if chosen == []:
         raise InputError("An explanation needs at least one head.")
     settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
     with verified(model) as engine:
-        lab = make_lab(engine, tokenizer, Material(settings, rows=[]), Work(), silent)
-        return explaining.explain(lab, context, question, chosen)
+        return explaining.explain(engine, tokenizer, settings, context, question, chosen)
 
 
 def shape_of(model: Any) -> Shape:
@@ -158,13 +157,17 @@ def _calibrate(
         listed = [texts] if isinstance(texts, str) else list(texts)
         if not listed or not all(listed):
             raise InputError("calibration needs at least one text, and no empty one.")
-        probes = [Probe(f"calibration {i}", text, None, (), (), "") for i, text in enumerate(listed)]
+        probes = [
+            Probe(f"calibration {i}", text, None, (), (), "") for i, text in enumerate(listed)
+        ]
         trials = encoder.encode_all(probes)
     return lab.means(trials, ablation)
 
 
 def _own_tokenizer(name: str, mode: str) -> Any:
-    remedy = f"{mode} needs a tokenizer for its calibration: pass tokenizer=..., or use a zero mode."
+    remedy = (
+        f"{mode} needs a tokenizer for its calibration: pass tokenizer=..., or use a zero mode."
+    )
     if not name:
         raise InputError(remedy)
     try:

@@ -27,10 +27,7 @@ def write_atomic(path: Path, content: str | bytes | Iterable[bytes]) -> None:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Floats keep full precision; text that a spreadsheet would run gets a leading apostrophe."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([_defuse(cell) for cell in row] for row in (header, *rows))
-    write_atomic(path, text.getvalue())
+    write_atomic(path, "".join(_csv_line(row) for row in (header, *rows)))
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
@@ -40,6 +37,13 @@ def read_csv(path: Path) -> list[dict[str, str]]:
             {name: (cell or "").removeprefix("'") for name, cell in row.items() if name}
             for row in csv.DictReader(file)
         ]
+
+
+def _csv_line(row: Iterable[object]) -> str:
+    # csv quotes a lone carriage return only if its own line ending has one.
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(map(_defuse, row))
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _defuse(cell: object) -> object:

@@ -96,6 +96,21 @@ class AblateSettings(Settings):
     draws: Positive = 3
 
 
+class CompressSettings(Settings):
+    # None: every detector of the run, and random.
+    heads: Names | None = None
+    # Shares of the KV heads that keep a full cache.
+    budgets: Annotated[
+        tuple[Annotated[float, Field(gt=0, lt=1)], ...], Listed, Field(min_length=1)
+    ] = (0.25, 0.5, 0.75, 0.9)
+    sink: Annotated[int, Field(ge=0)] = 128
+    recent: Annotated[int, Field(ge=0)] = 256
+    # None: 2048 tokens, or the model's limit.
+    length: Positive | None = None
+    trials: Positive = 48
+    hold: Annotated[float, Field(gt=0, le=1)] = 0.95
+
+
 class Preset(Settings):
     detect: dict[str, Any]
     ablate: dict[str, Any]

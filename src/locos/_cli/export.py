@@ -2,25 +2,32 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from locos._cli import common
+from locos._cli import options as o
+from locos._errors import InputError
+from locos._heads import Head
 
 _SHOWN = 10
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder made by `locos detect`.")],
+    run: o.RunIn,
     format: Annotated[
         str,
         typer.Option(
-            help="csv, retrieval-head, headkv, duoattention, kvpress, qrhead, compresskv, core "
-            "or locos-json."
+            help="csv, retrieval-head, headkv, duoattention, kvpress, qrhead, compresskv, core, "
+            "locos-json, or checkpoint: the model with the heads ablated in its weights."
         ),
     ],
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", help="A file; a folder for duoattention and kvpress."),
+        typer.Option(
+            "--output", "-o", help="A file; a folder for duoattention, kvpress and checkpoint."
+        ),
     ],
     detector: Annotated[
         str | None, typer.Option(help="Whose scores to export.", show_default="locos")
@@ -51,12 +58,30 @@ def export(
             help="Last tokens a streaming head keeps.", show_default="as in compress, or 256"
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    mode: o.Mode = None,
+    model: o.MovedModel = None,
+    device: o.Device = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
 ) -> None:
     """Write a run's heads in the format that another tool reads."""
     from locos._export.writing import export_heads
     from locos._run.folder import Run
+    from locos._selection import select
 
+    if format == "checkpoint":
+        if (reducer, sink, recent) != (None, None, None):
+            raise InputError("--reducer, --sink and --recent do not apply to a checkpoint.")
+        opened = Run.open(run)
+        scores = opened.scores(detector or opened.main_detector)
+        selection = select(scores, k, fraction, significant)
+        if not selection.cut:
+            raise InputError("Say which heads to ablate: --k, --fraction or --significant.")
+        loading = model, device, trust_remote_code
+        _export_checkpoint(run, selection.heads, mode, output, loading, as_json)
+        return
+    if mode or model or device or trust_remote_code:
+        raise InputError("--mode and the model's options apply to --format checkpoint only.")
     result = export_heads(
         Run.open(run),
         format,
@@ -74,7 +99,40 @@ def export(
         print(json.dumps({**vars(result), "path": str(result.path), "selected": names}))
         return
     unit = f"KV heads (the {result.reducer} of their query heads)" if result.reducer else "heads"
-    best = ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
     print(f"Wrote {typer.format_filename(result.path)} as {result.format}.")
-    print(f"{len(names)} of {result.total} {unit} by {result.detector}: {best}")
+    print(f"{len(names)} of {result.total} {unit} by {result.detector}: {_first(names)}")
     print(result.advice)
+
+
+def _export_checkpoint(
+    run: Path,
+    heads: list[Head],
+    mode: Any,
+    output: Path,
+    loading: tuple[str | None, str | None, bool],
+    as_json: bool,
+) -> None:
+    from locos._ablation import Ablation
+    from locos._experiments.baking import require_free, save_checkpoint
+    from locos._experiments.job import reopened
+    from locos._export.destination import spare_runs
+    from locos._progress import visible
+
+    ablation = Ablation(tuple(heads), mode or "query-mean")
+    spare_runs(output, output.resolve())
+    require_free(output)
+    with reopened(run, common.changes(*loading), [], visible) as job:
+        added_biases = save_checkpoint(job, ablation, output)
+    names = [str(head) for head in heads]
+    if as_json:
+        result = {"format": "checkpoint", "path": str(output), "mode": ablation.mode}
+        print(json.dumps(result | {"selected": names, "added_biases": added_biases}))
+        return
+    print(f"Wrote {typer.format_filename(output)} as a checkpoint.")
+    print(f"{len(names)} heads are ablated by {ablation.mode}: {_first(names)}")
+    if added_biases:
+        print("A mean needs a bias, so attention_bias is now true in its config.")
+
+
+def _first(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")

@@ -38,7 +38,7 @@ def report(
 
     opened = [Run.open(path) for path in runs]
     page = output or runs[0] / "report.html"
-    _check_targets(page, figures)
+    check_targets(page, figures)
     write_report(opened, page)
     files = write_figures(opened, figures) if figures else []
     if as_json:
@@ -54,7 +54,7 @@ def report(
         typer.echo(printable(f"Figures: {count(len(files), 'file')} in {figures}"))
 
 
-def _check_targets(page: Path, figures: Path | None) -> None:
+def check_targets(page: Path, figures: Path | None) -> None:
     if page.is_dir():
         raise InputError(f"{page} is a folder. Give -o a file, such as {page / 'report.html'}.")
     if page.exists() and page.suffix.lower() not in (".html", ".htm"):

@@ -6,10 +6,13 @@ from itertools import groupby
 from typing import TypeVar
 
 from locos._ablation import Ablation
+from locos._errors import InputError
 from locos._experiments.detection import chance_of
 from locos._experiments.head_sets import HeadPlan, HeadSet
 from locos._experiments.job import Job
-from locos._experiments.lab import Outcome, estimate
+from locos._experiments.lab import Lab, Outcome, estimate
+from locos._experiments.material import Material
+from locos._model.ablation import site_of
 from locos._probes.probe import Probe
 from locos._probes.splits import without_evidence
 from locos._run.records import (
@@ -34,7 +37,19 @@ _OVERLAP = (
 )
 
 
-def task_trials(
+def require_feasible(
+    lab: Lab, material: Material, settings: AblateSettings, files: Mapping[str, Sequence[Probe]]
+) -> None:
+    """Refuse before detection what the sweep would refuse after it."""
+    for layer in lab.engine.anatomy.layers:
+        site_of(layer, Ablation((), settings.mode, settings.scope, settings.isolate))
+    for probes in files.values():
+        lab.reader.encoder.encode_all(probes[: settings.trials])
+    if LITERAL in settings.tasks and material.rows is not None:
+        raise InputError("Only the built-in probes have literal twins.")
+
+
+def _task_trials(
     job: Job, settings: AblateSettings, files: Mapping[str, Sequence[Probe]]
 ) -> dict[str, list[Trial]]:
     """The tasks that were asked for, and after them the controls of the held-out probes."""
@@ -59,24 +74,30 @@ def ablate(
 ) -> None:
     """Add to the run's ablation results, replacing only what is measured again."""
     run, lab = job.run, job.lab
+    require_feasible(lab, job.material, settings, files)
     template = Ablation((), settings.mode, settings.scope, settings.isolate)
     sets = plan.sets(run.scores)
     calibration = job.calibration() if template.needs_means else []
     rows: list[AblationRow] = []
     outputs: list[AblationOutput] = []
-    for task, trials in task_trials(job, settings, files).items():
+    for task, trials in _task_trials(job, settings, files).items():
         asked = [_INTACT, *sets] if task in settings.tasks else [_INTACT]
         ablations = [replace(template, heads=tuple(each.heads)) for each in asked]
         label = f"Ablating, {task}" if task in settings.tasks else f"Control, {task}"
         results = zip(asked, lab.answers(label, trials, ablations, calibration), strict=True)
         for (name, k), same in groupby(results, lambda result: result[0][:2]):
             draws = [outcomes for _, outcomes in same]
-            condition = {"heads": name, "k": k, "mode": INTACT if name == INTACT else template.label}
+            condition = {
+                "heads": name,
+                "k": k,
+                "mode": INTACT if name == INTACT else template.label,
+            }
             rows += _rows(task, condition, draws, run.manifest.seed)
             outputs += _outputs(task, condition, draws)
 
     heads = [
-        AblatedHeads(heads=s.name, k=s.k, draw=s.draw, ablated=list(map(str, s.heads))) for s in sets
+        AblatedHeads(heads=s.name, k=s.k, draw=s.draw, ablated=list(map(str, s.heads)))
+        for s in sets
     ]
     run.save_ablated_heads(_merged(run.ablated_heads(), heads, lambda s: (s.heads, s.k)))
     rows = _merged(run.ablation(), rows, _condition)

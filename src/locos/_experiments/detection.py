@@ -20,7 +20,7 @@ from locos._stats import mean_interval, proportion_interval, split_half_overlap
 from locos._trials.encoding import Trial
 from locos._trials.grading import is_correct
 
-_CONTROL_TRIALS = 32
+CONTROL_TRIALS = 32
 _ENOUGH_GROUPS = 10
 _STABILITY_K = 20
 _STABLE = 0.5
@@ -80,7 +80,7 @@ def detect(
         summary.accuracy = _accuracy(records, settings.seed)
     if passed and not settings.forced:
         bare = lab.reader.encoder.encode_all(without_evidence([t.probe for t in trials]))
-        outcomes = lab.answers("No needle", bare[:_CONTROL_TRIALS])
+        outcomes = lab.answers("No needle", bare[:CONTROL_TRIALS])
         summary.no_needle = estimate(outcomes, "accuracy", settings.seed)
     summary.warnings = pilot_warnings(pilot) + _warnings(summary, len(set(groups)))
     scores = {d: _aggregate(d, shape, s, passed, settings.seed) for d, s in trial_scores.items()}

@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from locos._errors import InputError, LocosError
-from locos._experiments.lab import Lab
+from locos._experiments.job import make_lab
+from locos._experiments.material import Material
 from locos._explanation import Explanation
 from locos._heads import Head
+from locos._model.engine import Engine
 from locos._model.observing import Watch, observe
 from locos._model.rows import Rows
 from locos._probes.probe import Probe, Span
 from locos._probes.sentences import sentence_spans
+from locos._progress import silent
+from locos._run.work import Work
+from locos._settings import DetectSettings
 
 TOP_HEADS = 10
 
@@ -37,12 +43,20 @@ class _Sentences:
         return self.spans[int(self.contrast(phi.sum((0, 1))).argmax())]
 
 
-def explain(lab: Lab, context: str, question: str, heads: Sequence[Head] | None) -> Explanation:
-    """Without ``heads``, take those that single out a sentence most strongly for this answer."""
+def explain(
+    engine: Engine,
+    tokenizer: Any,
+    settings: DetectSettings,
+    context: str,
+    question: str,
+    heads: Sequence[Head] | int = TOP_HEADS,
+) -> Explanation:
+    """Given a number for ``heads``, take those that most single out a sentence for this answer."""
+    lab = make_lab(engine, tokenizer, Material(settings, rows=[]), Work(), silent)
     if not context.strip() or not question.strip():
         raise InputError("An explanation needs a context and a question; one of them is empty.")
     encoder, shape = lab.reader.encoder, lab.engine.anatomy.shape
-    for head in heads or ():
+    for head in () if isinstance(heads, int) else heads:
         shape.require(head)
     probe = Probe("the context", context, question, (), ((0, len(context)),), "")
     encoder.encode_all([probe])
@@ -65,17 +79,19 @@ def explain(lab: Lab, context: str, question: str, heads: Sequence[Head] | None)
 
     def watch(read: Callable[[int, Tensor, Tensor], None]) -> None:
         def on_context(rows: Rows) -> None:
-            phi, alpha = (t.cpu()[:, steps][..., sentences.positions] for t in (rows.phi(), rows.alpha))
+            phi, alpha = (
+                t.cpu()[:, steps][..., sentences.positions] for t in (rows.phi(), rows.alpha)
+            )
             read(rows.layer.index, phi, alpha)
 
         said = fed[reply.thought :][: len(reply.tokens)]
         observe(lab.engine, batch.store, [Watch(branch, said, reply.tokens, on_context)])
 
-    if heads is None:
+    if isinstance(heads, int):
         peaks: list[Tensor] = []
         watch(lambda _layer, phi, _alpha: peaks.append(sentences.contrast(phi.sum(1)).amax(-1)))
         order = torch.cat(peaks).argsort(descending=True, stable=True)
-        heads = [shape.heads[index] for index in order[:TOP_HEADS].tolist()]
+        heads = [shape.heads[index] for index in order[:heads].tolist()]
     chosen = list(dict.fromkeys(heads))
     kept: dict[Head, Tensor] = {}
     watch(

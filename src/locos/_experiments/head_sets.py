@@ -12,6 +12,7 @@ from locos._scores import Scores
 from locos._settings import AblateSettings
 
 FIRST_SEED = 42
+RANDOM = ("random", "layer-random")
 
 
 class HeadSet(NamedTuple):
@@ -61,11 +62,8 @@ class HeadPlan:
             HeadSet(name, k, draw, self._heads(name, k, random.Random(FIRST_SEED + draw), scores))
             for name in self.names
             for k in self.ks
-            for draw in range(self.draws_of(name))
+            for draw in range(self.draws if name in RANDOM else 1)
         ]
-
-    def draws_of(self, name: str) -> int:
-        return self.draws if name in ("random", "layer-random") else 1
 
     def _heads(
         self, name: str, k: int, rng: random.Random, scores: Callable[[str], Scores]

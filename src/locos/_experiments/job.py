@@ -1,6 +1,6 @@
 """A run folder with its model loaded: starting one, and coming back to one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -80,7 +80,7 @@ def detected(
     settings: DetectSettings,
     command: list[str],
     progress: Progress,
-    precheck: Callable[[Engine, Sequence[str]], object] | None = None,
+    precheck: Callable[[Lab, Material], None] | None = None,
 ) -> Iterator[Job]:
     """Run or resume detection. All that can be refused is refused before the first trial."""
     material = Material.read(settings)
@@ -93,8 +93,9 @@ def detected(
         material.require_fit(Encoder(tokenizer, thinks=settings.thinking, limit=limit))
         with verified(source.model()) as engine:
             lens = load_lens(settings, engine)
+            lab = make_lab(engine, tokenizer, material, Work(), progress)
             if precheck is not None:
-                precheck(engine, settings.detectors)
+                precheck(lab, material)
             info = _model_info(source, engine, tokenizer)
             if run is None:
                 run = Run(path, _new_manifest(material, info))
@@ -102,8 +103,7 @@ def detected(
             _store_settings(run, settings, info)
             if material.rows is not None:
                 run.save_probes(material.rows)
-            lab = make_lab(engine, tokenizer, material, Work(path / "work"), progress)
-            job = Job(run, lab, material, command)
+            job = Job(run, replace(lab, work=Work(path / "work")), material, command)
             _detect(job, lens)
             yield job
 
@@ -131,7 +131,9 @@ def reopened(
 def model_of(run: Run, changes: dict[str, Any]) -> Iterator[tuple[Engine, Any]]:
     # Remote code is never run on a folder's say-so: only this command's flag allows it.
     stored = run.manifest.model
-    source = Source(stored.name, None if changes.get("name") else stored.revision, dtype=stored.dtype)
+    source = Source(
+        stored.name, None if changes.get("name") else stored.revision, dtype=stored.dtype
+    )
     source = replace(source, **{name: value for name, value in changes.items() if value})
     try:
         tokenizer = source.tokenizer()

@@ -10,13 +10,13 @@ from locos._ablation import Ablation
 from locos._model.ablation import Means
 from locos._model.engine import Answer, Engine, Request
 from locos._progress import Progress
+from locos._run.records import Estimate
 from locos._run.work import Work, content_key
 from locos._stats import mean_interval, proportion_interval
 from locos._trials.encoding import Trial
 from locos._trials.grading import is_correct, rouge_l
 from locos._trials.packing import pack
 from locos._trials.replies import Reader
-from locos._run.records import Estimate
 
 INTACT = Ablation()
 

@@ -90,8 +90,6 @@ class Material:
         """Where nothing is held out, evaluation gets the detection probes."""
         side = side if self.holds_out else "detection"
         if self.filler is None:
-            if literal:
-                raise InputError("Only the built-in probes have literal twins.")
             return self._rows(side)[:trials]
         settings = self.settings
         lengths = lengths or settings.lengths

@@ -10,17 +10,30 @@ from locos._experiments.material import Material
 from locos._probes.builtin import Design, Kind, Level
 from locos._run.records import PilotResult
 from locos._settings import DetectSettings
+from locos._trials.encoding import Encoder, Trial
 
 TRIALS = 16
-# A design is within a model's reach when it is mostly right, and not by luck.
-_MOSTLY = 0.6
+# A design is within a model's reach when it is right half the time, and not by luck.
+_OFTEN = 0.5
 _LUCK = 0.01
+
+
+def is_needed(material: Material) -> bool:
+    settings = material.settings
+    return material.rows is None and not settings.forced and not (settings.kinds and settings.level)
+
+
+def trials_for(material: Material, encoder: Encoder, design: Design) -> list[Trial]:
+    shortest = [min(material.settings.lengths)]
+    return encoder.encode_all(
+        material.probes("detection", encoder, [design], TRIALS, lengths=shortest, stream="pilot")
+    )
 
 
 def run_pilot(lab: Lab, material: Material) -> list[PilotResult]:
     """Choose, for each kind, the hardest level within reach; failing all, the best design."""
     settings = material.settings
-    if material.rows is not None or settings.forced or (settings.kinds and settings.level):
+    if not is_needed(material):
         return []
     levels: list[Level] = [settings.level] if settings.level else ["hard", "easy"]
     results = []
@@ -45,27 +58,22 @@ def designs_of(settings: DetectSettings, pilot: Sequence[PilotResult]) -> list[D
 def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
     if not pilot or any(_luck(result) < _LUCK for result in pilot):
         return []
-    tried = "; ".join(
-        f"{r.level} {r.kind} {r.accuracy:.2f}, chance {r.chance:.2f}" for r in pilot
-    )
+    tried = "; ".join(f"{r.level} {r.kind} {r.accuracy:.2f}, chance {r.chance:.2f}" for r in pilot)
     return [f"The model can do none of the built-in probes ({TRIALS} pilot trials each: {tried})."]
 
 
 def _try(lab: Lab, material: Material, design: Design) -> PilotResult:
-    encoder, shortest = lab.reader.encoder, [min(material.settings.lengths)]
-    probes = material.probes(
-        "detection", encoder, [design], TRIALS, lengths=shortest, stream="pilot"
-    )
-    (outcomes,) = lab.answers(f"Pilot, {design.level} {design.kind}", encoder.encode_all(probes))
+    trials = trials_for(material, lab.reader.encoder, design)
+    (outcomes,) = lab.answers(f"Pilot, {design.level} {design.kind}", trials)
     result = PilotResult(
         kind=design.kind,
         level=design.level,
         accuracy=fmean(outcome.accuracy for outcome in outcomes),
-        chance=fmean(probe.chance or 0 for probe in probes),
+        chance=fmean(trial.probe.chance or 0 for trial in trials),
         n=TRIALS,
         chosen=False,
     )
-    result.chosen = result.accuracy >= _MOSTLY and _luck(result) < _LUCK
+    result.chosen = result.accuracy >= _OFTEN and _luck(result) < _LUCK
     return result
 
 

@@ -65,7 +65,9 @@ class Scorer:
         return results
 
     def _score_batch(self, batch: Batch, trials: list[Trial]) -> list[Scored]:
-        generated = [list(t.gold) for t in trials] if self.forced else [a.tokens for a in batch.answer()]
+        generated = (
+            [list(t.gold) for t in trials] if self.forced else [a.tokens for a in batch.answer()]
+        )
         results, watches, readers = [], [], []
         for trial, root, tokens in zip(trials, batch.roots, generated, strict=True):
             reply, result, answer = self._judge(trial, tokens)
@@ -122,7 +124,9 @@ class Scorer:
         file = content_key(list(results), self.detectors)
         arrays = {f"{key}/{d}": s for key, r in results.items() for d, s in r.scores.items()}
         self.lab.work.put_arrays(file, arrays)
-        self.lab.work.put({k: [file, r.output, r.reason, r.answer_steps] for k, r in results.items()})
+        self.lab.work.put(
+            {k: [file, r.output, r.reason, r.answer_steps] for k, r in results.items()}
+        )
 
     def _recall(self, keys: Sequence[str]) -> dict[str, Scored]:
         arrays_in = cache(lambda file: self.lab.work.get_arrays(file) or {})

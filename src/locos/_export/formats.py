@@ -9,9 +9,9 @@ import yaml
 
 from locos._errors import InputError
 from locos._export.reading import PATTERN_FILE
-from locos._selection import Selection
 from locos._heads import Head
 from locos._run.folder import Run
+from locos._selection import Selection
 
 CONFIG_FILE = "config.json"
 PRESS_FILE = "locos_press.py"

@@ -6,9 +6,9 @@ from pathlib import Path
 from locos._errors import InputError
 from locos._export.destination import save
 from locos._export.formats import FILE_FORMATS, KV_FORMATS
-from locos._selection import kv_scores, select
 from locos._heads import Head
 from locos._run.folder import Run
+from locos._selection import kv_scores, select
 
 FORMATS = (*FILE_FORMATS, *KV_FORMATS)
 # The sizes in DuoAttention's published patterns.

@@ -36,7 +36,8 @@ def claimed(path: Path) -> Iterator[Run | None]:
         raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
     try:
         for torn in path.rglob(f".*{PARTIAL}"):
-            torn.unlink()
+            if torn.is_file():
+                torn.unlink()
         yield Run.open(path) if (path / MANIFEST).exists() else None
     finally:
         lock.release()

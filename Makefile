@@ -1,0 +1,38 @@
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint wheel-test test-oldest
+
+demo: $(VENV)/installed
+	$(BIN)/locos study HuggingFaceTB/SmolLM2-360M-Instruct --preset quick -o runs/demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-test: $(VENV)/installed-dev
+	bash .ci/wheel $(BIN)/python
+
+# The same suite on the oldest supported transformers, which lies over the environment's own.
+test-oldest: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest \
+		transformers==5.17.0 "huggingface-hub<2" httpx httpcore certifi
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@ $(VENV)/installed

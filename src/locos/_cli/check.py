@@ -1,0 +1,77 @@
+"""locos check"""
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from locos._cli import common
+from locos._cli import options as o
+from locos._errors import UnsupportedModelError
+
+if TYPE_CHECKING:
+    from locos._model.checks import Check
+    from locos._model.engine import Engine
+
+
+def check(
+    model: o.Model,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show a model's parts as found, and verify that it is measured correctly."""
+    from locos._model.checks import verified
+
+    loaded = common.source(model, revision, device, dtype, trust_remote_code).model()
+    checks: list[Check] = []
+    found: dict[str, str] = {}
+    try:
+        with verified(loaded, thorough=True, report=checks.append) as engine:
+            found = _findings(engine)
+    finally:
+        # A refusal goes on to stderr; what was checked until then is still worth seeing.
+        if as_json:
+            rows = [
+                {"name": c.name, "passed": c.passed, "error": c.error, "tolerance": c.tolerance}
+                for c in checks
+            ]
+            print(json.dumps({"passed": bool(found), "found": found, "checks": rows}))
+        else:
+            _print(found, checks)
+
+
+def _print(found: dict[str, str], checks: list["Check"]) -> None:
+    for name, value in found.items():
+        print(f"{name:<20}{value}")
+    if found:
+        print()
+    for each in checks:
+        verdict = "ok" if each.passed else "FAILED"
+        print(f"{verdict:<8}{each.name:<44}error {each.error:.1e}, limit {each.tolerance:.0e}")
+
+
+def _findings(engine: "Engine") -> dict[str, str]:
+    model, anatomy = engine.tap.model, engine.anatomy
+    names = {module: name for name, module in model.named_modules()}
+    first = anatomy.layers[0]
+    features = Counter(feature for layer in anatomy.layers for feature in layer.features)
+    shortcuts = {"shared cache": engine.shares_cache, "layer reuse": engine.reuses_layers}
+    try:
+        _ = engine.direct_path
+        exact = "available"
+    except UnsupportedModelError as error:
+        exact = str(error)
+    return {
+        "architecture": f"{type(model).__name__}, {model.dtype}, on {engine.tap.device}",
+        "heads": str(anatomy.shape),
+        "attention": f"{names[first.attention]} ({'fused' if engine.tap.fused else 'eager'})",
+        "query": names[first.query.module] if first.query else "not separable: output modes only",
+        "output projection": names[first.output.module],
+        "final norm": names[anatomy.final_norm] if anatomy.final_norm else "none",
+        "unembedding": names[anatomy.unembedding],
+        "features": ", ".join(f"{name} ({n} layers)" for name, n in features.items()) or "none",
+        "shortcuts": ", ".join(name for name, on in shortcuts.items() if on) or "none",
+        "locos-exact": exact,
+    }

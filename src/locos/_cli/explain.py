@@ -1,0 +1,78 @@
+"""locos explain"""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from locos._cli import common
+from locos._cli import options as o
+from locos._cli.report import check_targets
+from locos._errors import InputError
+
+
+def explain(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL|RUN",
+            help="A run, whose top heads are used; or a model, where the answer picks its own.",
+        ),
+    ],
+    context: Annotated[Path, typer.Option(metavar="FILE", help="A text file.")],
+    question: Annotated[str, typer.Option(help="What to ask about it.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="The HTML page.")],
+    k: Annotated[int, typer.Option(min=1, help="How many top heads.")] = 10,
+    thinking: o.Thinking = False,
+    max_new_tokens: o.MaxNewTokens = None,
+    model: o.MovedModel = None,
+    revision: o.Revision = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Answer a question about your own text, and show where the answer came from."""
+    from locos._files import write_atomic
+    from locos._probes.text import read_text
+    from locos._report.explanation import explanation_html
+    from locos._report.words import printable
+    from locos._run.folder import MANIFEST, Run
+    from locos._settings import DetectSettings
+
+    check_targets(output, None)
+    text = read_text(context)
+    if not text.strip() or not question.strip():
+        raise InputError(f"{'--question' if text.strip() else context} is empty.")
+    settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
+
+    from locos._experiments import explaining
+    from locos._experiments.job import model_of
+    from locos._model.checks import verified
+
+    with ExitStack() as stack:
+        heads = None
+        if (Path(target) / MANIFEST).is_file():
+            run = Run.open(Path(target))
+            heads = run.scores(run.main_detector).top()[:k]
+            changes = common.changes(model, device, trust_remote_code)
+            changes |= {"revision": revision, "dtype": dtype}
+            engine, tokenizer = stack.enter_context(model_of(run, changes))
+        else:
+            source = common.source(model or target, revision, device, dtype, trust_remote_code)
+            tokenizer = source.tokenizer()
+            engine = stack.enter_context(verified(source.model()))
+        found = explaining.explain(engine, tokenizer, settings, text, question, heads or k)
+
+    write_atomic(output, explanation_html(found))
+    names = [str(head) for head in found.heads]
+    if as_json:
+        result = {"answer": found.answer, "source": found.source_sentence, "span": found.source}
+        print(json.dumps(result | {"heads": names, "page": str(output)}))
+        return
+    print(printable(f"Answer: {found.answer}"))
+    print(printable(f"It came most from: {' '.join(found.source_sentence.split())}"))
+    print(f"Heads: {', '.join(names)}")
+    print(printable(f"Page: {output}"))

@@ -1,0 +1,104 @@
+"""The command's entry point: its subcommands, exit statuses and error messages."""
+
+import errno
+import os
+import sys
+import traceback
+import warnings
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from locos._cli import check, compress, explain, export, report, studies
+from locos._errors import InputError, LocosError
+from locos._version import __version__
+
+_RESUME = "Finished work is kept: the same command carries on."
+
+app = typer.Typer(
+    help="Find a language model's retrieval heads, prove them by ablation, and put them to use.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (
+    studies.study,
+    studies.detect,
+    studies.ablate,
+    report.report,
+    explain.explain,
+    export.export,
+    compress.compress,
+    check.check,
+):
+    app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"locos {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    debug = "--debug" in sys.argv
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app([word for word in sys.argv[1:] if word != "--debug"], prog_name="locos")
+    except SystemExit as stop:
+        # typer turns Ctrl-C into this status.
+        if stop.code == 130:
+            _fail(f"Interrupted. {_RESUME}", 1)
+        raise
+    except KeyboardInterrupt:
+        _fail(f"Interrupted. {_RESUME}", 1)
+    except Exception as error:
+        if debug:
+            traceback.print_exc()
+        _fail(f"Error: {_describe(error)}", 2 if isinstance(error, InputError) else 1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, LocosError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full ({os.strerror(error.errno)}). Free some space. {_RESUME}"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return "Out of memory. Try shorter prompts, --dtype bfloat16 or --device auto."
+    if isinstance(error, OSError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}\nRun again with --debug for the traceback."
+
+
+def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
+    print(f"Warning: {_defused(str(message))}", file=sys.stderr)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(_defused(message), file=sys.stderr)
+    sys.exit(status)
+
+
+def _defused(message: str) -> str:
+    """Messages quote users' files, whose control characters must not reach the terminal."""
+    from locos._report.words import printable
+
+    return "\n".join(map(printable, message.split("\n")))

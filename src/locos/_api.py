@@ -164,7 +164,7 @@ def _calibrate(
     return lab.means(trials, ablation)
 
 
-def _own_tokenizer(name: str, mode: str) -> Any:
+def _own_tokenizer(name: str | None, mode: str) -> Any:
     remedy = (
         f"{mode} needs a tokenizer for its calibration: pass tokenizer=..., or use a zero mode."
     )

@@ -37,7 +37,7 @@ class Settings(BaseModel):
         try:
             return cls(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
-            problems = {}
+            problems: dict[str, str] = {}
             for problem in error.errors():
                 message = problem["msg"].removeprefix("Value error, ")
                 name = str(problem["loc"][0]).replace("_", "-") if problem["loc"] else ""

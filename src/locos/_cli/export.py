@@ -20,7 +20,8 @@ def export(
         str,
         typer.Option(
             help="csv, retrieval-head, headkv, duoattention, kvpress, qrhead, compresskv, core, "
-            "locos-json, or checkpoint: the model with the heads ablated in its weights."
+            "locos-json, or checkpoint: the model with the heads ablated in "
+            "its weights."
         ),
     ],
     output: Annotated[

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from locos._ablation import Ablation
 from locos._errors import InputError
@@ -107,7 +107,7 @@ def ablate(
 
 
 def _rows(
-    task: str, condition: dict, draws: Sequence[Sequence[Outcome]], seed: int
+    task: str, condition: dict[str, Any], draws: Sequence[Sequence[Outcome]], seed: int
 ) -> Iterator[AblationRow]:
     parts = {task: draws}
     kinds = dict.fromkeys(outcome.trial.probe.kind for outcome in draws[0])
@@ -119,12 +119,12 @@ def _rows(
             yield AblationRow(task=name, metric=metric, **condition, **found)
         chance = chance_of([outcome.trial for outcome in part[0]])
         if condition["heads"] == INTACT and chance is not None:
-            exact = dict.fromkeys(("value", "ci_low", "ci_high"), chance)
+            exact: dict[str, Any] = dict.fromkeys(("value", "ci_low", "ci_high"), chance)
             yield AblationRow(task=name, metric="chance", n=len(part[0]), **condition, **exact)
 
 
 def _outputs(
-    task: str, condition: dict, draws: Sequence[Sequence[Outcome]]
+    task: str, condition: dict[str, Any], draws: Sequence[Sequence[Outcome]]
 ) -> Iterator[AblationOutput]:
     for draw, outcomes in enumerate(draws):
         for outcome in outcomes:

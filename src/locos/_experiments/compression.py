@@ -76,8 +76,8 @@ def compress(job: Job, settings: CompressSettings, files: Mapping[str, Sequence[
         recent=settings.recent,
         context_tokens=round(fmean(trial.context for trial in tasks[PROBES])),
         hold=settings.hold,
-        best_heads=best and best.heads,
-        best_kv_fraction=best and best.kv_fraction,
+        best_heads=best.heads if best else None,
+        best_kv_fraction=best.kv_fraction if best else None,
         recommendation=advice + ("" if job.material.holds_out else " Nothing was held out."),
     )
     job.finish()
@@ -151,8 +151,9 @@ def _tasks(job: Job, settings: CompressSettings) -> dict[str, list[Trial]]:
         longest := max(trial.context for trial in tasks[PROBES])
     ) <= settings.sink + settings.recent:
         raise InputError(
-            f"Nothing would be saved: contexts have at most {longest} tokens, and every head keeps "
-            f"{settings.sink} + {settings.recent}. Use longer contexts, or lower --sink and --recent."
+            f"Nothing would be saved: contexts have at most {longest} tokens, and every head "
+            f"keeps {settings.sink} + {settings.recent}. Use longer contexts, or lower --sink and "
+            "--recent."
         )
     return tasks
 

@@ -60,7 +60,7 @@ def detect(
     results = Scorer(lab, settings.detectors, settings.forced, lens).score(trials)
     records = [_record(t, r, settings.forced) for t, r in zip(trials, results, strict=True)]
     passed = [record for record in records if record.passed]
-    trial_scores = {
+    trial_scores: dict[str, np.ndarray] = {
         name: np.stack([result.scores[name] for result in results if result.reason is None])
         for name in (settings.detectors if passed else ())
     }
@@ -149,7 +149,7 @@ def _warnings(summary: Detection, groups: int) -> list[str]:
         )
     if summary.accuracy and summary.accuracy.ci_low <= (summary.chance or -1):
         found.append("Accuracy is not clearly above chance, so passing trials may be guesses.")
-    if summary.accuracy and summary.no_needle:
-        if summary.no_needle.value >= summary.accuracy.ci_low and summary.no_needle.value:
-            found.append("The model does about as well without the needle: it may not retrieve.")
+    blind = summary.no_needle.value if summary.no_needle else 0
+    if summary.accuracy and blind and blind >= summary.accuracy.ci_low:
+        found.append("The model does about as well without the needle: it may not retrieve.")
     return found

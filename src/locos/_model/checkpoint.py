@@ -22,7 +22,7 @@ _BIAS_SWITCH = "attention_bias"
 
 
 class Baker:
-    """Checks at once that the weights can hold the ablation; ``save`` then changes them for good."""
+    """Checks at once that the weights can hold the ablation; ``save`` changes them for good."""
 
     def __init__(self, engine: Engine, ablation: Ablation) -> None:
         self._engine, self._ablation, self._model = engine, ablation, engine.tap.model

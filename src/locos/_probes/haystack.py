@@ -64,7 +64,7 @@ class Filler:
 def place(
     sentences: Sequence[str], needles: Sequence[str], depths: Sequence[float]
 ) -> tuple[str, list[Span]]:
-    """Put each needle at the sentence boundary nearest its depth; depths run upwards from 0 to 1."""
+    """Put each needle at the sentence boundary nearest its depth. Depths rise from 0 to 1."""
     boundaries = [0, *accumulate(len(sentence) + 1 for sentence in sentences)]
     slots = [
         min(range(len(boundaries)), key=lambda i: abs(boundaries[i] - depth * boundaries[-1]))

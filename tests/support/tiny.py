@@ -118,6 +118,46 @@ FAMILIES = {
         "logits_scaling": 2.5,
     },
 }
+# Each of these takes a path through the model layer that no family above takes.
+UNUSUAL = {
+    # Upper layers read the keys of lower ones, and each block scales the residual stream.
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 4,
+        "vocab_size_per_layer_input": VOCAB,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    # Sparse attention. With fewer index heads, ties would decide which keys are chosen.
+    "deepseek-v3.2": {
+        **FAMILIES["deepseek-v3"],
+        "model_type": "deepseek_v32",
+        "index_topk": 24,
+        "index_head_dim": 8,
+        "index_n_heads": 32,
+    },
+    # Its cache can be continued by only one token at a time.
+    "jamba": {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "num_experts": 1,
+        "num_experts_per_tok": 1,
+        "mamba_d_state": 4,
+        "use_mamba_kernels": False,
+    },
+    # Its queries are scaled by position, but only from beyond the reach of the short check.
+    "llama4": {
+        "model_type": "llama4_text",
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 20,
+        "floor_scale": 32,
+        "intermediate_size_mlp": 48,
+        "moe_layers": [],
+    },
+}
 _VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -145,7 +185,8 @@ def tiny_tokenizer(chat_template=CHATML, bos=False):
 
 
 def tiny_config(family="llama", **overrides):
-    settings = copy.deepcopy({"model_type": family, **COMMON, **FAMILIES[family], **overrides})
+    own = (FAMILIES | UNUSUAL)[family]
+    settings = copy.deepcopy({"model_type": family, **COMMON, **own, **overrides})
     settings = {name: value for name, value in settings.items() if value is not None}
     if settings.get("q_lora_rank") == 0:
         settings["q_lora_rank"] = None
@@ -177,6 +218,9 @@ def randomised(model, seed=0):
                 parameter.copy_(parameter.round() * parameter.eq(1).all() + 0.3 * noise)
             else:
                 parameter.copy_(0.2 * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5, generator=generator)
     return model.eval()
 
 

@@ -1,6 +1,6 @@
 """Replacing heads' queries or outputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -14,6 +14,8 @@ from locos._model.sites import Site
 
 # By layer index, the calibration mean at a site: [heads, width].
 Means = Mapping[int, Tensor]
+# A function is asked anew in each forward call.
+Tokens = slice | Callable[[], slice]
 
 
 def site_of(layer: Layer, ablation: Ablation) -> Site:
@@ -30,7 +32,7 @@ def site_of(layer: Layer, ablation: Ablation) -> Site:
 
 @contextmanager
 def ablating(
-    anatomy: Anatomy, ablation: Ablation, means: Means | None, tokens: slice = slice(None)
+    anatomy: Anatomy, ablation: Ablation, means: Means | None, tokens: Tokens = slice(None)
 ) -> Iterator[None]:
     """Ablate at the given tokens of every forward call in the block."""
     with ExitStack() as hooks:
@@ -47,5 +49,5 @@ def ablating(
         yield
 
 
-def _replace(tokens: slice, heads: list[int], replacement: Tensor, by_head: Tensor) -> None:
-    by_head[:, tokens, heads] = replacement.to(by_head)
+def _replace(tokens: Tokens, heads: list[int], replacement: Tensor, by_head: Tensor) -> None:
+    by_head[:, tokens() if callable(tokens) else tokens, heads] = replacement.to(by_head)

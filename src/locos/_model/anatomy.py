@@ -98,11 +98,15 @@ def discover(tap: Tap) -> Anatomy:
     require_finite(logits, "logits")
     steps = {step.module: step for step in trace}
     blocks = _blocks(model, [call.module for _, call in calls])
+    _require_every_attention_once(blocks, [call.module for _, call in calls])
+    for _, call in calls:
+        _require_causal_over_tokens(call, tokens.shape[1])
     layers = [_layer(tap, blocks, steps, trace[:at], trace[at:], call) for at, call in calls]
-    _require_every_attention_once(blocks, layers)
+    # Blocks that attend to an image are skipped on text.
+    stack = [steps[block] for block in blocks if block in steps]
     unembedding = model.get_output_embeddings()
     tolerance = _tolerance(layers, steps)
-    final_norm = _final_norm(trace, steps[blocks[-1]], steps.get(unembedding), tolerance)
+    final_norm = _final_norm(trace, stack[-1], steps.get(unembedding), tolerance)
     return Anatomy(blocks, layers, final_norm, unembedding, tolerance, steps)
 
 
@@ -121,16 +125,35 @@ def _blocks(model: nn.Module, attentions: list[nn.Module]) -> list[nn.Module]:
     raise UnsupportedModelError("Its attention layers do not form one stack.")
 
 
-def _require_every_attention_once(blocks: list[nn.Module], layers: list[Layer]) -> None:
-    indices = [layer.index for layer in layers]
+def _require_every_attention_once(blocks: list[nn.Module], attentions: list[nn.Module]) -> None:
+    indices = [_place(blocks, attention) for attention in attentions]
     if indices != sorted(set(indices)):
         raise UnsupportedModelError(
             "A layer attends more than once (differential, cross or looped attention)."
         )
-    kinds = tuple({type(layer.attention) for layer in layers})
+    kinds = tuple(set(map(type, attentions)))
     for index, block in enumerate(blocks):
         if index not in indices and any(isinstance(part, kinds) for part in block.modules()):
             raise UnsupportedModelError(f"Layer {index} bypasses the attention interface.")
+
+
+def _place(blocks: list[nn.Module], attention: nn.Module) -> int:
+    return next(index for index, block in enumerate(blocks) if attention in set(block.modules()))
+
+
+def _require_causal_over_tokens(call: AttentionCall, tokens: int) -> None:
+    if call.key.shape[2] != tokens:
+        raise UnsupportedModelError(
+            "It attends to keys that are not the text's tokens (compressed or virtual ones)."
+        )
+    if call.mask is not None:
+        is_causal = not (call.mask == 0).triu(1).any()
+    elif (is_causal := call.options.get("is_causal")) is None:
+        is_causal = getattr(call.module, "is_causal", True)
+    if not is_causal:
+        raise UnsupportedModelError(
+            "Its attention is bidirectional, as in an encoder; locos measures causal decoders only."
+        )
 
 
 def _layer(
@@ -141,7 +164,8 @@ def _layer(
     after: list[Step],
     call: AttentionCall,
 ) -> Layer:
-    index, block = next((i, b) for i, b in enumerate(blocks) if call.module in set(b.modules()))
+    index = _place(blocks, call.module)
+    block = blocks[index]
     if call.value.ndim != 4 or call.module not in steps:
         raise UnsupportedModelError(f"Layer {index} calls attention in an unknown way.")
     heads, (_, kv_heads, _, value_width) = call.query.shape[1], call.value.shape
@@ -152,7 +176,9 @@ def _layer(
         if step.module in parts and _projects(step, heads * value_width)
     ]  # fmt: skip
     if not projections:
-        raise UnsupportedModelError(f"Layer {index} has no output projection over its heads.")
+        raise UnsupportedModelError(
+            f"The attention module of layer {index} holds no single output projection."
+        )
     projection, attention = projections[-1], steps[call.module]
     query, raw_query = find_query_sites(
         tap, attention, call, [step for step in before if step.module in parts]
@@ -215,7 +241,8 @@ def _final_norm(
 
 
 def _tolerance(layers: list[Layer], steps: dict[nn.Module, Step]) -> float:
-    projection = steps[layers[0].output.module]
+    projections = [layer.output.module for layer in layers]
+    projection = steps[min(projections, key=linear.is_plain)]
     given, result = projection.input, projection.output
     assert given is not None and result is not None
     tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)

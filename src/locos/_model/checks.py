@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache
 
 from locos._ablation import Ablation
 from locos._errors import LocosError, UnsupportedModelError
@@ -15,16 +15,19 @@ from locos._heads import Head
 from locos._model import linear
 from locos._model.ablation import ablating
 from locos._model.anatomy import Layer, discover, require_finite, unwrap
-from locos._model.engine import Engine
+from locos._model.engine import Engine, Store
 from locos._model.observing import Watch, observe
 from locos._model.rows import Rows
 from locos._model.stores import TreeStore
-from locos._model.tap import Layout, evaluating, input_device, tapped
+from locos._model.tap import Layout, attending_with, evaluating, input_device, tapped
 from locos._model.tracing import recording, relative_error, sample_tokens
 
 _SHORT = 16
 _LONGEST = 4200
 _ROWS = 3
+_FAR = 1 << 20
+# Cache layers that hold a key and a value a token, or nothing. Not every release has them all.
+_SHAREABLE = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,14 @@ def verified(
         with evaluating(model), _refusing_crashes("runs on plain text"):
             plain = _last_logits(model, tokens, input_device(inner))
         require_finite(plain, "logits")
+        loaded_with = inner.config.get_text_config(decoder=True)._attn_implementation
         with tapped(inner) as tap:
             with _refusing_crashes("runs through transformers' attention interface"):
                 engine = Engine(tap, discover(tap))
+                if loaded_with == "sdpa" and not tap.fused:
+                    # Older releases let sdpa drop a soft-cap. The model is what eager computes.
+                    with attending_with(inner, "eager"):
+                        plain = _last_logits(model, tokens, tap.device)
                 for check in _Checks(engine, tokens, plain).run(thorough):
                     if report is not None:
                         report(check)
@@ -78,6 +86,14 @@ def context_limit(config: Any) -> int | None:
     return limit if limit and limit > 0 else None
 
 
+class _OverlongCache(DynamicCache):
+    """Shows up a model that takes positions from its cache's length, even if only far out."""
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        length = super().get_seq_length(*args, **kwargs)
+        return length and length + _FAR
+
+
 class _Checks:
     def __init__(self, engine: Engine, tokens: list[int], plain: Tensor) -> None:
         self._engine, self._tokens, self._plain = engine, tokens, plain
@@ -90,6 +106,9 @@ class _Checks:
             relative_error(logits, self._plain),
             "its attention is not standard causal softmax attention, or has an unknown modifier",
         )
+        # transformers cannot continue every recurrent state by several tokens at once.
+        is_hybrid = len(self._anatomy.layers) < len(self._anatomy.blocks)
+        self._engine.rereads = is_hybrid and not self._holds(self._cached_error)
         yield self._check(
             "cached equals uncached",
             self._cached_error(),
@@ -115,8 +134,8 @@ class _Checks:
     def _check(self, name: str, error: float, cause: str) -> Check:
         return Check(name, error, self._anatomy.tolerance, cause)
 
-    def _cached_error(self) -> float:
-        store = self._engine.store()
+    def _cached_error(self, store: Store | None = None) -> float:
+        store = store or self._engine.store()
         # Given a decoy that branches off early, a shared cache has to keep the two apart.
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
         root, other = store.prefill([text, decoy])
@@ -129,14 +148,11 @@ class _Checks:
         """Turn on each shortcut that gives the plain result here."""
         engine = self._engine
         _, cache = self._tap.forward(self._tokens[:2], None, Layout(torch.arange(2)))
-        config = self._tap.model.config.get_text_config(decoder=True)
-        kinds = {type(layer) for layer in getattr(cache, "layers", [None])}
-        # These depend on the cache's length only far beyond the reach of a check.
-        by_length = engine.rope_switch or getattr(config, "attn_temperature_tuning", False)
-        if by_length or not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
+        if engine.rope_switch or not kinds <= _SHAREABLE:
             return
-        engine.shares_cache = True
-        engine.shares_cache = self._holds(self._cached_error)
+        store = TreeStore(self._tap, self._anatomy.blocks, _OverlongCache())
+        engine.shares_cache = self._holds(lambda: self._cached_error(store))
         engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
 
     def _holds(self, error: Callable[[], float]) -> bool:

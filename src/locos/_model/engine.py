@@ -96,6 +96,8 @@ class Engine:
     anatomy: Anatomy
     shares_cache: bool = False
     reuses_layers: bool = False
+    # Its cache cannot be continued, so every text is read from its start.
+    rereads: bool = False
 
     @cached_property
     def direct_path(self) -> DirectPath:
@@ -112,7 +114,7 @@ class Engine:
     def store(self) -> Store:
         if self.shares_cache:
             return TreeStore(self.tap, self.anatomy.blocks)
-        return ChainStore(self.tap, self.rope_switch)
+        return ChainStore(self.tap, self.rope_switch, self.rereads)
 
     def read(self, requests: Sequence[Request]) -> Iterator[Batch]:
         """Prefill the requests. A batch is valid until the next is taken."""
@@ -144,7 +146,7 @@ class Engine:
             in_prefill = active if ablation.scope == "all" else nullcontext
             answers = {}
             for batch in self._read(requests, store, in_prefill, starts[step], starts[step + 1 :]):
-                with active():
+                with active(self._rows_in_scope(ablation, batch)):
                     answers.update(zip(batch.indices, batch.answer(), strict=True))
             yield index, [answers[i] for i in range(len(requests))]
 
@@ -175,8 +177,8 @@ class Engine:
         with ExitStack() as hooks:
             for layer in self.anatomy.layers:
                 hooks.enter_context(site_of(layer, ablation).visiting(partial(add, layer.index)))
-            # A prompt that crosses the LongRoPE switch is read again, and would count twice.
-            shares = self.rope_switch is None
+            # A context that is read again with its question would count twice.
+            shares = self.rope_switch is None and not self.rereads
             for context, group in groupby(requests, lambda r: r.prompt[: r.context * shares]):
                 sums.clear()
                 store = self.store()
@@ -215,6 +217,11 @@ class Engine:
                     root = store.advance(trunk, request.prompt[len(context) : -1])
                 yield Batch(store, [index], [request], [root])
 
+    def _rows_in_scope(self, ablation: Ablation, batch: Batch) -> Callable[[], slice]:
+        # A store may read the prompt again while it answers.
+        spared = min(map(len, batch.roots), default=0) if ablation.scope == "decode" else 0
+        return lambda: slice(max(spared - self.tap.first_position, 0), None)
+
     def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
         signature: list[list[tuple[int, str]]] = [[] for _ in self.anatomy.blocks]
         if ablation.scope == "all":
@@ -230,11 +237,11 @@ class Engine:
             if any(chosen):
                 streams[layer.attention] = torch.tensor(chosen)
 
-        def hidden(attention: nn.Module, positions: Tensor) -> Tensor | None:
+        def hidden(attention: nn.Module, rows: Tensor, keys: Tensor) -> Tensor | None:
             if attention not in streams:
                 return None
-            dropped = (positions >= budget.sink) & (positions < context - budget.recent)
-            return streams[attention][:, None] & dropped
+            dropped = (keys >= budget.sink) & (keys < context - budget.recent)
+            return streams[attention][:, None, None] & (rows >= context)[:, None] & dropped
 
         self.tap.hidden_keys = hidden
         try:

@@ -1,10 +1,8 @@
 """Reading a tuned lens's translators without running anything in the file."""
 
-import pickle
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -22,7 +20,9 @@ def read_lens(path: Path) -> list[Tensor]:
             state = load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, SafetensorError) as error:
+    except OSError as error:
+        raise InputError(f"Cannot read the lens {path}: {error.strerror or error}.") from error
+    except Exception as error:  # A damaged file can make the reader raise almost anything.
         raise InputError(
             f"{path} is not a plain file of tensors. A lens that holds code is never loaded; "
             "save its state dict as safetensors."

@@ -1,8 +1,9 @@
 """Loading a model as transformers would, and telling one model from another."""
 
 import hashlib
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +40,19 @@ class Source:
     trust_remote_code: bool = False
 
     def tokenizer(self) -> Any:
-        tokenizer = self._load(AutoTokenizer)
-        # Without its files, transformers builds a tokenizer that knows no words.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise InputError(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
-        return tokenizer
+        """Its tokenizer; for an adapter saved without one, its base model's."""
+        try:
+            return self._own_tokenizer()
+        except InputError:
+            adapter = self._adapter_config()
+            settings = json.loads(Path(adapter).read_text(encoding="utf-8")) if adapter else {}
+            if not (base := settings.get("base_model_name_or_path")):
+                raise
+        return replace(self, name=base, revision=settings.get("revision"))._own_tokenizer()
 
     def config(self) -> Any:
         """The config; for an adapter, None, since its base model has it."""
-        if self._is_adapter():
+        if self._adapter_config():
             return None
         config = self._load(AutoConfig)
         if config.is_encoder_decoder:
@@ -88,11 +93,18 @@ class Source:
             raise InputError(f"--dtype {self.dtype}: choose float32, bfloat16, float16 or auto.")
         return device, _DTYPES.get(self.dtype, "auto")
 
-    def _is_adapter(self) -> bool:
+    def _own_tokenizer(self) -> Any:
+        tokenizer = self._load(AutoTokenizer)
+        # Without its files, transformers builds a tokenizer that knows no words.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise InputError(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
+        return tokenizer
+
+    def _adapter_config(self) -> str | None:
         try:
-            return bool(find_adapter_config_file(self.name, revision=self.revision))
+            return find_adapter_config_file(self.name, revision=self.revision)
         except (OSError, ValueError):
-            return False  # Loading the config will meet the same error and explain it.
+            return None  # Loading the config will meet the same error and explain it.
 
     def _load(self, loader: Any, **options: Any) -> Any:
         path = Path(self.name)
@@ -127,15 +139,22 @@ def weights_hash(model: nn.Module) -> str:
     """A fingerprint that reads every weight and is the same on every device."""
     digest = hashlib.sha256()
     for module in model.modules():
-        if next(module.parameters(recurse=False), None) is not None:
+        if _own_weights(module):
             with align_module_device(module):
-                for parameter in module.parameters(recurse=False):
-                    digest.update(repr((parameter.shape, _checksums(parameter.data))).encode())
+                for weight in _own_weights(module):
+                    digest.update(repr((weight.shape, _checksums(weight.data))).encode())
     return digest.hexdigest()[:16]
 
 
 def library_versions() -> dict[str, str]:
     return {"torch": str(torch.__version__), "transformers": transformers.__version__}
+
+
+def _own_weights(module: nn.Module) -> list[Tensor]:
+    # Quantised layers keep their weights in buffers.
+    buffers = module.named_buffers(recurse=False)
+    saved = (buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set)
+    return [*module.parameters(recurse=False), *saved]
 
 
 def _checksums(tensor: Tensor) -> list[int]:
@@ -189,4 +208,6 @@ def _explain(error: BaseException) -> str:
         return "it needs code of its own to run. If you trust that code, add --trust-remote-code."
     if "no file named model.safetensors" in text or "a file named model.safetensors" in text:
         return "it has no safetensors weights, and locos reads no pickle. Save it as safetensors."
+    if "instantiate the backend tokenizer" in text:
+        return "it has no tokenizer.json. Save a tokenizer there with save_pretrained."
     return text.strip().partition("\n")[0][:300]

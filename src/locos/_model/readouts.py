@@ -1,7 +1,7 @@
 """Directions in the residual stream along which a head's output is read as a logit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ class DirectPath:
             if module is not None
         }
         self.logit_scale = self._logit_scale(model)
-        self._multipliers = {layer.index: self._multiplier(layer) for layer in anatomy.layers}
+        self._multipliers = self._all_multipliers()
 
     def readout(self, unembedded: Tensor, steps: list[Step]) -> Readout:
         """``steps`` are the calls of ``norms`` on the rows in question."""
@@ -86,34 +86,60 @@ class DirectPath:
 
     def _logit_scale(self, model: nn.Module) -> float:
         anatomy = self._anatomy
-        _, hidden = _ends(anatomy.steps[anatomy.final_norm or anatomy.blocks[-1]])
+        last = [block for block in anatomy.blocks if block in anatomy.steps][-1]
+        _, hidden = _ends(anatomy.steps[anatomy.final_norm or last])
         scale, _ = fit_scale(hidden, anatomy.input_of(anatomy.unembedding))
         # At a small logit a soft-cap has slope 1, and only the linear scale is left.
         with hooked([anatomy.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):
             logits = anatomy.steps[model].repeat().logits
         return scale * float(logits.median()) / _SMALL_LOGIT
 
-    def _multiplier(self, layer: Layer) -> float:
-        """Silence the rest of the block: what is left must be x + c * attention."""
-        steps = self._anatomy.steps
-        branch = steps[layer.post_norm or layer.attention]
+    def _all_multipliers(self) -> dict[int, float]:
+        """By layer, the factor from its attention's output to the end of the residual stream."""
+        anatomy = self._anatomy
+        branches = {layer.index: layer.post_norm or layer.attention for layer in anatomy.layers}
+        multipliers, carried = {}, 1.0
+        for index in reversed(range(anatomy.layers[0].index, len(anatomy.blocks))):
+            block = anatomy.steps.get(anatomy.blocks[index])
+            if block is None:
+                continue
+            # With its other parts silenced, a block must give a * x + c * attention.
+            kept, error = fit_scale(_ends(block)[0], _silenced(block, None))
+            if index in branches:
+                branch = anatomy.steps[branches[index]]
+                multiplier, misfit = fit_scale(_ends(branch)[1], _silenced(_at_zero(block), branch))
+                multipliers[index], error = multiplier * carried, max(error, misfit)
+            if not (error <= anatomy.tolerance and kept):
+                raise _no_exact_form(f"layer {index} does not simply add to the residual stream")
+            carried *= kept
+        return multipliers
 
-        def silence(module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> Any:
-            if module is branch.module:
-                return branch.result
-            if isinstance(result, tuple):
-                return (torch.zeros_like(result[0]), *result[1:])
-            return torch.zeros_like(result)
 
-        parts = [part for part in layer.block.children() if not isinstance(part, nn.Dropout)]
-        with hooked(parts, silence):
-            left = first_tensor(steps[layer.block].repeat())
-        assert left is not None
-        x, added = _rows(self._anatomy.input_of(layer.block)), _rows(_ends(branch)[1])
-        multiplier, _ = fit_scale(added, _rows(left) - x)
-        if relative_error(x + multiplier * added, left) > self._anatomy.tolerance:
-            raise _no_exact_form(f"layer {layer.index} does not simply add to the residual stream")
-        return multiplier
+def _at_zero(block: Step) -> Step:
+    """The same call with x = 0: in 16 bits, a large x would round away what is added to it."""
+
+    def zeroed(argument: Any) -> Any:
+        return torch.zeros_like(argument) if argument is block.input else argument
+
+    kwargs = {name: zeroed(argument) for name, argument in block.kwargs.items()}
+    return replace(block, args=tuple(map(zeroed, block.args)), kwargs=kwargs)
+
+
+def _silenced(block: Step, spared: Step | None) -> Tensor:
+    """The block's output when its parts give 0, but for one, which gives what it gave."""
+
+    def silence(module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> Any:
+        if spared is not None and module is spared.module:
+            return spared.result
+        if isinstance(result, tuple):
+            return (torch.zeros_like(result[0]), *result[1:])
+        return torch.zeros_like(result)
+
+    parts = [part for part in block.module.children() if not isinstance(part, nn.Dropout)]
+    with hooked(parts, silence):
+        left = first_tensor(block.repeat())
+    assert left is not None
+    return _rows(left)
 
 
 def _ends(step: Step) -> tuple[Tensor, Tensor]:

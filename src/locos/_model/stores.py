@@ -29,10 +29,10 @@ class TreeStore:
     A branch is the cache columns of one text. Sliding layers keep all their keys here.
     """
 
-    def __init__(self, tap: Tap, blocks: list[nn.Module]) -> None:
+    def __init__(self, tap: Tap, blocks: list[nn.Module], cache: Any = None) -> None:
         self._tap = tap
         self._blocks = blocks
-        self._cache = DynamicCache()
+        self._cache = DynamicCache() if cache is None else cache
         self._positions = torch.zeros(0, dtype=torch.long)
         self._prefilled = 0
         # By layer, its input on each chunk of the prefill.
@@ -121,21 +121,24 @@ class Chain:
 class ChainStore:
     """One text a cache, copied to continue it. This suits every model, recurrent layers too."""
 
-    def __init__(self, tap: Tap, rope_switch: int | None) -> None:
+    def __init__(self, tap: Tap, rope_switch: int | None, rereads: bool = False) -> None:
         self._tap = tap
         # LongRoPE changes frequencies past this length, which voids what was cached before it.
         self._rope_switch = rope_switch
+        self._rereads = rereads
 
     def prefill(self, texts: Sequence[Tokens]) -> list[Chain]:
         return [self.advance(Chain(), text) for text in texts]
 
     def advance(self, chain: Chain, tokens: Tokens) -> Chain:
         """Continue a chain by any number of tokens."""
-        chain, size = self._fork(chain, len(tokens)), chunk_size(self._tap)
-        text = (*chain.tokens, *tokens)
-        if self._crosses(len(chain), len(text)):
-            assert self._rope_switch is not None
-            chain, _ = self._run(Chain(), text[: self._rope_switch + 1])
+        text, size = (*chain.tokens, *tokens), chunk_size(self._tap)
+        if not tokens:
+            return chain
+        if first := self._reread(len(chain), len(text)):
+            chain, _ = self._run(Chain(), text[:first])
+        else:
+            chain = _fork(chain)
         for begin in range(len(chain), len(text), size):
             chain, _ = self._run(chain, text[begin : begin + size])
         return chain
@@ -146,26 +149,31 @@ class ChainStore:
         """As TreeStore.extend, but in a forward call each; its last rows are the chunk's."""
         results = []
         for chain, chunk, rows in zip(branches, chunks, keep, strict=True):
-            if self._crosses(len(chain), len(chain) + len(chunk)):
+            if self._reread(len(chain), len(chain) + len(chunk)):
                 chain, chunk = Chain(), (*chain.tokens, *chunk)
-            results.append(self._run(self._fork(chain, len(chunk)), chunk, rows))
+            results.append(self._run(_fork(chain), chunk, rows))
         return [chain for chain, _ in results], [logits for _, logits in results]
 
     def rewind(self) -> None:
         """Nothing to forget: a chain's cache goes with it."""
 
-    def _crosses(self, before: int, after: int) -> bool:
-        return self._rope_switch is not None and before <= self._rope_switch < after
-
-    def _fork(self, chain: Chain, coming: int) -> Chain:
-        # Recurrent states are updated in place, so a shallow copy would not do.
-        return Chain(chain.tokens, copy.deepcopy(chain.cache)) if coming else chain
+    def _reread(self, before: int, after: int) -> int:
+        """If a text that grows so must be read anew, the tokens that its first call must hold."""
+        if self._rereads:
+            return after
+        switch = self._rope_switch
+        return switch + 1 if switch is not None and before <= switch < after else 0
 
     def _run(self, chain: Chain, tokens: Tokens, rows: int = 1) -> tuple[Chain, Tensor]:
         text = (*chain.tokens, *tokens)
         layout = Layout(torch.arange(len(text)))
         logits, cache = self._tap.forward(list(tokens), chain.cache, layout, rows)
-        return Chain(text, cache), logits
+        return Chain(text, None if self._rereads else cache), logits
+
+
+def _fork(chain: Chain) -> Chain:
+    # Recurrent states are updated in place, so a shallow copy would not do.
+    return Chain(chain.tokens, copy.deepcopy(chain.cache))
 
 
 def _merge(texts: Sequence[Tokens]) -> tuple[list[int], Tensor, list[Tensor]]:

@@ -47,8 +47,10 @@ class Tap:
         self.device = input_device(model)
         # Sees every attention call, and may return another output for it.
         self.listener: Callable[[AttentionCall], Tensor | None] | None = None
-        # Given a layer's attention module and the keys' positions, [H, K] keys to hide.
-        self.hidden_keys: Callable[[nn.Module, Tensor], Tensor | None] | None = None
+        # Given a layer's attention module and the rows' and keys' positions, [H, Q, K] to hide.
+        self.hidden_keys: Callable[[nn.Module, Tensor, Tensor], Tensor | None] | None = None
+        # The position of the first token in the latest call of forward.
+        self.first_position = 0
         self.fused = bool(model._supports_sdpa)
         self._layout: Layout | None = None
         # The argument was renamed, and a wrong name is swallowed without an error.
@@ -59,13 +61,16 @@ class Tap:
         self, tokens: list[int], cache: Any, layout: Layout, logits: int | Tensor = 1
     ) -> tuple[Tensor, Any]:
         """The logits of the chosen rows (an int takes the last ones), and the cache."""
-        self._layout = layout
+        positions = layout.positions[-len(tokens) :]
+        # Given an int, some models also drop the other rows from their upper layers.
+        rows = torch.arange(len(tokens))[-logits:] if isinstance(logits, int) else logits
+        self._layout, self.first_position = layout, int(positions[0])
         try:
             result = self.model(
                 input_ids=torch.tensor([tokens], device=self.device),
-                position_ids=layout.positions[None, -len(tokens) :].to(self.device),
+                position_ids=positions[None].to(self.device),
                 use_cache=True,
-                logits_to_keep=logits,
+                logits_to_keep=rows,
                 return_dict=True,
                 **{self._cache_argument: cache},
             )
@@ -73,7 +78,7 @@ class Tap:
             self._layout = None
         kept = result.logits[0]
         if len(kept) == len(tokens):  # Some models ignore logits_to_keep.
-            kept = kept[-logits:] if isinstance(logits, int) else kept[logits]
+            kept = kept[rows]
         return kept.float(), result.get(self._cache_argument)
 
     @contextmanager
@@ -86,15 +91,18 @@ class Tap:
 
     def make_mask(self, **request: Any) -> Tensor | None:
         layout, device = self._layout, request["device"]
+        # A model that never meets sdpa may count on having a mask.
+        may_skip = self.fused and request.get("allow_is_causal_skip", True)
         if layout is None or layout.related is None:
-            visible = sdpa_mask(**request)
+            visible = sdpa_mask(**request | {"allow_is_causal_skip": may_skip})
         else:
             # The model's own rule (causal, sliding, chunked), applied to positions in the text.
             keys = layout.positions.to(device)[None, None, None]
             rows = keys[..., -len(layout.related) :].mT
             first = keys.new_zeros(1, 1, 1, 1)
             visible = request["mask_function"](first, first, rows, keys) & layout.related.to(device)
-            if rows.numel() == keys.numel() and visible.equal(torch.ones_like(visible).tril()):
+            is_square = rows.numel() == keys.numel()
+            if may_skip and is_square and visible.equal(torch.ones_like(visible).tril()):
                 return None
         return None if visible is None else _additive(visible, request["dtype"])
 
@@ -107,16 +115,11 @@ class Tap:
         attention_mask: Tensor | None,
         **options: Any,
     ) -> tuple[Tensor, None]:
+        mask = self._full_mask(module, query, key, attention_mask, options.pop("indices", None))
         _refuse_unknown(options)
-        mask = attention_mask
         # sdpa raises on a soft-cap, but silently drops sinks.
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
-        if self.hidden_keys is not None and self._layout is not None:
-            hidden = self.hidden_keys(module, self._layout.positions[-key.shape[2] :])
-            if hidden is not None:
-                mask = explicit_mask(mask, query, key)
-                mask = mask.masked_fill(hidden[None, :, None].to(mask.device), _floor(mask.dtype))
         if self.fused:
             output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
         else:
@@ -127,13 +130,30 @@ class Tap:
             output = output if changed is None else changed
         return output, None
 
+    def _full_mask(
+        self, module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, top: Tensor | None
+    ) -> Tensor | None:
+        """The model's mask, less the keys that sparse attention (``top``) or our caller omits."""
+        rows, keys = query.shape[2], key.shape[2]
+        omitted = [] if top is None else [_unselected(top, keys)]
+        if self.hidden_keys is not None and self._layout is not None:
+            positions = self._layout.positions
+            hidden = self.hidden_keys(module, positions[-rows:], positions[-keys:])
+            omitted += [] if hidden is None else [hidden]
+        # With fewer rows than keys, sdpa's own causality would align them at the top.
+        if mask is None and not omitted and rows in (1, keys):
+            return None
+        mask = explicit_mask(mask, query, key)
+        for hidden in omitted:
+            mask = mask.masked_fill(hidden.to(mask.device), _floor(mask.dtype))
+        return mask
+
 
 @contextmanager
 def tapped(model: PreTrainedModel) -> Iterator[Tap]:
     """Route the text model's attention through a Tap, and leave no trace afterwards."""
     tap = Tap(model)
     name = f"locos{id(tap)}"
-    config = model.config.get_text_config(decoder=True)
     with ExitStack() as undo:
         # A name that the mask interface does not know gets no mask at all, without a warning.
         for interface, function in (
@@ -142,11 +162,20 @@ def tapped(model: PreTrainedModel) -> Iterator[Tap]:
         ):
             interface.register(name, function)
             undo.callback(interface._global_mapping.pop, name)
-        attribute = "_attn_implementation_internal"
-        undo.callback(setattr, config, attribute, getattr(config, attribute))
-        setattr(config, attribute, name)
+        undo.enter_context(attending_with(model, name))
         undo.enter_context(evaluating(model))
         yield tap
+
+
+@contextmanager
+def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
+    # The public setter would validate the name, and change a vision tower too.
+    config = model.config.get_text_config(decoder=True)
+    before, config._attn_implementation_internal = config._attn_implementation_internal, name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
 
 
 @contextmanager
@@ -178,6 +207,13 @@ def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, _floor(dtype))
+
+
+def _unselected(top: Tensor, keys: int) -> Tensor:
+    """From each row's chosen keys [1, (H,) Q, k], where an index out of range is padding."""
+    chosen = top.long().where((top >= 0) & (top < keys), keys)
+    unselected = chosen.new_ones(*top.shape[:-1], keys + 1, dtype=torch.bool)
+    return unselected.scatter_(-1, chosen, False)[..., :keys]
 
 
 def _floor(dtype: torch.dtype) -> float:

@@ -74,7 +74,8 @@ class Reader:
         for known in thinking.KNOWN:
             if known.closing in text:
                 return self._tokens_through(known.closing, tokens)
-            if text.startswith(known.opening):
+            # An opening mark may take several tokens to spell.
+            if text and known.opening.startswith(text[: len(known.opening)]):
                 marks = known
         return None if marks else 0
 

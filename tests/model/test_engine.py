@@ -1,0 +1,90 @@
+"""Shared caches, reused layers and hidden keys change no result."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from locos._ablation import Ablation
+from locos._heads import Head
+from locos._model import stores
+from locos._model.checks import verified
+from locos._model.engine import Request, Streaming
+
+from support import by_hand, oracle
+from support.tiny import LONGROPE_SWITCH, tiny_model
+
+FAMILIES = ["llama", "gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4", "jamba"]
+# Two questions end just short of the LongRoPE switch, so that their answers cross it.
+CONTEXT = tuple(range(300, 300 + LONGROPE_SWITCH - 6))
+REQUESTS = [
+    Request((*CONTEXT, *range(500, 505)), (7, 8, 9), lambda said: len(said) == 3, len(CONTEXT)),
+    Request((*CONTEXT, *range(600, 606)), (7, 8), lambda said: len(said) == 2, len(CONTEXT)),
+    Request((*CONTEXT, *range(700, 709)), (7,), lambda said: len(said) == 1, len(CONTEXT)),
+    Request((*CONTEXT[:9], *range(800, 815)), (7, 8), lambda said: len(said) == 2),
+]
+HEAD_SETS = [[(2, 0)], [], [(0, 1), (2, 0)], [(0, 1), (2, 3)], [(0, 1), (1, 2)], [(1, 2)], [(1, 2)]]
+
+
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr(stores, "chunk_size", lambda _tap: 32)
+
+
+def assert_plain(model, request, answer):
+    assert request.finished(answer.tokens)
+    assert answer.tokens == oracle.greedy(model, request.prompt, len(answer.tokens))
+    wanted = oracle.logprob(model, request.prompt, request.gold)
+    assert answer.gold_logprob == pytest.approx(wanted, abs=2e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("mode", "scope"), [("query-mean", "all"), ("output-mean", "decode")])
+def test_a_sweep_equals_a_plain_loop(family, mode, scope):
+    model, template = tiny_model(family), Ablation((), mode, scope)
+    with verified(model) as engine:
+        known = engine.anatomy.shape.heads
+        sets = [tuple(Head(*head) for head in heads if head in known) for heads in HEAD_SETS]
+        sets = sets if engine.reuses_layers and scope == "all" else sets[1:3]
+        means = engine.calibrate(REQUESTS, template, lambda _: None)
+        found = dict(engine.sweep(REQUESTS, [replace(template, heads=s) for s in sets], means))
+
+    plain_means = by_hand.means(model, family, mode, [request.prompt for request in REQUESTS])
+    for (layer, head), mean in plain_means.items():
+        torch.testing.assert_close(means[layer][head], mean, atol=2e-5, rtol=0)
+    for index, heads in enumerate(sets):
+        for request, answer in zip(REQUESTS, found[index], strict=True):
+            first = len(request.prompt) - 1 if scope == "decode" else 0
+            with by_hand.ablated(model, family, heads, mode, plain_means, first):
+                assert_plain(model, request, answer)
+
+
+def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablation():
+    model, read = tiny_model(), [0, 0, 0]
+    requests = [replace(request, gold=(), finished=bool) for request in REQUESTS]
+    ablations = [Ablation(heads, "output-zero") for heads in [(), (Head(2, 0),), (Head(1, 0),)]]
+    with verified(model) as engine:
+        for index, block in enumerate(model.model.layers):
+
+            def count(_module, args, index=index):
+                read[index] += args[0].shape[1]
+
+            block.mlp.register_forward_pre_hook(count)
+        list(engine.sweep(requests, ablations, None))
+    prefixes = {r.prompt[:end] for r in requests for end in range(1, len(r.prompt))}
+    answering = len(ablations) * len(requests)
+    assert read == [times * len(prefixes) + answering for times in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_compressed_cache_equals_masking_by_hand(family):
+    model, requests = tiny_model(family), REQUESTS[:3]
+    heads = (Head(0, 0), Head(0, 1), Head(1, 2), Head(2, 3))
+    budgets = [Streaming(heads, 2, 3), Streaming((), 2, 3), Streaming(heads[1:], 0, 0)]
+    with verified(model) as engine:
+        found = list(engine.compressed(requests, budgets))
+    assert found[0][0].gold_logprob != pytest.approx(found[1][0].gold_logprob, abs=1e-3)
+    for budget, answers in zip(budgets, found, strict=True):
+        with by_hand.streaming(model, budget.heads, budget.sink, budget.recent, len(CONTEXT)):
+            for request, answer in zip(requests, answers, strict=True):
+                assert_plain(model, request, answer)

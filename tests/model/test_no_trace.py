@@ -1,0 +1,97 @@
+"""A model that is handed to the API comes back as it was, also after an exception."""
+
+import random
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+import locos
+from locos._model.loading import weights_hash
+
+from support import oracle
+from support.tiny import tiny_model
+from support.tiny_trials import assert_close, detect, expected
+
+
+class InterruptionError(KeyboardInterrupt):
+    pass
+
+
+def state(model):
+    modules = [
+        (m.training, sorted(vars(m)), list(m._forward_hooks), list(m._forward_pre_hooks))
+        for m in model.modules()
+    ]
+    configs = [m.config for m in model.modules() if hasattr(m, "config")]
+    return {
+        "modules": modules,
+        "weights": weights_hash(model),
+        "gradients": [(p.requires_grad, p.grad) for p in model.parameters()],
+        "configs": [(c._attn_implementation, sorted(vars(c))) for c in configs],
+        "config": model.config.to_dict(),
+        "registries": [sorted(AttentionInterface()), sorted(AttentionMaskInterface())],
+        "random": [
+            torch.get_rng_state().tolist(),
+            np.random.get_state()[1:3][1],
+            random.getstate(),
+        ],
+        "grad mode": torch.is_grad_enabled(),
+    }
+
+
+def in_training(family):
+    model = tiny_model(family, attention_dropout=0.5).train()
+    model.get_decoder().layers[1].eval()
+    return model
+
+
+def use(model, tokenizer):
+    detect(model, tokenizer)
+    with locos.ablated(model, ["0-1"], tokenizer=tokenizer, calibration=["The road was long."]):
+        pass
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3-wrapper", "gpt-oss", "qwen3.5"])
+def test_after_use(family, tokenizer):
+    model = in_training(family)
+    before = state(model)
+    use(model, tokenizer)
+    assert state(model) == before
+
+
+def test_after_an_interruption_at_many_points(tokenizer):
+    model, calls, fatal = in_training("llama"), 0, None
+
+    def interrupt(*_):
+        nonlocal calls
+        calls += 1
+        if calls == fatal:
+            raise InterruptionError
+
+    model.model.layers[2].self_attn.o_proj.register_forward_hook(interrupt)
+    before = state(model)
+    use(model, tokenizer)
+    for fatal in range(calls, 0, -2):
+        calls = 0
+        with pytest.raises(InterruptionError):
+            use(model, tokenizer)
+        assert state(model) == before, f"interrupted in call {fatal}"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_after_an_ablated_block(fails):
+    model, tokens = tiny_model(), list(range(300, 320))
+    before, intact = state(model), oracle.logits(model, tokens)
+    outcome = pytest.raises(ZeroDivisionError) if fails else nullcontext()
+    with outcome, locos.ablated(model, ["0-1"], "output-zero"):
+        assert not oracle.logits(model, tokens).equal(intact)
+        assert 1 / (not fails)
+    assert state(model) == before
+    assert oracle.logits(model, tokens).equal(intact)
+
+
+def test_a_model_in_training_is_measured_without_dropout(tokenizer):
+    assert_close(detect(in_training("llama"), tokenizer), expected(tiny_model(), tokenizer))

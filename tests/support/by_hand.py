@@ -1,0 +1,105 @@
+"""Ablation and cache compression as plain hooks, with each family's layout written out."""
+
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from support import oracle
+
+HEADS = 4
+# The module that gives the queries, a query's width, and the columns from one to the next.
+_QUERIES = {
+    "qwen3-next": ("q_proj", 16, 32),
+    "qwen3.5": ("q_proj", 16, 32),
+    "olmo2": ("q_norm", 16, 16),
+    "olmo3": ("q_norm", 16, 16),
+    "phi3": ("qkv_proj", 16, 16),
+    "phi3-longrope": ("qkv_proj", 8, 8),
+    "gpt2": ("c_attn", 8, 8),
+    "gpt-neox": ("query_key_value", 8, 24),
+    "deepseek-v2": ("q_proj", 14, 14),
+    "deepseek-v3": ("q_b_proj", 14, 14),
+    "deepseek-v3.2": ("q_b_proj", 14, 14),
+}
+_OUTPUTS = {"gpt2": "c_proj", "gpt-neox": "dense"}
+
+
+def attentions(model):
+    """By layer, the text model's softmax attention module."""
+    return {
+        int(name.split(".")[-2]): module
+        for name, module in model.get_decoder().named_modules()
+        if name.endswith((".self_attn", ".attn", ".attention"))
+    }
+
+
+@contextmanager
+def ablated(model, family, heads, mode, means=None, first=0):
+    """Ablate from position ``first`` on, in forward calls over whole texts."""
+
+    def replace(layer, head, columns):
+        if (layer, head) in heads:
+            columns[first:] = means[layer, head] if mode.endswith("mean") else 0
+
+    with _visiting(model, family, mode, replace):
+        yield
+
+
+@torch.no_grad()
+def means(model, family, mode, texts):
+    """By head, the mean over each text's positions, and then over the texts."""
+    found = {}
+
+    def add(layer, head, columns):
+        found[layer, head] = found.get((layer, head), 0) + columns.mean(0) / len(texts)
+
+    with _visiting(model, family, mode, add):
+        for tokens in texts:
+            oracle.logits(model, tokens)
+    return found
+
+
+@contextmanager
+def streaming(model, heads, sink, recent, context):
+    """After the context, the heads see only its first ``sink`` and last ``recent`` tokens."""
+    layers = {module: layer for layer, module in attentions(model).items()}
+
+    def hide(module, args, kwargs):
+        mask = kwargs["attention_mask"].repeat(1, HEADS, 1, 1)
+        for layer, head in heads:
+            if layer == layers[module]:
+                mask[0, head, context:, sink : max(context - recent, 0)] = -torch.inf
+        return args, kwargs | {"attention_mask": mask}
+
+    with oracle.eager(model), ExitStack() as hooks:
+        for module in layers:
+            hooks.enter_context(module.register_forward_pre_hook(hide, with_kwargs=True))
+        yield
+
+
+@contextmanager
+def _visiting(model, family, mode, visit):
+    name, width, stride = _QUERIES.get(family, ("q_proj", 16, 16))
+
+    def edited(layer, tensor, width, stride):
+        tensor = tensor.clone()
+        for head in range(HEADS):
+            visit(layer, head, tensor[0, :, head * stride : head * stride + width])
+        return tensor
+
+    with ExitStack() as hooks:
+        for layer, attention in attentions(model).items():
+
+            def on_query(_module, _args, result, layer=layer):
+                return edited(layer, result, width, stride)
+
+            def on_output(_module, args, layer=layer):
+                each = args[0].shape[-1] // HEADS
+                return edited(layer, args[0], each, each)
+
+            if mode.startswith("query"):
+                hooks.enter_context(getattr(attention, name).register_forward_hook(on_query))
+            else:
+                projection = getattr(attention, _OUTPUTS.get(family, "o_proj"))
+                hooks.enter_context(projection.register_forward_pre_hook(on_output))
+        yield

@@ -6,6 +6,18 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class Framing:
+    """What stands around a context in the chat."""
+
+    before: str = ""
+    # The question takes the place of the first "{question}".
+    after: str = "\n\nQuestion: {question}"
+    system: str = ""
+    # Earlier turns: a question and its answer.
+    examples: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
 class Probe:
     id: str
     # With a question this is a context, for the chat template; without, a verbatim prompt.
@@ -13,7 +25,7 @@ class Probe:
     question: str | None
     # The gold first, then its aliases.
     answers: tuple[str, ...]
-    # Character offsets into text. Empty only in the no-needle control.
+    # Character offsets into text. Empty in the no-needle control, and in tasks that mark none.
     evidence: tuple[Span, ...]
     # Probes of one group stay on one side of a split and are resampled together.
     group: str
@@ -24,6 +36,9 @@ class Probe:
     rivals: tuple[str, ...] = ()
     # The accuracy of an informed guess, where that is known.
     chance: float | None = None
+    framing: Framing = Framing()
+    # The part of the evidence that Wu's detector watches, where that is not all of it.
+    phrase: tuple[Span, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def without_evidence(probes: Sequence[Probe]) -> list[Probe]:
     for probe in probes:
         spans.setdefault(probe.text, set()).update(probe.evidence)
     texts = {text: _cut(text, sorted(cuts)) for text, cuts in spans.items()}
-    return [replace(probe, text=texts[probe.text], evidence=()) for probe in probes]
+    return [replace(probe, text=texts[probe.text], evidence=(), phrase=()) for probe in probes]
 
 
 def _cut(text: str, spans: list[Span]) -> str:

@@ -1,20 +1,25 @@
 """The one way in which a probe becomes tokens, for detection, calibration and ablation alike."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, lru_cache
+from itertools import chain, cycle
 from typing import Any
 
 import regex
+from jinja2 import TemplateError
 
 from locos._errors import InputError
-from locos._probes.probe import Probe, Span
+from locos._probes.probe import Framing, Probe, Span
 from locos._trials import thinking
 
 # Some templates print today's date, which would change every prompt overnight.
 _TEMPLATE_DATE = date(2025, 1, 1)
+_TODAY = regex.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _NO_SPACE_AFTER = regex.compile(r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Ps}\p{Pi}：？。]$")
+_QUESTION = "{question}"
 _TAIL = 64
 _LISTED = 5
 
@@ -26,18 +31,17 @@ class Trial:
     tokens: tuple[int, ...]
     # Where the probe's text starts in prompt; below 0 if leading whitespace was dropped.
     shift: int
+    # Character offsets into prompt.
+    evidence: list[Span]
     # The positions of the tokens that overlap the evidence.
     needle: tuple[int, ...]
+    # Likewise for what Wu's detector watches, and for the question; a verbatim prompt has none.
+    phrase: tuple[int, ...]
+    question: tuple[int, ...]
     # The first answer, as it would follow the prompt.
     gold: tuple[int, ...]
     # Tokens before the question; 0 in a verbatim prompt.
     context: int
-
-    @property
-    def evidence(self) -> list[Span]:
-        return [
-            (max(start + self.shift, 0), end + self.shift) for start, end in self.probe.evidence
-        ]
 
 
 class Encoder:
@@ -51,11 +55,13 @@ class Encoder:
         self.thinks = thinks
         self.limit = limit
         self.measure = lru_cache(maxsize=20_000)(lambda text: len(self._ids(text)))
+        # One int object for each token id keeps thousands of long prompts small.
+        self._interned: dict[int, int] = {}
 
     @cached_property
     def frame(self) -> str:
         """A prompt with no context and no question."""
-        return self._render("", "", "")[0]
+        return self._render("", "", "", Framing())[0]
 
     def encode_all(self, probes: Sequence[Probe]) -> list[Trial]:
         trials = [self.encode(probe) for probe in probes]
@@ -76,50 +82,94 @@ class Encoder:
         """Also gives each token's character span in the prompt."""
         if probe.question is None:
             prompt, shift, context = probe.text, 0, 0
+            first, last, asked = 0, len(prompt), []
             tokens, offsets = self._tokenise(prompt, 0)
         else:
             # Templates trim their content, so the offsets must not count on outer whitespace.
-            text = probe.text.strip()
-            prompt, content = self._render(text, probe.question, probe.reply)
-            shift = content[0] - probe.text.find(text)
+            text, question = probe.text.strip(), probe.question.strip()
+            prompt, content, first = self._render(text, question, probe.reply, probe.framing)
+            shift, last = first - probe.text.find(text), first + len(text)
             tokens, offsets = self._tokenise_around(prompt, content)
-            context = sum(end <= content[0] + len(text) for _, end in offsets[:-1])
-        needle = tuple(
-            position
-            for position, (start, end) in enumerate(offsets)
-            if any(start < last + shift and end > first + shift for first, last in probe.evidence)
-        )
+            context = sum(end <= last for _, end in offsets[:-1])
+            at = last + probe.framing.after.find(_QUESTION)
+            asked = [(at, at + len(question))]
+
+        def in_prompt(spans: Sequence[Span]) -> list[Span]:
+            return [(max(a + shift, first), min(b + shift, last)) for a, b in spans]
+
+        evidence = in_prompt(probe.evidence)
+        needle = _overlapping(offsets, evidence)
         if not tokens or (probe.evidence and not needle):
             raise InputError(f"Probe {probe.id}: the tokenizer drops all of its evidence.")
         gold = self._continuation(prompt, tokens[-1], probe.answers[0]) if probe.answers else ()
         if probe.answers and not gold:
             raise InputError(f"Probe {probe.id}: the tokenizer drops all of its answer.")
-        return Trial(probe, prompt, tuple(tokens), shift, needle, gold, context), offsets
+        trial = Trial(
+            probe=probe,
+            prompt=prompt,
+            tokens=tuple(map(self._interned.setdefault, tokens, tokens)),
+            shift=shift,
+            evidence=evidence,
+            needle=needle,
+            phrase=_overlapping(offsets, in_prompt(probe.phrase)) or needle,
+            question=_overlapping(offsets, asked),
+            gold=gold,
+            context=context,
+        )
+        return trial, offsets
 
-    def _render(self, text: str, question: str, reply: str) -> tuple[str, Span]:
-        """The prompt, and where the user's words stand in it. There is never a system turn."""
-        content = f"{text}\n\nQuestion: {question.strip()}"
+    def _render(
+        self, text: str, question: str, reply: str, framing: Framing
+    ) -> tuple[str, Span, int]:
+        """The prompt, where the user's last turn stands in it, and where the text starts."""
+        content = framing.before + text + framing.after.replace(_QUESTION, question, 1)
         if self.tokenizer.chat_template:
-            prompt = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": content}],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=self.thinks,
-                strftime_now=_TEMPLATE_DATE.strftime,
-            )
+            prompt = self._chat(content, framing)
             # Words put in a model's mouth would leave it no room to think.
             prompt = prompt if self.thinks else thinking.skip(prompt) + reply
         else:
-            prompt = f"{content}\nAnswer: {reply}".rstrip()
+            shown = [f"{asked}\nAnswer: {answer}" for asked, answer in framing.examples]
+            turns = filter(None, [framing.system, *shown, f"{content}\nAnswer: {reply}"])
+            prompt = "\n\n".join(turns).rstrip()
         if self._adds_bos and not prompt.startswith(self.tokenizer.bos_token):
             prompt = self.tokenizer.bos_token + prompt
-        start = prompt.find(content.strip())
+        start = prompt.rfind(content.strip())
         if start < 0:
             raise InputError(
                 "The chat template changes the text that it is given, so the evidence cannot be "
                 "located. Use probes of the `prompt` shape, which are tokenised as written."
             )
-        return prompt, (start, start + len(content.strip()))
+        lead = len(content) - len(content.lstrip())
+        return prompt, (start, start + len(content.strip())), start - lead + len(framing.before)
+
+    def _chat(self, content: str, framing: Framing) -> str:
+        texts = [*chain.from_iterable(framing.examples), content]
+
+        def rendered(first: list[dict[str, str]]) -> str:
+            turns = zip(cycle(["user", "assistant"]), texts)
+            return self.tokenizer.apply_chat_template(
+                [*first, *({"role": role, "content": text} for role, text in turns)],
+                chat_template=self._template,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=self.thinks,
+            )
+
+        if framing.system:
+            with suppress(TemplateError):
+                prompt = rendered([{"role": "system", "content": framing.system}])
+                if framing.system.strip() in prompt:
+                    return prompt
+            # The template rejects or drops a system turn.
+            texts[0] = f"{framing.system}\n\n{texts[0]}"
+        return rendered([])
+
+    @cached_property
+    def _template(self) -> str:
+        template = self.tokenizer.get_chat_template()
+        return _TODAY.sub(
+            lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template
+        )
 
     @cached_property
     def _adds_bos(self) -> bool:
@@ -158,3 +208,10 @@ class Encoder:
         spaced = answer if joined else f" {answer}"
         before, after = self._ids(prompt[-_TAIL:]), self._ids(prompt[-_TAIL:] + spaced)
         return tuple(after[len(before) :] if after[: len(before)] == before else self._ids(spaced))
+
+
+def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, ...]:
+    found = (
+        at for a, b in spans for at, (start, end) in enumerate(offsets) if start < b and end > a
+    )
+    return tuple(sorted(set(found)))

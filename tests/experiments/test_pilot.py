@@ -1,0 +1,53 @@
+"""The pilot's choice, given a stand-in for a model of known skill."""
+
+from types import SimpleNamespace
+
+from locos._experiments.lab import Outcome
+from locos._experiments.material import Material
+from locos._experiments.pilot import designs_of, pilot_warnings, run_pilot
+from locos._settings import DetectSettings
+from locos._trials.encoding import Encoder
+
+from support.tiny import tiny_tokenizer
+
+
+def pilot(skills, **options):
+    """``skills`` gives, by "kind-level", how many of the 16 trials come out right."""
+    seen = []
+
+    def answers(_label, trials):
+        side, kind, level, *_ = trials[0].probe.id.split("-")
+        seen.append(side)
+        right = skills.get(f"{kind}-{level}", 0)
+        return [[Outcome(t, t.probe.answers[0] * (i < right), 0) for i, t in enumerate(trials)]]
+
+    lab = SimpleNamespace(
+        answers=answers, reader=SimpleNamespace(encoder=Encoder(tiny_tokenizer()))
+    )
+    settings = DetectSettings.of(**options)
+    results = run_pilot(lab, Material.read(settings))
+    assert set(seen) <= {"detection"}
+    return designs_of(settings, results), pilot_warnings(results)
+
+
+def test_each_kind_gets_the_hardest_level_within_reach():
+    skills = {"what-easy": 16, "what-hard": 12, "who-easy": 14, "who-hard": 6}
+    assert pilot(skills) == ([("what", "hard"), ("who", "easy")], [])
+
+
+def test_a_kind_at_chance_is_dropped():
+    assert pilot({"what-easy": 9, "who-easy": 5, "who-hard": 4}) == ([("what", "easy")], [])
+
+
+def test_a_weak_but_real_skill_is_better_than_none():
+    assert pilot({"what-easy": 6, "who-easy": 7}) == ([("what", "easy")], [])
+
+
+def test_a_model_that_can_do_none_is_told_so():
+    designs, (warning,) = pilot({"who-easy": 4})
+    assert len(designs) == 1
+    assert "can do none" in warning
+
+
+def test_the_users_choice_needs_no_pilot():
+    assert pilot({}, kinds="who", level="hard") == ([("who", "hard")], [])

@@ -1,0 +1,84 @@
+"""A one-layer Llama whose heads were wired by hand, so that the right ranking is known.
+
+After "ask" the model names the value of the one cue in its text; after "repeat", the cue itself.
+"""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from locos import Head
+
+DECOY, COPIER, PLANTED, IDLE = (Head(0, head) for head in range(4))
+CUES = ["tower", "pyramid", "opera", "wall"]
+VALUES = ["france", "egypt", "australia", "china"]
+FILLER = ["rain", "falls", "on", "quiet", "roads", "today"]
+WORDS = ["<unk>", "<eos>", "unsure", "ask", "repeat", ".", *CUES, *VALUES, *FILLER]
+# The residual stream: each word as read, each word as an answer, and a dimension nobody reads.
+READ = {word: index for index, word in enumerate(WORDS)}
+SAID = {word: index + len(WORDS) for word, index in READ.items()}
+JUNK = 2 * len(WORDS)
+HIDDEN, WIDTH = 64, 8
+# With this base, the last rotary pair does not turn.
+STILL, ROPE_BASE = WIDTH - 1, 1e12
+NORMED = HIDDEN**0.5
+
+
+def planted_tokenizer():
+    backend = Tokenizer(models.WordLevel(READ, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
+
+
+@torch.no_grad()
+def planted_model():
+    config = LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=HIDDEN,
+        intermediate_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        head_dim=WIDTH,
+        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
+        bos_token_id=None,
+        eos_token_id=READ["<eos>"],
+    )
+    model = LlamaForCausalLM(config).eval()
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.model.embed_tokens.weight[:, : len(WORDS)] = torch.eye(len(WORDS))
+    unembedding = model.lm_head.weight
+    for word in WORDS:
+        unembedding[READ[word], SAID[word]] = 1
+        # Unless a head speaks up, a question gets "unsure" and anything else the end.
+        is_question = word in ("ask", "repeat")
+        unembedding[READ["unsure" if is_question else "<eos>"], READ[word]] = 0.6
+
+    attention = model.model.layers[0].self_attn
+    wiring = {
+        PLANTED: ("ask", [SAID[value] for value in VALUES]),
+        DECOY: ("ask", [JUNK] * len(CUES)),
+        COPIER: ("repeat", [SAID[cue] for cue in CUES]),
+    }
+    for head, (trigger, written) in wiring.items():
+        first = head.head * WIDTH
+        attention.q_proj.weight[first + STILL, READ[trigger]] = 12 * WIDTH**0.5 / NORMED
+        for slot, cue in enumerate(CUES):
+            attention.k_proj.weight[first + STILL, READ[cue]] = 1 / NORMED
+            attention.v_proj.weight[first + slot, READ[cue]] = 1 / NORMED
+            attention.o_proj.weight[written[slot], first + slot] = 1
+    return model
+
+
+def planted_rows(trigger, count=24, seed=0):
+    rng = random.Random(seed)
+    rows = []
+    for index in range(count):
+        cue, value = CUES[index % 4], VALUES[index % 4]
+        words = rng.choices(FILLER, k=20)
+        words.insert(rng.randrange(20), cue)
+        answer = value if trigger == "ask" else cue
+        rows.append({"prompt": " ".join([*words, trigger]), "answer": answer, "evidence": cue})
+    return rows

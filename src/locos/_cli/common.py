@@ -34,6 +34,9 @@ def command_line(run: Path) -> list[str]:
     """This command as a run records it: the folder is called RUN, since it may move."""
     words = [word for word in sys.argv[1:] if word not in _NOT_RECORDED]
     for at, word in enumerate(words):
+        if word in (f"--output={run}", f"-o{run}"):
+            words[at : at + 1] = ["-o", "RUN"]
+            break
         introduced = words[at - 1] in ("-o", "--output") or words[0] not in ("detect", "study")
         if at and introduced and Path(word) == run:
             words[at] = "RUN"

@@ -55,13 +55,16 @@ def _options(
 
 def main() -> None:
     debug = "--debug" in sys.argv
+    words = [word for word in sys.argv[1:] if word != "--debug"]
+    # Help comes in panels. A usage error, like any other, is a few plain lines.
+    app.rich_markup_mode = "rich" if not words or {"-h", "--help"} & set(words) else None
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            app([word for word in sys.argv[1:] if word != "--debug"], prog_name="locos")
+            app(words, prog_name="locos")
     except SystemExit as stop:
         # typer turns Ctrl-C into this status.
         if stop.code == 130:

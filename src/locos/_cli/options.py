@@ -54,7 +54,7 @@ Holdout = Annotated[
 ]
 Seed = Annotated[int | None, _option("Probes", "Seeds probes, splits and intervals.", default="0")]
 Filler = Annotated[Path | None, _option("Probes", "Your own filler: a text file or a folder.")]
-Kinds = Annotated[str | None, _option("Probes", "what, who or both.", default="a pilot picks")]
+Kinds = Annotated[str | None, _option("Probes", "what, who, or what,who.", default="a pilot picks")]
 Level = Annotated[str | None, _option("Probes", "easy or hard.", default="a pilot picks")]
 
 Detectors = Annotated[

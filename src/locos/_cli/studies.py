@@ -50,7 +50,7 @@ def detect(
     settings = _detect_settings(locals(), {})
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
-        _print_plan(source, settings, None, as_json)
+        _print_plan(source, settings, None, {}, as_json)
         return
 
     from locos._experiments.job import detected
@@ -135,16 +135,17 @@ def study(
 ) -> None:
     """Detect, ablate and report, in one go."""
     given = dict(locals())
-    from locos._settings import PRESETS
+    from locos._settings import BUILTIN, PRESETS
 
     if preset not in PRESETS:
         raise InputError(f"There is no preset {preset!r}; choose {' or '.join(PRESETS)}.")
     settings = _detect_settings(given, PRESETS[preset].detect)
-    sweep = _ablate_settings(given | {"trials": ablation_trials}, PRESETS[preset].ablate)
+    own_rows = {} if settings.probes == BUILTIN else {"trials": None}
+    sweep = _ablate_settings(given | {"trials": ablation_trials}, PRESETS[preset].ablate | own_rows)
     files = _task_files(sweep)
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
-        _print_plan(source, settings, sweep, as_json)
+        _print_plan(source, settings, sweep, files, as_json)
         return
 
     from locos._experiments import ablation
@@ -170,8 +171,11 @@ def _chosen(given: dict[str, Any], names: Iterable[str], preset: dict[str, Any])
 def _detect_settings(given: dict[str, Any], preset: dict[str, Any]) -> "DetectSettings":
     from locos._settings import BUILTIN, DetectSettings
 
-    if given["probes"] not in (None, BUILTIN) and given["lengths"]:
-        raise InputError("--lengths applies to the built-in probes; yours are used as they are.")
+    if given["probes"] not in (None, BUILTIN):
+        if given["lengths"] is not None:
+            raise InputError("--lengths applies to built-in probes; yours are used as they are.")
+        # A preset sizes the built-in probes. A user's rows are all used.
+        preset = {}
     return DetectSettings.of(**_chosen(given, DetectSettings.model_fields, preset))
 
 
@@ -201,18 +205,25 @@ def _head_plan(settings: "AblateSettings", shape: "Shape", detectors: Sequence[s
 
 
 def _print_plan(
-    source: "Source", settings: "DetectSettings", sweep: "AblateSettings | None", as_json: bool
+    source: "Source",
+    settings: "DetectSettings",
+    sweep: "AblateSettings | None",
+    files: dict[str, list["Probe"]],
+    as_json: bool,
 ) -> None:
     from locos._experiments.planning import plan
+    from locos._report.words import printable
 
-    found = plan(source, settings, sweep)
+    found = plan(source, settings, sweep, files)
     if as_json:
         print(json.dumps(asdict(found)))
         return
-    print(f"{'stage':<18}{'trials':>8}{'prompt tokens':>16}{'computed':>14}{'time':>10}")
+    width = max(len(stage.name) for stage in found.stages) + 1
+    print(f"{'stage':<{width}}{'trials':>8}{'prompt tokens':>16}{'computed':>14}{'time':>10}")
     for stage in found.stages:
         sizes = f"{stage.trials:>8,}{stage.prompt_tokens:>16,}{stage.computed_tokens:>14,}"
-        print(f"{stage.name:<18}{sizes}{timedelta(seconds=round(stage.seconds))!s:>10}")
+        time = timedelta(seconds=round(stage.seconds))
+        print(printable(f"{stage.name:<{width}}{sizes}{time!s:>10}"))
     total = timedelta(seconds=round(sum(stage.seconds for stage in found.stages)))
     weights, cache = found.weight_bytes / 2**30, found.cache_bytes / 2**30
     print(f"Memory: {weights:.2f} GiB of weights and {cache:.2f} GiB of KV cache.")

@@ -1,20 +1,22 @@
 """The causal test: held-out accuracy with sets of heads ablated."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any, TypeVar
 
 from locos._ablation import Ablation
 from locos._errors import InputError
 from locos._experiments.detection import chance_of
-from locos._experiments.head_sets import HeadPlan, HeadSet
+from locos._experiments.head_sets import FOLLOWING, HeadPlan, HeadSet
 from locos._experiments.job import Job
 from locos._experiments.lab import Lab, Outcome, estimate
 from locos._experiments.material import Material
 from locos._model.ablation import site_of
 from locos._probes.probe import Probe
 from locos._probes.splits import without_evidence
+from locos._run.folder import Run
 from locos._run.records import (
     INTACT,
     LITERAL,
@@ -24,6 +26,7 @@ from locos._run.records import (
     AblationOutput,
     AblationRow,
 )
+from locos._run.work import content_key
 from locos._settings import AblateSettings
 from locos._trials.encoding import Trial
 
@@ -76,7 +79,8 @@ def ablate(
     run, lab = job.run, job.lab
     require_feasible(lab, job.material, settings, files)
     template = Ablation((), settings.mode, settings.scope, settings.isolate)
-    sets = plan.sets(run.scores)
+    _bind_files(run, plan, files)
+    sets = _bind_controls(run, plan).sets(run.scores)
     calibration = job.calibration() if template.needs_means else []
     rows: list[AblationRow] = []
     outputs: list[AblationOutput] = []
@@ -99,11 +103,39 @@ def ablate(
         AblatedHeads(heads=s.name, k=s.k, draw=s.draw, ablated=list(map(str, s.heads)))
         for s in sets
     ]
-    run.save_ablated_heads(_merged(run.ablated_heads(), heads, lambda s: (s.heads, s.k)))
+    run.save_manifest()  # What the names stand for comes before any row that uses them.
+    run.save_ablated_heads(_merged(run.ablated_heads(), heads, lambda s: (s.heads, s.k, s.draw)))
     rows = _merged(run.ablation(), rows, _condition)
     run.save_ablation(rows, _merged(run.ablation_outputs(), outputs, _condition))
     run.manifest.ablation_warnings = _warnings(job, rows)
     job.finish()
+
+
+def _bind_files(run: Run, plan: HeadPlan, tasks: Mapping[str, Sequence[Probe]]) -> None:
+    """In one run's results, a file's name stands for one content."""
+    hashes = {name: content_key(heads) for name, heads in plan.files.items()}
+    hashes |= {name: content_key(list(map(asdict, rows))) for name, rows in tasks.items()}
+    for name, found in hashes.items():
+        if run.manifest.ablation_files.setdefault(name, found) != found:
+            raise InputError(
+                f"{name} has changed since {run.path} ablated with it, and the results would be "
+                "mixed. Give the new version another name."
+            )
+
+
+def _bind_controls(run: Run, plan: HeadPlan) -> HeadPlan:
+    """In one run's results, the controls follow one detector."""
+    following = [name for name in plan.names if name in FOLLOWING]
+    if not following:
+        return plan
+    run.manifest.controls_follow = reference = run.manifest.controls_follow or plan.reference
+    if reference not in plan.names and plan.reference in plan.names:
+        warnings.warn(
+            f"As earlier in this run, {' and '.join(following)} will follow the {reference} "
+            f"ranking, not {plan.reference}.",
+            stacklevel=2,
+        )
+    return replace(plan, reference=reference)
 
 
 def _rows(

@@ -64,9 +64,8 @@ def explain(
     spans = [
         (max(offsets[at][0] - trial.shift, 0), min(offsets[at][1] - trial.shift, len(context)))
         for at in trial.needle
-        if offsets[at][0] - trial.shift < len(context.rstrip())
     ]
-    sentences = _sentences(context, spans, trial.needle[: len(spans)])
+    sentences = _sentences(context, spans, trial.needle)
 
     batch = next(lab.engine.read([lab.request(trial)]))
     tokens = batch.answer()[0].tokens

@@ -13,6 +13,8 @@ from locos._settings import AblateSettings
 
 FIRST_SEED = 42
 RANDOM = ("random", "layer-random")
+# The controls that depend on a detector's ranking.
+FOLLOWING = ("bottom", "layer-random")
 
 
 class HeadSet(NamedTuple):
@@ -51,7 +53,10 @@ class HeadPlan:
             )
         sizes = {"the model": len(shape.heads)} | {name: len(files[name]) for name in files}
         owner, most = min(sizes.items(), key=lambda size: size[1])
-        ks = settings.k or [k for k in settings.default_k if k <= most] or [most]
+        ks = set(settings.k or (k for k in settings.default_k if k <= most))
+        # A short list is meant to be ablated whole.
+        if not ks or (not settings.k and owner in files and most < max(settings.default_k)):
+            ks.add(most)
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {owner} has {most} heads. Lower --k.")
         reference = next(name for name in (*names, *usual) if name in detectors)

@@ -1,5 +1,6 @@
 """A run folder with its model loaded: starting one, and coming back to one."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from locos._experiments.detection import detect
 from locos._experiments.lab import Lab
 from locos._experiments.material import Material
 from locos._experiments.pilot import designs_of, run_pilot
+from locos._experiments.scoring import lens_hash
 from locos._model.checks import context_limit, verified
 from locos._model.engine import Engine
 from locos._model.identity import describe, library_versions
@@ -99,8 +101,12 @@ def detected(
             info = _model_info(source, engine, tokenizer)
             if run is None:
                 run = Run(path, _new_manifest(material, info))
+                run.save_manifest()
             require_same_model(run, info)
-            _store_settings(run, settings, info)
+            if run.manifest.lens_hash is not None:
+                require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": lens_hash(lens)})
+            _warn_of_other_versions(run)
+            run.manifest.model = info
             if material.rows is not None:
                 run.save_probes(material.rows)
             job = Job(run, replace(lab, work=Work(path / "work")), material, command)
@@ -118,11 +124,17 @@ def reopened(
         assert run is not None
         settings = DetectSettings.of(**run.manifest.settings)
         if settings.probes == BUILTIN:
+            if settings.filler and not settings.filler.exists():
+                raise InputError(
+                    f"The run's filler is no longer at {settings.filler}. Repeat its "
+                    "`locos detect` command with the new --filler; nothing is computed again."
+                )
             material = Material.read(settings)
         else:
             material = Material(settings, rows=run.probes())
         require_same(run, {"data": run.manifest.data_hash}, {"data": material.hash})
         with model_of(run, changes) as (engine, tokenizer):
+            _warn_of_other_versions(run)
             lab = make_lab(engine, tokenizer, material, Work(path / "work"), progress)
             yield Job(run, lab, material, command)
 
@@ -149,12 +161,11 @@ def _detect(job: Job, lens: Any) -> None:
     run.manifest.pilot = run_pilot(job.lab, job.material)
     found = detect(job.lab, job.material, run.manifest.pilot, lens)
     earlier = run.manifest.detection
-    if earlier is not None and earlier.trials != found.summary.trials:
-        run.set_aside_conclusions(f"{earlier.trials}-trials")
-    if earlier != found.summary:
-        # While the files are being replaced, nobody may read them as one result.
-        run.manifest.detection = None
-        run.save_manifest()
+    # Only now, so that run.json describes the results beside it, also after an interruption.
+    run.manifest.settings = _recorded(job.material.settings)
+    run.manifest.lens_hash = lens_hash(lens)
+    if earlier is None or earlier.trials != found.summary.trials:
+        run.retract_detection()
     run.save_trials(found.trials)
     for name, scores in found.scores.items():
         run.save_scores(scores, found.trial_scores[name])
@@ -173,26 +184,45 @@ def _continuing(run: Run, material: Material) -> DetectSettings:
         return flags | {"data (--probes or --filler)": data}
 
     require_same(run, compared(stored, run.manifest.data_hash), compared(asked, material.hash))
-    before, now = replace(material, settings=stored).trial_count, material.trial_count
-    if now < before:
-        require_same(run, {"--trials (can only grow)": before}, {"--trials (can only grow)": now})
+    finished = run.manifest.detection
+    if finished is not None and material.trial_count < finished.trials:
+        name = "--trials (can only grow)"
+        require_same(run, {name: finished.trials}, {name: material.trial_count})
     detectors = tuple(dict.fromkeys(stored.detectors + asked.detectors))
-    return asked.model_copy(update={"detectors": detectors})
+    return asked.model_copy(update={"detectors": detectors, "lens": asked.lens or stored.lens})
 
 
 def _new_manifest(material: Material, model: ModelInfo) -> Manifest:
-    versions = {"locos": __version__} | library_versions()
-    seed = material.settings.seed
-    return Manifest(seed=seed, settings={}, model=model, data_hash=material.hash, versions=versions)
+    return Manifest(
+        seed=material.settings.seed,
+        settings=_recorded(material.settings),
+        model=model,
+        data_hash=material.hash,
+        versions=_versions(),
+    )
 
 
-def _store_settings(run: Run, settings: DetectSettings, model: ModelInfo) -> None:
+def _versions() -> dict[str, str]:
+    return {"locos": __version__} | library_versions()
+
+
+def _warn_of_other_versions(run: Run) -> None:
+    then = run.manifest.versions
+    if changed := [
+        f"{n} {then.get(n)} (now {v})" for n, v in _versions().items() if then.get(n) != v
+    ]:
+        warnings.warn(
+            f"The run was started with {', '.join(changed)}. New results may round differently.",
+            stacklevel=2,
+        )
+
+
+def _recorded(settings: DetectSettings) -> dict[str, Any]:
     stored = settings.model_dump(mode="json")
     # Later commands may run from another directory.
     for name in ("filler", "lens"):
         stored[name] = stored[name] and str(Path(stored[name]).resolve())
-    run.manifest.settings, run.manifest.model = stored, model
-    run.save_manifest()
+    return stored
 
 
 def _model_info(source: Source, engine: Engine, tokenizer: Any) -> ModelInfo:

@@ -1,6 +1,6 @@
 """A verified model with its tokenizer and its store of finished work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -82,23 +82,17 @@ class Lab:
         }
         distinct = {key: ablation for ablation, key in conditions.items()}
         keys = [self.key(trial) for trial in trials]
-        pending = []
-        for members in pack([trial.tokens for trial in trials]):
-            lacking = [c for c in distinct if not all(self.work.get(keys[i] + c) for i in members)]
-            members = [i for i in members if not all(self.work.get(keys[i] + c) for c in lacking)]
-            pending += [(members, lacking)] if lacking else []
-
+        by_key = dict(zip(keys, trials, strict=True))
+        pending = list(self._pending(by_key, list(distinct)))
         asked = (distinct[c] for _, lacking in pending for c in lacking)
         averaged = next((a for a in asked if a.heads and a.needs_means), None)
         means = self.means(calibration, averaged) if averaged else None
         with self.progress(label, sum(len(m) * len(lacking) for m, lacking in pending)) as advance:
             for members, lacking in pending:
-                requests = [self.request(trials[i]) for i in members]
+                requests = [self.request(by_key[key]) for key in members]
                 for at, found in self.engine.sweep(requests, [distinct[c] for c in lacking], means):
                     pairs = zip(members, found, strict=True)
-                    self.work.put(
-                        {keys[i] + lacking[at]: self.record(trials[i], a) for i, a in pairs}
-                    )
+                    self.work.put({k + lacking[at]: self.record(by_key[k], a) for k, a in pairs})
                     advance(len(members))
         return [
             [
@@ -107,6 +101,23 @@ class Lab:
             ]
             for a in ablations
         ]
+
+    def _pending(
+        self, trials: Mapping[str, Trial], conditions: Sequence[str]
+    ) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+        """Batches of trials' keys, each with the conditions that it lacks.
+
+        Rounding depends on the batch. So a condition's batch is just the trials that lack it,
+        which is the same wherever an earlier attempt stopped.
+        """
+        keys = list(trials)
+        for members in pack([trial.tokens for trial in trials.values()]):
+            batches: dict[tuple[str, ...], list[str]] = {}
+            for condition in conditions:
+                batch = tuple(keys[i] for i in members if not self.work.get(keys[i] + condition))
+                if batch:
+                    batches.setdefault(batch, []).append(condition)
+            yield from batches.items()
 
     def means(self, calibration: Sequence[Trial], ablation: Ablation) -> Means:
         site = ablation.mode, ablation.isolate

@@ -1,8 +1,9 @@
 """--dry-run: the trials, tokens, memory and time of a job, without loading any weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from locos._errors import InputError
 from locos._experiments import pilot
 from locos._experiments.detection import CONTROL_TRIALS
 from locos._experiments.head_sets import RANDOM
@@ -10,7 +11,8 @@ from locos._experiments.material import Material
 from locos._model.checks import context_limit
 from locos._model.cost import Cost
 from locos._model.loading import Source
-from locos._run.records import CONTROLS
+from locos._probes.probe import Probe
+from locos._run.records import CONTROLS, PROBES
 from locos._settings import AblateSettings, DetectSettings
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import pack, unique_tokens
@@ -38,7 +40,12 @@ class Plan:
     cache_bytes: int
 
 
-def plan(source: Source, settings: DetectSettings, sweep: AblateSettings | None) -> Plan:
+def plan(
+    source: Source,
+    settings: DetectSettings,
+    sweep: AblateSettings | None,
+    files: Mapping[str, Sequence[Probe]],
+) -> Plan:
     material, cost = Material.read(settings), Cost.of(source)
     limit = context_limit(source.config())
     encoder = Encoder(source.tokenizer(), thinks=settings.thinking, limit=limit)
@@ -66,13 +73,21 @@ def plan(source: Source, settings: DetectSettings, sweep: AblateSettings | None)
     if not settings.forced:
         stages.append(stage("no-needle control", detection[:CONTROL_TRIALS]))
     if sweep is not None:
-        ks = len(sweep.k or [k for k in sweep.default_k if k <= cost.heads])
+        if sweep.k and max(sweep.k) > cost.heads:
+            raise InputError(
+                f"k = {max(sweep.k)}, but the model has {cost.heads} heads. Lower --k."
+            )
+        ks = len(sweep.k or [k for k in sweep.default_k if k <= cost.heads]) or 1
         names = sweep.heads or ("locos", "wu", *CONTROLS)
         sets = [name for name in names for _ in range(ks * (sweep.draws if name in RANDOM else 1))]
         prefills = sum(1 if name == "random" else _RERUN_SHARE for name in sets)
-        probes = material.probes("evaluation", encoder, designs, sweep.trials)
+        held_out = material.probes("evaluation", encoder, designs, sweep.trials)
         if sweep.mode.endswith("mean"):
             stages.append(stage("calibration", material.calibration(encoder, designs)))
-        # The intact model and its two controls come on top.
-        stages.append(stage("ablation", encoder.encode_all(probes), len(sets) + 3, prefills + 3))
+        for task in sweep.tasks:
+            trials = encoder.encode_all(files.get(task, held_out)[: sweep.trials])
+            # The intact model comes on top, and on the held-out probes so do their controls.
+            intact = 1 if task != PROBES else 3 if material.rows is None else 2
+            name = "ablation" if task == PROBES else f"ablation, {task}"
+            stages.append(stage(name, trials, len(sets) + intact, prefills + intact))
     return Plan(stages, cost.weight_bytes, max(held) * cost.cache_bytes_per_token)

@@ -24,6 +24,12 @@ from locos._trials.packing import pack
 from locos._trials.replies import Reply
 
 
+def lens_hash(translators: list[Tensor] | None) -> str | None:
+    if translators is None:
+        return None
+    return content_key([hashlib.sha256(a.numpy().tobytes()).hexdigest() for a in translators])
+
+
 @dataclass
 class Scored:
     output: str
@@ -42,20 +48,20 @@ class Scorer:
     lens: list[Tensor] | None = None
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
-        lens = [hashlib.sha256(a.numpy().tobytes()).hexdigest() for a in self.lens or ()]
+        lens = lens_hash(self.lens)
         keys = [
             content_key(self.lab.key(trial), trial.needle, trial.probe.answers, self.forced, lens)
             for trial in trials
         ]
         done = self._recall(keys)
-        with self.lab.progress("Detecting", sum(key not in done for key in keys)) as advance:
+        with self.lab.progress("Detecting", len(set(keys) - set(done))) as advance:
             for members in pack([trial.tokens for trial in trials]):
                 if pending := [i for i in members if keys[i] not in done]:
                     results = self._score_pack([trials[i] for i in pending])
                     fresh = {keys[i]: result for i, result in zip(pending, results, strict=True)}
                     self._remember(fresh)
                     done |= fresh
-                    advance(len(pending))
+                    advance(len(fresh))
         return [done[key] for key in keys]
 
     def _score_pack(self, trials: list[Trial]) -> list[Scored]:

@@ -49,7 +49,7 @@ def claimed(path: Path) -> Iterator[Run | None]:
 
 def require_same(run: Run, stored: dict[str, object], asked: dict[str, object]) -> None:
     differences = [
-        f"  {name}: the run has {stored.get(name)}, this command {value}"
+        f"  {name}: the run has {_shown(stored.get(name))}, this command {_shown(value)}"
         for name, value in asked.items()
         if stored.get(name) != value
     ]
@@ -65,7 +65,7 @@ def require_same_model(run: Run, model: ModelInfo) -> None:
 
     def identity(info: ModelInfo) -> dict[str, object]:
         return {
-            "dtype": info.dtype,
+            "--dtype": info.dtype,
             "model weights": info.weights_hash,
             "model config": info.config_hash,
             "tokenizer and chat template": info.template_hash,
@@ -75,6 +75,15 @@ def require_same_model(run: Run, model: ModelInfo) -> None:
     if stored != asked:
         stored["model"], asked["model"] = run.manifest.model.name, model.name
     require_same(run, stored, asked)
+
+
+def _shown(value: object) -> str:
+    """A setting as the user would type it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == []:
+        return "the default"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _is_content(entry: Path) -> bool:

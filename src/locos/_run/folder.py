@@ -1,8 +1,10 @@
 """Reading and writing the result files of a run."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
@@ -89,7 +91,7 @@ class Run:
             return [reader.validate_json(line) for line in lines]
 
     def save_probes(self, probes: Iterable[Probe]) -> None:
-        write_atomic(self.path / "probes.jsonl", (_line(vars(probe)) for probe in probes))
+        write_atomic(self.path / "probes.jsonl", (_line(asdict(probe)) for probe in probes))
 
     def trials(self) -> list[TrialRecord]:
         return self._read_lines("trials.jsonl", TrialRecord)
@@ -140,13 +142,21 @@ class Run:
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
         self._write_lines("ablation_heads.jsonl", sets)
 
-    def set_aside_conclusions(self, label: str) -> None:
-        """Move what was concluded from the present scores to superseded/<label>/."""
-        for name in _CONCLUSIONS:
-            if (file := self.path / name).exists():
-                (self.path / "superseded" / label).mkdir(parents=True, exist_ok=True)
-                file.replace(self.path / "superseded" / label / name)
-        self.manifest.ablation_warnings, self.manifest.compression = [], None
+    def retract_detection(self) -> None:
+        """Make way for scores from other trials, keeping what the old ones led to."""
+        manifest = self.manifest
+        if manifest.detection is not None:
+            kept = self.path / "superseded" / f"{manifest.detection.trials}-trials"
+            for name in _CONCLUSIONS:
+                if (file := self.path / name).exists():
+                    kept.mkdir(parents=True, exist_ok=True)
+                    file.replace(kept / name)
+        manifest.detection = manifest.compression = manifest.controls_follow = None
+        manifest.ablation_files, manifest.ablation_warnings = {}, []
+        # While the files are being replaced, nobody may read them as one result.
+        self.save_manifest()
+        if (self.path / "scores").exists():
+            shutil.rmtree(self.path / "scores")
 
     def compression(self) -> list[CompressionRow]:
         return self._read_table("compression.csv", CompressionRow)

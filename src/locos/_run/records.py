@@ -88,11 +88,16 @@ class Manifest(Record):
     settings: dict[str, Any]
     model: ModelInfo
     data_hash: str
+    lens_hash: str | None = None
     versions: dict[str, str]
     # The argument lists of the commands that made this run, in order.
     commands: list[list[str]] = []
     pilot: list[PilotResult] = []
     detection: Detection | None = None
+    # The detector that bottom and layer-random follow.
+    controls_follow: str | None = None
+    # By name, the hash of each head file and task file that was ablated.
+    ablation_files: dict[str, str] = {}
     ablation_warnings: list[str] = []
     compression: Compression | None = None
 

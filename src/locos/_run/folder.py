@@ -1,5 +1,6 @@
 """Reading and writing the result files of a run."""
 
+import csv
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,6 +42,15 @@ _CONCLUSIONS = (
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
 NAMES = {MANIFEST, "probes.jsonl", "trials.jsonl", "scores", "work", "superseded", *_CONCLUSIONS}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
+_DAMAGE = (
+    ValueError,
+    KeyError,
+    TypeError,
+    RecursionError,
+    FileNotFoundError,
+    SafetensorError,
+    csv.Error,
+)
 
 
 class Run:
@@ -211,7 +221,7 @@ def _readable(file: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, FileNotFoundError, SafetensorError) as error:
+    except _DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         remedy = "" if file.name == MANIFEST else " The command that made the run rebuilds it."
         raise InputError(f"{file} is damaged or not from locos ({cause}).{remedy}") from error

@@ -1,0 +1,32 @@
+"""Question sets that ablated models are graded on. A task is one loader and one grader."""
+
+from collections.abc import Callable
+
+from locos._errors import InputError
+from locos._probes.hub import Spec
+from locos._tasks import parametric, reading
+from locos._tasks.task import Task
+
+__all__ = ["Task", "is_task", "load_task"]
+
+_LOADERS: dict[str, Callable[[Spec, int | None, int], Task]] = {
+    "cities": parametric.cities,
+    "arithmetic": parametric.arithmetic,
+    "popqa": parametric.popqa,
+    "musique": reading.musique,
+    "babilong": reading.babilong,
+}
+
+
+def is_task(spec: str) -> bool:
+    return Spec.family_of(spec) in _LOADERS
+
+
+def load_task(spec: str, trials: int | None, seed: int) -> Task:
+    """Asking for more trials keeps the earlier ones, up to all that the task has."""
+    if not is_task(spec):
+        raise InputError(f"There is no task {spec}. Use one of {', '.join(_LOADERS)}.")
+    if trials is not None and trials < 1:
+        raise InputError(f"A task cannot have {trials} trials. Ask for 1 or more.")
+    parsed = Spec.parse(spec)
+    return _LOADERS[parsed.family](parsed, trials, seed)

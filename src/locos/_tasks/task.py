@@ -1,0 +1,27 @@
+"""Questions, and how their replies are graded."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from locos._probes.probe import Probe
+from locos._probes.words import fold
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    probes: list[Probe]
+    grade: Callable[[str, Probe], bool]
+    max_new_tokens: int
+    # A line break does not end the reply.
+    multiline: bool
+    # Terms of use, to be shown to the user.
+    notice: str | None = None
+
+
+def with_chance(probes: Sequence[Probe]) -> list[Probe]:
+    """The best blind guess gives the commonest answer to every question."""
+    counts = Counter(answer for probe in probes for answer in set(map(fold, probe.answers)))
+    chance = max(counts.values()) / len(probes)
+    return [replace(probe, chance=chance) for probe in probes]

@@ -1,7 +1,16 @@
+import math
+
 import numpy as np
 import pytest
 
-from locos._stats import mean_interval, proportion_interval, split_half_overlap
+from locos._stats import (
+    kendall,
+    mean_interval,
+    proportion_interval,
+    sign_flip_p,
+    spearman,
+    split_half_overlap,
+)
 
 
 def test_the_interval_has_the_width_that_theory_gives():
@@ -32,3 +41,22 @@ def test_halves_agree_on_a_real_ranking_and_only_by_chance_on_noise():
     assert split_half_overlap(noise + 5 * (np.arange(200) < 20), groups, 20) == 1
     assert split_half_overlap(noise, groups, 20) < 0.25
     assert split_half_overlap(noise, ["one"] * 40, 20) is None
+
+
+def test_the_sign_flip_test_is_the_sign_test_on_right_and_wrong():
+    groups = list(map(str, range(30)))
+    assert sign_flip_p([1] * 7 + [-1] + [0] * 22, groups) == 2 * (1 + 8) / 2**8
+    assert sign_flip_p([0] * 30, groups) == 1
+    assert sign_flip_p([1] * 30, ["a", "b"] * 15) == 0.5
+    exact = 2 * sum(math.comb(30, wrong) for wrong in range(11)) / 2**30
+    assert sign_flip_p([1] * 20 + [-1] * 10, groups) == pytest.approx(exact, abs=0.015)
+    assert 0 < sign_flip_p([1] * 30, groups) < 0.001
+
+
+def test_rank_correlations_with_ties():
+    x, y = np.array([1, 2, 2, 3, 9.0]), np.array([5, 0, 7, 7, 7.0])
+    # Centred ranks: (-2, -0.5, -0.5, 1, 2) and (-1, -2, 1, 1, 1).
+    assert spearman(x, y) == pytest.approx(5.5 / math.sqrt(9.5 * 8))
+    # Of 10 pairs, 5 agree and 1 disagrees; 1 is tied in x and 3 in y.
+    assert kendall(x, y) == pytest.approx(4 / math.sqrt(9 * 7))
+    assert spearman(x, np.zeros(5)) is None and kendall(np.zeros(5), y) is None

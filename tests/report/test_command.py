@@ -14,7 +14,7 @@ from locos._report.looks import looks
 from locos._report.panels import Overlap
 from locos._report.subjects import load
 
-from support.synthetic_runs import detected_run, row
+from support.synthetic_runs import detected_run, output, row
 
 
 def locos_report(*arguments):
@@ -25,7 +25,9 @@ def locos_report(*arguments):
 
 def test_figures_come_in_every_format_with_their_data(tmp_path):
     run = detected_run(tmp_path / "run", detectors=["locos"])
-    run.save_ablation([row("none", 0, 0.8), row("locos", 5, 0.1), row("=A1.json", 5, 0.5)], [])
+    rows = [row("none", 0, 0.8), row("locos", 5, 0.1), row("=A1.json", 5, 0.5)]
+    outputs = [output(i, r.heads, r.k, i < 10 * r.value) for r in rows for i in range(10)]
+    run.save_ablation(rows, outputs)
     folder, settings = tmp_path / "figures", matplotlib.rcParams.copy()
     printed = json.loads(locos_report(run.path, "--figures", folder, "--json"))
     assert matplotlib.rcParams.copy() == settings
@@ -43,6 +45,10 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
     curve = [(r["heads"], r["k"], r["value"]) for r in read_csv(folder / "rq1-accuracy.csv")]
     assert curve[:2] == [("locos", "0", "0.8"), ("locos", "5", "0.1")]
     assert ",'=A1.json," in (folder / "rq1-accuracy.csv").read_text()
+    paired = read_csv(folder / "paired-differences.csv")
+    assert (paired[1]["minus"], paired[1]["value"]) == ("=A1.json", "-0.4")
+    assert len(paired) == len(printed["runs"][0]["statistics"]["paired-differences"])
+    assert read_csv(folder / "curve-summaries.csv")[0]["k_to_halve"] == "5"
 
 
 def test_each_research_question_has_its_own_comparison(run):
@@ -56,7 +62,8 @@ def test_each_research_question_has_its_own_comparison(run):
     }
     pair = found["overlap"].panels[0].rows()[2]
     shared = set(run.scores("locos").top(pair["k"])) & set(run.scores("wu").top(pair["k"]))
-    assert (pair["second"], pair["shared"], pair["chance"]) == ("wu", len(shared), 9 * 9 / 96)
+    assert (pair["second"], pair["shared"]) == ("wu", len(shared))
+    assert pair["chance"] == pytest.approx(9 * 9 / 96)
 
 
 def test_a_method_keeps_its_colour_and_no_two_look_alike():
@@ -93,3 +100,4 @@ def test_a_wrong_target_is_refused_and_nothing_is_lost(run, option, target, word
 def test_heads_that_never_scored_are_not_shared():
     scores = {"wu": np.array([0, 0, 0, 1.0]), "wu@niah": np.array([0, 0, 1.0, 0])}
     assert Overlap("", scores, k=2).shared().tolist() == [[1, 0], [0, 1]]
+    assert Overlap("", scores, k=2).rows()[1]["chance"] == 1 / 4

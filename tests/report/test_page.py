@@ -76,12 +76,14 @@ def test_choosing_a_head_shows_its_splits_and_its_best_trial(visit, report, run)
 def test_the_metric_and_answer_controls_work(visit, report):
     page = visit(report)
     assert page.is_visible("#rq1-accuracy svg") and page.is_hidden("#rq1-rouge_l")
+    assert "* -44 [" in page.inner_text(".analysis:visible:has-text('Paired differences')")
     page.select_option("#metric", "rouge_l")
+    assert "* -0.44 [" in page.inner_text(".analysis:visible:has-text('Paired differences')")
     assert page.is_hidden("#rq1-accuracy") and page.is_visible("#rq1-rouge_l svg")
-    assert page.locator("#answer-table .wrong").count() == 9
+    assert page.locator("#answer-table .wrong").count() == 10 + 48
     page.select_option("#condition", label="the top 5 locos heads")
     page.check("#changed")
-    assert page.locator("#answer-table [data-name=Ablated]").all_inner_texts() == ["Nobody"] * 5
+    assert page.locator("#answer-table [data-name=Ablated]").all_inner_texts() == ["Nobody"] * 22
 
 
 def test_the_page_fits_a_phone_and_its_figures_follow_a_dark_theme(visit, report):
@@ -117,6 +119,21 @@ def test_a_section_appears_only_with_its_data(visit, tmp_path):
     page = visit(written([failed], failed.path))
     assert sections(page) == ["failures", "provenance"]
     assert "60 trials: the answer is wrong" in page.inner_text("#failures")
+
+
+def test_the_appendix_and_the_published_figures_appear(visit, tmp_path):
+    run = detected_run(tmp_path, detectors=["locos", "atp", "needle-phi", "answer-phi"])
+    rows = run.trial_scores("atp").copy()
+    rows[[trial.kind == "what" for trial in run.trials() if trial.passed]] = np.nan
+    run.save_scores(run.scores("atp"), rows)
+    run.manifest.settings["preset"] = "paper"
+    run.save_ablation([row("locos", 50, 0.1, metric="rouge_l")], [])
+    page = visit(written([run], tmp_path))
+    assert "Olmo-3.1-32B" in page.inner_text("#published")
+    assert page.locator("#detectors .analysis").count() == 2
+    assert page.locator("#detector option").all_inner_texts() == ["locos", "atp"]
+    page.select_option("#detector", "atp")
+    assert page.locator(".bin:has-text('wh') .note").all_inner_texts() == ["n=24"]
 
 
 def test_several_runs_are_panels(visit, tmp_path):

@@ -9,12 +9,13 @@ from support.synthetic_runs import detected_run, full_run, row
 
 def test_the_summary_ends_with_the_ablation_table_and_its_finding(run):
     text = terminal.summary(run)
-    *_, table, finding = text.split("\n\n")
+    *_, table, curves, finding = text.split("\n\n")
     cells = [line.split() for line in table.splitlines()]
     assert "query-mean, prefill and decode" in table
     assert ["chance", "25%"] in cells
     assert ["intact,", "no", "needle", "0", "10%", "[2,", "18]"] in cells
     assert ["locos", "5", "36%", "[28,", "44]"] in [line[:5] for line in cells]
+    assert curves.splitlines()[2].startswith("  locos") and "more than 20" in curves
     assert finding.startswith("Ablating the top 5 locos heads cuts accuracy")
     for part in ("48 of 60 trials passed", "Warning: Few facts", "Keep the full cache"):
         assert part in text

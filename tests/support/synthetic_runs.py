@@ -111,16 +111,17 @@ def full_run(path, *, text="Yuki", modes=("query-mean",), **detection):
             row(heads, k, k * (1.1 - left), metric="contribution", mode=mode),
         ]
     outputs = [
-        _output(i, heads, k, mode, text, correct=i < 10 * left)
-        for mode, heads, k, left in [("none", "none", 0, 1.0), *_ablations(modes)]
-        for i in range(10)
+        output(i, r.heads, r.k, i < round(50 * r.value), mode=r.mode, text=text)
+        for r in rows
+        if (r.task, r.metric) == ("probes", "accuracy")
+        for i in range(50)
     ]
     run.save_ablation(rows, outputs)
     _compress(run)
     return run
 
 
-def row(heads, k, value, *, task="probes", metric="accuracy", mode="query-mean", width=0.08, n=48):
+def row(heads, k, value, *, task="probes", metric="accuracy", mode="query-mean", width=0.08, n=50):
     low, high = value - width, value + width
     if metric in ("accuracy", "rouge_l"):
         low, high = max(low, 0), min(high, 1)
@@ -170,13 +171,13 @@ def _scores(detector, model, rows, by_kind):
     return Scores(detector, model.shape, mean, mean - margin, mean + margin, len(rows), by_kind)
 
 
-def _output(index, heads, k, mode, text, correct):
-    return AblationOutput(
+def output(index, heads, k, correct, *, mode="query-mean", text="Yuki", **changes):
+    made = AblationOutput(
         task="probes",
         id=f"eval-{index}",
         heads=heads,
         k=k,
-        mode=mode,
+        mode="none" if heads == "none" else mode,
         group=f"fact-{index}",
         kind="who",
         question="Who has seen the sea?",
@@ -187,6 +188,7 @@ def _output(index, heads, k, mode, text, correct):
         rouge_l=float(correct),
         gold_logprob=-0.1 if correct else -6.0,
     )
+    return made.model_copy(update=changes)
 
 
 def _compress(run):

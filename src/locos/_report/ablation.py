@@ -3,23 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from locos._run.records import CONTROLS, INTACT, NO_NEEDLE, PROBES, AblationRow
+from locos._report.outcomes import Outcomes
+from locos._run.records import CONTROLS, INTACT, NO_NEEDLE, PROBES, AblationOutput, AblationRow
 
 PARAMETRIC = "parametric"
 PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic", PARAMETRIC)
 TEXT = "text"
+NIAH = "niah"
 RANDOM_CONTROLS = ("random", "layer-random")
 
 
+def is_probe_kind(task: str) -> bool:
+    return task.startswith(f"{PROBES}:") or task == NIAH
+
+
 def is_downstream(task: str) -> bool:
-    return task.partition(":")[0] != PROBES and task not in (*PARAMETRIC_TASKS, TEXT)
+    return task.partition(":")[0] not in (PROBES, NIAH) and task not in (*PARAMETRIC_TASKS, TEXT)
 
 
 class Sweep:
     """The results of one ablation mode, with those of the intact model."""
 
-    def __init__(self, mode: str, rows: Sequence[AblationRow]) -> None:
+    def __init__(self, mode: str, rows: Sequence[AblationRow], outcomes: Outcomes) -> None:
         self.mode = mode
+        self.outcomes = outcomes
         self.rows = [row for row in rows if row.mode == mode or row.heads == INTACT]
         self._curves: dict[tuple[str, str, str], dict[int, AblationRow]] = defaultdict(dict)
         for row in sorted(self.rows, key=lambda row: row.k):
@@ -64,12 +71,15 @@ class Sweep:
         return row.value if row else None
 
 
-def sweeps(rows: Sequence[AblationRow]) -> list[Sweep]:
+def sweeps(
+    rows: Sequence[AblationRow], outputs: Sequence[AblationOutput] = (), seed: int = 0
+) -> list[Sweep]:
     """A sweep for each mode, or a single one where only the intact model was measured."""
     modes = _unique(row.mode for row in rows if row.heads != INTACT) or _unique(
         r.mode for r in rows
     )
-    return [sweep for mode in modes if (sweep := Sweep(mode, rows)).tasks]
+    found = (Sweep(mode, rows, Outcomes(mode, outputs, seed)) for mode in modes)
+    return [sweep for sweep in found if sweep.tasks]
 
 
 def _unique(names: Iterable[str]) -> list[str]:

@@ -16,7 +16,7 @@ def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
     """For each task, its questions and their answers under each set of heads."""
     outputs: dict[tuple[str, str, str, int], dict[str, AblationOutput]] = defaultdict(dict)
     intact: dict[str, dict[str, AblationOutput]] = defaultdict(dict)
-    for output in sorted(subject.run.ablation_outputs(), key=lambda output: output.draw):
+    for output in sorted(subject.outputs, key=lambda output: output.draw):
         key = (output.task, output.mode, output.heads, output.k)
         by_id = intact[output.task] if output.heads == INTACT else outputs[key]
         by_id.setdefault(output.id, output)

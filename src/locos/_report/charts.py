@@ -3,14 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from locos._report.ablation import PARAMETRIC, RANDOM_CONTROLS, TEXT, Sweep, is_downstream
+from locos._report.ablation import (
+    PARAMETRIC,
+    RANDOM_CONTROLS,
+    TEXT,
+    Sweep,
+    is_downstream,
+    is_probe_kind,
+)
 from locos._report.grids import head_grid, kv_grid
+from locos._report.outcomes import GRADED
 from locos._report.panels import Bars, Curves, HeatMap, Overlap, Panel, Point, ReadWrite
 from locos._report.subjects import Subject
 from locos._report.words import mode_name, printable, task_name
 from locos._run.records import CONTROLS, INTACT, PROBES, AblationRow, CompressionRow
 
-GRADED = ("accuracy", "rouge_l", "gold_logprob")
 Pick = Callable[[list[str]], list[str]]
 
 
@@ -85,8 +92,8 @@ def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
     sizes = curves(PROBES, "contribution", _bottom)
     yield Chart("rq3-contribution", "ablation", "How much the ablated heads write (RQ3)", sizes)
     tasks = dict.fromkeys(task for _, sweep in titled for task in sweep.tasks)
-    for index, task in enumerate(t for t in tasks if t.startswith(f"{PROBES}:")):
-        kind = task.partition(":")[2]
+    for index, task in enumerate(filter(is_probe_kind, tasks)):
+        kind = task.removeprefix(f"{PROBES}:")
         name = f"probes-{kind if kind.isascii() and kind.isalpha() else index}"
         yield Chart(name, "kinds", f"On {printable(task_name(task))}", curves(task, "accuracy"))
     for name, title, task, metric in (

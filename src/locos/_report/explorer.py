@@ -23,7 +23,7 @@ def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) ->
     shape, main = subject.run.manifest.model.shape, main_detector(subject.run.detection)
     passed = [trial for trial in trials if trial.passed]
     splits = _splits(passed) if passed else {}
-    weights = [mask / mask.sum() for bins in splits.values() for mask in bins.values()]
+    masks = np.array([mask for bins in splits.values() for mask in bins.values()])
     groups = np.unique([trial.group for trial in passed], return_inverse=True)[1]
     quoted: dict[int, int] = {}
     detectors: dict[str, Any] = {}
@@ -35,15 +35,20 @@ def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) ->
         detectors[name] = {key: _rounded(values) for key, values in columns.items()}
         detectors[name] |= {"rank": rank.tolist(), "trials": scores.trials, "details": None}
         rows = subject.run.trial_scores(name)
+        # A detector's own filter leaves rows of NaN.
+        counted = ~np.isnan(rows).any(axis=1)
         # A detector from a second probe set has other trials, even if their number is the same.
-        if "@" in name or len(rows) != len(passed) or not passed:
+        if "@" in name or len(rows) != len(passed) or not counted.any():
             continue
         sharing = len(subject.scores) - index
         heads = best_first(np.abs(scores.values))[: budget if name == main else budget // sharing]
         budget -= len(heads)
-        rows = rows[:, heads]
-        means = np.array(weights, dtype=np.float32) @ rows
-        best = _best_trials(rows, groups)
+        rows, kept = rows[:, heads], np.flatnonzero(counted)
+        sizes = masks[:, kept].sum(axis=1)
+        detectors[name]["binTrials"] = sizes.tolist()
+        weights = masks[:, kept] / np.maximum(sizes, 1)[:, None]
+        means = weights.astype(np.float32) @ rows[kept]
+        best = kept[_best_trials(rows[kept], groups[kept])]
         room = len(quoted) + (quota - len(quoted)) // (min(sharing, 2) if name == main else sharing)
         details = detectors[name]["details"] = {}
         for column, head in enumerate(heads.tolist()):
@@ -60,10 +65,7 @@ def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) ->
         "queryHeads": shape.query_heads,
         "kvHeads": shape.kv_heads,
         "detectors": detectors,
-        "splits": [
-            [title, [[label, int(mask.sum())] for label, mask in bins.items()]]
-            for title, bins in splits.items()
-        ],
+        "splits": [[title, list(bins)] for title, bins in splits.items()],
         "examples": [_quote(passed[index]) for index in quoted],
     }
 
@@ -96,7 +98,7 @@ def _span(tokens: np.ndarray) -> str:
 def _best_trials(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """[examples, heads]: each head's highest-scoring trials, no two from the same fact."""
     left, best = rows.T.copy(), []
-    for _ in range(min(_EXAMPLES, groups.max() + 1)):
+    for _ in range(min(_EXAMPLES, len(np.unique(groups)))):
         best.append(left.argmax(axis=1))
         left[groups[best[-1], None] == groups] = -np.inf
     return np.array(best)

@@ -17,9 +17,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from locos._files import write_atomic, write_csv
+from locos._report.analyses import rows_by_name
 from locos._report.charts import Chart, charts, heat_maps
 from locos._report.looks import INK, looks
-from locos._report.panels import Bars, Looks, Panel, ReadWrite
+from locos._report.panels import Bars, Looks, Panel, ReadWrite, Rows
 from locos._report.subjects import load
 from locos._report.words import heads_name, printable
 from locos._run.folder import Run
@@ -56,7 +57,7 @@ _METADATA: dict[str, dict[str, Any]] = {
 
 
 def write_figures(runs: Sequence[Run], folder: Path) -> list[Path]:
-    """Write each figure as PDF, SVG and PNG, with its data as CSV, and return the files."""
+    """Write each figure as PDF, SVG and PNG, with its data and the statistics as CSV."""
     subjects = load(runs)
     every = [*heat_maps(subjects), *charts(subjects)]
     chosen = looks_for(every)
@@ -73,10 +74,18 @@ def write_figures(runs: Sequence[Run], folder: Path) -> list[Path]:
             for panel in chart.panels
             for row in panel.rows()
         ]
-        header = list(dict.fromkeys(column for row in rows for column in row))
-        files.append(folder / f"{chart.name}.csv")
-        write_csv(files[-1], header, ([row.get(column, "") for column in header] for row in rows))
-    return files
+        files.append(_write_rows(folder / f"{chart.name}.csv", rows))
+    tables: dict[str, Rows] = {}
+    for subject in subjects:
+        for name, rows in rows_by_name(subject).items():
+            tables.setdefault(name, []).extend({"run": subject.label, **row} for row in rows)
+    return files + [_write_rows(folder / f"{name}.csv", rows) for name, rows in tables.items()]
+
+
+def _write_rows(file: Path, rows: Rows) -> Path:
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    write_csv(file, header, ([row.get(column, "") for column in header] for row in rows))
+    return file
 
 
 def looks_for(every: Sequence[Chart]) -> Looks:

@@ -1,18 +1,21 @@
 """What the numbers support, in plain words.
 
-A difference is claimed only where two 95% intervals do not overlap. docs/report.md has the rules.
+A difference is claimed only where a paired test supports it. docs/report.md has the rules.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 from locos._report.ablation import PARAMETRIC, RANDOM_CONTROLS, TEXT, Sweep
+from locos._report.subjects import rankings
 from locos._report.words import count, estimate, number, selection, task_name
 from locos._run.folder import Run
 from locos._run.records import CONTROLS, NO_NEEDLE, PROBES, AblationRow, Detection
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
 MIN_TRIALS = 10
+# With fewer, not even a loss on every fact passes the sign-flip test at six values of k.
+MIN_FACTS = 8
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,13 @@ class Finding:
 
 
 def main_detector(detection: Detection) -> str | None:
-    return "locos" if "locos" in detection.detectors else next(iter(detection.detectors), None)
+    return "locos" if "locos" in detection.detectors else next(iter(rankings(detection)), None)
+
+
+def why_unranked(detection: Detection) -> str:
+    if detection.passed:
+        return "None of this run's detectors ranks heads."
+    return "No trial passed, so no head has a score."
 
 
 def warnings(run: Run) -> list[str]:
@@ -39,10 +48,12 @@ def obstacle(sweep: Sweep, task: str) -> str | None:
         floor = f"chance ({number(chance)})" if chance else "0"
         return f"{scored} is not clearly above {floor}"
     blind = sweep.intact(NO_NEEDLE) if task == PROBES else None
-    if blind and not _below(blind, intact):
+    if blind and not _apart(blind, intact):
         return f"{scored} is not clearly above its {estimate(blind)} without the needle"
     if intact.n < MIN_TRIALS:
         return f"the result on {name} rests on only {count(intact.n, 'trial')}"
+    if 0 < (facts := sweep.outcomes.facts(task)) < MIN_FACTS:
+        return f"the trials of {name} come from only {count(facts, 'fact')}"
     return None
 
 
@@ -60,10 +71,16 @@ def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -
     def change(row: AblationRow) -> str:
         return f"accuracy on {name} from {number(intact.value)} to {number(row.value)}"
 
-    drops = [row for row in curve if _below(row, intact)]
+    def below(lower: AblationRow, upper: AblationRow) -> bool:
+        found = sweep.outcomes.difference(task, (lower.heads, lower.k), (upper.heads, upper.k))
+        if found is None:
+            return _apart(lower, upper)
+        return found.value < 0 and found.is_clear(len(curve))
+
+    drops = [row for row in curve if below(row, intact)]
     if not drops:
         row = curve[-1]
-        rose = _below(intact, row)
+        rose = below(intact, row)
         judged = "a rise, not a drop" if rose else "which these trials cannot tell from no change"
         return Finding(
             "no effect shown", f"Ablating {selection(heads, row.k)} takes {change(row)}, {judged}."
@@ -71,7 +88,7 @@ def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -
     specific = [
         row
         for row in drops
-        if (controls := _controls(sweep, row)) and all(_below(row, other) for other in controls)
+        if (controls := _controls(sweep, row)) and all(below(row, other) for other in controls)
     ]
     row = (specific or drops)[0]
     cut = f"Ablating {selection(heads, row.k)} cuts {change(row)}"
@@ -117,5 +134,5 @@ def _controls(sweep: Sweep, row: AblationRow) -> list[AblationRow]:
     return [found for heads in RANDOM_CONTROLS if (found := sweep.get(row.task, heads, row.k))]
 
 
-def _below(lower: AblationRow, upper: AblationRow) -> bool:
+def _apart(lower: AblationRow, upper: AblationRow) -> bool:
     return lower.ci_high < upper.ci_low

@@ -1,7 +1,7 @@
 """One look for each method, in every figure.
 
 The colours come from the Okabe-Ito and Tol sets, or lie near them, and show on white and on black.
-No set of 17 colours is safe for every reader, so markers and dashes tell methods apart as well.
+No set of 20 colours is safe for every reader, so markers and dashes tell methods apart as well.
 """
 
 from collections.abc import Iterable
@@ -38,6 +38,8 @@ _METHODS = {
     "qr": Look("#cc6677", "d"),
     "patching": Look("#6699cc", "H"),
     "atp": Look("#ee8866", "8"),
+    "consensus": Look("#117733", "*"),
+    "wu-strict": Look("#66aa55", "1"),
     "bottom": Look("#8866cc", "v"),
     "random": Look(GREY, "x", "--"),
     "layer-random": Look("#a89274", "+", "-.", "xxx"),

@@ -10,18 +10,21 @@ from typing import Any
 from markupsafe import Markup
 
 from locos._files import write_atomic
-from locos._report import findings, words
-from locos._report.ablation import PARAMETRIC_TASKS, Sweep, is_downstream
+from locos._report import analyses, findings, words
+from locos._report.ablation import PARAMETRIC_TASKS, Sweep, is_downstream, is_probe_kind
 from locos._report.answers import answers_data
 from locos._report.charts import Chart, charts
+from locos._report.comparisons import curve_summaries, differences
 from locos._report.explorer import explorer_data
 from locos._report.figures import inline_svg, looks_for
 from locos._report.findings import Finding
+from locos._report.outcomes import GRADED
+from locos._report.published import beside_published
 from locos._report.subjects import Subject, load
 from locos._report.tables import Table, ablation_table, compression_table
 from locos._report.templates import render
 from locos._run.folder import Run
-from locos._run.records import PROBES, TrialRecord
+from locos._run.records import TrialRecord
 
 _FAILURES_SHOWN = 30
 _REASONS_SHOWN = 8
@@ -73,6 +76,8 @@ def _view(subject: Subject, trials: list[TrialRecord]) -> dict[str, Any]:
         "headlines": _headlines(subject),
         "warnings": findings.warnings(run),
         "sweeps": [_sweep_view(sweep) for sweep in subject.sweeps],
+        "published": list(filter(None, (beside_published(manifest, s) for s in subject.sweeps))),
+        "appendix": analyses.of_detectors(subject, trials),
         "compression": compression_table(budgets) if budgets else None,
         "failed": len(failed),
         "failures": failed[:_FAILURES_SHOWN],
@@ -92,7 +97,7 @@ def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
     if subject.scores:
         sentence = "The heads are ranked, but no ablation has tested whether the model needs them."
         return [(Finding("not tested", sentence), "")]
-    return [(Finding("no conclusion", "No trial passed, so no head has a score."), "")]
+    return [(Finding("no conclusion", findings.why_unranked(subject.run.detection)), "")]
 
 
 def _sweep_view(sweep: Sweep) -> dict[str, Any]:
@@ -103,13 +108,20 @@ def _sweep_view(sweep: Sweep) -> dict[str, Any]:
     blocked = [t for t in sweep.tasks if t in PARAMETRIC_TASKS and findings.obstacle(sweep, t)]
     return {
         "mode": words.mode_name(sweep.mode),
-        "kinds": judged([task for task in sweep.tasks if task.startswith(f"{PROBES}:")]),
+        "kinds": judged(list(filter(is_probe_kind, sweep.tasks))),
         "dissociation": list(dict.fromkeys(filter(None, [dissociation, *judged(blocked)]))),
         "downstream": [
             findings.finding(sweep, task, largest_k=True)
             for task in sweep.tasks
             if is_downstream(task)
         ],
+        "statistics": [
+            (metric, found)
+            for metric in GRADED
+            for analysis in (curve_summaries, differences)
+            if (found := analysis(sweep, sweep.main_task, metric))
+        ],
+        "differences": {t: differences(sweep, t) for t in sweep.tasks if t != sweep.main_task},
         "tables": {task: ablation_table(sweep, task, sweep.metrics(task)) for task in sweep.tasks},
     }
 

@@ -15,7 +15,7 @@ from locos._report.grids import peak
 from locos._report.looks import GREY, INK, NEGATIVE, POSITIVE, Look
 from locos._report.words import METRICS, printable
 from locos._run.records import INTACT, AblationRow
-from locos._stats import best_first
+from locos._stats import best_first, top_set
 
 Looks = Mapping[str, Look]
 Rows = list[dict[str, object]]
@@ -231,11 +231,7 @@ class Overlap(Panel):
         return self.k**2 / len(next(iter(self.scores.values())))
 
     def shared(self) -> np.ndarray:
-        # Heads that never scored would tie in the same order under two detectors, and seem shared.
-        tops = [
-            {head for head in best_first(values)[: self.k] if values[head] != 0}
-            for values in self.scores.values()
-        ]
+        tops = [top_set(values, self.k) for values in self.scores.values()]
         return np.array([[len(first & second) for second in tops] for first in tops])
 
     def draw(self, axes: Axes, looks: Looks) -> None:
@@ -253,10 +249,13 @@ class Overlap(Panel):
         axes.spines[:].set_visible(False)
 
     def rows(self) -> Rows:
-        names = list(self.scores)
+        names, shared = list(self.scores), self.shared()
+        # A detector that scored fewer than k heads has fewer to share.
+        chance = np.outer(shared.diagonal(), shared.diagonal()) * self.chance / self.k**2
         return [
-            {"first": names[i], "second": names[j], "k": self.k, "shared": n, "chance": self.chance}
-            for (i, j), n in np.ndenumerate(self.shared())
+            {"first": names[i], "second": names[j], "k": self.k, "shared": n}
+            | {"chance": float(chance[i, j])}
+            for (i, j), n in np.ndenumerate(shared)
         ]
 
 

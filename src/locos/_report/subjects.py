@@ -2,35 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 
 from locos._errors import InputError
 from locos._report.ablation import Sweep, sweeps
 from locos._report.words import printable
 from locos._run.folder import Run
+from locos._run.records import AblationOutput, Detection
 from locos._scores import Scores
+
+# These are stored as detectors are, but they measure heads and do not rank them.
+NEEDLE_PHI, ANSWER_PHI = "needle-phi", "answer-phi"
 
 
 @dataclass(frozen=True)
 class Subject:
     label: str
     run: Run
-    scores: dict[str, Scores]
-    sweeps: list[Sweep]
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        return {name: self.run.scores(name) for name in rankings(self.run.detection)}
+
+    @cached_property
+    def outputs(self) -> list[AblationOutput]:
+        return self.run.ablation_outputs()
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        return sweeps(self.run.ablation(), self.outputs, self.run.manifest.seed)
+
+
+def rankings(detection: Detection) -> list[str]:
+    return [d for d in detection.detectors if d.partition("@")[0] not in (NEEDLE_PHI, ANSWER_PHI)]
 
 
 def load(runs: Sequence[Run]) -> list[Subject]:
     if not runs:
         raise InputError("A report needs at least one run.")
-    return [
-        Subject(
-            printable(label),
-            run,
-            {name: run.scores(name) for name in run.detection.detectors},
-            sweeps(run.ablation()),
-        )
-        for label, run in zip(_labels(runs), runs, strict=True)
-    ]
+    return [Subject(printable(label), run) for label, run in zip(_labels(runs), runs, strict=True)]
 
 
 def _labels(runs: Sequence[Run]) -> list[str]:

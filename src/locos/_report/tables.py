@@ -1,7 +1,7 @@
 """Tables of results as text cells, shared by the terminal and the page."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from locos._report.ablation import Sweep
 from locos._report.words import METRICS, estimate, heads_name, number, size
@@ -13,6 +13,17 @@ class Table(NamedTuple):
     rows: list[list[str]]
     # How many columns, from the left, hold names and not numbers.
     names: int = 1
+
+
+class Analysis(NamedTuple):
+    """Statistics as a table to read, and as rows for JSON and CSV."""
+
+    # The key in JSON and the stem of the CSV.
+    name: str
+    title: str
+    note: str
+    table: Table
+    rows: list[dict[str, Any]]
 
 
 def ablation_table(sweep: Sweep, task: str, metrics: Sequence[str]) -> Table:

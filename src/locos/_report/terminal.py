@@ -1,21 +1,26 @@
 """A run as plain text and as JSON. No colour and no boxes, so that it reads the same in a pipe."""
 
 import math
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from locos._report import findings
-from locos._report.ablation import PARAMETRIC, TEXT, Sweep, sweeps
+from locos._report import analyses, findings
+from locos._report.ablation import PARAMETRIC, TEXT, Sweep
+from locos._report.comparisons import curve_summaries
 from locos._report.grids import head_grid, peak
-from locos._report.tables import Table, ablation_table, compression_table
+from locos._report.published import beside_published
+from locos._report.subjects import Subject, load
+from locos._report.tables import Analysis, Table, ablation_table, compression_table
 from locos._report.words import count, estimate, heads_name, mode_name, number, printable, task_name
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, Detection
+from locos._run.records import CONTROLS, Detection, Manifest
 from locos._scores import Scores
 
 TOP = 10
+_NOTE_WIDTH = 88
 _MAP_ROWS, _MAP_COLUMNS = 16, 80
 # A cell takes the first mark whose share of the largest score it reaches.
 _MARKS = ((0.6, "#"), (0.3, "*"), (0.1, "+"), (-0.1, "."), (-math.inf, "-"))
@@ -32,14 +37,17 @@ def detection_summary(run: Run) -> str:
     warned = _warnings(detection.warnings)
     detector = findings.main_detector(detection)
     if detector is None:
-        return _blocks(title, "No trial passed, so no head has a score.", warned)
-    scores = run.scores(detector)
-    return _blocks(title, _top_heads(scores), _other_detectors(run), _heat_map(run, scores), warned)
+        return _blocks(title, findings.why_unranked(detection), warned)
+    (subject,) = load([run])
+    scores = subject.scores[detector]
+    heads = _top_heads(scores), _other_detectors(subject), _heat_map(run, scores)
+    return _blocks(title, *heads, *map(_analysis, analyses.of_detectors(subject)), warned)
 
 
 def ablation_summary(run: Run) -> str:
     """Empty where the run has no ablation."""
-    parts = (_blocks(_other_tasks(sweep), _main_task(sweep)) for sweep in sweeps(run.ablation()))
+    (subject,) = load([run])
+    parts = (_blocks(_other_tasks(s), _main_task(run.manifest, s)) for s in subject.sweeps)
     return _blocks(_warnings(run.manifest.ablation_warnings), *parts)
 
 
@@ -57,6 +65,7 @@ def compression_summary(run: Run) -> str:
 
 def as_json(run: Run) -> dict[str, Any]:
     """The summary as strict JSON data: a number that is not finite becomes None."""
+    (subject,) = load([run])
     manifest, rows = run.manifest, run.ablation()
     setup = manifest.compression
     budgets = [row.model_dump() for row in run.compression()]
@@ -65,12 +74,13 @@ def as_json(run: Run) -> dict[str, Any]:
             "run": str(run.path),
             "model": manifest.model.model_dump(mode="json"),
             "detection": run.detection.model_dump(),
-            "top_heads": {d: run.scores(d).to_table()[:TOP] for d in run.detection.detectors},
+            "top_heads": {name: scores.to_table()[:TOP] for name, scores in subject.scores.items()},
             "ablation": [row.model_dump() for row in rows],
             "findings": [
                 {"mode": sweep.mode, "task": sweep.main_task, **asdict(findings.finding(sweep))}
-                for sweep in sweeps(rows)
+                for sweep in subject.sweeps
             ],
+            "statistics": analyses.rows_by_name(subject),
             "compression": {**setup.model_dump(), "rows": budgets} if setup else None,
             "warnings": findings.warnings(run),
         }
@@ -106,11 +116,11 @@ def _top_heads(scores: Scores) -> str:
     return _lines(f"Top heads by {scores.detector} (layer-head, from 0)", *_layout(table))
 
 
-def _other_detectors(run: Run) -> str:
-    main = findings.main_detector(run.detection)
+def _other_detectors(subject: Subject) -> str:
+    main = findings.main_detector(subject.run.detection)
     rows = [
-        [name, " ".join(f"{r['layer']}-{r['head']}" for r in run.scores(name).to_table()[:TOP])]
-        for name in run.detection.detectors
+        [name, " ".join(f"{r['layer']}-{r['head']}" for r in scores.to_table()[:TOP])]
+        for name, scores in subject.scores.items()
         if name != main
     ]
     return _lines(*_layout(Table(["detector", "top heads"], rows, names=2))) if rows else ""
@@ -143,7 +153,7 @@ def _mark(block: np.ndarray) -> str:
     return next(mark for share, mark in _MARKS if strongest >= share)
 
 
-def _main_task(sweep: Sweep) -> str:
+def _main_task(manifest: Manifest, sweep: Sweep) -> str:
     task = sweep.main_task
     metrics = [metric for metric in sweep.metrics(task) if metric != "contribution"]
     intact = sweep.intact(task)
@@ -151,7 +161,13 @@ def _main_task(sweep: Sweep) -> str:
     setting += [count(intact.n, "trial")] if intact else []
     title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
     table = _lines(title, *_layout(ablation_table(sweep, task, metrics)))
-    return _blocks(table, _lines(findings.finding(sweep).sentence))
+    statistics = filter(None, [curve_summaries(sweep, task), beside_published(manifest, sweep)])
+    return _blocks(table, *map(_analysis, statistics), _lines(findings.finding(sweep).sentence))
+
+
+def _analysis(found: Analysis) -> str:
+    note = textwrap.wrap(found.note, _NOTE_WIDTH, initial_indent="  ", subsequent_indent="  ")
+    return _lines(found.title, *_layout(found.table), *note)
 
 
 def _other_tasks(sweep: Sweep) -> str:

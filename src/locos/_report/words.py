@@ -9,7 +9,7 @@ METRICS = {
     "rouge_l": "ROUGE-L",
     "gold_logprob": "gold log-probability",
     "loss": "loss (nats per token)",
-    "contribution": "mean |φ| of the ablated heads",
+    "contribution": "mean |dla| of the ablated heads",
     "dissociation": "dissociation score",
 }
 _HEADS = {INTACT: "intact", "layer-random": "layer-matched random"}
@@ -17,6 +17,7 @@ _TASKS = {
     PROBES: "the evaluation probes",
     NO_NEEDLE: "the probes without their needle",
     LITERAL: "the literal probes",
+    "niah": "the literal needles (NIAH)",
     "parametric": "the parametric tasks",
     "text": "ordinary text",
 }
@@ -37,6 +38,11 @@ def number(value: float, metric: str = "accuracy") -> str:
     if metric == "accuracy":
         return f"{value:.0%}"
     return f"{value:.3g}" if metric == "contribution" else f"{value:z.2f}"
+
+
+def points(difference: float, metric: str = "accuracy") -> str:
+    """A difference with its sign; in accuracy, as percentage points."""
+    return f"{100 * difference:+z.0f}" if metric == "accuracy" else f"{difference:+z.2f}"
 
 
 def interval(row: AblationRow | Estimate, metric: str = "accuracy") -> str:

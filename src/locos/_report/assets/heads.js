@@ -95,12 +95,13 @@ function showTable() {
   byId("all-heads").textContent = `Show all ${order.length} heads`;
 }
 
-function splitBars(means) {
+function splitBars(means, binTrials) {
   const [low, high] = [Math.min(0, ...means), Math.max(0, ...means)];
   const percent = (value) => `${(100 * value) / (high - low || 1)}%`;
   let next = 0;
-  const bin = ([label, trials]) => {
-    const mean = means[next++];
+  const bin = (label) => {
+    const [mean, trials] = [means[next], binTrials[next++]];
+    if (!trials) return "";
     const bar = element("i");
     bar.style.left = percent(Math.min(0, mean) - low);
     bar.style.width = percent(Math.abs(mean));
@@ -124,7 +125,7 @@ function example({ id, evidence, question, output }, score) {
 
 function showDetail() {
   const { run, head: i } = view;
-  const { score, low, high, rank, trials, details } = scoresOf(run);
+  const { score, low, high, rank, trials, details, binTrials } = scoresOf(run);
   const note = (words) => element("p", { className: "note" }, words);
   const parts = [
     element("h3", {}, `Head ${run.heads[i].name}`),
@@ -132,7 +133,7 @@ function showDetail() {
       `Score ${figure(score[i])} [${figure(low[i])}, ${figure(high[i])}] over ${trials} trials.`),
   ];
   const [means, examples, exampleScores] = details?.[i] ?? [];
-  if (means) parts.push(splitBars(means));
+  if (means) parts.push(splitBars(means, binTrials));
   if (examples?.length) {
     parts.push(element("h4", {}, "Its best trials"), ...examples.map((e, n) => example(run.examples[e], exampleScores[n])));
   } else if (details) {

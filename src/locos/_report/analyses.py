@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from locos._report.appendix import agreement, non_literal_share
+from locos._report.appendix import ANSWER_PHI, agreement, non_literal_share
 from locos._report.comparisons import comparisons
 from locos._report.published import beside_published
-from locos._report.subjects import ANSWER_PHI, Subject
+from locos._report.subjects import Subject
 from locos._report.tables import Analysis
 from locos._run.records import TrialRecord
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from locos._report.subjects import ANSWER_PHI, NEEDLE_PHI, Subject
+from locos._report.subjects import Subject
 from locos._report.tables import Analysis, Table
 from locos._report.words import estimate, number
 from locos._run.records import Estimate, TrialRecord
 from locos._stats import best_first, kendall, resampled_means, spearman, top_set
 
+NEEDLE_PHI, ANSWER_PHI = "needle-phi", "answer-phi"
 _SIZES = (10, 20, 50)
 _PAIRS = (("locos", "patching"), ("locos", "atp"), ("atp", "patching"))
 

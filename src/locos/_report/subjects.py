@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
+from locos._detector_names import MEASURES
 from locos._errors import InputError
 from locos._report.ablation import Sweep, sweeps
 from locos._report.words import printable
 from locos._run.folder import Run
 from locos._run.records import AblationOutput, Detection
 from locos._scores import Scores
-
-# These are stored as detectors are, but they measure heads and do not rank them.
-NEEDLE_PHI, ANSWER_PHI = "needle-phi", "answer-phi"
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Subject:
 
 
 def rankings(detection: Detection) -> list[str]:
-    return [d for d in detection.detectors if d.partition("@")[0] not in (NEEDLE_PHI, ANSWER_PHI)]
+    return [d for d in detection.detectors if d.partition("@")[0] not in MEASURES]
 
 
 def load(runs: Sequence[Run]) -> list[Subject]:

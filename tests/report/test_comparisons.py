@@ -104,6 +104,12 @@ def test_an_infinite_log_probability_has_no_interval():
     assert outcomes.difference("probes", ("locos", 5), ("none", 0), "gold_logprob") is None
 
 
+def test_a_kind_is_part_of_its_task_but_reasoning_makes_a_task_of_its_own():
+    tasks = ["babilong", "babilong:qa2", "babilong:steps", "babilong:steps:qa2", "a:b.csv"]
+    (sweep,) = sweeps([row("locos", 5, 0.2, task=task) for task in tasks])
+    assert list(filter(sweep.is_part, tasks)) == ["babilong:qa2", "babilong:steps:qa2"]
+
+
 def test_literal_needles_are_not_a_downstream_task():
     tasks = ["niah", "musique:steps", "babilong:qa2", "text", "probes:who"]
     assert list(filter(is_downstream, tasks)) == ["musique:steps", "babilong:qa2"]

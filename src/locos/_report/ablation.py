@@ -42,6 +42,11 @@ class Sweep:
     def main_task(self) -> str:
         return min(self.tasks, key=lambda t: (t != PROBES, t == TEXT, t in PARAMETRIC_TASKS))
 
+    def is_part(self, task: str) -> bool:
+        """Whether a task is one kind of another's questions, as babilong:qa2 is."""
+        whole, _, kind = task.rpartition(":")
+        return kind != "steps" and whole in self.tasks
+
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: locos first, the controls last."""
         names = _unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)

@@ -74,12 +74,12 @@ def non_literal_share(subject: Subject, trials: Sequence[TrialRecord]) -> Analys
             share = Estimate(value=1 - answer / needle, ci_low=low, ci_high=high, n=counted.sum())
         row = {"k": k, "needle_phi": float(needle), "answer_phi": float(answer)}
         rows.append(row | (share.model_dump() if share else dict.fromkeys(Estimate.model_fields)))
-        cells.append([str(k), f"{needle:.3g}", f"{answer:.3g}", estimate(share) or "undefined"])
+        cells.append([str(k), f"{needle:#.3g}", f"{answer:#.3g}", estimate(share) or "undefined"])
     return Analysis(
         "non-literal-share",
         "What the top locos heads draw from the needle",
         "Heads that only copy the answer would have a share near 0%. Contributions are signed, so "
-        "it can pass 100%.",
+        "it can lie outside 0 to 100%.",
         Table(["top heads", "whole needle", "answer tokens", "share from other tokens"], cells, 0),
         rows,
     )

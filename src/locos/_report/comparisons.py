@@ -14,7 +14,7 @@ from locos._report.words import METRICS, estimate, heads_name, points, task_name
 from locos._run.records import INTACT, Estimate
 from locos._stats import resampled_means
 
-_CLEAR = "* marks a difference that a sign-flip test confirms (p < 0.05"
+_CLEAR = "A star means p<0.05 in a paired sign-flip test"
 
 
 def comparisons(sweep: Sweep) -> Iterator[Analysis]:
@@ -45,11 +45,12 @@ def differences(sweep: Sweep, task: str, metric: str = "accuracy") -> Analysis |
         cells.append(line)
     if not rows:
         return None
+    unit = "In percentage points. " if metric == "accuracy" else ""
     return Analysis(
         "paired-differences",
         f"Paired differences in {METRICS[metric]} on {task_name(task)}",
-        f"{_unit(metric)}elow 0, ablating {heads_name(leader)} hurts more. "
-        f"{_CLEAR}, corrected for the number of k).",
+        f"{unit}Below 0, ablating {heads_name(leader)} hurts more. "
+        f"{_CLEAR}, corrected for the number of k.",
         Table([f"{heads_name(leader)} minus", *(f"k = {k}" for k in ks)], cells),
         rows,
     )
@@ -93,12 +94,17 @@ def curve_summaries(sweep: Sweep, task: str, metric: str = "accuracy") -> Analys
         cells.append([*line, _needed(halving, ks[-1])] if halves else line)
     if not rows:
         return None
-    header = ["heads", "area", f"{heads_name(leader)} minus this", "heads to halve it"]
+    header = [
+        "heads",
+        "area",
+        f"{heads_name(leader)} minus this",
+        f"heads to halve {METRICS[metric]}",
+    ]
     return Analysis(
         "curve-summaries",
-        f"Each ranking's {METRICS[metric]} curve on {task_name(task)}",
+        f"Area under each {METRICS[metric]} curve on {task_name(task)}",
         f"Area is the curve's mean height over log(1 + k), k = 0 to {ks[-1]}; lower is more "
-        f"damage. {_CLEAR}).",
+        f"damage. {_CLEAR}.",
         Table(header if halves else header[:-1], cells),
         rows,
     )
@@ -124,7 +130,7 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, ...]:
 
 def _needed(halving: tuple[float, ...], largest: int) -> str:
     found, low, high = (f"{k}" if k < math.inf else f">{largest}" for k in halving)
-    return f"{found.replace('>', 'more than ')}" + ("" if low == high else f" [{low}, {high}]")
+    return found.replace(">", "more than ") + ("" if low == high else f" [{low}, {high}]")
 
 
 def _marked(found: Difference | None, metric: str, looks: int = 1) -> str:
@@ -132,10 +138,6 @@ def _marked(found: Difference | None, metric: str, looks: int = 1) -> str:
         return ""
     value, low, high = (points(number, metric) for number in found[:3])
     return f"{'* ' if found.is_clear(looks) else ''}{value} [{low}, {high}]"
-
-
-def _unit(metric: str) -> str:
-    return "In percentage points; b" if metric == "accuracy" else "B"
 
 
 def _about(sweep: Sweep, task: str, metric: str) -> dict[str, Any]:

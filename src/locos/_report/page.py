@@ -113,7 +113,7 @@ def _sweep_view(sweep: Sweep) -> dict[str, Any]:
         "downstream": [
             findings.finding(sweep, task, largest_k=True)
             for task in sweep.tasks
-            if is_downstream(task)
+            if is_downstream(task) and not sweep.is_part(task)
         ],
         "statistics": [
             (metric, found)

@@ -22,7 +22,8 @@ def paper_run(path, name, **settings):
     run.manifest.settings |= settings
     measured = [("none", 0, 0.41), ("locos", 50, 0.02), ("wu", 50, 0.33), ("wu@niah", 50, 0.27)]
     rows = [row(*each, metric="rouge_l", width=0.02) for each in measured]
-    run.save_ablation([*rows, row("locos", 50, 0.1, task="musique:steps")], [])
+    rows += [row("locos", 50, 0.1, task=f"musique:steps+T0.6{kind}") for kind in ("", ":2hop")]
+    run.save_ablation(rows, [])
     return run
 
 
@@ -90,9 +91,10 @@ def test_a_paper_run_is_set_beside_its_own_models_figures(tmp_path):
         "LOCOS 20 not run 0.14",
         "Wu/NIAH 50 0.27 [0.25, 0.29] 0.29",
         "Wu/NoLiMa 50 0.33 [0.31, 0.35] 0.34",
-        "LOCOS, musique:steps accuracy 50 0.10 [0.02, 0.18] 0.08",
+        "LOCOS, musique:steps+T0.6 accuracy 50 0.10 [0.02, 0.18] 0.08",
     ):
         assert expected in lines
+    assert not any(line.startswith("LOCOS") and "2hop" in line for line in lines)
     assert "read from the paper's figures, to about 0.01" in " ".join(lines)
 
 

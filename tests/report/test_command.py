@@ -11,7 +11,7 @@ from locos._errors import InputError
 from locos._files import read_csv
 from locos._report.charts import charts
 from locos._report.looks import looks
-from locos._report.panels import Overlap
+from locos._report.score_panels import Overlap
 from locos._report.subjects import load
 
 from support.synthetic_runs import detected_run, output, row

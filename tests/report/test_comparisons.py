@@ -98,6 +98,12 @@ def test_draws_are_averaged_and_trials_are_matched_by_id_within_a_kind():
         assert (found.value, found.n) == expected
 
 
+def test_ordinary_text_has_no_accuracy_to_compare():
+    rows = [row(heads, k, 3, task="text", metric="loss") for heads, k in (("none", 0), ("wu", 5))]
+    outputs = [output(i, r.heads, r.k, False, task="text") for r in rows for i in range(20)]
+    assert not list(comparisons(sweeps(rows, outputs)[0]))
+
+
 def test_an_infinite_log_probability_has_no_interval():
     outputs = [output(0, "none", 0, True), output(0, "locos", 5, False, gold_logprob=-np.inf)]
     outcomes = sweeps([row("locos", 5, 0.2)], outputs)[0].outcomes
@@ -105,11 +111,11 @@ def test_an_infinite_log_probability_has_no_interval():
 
 
 def test_a_kind_is_part_of_its_task_but_reasoning_makes_a_task_of_its_own():
-    tasks = ["babilong", "babilong:qa2", "babilong:steps", "babilong:steps:qa2", "a:b.csv"]
+    tasks = ["babilong", "babilong:qa2", "babilong:steps+T1", "babilong:steps+T1:qa2", "a:b.csv"]
     (sweep,) = sweeps([row("locos", 5, 0.2, task=task) for task in tasks])
-    assert list(filter(sweep.is_part, tasks)) == ["babilong:qa2", "babilong:steps:qa2"]
+    assert list(filter(sweep.is_part, tasks)) == ["babilong:qa2", "babilong:steps+T1:qa2"]
 
 
-def test_literal_needles_are_not_a_downstream_task():
-    tasks = ["niah", "musique:steps", "babilong:qa2", "text", "probes:who"]
+def test_needle_sets_are_not_a_downstream_task():
+    tasks = ["niah", "nolima:hard", "musique:steps", "babilong:qa2", "text", "probes:who"]
     assert list(filter(is_downstream, tasks)) == ["musique:steps", "babilong:qa2"]

@@ -1,5 +1,6 @@
 """The rows of ablation.csv, arranged for look-up."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -9,16 +10,16 @@ from locos._run.records import CONTROLS, INTACT, NO_NEEDLE, PROBES, AblationOutp
 PARAMETRIC = "parametric"
 PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic", PARAMETRIC)
 TEXT = "text"
-NIAH = "niah"
+_NEEDLE_SET = re.compile(rf"({PROBES}|niah|nolima)(:|$)")
 RANDOM_CONTROLS = ("random", "layer-random")
 
 
 def is_probe_kind(task: str) -> bool:
-    return task.startswith(f"{PROBES}:") or task == NIAH
+    return task != PROBES and bool(_NEEDLE_SET.match(task))
 
 
 def is_downstream(task: str) -> bool:
-    return task.partition(":")[0] not in (PROBES, NIAH) and task not in (*PARAMETRIC_TASKS, TEXT)
+    return not _NEEDLE_SET.match(task) and task.partition(":")[0] not in (*PARAMETRIC_TASKS, TEXT)
 
 
 class Sweep:
@@ -45,7 +46,7 @@ class Sweep:
     def is_part(self, task: str) -> bool:
         """Whether a task is one kind of another's questions, as babilong:qa2 is."""
         whole, _, kind = task.rpartition(":")
-        return kind != "steps" and whole in self.tasks
+        return kind.partition("+")[0] != "steps" and whole in self.tasks
 
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: locos first, the controls last."""

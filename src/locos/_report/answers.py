@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from locos._report.ablation import TEXT
 from locos._report.subjects import Subject
 from locos._report.words import clipped, mode_name, selection
 from locos._run.records import INTACT, AblationOutput
@@ -22,7 +23,9 @@ def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
         by_id.setdefault(output.id, output)
     shown = max(1, min(_MAX_QUESTIONS, _MAX_ANSWERS // (runs * len(outputs) or 1)))
     tasks = []
-    for task in dict.fromkeys(task for sweep in subject.sweeps for task in sweep.tasks):
+    for task in dict.fromkeys(
+        task for sweep in subject.sweeps for task in sweep.tasks if task != TEXT
+    ):
         questions = list(intact[task].values())[:shown]
         conditions = [
             {

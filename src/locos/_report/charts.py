@@ -13,7 +13,8 @@ from locos._report.ablation import (
 )
 from locos._report.grids import head_grid, kv_grid
 from locos._report.outcomes import GRADED
-from locos._report.panels import Bars, Curves, HeatMap, Overlap, Panel, Point, ReadWrite
+from locos._report.panels import Bars, Curves, Panel, Point
+from locos._report.score_panels import HeatMap, Overlap, ReadWrite
 from locos._report.subjects import Subject
 from locos._report.words import mode_name, printable, task_name
 from locos._run.records import CONTROLS, INTACT, PROBES, AblationRow, CompressionRow

@@ -27,7 +27,7 @@ def comparisons(sweep: Sweep) -> Iterator[Analysis]:
 
 def differences(sweep: Sweep, task: str, metric: str = "accuracy") -> Analysis | None:
     """The leading ranking minus the intact model and each other ranking, at each of its k."""
-    if not sweep.rankings(task) or findings.obstacle(sweep, task):
+    if not _comparable(sweep, task, metric):
         return None
     leader, *others = sweep.rankings(task)
     ks = sweep.ks(task, leader)
@@ -58,7 +58,7 @@ def differences(sweep: Sweep, task: str, metric: str = "accuracy") -> Analysis |
 
 def curve_summaries(sweep: Sweep, task: str, metric: str = "accuracy") -> Analysis | None:
     """Each ranking's area under its curve, and the heads that it needs to halve the metric."""
-    if not sweep.rankings(task) or findings.obstacle(sweep, task):
+    if not _comparable(sweep, task, metric):
         return None
     leader = sweep.rankings(task)[0]
     ks = [k for k in sweep.ks(task, leader) if k]
@@ -114,6 +114,11 @@ def area_weights(ks: list[int]) -> np.ndarray:
     """The trapezoid rule over log(1 + k), for k = 0 and then ``ks``, scaled to sum to 1."""
     widths = np.diff(np.log1p([0, *ks]))
     return (np.append(widths, 0) + np.append(0, widths)) / (2 * widths.sum())
+
+
+def _comparable(sweep: Sweep, task: str, metric: str) -> bool:
+    measured = metric in sweep.metrics(task) and bool(sweep.rankings(task))
+    return measured and not findings.obstacle(sweep, task)
 
 
 def _halving(curve: Paired, ks: list[int]) -> tuple[float, ...]:

@@ -20,7 +20,8 @@ from locos._files import write_atomic, write_csv
 from locos._report.analyses import rows_by_name
 from locos._report.charts import Chart, charts, heat_maps
 from locos._report.looks import INK, looks
-from locos._report.panels import Bars, Looks, Panel, ReadWrite, Rows
+from locos._report.panels import Bars, Looks, Panel, Rows
+from locos._report.score_panels import ReadWrite
 from locos._report.subjects import load
 from locos._report.words import heads_name, printable
 from locos._run.folder import Run

@@ -66,8 +66,11 @@ def _figures(
     for place, (label, heads, k) in enumerate(_CONDITIONS):
         yield label, PROBES, "rouge_l", heads, k, [_ROUGE_L[model][place] for model in models]
     tasks = _DOWNSTREAM.get(models[0], {}) if len(models) == 1 else {}
-    for task in (task for task in tasks if task in sweep.tasks):
-        intact, ablated = tasks[task]
+    for task in sweep.tasks:
+        # After a plus come the sampling options.
+        if (name := task.partition("+")[0]) not in tasks or sweep.is_part(task):
+            continue
+        intact, ablated = tasks[name]
         yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
         yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]
 

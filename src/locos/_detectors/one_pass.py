@@ -4,62 +4,110 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from locos._detectors.steps import Steps
-from locos._model.rows import Rows
+from locos._detectors.steps import TOP, Steps, View
 
 
 def contrast(phi: Tensor, steps: Steps) -> Tensor:
     """s = sum_{j in N} phi_j - n / (K - n) * sum_{j not in N} phi_j, averaged over answer steps."""
-    n = steps.needle.sum()
-    inside, outside = phi[..., steps.needle].sum(-1), phi[..., ~steps.needle].sum(-1)
-    return (inside - n / (steps.lengths - n).clamp(min=1) * outside)[:, steps.answer].mean(-1)
+    n = steps.needle_size
+    inside, outside = _sum(phi, steps.needle), _sum(phi, ~steps.needle)
+    return _mean(inside - n / (steps.lengths - n).clamp(min=1) * outside, steps.answer)
 
 
-def locos(rows: Rows, steps: Steps) -> Tensor:
+def locos(view: View) -> Tensor:
     """phi_j = alpha_j * u_y . W_O v_j"""
-    return contrast(rows.phi(), steps)
+    return contrast(view.rows.phi(), view.steps)
 
 
-def locos_exact(rows: Rows, steps: Steps) -> Tensor:
+def locos_exact(view: View) -> Tensor:
     """u_y takes in the norms and multipliers on the way, so that phi adds up to the logit."""
-    return contrast(rows.phi("exact"), steps)
+    return contrast(view.rows.phi("exact"), view.steps)
 
 
-def locos_lens(rows: Rows, steps: Steps) -> Tensor:
+def locos_lens(view: View) -> Tensor:
     """u_y becomes (I + A_l)^T u_y, with A_l from a tuned lens."""
-    return contrast(rows.phi("lens"), steps)
+    return contrast(view.rows.phi("lens"), view.steps)
 
 
-def attention(rows: Rows, steps: Steps) -> Tensor:
+def attention(view: View) -> Tensor:
     """phi_j = alpha_j"""
-    return contrast(rows.alpha, steps)
+    return contrast(view.rows.alpha, view.steps)
 
 
-def dla(rows: Rows, steps: Steps) -> Tensor:
+def dla(view: View) -> Tensor:
     """sum_j phi_j, with no contrast."""
-    return rows.phi()[:, steps.answer].sum(-1).mean(-1)
+    return _mean(view.rows.phi().sum(-1), view.steps.answer)
 
 
-def wu(rows: Rows, steps: Steps) -> Tensor:
+def needle_phi(view: View) -> Tensor:
+    """sum_{j in N} phi_j, with no contrast."""
+    return _mean(_sum(view.rows.phi(), view.steps.needle), view.steps.answer)
+
+
+def answer_phi(view: View) -> Tensor:
+    """The same over the needle's tokens that spell the answer."""
+    return _mean(_sum(view.rows.phi(), view.steps.spells_answer), view.steps.answer)
+
+
+def wu(view: View) -> Tensor:
     """(1 / n) * the output steps whose most attended position is in N and holds the token."""
-    return _copies(rows.alpha, steps.same_text) / steps.needle.sum()
+    return _copies(view, view.steps.same_text)
 
 
-def wu_strict(rows: Rows, steps: Steps) -> Tensor:
+def wu_strict(view: View) -> Tensor:
     """As published: ids must be equal, so a name without its leading space never counts."""
-    return _copies(rows.alpha, steps.same_id) / steps.needle.sum()
+    return _copies(view, view.steps.same_id)
 
 
-def _copies(alpha: Tensor, holds_token: Tensor) -> Tensor:
-    return holds_token.gather(1, alpha.argmax(-1).T).sum(0)
+def headkv_r2(view: View) -> Tensor:
+    """(1 / n) * the attention, over all output steps, on the n most attended that lie in N."""
+    n = view.steps.needle_size
+    return view.top_in_needle[..., :n].sum((1, 2)) / n
 
 
-DETECTORS: dict[str, Callable[[Rows, Steps], Tensor]] = {
+def srh(view: View) -> Tensor:
+    """The attention mass on N, summed over answer steps."""
+    return _sum(_sum(view.rows.alpha, view.steps.needle), view.steps.answer)
+
+
+def contrastive(view: View) -> Tensor:
+    """R = max(a over answer steps - a over the others, 0); a is the share of the top 10 in N."""
+    # A hidden position can tie for the top with a weight of 0, but it is not attended.
+    share = (view.top_in_needle[..., :TOP] > 0).sum(-1) / TOP
+    return (_mean(share, view.steps.answer) - _mean(share, ~view.steps.answer)).clamp(min=0)
+
+
+def contrastive_shares(gains: Tensor, needle: int, prompt: int) -> Tensor | None:
+    """R over its sum across all heads, or None if no head reaches twice the chance level."""
+    # R is a ratio of small integers, so it often meets the bar exactly; rounding must not decide.
+    return gains / gains.sum() if gains.max() >= 2 * needle / prompt * (1 - 1e-5) else None
+
+
+def _copies(view: View, holds_token: Tensor) -> Tensor:
+    return holds_token.gather(1, view.most_attended.T).sum(0) / view.steps.phrase_size
+
+
+def _sum(values: Tensor, chosen: Tensor) -> Tensor:
+    # A product, since indexing by a mask would copy the values and wait for the device.
+    return values @ chosen.to(values.dtype)
+
+
+def _mean(values: Tensor, chosen: Tensor) -> Tensor:
+    """0 if none is chosen."""
+    return _sum(values, chosen) / chosen.sum().clamp(min=1)
+
+
+DETECTORS: dict[str, Callable[[View], Tensor]] = {
     "locos": locos,
     "attention": attention,
     "dla": dla,
     "wu": wu,
     "wu-strict": wu_strict,
+    "contrastive": contrastive,
+    "headkv-r2": headkv_r2,
+    "srh": srh,
     "locos-exact": locos_exact,
     "locos-lens": locos_lens,
+    "needle-phi": needle_phi,
+    "answer-phi": answer_phi,
 }

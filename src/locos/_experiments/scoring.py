@@ -1,26 +1,30 @@
 """One pass over detection trials: the reply, the gate, and every detector's score."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from locos._detector_names import CAUSAL, ONE_PASS
+from locos._detectors.causal import causal_scores
 from locos._detectors.one_pass import DETECTORS
-from locos._detectors.steps import Steps
+from locos._errors import InputError
 from locos._experiments.lab import Lab
+from locos._experiments.ledger import Ledger
+from locos._experiments.ledger import Scored as Scored
+from locos._experiments.prompt_scores import PROMPT_DETECTORS, PromptScores
+from locos._experiments.reply_scores import ReplyScores
 from locos._model.anatomy import require_finite
-from locos._model.engine import Batch
-from locos._model.observing import Watch, observe
-from locos._model.rows import Rows
+from locos._model.engine import Batch, Request, Store
+from locos._model.observing import observe
+from locos._model.stores import TreeStore, chunk_size
 from locos._run.work import content_key
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
-from locos._trials.packing import pack
+from locos._trials.packing import common_prefix, pack
 from locos._trials.replies import Reply
 
 
@@ -31,13 +35,24 @@ def lens_hash(translators: list[Tensor] | None) -> str | None:
 
 
 @dataclass
-class Scored:
-    output: str
-    # Why the trial does not count; None if it does.
-    reason: str | None
-    answer_steps: int = 0
-    # By detector, a score for each head.
-    scores: dict[str, np.ndarray] = field(default_factory=dict)
+class _Task:
+    """A trial that is not finished."""
+
+    key: str
+    trial: Trial
+    lacking: list[str]
+    # The verdict, once there is one, and the scores that are yet to be stored.
+    result: Scored | None
+    prompt: PromptScores | None = None
+
+    def note(self, found: Mapping[str, Tensor | None]) -> None:
+        assert self.result is not None
+        for name, scores in found.items():
+            if scores is None:
+                self.result.declined.add(name)
+            else:
+                require_finite(scores, "head scores")
+                self.result.scores[name] = scores.numpy()
 
 
 @dataclass(frozen=True)
@@ -48,56 +63,144 @@ class Scorer:
     lens: list[Tensor] | None = None
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
-        lens = lens_hash(self.lens)
-        keys = [
-            content_key(self.lab.key(trial), trial.needle, trial.probe.answers, self.forced, lens)
-            for trial in trials
-        ]
-        done = self._recall(keys)
-        with self.lab.progress("Detecting", len(set(keys) - set(done))) as advance:
+        self._require_questions(trials)
+        keys = [self._key(trial) for trial in trials]
+        pending = {task.key: task for task in map(self._task, keys, trials) if task is not None}
+        with self.lab.progress("Detecting", len(pending)) as advance:
             for members in pack([trial.tokens for trial in trials]):
-                if pending := [i for i in members if keys[i] not in done]:
-                    results = self._score_pack([trials[i] for i in pending])
-                    fresh = {keys[i]: result for i, result in zip(pending, results, strict=True)}
-                    self._remember(fresh)
-                    done |= fresh
-                    advance(len(fresh))
-        return [done[key] for key in keys]
+                own = [pending.pop(keys[i]) for i in members if keys[i] in pending]
+                for count in self._score_pack(own):
+                    advance(count)
+        return [self._stored(key) for key in keys]
 
-    def _score_pack(self, trials: list[Trial]) -> list[Scored]:
-        results = []
-        for batch in self.lab.engine.read([self.lab.request(trial) for trial in trials]):
-            results += self._score_batch(batch, [trials[i] for i in batch.indices])
-        return results
+    @cached_property
+    def _ledger(self) -> Ledger:
+        labels = {name: name for name in self.detectors}
+        if "locos-lens" in labels:
+            labels["locos-lens"] = f"locos-lens-{lens_hash(self.lens)}"
+        return Ledger(self.lab.work, labels)
 
-    def _score_batch(self, batch: Batch, trials: list[Trial]) -> list[Scored]:
-        generated = (
-            [list(t.gold) for t in trials] if self.forced else [a.tokens for a in batch.answer()]
-        )
-        results, watches, readers = [], [], []
-        for trial, root, tokens in zip(trials, batch.roots, generated, strict=True):
-            reply, result, answer = self._judge(trial, tokens)
-            results.append(result)
-            if result.reason is None:
-                fed = [trial.tokens[-1], *tokens]
-                branch = self.lab.engine.advance(batch.store, root, fed[: reply.thought])
-                reader = _Reader(self.detectors, self._steps(trial, reply, answer))
-                watches.append(
-                    Watch(branch, fed[reply.thought :][: len(reply.tokens)], reply.tokens, reader)
-                )
-                readers.append((result, reader))
-        readouts = ["exact"] if "locos-exact" in self.detectors else []
-        observe(self.lab.engine, batch.store, watches, readouts, self.lens)
-        for result, reader in readers:
-            result.scores = reader.scores()
-        return results
+    def _key(self, trial: Trial) -> str:
+        marked = trial.needle, trial.phrase, trial.question
+        return content_key(self.lab.key(trial), marked, trial.probe.answers, self.forced)
 
-    def _judge(self, trial: Trial, tokens: list[int]) -> tuple[Reply, Scored, list[int]]:
-        """The reply, the verdict on it, and which of its tokens are the answer."""
+    def _stored(self, key: str) -> Scored:
+        result = self._ledger.get(key)
+        assert result is not None
+        return result
+
+    def _require_questions(self, trials: Sequence[Trial]) -> None:
+        # Whoever asks for all detectors means those that apply.
+        is_all = {*self.detectors, "locos-lens"} >= set(ONE_PASS)
+        if "qr" in self.detectors and not is_all and not any(trial.question for trial in trials):
+            raise InputError(
+                "The detector qr reads the question's rows, and these probes mark no question. "
+                "Give them a `context` and a `question` in place of a `prompt`, or leave qr out."
+            )
+
+    def _task(self, key: str, trial: Trial) -> _Task | None:
+        lacking = [name for name in self.detectors if name != "qr" or trial.question]
+        known = self._ledger.get(key)
+        if known is None:
+            return _Task(key, trial, lacking, None)
+        settled = {*known.scores, *known.declined, *(DETECTORS if known.reason else ())}
+        lacking = [name for name in lacking if name not in settled]
+        verdict = replace(known, scores={}, declined=set())
+        return _Task(key, trial, lacking, verdict) if lacking else None
+
+    def _score_pack(self, tasks: list[_Task]) -> Iterator[int]:
+        """Score and store the trials, giving the number finished as it goes."""
+        unread = [t for t in tasks if t.result is None or set(t.lacking) - set(CAUSAL)]
+        if unread:
+            for batch in self.lab.engine.read([self._request(task) for task in unread]):
+                self._score_batch(batch, [unread[i] for i in batch.indices])
+            self._store(unread)
+        slow = [task for task in tasks if set(task.lacking) & set(CAUSAL)]
+        if finished := len(tasks) - len(slow):
+            yield finished
+        for task in slow:
+            tokenizer = self.lab.reader.encoder.tokenizer
+            task.note(causal_scores(self.lab.engine, tokenizer, task.trial, task.lacking))
+            self._store([task])
+            yield 1
+
+    def _store(self, tasks: list[_Task]) -> None:
+        results = {task.key: task.result for task in tasks if task.result is not None}
+        self._ledger.add(results)
+        for result in results.values():
+            result.scores = {}
+
+    def _request(self, task: _Task) -> Request:
+        request = self.lab.request(task.trial)
+        if not set(task.lacking) & set(PROMPT_DETECTORS):
+            return request
+        task.prompt = PromptScores(self.lab.reader.encoder, task.lacking, task.trial)
+        if self.lab.engine.shares_cache:
+            return request
+        # A chain cannot be cut back, so it is read only as far as the rows that are fed again.
+        cut = task.prompt.first
+        return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
+
+    def _branch(self, store: Store, read: Any, trial: Trial, text: tuple[int, ...]) -> Any:
+        """The branch of a text, from the one that holds the start of the trial's prompt."""
+        if isinstance(store, TreeStore):
+            read = read[: common_prefix(text, trial.tokens)]
+        return self.lab.engine.advance(store, read, text[len(read) :])
+
+    def _score_batch(self, batch: Batch, tasks: list[_Task]) -> None:
+        engine, store = self.lab.engine, batch.store
+        branches = [
+            partial(self._branch, store, read, task.trial)
+            for read, task in zip(batch.roots, tasks, strict=True)
+        ]
+        roots = [of(task.trial.tokens[:-1]) for of, task in zip(branches, tasks, strict=True)]
+        self._reply(store, tasks, roots)
+        self._score_replies(store, tasks, roots)
+        watches = [
+            watch
+            for task, of in zip(tasks, branches, strict=True)
+            if task.prompt
+            for watch in task.prompt.watches(of, chunk_size(engine.tap))
+        ]
+        observe(engine, store, watches)
+        for task in tasks:
+            if task.prompt:
+                task.note(task.prompt.scores())
+
+    def _reply(self, store: Store, tasks: list[_Task], roots: list[Any]) -> None:
+        """Give each task that has none its reply and verdict."""
+        fresh = [i for i, task in enumerate(tasks) if task.result is None]
+        generated = [list(tasks[i].trial.gold) for i in fresh]
+        if fresh and not self.forced:
+            requests = [self.lab.request(tasks[i].trial) for i in fresh]
+            batch = Batch(store, fresh, requests, [roots[i] for i in fresh])
+            generated = [answer.tokens for answer in batch.answer()]
+        for i, tokens in zip(fresh, generated, strict=True):
+            reply, reason, steps = self._judge(tasks[i].trial, tokens)
+            output = tasks[i].trial.probe.answers[0] if self.forced else reply.text
+            tasks[i].result = Scored(output, reason, len(steps), tokens=tokens)
+
+    def _score_replies(self, store: Store, tasks: list[_Task], roots: list[Any]) -> None:
+        engine, encoder = self.lab.engine, self.lab.reader.encoder
+        watches, readers = [], []
+        for task, root in zip(tasks, roots, strict=True):
+            assert task.result is not None
+            names = [name for name in task.lacking if name in DETECTORS]
+            if names and task.result.reason is None:
+                reply, _, steps = self._judge(task.trial, task.result.tokens)
+                reader = ReplyScores(encoder, names, task.trial, reply, steps)
+                watches.append(reader.watch(engine, store, root, task.result.tokens))
+                readers.append((task, reader))
+        exact = any("locos-exact" in task.lacking for task, _ in readers)
+        observe(engine, store, watches, ["exact"] if exact else [], self.lens)
+        for task, reader in readers:
+            task.note(reader.scores())
+
+    def _judge(self, trial: Trial, tokens: list[int]) -> tuple[Reply, str | None, list[int]]:
+        """The reply, why it fails the gate, and which of its tokens are the answer."""
         answers = trial.probe.answers
         if self.forced:
-            steps = list(range(len(tokens)))
-            return self.lab.reader.spell(tokens), Scored(answers[0], None, len(steps)), steps
+            return self.lab.reader.spell(tokens), None, list(range(len(tokens)))
         reply = self.lab.reader.parse(trial, tokens)
         reason = gate(reply.text, answers)
         if reply.thought == len(tokens):
@@ -106,62 +209,4 @@ class Scorer:
         steps = reply.steps(span) if span else []
         if not steps:
             reason = reason or "no output token overlaps the answer"
-        return reply, Scored(reply.text, reason, len(steps)), steps
-
-    def _steps(self, trial: Trial, reply: Reply, answer: list[int]) -> Steps:
-        @cache
-        def text_of(token: int) -> str | int:
-            text = self.lab.reader.encoder.tokenizer.decode([token]).strip()
-            # Whitespace and the pieces of a split character have no text to compare.
-            return text if text and "\ufffd" not in text else token
-
-        rows, first = len(reply.tokens), len(trial.tokens) + reply.thought
-        positions, held = list(trial.needle), [trial.tokens[j] for j in trial.needle]
-        needle = torch.zeros(first + rows - 1, dtype=torch.bool)
-        needle[positions] = True
-        same_text, same_id = (needle.new_zeros(rows, len(needle)) for _ in range(2))
-        texts = [[text_of(x) == text_of(y) for x in held] for y in reply.tokens]
-        same_text[:, positions] = torch.tensor(texts)
-        same_id[:, positions] = torch.tensor(reply.tokens)[:, None] == torch.tensor(held)
-        is_answer = torch.tensor([row in answer for row in range(rows)])
-        return Steps(needle, is_answer, torch.arange(rows) + first, same_text, same_id)
-
-    def _remember(self, results: dict[str, Scored]) -> None:
-        file = content_key(list(results), self.detectors)
-        arrays = {f"{key}/{d}": s for key, r in results.items() for d, s in r.scores.items()}
-        self.lab.work.put_arrays(file, arrays)
-        self.lab.work.put(
-            {k: [file, r.output, r.reason, r.answer_steps] for k, r in results.items()}
-        )
-
-    def _recall(self, keys: Sequence[str]) -> dict[str, Scored]:
-        arrays_in = cache(lambda file: self.lab.work.get_arrays(file) or {})
-        done = {}
-        for key in keys:
-            record: list[Any] | None = self.lab.work.get(key)
-            if record is None:
-                continue
-            result, arrays = Scored(*record[1:]), arrays_in(record[0])
-            result.scores = {d: arrays[n] for d in self.detectors if (n := f"{key}/{d}") in arrays}
-            if result.reason is not None or len(result.scores) == len(self.detectors):
-                done[key] = result
-        return done
-
-
-class _Reader:
-    """Collects one trial's scores, layer by layer."""
-
-    def __init__(self, detectors: Sequence[str], steps: Steps) -> None:
-        self._steps = steps
-        self._layers: dict[str, list[Tensor]] = {name: [] for name in detectors}
-
-    def __call__(self, rows: Rows) -> None:
-        steps = self._steps.to(rows.alpha)
-        for name, layers in self._layers.items():
-            layers.append(DETECTORS[name](rows, steps).float().cpu())
-
-    def scores(self) -> dict[str, np.ndarray]:
-        joined = {name: torch.cat(layers) for name, layers in self._layers.items()}
-        for scores in joined.values():
-            require_finite(scores, "head scores")
-        return {name: scores.numpy() for name, scores in joined.items()}
+        return reply, reason, steps

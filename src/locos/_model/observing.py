@@ -1,6 +1,6 @@
 """Passing the rows that wrote a reply through the tap."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
@@ -14,7 +14,7 @@ from locos._model.anatomy import Layer, require_finite
 from locos._model.engine import Engine, Store
 from locos._model.readouts import Readout, through_lens
 from locos._model.rows import Rows, gate, rebuild
-from locos._model.stores import TreeStore
+from locos._model.stores import TreeStore, chunk_size
 from locos._model.tap import AttentionCall
 from locos._model.tracing import Step, hooked, recording, relative_error
 
@@ -25,6 +25,7 @@ class Watch:
 
     branch: Any
     fed: Sequence[int]
+    # Empty, in all the watches of a call, if only the attention weights are read.
     targets: Sequence[int]
     # Called once for each attention layer, in order.
     read: Callable[[Rows], None]
@@ -43,8 +44,18 @@ def observe(
     """
     if not watches:
         return 0.0
-    groups = [watches] if isinstance(store, TreeStore) else [[watch] for watch in watches]
-    return max(_Pass(engine, store, group).run(readouts, lens) for group in groups)
+    most = chunk_size(engine.tap) if isinstance(store, TreeStore) else 0
+    return max(_Pass(engine, store, group).run(readouts, lens) for group in _groups(watches, most))
+
+
+def _groups(watches: Sequence[Watch], most_rows: int) -> Iterator[list[Watch]]:
+    group: list[Watch] = []
+    for watch in watches:
+        if group and sum(len(each.fed) for each in [*group, watch]) > most_rows:
+            yield group
+            group = []
+        group.append(watch)
+    yield group
 
 
 class _Pass:
@@ -59,8 +70,17 @@ class _Pass:
         self._worst = 0.0
 
     def run(self, readouts: Collection[str], lens: list[Tensor] | None) -> float:
+        if targets := [token for watch in self._watches for token in watch.targets]:
+            self._aim(torch.tensor(targets), readouts, lens)
+        with (
+            self._engine.tap.listening(partial(setattr, self, "_call")),
+            hooked(self._layers, self._before_projection, before=True),
+        ):
+            self._forward()
+        return self._worst
+
+    def _aim(self, targets: Tensor, readouts: Collection[str], lens: list[Tensor] | None) -> None:
         anatomy = self._engine.anatomy
-        targets = torch.tensor([token for watch in self._watches for token in watch.targets])
         unembedded = anatomy.matrix(anatomy.unembedding, targets)
         self._readouts["raw"] = lambda _: unembedded
         if lens is not None:
@@ -71,12 +91,6 @@ class _Pass:
             with recording(path.norms) as steps:
                 self._forward()
             self._readouts["exact"] = path.readout(unembedded, [self._trim(s) for s in steps])
-        with (
-            self._engine.tap.listening(partial(setattr, self, "_call")),
-            hooked(self._layers, self._before_projection, before=True),
-        ):
-            self._forward()
-        return self._worst
 
     def _forward(self) -> None:
         branches = [watch.branch for watch in self._watches]

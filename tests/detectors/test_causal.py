@@ -1,0 +1,130 @@
+"""`patching` equals a plain hook loop, `atp` plain autograd, and each is close to the other."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+from locos._errors import UnsupportedModelError
+from locos._model.gradients import head_gradients
+
+from support import by_hand, oracle
+from support.scorers import lab_of, scored
+from support.tiny import FAMILIES, UNUSUAL, tiny_model
+from support.tiny_trials import assert_close, encode, rows
+
+CAUSAL = ["patching", "atp"]
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    for module in ("patching", "gradients"):
+        monkeypatch.setattr(f"locos._model.{module}.chunk_size", lambda _: 24)
+
+
+def run(model, tokens, edit=lambda _layer, z: z):
+    """The logits, and each attention layer's head outputs as they were projected."""
+    outputs = []
+
+    def hook(_module, args):
+        outputs.append(edit(len(outputs), args[0].unflatten(-1, (by_hand.HEADS, -1))))
+        return outputs[-1].flatten(-2)
+
+    with oracle.eager(model), ExitStack() as hooks:
+        for attention in by_hand.attentions(model).values():
+            name = next(name for name in ("o_proj", "c_proj", "dense") if hasattr(attention, name))
+            hooks.enter_context(getattr(attention, name).register_forward_pre_hook(hook))
+        return oracle.logits(model, tokens), outputs
+
+
+def plain(model, tokenizer, trial):
+    stop, gold = tokenizer.convert_tokens_to_ids("."), trial.gold[0]
+    corrupt = [stop if j in trial.needle else token for j, token in enumerate(trial.tokens)]
+    _, clean = run(model, trial.tokens)
+    logits, outputs = run(model, corrupt)
+    rival = next(t for t in logits[-1].argsort(descending=True).tolist() if t != gold)
+    margin = logits[-1, gold] - logits[-1, rival]
+    slopes = torch.autograd.grad(margin, outputs)
+    gains = []
+    with torch.no_grad():
+        atp = [((a - b) * g).sum((0, 1, 3)) for a, b, g in zip(clean, outputs, slopes, strict=True)]
+        for layer, head in np.ndindex(len(clean), by_hand.HEADS):
+
+            def restore(at, z, layer=layer, head=head):
+                if at == layer:
+                    z[:, :, head] = clean[layer][:, :, head]
+                return z
+
+            patched = run(model, corrupt, restore)[0][-1]
+            gains.append(float(patched[gold] - patched[rival] - margin))
+    return {"patching": np.array(gains), "atp": torch.cat(atp).numpy()}
+
+
+@pytest.mark.usefixtures("short_chunks")
+@pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
+def test_scores_equal_the_plain_ones(family, tokenizer):
+    # One part lies chunks away, and one within reach of a model whose every layer slides.
+    row = rows(filler=1)[0] | {"evidence": ["It was Maya", "Omar left"]}
+    model, trials = tiny_model(family), encode(tokenizer, [row])
+    assert len(trials[0].tokens) - trials[0].needle[0] > 48
+    (result,) = scored(model, tokenizer, trials, CAUSAL)
+    assert list(result.scores) == CAUSAL
+    assert_close(result.scores, plain(model, tokenizer, trials[0]), 1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3-next"])
+def test_a_needle_that_starts_the_prompt_of_a_failing_trial(family, tokenizer):
+    model = tiny_model(family)
+    trials = encode(
+        tokenizer, [{"prompt": "Omar left. Who?", "answer": "Omar", "evidence": "Omar"}]
+    )
+    assert trials[0].needle[0] == 0
+    (result,) = scored(model, tokenizer, trials, CAUSAL, forced=False)
+    assert result.reason
+    assert list(result.scores) == CAUSAL
+    assert_close(result.scores, plain(model, tokenizer, trials[0]), 1e-3)
+
+
+def test_atp_agrees_with_patching(tokenizer):
+    # One token of many is corrupted, since atp is exact only for small changes.
+    probes = [row | {"evidence": "left"} for row in rows()]
+    results = scored(tiny_model(), tokenizer, encode(tokenizer, probes), CAUSAL)
+    patching, atp = (np.mean([r.scores[name] for r in results], axis=0) for name in CAUSAL)
+    assert np.corrcoef(patching, atp)[0, 1] > 0.95
+    assert patching.argmax() == atp.argmax()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_parameters_are_left_as_they_were(frozen, tokenizer):
+    model, trials = tiny_model(), encode(tokenizer, rows()[:1])
+    wanted = plain(model, tokenizer, trials[0])
+    model.requires_grad_(not frozen)
+    with torch.inference_mode():
+        (result,) = scored(model, tokenizer, trials, ["atp"])
+    assert_close(result.scores, wanted, 1e-3)
+    assert all(p.grad is None and p.requires_grad != frozen for p in model.parameters())
+
+
+@pytest.mark.usefixtures("short_chunks")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
+def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
+    model, tokens, first = tiny_model(family), encode(tokenizer, rows())[0].tokens, 9
+
+    def metric(logits):
+        return logits[-3:].logsumexp(-1).square().sum()
+
+    logits, outputs = run(model, tokens)
+    wanted = torch.stack(torch.autograd.grad(metric(logits), outputs))[:, 0, first:]
+    with lab_of(model.requires_grad_(False), tokenizer) as lab:
+        parts = list(head_gradients(lab.engine, tokens, metric, first, logits=3))[::-1]
+    assert parts[0].first == first
+    found = torch.cat([torch.stack(part.slopes) for part in parts], dim=1)
+    assert_close({"slopes": found.numpy()}, {"slopes": wanted.numpy()})
+
+
+def test_a_model_that_gives_no_gradient_is_refused(tokenizer):
+    model = tiny_model()
+    model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *call: call[-1].detach())
+    with pytest.raises(UnsupportedModelError, match=r"No gradient .* use the detector patching"):
+        scored(model, tokenizer, encode(tokenizer, rows()[:1]), ["atp"])

@@ -1,0 +1,176 @@
+"""The one-pass detectors equal plain loops over eager attention."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from locos._detector_names import MEASURES, ONE_PASS
+from locos._detectors.one_pass import contrastive_shares
+from locos._errors import InputError
+from locos._trials.encoding import Encoder
+
+from support import oracle
+from support.scorers import REPLY_TOKENS, scored
+from support.tiny import tiny_model
+from support.tiny_trials import assert_close, encode, rows
+
+# A shared cache, a window, a recurrent state, a text that is read anew, and eager attention.
+FAMILIES = ["llama", "gemma3", "qwen3-next", "jamba", "gpt-oss"]
+ALL = [name for name in ONE_PASS if name != "locos-lens"]
+
+
+@torch.no_grad()
+def attention(model, tokens):
+    """[heads, rows, keys]"""
+    _, seen = oracle.attend(model, list(tokens))
+    return torch.cat([weights[0] for _, weights in seen.values()]).double().numpy()
+
+
+def top_in(row, count, needle):
+    return [j for j in np.argsort(-row)[:count] if j in needle and row[j] > 0]
+
+
+def of_reply(model, trial, output, steps):
+    needle, n = list(trial.needle), len(trial.needle)
+    heads = attention(model, [*trial.tokens, *output[:-1]])[:, len(trial.tokens) - 1 :]
+    others = [step for step in range(len(output)) if step not in steps]
+    shares = np.array([[len(top_in(row, 10, needle)) / 10 for row in head] for head in heads])
+    baseline = shares[:, others].mean(1) if others else 0
+    gains = np.maximum(shares[:, steps].mean(1) - baseline, 0)
+    found = {
+        "headkv-r2": [sum(row[top_in(row, n, needle)].sum() for row in h) / n for h in heads],
+        "srh": heads[:, steps][..., needle].sum((1, 2)),
+    }
+    if gains.max() + 1e-9 >= 2 * n / len(trial.tokens):
+        found["contrastive"] = gains / gains.sum()
+    return found
+
+
+def of_prompt(model, tokenizer, trial):
+    def mass(of):
+        return attention(model, of.tokens)[..., list(of.needle)].sum(-1)
+
+    own = mass(trial)
+    found = {"window": own[:, -8:].max(1)}
+    if trial.question:
+        null = Encoder(tokenizer).encode(replace(trial.probe, question="N/A"))
+        assert tokenizer.decode([null.tokens[j] for j in null.question]).strip() == "N/A"
+        found["qr"] = own[:, list(trial.question)].mean(1) - mass(null)[:, null.question].mean(1)
+    return found
+
+
+def assert_same(found, wanted):
+    assert found.keys() == wanted.keys()
+    assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_forced_scores_equal_the_plain_ones(family, tokenizer):
+    model, trials = tiny_model(family), encode(tokenizer, rows())
+    results = scored(model, tokenizer, trials, ["contrastive", "window", "headkv-r2", "srh", "qr"])
+    for trial, result in zip(trials, results, strict=True):
+        wanted = of_reply(model, trial, trial.gold, list(range(len(trial.gold))))
+        if family == "jamba":  # It has no positions, so equal tokens tie for the top places.
+            wanted = result.scores | {"srh": wanted["srh"]}
+        assert_same(result.scores, wanted | of_prompt(model, tokenizer, trial))
+    assert any(result.scores["headkv-r2"].any() for result in results)
+    assert ["qr" in result.scores for result in results] == [True, True, True, False]
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_generated_replies_and_the_gate(family, tokenizer):
+    # With tied embeddings a random model repeats one token, which leaves no other steps.
+    model, probes, replies = tiny_model(family, seed=1, tie_word_embeddings=False), [], []
+    # A short needle near the end lets the contrast reach its bar.
+    near = [row | {"evidence": "left"} for row in rows(filler=8)[:2]]
+    for row, trial in zip(near + rows(), encode(tokenizer, near + rows()), strict=True):
+        output = oracle.greedy(model, trial.tokens, REPLY_TOKENS)
+        words = [tokenizer.decode([token]) for token in output]
+        text = "".join(words).lower()
+        lone = [
+            i
+            for i, word in enumerate(words)
+            if word[1:].isalpha() and word[0] == " " and text.count(word.lower().strip()) == 1
+        ]
+        lone = [i for i in lone if not "".join(words[i + 1 :])[:1].isalnum()]
+        if lone and text.isascii() and text.isprintable():
+            probes.append(row | {"answer": words[lone[-1]].strip()})
+            replies.append((output, lone[-1:]))
+    assert len(probes) >= 2
+    trials = encode(tokenizer, [*probes, rows()[0] | {"answer": "Zanzibar"}])
+    names = ["contrastive", "window", "headkv-r2", "srh", "qr"]
+    *passed, failed = scored(model, tokenizer, trials, names, forced=False)
+    for trial, result, (output, steps) in zip(trials, passed, replies, strict=False):
+        wanted = of_reply(model, trial, output, steps) | of_prompt(model, tokenizer, trial)
+        assert_same(result.scores, wanted)
+    # With sliding layers, no head's contrast reaches the bar here.
+    assert any("contrastive" in result.scores for result in passed) == (family != "gemma3")
+    assert failed.reason
+    assert_same(failed.scores, of_prompt(model, tokenizer, trials[-1]))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3-next"])
+def test_a_question_longer_than_a_chunk(family, tokenizer, monkeypatch):
+    monkeypatch.setattr("locos._experiments.scoring.chunk_size", lambda _: 5)
+    monkeypatch.setattr("locos._model.observing.chunk_size", lambda _: 5)
+    model = tiny_model(family)
+    trials = encode(tokenizer, [rows()[0] | {"question": "Who came along the cold river road?"}])
+    (result,) = scored(model, tokenizer, trials, ["window", "qr"])
+    assert_same(result.scores, of_prompt(model, tokenizer, trials[0]))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3-next"])
+def test_a_prompt_shorter_than_the_window_of_rows(family, tokenizer):
+    model = tiny_model(family)
+    trials = encode(tokenizer, [{"prompt": "the road was", "answer": "cold", "evidence": "road"}])
+    assert len(trials[0].tokens) < 8
+    (result,) = scored(model, tokenizer, trials, ["window"])
+    assert_same(result.scores, of_prompt(model, tokenizer, trials[0]))
+
+
+def test_contrastive_keeps_a_trial_from_twice_the_chance_level():
+    gains = torch.tensor([0.7, 0.5]) - 0.4
+    assert contrastive_shares(gains, 15, 100).tolist() == pytest.approx([0.75, 0.25])
+    assert contrastive_shares(gains, 16, 100) is None
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_the_needles_contribution_and_the_answers_part_of_it(family, tokenizer):
+    model, row = tiny_model(family), rows()[2]
+    trials = encode(tokenizer, [row, row | {"answer": "Paris"}])
+    result, absent = scored(model, tokenizer, trials, MEASURES)
+    trial, first = trials[0], len(trials[0].tokens) - 1
+    u = model.get_output_embeddings().weight[list(trial.gold)].detach()
+    phi = []
+    for written, weights in oracle.attend(model, [*trial.tokens, *trial.gold[:-1]])[1].values():
+        (slope,) = torch.autograd.grad((written[0, first:] * u).sum(), weights, retain_graph=True)
+        phi.append((weights * slope)[0, :, first:].detach().mean(1))
+    names = [j for j in trial.needle if tokenizer.decode(trial.tokens[j]).strip() in "Omar"]
+    names = [j for j in names if j > trial.needle[0]]
+    assert tokenizer.decode([trial.tokens[j] for j in names]) == " Omar" * 5
+    wanted = {"needle-phi": list(trial.needle), "answer-phi": names}
+    assert_same(
+        result.scores, {k: torch.cat(phi)[:, at].sum(1).numpy() for k, at in wanted.items()}
+    )
+    assert absent.scores["needle-phi"].any()
+    assert not absent.scores["answer-phi"].any()
+
+
+def test_wu_watches_the_phrase_and_locos_the_needle(tokenizer):
+    model, whole = tiny_model(), encode(tokenizer, rows())[3]
+    trial = replace(whole, phrase=whole.needle[3:-1])
+    before, after = scored(model, tokenizer, [whole, trial], ["wu", "wu-strict", "locos"])
+    wanted = oracle.scores(model, tokenizer, trial.tokens, trial.gold, trial.phrase, exact=False)
+    assert wanted["wu"].any()
+    assert not np.allclose(before.scores["wu"], wanted["wu"])
+    assert_close(after.scores, wanted | {"locos": before.scores["locos"]})
+
+
+def test_qr_is_refused_on_verbatim_prompts_unless_all_were_asked_for(tokenizer):
+    model, trials = tiny_model(), encode(tokenizer, rows()[3:])
+    with pytest.raises(InputError, match="qr reads the question's rows"):
+        scored(model, tokenizer, trials, ["locos", "qr"])
+    (result,) = scored(model, tokenizer, trials, ALL)
+    assert {*result.scores, *result.declined} == set(ALL) - {"qr"}

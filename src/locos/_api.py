@@ -12,6 +12,7 @@ from locos._errors import InputError
 from locos._experiments import detection, explaining
 from locos._experiments.job import load_lens, make_lab
 from locos._experiments.material import Material
+from locos._experiments.other_sets import add_other_set
 from locos._experiments.pilot import designs_of, run_pilot
 from locos._explanation import Explanation
 from locos._heads import Head, Shape, as_head
@@ -51,8 +52,8 @@ def detect(
 ) -> Scores:
     """Score every head. Returns the first detector's scores; ``scores["wu"]`` gives another's.
 
-    ``probes`` is "builtin", a probe file, or rows of the same shape. The options are those of
-    ``locos detect``, except that all of your own rows are used unless you give ``holdout``.
+    ``probes`` is what ``--probes`` takes, or rows as in a probe file. The options are those of
+    ``locos detect``, except that only the built-in probes are held out without ``holdout``.
     """
     rows = None if isinstance(probes, str | os.PathLike) else probes_from_rows(probes)
     name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
@@ -76,10 +77,12 @@ def detect(
         translators = load_lens(settings, engine)
         lab = make_lab(engine, tokenizer, material, Work(), visible if progress else silent)
         found = detection.detect(lab, material, run_pilot(lab, material), translators)
+        for other in material.read_others() if found.scores else ():
+            add_other_set(found, lab, other, translators)
     found.require_scores()
     for warning in found.summary.warnings:
         warnings.warn(warning, stacklevel=2)
-    return replace(found.scores[settings.detectors[0]], _siblings=found.scores)
+    return replace(next(iter(found.scores.values())), _siblings=found.scores)
 
 
 @contextmanager

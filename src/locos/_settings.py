@@ -1,20 +1,19 @@
 """What the user can choose, checked before anything slow starts."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from locos._ablation import Mode, Scope
+from locos._ablation import Ablation, Mode, Scope
+from locos._detector_names import DEFAULT_DETECTORS, ONE_PASS, Detector
 from locos._errors import InputError
 
-Detector = Literal["locos", "attention", "dla", "wu", "wu-strict", "locos-exact", "locos-lens"]
-
 BUILTIN = "builtin"
-DEFAULT_DETECTORS: tuple[Detector, ...] = ("locos", "attention", "dla", "wu")
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Take "a,b" and a lone number for a list, and drop repeats."""
     if isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
@@ -23,7 +22,14 @@ def _as_list(value: Any) -> Any:
     return tuple(dict.fromkeys(value)) if isinstance(value, list | tuple) else value
 
 
-Listed = BeforeValidator(_as_list)
+def split_probe_sets(probes: str) -> tuple[str, tuple[str, ...]]:
+    """The run's own probe set, and any further ones. A file's name may hold a comma."""
+    whole = "," not in probes or os.path.exists(probes.partition("=")[2] or probes)  # noqa: PTH110
+    first, *others = (probes,) if whole else as_list(probes) or (probes,)
+    return first, tuple(others)
+
+
+Listed = BeforeValidator(as_list)
 Positive = Annotated[int, Field(gt=0)]
 Names = Annotated[tuple[str, ...], Listed, Field(min_length=1)]
 
@@ -49,8 +55,9 @@ class Settings(BaseModel):
 class DetectSettings(Settings):
     probes: str = BUILTIN
     detectors: Annotated[tuple[Detector, ...], Listed, Field(min_length=1)] = DEFAULT_DETECTORS
-    # None: all the rows of a file, or 120 built-in probes.
+    # None: all the rows of a file; or generated probes, until the ranking is stable.
     trials: Positive | None = None
+    most_trials: Positive = 256
     lengths: Annotated[tuple[Positive, ...], Listed, Field(min_length=1)] = (256,)
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.4
     forced: bool = False
@@ -62,13 +69,34 @@ class DetectSettings(Settings):
     max_new_tokens: Positive | None = None
     lens: Path | None = None
 
+    # In each built-in context. None: 4, or 8 where every length has the room.
+    needles: Annotated[int, Field(ge=2, le=10)] | None = None
+    # The grid of a public needle set.
+    depths: Positive = 10
+    names: Positive = 3
+    # Further probe sets, and their sizes where those differ.
+    also: tuple[str, ...] = ()
+    also_lengths: tuple[Positive, ...] = ()
+    also_trials: Positive | None = None
+    # The held-out probes, where they differ from those of detection.
+    ablation_lengths: Annotated[tuple[Positive, ...], Listed] = ()
+    ablation_depths: Positive | None = None
+    ablation_names: Positive | None = None
+    ablation_max_new_tokens: Positive | None = None
+    # "paper" where the run is to be set beside the published figures.
+    preset: str | None = None
+
     @model_validator(mode="before")
     @classmethod
-    def _spell_out_all(cls, options: dict[str, Any]) -> dict[str, Any]:
-        if _as_list(options.get("detectors")) != ("all",):
-            return options
-        usable = [name for name in get_args(Detector) if name != "locos-lens" or "lens" in options]
-        return options | {"detectors": usable}
+    def _spell_out(cls, options: dict[str, Any]) -> dict[str, Any]:
+        options = dict(options)
+        if isinstance(options.get("probes"), str):
+            options["probes"], others = split_probe_sets(options["probes"])
+            options["also"] = others or options.get("also", ())
+        if isinstance(names := as_list(options.get("detectors")), tuple) and "all" in names:
+            usable = [name for name in ONE_PASS if name != "locos-lens" or options.get("lens")]
+            options["detectors"] = [*usable, *(name for name in names if name != "all")]
+        return options
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -76,14 +104,13 @@ class DetectSettings(Settings):
             raise ValueError("The detector locos-lens and --lens PATH go together.")
         if self.forced and self.thinking:
             raise ValueError("--forced supplies the answer at once, so it rules out --thinking.")
-        if self.probes != BUILTIN and (self.filler or self.kinds or self.level):
-            raise ValueError("--filler, --kinds and --level apply to the built-in probes only.")
         return self
 
 
 class AblateSettings(Settings):
-    # None: LOCOS and Wu where the run has them, and the three controls.
+    # None: those of default_heads that the run has.
     heads: Names | None = None
+    default_heads: Names = ("locos", "wu", "bottom", "random", "layer-random")
     # None: those of default_k that the model has heads for.
     k: Annotated[tuple[Annotated[int, Field(ge=0)], ...], Listed, Field(min_length=1)] | None = None
     default_k: tuple[int, ...] = (1, 5, 10, 20, 50, 100)
@@ -94,6 +121,16 @@ class AblateSettings(Settings):
     # None: all the held-out rows of a file, or 120 built-in probes.
     trials: Positive | None = None
     draws: Positive = 3
+    # How tasks other than the probes are answered. A temperature of 0 is greedy.
+    max_new_tokens: Positive | None = None
+    thinking: bool = False
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    seeds: Positive = 3
+
+    @property
+    def template(self) -> Ablation:
+        return Ablation((), self.mode, self.scope, self.isolate)
 
 
 class CompressSettings(Settings):
@@ -109,20 +146,3 @@ class CompressSettings(Settings):
     length: Positive | None = None
     trials: Positive = 48
     hold: Annotated[float, Field(gt=0, le=1)] = 0.95
-
-
-class Preset(Settings):
-    detect: dict[str, Any]
-    ablate: dict[str, Any]
-
-
-PRESETS = {
-    "quick": Preset(
-        detect={"trials": 64, "lengths": (160,)},
-        ablate={"trials": 60, "default_k": (5, 10, 20), "draws": 1},
-    ),
-    "standard": Preset(
-        detect={"trials": 360, "lengths": (256, 512, 1000)},
-        ablate={"trials": 120},
-    ),
-}

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from locos._experiments.lab import Outcome
 from locos._experiments.material import Material
+from locos._experiments.outcomes import Outcome
 from locos._experiments.pilot import designs_of, pilot_warnings, run_pilot
 from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder

@@ -1,6 +1,7 @@
 """What the commands share: loading lazily, reading named files, and printing."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -53,16 +54,22 @@ def head_files(
     return {name: load_heads(name, shape) for name in files}
 
 
+def leads() -> bool:
+    """Of the processes that torchrun starts, only the first prints and reports."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
+
+
 def show(run: "Run", summary: Callable[["Run"], str], as_json: bool) -> None:
     from locos._report import terminal
 
-    print(json.dumps(terminal.as_json(run)) if as_json else summary(run))
+    if leads():
+        print(json.dumps(terminal.as_json(run)) if as_json else summary(run))
 
 
 def refresh_report(run: "Run", *, create: bool = False) -> None:
     """A page that is there must not go stale."""
     page = run.path / "report.html"
-    if create or page.exists():
+    if leads() and (create or page.exists()):
         from locos._report.page import write_report
 
         write_report([run], page)

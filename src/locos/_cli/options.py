@@ -1,9 +1,11 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
+
+from locos._detector_names import Detector
 
 
 def _option(panel: str, help: str, *names: str, default: str | bool = False, **more: Any) -> Any:
@@ -46,9 +48,22 @@ MaxNewTokens = Annotated[
 
 Probes = Annotated[
     str | None,
-    _option("Probes", "builtin, or a JSON Lines, JSON, CSV or TSV file.", default="builtin"),
+    _option(
+        "Probes",
+        "builtin, nolima, niah (each also as NAME=PATH), or a JSON Lines, JSON, CSV or TSV file. "
+        "Further sets follow after commas.",
+        default="builtin",
+    ),
 ]
 Lengths = Annotated[str | None, _option("Probes", "Prompt lengths in tokens: 256,1024.")]
+AblationLengths = Annotated[
+    str | None, _option("Probes", "Those of the held-out probes.", default="the same")
+]
+Depths = Annotated[int | None, _option("Probes", "Depths of a nolima or niah grid.", default="10")]
+Names = Annotated[int | None, _option("Probes", "Names for each NoLiMa needle.", default="3")]
+Needles = Annotated[
+    int | None, _option("Probes", "Needles in a built-in context.", default="4; 8 from 500 tokens")
+]
 Holdout = Annotated[
     float | None, _option("Probes", "The share kept for ablation; 0 for none.", default="0.4")
 ]
@@ -61,11 +76,14 @@ Detectors = Annotated[
     str | None,
     _option(
         "Detection",
-        "all, or some of locos, attention, dla, wu, wu-strict, locos-exact, locos-lens.",
+        f"Some of {', '.join(get_args(Detector))}; or all, for those that share one pass.",
         default="locos,attention,dla,wu",
     ),
 ]
-Trials = Annotated[int | None, _option("Detection", "How many detection trials.")]
+Trials = Annotated[
+    int | None,
+    _option("Detection", "How many detection trials.", default="until the ranking is stable"),
+]
 Forced = Annotated[
     bool, _option("Detection", "Supply the gold answer and apply no gate.", "--forced")
 ]
@@ -75,7 +93,7 @@ Heads = Annotated[
     str | None,
     _option(
         "Ablation",
-        "Detectors, bottom, random, layer-random, or head files.",
+        "Detectors, bottom, random, layer-random, consensus, or head files.",
         default="locos,wu,bottom,random,layer-random",
     ),
 ]
@@ -90,8 +108,19 @@ Scope = Annotated[
     str | None, _option("Ablation", "all (prefill and decode), or decode.", default="all")
 ]
 Tasks = Annotated[
-    str | None, _option("Ablation", "probes, probes:literal, or probe files.", default="probes")
+    str | None,
+    _option(
+        "Ablation",
+        "probes, probes:literal, text, cities, popqa, arithmetic, musique, babilong, nolima, niah, "
+        "or probe files.",
+        default="probes",
+    ),
 ]
+Temperature = Annotated[
+    float | None, _option("Ablation", "Sample on musique, babilong and files.", default="greedy")
+]
+TopP = Annotated[float | None, _option("Ablation", "The nucleus to sample from.", default="1")]
+Seeds = Annotated[int | None, _option("Ablation", "How many sampled runs.", default="3")]
 HeldOutTrials = Annotated[int | None, _option("Ablation", "How many held-out trials.")]
 Draws = Annotated[int | None, _option("Ablation", "Draws of each random control.")]
 RawQuery = Annotated[

@@ -1,25 +1,22 @@
 """locos detect, ablate and study"""
 
-import json
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from locos._cli import common
 from locos._cli import options as o
+from locos._cli.plans import print_plan
 from locos._errors import InputError
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
     from locos._experiments.head_sets import HeadPlan
     from locos._experiments.lab import Lab
     from locos._experiments.material import Material
     from locos._heads import Shape
-    from locos._model.loading import Source
-    from locos._probes.probe import Probe
+    from locos._presets import Preset
     from locos._settings import AblateSettings, DetectSettings
 
 
@@ -36,6 +33,10 @@ def detect(
     filler: o.Filler = None,
     kinds: o.Kinds = None,
     level: o.Level = None,
+    needles: o.Needles = None,
+    depths: o.Depths = None,
+    names: o.Names = None,
+    ablation_lengths: o.AblationLengths = None,
     lens: o.Lens = None,
     thinking: o.Thinking = False,
     max_new_tokens: o.MaxNewTokens = None,
@@ -47,10 +48,10 @@ def detect(
     as_json: o.Json = False,
 ) -> None:
     """Score every attention head of a model."""
-    settings = _detect_settings(locals(), {})
+    settings = _detect_settings(dict(locals()), None)
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
-        _print_plan(source, settings, None, {}, as_json)
+        print_plan(source, settings, [], as_json)
         return
 
     from locos._experiments.job import detected
@@ -72,19 +73,29 @@ def ablate(
     trials: o.HeldOutTrials = None,
     draws: o.Draws = None,
     raw_query: o.RawQuery = False,
+    temperature: o.Temperature = None,
+    top_p: o.TopP = None,
+    seeds: o.Seeds = None,
+    thinking: o.Thinking = False,
+    max_new_tokens: o.MaxNewTokens = None,
     model: o.MovedModel = None,
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
     as_json: o.Json = False,
 ) -> None:
     """Ablate a run's heads on held-out probes, beside controls."""
-    settings = _ablate_settings(locals(), {})
+    given = dict(locals())
     from locos._run.folder import Run
+    from locos._settings import AblateSettings, DetectSettings
 
+    settings = AblateSettings.of(**_ablate_options(given))
     stored = Run.open(run)
     stored.require_scores()
-    files = _task_files(settings)
     plan = _head_plan(settings, stored.manifest.model.shape, stored.detection.detectors)
+
+    from locos._experiments.task_sources import Sweep
+
+    sweep = Sweep.read(settings, DetectSettings.of(**stored.manifest.settings))
 
     from locos._experiments import ablation
     from locos._experiments.job import reopened
@@ -93,7 +104,7 @@ def ablate(
 
     changes = common.changes(model, device, trust_remote_code)
     with reopened(run, changes, common.command_line(run), visible) as job:
-        ablation.ablate(job, settings, plan, files)
+        ablation.ablate(job, sweep, plan)
         common.refresh_report(job.run)
     common.show(job.run, ablation_summary, as_json)
 
@@ -103,7 +114,7 @@ def study(
     output: o.RunOut,
     preset: Annotated[
         str,
-        typer.Option(help="quick (minutes on a laptop) or standard. Other options override it."),
+        typer.Option(help="quick (minutes on a laptop), standard or paper. Options override it."),
     ] = "quick",
     probes: o.Probes = None,
     detectors: o.Detectors = None,
@@ -115,6 +126,10 @@ def study(
     filler: o.Filler = None,
     kinds: o.Kinds = None,
     level: o.Level = None,
+    needles: o.Needles = None,
+    depths: o.Depths = None,
+    names: o.Names = None,
+    ablation_lengths: o.AblationLengths = None,
     lens: o.Lens = None,
     heads: o.Heads = None,
     k: o.K = None,
@@ -124,6 +139,9 @@ def study(
     ablation_trials: o.HeldOutTrials = None,
     draws: o.Draws = None,
     raw_query: o.RawQuery = False,
+    temperature: o.Temperature = None,
+    top_p: o.TopP = None,
+    seeds: o.Seeds = None,
     thinking: o.Thinking = False,
     max_new_tokens: o.MaxNewTokens = None,
     revision: o.Revision = None,
@@ -135,17 +153,19 @@ def study(
 ) -> None:
     """Detect, ablate and report, in one go."""
     given = dict(locals())
-    from locos._settings import BUILTIN, PRESETS
+    from locos._experiments.material import is_file
+    from locos._experiments.task_sources import Sweep
+    from locos._presets import PRESETS
 
     if preset not in PRESETS:
-        raise InputError(f"There is no preset {preset!r}; choose {' or '.join(PRESETS)}.")
-    settings = _detect_settings(given, PRESETS[preset].detect)
-    own_rows = {} if settings.probes == BUILTIN else {"trials": None}
-    sweep = _ablate_settings(given | {"trials": ablation_trials}, PRESETS[preset].ablate | own_rows)
-    files = _task_files(sweep)
+        raise InputError(f"There is no preset {preset!r}; choose one of {', '.join(PRESETS)}.")
+    settings = _detect_settings(given, PRESETS[preset])
+    chosen = _ablate_options(given | {"trials": ablation_trials})
+    ablations = PRESETS[preset].ablations(chosen, has_own_rows=is_file(settings.probes))
+    sweeps = [Sweep.read(each, settings) for each in ablations]
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
-        _print_plan(source, settings, sweep, files, as_json)
+        print_plan(source, settings, sweeps, as_json)
         return
 
     from locos._experiments import ablation
@@ -153,78 +173,48 @@ def study(
     from locos._progress import visible
     from locos._report.terminal import summary
 
-    def precheck(lab: "Lab", material: "Material") -> None:
-        ablation.require_feasible(lab, material, sweep, files)
-        _head_plan(sweep, lab.engine.anatomy.shape, material.settings.detectors)
+    def precheck(lab: "Lab", material: "Material", detectors: list[str]) -> None:
+        for sweep in sweeps:
+            ablation.require_feasible(lab, material, sweep)
+            _head_plan(sweep.settings, lab.engine.anatomy.shape, detectors)
 
     with detected(source, output, settings, common.command_line(output), visible, precheck) as job:
-        plan = _head_plan(sweep, job.run.manifest.model.shape, job.run.detection.detectors)
-        ablation.ablate(job, sweep, plan, files)
+        shape, found = job.run.manifest.model.shape, job.run.detection.detectors
+        for sweep in sweeps:
+            ablation.ablate(job, sweep, _head_plan(sweep.settings, shape, found))
         common.refresh_report(job.run, create=True)
     common.show(job.run, summary, as_json)
 
 
-def _chosen(given: dict[str, Any], names: Iterable[str], preset: dict[str, Any]) -> dict[str, Any]:
-    return preset | {name: given[name] for name in names if given.get(name) is not None}
+def _chosen(given: dict[str, Any], names: "Iterable[str]") -> dict[str, Any]:
+    """The options that the user gave. A flag that is off leaves a preset's choice alone."""
+    return {n: given[n] for n in names if given.get(n) is not None and given[n] is not False}
 
 
-def _detect_settings(given: dict[str, Any], preset: dict[str, Any]) -> "DetectSettings":
-    from locos._settings import BUILTIN, DetectSettings
+def _detect_settings(given: dict[str, Any], preset: "Preset | None") -> "DetectSettings":
+    from locos._experiments.material import is_file
+    from locos._presets import Preset
+    from locos._settings import BUILTIN, DetectSettings, split_probe_sets
 
-    if given["probes"] not in (None, BUILTIN):
-        if given["lengths"] is not None:
-            raise InputError("--lengths applies to built-in probes; yours are used as they are.")
-        # A preset sizes the built-in probes. A user's rows are all used.
-        preset = {}
-    return DetectSettings.of(**_chosen(given, DetectSettings.model_fields, preset))
+    chosen = _chosen(given | {"preset": None}, DetectSettings.model_fields)
+    first, others = split_probe_sets(chosen.get("probes", BUILTIN))
+    if all(map(is_file, (first, *others))) and {"lengths", "ablation_lengths"} & set(chosen):
+        raise InputError("--lengths applies to generated probes; yours are used as they are.")
+    return (preset or Preset({}, ())).detection(chosen, has_own_rows=is_file(first))
 
 
-def _ablate_settings(given: dict[str, Any], preset: dict[str, Any]) -> "AblateSettings":
+def _ablate_options(given: dict[str, Any]) -> dict[str, Any]:
     from locos._settings import AblateSettings
 
-    chosen = _chosen(given, AblateSettings.model_fields, preset)
-    return AblateSettings.of(**chosen, isolate=not given["raw_query"])
+    chosen = _chosen(given, AblateSettings.model_fields)
+    return chosen | {"isolate": False} if given["raw_query"] else chosen
 
 
-def _task_files(settings: "AblateSettings") -> dict[str, list["Probe"]]:
-    from locos._probes.files import read_probes
-    from locos._run.records import LITERAL, PROBES
-
-    names = [name for name in settings.tasks if name not in (PROBES, LITERAL)]
-    if unknown := [name for name in names if not Path(name).exists()]:
-        raise InputError(f"--tasks {unknown[0]} is not {PROBES}, {LITERAL} or a probe file.")
-    return {name: read_probes(Path(name)) for name in names}
-
-
-def _head_plan(settings: "AblateSettings", shape: "Shape", detectors: Sequence[str]) -> "HeadPlan":
-    from locos._experiments.head_sets import HeadPlan
+def _head_plan(
+    settings: "AblateSettings", shape: "Shape", detectors: "Sequence[str]"
+) -> "HeadPlan":
+    from locos._experiments.head_sets import CONSENSUS, HeadPlan
     from locos._run.records import CONTROLS, INTACT
 
-    files = common.head_files(settings.heads, (*detectors, *CONTROLS, INTACT), shape)
+    files = common.head_files(settings.heads, (*detectors, *CONTROLS, CONSENSUS, INTACT), shape)
     return HeadPlan.of(settings, shape, detectors, files)
-
-
-def _print_plan(
-    source: "Source",
-    settings: "DetectSettings",
-    sweep: "AblateSettings | None",
-    files: dict[str, list["Probe"]],
-    as_json: bool,
-) -> None:
-    from locos._experiments.planning import plan
-    from locos._report.words import printable
-
-    found = plan(source, settings, sweep, files)
-    if as_json:
-        print(json.dumps(asdict(found)))
-        return
-    width = max(len(stage.name) for stage in found.stages) + 1
-    print(f"{'stage':<{width}}{'trials':>8}{'prompt tokens':>16}{'computed':>14}{'time':>10}")
-    for stage in found.stages:
-        sizes = f"{stage.trials:>8,}{stage.prompt_tokens:>16,}{stage.computed_tokens:>14,}"
-        time = timedelta(seconds=round(stage.seconds))
-        print(printable(f"{stage.name:<{width}}{sizes}{time!s:>10}"))
-    total = timedelta(seconds=round(sum(stage.seconds for stage in found.stages)))
-    weights, cache = found.weight_bytes / 2**30, found.cache_bytes / 2**30
-    print(f"Memory: {weights:.2f} GiB of weights and {cache:.2f} GiB of KV cache.")
-    print(f"Estimated time: {total}, downloads aside.")

@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from statistics import fmean
 
 from locos._errors import InputError
 from locos._experiments.detection import chance_of
-from locos._experiments.head_sets import FIRST_SEED
+from locos._experiments.head_sets import FIRST_SEED, rankers
 from locos._experiments.job import Job
-from locos._experiments.lab import Lab, Outcome, estimate
+from locos._experiments.lab import Lab
+from locos._experiments.outcomes import Outcome, estimate
 from locos._experiments.recommendation import recommend
 from locos._heads import Head
 from locos._model.anatomy import Anatomy
@@ -70,7 +72,8 @@ def compress(job: Job, settings: CompressSettings, files: Mapping[str, Sequence[
             )
     chances = {task: chance_of(trials) or 0 for task, trials in tasks.items()}
     best, advice = recommend(rows, chances, settings.hold)
-    run.save_compression(rows)
+    if job.lab.team.leads:
+        run.save_compression(rows)
     run.manifest.compression = Compression(
         sink=settings.sink,
         recent=settings.recent,
@@ -111,7 +114,7 @@ def _rankings(
     """KV heads, best first. A KV head ranks where the best of its query heads does."""
     run, shape, every = job.run, job.lab.engine.anatomy.shape, _kv_heads(job)
     rankings = {}
-    for name in settings.heads or (*run.detection.detectors, "random"):
+    for name in settings.heads or (*rankers(run.detection.detectors), "random"):
         if name in files:
             rankings[name] = list(
                 dict.fromkeys(Head(h.layer, shape.kv_head(h)) for h in files[name])
@@ -127,7 +130,7 @@ def _rankings(
 def _tasks(job: Job, settings: CompressSettings) -> dict[str, list[Trial]]:
     material, encoder = job.material, job.lab.reader.encoder
     if material.rows is not None and settings.length:
-        raise InputError("--length applies to the built-in probes; this run has your own.")
+        raise InputError("--length applies to generated probes; this run has your own.")
     lengths = [settings.length or min(_LENGTH, encoder.limit or _LENGTH)]
     tasks = {
         task: encoder.encode_all(
@@ -140,7 +143,7 @@ def _tasks(job: Job, settings: CompressSettings) -> dict[str, list[Trial]]:
                 lengths=lengths,
             )
         )
-        for task in ((PROBES, LITERAL) if material.rows is None else (PROBES,))
+        for task in ((PROBES, LITERAL) if material.is_builtin else (PROBES,))
     }
     if any(trial.probe.question is None for trial in tasks[PROBES]):
         raise InputError(
@@ -168,18 +171,20 @@ def _answers(
         group = list(same)
         if lacking := [c for c in distinct if not all(lab.work.get(lab.key(t) + c) for t in group)]:
             pending.append((group, lacking))
-    with lab.progress(
-        label, sum(len(group) * len(lacking) for group, lacking in pending)
-    ) as advance:
-        for group, lacking in pending:
-            requests = [lab.request(trial) for trial in group]
-            results = lab.engine.compressed(requests, [distinct[c] for c in lacking])
-            for condition, answers in zip(lacking, results, strict=True):
-                pairs = zip(group, answers, strict=True)
-                lab.work.put({lab.key(t) + condition: lab.record(t, a) for t, a in pairs})
-                advance(len(group))
+    own = lab.team.share(pending, lambda unit: len(unit[0][0].tokens) * len(unit[1]))
+
+    def answer(lacking: Sequence[str], group: Sequence[Trial]) -> None:
+        requests = [lab.request(trial) for trial in group]
+        results = lab.engine.compressed(requests, [distinct[c] for c in lacking])
+        for condition, answers in zip(lacking, results, strict=True):
+            pairs = zip(group, answers, strict=True)
+            lab.work.put({lab.key(t) + condition: lab.record(t, a) for t, a in pairs})
+            advance(len(group))
+
+    with lab.stage(label, sum(len(group) * len(lacking) for group, lacking in own)) as advance:
+        for group, lacking in own:
+            lab.backoff.run(group, partial(answer, lacking))
     keys = [lab.key(trial) for trial in trials]
     return [
-        [Outcome(t, *lab.work.get(key + c)) for t, key in zip(trials, keys, strict=True)]
-        for c in conditions
+        [lab.outcome(t, key + c) for t, key in zip(trials, keys, strict=True)] for c in conditions
     ]

@@ -1,18 +1,20 @@
 """From trials to a ranking of heads, with the evidence for trusting it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
 from torch import Tensor
 
 from locos._errors import LocosError
-from locos._experiments.lab import Lab, estimate
+from locos._experiments.lab import Lab
 from locos._experiments.material import Material
+from locos._experiments.outcomes import estimate
 from locos._experiments.pilot import designs_of, pilot_warnings
 from locos._experiments.scoring import Scored, Scorer
 from locos._heads import Shape
+from locos._probes.probe import Probe
 from locos._probes.splits import without_evidence
 from locos._run.records import Detection, Estimate, PilotResult, TrialRecord
 from locos._scores import Scores
@@ -25,6 +27,9 @@ _ENOUGH_GROUPS = 10
 _STABILITY_K = 20
 _STABLE = 0.5
 _SAMPLES = 3
+# Left to itself, detection goes on in rounds until two halves of its trials agree this well.
+ROUND = 64
+_SETTLED = 0.8
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,16 @@ class Detected:
     summary: Detection
     trials: list[TrialRecord]
     scores: dict[str, Scores]
-    # By detector: [passed trials, heads].
+    # By detector: [passed trials, heads], with NaN where it did not count the trial.
     trial_scores: dict[str, np.ndarray]
+    # By further probe set.
+    other_trials: dict[str, list[TrialRecord]] = field(default_factory=dict)
+
+    def extends(self, earlier: Detection) -> bool:
+        """Whether the earlier scores all still stand, and so what was built on them."""
+        sets = self.summary.other_sets
+        same_sets = all(sets.get(name) == then for name, then in earlier.other_sets.items())
+        return same_sets and earlier.trials == self.summary.trials
 
     def require_scores(self) -> None:
         if self.scores:
@@ -53,37 +66,64 @@ class Detected:
 
 
 def detect(
-    lab: Lab, material: Material, pilot: Sequence[PilotResult], lens: list[Tensor] | None
+    lab: Lab,
+    material: Material,
+    pilot: Sequence[PilotResult],
+    lens: list[Tensor] | None,
+    *,
+    at_least: int = 0,
+    with_control: bool = True,
 ) -> Detected:
-    settings, shape = material.settings, lab.engine.anatomy.shape
-    trials = material.detection(lab.reader.encoder, designs_of(settings, pilot))
-    results = Scorer(lab, settings.detectors, settings.forced, lens).score(trials)
-    records = [_record(t, r, settings.forced) for t, r in zip(trials, results, strict=True)]
-    passed = [record for record in records if record.passed]
-    trial_scores: dict[str, np.ndarray] = {
-        name: np.stack([result.scores[name] for result in results if result.reason is None])
-        for name in (settings.detectors if passed else ())
-    }
-    groups = [record.group for record in passed]
+    settings, shape, encoder = material.settings, lab.engine.anatomy.shape, lab.reader.encoder
+    probes = material.detection(encoder, designs_of(settings, pilot))
+    scorer = Scorer(lab, settings.detectors, settings.forced, lens)
     k = max(min(_STABILITY_K, len(shape.heads) // 4), 1)
-    overlaps = {d: split_half_overlap(s, groups, k, settings.seed) for d, s in trial_scores.items()}
+    trials: list[Trial] = []
+    results: list[Scored] = []
+
+    def counted(detector: str) -> tuple[np.ndarray, list[Probe]]:
+        rows = [i for i, result in enumerate(results) if detector in result.scores]
+        return np.array([results[i].scores[detector] for i in rows]), [probes[i] for i in rows]
+
+    def overlap(detector: str) -> float | None:
+        values, own = counted(detector)
+        return split_half_overlap(values, [p.group for p in own], k, settings.seed) if own else None
+
+    size = ROUND if material.stops_early else len(probes)
+    while len(trials) < len(probes):
+        fresh = encoder.encode_all(probes[len(trials) :][:size])
+        trials, results = trials + fresh, results + scorer.score(fresh)
+        groups = {probe.group for probe in counted(settings.detectors[0])[1]}
+        may_stop = len(trials) >= at_least and len(groups) >= _ENOUGH_GROUPS
+        if may_stop and (overlap(settings.detectors[0]) or 0) >= _SETTLED:
+            break
+
+    records = [_record(t, r, settings.forced) for t, r in zip(trials, results, strict=True)]
+    passed = [result for result in results if result.reason is None]
+    names = [d for d in settings.detectors if passed and any(d in r.scores for r in results)]
+    absent = np.full(len(shape.heads), np.nan, dtype=np.float32)
+    trial_scores = {d: np.stack([r.scores.get(d, absent) for r in passed]) for d in names}
     summary = Detection(
-        detectors=list(trial_scores),
+        detectors=list(names),
         trials=len(records),
         passed=len(passed),
         forced=settings.forced,
         chance=chance_of(trials),
-        stability={name: overlap for name, overlap in overlaps.items() if overlap is not None},
+        stability={name: found for name in names if (found := overlap(name)) is not None},
         stability_k=k,
+        stopped_early=len(trials) < len(probes),
     )
     if not settings.forced:
         summary.accuracy = _accuracy(records, settings.seed)
-    if passed and not settings.forced:
-        bare = lab.reader.encoder.encode_all(without_evidence([t.probe for t in trials]))
-        outcomes = lab.answers("No needle", bare[:CONTROL_TRIALS])
+    if passed and with_control and not settings.forced:
+        bare = without_evidence(probes[: len(trials)])[:CONTROL_TRIALS]
+        outcomes = lab.answers("No needle", encoder.encode_all(bare))
         summary.no_needle = estimate(outcomes, "accuracy", settings.seed)
-    summary.warnings = pilot_warnings(pilot) + _warnings(summary, len(set(groups)))
-    scores = {d: _aggregate(d, shape, s, passed, settings.seed) for d, s in trial_scores.items()}
+    groups = {record.group for record in records if record.passed}
+    summary.warnings = pilot_warnings(pilot) + _warnings(summary, len(groups))
+    if passed and (empty := [name for name in settings.detectors if name not in names]):
+        summary.warnings.append(f"No trial counted for {', '.join(empty)}, which has no scores.")
+    scores = {name: _aggregate(name, shape, *counted(name), settings.seed) for name in names}
     return Detected(summary, records, scores, trial_scores)
 
 
@@ -93,15 +133,15 @@ def chance_of(trials: Sequence[Trial]) -> float | None:
 
 
 def _aggregate(
-    detector: str, shape: Shape, values: np.ndarray, passed: Sequence[TrialRecord], seed: int
+    detector: str, shape: Shape, values: np.ndarray, probes: Sequence[Probe], seed: int
 ) -> Scores:
     def of(rows: list[int], by_kind: dict[str, Scores]) -> Scores:
-        interval = mean_interval(values[rows], [passed[i].group for i in rows], seed)
+        interval = mean_interval(values[rows], [probes[i].group for i in rows], seed)
         return Scores(detector, shape, *interval, len(rows), by_kind)
 
-    kinds = dict.fromkeys(record.kind for record in passed if record.kind != "custom")
-    rows = {kind: [i for i, record in enumerate(passed) if record.kind == kind] for kind in kinds}
-    return of(list(range(len(passed))), {kind: of(own, {}) for kind, own in rows.items()})
+    kinds = dict.fromkeys(probe.kind for probe in probes if probe.kind != "custom")
+    rows = {kind: [i for i, probe in enumerate(probes) if probe.kind == kind] for kind in kinds}
+    return of(list(range(len(probes))), {kind: of(own, {}) for kind, own in rows.items()})
 
 
 def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from locos._detector_names import MEASURES
 from locos._errors import InputError
 from locos._heads import Head, Shape
 from locos._run.records import CONTROLS
@@ -15,6 +16,12 @@ FIRST_SEED = 42
 RANDOM = ("random", "layer-random")
 # The controls that depend on a detector's ranking.
 FOLLOWING = ("bottom", "layer-random")
+# The heads in the top k of both LOCOS and Wu.
+CONSENSUS = "consensus"
+
+
+def rankers(detectors: Sequence[str]) -> list[str]:
+    return [name for name in detectors if name.partition("@")[0] not in MEASURES]
 
 
 class HeadSet(NamedTuple):
@@ -35,6 +42,8 @@ class HeadPlan:
     files: Mapping[str, Sequence[Head]]
     # The detector whose bottom heads, and whose layers, the controls take.
     reference: str
+    # Wu's detector for the consensus: on NIAH, where the run has that.
+    wu: str | None
 
     @classmethod
     def of(
@@ -44,12 +53,16 @@ class HeadPlan:
         detectors: Sequence[str],
         files: Mapping[str, Sequence[Head]],
     ) -> "HeadPlan":
-        usual = [name for name in ("locos", "wu") if name in detectors] or detectors[:1]
-        names = settings.heads or (*usual, *CONTROLS)
-        if unknown := [name for name in names if name not in (*detectors, *CONTROLS, *files)]:
+        wu = next((name for name in ("wu@niah", "wu") if name in detectors), None)
+        known = [*detectors, *CONTROLS, *[CONSENSUS] * bool(wu and "locos" in detectors)]
+        usual = [name for name in settings.default_heads if name in known]
+        if not set(usual) & set(detectors):
+            usual.insert(0, detectors[0])
+        names = settings.heads or usual
+        if unknown := [name for name in names if name not in (*known, *files)]:
             raise InputError(
                 f"--heads {unknown[0]} is neither a file nor one of this run's rankings: "
-                f"{', '.join([*detectors, *CONTROLS])}."
+                f"{', '.join(known)}."
             )
         sizes = {"the model": len(shape.heads)} | {name: len(files[name]) for name in files}
         owner, most = min(sizes.items(), key=lambda size: size[1])
@@ -60,7 +73,7 @@ class HeadPlan:
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {owner} has {most} heads. Lower --k.")
         reference = next(name for name in (*names, *usual) if name in detectors)
-        return cls(shape, names, sorted(ks), settings.draws, files, reference)
+        return cls(shape, names, sorted(ks), settings.draws, files, reference, wu)
 
     def sets(self, scores: Callable[[str], Scores]) -> list[HeadSet]:
         return [
@@ -75,6 +88,9 @@ class HeadPlan:
     ) -> list[Head]:
         if name in self.files:
             return list(self.files[name][:k])
+        if name == CONSENSUS and self.wu:
+            agreed = set(scores(self.wu).top(k))
+            return [head for head in scores("locos").top(k) if head in agreed]
         if name not in CONTROLS:
             return scores(name).top(k)
         if name == "bottom":

@@ -1,36 +1,34 @@
 """A run folder with its model loaded: starting one, and coming back to one."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from locos._errors import InputError
+from locos._experiments import provenance
 from locos._experiments.detection import detect
 from locos._experiments.lab import Lab
-from locos._experiments.material import Material
+from locos._experiments.material import Material, is_file
+from locos._experiments.other_sets import add_other_set, fitted
 from locos._experiments.pilot import designs_of, run_pilot
 from locos._experiments.scoring import lens_hash
+from locos._experiments.team import Team, joined
 from locos._model.checks import context_limit, verified
 from locos._model.engine import Engine
-from locos._model.identity import describe, library_versions
 from locos._model.lens import read_lens, require_fit
 from locos._model.loading import Source, eos_ids
+from locos._model.memory import room_for
 from locos._probes.builtin import Design
-from locos._progress import Progress
+from locos._progress import Progress, silent
 from locos._run.claiming import claimed, require_same, require_same_model
-from locos._run.folder import Run
-from locos._run.records import Manifest, ModelInfo
-from locos._run.work import Work, content_key
-from locos._settings import BUILTIN, DetectSettings
+from locos._run.folder import MANIFEST, Run
+from locos._run.work import Work
+from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder, Trial
+from locos._trials.packing import Room
 from locos._trials.replies import Reader
-from locos._version import __version__
-
-# A run may move with its files, so these are compared by content; the others may grow.
-_NOT_COMPARED = {"probes", "filler", "lens", "trials", "detectors"}
 
 
 @dataclass(frozen=True)
@@ -48,9 +46,15 @@ class Job:
         return self.material.calibration(self.lab.reader.encoder, self.designs)
 
     def finish(self) -> None:
-        if self.command not in self.run.manifest.commands:
-            self.run.manifest.commands.append(self.command)
-        self.run.save_manifest()
+        """Record the command. Afterwards every process sees the run as the leader left it."""
+        run, team = self.run, self.lab.team
+        if self.command not in run.manifest.commands:
+            run.manifest.commands.append(self.command)
+        if team.leads:
+            run.save_manifest()
+        leaders, *_ = team.gather(run.manifest.model_dump_json().encode())
+        if not team.leads:
+            run.manifest = run.manifest.model_validate_json(leaders)
 
 
 def make_lab(
@@ -61,7 +65,7 @@ def make_lab(
         tokenizer, thinks=material.settings.thinking, limit=context_limit(model.config)
     )
     reader = Reader(encoder, eos_ids(model, tokenizer), material.max_new_tokens)
-    return Lab(engine, reader, work, progress)
+    return Lab(engine, reader, work, progress, room=room_for(engine))
 
 
 def load_lens(settings: DetectSettings, engine: Engine) -> Any:
@@ -82,35 +86,42 @@ def detected(
     settings: DetectSettings,
     command: list[str],
     progress: Progress,
-    precheck: Callable[[Lab, Material], None] | None = None,
+    precheck: Callable[[Lab, Material, list[str]], None] | None = None,
 ) -> Iterator[Job]:
-    """Run or resume detection. All that can be refused is refused before the first trial."""
+    """Run or resume detection. All that can be refused is refused before the first trial.
+
+    ``precheck`` is also given the names that the scores will have.
+    """
     material = Material.read(settings)
-    with claimed(path) as run:
+    with _held(path) as (team, run):
         if run is not None:
-            material = replace(material, settings=_continuing(run, material))
-        settings = material.settings
+            material = replace(material, settings=provenance.continuing(run, material))
+        settings, others = material.settings, material.read_others()
         tokenizer, config = source.tokenizer(), source.config()
         limit = context_limit(config) if config else None
-        material.require_fit(Encoder(tokenizer, thinks=settings.thinking, limit=limit))
+        encoder = Encoder(tokenizer, thinks=settings.thinking, limit=limit)
+        for each in (material, *(fitted(other, limit) for other in others)):
+            each.require_fit(encoder)
         with verified(source.model()) as engine:
             lens = load_lens(settings, engine)
             lab = make_lab(engine, tokenizer, material, Work(), progress)
             if precheck is not None:
-                precheck(lab, material)
-            info = _model_info(source, engine, tokenizer)
-            if run is None:
-                run = Run(path, _new_manifest(material, info))
+                sets = ["", *(f"@{other.name}" for other in others)]
+                precheck(lab, material, [d + at for at in sets for d in settings.detectors])
+            info = provenance.model_info(source, engine, tokenizer)
+            is_new, run = run is None, run or Run(path, provenance.new_manifest(material, info))
+            if is_new and team.leads:
                 run.save_manifest()
             require_same_model(run, info)
+            provenance.require_same_sets(run, others)
             if run.manifest.lens_hash is not None:
                 require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": lens_hash(lens)})
-            _warn_of_other_versions(run)
+            provenance.warn_of_other_versions(run)
             run.manifest.model = info
-            if material.rows is not None:
+            if material.rows is not None and team.leads:
                 run.save_probes(material.rows)
-            job = Job(run, replace(lab, work=Work(path / "work")), material, command)
-            _detect(job, lens)
+            job = Job(run, _shared(lab, team, path), material, command)
+            _detect(job, others, lens)
             yield job
 
 
@@ -120,23 +131,14 @@ def reopened(
 ) -> Iterator[Job]:
     """A finished detection with its model; ``changes`` say where and how to load that now."""
     Run.open(path).require_scores()
-    with claimed(path) as run:
+    with _held(path) as (team, run):
         assert run is not None
-        settings = DetectSettings.of(**run.manifest.settings)
-        if settings.probes == BUILTIN:
-            if settings.filler and not settings.filler.exists():
-                raise InputError(
-                    f"The run's filler is no longer at {settings.filler}. Repeat its "
-                    "`locos detect` command with the new --filler; nothing is computed again."
-                )
-            material = Material.read(settings)
-        else:
-            material = Material(settings, rows=run.probes())
+        material = _stored_material(run)
         require_same(run, {"data": run.manifest.data_hash}, {"data": material.hash})
         with model_of(run, changes) as (engine, tokenizer):
-            _warn_of_other_versions(run)
-            lab = make_lab(engine, tokenizer, material, Work(path / "work"), progress)
-            yield Job(run, lab, material, command)
+            provenance.warn_of_other_versions(run)
+            lab = make_lab(engine, tokenizer, material, Work(), progress)
+            yield Job(run, _shared(lab, team, path), material, command)
 
 
 @contextmanager
@@ -152,87 +154,68 @@ def model_of(run: Run, changes: dict[str, Any]) -> Iterator[tuple[Engine, Any]]:
     except InputError as error:
         raise InputError(f"{error}\nIf the run's model has moved, give it as --model.") from error
     with verified(source.model()) as engine:
-        require_same_model(run, _model_info(source, engine, tokenizer))
+        require_same_model(run, provenance.model_info(source, engine, tokenizer))
         yield engine, tokenizer
 
 
-def _detect(job: Job, lens: Any) -> None:
-    run = job.run
+@contextmanager
+def _held(path: Path) -> Iterator[tuple[Team, Run | None]]:
+    """The folder, claimed by the leader for the whole team, and its run if it has one."""
+    with joined() as team, claimed(path) if team.leads else nullcontext() as run:
+        team.wait()
+        if not team.leads:
+            if not path.is_dir():
+                raise InputError(f"This machine does not see {path}. Use a shared file system.")
+            run = Run.open(path) if (path / MANIFEST).exists() else None
+        team.wait()
+        yield team, run
+
+
+def _shared(lab: Lab, team: Team, path: Path) -> Lab:
+    """The lab on the run's stored work. All processes start from the same records and packs."""
+    work = Work(path / "work") if team.leads else None
+    team.wait()
+    work = work or Work(path / "work", team.rank)
+    rooms = [sent.split() for sent in team.gather(b"%d %d" % lab.room)]
+    room = min(Room(*map(int, each)) for each in rooms)
+    progress = lab.progress if team.leads else silent
+    return replace(lab, work=work, team=team, room=room, progress=progress)
+
+
+def _stored_material(run: Run) -> Material:
+    settings = DetectSettings.of(**run.manifest.settings)
+    if is_file(settings.probes):
+        return Material(settings, rows=run.probes())
+    for flag, file in (
+        ("--filler", settings.filler),
+        ("--probes", settings.probes.partition("=")[2]),
+    ):
+        if file and not Path(file).exists():
+            raise InputError(
+                f"The run's data is no longer at {file}. Repeat its `locos detect` command with "
+                f"the new {flag}; nothing is computed again."
+            )
+    return Material.read(settings)
+
+
+def _detect(job: Job, others: Sequence[Material], lens: Any) -> None:
+    run, earlier = job.run, job.run.manifest.detection
     run.manifest.pilot = run_pilot(job.lab, job.material)
-    found = detect(job.lab, job.material, run.manifest.pilot, lens)
-    earlier = run.manifest.detection
-    # Only now, so that run.json describes the results beside it, also after an interruption.
-    run.manifest.settings = _recorded(job.material.settings)
-    run.manifest.lens_hash = lens_hash(lens)
-    if earlier is None or earlier.trials != found.summary.trials:
-        run.retract_detection()
-    run.save_trials(found.trials)
-    for name, scores in found.scores.items():
-        run.save_scores(scores, found.trial_scores[name])
-    run.manifest.detection = found.summary
+    at_least = earlier.trials if earlier else 0
+    found = detect(job.lab, job.material, run.manifest.pilot, lens, at_least=at_least)
+    for other in others if found.scores else ():
+        add_other_set(found, job.lab, other, lens)
+    if job.lab.team.leads:
+        # Only now, so that run.json describes the results beside it, also after an interruption.
+        run.manifest.settings = provenance.recorded(job.material.settings)
+        run.manifest.lens_hash = lens_hash(lens)
+        if earlier is None or not found.extends(earlier):
+            run.retract_detection()
+        run.save_trials(found.trials)
+        for name, trials in found.other_trials.items():
+            run.save_trials(trials, name)
+        for name, scores in found.scores.items():
+            run.save_scores(scores, found.trial_scores[name])
+        run.manifest.detection = found.summary
     job.finish()
     found.require_scores()
-
-
-def _continuing(run: Run, material: Material) -> DetectSettings:
-    """The settings with which to go on, unless they describe another run."""
-    asked, stored = material.settings, DetectSettings.of(**run.manifest.settings)
-
-    def compared(settings: DetectSettings, data: str) -> dict[str, object]:
-        values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)
-        flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
-        return flags | {"data (--probes or --filler)": data}
-
-    require_same(run, compared(stored, run.manifest.data_hash), compared(asked, material.hash))
-    finished = run.manifest.detection
-    if finished is not None and material.trial_count < finished.trials:
-        name = "--trials (can only grow)"
-        require_same(run, {name: finished.trials}, {name: material.trial_count})
-    detectors = tuple(dict.fromkeys(stored.detectors + asked.detectors))
-    return asked.model_copy(update={"detectors": detectors, "lens": asked.lens or stored.lens})
-
-
-def _new_manifest(material: Material, model: ModelInfo) -> Manifest:
-    return Manifest(
-        seed=material.settings.seed,
-        settings=_recorded(material.settings),
-        model=model,
-        data_hash=material.hash,
-        versions=_versions(),
-    )
-
-
-def _versions() -> dict[str, str]:
-    return {"locos": __version__} | library_versions()
-
-
-def _warn_of_other_versions(run: Run) -> None:
-    then = run.manifest.versions
-    if changed := [
-        f"{n} {then.get(n)} (now {v})" for n, v in _versions().items() if then.get(n) != v
-    ]:
-        warnings.warn(
-            f"The run was started with {', '.join(changed)}. New results may round differently.",
-            stacklevel=2,
-        )
-
-
-def _recorded(settings: DetectSettings) -> dict[str, Any]:
-    stored = settings.model_dump(mode="json")
-    # Later commands may run from another directory.
-    for name in ("filler", "lens"):
-        stored[name] = stored[name] and str(Path(stored[name]).resolve())
-    return stored
-
-
-def _model_info(source: Source, engine: Engine, tokenizer: Any) -> ModelInfo:
-    shape = engine.anatomy.shape
-    local = Path(source.name)
-    return ModelInfo(
-        name=str(local.resolve()) if local.is_dir() else source.name,
-        trust_remote_code=source.trust_remote_code,
-        template_hash=content_key(tokenizer.chat_template, sorted(tokenizer.get_vocab().items())),
-        query_heads=shape.query_heads,
-        kv_heads=shape.kv_heads,
-        **describe(engine.tap.model, source),
-    )

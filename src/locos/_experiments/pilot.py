@@ -20,7 +20,7 @@ _LUCK = 0.01
 
 def is_needed(material: Material) -> bool:
     settings = material.settings
-    return material.rows is None and not settings.forced and not (settings.kinds and settings.level)
+    return material.is_builtin and not settings.forced and not (settings.kinds and settings.level)
 
 
 def trials_for(material: Material, encoder: Encoder, design: Design) -> list[Trial]:

@@ -1,36 +1,48 @@
 """--dry-run: the trials, tokens, memory and time of a job, without loading any weights."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from locos._errors import InputError
 from locos._experiments import pilot
 from locos._experiments.detection import CONTROL_TRIALS
 from locos._experiments.head_sets import RANDOM
 from locos._experiments.material import Material
+from locos._experiments.other_sets import fitted
+from locos._experiments.task_sources import Sweep
+from locos._experiments.workloads import workloads
 from locos._model.checks import context_limit
 from locos._model.cost import Cost
 from locos._model.loading import Source
+from locos._probes.builtin import Design
 from locos._probes.probe import Probe
-from locos._run.records import CONTROLS, PROBES
-from locos._settings import AblateSettings, DetectSettings
-from locos._trials.encoding import Encoder, Trial
+from locos._run.records import PROBES
+from locos._settings import DetectSettings
+from locos._trials.encoding import Encoder
 from locos._trials.packing import pack, unique_tokens
+from locos._trials.replies import Reader
 
-# Guesses: the length of the longest reply in a pack, and the share of the layers that a sweep
-# over a ranking's heads, which mostly lie late, has to run again.
-_REPLY_TOKENS = 10
-_RERUN_SHARE = 0.45
+# Generated probes come in a balanced order, so the first stand for all.
+_SAMPLE = 128
+# Guesses: the longest reply in a pack, and the share of the layers that a sweep has to run again
+# for a set of heads. The heads of LOCOS lie late; so do the controls that follow it.
+_SHORT_REPLY, _LONG_REPLY = 10, 300
+_LATE, _RERUN_LATE, _RERUN = ("locos", "bottom", "layer-random"), 0.25, 0.7
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     trials: int
+    # How often each trial is answered: once for each set of heads and each sampling seed.
+    runs: int
     prompt_tokens: int
     # What is left to compute once prefixes and layers are shared.
     computed_tokens: int
     seconds: float
+    cache_bytes: int
 
 
 @dataclass(frozen=True)
@@ -40,54 +52,95 @@ class Plan:
     cache_bytes: int
 
 
-def plan(
-    source: Source,
-    settings: DetectSettings,
-    sweep: AblateSettings | None,
-    files: Mapping[str, Sequence[Probe]],
-) -> Plan:
+def plan(source: Source, settings: DetectSettings, sweeps: Sequence[Sweep]) -> Plan:
     material, cost = Material.read(settings), Cost.of(source)
-    limit = context_limit(source.config())
-    encoder = Encoder(source.tokenizer(), thinks=settings.thinking, limit=limit)
-    material.require_fit(encoder)
-    designs = pilot.designs_of(settings, [])
-    held: list[int] = []
-
-    def stage(name: str, trials: Sequence[Trial], runs: int = 1, prefills: float = 1) -> Stage:
-        prompts = [trial.tokens for trial in trials]
-        sizes = [unique_tokens([prompts[i] for i in members]) for members in pack(prompts)]
-        held.extend(sizes)
-        reading = sum(
-            n * (cost.seconds_per_token + n * cost.seconds_per_token_pair / 2) for n in sizes
+    limit, tokenizer = context_limit(source.config()), source.tokenizer()
+    if limit and max(settings.ablation_lengths, default=0) > limit:
+        warnings.warn(
+            f"The run itself will be refused: the model's context has {limit} tokens. Lower "
+            "--ablation-lengths.",
+            stacklevel=2,
         )
-        step = len(sizes) * cost.seconds_per_step + len(trials) * cost.seconds_per_token / 2
-        seconds = prefills * reading + runs * _REPLY_TOKENS * step
-        total = runs * sum(map(len, prompts))
-        return Stage(name, runs * len(trials), total, round(prefills * sum(sizes)), seconds)
+    encoder = Encoder(tokenizer, thinks=settings.thinking, limit=limit)
+    planner = _Planner(cost, Encoder(tokenizer, thinks=settings.thinking))
+    stages = list(planner.detection(material, encoder, ""))
+    for other in material.read_others():
+        stages += planner.detection(fitted(other, limit), encoder, f", {other.name}")
+    if any(sweep.settings.template.needs_means for sweep in sweeps):
+        prompts = material.calibration(encoder, _designs(material))
+        stages.append(planner.stage("calibration", [trial.probe for trial in prompts], reply=1))
+    for sweep in sweeps:
+        stages += planner.ablation(sweep, material)
+    return Plan(stages, cost.weight_bytes, max(stage.cache_bytes for stage in stages))
 
-    detection = material.detection(encoder, designs)
-    stages = [stage("detection", detection)]
-    if pilot.is_needed(material):
-        tried = pilot.trials_for(material, encoder, designs[0])
-        stages.insert(0, stage("pilot, at most", tried, 2 * len(designs), 2 * len(designs)))
-    if not settings.forced:
-        stages.append(stage("no-needle control", detection[:CONTROL_TRIALS]))
-    if sweep is not None:
-        if sweep.k and max(sweep.k) > cost.heads:
-            raise InputError(
-                f"k = {max(sweep.k)}, but the model has {cost.heads} heads. Lower --k."
-            )
-        ks = len(sweep.k or [k for k in sweep.default_k if k <= cost.heads]) or 1
-        names = sweep.heads or ("locos", "wu", *CONTROLS)
-        sets = [name for name in names for _ in range(ks * (sweep.draws if name in RANDOM else 1))]
-        prefills = sum(1 if name == "random" else _RERUN_SHARE for name in sets)
-        held_out = material.probes("evaluation", encoder, designs, sweep.trials)
-        if sweep.mode.endswith("mean"):
-            stages.append(stage("calibration", material.calibration(encoder, designs)))
-        for task in sweep.tasks:
-            trials = encoder.encode_all(files.get(task, held_out)[: sweep.trials])
-            # The intact model comes on top, and on the held-out probes so do their controls.
-            intact = 1 if task != PROBES else 3 if material.rows is None else 2
-            name = "ablation" if task == PROBES else f"ablation, {task}"
-            stages.append(stage(name, trials, len(sets) + intact, prefills + intact))
-    return Plan(stages, cost.weight_bytes, max(held) * cost.cache_bytes_per_token)
+
+@dataclass(frozen=True)
+class _Planner:
+    cost: Cost
+    # Without the model's limit.
+    encoder: Encoder
+
+    def detection(self, material: Material, limited: Encoder, suffix: str) -> Iterator[Stage]:
+        designs = _designs(material)
+        if material.rows is not None:
+            limited.encode_all(material.rows)
+        if pilot.is_needed(material):
+            tried = [trial.probe for trial in pilot.trials_for(material, limited, designs[0])]
+            runs = 2 * len(designs)
+            yield self.stage(f"pilot{suffix}, at most", tried, runs, runs)
+        probes, forced = material.detection(limited, designs), material.settings.forced
+        name = "detection" + suffix + ", at most" * material.stops_early
+        yield self.stage(name, probes, reply=1 if forced else _SHORT_REPLY, keeps_trunk=True)
+        if not forced and not suffix:
+            yield self.stage("no-needle control", probes[:CONTROL_TRIALS])
+
+    def ablation(self, sweep: Sweep, material: Material) -> Iterator[Stage]:
+        settings, heads = sweep.settings, self.cost.heads
+        if settings.k and max(settings.k) > heads:
+            raise InputError(f"k = {max(settings.k)}, but the model has {heads} heads. Lower --k.")
+        ks = len(settings.k or [k for k in settings.default_k if k <= heads]) or 1
+        names = settings.heads or settings.default_heads
+        sets = [n for n in names for _ in range(ks * (settings.draws if n in RANDOM else 1))]
+        rerun = sum(_RERUN_LATE if name in _LATE else _RERUN for name in sets)
+        reader = Reader(self.encoder, (), material.max_new_tokens)
+        for load in workloads(sweep, material, reader, _designs(material)):
+            runs, prefills = (1, 1) if load.is_control else (1 + len(sets), 1 + rerun)
+            name = "control" if load.is_control else "ablation"
+            name += f", {load.name}" * (load.name != PROBES)
+            guess = _LONG_REPLY if load.reader.multiline else _SHORT_REPLY
+            reply, seeds = min(guess, load.reader.max_new_tokens), len(load.samplings)
+            yield self.stage(name, load.probes, runs * seeds, prefills * seeds, reply=reply)
+
+    def stage(
+        self,
+        name: str,
+        probes: Sequence[Probe],
+        runs: int = 1,
+        prefills: float = 1,
+        *,
+        reply: int = _SHORT_REPLY,
+        keeps_trunk: bool = False,
+    ) -> Stage:
+        cost = self.cost
+        prompts = [self.encoder.encode(probe).tokens for probe in probes[:_SAMPLE]]
+        scale = len(probes) / len(prompts)
+        room = cost.room.answering(reply)
+        sizes = [unique_tokens([prompts[i] for i in members]) for members in pack(prompts, room)]
+        fresh = unique_tokens(prompts) if keeps_trunk else sum(sizes)
+        # Where a prefix is kept, the rest stand late and see more keys.
+        keys = fmean(sizes, sizes) * (1 - fresh / sum(sizes) / 2)
+        per_token = cost.seconds_per_token + keys * cost.seconds_per_token_pair
+        step = len(sizes) * cost.seconds_per_step + len(prompts) * per_token / 2
+        return Stage(
+            name=name,
+            trials=len(probes),
+            runs=runs,
+            prompt_tokens=round(scale * runs * sum(map(len, prompts))),
+            computed_tokens=round(scale * prefills * fresh),
+            seconds=scale * (prefills * fresh * per_token + runs * reply * step),
+            cache_bytes=max(sizes) * cost.cache_bytes_per_token,
+        )
+
+
+def _designs(material: Material) -> list[Design]:
+    return pilot.designs_of(material.settings, [])

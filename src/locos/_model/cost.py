@@ -9,8 +9,10 @@ from transformers import AutoModelForCausalLM
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.engine import Engine
 from locos._model.loading import Source
+from locos._model.memory import ON_ACCELERATOR, ON_CPU
 from locos._model.tap import Layout
 from locos._model.tracing import sample_tokens
+from locos._trials.packing import Room
 
 # What a whole forward pass achieves, against a bare matrix product.
 _EFFICIENCY = 0.7
@@ -46,6 +48,7 @@ class Cost:
     seconds_per_token: float
     seconds_per_token_pair: float
     seconds_per_step: float
+    room: Room
 
     @classmethod
     def of(cls, source: Source) -> "Cost":
@@ -79,6 +82,7 @@ class Cost:
             seconds_per_token=2 * (active - embeddings) / flops,
             seconds_per_token_pair=4 * layers * heads * width / flops,
             seconds_per_step=active * dtype.itemsize / bandwidth + layers * _SECONDS_A_LAYER,
+            room=ON_CPU if device == "cpu" else ON_ACCELERATOR,
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from locos._heads import Head
 from locos._model.ablation import Means, ablating, site_of
 from locos._model.anatomy import Anatomy, require_finite
 from locos._model.readouts import DirectPath
+from locos._model.sampling import Sampling
 from locos._model.stores import ChainStore, Tokens, TreeStore, chunk_size
 from locos._model.tap import Tap
 
@@ -30,6 +31,12 @@ class Request:
     finished: Callable[[list[int]], bool]
     # The tokens before the question, which other requests may share.
     context: int = 0
+    # None is greedy.
+    sampling: Sampling | None = None
+
+    def next_token(self, logits: Tensor, step: int) -> int:
+        require_finite(logits.max(), "logits")
+        return self.sampling.draw(logits, step) if self.sampling else int(logits.argmax())
 
 
 @dataclass(frozen=True)
@@ -48,26 +55,22 @@ class Batch:
     roots: list[Any]
 
     def answer(self) -> list[Answer]:
-        """Greedy replies, all decoded together."""
+        """The replies, all decoded together."""
         count = len(self.requests)
         last = [request.prompt[-1:] for request in self.requests]
-        graded = [i for i, request in enumerate(self.requests) if request.gold]
-        chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in graded)]
-        roots = [*self.roots, *(self.roots[i] for i in graded)]
+        # The row that starts a reply also gives the chance of a gold of one token.
+        longer = [i for i, request in enumerate(self.requests) if len(request.gold) > 1]
+        chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in longer)]
+        roots = [*self.roots, *(self.roots[i] for i in longer)]
         branches, logits = self.store.extend(roots, chunks, [len(chunk) for chunk in chunks])
-        logprobs = [0.0] * count
-        for i, rows in zip(graded, logits[count:], strict=True):
-            gold = list(self.requests[i].gold)
-            picked = rows.log_softmax(-1)[range(len(gold)), gold]
-            require_finite(picked, "logits")
-            logprobs[i] = float(picked.sum())
+        along_gold = dict(zip([*range(count), *longer], logits, strict=True))
+        logprobs = [_logprob(along_gold[i], r.gold) for i, r in enumerate(self.requests)]
 
         replies: list[list[int]] = [[] for _ in range(count)]
         live = dict(enumerate(branches[:count]))
         while True:
             for i, rows in zip(list(live), logits, strict=False):
-                require_finite(rows.max(), "logits")
-                replies[i].append(int(rows[-1].argmax()))
+                replies[i].append(self.requests[i].next_token(rows[-1], len(replies[i])))
                 if self.requests[i].finished(replies[i]):
                     del live[i]
             if not live:
@@ -116,9 +119,14 @@ class Engine:
             return TreeStore(self.tap, self.anatomy.blocks)
         return ChainStore(self.tap, self.rope_switch, self.rereads)
 
-    def read(self, requests: Sequence[Request]) -> Iterator[Batch]:
-        """Prefill the requests. A batch is valid until the next is taken."""
-        return self._read(requests, self.store(), nullcontext)
+    def read(
+        self, requests: Sequence[Request], store: Store | None = None, cuts: Sequence[int] = ()
+    ) -> Iterator[Batch]:
+        """Prefill the requests. A batch is valid until the next is taken.
+
+        A ``store`` that has read others keeps what these share with them, up to one of ``cuts``.
+        """
+        return self._read(requests, store or self.store(), nullcontext, cuts=cuts)
 
     def advance(self, store: Store, branch: Any, tokens: Tokens) -> Any:
         """Continue a branch by any number of tokens."""
@@ -145,7 +153,9 @@ class Engine:
             active = partial(ablating, self.anatomy, ablation, means)
             in_prefill = active if ablation.scope == "all" else nullcontext
             answers = {}
-            for batch in self._read(requests, store, in_prefill, starts[step], starts[step + 1 :]):
+            # A later start is of no use once an earlier one has recomputed its layer.
+            needed = sorted(set(accumulate(starts[step + 1 :], min)))
+            for batch in self._read(requests, store, in_prefill, starts[step], needed):
                 with active(self._rows_in_scope(ablation, batch)):
                     answers.update(zip(batch.indices, batch.answer(), strict=True))
             yield index, [answers[i] for i in range(len(requests))]
@@ -203,10 +213,11 @@ class Engine:
         intervention: Callable[[], Any],
         start: int = 0,
         checkpoints: Sequence[int] = (),
+        cuts: Sequence[int] = (),
     ) -> Iterator[Batch]:
         if isinstance(store, TreeStore):
             with intervention():
-                roots = store.prefill([r.prompt[:-1] for r in requests], start, checkpoints)
+                roots = store.prefill([r.prompt[:-1] for r in requests], start, checkpoints, cuts)
             yield Batch(store, list(range(len(requests))), list(requests), roots)
             return
         for context, group in groupby(enumerate(requests), lambda r: r[1].prompt[: r[1].context]):
@@ -248,6 +259,12 @@ class Engine:
             yield
         finally:
             self.tap.hidden_keys = None
+
+
+def _logprob(logits: Tensor, gold: Sequence[int]) -> float:
+    picked = logits.log_softmax(-1)[range(len(gold)), list(gold)]
+    require_finite(picked, "logits")
+    return float(picked.sum())
 
 
 def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ Tokens = Sequence[int]
 
 def chunk_size(tap: Tap) -> int:
     """Rows per forward call. It bounds the mask, and the scores where attention is eager."""
-    return 512 if tap.fused else 128
+    return tap.rows if tap.fused else tap.rows // 4
 
 
 class TreeStore:
@@ -35,24 +35,34 @@ class TreeStore:
         self._cache = DynamicCache() if cache is None else cache
         self._positions = torch.zeros(0, dtype=torch.long)
         self._prefilled = 0
+        # The tokens between the last prefill's cuts.
+        self._trunk: list[list[int]] = []
         # By layer, its input on each chunk of the prefill.
         self._checkpoints: dict[int, list[Any]] = {}
 
     def prefill(
-        self, texts: Sequence[Tokens], start: int = 0, checkpoints: Sequence[int] = ()
+        self,
+        texts: Sequence[Tokens],
+        start: int = 0,
+        checkpoints: Sequence[int] = (),
+        cuts: Sequence[int] = (),
     ) -> list[Tensor]:
         """Read the texts, keeping the input of each layer in ``checkpoints``.
 
         With ``start``, the texts are those of the last prefill, and the layers below ``start``
-        (one of its checkpoints) are not run again.
+        (one of its checkpoints) are not run again. Or ``cuts`` divide the texts' common prefix
+        into segments, and those that the last prefill began with are not read again.
         """
         tokens, owners, branches = _merge(texts)
+        trunk = [tokens[begin:end] for begin, end in pairwise([0, *cuts])]
+        bounds = [0, *cuts, len(tokens)][common_prefix(trunk, self._trunk) :]
+        self._trunk = []
         self._prefilled = len(tokens)
         self._positions = torch.zeros(len(tokens), dtype=torch.long)
         for branch in branches:
             self._positions[branch] = torch.arange(len(branch))
         self._crop(len(tokens), layers=slice(start))
-        self._crop(0, layers=slice(start, None))
+        self._crop(bounds[0], layers=slice(start, None))
         replayed = self._checkpoints[start] if 0 < start < len(self._blocks) else []
         self._checkpoints = {
             layer: self._checkpoints[layer] if layer <= start else []
@@ -63,11 +73,11 @@ class TreeStore:
             return branches
         members, size = self._members(branches), chunk_size(self._tap)
         with self._keeping_inputs_above(start):
-            for chunk, begin in enumerate(range(0, len(tokens), size)):
-                end = min(begin + size, len(tokens))
+            for chunk, (begin, end) in enumerate(_chunks(bounds, size)):
                 layout = Layout(self._positions[:end], members[owners[begin:end], :end])
                 with _returning(self._blocks[:start], replayed[chunk] if start else None):
                     self._tap.forward(tokens[begin:end], self._cache, layout)
+        self._trunk = trunk
         return branches
 
     def extend(
@@ -174,6 +184,13 @@ class ChainStore:
 def _fork(chain: Chain) -> Chain:
     # Recurrent states are updated in place, so a shallow copy would not do.
     return Chain(chain.tokens, copy.deepcopy(chain.cache))
+
+
+def _chunks(bounds: Sequence[int], size: int) -> Iterator[tuple[int, int]]:
+    """Each stretch between two bounds in equal parts of at most ``size``."""
+    for begin, end in pairwise(bounds):
+        if parts := -((begin - end) // size):
+            yield from pairwise(begin + (end - begin) * i // parts for i in range(parts + 1))
 
 
 def _merge(texts: Sequence[Tokens]) -> tuple[list[int], Tensor, list[Tensor]]:

@@ -52,6 +52,8 @@ class Tap:
         # The position of the first token in the latest call of forward.
         self.first_position = 0
         self.fused = bool(model._supports_sdpa)
+        # The most tokens in one forward call of a prefill.
+        self.rows = 512 if self.device.type == "cpu" else 2048
         self._layout: Layout | None = None
         # The argument was renamed, and a wrong name is swallowed without an error.
         arguments = inspect.signature(model.forward).parameters

@@ -51,8 +51,6 @@ class Pool:
         paragraphs = filler.paragraphs[part(len(filler.paragraphs))]
         if not paragraphs:
             raise InputError("The filler is too short to split; give --filler a longer text.")
-        if len(people) < NEEDLES:
-            raise InputError(f"--holdout {holdout} leaves too few facts and names for {side}.")
         return cls(side, by_relation, people, Filler(paragraphs, filler.continuous))
 
 
@@ -65,6 +63,7 @@ class Builder:
     measure: Measure
     # Tokens that the template adds to a context and a question.
     overhead: int
+    needles: int = NEEDLES
 
     def probes(
         self, designs: Sequence[Design], trials: int, *, literal: bool = False
@@ -73,10 +72,16 @@ class Builder:
 
         ``literal`` gives the twins: the same in all but needles that state their value.
         """
+        if not 0 < self.needles <= len(self.pool.names):
+            raise InputError(
+                f"--holdout leaves too few facts and names for {self.pool.side}. Change it, or "
+                "lower --needles."
+            )
         if min(self.lengths) < (needed := self._most_without_filler(designs)):
             raise InputError(
-                f"A length of {min(self.lengths)} tokens is too short: the template, {NEEDLES} "
-                f"needles and the question can take {needed}. Use --lengths {needed} or more."
+                f"A length of {min(self.lengths)} tokens is too short: the template, "
+                f"{self.needles} needles and the question can take {needed}. "
+                f"Use --lengths {needed} or more."
             )
         streams = [self._contexts(design, literal) for design in designs]
         contexts = (next(stream) for stream in cycle(streams))
@@ -88,7 +93,7 @@ class Builder:
         sizes = [self.measure(" " + fact.fill(fact.relation.needle, name)) for fact in every]
         asked = (_asking(design, name, fact) for design in designs for fact in every)
         question = max(self.measure(f" {text} {reply}") for text, reply in asked)
-        return self.overhead + sum(sorted(sizes)[-NEEDLES:]) + question
+        return self.overhead + sum(sorted(sizes)[-self.needles :]) + question
 
     def _contexts(self, design: Design, literal: bool) -> Iterator[list[Probe]]:
         label = f"{self.pool.side}-{design.kind}-{design.level}"
@@ -102,14 +107,14 @@ class Builder:
         """A Latin square: each name takes each place once."""
         while True:
             order = rng.sample(self.pool.names, len(self.pool.names))
-            for start in range(0, len(order) - NEEDLES + 1, NEEDLES):
-                people = order[start : start + NEEDLES]
-                yield from (people[shift:] + people[:shift] for shift in range(NEEDLES))
+            for start in range(0, len(order) - self.needles + 1, self.needles):
+                people = order[start : start + self.needles]
+                yield from (people[shift:] + people[:shift] for shift in range(self.needles))
 
     def _facts(self, level: Level, rng: random.Random) -> Iterator[list[Fact]]:
         """In a round each relation takes each place once; its facts come up in turn."""
         decks = {r: deque(rng.sample(own, len(own))) for r, own in self.pool.facts.items()}
-        steps = range(NEEDLES) if level == "easy" else [0] * NEEDLES
+        steps = range(self.needles) if level == "easy" else [0] * self.needles
         while True:
             order = rng.sample(list(decks), len(decks))
             hands = [
@@ -117,7 +122,10 @@ class Builder:
                 for first in range(len(order))
             ]
             if not any(hands):
-                raise InputError(f"--holdout leaves too few facts for {level} {self.pool.side}.")
+                raise InputError(
+                    f"--holdout leaves too few facts for {level} {self.pool.side}. Change it, or "
+                    "lower --needles."
+                )
             yield from filter(None, hands)
 
     def _context(
@@ -131,7 +139,7 @@ class Builder:
         avoid = [word for name, fact in cast for word in (name, *fact.answers)]
         rng = random.Random(f"{self.seed}-{label}")
         sentences = self.pool.filler.sentences(length - fixed, self.measure, avoid, rng)
-        depths = [(slot + rng.random()) / NEEDLES for slot in range(NEEDLES)]
+        depths = [(slot + rng.random()) / self.needles for slot in range(self.needles)]
         text, spans = place(sentences, twins if literal else needles, depths)
         return [
             Probe(
@@ -169,12 +177,12 @@ def _question(design: Design, name: str, fact: Fact, cast: list[tuple[str, Fact]
     text, reply = _asking(design, name, fact)
     if design.kind == "who":
         others = tuple(other for other, _ in cast if other != name)
-        return _Question(text, reply, (name,), others, 1 / NEEDLES)
+        return _Question(text, reply, (name,), others, 1 / len(cast))
     values = Counter(other.answers[0] for other in facts()[fact.relation])
     innocent = set(mentioned(" ".join([fact.cue, *fact.answers]), values))
     rivals = tuple(value for value in values if value not in innocent)
     # The best blind guess is the commonest value; at the hard level, any one needle's.
-    chance = 1 / NEEDLES if design.level == "hard" else max(values.values()) / values.total()
+    chance = 1 / len(cast) if design.level == "hard" else max(values.values()) / values.total()
     return _Question(text, reply, fact.answers, rivals, chance)
 
 

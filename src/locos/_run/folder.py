@@ -106,8 +106,10 @@ class Run:
     def trials(self) -> list[TrialRecord]:
         return self._read_lines("trials.jsonl", TrialRecord)
 
-    def save_trials(self, trials: Iterable[TrialRecord]) -> None:
-        self._write_lines("trials.jsonl", trials)
+    def save_trials(self, trials: Iterable[TrialRecord], other_set: str | None = None) -> None:
+        self._write_lines(
+            f"scores/trials@{other_set}.jsonl" if other_set else "trials.jsonl", trials
+        )
 
     def scores(self, detector: str) -> Scores:
         if detector not in self.detection.detectors:

@@ -14,6 +14,10 @@ CONTROLS = ("bottom", "random", "layer-random")
 PROBES = "probes"
 NO_NEEDLE = "probes:no-needle"
 LITERAL = "probes:literal"
+# What a model knows without a context; the task "parametric" pools them.
+PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic")
+PARAMETRIC = "parametric"
+TEXT = "text"
 
 
 class Record(BaseModel):
@@ -54,6 +58,14 @@ class PilotResult(Record):
     chosen: bool
 
 
+class ProbeSet(Record):
+    """A further probe set. Its scores are named detector@set."""
+
+    data_hash: str
+    trials: int
+    passed: int
+
+
 class Detection(Record):
     detectors: list[str]
     trials: int
@@ -66,6 +78,9 @@ class Detection(Record):
     # Per detector, the share of its top stability_k heads that two halves of the facts agree on.
     stability: dict[str, float] = {}
     stability_k: int = 0
+    # The ranking was stable before the last trial.
+    stopped_early: bool = False
+    other_sets: dict[str, ProbeSet] = {}
     warnings: list[str] = []
 
 

@@ -18,27 +18,48 @@ def content_key(*parts: object) -> str:
 
 
 class Work:
-    """Records and arrays. With a folder they outlast a crash; without, they stay in memory."""
+    """Records and arrays. With a folder they outlast a crash; without, they stay in memory.
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    Of several processes each appends to a journal of its own, which the first then takes over.
+    """
+
+    def __init__(self, folder: Path | None = None, rank: int = 0) -> None:
+        self._folder, self._rank = folder, rank
         self._records: dict[str, Any] = {}
+        self._news: dict[str, Any] = {}
         self._arrays: dict[str, dict[str, np.ndarray]] = {}
-        if folder is not None:
-            folder.mkdir(exist_ok=True)
-            self._replay(folder / "journal.jsonl")
+        if folder is None:
+            return
+        folder.mkdir(exist_ok=True)
+        self._records = _replay(folder / _journal(0), mend=rank == 0)
+        for left in sorted(folder.glob("journal-*.jsonl")) if rank == 0 else ():
+            self.learn(_replay(left, mend=False))
+            left.unlink()
 
     def get(self, key: str) -> Any:
         return self._records.get(key)
 
     def put(self, records: Mapping[str, Any]) -> None:
         """Store all of the records or, after a crash, none: they share a line."""
-        if self._folder is not None:
-            with (self._folder / "journal.jsonl").open("ab") as journal:
-                journal.write(json.dumps(records).encode() + b"\n")
-                journal.flush()
-                os.fsync(journal.fileno())
+        self._append(records)
         self._records.update(records)
+        self._news.update(records)
+
+    def take_news(self) -> dict[str, Any]:
+        """What was put since the last call."""
+        news, self._news = self._news, {}
+        return news
+
+    def learn(self, records: Mapping[str, Any]) -> None:
+        """Take in another process's news."""
+        if records and self._rank == 0:
+            self._append(records)
+        self._records.update(records)
+
+    def drop_own_journal(self) -> None:
+        """For when the first process has learnt all that is in it."""
+        if self._folder is not None and self._rank:
+            (self._folder / _journal(self._rank)).unlink(missing_ok=True)
 
     def get_arrays(self, key: str) -> dict[str, np.ndarray] | None:
         if self._folder is None:
@@ -54,17 +75,33 @@ class Work:
         else:
             write_atomic(self._folder / f"{key}.safetensors", numpy.save(arrays))
 
-    def _replay(self, journal: Path) -> None:
-        if not journal.exists():
-            return
-        with journal.open("r+b") as lines:
-            whole = 0
-            for line in lines:
-                if not line.endswith(b"\n"):
-                    break
-                whole += len(line)
-                try:
-                    self._records.update(json.loads(line))
-                except (ValueError, TypeError):
-                    continue  # Damaged: its work is done again.
+    def _append(self, records: Mapping[str, Any]) -> None:
+        if self._folder is not None:
+            with (self._folder / _journal(self._rank)).open("ab") as journal:
+                journal.write(json.dumps(records).encode() + b"\n")
+                journal.flush()
+                os.fsync(journal.fileno())
+
+
+def _journal(rank: int) -> str:
+    return f"journal-{rank}.jsonl" if rank else "journal.jsonl"
+
+
+def _replay(journal: Path, *, mend: bool) -> dict[str, Any]:
+    """The whole records. ``mend`` cuts off a torn last line, so that more can follow."""
+    records: dict[str, Any] = {}
+    if not journal.exists():
+        return records
+    with journal.open("r+b" if mend else "rb") as lines:
+        whole = 0
+        for line in lines:
+            if not line.endswith(b"\n"):
+                break
+            whole += len(line)
+            try:
+                records.update(json.loads(line))
+            except (ValueError, TypeError):
+                continue  # Damaged: its work is done again.
+        if mend:
             lines.truncate(whole)
+    return records

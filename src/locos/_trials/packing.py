@@ -2,10 +2,24 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
-# Beyond its longest prompt, a pack's cache holds at most this many tokens.
-EXTRA_TOKENS = 1024
-MOST_PROMPTS = 32
+import numpy as np
+
+# A forward call on fewer tokens costs about as much as reading them again.
+_SHORTEST_SEGMENT = 32
+
+
+class Room(NamedTuple):
+    """What a pack may hold."""
+
+    # Tokens in its cache beyond those of its longest prompt.
+    tokens: int = 1024
+    prompts: int = 32
+
+    def answering(self, reply_tokens: int) -> "Room":
+        """Long replies fill the cache too, so fewer prompts fit."""
+        return self._replace(prompts=min(self.prompts, self.tokens // max(reply_tokens, 1)) or 1)
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
@@ -18,19 +32,46 @@ def unique_tokens(prompts: Sequence[tuple[int, ...]]) -> int:
     return sum(len(b) - common_prefix(a, b) for a, b in pairwise([(), *sorted(prompts)]))
 
 
-def pack(prompts: Sequence[tuple[int, ...]]) -> list[list[int]]:
+def pack(prompts: Sequence[tuple[int, ...]], room: Room | None = None) -> list[list[int]]:
     """Indices in groups, with prompts that share a prefix side by side."""
+    room = room or Room()
     packs: list[list[int]] = []
     held = longest = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):
         prompt = prompts[index]
         fresh = len(prompt) - (common_prefix(prompt, prompts[packs[-1][-1]]) if packs else 0)
         # A new context needs room for the questions that follow it, or it would be read twice.
-        room = EXTRA_TOKENS * 3 // 4 if fresh > len(prompt) // 2 else EXTRA_TOKENS
+        is_new = fresh > len(prompt) // 2
+        extra = room.tokens * 3 // 4 if is_new else room.tokens
+        most = room.prompts - room.prompts // 8 if is_new else room.prompts
         held, longest = held + fresh, max(longest, len(prompt))
-        if packs and len(packs[-1]) < MOST_PROMPTS and held <= longest + room:
+        if packs and len(packs[-1]) < most and held <= longest + extra:
             packs[-1].append(index)
         else:
             packs.append([index])
             held = longest = len(prompt)
     return packs
+
+
+def trunks(prompts: Sequence[tuple[int, ...]], packs: Sequence[list[int]]) -> list[tuple[int, ...]]:
+    """For each pack, the places in its common prefix where other packs branch off.
+
+    A prefix that is always read in these segments can be kept from one pack to the next, and
+    rounds the same whether it was kept or read anew.
+    """
+    # A prompt's last token is read with its reply.
+    ends = [(prompts[members[0]][:-1], prompts[members[-1]][:-1]) for members in packs]
+    within = np.array([common_prefix(*pair) for pair in ends], dtype=int)
+    between = np.array([common_prefix(a[1], b[0]) for a, b in pairwise(ends)], dtype=int)
+    # The prefix that a pack shares with another is the least along the way from one to the other.
+    way = np.empty(max(2 * len(packs) - 1, 0), dtype=int)
+    way[::2], way[1::2] = within, between
+    found = []
+    for at in range(0, len(way), 2):
+        sides = (np.minimum.accumulate(side)[1:] for side in (way[at:], way[at::-1]))
+        cuts = [0]
+        for place in np.unique(np.concatenate(list(sides))).tolist():
+            if place >= cuts[-1] + _SHORTEST_SEGMENT:
+                cuts.append(place)
+        found.append(tuple(cuts[1:]))
+    return found

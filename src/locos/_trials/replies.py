@@ -32,6 +32,16 @@ class Reader:
     encoder: Encoder
     eos: Collection[int]
     max_new_tokens: int = MAX_NEW_TOKENS
+    # A line break does not end the reply.
+    multiline: bool = False
+
+    @property
+    def token_limit(self) -> int:
+        return self.max_new_tokens + self._thinking_limit * self.encoder.thinks
+
+    @property
+    def _thinking_limit(self) -> int:
+        return max(THINKING_TOKENS, self.max_new_tokens)
 
     def finished(self, trial: Trial, tokens: list[int]) -> bool:
         limit = self.encoder.limit
@@ -39,18 +49,21 @@ class Reader:
             return True
         thought = self._thought(trial, tokens)
         if thought is None:
-            return len(tokens) >= THINKING_TOKENS
+            return len(tokens) >= self._thinking_limit
         said = tokens[thought:]
-        return len(said) >= self.max_new_tokens or "\n" in self._decode(said).lstrip()
+        if len(said) >= self.max_new_tokens:
+            return True
+        return not self.multiline and "\n" in self._decode(said).lstrip()
+
+    def text(self, trial: Trial, tokens: list[int]) -> str:
+        return self._trimmed(self._decode(self._said(trial, tokens)[0]))
 
     def parse(self, trial: Trial, tokens: list[int]) -> Reply:
-        thought = self._thought(trial, tokens)
-        thought = len(tokens) if thought is None else thought
-        return self.spell([token for token in tokens[thought:] if token not in self.eos], thought)
+        return self.spell(*self._said(trial, tokens))
 
     def spell(self, tokens: Sequence[int], thought: int = 0) -> Reply:
         whole = self._decode(tokens)
-        text = whole.lstrip().partition("\n")[0].rstrip()
+        text = self._trimmed(whole)
         lead = len(whole) - len(whole.lstrip())
         spans, start = [], 0
         for count in range(1, len(tokens) + 1):
@@ -59,6 +72,14 @@ class Reader:
             spans.append((start - lead, complete + (len(part) > complete) - lead))
             start = complete
         return Reply(text, thought, list(tokens), spans)
+
+    def _said(self, trial: Trial, tokens: list[int]) -> tuple[list[int], int]:
+        thought = self._thought(trial, tokens)
+        thought = len(tokens) if thought is None else thought
+        return [token for token in tokens[thought:] if token not in self.eos], thought
+
+    def _trimmed(self, text: str) -> str:
+        return (text if self.multiline else text.lstrip().partition("\n")[0]).strip()
 
     def _decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self.encoder.tokenizer.decode(

@@ -1,0 +1,109 @@
+"""What a run records about how it was made, and whether a command may carry it on."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from locos._experiments.material import Material, is_file
+from locos._model.engine import Engine
+from locos._model.identity import describe, library_versions
+from locos._model.loading import Source
+from locos._run.claiming import require_same
+from locos._run.folder import Run
+from locos._run.records import Manifest, ModelInfo
+from locos._run.work import content_key
+from locos._settings import DetectSettings
+from locos._version import __version__
+
+# A run may move with its files, so these are compared by content; the others may grow.
+_NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors", "also"}
+_NOT_COMPARED |= {"also_trials", "preset"}
+
+
+def continuing(run: Run, material: Material) -> DetectSettings:
+    """The settings with which to go on, unless they describe another run."""
+    asked, stored = material.settings, DetectSettings.of(**run.manifest.settings)
+
+    def compared(settings: DetectSettings, data: str) -> dict[str, object]:
+        values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)
+        flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+        return flags | {"data (--probes or --filler)": data}
+
+    require_same(run, compared(stored, run.manifest.data_hash), compared(asked, material.hash))
+    finished = run.manifest.detection
+    if finished is not None and material.trial_count < finished.trials:
+        name = "--trials (can only grow)"
+        require_same(run, {name: finished.trials}, {name: material.trial_count})
+    # A further probe set that is named again may have moved.
+    also = {Path(spec.partition("=")[0]).name: spec for spec in stored.also + asked.also}
+    grown = {
+        "detectors": tuple(dict.fromkeys(stored.detectors + asked.detectors)),
+        "lens": asked.lens or stored.lens,
+        "also": tuple(also.values()),
+    }
+    return asked.model_copy(update=grown)
+
+
+def require_same_sets(run: Run, others: list[Material]) -> None:
+    """Ablations may rest on a further probe set's scores, so it must stay as it was."""
+    stored = run.manifest.detection.other_sets if run.manifest.detection else {}
+    for other in others:
+        if other.name in stored:
+            label = f"data of {other.name}"
+            require_same(run, {label: stored[other.name].data_hash}, {label: other.hash})
+
+
+def new_manifest(material: Material, model: ModelInfo) -> Manifest:
+    return Manifest(
+        seed=material.settings.seed,
+        settings=recorded(material.settings),
+        model=model,
+        data_hash=material.hash,
+        versions=_versions(),
+    )
+
+
+def recorded(settings: DetectSettings) -> dict[str, Any]:
+    stored = settings.model_dump(mode="json")
+    # Later commands may run from another directory.
+    for name in ("filler", "lens"):
+        stored[name] = stored[name] and str(Path(stored[name]).resolve())
+    if not is_file(settings.probes):
+        stored["probes"] = _resolved(settings.probes)
+    stored["also"] = list(map(_resolved, settings.also))
+    return stored
+
+
+def model_info(source: Source, engine: Engine, tokenizer: Any) -> ModelInfo:
+    shape = engine.anatomy.shape
+    local = Path(source.name)
+    return ModelInfo(
+        name=str(local.resolve()) if local.is_dir() else source.name,
+        trust_remote_code=source.trust_remote_code,
+        template_hash=content_key(tokenizer.chat_template, sorted(tokenizer.get_vocab().items())),
+        query_heads=shape.query_heads,
+        kv_heads=shape.kv_heads,
+        **describe(engine.tap.model, source),
+    )
+
+
+def warn_of_other_versions(run: Run) -> None:
+    then = run.manifest.versions
+    if changed := [
+        f"{n} {then.get(n)} (now {v})" for n, v in _versions().items() if then.get(n) != v
+    ]:
+        warnings.warn(
+            f"The run was started with {', '.join(changed)}. New results may round differently.",
+            stacklevel=2,
+        )
+
+
+def _resolved(spec: str) -> str:
+    if is_file(spec):
+        return str(Path(spec).resolve())
+    name, _, path = spec.partition("=")
+    return f"{name}={Path(path).expanduser().resolve()}" if path else name
+
+
+def _versions() -> dict[str, str]:
+    return {"locos": __version__} | library_versions()

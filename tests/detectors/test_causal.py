@@ -128,3 +128,10 @@ def test_a_model_that_gives_no_gradient_is_refused(tokenizer):
     model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *call: call[-1].detach())
     with pytest.raises(UnsupportedModelError, match=r"No gradient .* use the detector patching"):
         scored(model, tokenizer, encode(tokenizer, rows()[:1]), ["atp"])
+
+
+def test_in_bfloat16(tokenizer):
+    model, trials = tiny_model(), encode(tokenizer, [rows()[3] | {"evidence": "road with"}])
+    (exact,) = scored(model, tokenizer, trials, [*CAUSAL, "window"])
+    (rounded,) = scored(model.bfloat16(), tokenizer, trials, [*CAUSAL, "window"])
+    assert_close(rounded.scores, exact.scores, 0.15)

@@ -10,6 +10,7 @@ class Marks(NamedTuple):
 
 KNOWN = (
     Marks("<think>", "</think>"),
+    Marks("<seed:think>", "</seed:think>"),
     Marks("[THINK]", "[/THINK]"),
     Marks("<|channel>", "<channel|>"),
     Marks("<|channel|>analysis", "<|channel|>final<|message|>"),

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import locos
 from locos._ablation import Mode
+from locos._experiments import material
 
 from support import commands
 from support.tiny import save_tiny
@@ -24,9 +25,14 @@ CANNOT_HOLD = {
 }
 
 
+@pytest.fixture(autouse=True)
+def short_calibration(monkeypatch):
+    monkeypatch.setattr(material, "CALIBRATION_PROMPTS", 3)
+
+
 def detected(tmp_path, family):
     folder, run = save_tiny(tmp_path / "model", family), tmp_path / "run"
-    assert commands.locos("detect", folder, "-o", run, "--forced", "--trials", 4).status == 0
+    commands.succeeds("detect", folder, "-o", run, "--forced", "--trials", 4)
     return folder, run
 
 

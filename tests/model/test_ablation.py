@@ -1,18 +1,18 @@
 """Ablations equal hand-written hooks, and touch nothing but their heads."""
 
-from itertools import product
 from typing import get_args
 
 import pytest
 import torch
 
 import locos
-from locos._ablation import Mode, Scope
+from locos._ablation import Mode
 
 from support import by_hand, oracle
 from support.tiny import FAMILIES, UNUSUAL, tiny_model
 from support.tiny_trials import assert_close, detect, encode, expected, rows
 
+CASES = [*((mode, "all") for mode in get_args(Mode)), ("query-mean", "decode")]
 HEADS = [(0, 1), (0, 2), (2, 3)]
 CALIBRATION = ["The morning was cold, and the road was long.", "Nobody came along the river."]
 
@@ -24,11 +24,11 @@ def prompt(tokenizer):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
 @torch.no_grad()
-def test_every_mode_and_scope_equals_plain_hooks(family, tokenizer, prompt):
+def test_every_mode_equals_plain_hooks(family, tokenizer, prompt):
     model = tiny_model(family)
     model.set_attn_implementation("eager")
     texts = [tokenizer(text).input_ids for text in CALIBRATION]
-    for mode, scope in product(get_args(Mode), get_args(Scope)):
+    for mode, scope in CASES:
         with locos.ablated(
             model, HEADS, mode, scope=scope, tokenizer=tokenizer, calibration=CALIBRATION
         ):

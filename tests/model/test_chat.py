@@ -114,10 +114,10 @@ def test_a_short_answer_limit_does_not_cut_off_the_opening_mark():
     tokenizer = tiny_tokenizer(SWITCHED)
     (trial,) = encode(tokenizer, [ROW], thinks=True)
     reader = Reader(Encoder(tokenizer, thinks=True), eos=(), max_new_tokens=1)
-    tokens = tokenizer("<think>Well.</think> Maya").input_ids
+    tokens = tokenizer("<think>Well.</think> a").input_ids
     ends = [reader.finished(trial, tokens[:count]) for count in range(1, len(tokens) + 1)]
     assert ends == [False] * (len(tokens) - 1) + [True]
-    assert reader.parse(trial, tokens).text == "Maya"
+    assert reader.parse(trial, tokens).text == "a"
 
 
 def test_the_tokens_of_a_split_character_share_its_span(tokenizer):

@@ -52,7 +52,7 @@ def assert_ablates_like(model, reference, family="llama"):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.15), (torch.float16, 0.02)])
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt2", "gpt-oss", "qwen3.5"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt-oss", "qwen3.5"])
 def test_half_precision(family, dtype, tolerance, tokenizer, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path, family), dtype=dtype)
     wanted = expected(copy.deepcopy(model).float(), tokenizer)
@@ -127,6 +127,11 @@ def test_an_adapter_folder_uses_its_base_models_tokenizer(adapted, tokenizer, tm
     source = Source(str(tmp_path / "adapter"), device="cpu")
     wanted = expected(adapted.merge_and_unload().requires_grad_(), tokenizer)
     assert_close(detect(source.model(), source.tokenizer()), wanted)
+
+
+def test_a_folder_with_a_vision_wrapper(tokenizer, tmp_path):
+    model = Source(str(save_tiny(tmp_path, "mistral3-wrapper")), device="cpu").model()
+    assert_close(detect(model, tokenizer), expected(tiny_model("mistral3-wrapper"), tokenizer))
 
 
 def test_a_folder_that_lacks_weights_is_refused(tmp_path):

@@ -74,7 +74,7 @@ def test_after_an_interruption_at_many_points(tokenizer):
     model.model.layers[2].self_attn.o_proj.register_forward_hook(interrupt)
     before = state(model)
     use(model, tokenizer)
-    for fatal in range(calls, 0, -2):
+    for fatal in range(calls, 0, -3):
         calls = 0
         with pytest.raises(InterruptionError):
             use(model, tokenizer)

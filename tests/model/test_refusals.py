@@ -1,7 +1,5 @@
 """A model is measured correctly or refused, and the refusal names the cause."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
@@ -10,12 +8,11 @@ from transformers import AutoModelForSeq2SeqLM as Seq2Seq
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
-from typer.testing import CliRunner
 
 import locos
-from locos._cli.main import app
 from locos._model.checks import verified
 
+from support import commands
 from support.tiny import VOCAB, randomised, save_tiny, tiny_model
 from support.tiny_trials import detect, encode, rows
 
@@ -149,6 +146,18 @@ def test_locos_exact_alone_is_refused_where_a_norm_is_unknown(tokenizer):
         detect(model, tokenizer, detectors=["locos-exact"])
 
 
+def test_locos_exact_is_refused_with_several_residual_streams(tokenizer):
+    with pytest.raises(locos.UnsupportedModelError, match="several residual streams"):
+        detect(tiny_model("qwen4"), tokenizer, detectors=["locos-exact"])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen4"])
+def test_channels_that_move_before_the_unembedding(family, tokenizer):
+    model = tiny_model(family)
+    model.lm_head.register_forward_pre_hook(lambda _module, args: args[0].roll(1, -1))
+    assert_refused(model, tokenizer, "no direct path to the logits")
+
+
 @pytest.mark.parametrize("forced", [True, False])
 @pytest.mark.parametrize("everywhere", [True, False])
 def test_nan_is_reported(everywhere, forced, tokenizer):
@@ -159,25 +168,23 @@ def test_nan_is_reported(everywhere, forced, tokenizer):
         detect(model, tokenizer, forced=forced)
 
 
-def check(folder):
-    result = CliRunner().invoke(app, ["check", str(folder), "--json"])
-    return result, json.loads(result.stdout)
-
-
 def test_the_check_command_reports_what_it_found(tmp_path):
-    result, report = check(save_tiny(tmp_path, "olmo2"))
-    assert result.exit_code == 0 and report["passed"]
+    report = commands.succeeds("check", save_tiny(tmp_path, "olmo2"), "--json").json()
+    assert report["passed"]
     assert [each["passed"] for each in report["checks"]] == [True] * 5
     assert report["found"]["query"] == "model.layers.0.self_attn.q_norm"
 
 
-def test_the_check_command_fails_on_broken_attention(tmp_path, monkeypatch):
+def test_the_check_command_fails_on_broken_attention(tiny_folder, monkeypatch):
     sound = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     def broken(module, query, *others, **options):
         return sound(module, 2 * query, *others, **options)
 
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", broken)
-    result, report = check(save_tiny(tmp_path))
-    assert result.exit_code != 0 and not report["passed"]
-    assert [each["passed"] for each in report["checks"]] == [False]
+    shown, as_json = (commands.locos("check", tiny_folder, *more) for more in ([], ["--json"]))
+    assert shown.status == as_json.status == 2
+    assert shown.stdout.startswith("FAILED  tapped logits equal plain logits")
+    assert "its attention is not standard causal softmax attention" in shown.stderr
+    assert not as_json.json()["passed"]
+    assert [each["passed"] for each in as_json.json()["checks"]] == [False]

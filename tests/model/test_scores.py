@@ -13,14 +13,15 @@ from support.tiny import FAMILIES, LONGROPE_SWITCH, UNUSUAL, WINDOW, tiny_model
 from support.tiny_trials import assert_close, detect, encode, expected, mean, rows
 
 EVERY = [*FAMILIES, *UNUSUAL]
+WITH_EXACT = [family for family in EVERY if family != "qwen4"]
 
 
 @pytest.mark.parametrize("family", EVERY)
 def test_scores_equal_the_eager_computation(family, tokenizer):
     model = tiny_model(family)
-    wanted = expected(model, tokenizer)
+    wanted = expected(model, tokenizer, exact=family in WITH_EXACT)
     assert all(scores.any() for scores in wanted.values())
-    assert_close(detect(model, tokenizer), wanted)
+    assert_close(detect(model, tokenizer, detectors=list(wanted)), wanted)
 
 
 def test_the_probes_pass_the_window_and_straddle_the_longrope_switch(tokenizer):
@@ -31,23 +32,28 @@ def test_the_probes_pass_the_window_and_straddle_the_longrope_switch(tokenizer):
     assert trials[-1].needle[0] < first_visible + 1 <= trials[-1].needle[-1]
 
 
-@pytest.mark.parametrize("family", EVERY)
+# One family for each kind of cache and of attention that a reply is decoded with.
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "gemma2", "gemma3", "gpt2", "gpt-oss", "deepseek-v3", "qwen3.5", "granite", *UNUSUAL],
+)
 def test_generated_answers_are_scored_alike(family, tokenizer):
     model, probes, wanted = tiny_model(family, seed=1), [], []
     for row, trial in zip(rows(), encode(tokenizer, rows()), strict=True):
         output = oracle.greedy(model, trial.tokens, 3)
         words = [tokenizer.decode([token]) for token in output]
         # Where it can, the answer starts at the second token: the first then counts for wu alone.
-        start = int(words[1][0] == " " and words[0] != words[1])
+        start = int(words[0].isspace() or (words[1][0] == " " and words[0] != words[1]))
         answer, text = "".join(words[start:]).strip(), "".join(words)
-        if text.isascii() and text.isprintable() and words[-1][-1].isalpha():
+        is_plain = text.isascii() and text.isprintable() and words[-1][-1].isalpha()
+        if is_plain and words[start].strip() and answer not in text[:-1]:
             probes.append(row | {"answer": answer})
             steps = range(start, len(output))
-            wanted.append(
-                oracle.scores(model, tokenizer, trial.tokens, output, trial.needle, steps)
-            )
+            reply = trial.tokens, output, trial.needle, steps
+            wanted.append(oracle.scores(model, tokenizer, *reply, exact=family in WITH_EXACT))
     assert len(probes) >= 2
-    assert_close(detect(model, tokenizer, probes, forced=False, max_new_tokens=3), mean(wanted))
+    found = detect(model, tokenizer, probes, list(wanted[0]), forced=False, max_new_tokens=3)
+    assert_close(found, mean(wanted))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gemma2", "gpt-oss", "qwen3-next"])
@@ -69,7 +75,7 @@ def test_longrope_switches_within_the_answer(length, tokenizer):
     assert_close(detect(model, tokenizer, probes), expected(model, tokenizer, probes))
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", WITH_EXACT)
 def test_exact_contributions_sum_to_the_true_direct_effect(family, tokenizer):
     model = tiny_model(family)
     trial = encode(tokenizer, rows())[0]
@@ -103,6 +109,7 @@ def test_the_shortcuts_are_on_where_they_hold(family):
         "deepseek-v3.2",
         "jamba",
         "llama4",
+        "qwen4",
     }
     assert engine.shares_cache == (family not in one_text_a_cache)
     assert engine.reuses_layers == (engine.shares_cache and family != "gemma4")

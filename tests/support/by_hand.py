@@ -11,6 +11,7 @@ HEADS = 4
 _QUERIES = {
     "qwen3-next": ("q_proj", 16, 32),
     "qwen3.5": ("q_proj", 16, 32),
+    "qwen4": ("q_proj", 16, 32),
     "olmo2": ("q_norm", 16, 16),
     "olmo3": ("q_norm", 16, 16),
     "phi3": ("qkv_proj", 16, 16),

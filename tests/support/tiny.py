@@ -5,9 +5,12 @@ import json
 from functools import cache
 from importlib.resources import files
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerFast
+
+from locos._model.loading import auto_class
 
 VOCAB = 4096
 WINDOW = 12
@@ -157,6 +160,18 @@ UNUSUAL = {
         "intermediate_size_mlp": 48,
         "moe_layers": [],
     },
+    # Several residual streams, and attention to chosen blocks of tokens.
+    "qwen4": {
+        **_HYBRID,
+        "model_type": "qwen4_text",
+        "hc_count": 2,
+        "hc_lowrank": 4,
+        "indexer_n_heads": 32,
+        "indexer_head_dim": 16,
+        "indexer_budget": 24,
+    },
+    # AutoModelForCausalLM does not know its wrapper.
+    "mistral3-wrapper": {"model_type": "mistral"},
 }
 _VISION = {
     "hidden_size": 8,
@@ -193,7 +208,11 @@ def tiny_config(family="llama", **overrides):
     if kinds := settings.get("layer_types"):
         depth = settings["num_hidden_layers"]
         settings["layer_types"] = (kinds * depth)[:depth]
+    if family in UNUSUAL and settings["model_type"] not in CONFIG_MAPPING:
+        pytest.skip(f"This release of transformers has no {family}.")
     config = AutoConfig.for_model(**settings)
+    if family == "mistral3-wrapper":
+        return AutoConfig.for_model("mistral3", text_config=config, vision_config=dict(_VISION))
     if family == "gemma3-wrapper":
         return AutoConfig.for_model(
             "gemma3", text_config=config, vision_config=dict(_VISION), mm_tokens_per_image=4
@@ -203,8 +222,9 @@ def tiny_config(family="llama", **overrides):
 
 def tiny_model(family="llama", seed=0, **config_overrides):
     """Three layers of four query heads, in evaluation mode."""
+    config = tiny_config(family, **config_overrides)
     with torch.random.fork_rng():
-        model = AutoModelForCausalLM.from_config(tiny_config(family, **config_overrides))
+        model = auto_class(config).from_config(config)
     return randomised(model, seed)
 
 

@@ -57,6 +57,11 @@ def _findings(engine: "Engine") -> dict[str, str]:
     names = {module: name for name, module in model.named_modules()}
     first = anatomy.layers[0]
     features = Counter(feature for layer in anatomy.layers for feature in layer.features)
+    found = [f"{name} ({n} layers)" for name, n in features.items()]
+    if anatomy.ending.merges_streams:
+        found.append("several residual streams")
+    if engine.rereads:
+        found.append("no usable cache, so every token rereads its text")
     shortcuts = {"shared cache": engine.shares_cache, "layer reuse": engine.reuses_layers}
     try:
         _ = engine.direct_path
@@ -69,9 +74,9 @@ def _findings(engine: "Engine") -> dict[str, str]:
         "attention": f"{names[first.attention]} ({'fused' if engine.tap.fused else 'eager'})",
         "query": names[first.query.module] if first.query else "not separable: output modes only",
         "output projection": names[first.output.module],
-        "final norm": names[anatomy.final_norm] if anatomy.final_norm else "none",
+        "final norm": names[anatomy.ending.norm] if anatomy.ending.norm else "none",
         "unembedding": names[anatomy.unembedding],
-        "features": ", ".join(f"{name} ({n} layers)" for name, n in features.items()) or "none",
+        "features": ", ".join(found) or "none",
         "shortcuts": ", ".join(name for name, on in shortcuts.items() if on) or "none",
         "locos-exact": exact,
     }

@@ -10,9 +10,10 @@ from transformers import PreTrainedModel
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Shape
 from locos._model import linear
+from locos._model.ending import Ending, find_ending
 from locos._model.sites import Site, find_query_sites
 from locos._model.tap import AttentionCall, Tap
-from locos._model.tracing import Step, fit_scale, recording, relative_error, same, sample_tokens
+from locos._model.tracing import Step, is_norm, recording, relative_error, same, sample_tokens
 
 # The relative error that rounding alone can leave between two routes to one tensor.
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.15}
@@ -41,7 +42,7 @@ class Layer:
 class Anatomy:
     blocks: list[nn.Module]
     layers: list[Layer]  # those with softmax attention
-    final_norm: nn.Module | None
+    ending: Ending
     unembedding: nn.Module
     tolerance: float
     # Each module's call in the discovery pass, which can be repeated to test it.
@@ -106,8 +107,8 @@ def discover(tap: Tap) -> Anatomy:
     stack = [steps[block] for block in blocks if block in steps]
     unembedding = model.get_output_embeddings()
     tolerance = _tolerance(layers, steps)
-    final_norm = _final_norm(trace, stack[-1], steps.get(unembedding), tolerance)
-    return Anatomy(blocks, layers, final_norm, unembedding, tolerance, steps)
+    ending = find_ending(trace, stack[-1], steps.get(unembedding), tolerance)
+    return Anatomy(blocks, layers, ending, unembedding, tolerance, steps)
 
 
 def require_finite(tensor: Tensor, what: str) -> None:
@@ -187,7 +188,7 @@ def _layer(
     post_norms = [
         step.module
         for step in after
-        if step.module in siblings and _is_norm(step.module) and same(step.input, attention.output)
+        if step.module in siblings and is_norm(step.module) and same(step.input, attention.output)
     ]
     features = {
         "gated output": not same(projection.input, call.output),
@@ -214,30 +215,8 @@ def _layer(
 
 
 def _projects(step: Step, width: int) -> bool:
-    has_weights = bool(step.module.state_dict()) and not _is_norm(step.module)
+    has_weights = bool(step.module.state_dict()) and not is_norm(step.module)
     return has_weights and step.input is not None and step.input.shape[-1] == width
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return "norm" in type(module).__name__.lower()
-
-
-def _final_norm(
-    trace: list[Step], last_block: Step, unembedding: Step | None, tolerance: float
-) -> nn.Module | None:
-    norms = [s for s in trace if _is_norm(s.module) and same(s.input, last_block.output)]
-    final = norms[-1] if norms else last_block
-    if (
-        unembedding is None
-        or unembedding.input is None
-        or final.output is None
-        or fit_scale(final.output, unembedding.input)[1] > tolerance
-    ):
-        raise UnsupportedModelError(
-            "More than a norm lies between its last layer and its unembedding, so a head has no "
-            "direct path to the logits."
-        )
-    return final.module if norms else None
 
 
 def _tolerance(layers: list[Layer], steps: dict[nn.Module, Step]) -> float:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from locos._ablation import Ablation
@@ -14,6 +13,7 @@ from locos._errors import InputError
 from locos._model import linear
 from locos._model.ablation import Means, ablating, site_of
 from locos._model.engine import Engine
+from locos._model.loading import auto_class
 from locos._model.sites import Site
 from locos._model.tracing import relative_error, sample_tokens
 
@@ -70,7 +70,7 @@ class Baker:
             return []
         setattr(config.get_text_config(decoder=True), _BIAS_SWITCH, True)
         with torch.device("meta"):
-            biased = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+            biased = auto_class(config).from_config(config, attn_implementation="eager")
         added = sorted(biased.state_dict().keys() - self._model.state_dict().keys())
         return [self._model.get_submodule(name.removesuffix(".bias")) for name in added]
 

@@ -13,7 +13,12 @@ from accelerate.utils import align_module_device
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import find_adapter_config_file
 
 from locos._errors import InputError, UnsupportedModelError
@@ -63,9 +68,8 @@ class Source:
 
     def model(self) -> Any:
         device, dtype = self.placement()
-        self.config()
         model, found = self._load(
-            AutoModelForCausalLM,
+            auto_class(self.config()),
             dtype=dtype,
             device_map=device,
             # Anything else is a pickle.
@@ -119,6 +123,15 @@ class Source:
             )
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise InputError(f"Cannot load {self.name}: {_explain(error)}") from error
+
+
+def auto_class(config: Any) -> Any:
+    """Some language models are published only inside a vision wrapper (Mistral 3, Qwen3-VL)."""
+    kind = type(config)
+    wrapped = kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if wrapped and kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def quieten() -> None:

@@ -64,8 +64,10 @@ class DirectPath:
     """The linear path from each layer's attention output to the logits, before any soft-cap."""
 
     def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        if anatomy.ending.merges_streams:
+            raise _no_exact_form("it has several residual streams")
         self._anatomy = anatomy
-        norms = [anatomy.final_norm, *(layer.post_norm for layer in anatomy.layers)]
+        norms = [anatomy.ending.norm, *(layer.post_norm for layer in anatomy.layers)]
         self.norms = {
             module: _Norm.probe(anatomy.steps[module], anatomy.tolerance)
             for module in norms
@@ -81,13 +83,13 @@ class DirectPath:
         def before(norm: nn.Module | None, direction: Tensor) -> Tensor:
             return direction if norm is None else self.norms[norm].pull_back(direction, calls[norm])
 
-        final = before(self._anatomy.final_norm, unembedded.cpu() * self.logit_scale)
+        final = before(self._anatomy.ending.norm, unembedded.cpu() * self.logit_scale)
         return lambda layer: before(layer.post_norm, final * self._multipliers[layer.index])
 
     def _logit_scale(self, model: nn.Module) -> float:
         anatomy = self._anatomy
         last = [block for block in anatomy.blocks if block in anatomy.steps][-1]
-        _, hidden = _ends(anatomy.steps[anatomy.final_norm or last])
+        _, hidden = _ends(anatomy.steps[anatomy.ending.norm or last])
         scale, _ = fit_scale(hidden, anatomy.input_of(anatomy.unembedding))
         # At a small logit a soft-cap has slope 1, and only the linear scale is left.
         with hooked([anatomy.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):

@@ -58,6 +58,10 @@ def first_tensor(value: Any) -> Tensor | None:
     return next((item for item in values if isinstance(item, Tensor)), None)
 
 
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
 def same(a: Tensor | None, b: Tensor | None) -> bool:
     """Equal values, whatever the view, dtype and device."""
     if a is None or b is None or a.numel() != b.numel():

@@ -21,10 +21,11 @@ wheel-test: $(VENV)/installed-dev
 	bash .ci/wheel $(BIN)/python
 
 # The same suite on the oldest supported transformers, which lies over the environment's own.
+# It needs an older huggingface-hub, which lacks the newer one's pytest plugin.
 test-oldest: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest \
 		transformers==5.17.0 "huggingface-hub<2" httpx httpcore certifi
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -p no:huggingface_hub
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -40,7 +40,8 @@ def test_the_probes_pass_the_window_and_straddle_the_longrope_switch(tokenizer):
 def test_generated_answers_are_scored_alike(family, tokenizer):
     model, probes, wanted = tiny_model(family, seed=1), [], []
     for row, trial in zip(rows(), encode(tokenizer, rows()), strict=True):
-        output = oracle.greedy(model, trial.tokens, 3)
+        with oracle.eager(model):  # Older releases let sdpa drop a soft-cap.
+            output = oracle.greedy(model, trial.tokens, 3)
         words = [tokenizer.decode([token]) for token in output]
         # Where it can, the answer starts at the second token: the first then counts for wu alone.
         start = int(words[0].isspace() or (words[1][0] == " " and words[0] != words[1]))

@@ -9,7 +9,9 @@ from locos._ablation import Ablation
 from locos._heads import Head
 from locos._model import stores
 from locos._model.checks import verified
-from locos._model.engine import Request, Streaming
+from locos._model.engine import Request
+from locos._model.streaming import Streaming, compressed
+from locos._trials.packing import Room
 
 from support import by_hand, oracle
 from support.tiny import LONGROPE_SWITCH, tiny_model
@@ -82,7 +84,7 @@ def test_a_compressed_cache_equals_masking_by_hand(family):
     heads = (Head(0, 0), Head(0, 1), Head(1, 2), Head(2, 3))
     budgets = [Streaming(heads, 2, 3), Streaming((), 2, 3), Streaming(heads[1:], 0, 0)]
     with verified(model) as engine:
-        found = list(engine.compressed(requests, budgets))
+        found = list(compressed(engine, requests, budgets, Room(prompts=6)))
     assert found[0][0].gold_logprob != pytest.approx(found[1][0].gold_logprob, abs=1e-3)
     for budget, answers in zip(budgets, found, strict=True):
         with by_hand.streaming(model, budget.heads, budget.sink, budget.recent, len(CONTEXT)):

@@ -16,7 +16,7 @@ from locos._experiments.recommendation import recommend
 from locos._heads import Head
 from locos._model.anatomy import Anatomy
 from locos._model.cost import windows
-from locos._model.engine import Streaming
+from locos._model.streaming import Streaming, compressed
 from locos._run.records import INTACT, LITERAL, PROBES, Compression, CompressionRow
 from locos._run.work import content_key
 from locos._selection import kv_scores
@@ -175,11 +175,14 @@ def _answers(
 
     def answer(lacking: Sequence[str], group: Sequence[Trial]) -> None:
         requests = [lab.request(trial) for trial in group]
-        results = lab.engine.compressed(requests, [distinct[c] for c in lacking])
+        results = compressed(lab.engine, requests, [distinct[c] for c in lacking], lab.room)
+        records = {}
         for condition, answers in zip(lacking, results, strict=True):
             pairs = zip(group, answers, strict=True)
-            lab.work.put({lab.key(t) + condition: lab.record(t, a) for t, a in pairs})
+            records |= {lab.key(t) + condition: lab.record(t, a) for t, a in pairs}
             advance(len(group))
+        # Budgets are decoded together, so they are stored together.
+        lab.work.put(records)
 
     with lab.stage(label, sum(len(group) * len(lacking) for group, lacking in own)) as advance:
         for group, lacking in own:

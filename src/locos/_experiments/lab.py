@@ -22,6 +22,8 @@ from locos._trials.encoding import Trial
 from locos._trials.packing import Room, pack, trunks, unique_tokens
 from locos._trials.replies import Reader
 
+Read = Callable[[Sequence[Request]], Iterator[Batch]]
+
 INTACT = Ablation()
 # Most replies end long before their limit.
 _LIMIT_OVER_TYPICAL = 8
@@ -76,9 +78,12 @@ class Lab:
         label: str,
         trials: Sequence[Trial],
         pending: Collection[int],
-        work_on: Callable[[Sequence[int], Iterator[Batch]], None],
+        work_on: Callable[[Sequence[int], Read], Iterator[int]],
     ) -> None:
-        """Hand the pending trials' indices, a pack at a time, to work that stores its results."""
+        """Hand the pending trials' indices, a pack at a time, to work that stores its results.
+
+        The work is given a prefill that reuses the last pack's, and yields its progress.
+        """
         prompts, packs = [trial.tokens for trial in trials], self._packs(trials)
         units = [
             (lacking, cuts)
@@ -89,9 +94,8 @@ class Lab:
         store = self.engine.store()
 
         def read(cuts: Sequence[int], members: Sequence[int]) -> None:
-            requests = [self.request(trials[i]) for i in members]
-            work_on(members, self.engine.read(requests, store, cuts))
-            advance(len(members))
+            for count in work_on(members, partial(self.engine.read, store=store, cuts=cuts)):
+                advance(count)
 
         with self.stage(label, sum(len(members) for members, _ in own)) as advance:
             for members, cuts in own:

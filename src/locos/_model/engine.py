@@ -1,17 +1,16 @@
 """Answering prompts: intact, under ablations, or from a compressed cache."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from locos._ablation import Ablation
-from locos._heads import Head
 from locos._model.ablation import Means, ablating, site_of
 from locos._model.anatomy import Anatomy, require_finite
 from locos._model.readouts import DirectPath
@@ -80,15 +79,6 @@ class Batch:
             live = dict(zip(live, branches, strict=True))
         self.store.rewind()
         return [Answer(*pair) for pair in zip(replies, logprobs, strict=True)]
-
-
-@dataclass(frozen=True)
-class Streaming:
-    """Heads that keep only the first ``sink`` and last ``recent`` tokens of a context."""
-
-    heads: tuple[Head, ...]
-    sink: int
-    recent: int
 
 
 @dataclass
@@ -160,20 +150,6 @@ class Engine:
                     answers.update(zip(batch.indices, batch.answer(), strict=True))
             yield index, [answers[i] for i in range(len(requests))]
 
-    def compressed(
-        self, requests: Sequence[Request], budgets: Sequence[Streaming]
-    ) -> Iterator[list[Answer]]:
-        """Per budget, the answers to questions on one context, compressed before they are seen."""
-        context = requests[0].prompt[: requests[0].context]
-        store = self.store()
-        (trunk,) = store.prefill([context])
-        for budget in budgets:
-            with self._streaming(budget, len(context)):
-                questions = [request.prompt[len(context) : -1] for request in requests]
-                roots = [self.advance(store, trunk, question) for question in questions]
-                answers = Batch(store, list(range(len(requests))), list(requests), roots).answer()
-            yield answers
-
     def calibrate(
         self, requests: Sequence[Request], ablation: Ablation, done: Callable[[int], None]
     ) -> Means:
@@ -239,26 +215,6 @@ class Engine:
             for head in ablation.heads:
                 signature[head.layer].append((head.head, ablation.label))
         return signature
-
-    @contextmanager
-    def _streaming(self, budget: Streaming, context: int) -> Iterator[None]:
-        streams = {}
-        for layer in self.anatomy.layers:
-            chosen = [Head(layer.index, head) in budget.heads for head in range(layer.heads)]
-            if any(chosen):
-                streams[layer.attention] = torch.tensor(chosen)
-
-        def hidden(attention: nn.Module, rows: Tensor, keys: Tensor) -> Tensor | None:
-            if attention not in streams:
-                return None
-            dropped = (keys >= budget.sink) & (keys < context - budget.recent)
-            return streams[attention][:, None, None] & (rows >= context)[:, None] & dropped
-
-        self.tap.hidden_keys = hidden
-        try:
-            yield
-        finally:
-            self.tap.hidden_keys = None
 
 
 def _logprob(logits: Tensor, gold: Sequence[int]) -> float:

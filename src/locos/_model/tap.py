@@ -15,6 +15,8 @@ from transformers.masking_utils import sdpa_mask
 from locos._errors import UnsupportedModelError
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout", "position_ids", "cache_position"}
+# Up to here, repeating a mask for each query head is cheaper than repeating the keys and values.
+_FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Tap:
         self.device = input_device(model)
         # Sees every attention call, and may return another output for it.
         self.listener: Callable[[AttentionCall], Tensor | None] | None = None
-        # Given a layer's attention module and the rows' and keys' positions, [H, Q, K] to hide.
-        self.hidden_keys: Callable[[nn.Module, Tensor, Tensor], Tensor | None] | None = None
+        # Given a layer's attention module and its numbers of rows and keys, [H, Q, K] to hide.
+        self.hidden_keys: Callable[[nn.Module, Layout, int, int], Tensor | None] | None = None
         # The position of the first token in the latest call of forward.
         self.first_position = 0
         self.fused = bool(model._supports_sdpa)
@@ -122,7 +124,9 @@ class Tap:
         # sdpa raises on a soft-cap, but silently drops sinks.
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
-        if self.fused:
+        if self.fused and mask is not None and query.shape[2] <= _FEW_ROWS:
+            output = _attend_by_group(query, key, value, mask, options.get("scaling"))
+        elif self.fused:
             output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
         else:
             eager = _own_eager_attention(module)
@@ -139,8 +143,7 @@ class Tap:
         rows, keys = query.shape[2], key.shape[2]
         omitted = [] if top is None else [_unselected(top, keys)]
         if self.hidden_keys is not None and self._layout is not None:
-            positions = self._layout.positions
-            hidden = self.hidden_keys(module, positions[-rows:], positions[-keys:])
+            hidden = self.hidden_keys(module, self._layout, rows, keys)
             omitted += [] if hidden is None else [hidden]
         # With fewer rows than keys, sdpa's own causality would align them at the top.
         if mask is None and not omitted and rows in (1, keys):
@@ -205,6 +208,19 @@ def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
     if mask is None:
         mask = torch.ones(1, 1, rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
     return _additive(mask, query.dtype) if mask.dtype == torch.bool else mask
+
+
+def _attend_by_group(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
+) -> Tensor:
+    """sdpa with the query heads of a KV head stacked as its rows."""
+    (_, heads, rows, width), groups = query.shape, key.shape[1]
+    masks = heads if mask.shape[1] > 1 else heads // groups
+    stacked = mask.expand(1, masks, rows, -1).reshape(1, -1, heads // groups * rows, key.shape[2])
+    output = nn.functional.scaled_dot_product_attention(
+        query.reshape(1, groups, -1, width), key, value, stacked, scale=scaling
+    )
+    return output.reshape(1, heads, rows, -1).transpose(1, 2).contiguous()
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

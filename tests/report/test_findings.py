@@ -24,7 +24,7 @@ def test_an_effect_is_claimed_at_the_smallest_k_that_beats_every_control():
     assert found.verdict == "clear effect"
     assert found.sentence == (
         "Ablating the top 5 locos heads cuts accuracy on the evaluation probes from 80% to 30%, "
-        "against 75% for 5 random heads."
+        "against 75% for 5 random heads. The top 20 bring it to 0%."
     )
 
 

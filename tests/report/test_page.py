@@ -76,9 +76,9 @@ def test_choosing_a_head_shows_its_splits_and_its_best_trial(visit, report, run)
 def test_the_metric_and_answer_controls_work(visit, report):
     page = visit(report)
     assert page.is_visible("#rq1-accuracy svg") and page.is_hidden("#rq1-rouge_l")
-    assert "* -44 [" in page.inner_text(".analysis:visible:has-text('Paired differences')")
+    assert "-44* [" in page.inner_text(".analysis:visible:has-text('Paired differences')")
     page.select_option("#metric", "rouge_l")
-    assert "* -0.44 [" in page.inner_text(".analysis:visible:has-text('Paired differences')")
+    assert "-0.44* [" in page.inner_text(".analysis:visible:has-text('Paired differences')")
     assert page.is_hidden("#rq1-accuracy") and page.is_visible("#rq1-rouge_l svg")
     assert page.locator("#answer-table .wrong").count() == 10 + 48
     page.select_option("#condition", label="the top 5 locos heads")
@@ -160,6 +160,15 @@ def test_a_detector_with_other_trials_has_no_view_by_trial(tmp_path):
     detectors = explorer_data(load([run])[0], run.trials(), runs=1)["detectors"]
     assert detectors["wu"]["details"] is None
     assert len(detectors["locos"]["details"]) == 96
+
+
+def test_prompts_built_to_one_length_share_a_bin(tmp_path):
+    run = detected_run(tmp_path)
+    trials = [
+        t.model_copy(update={"prompt_tokens": 150 + i % 9}) for i, t in enumerate(run.trials())
+    ]
+    assert len(explorer_data(load([run])[0], trials, runs=1)["splits"][0][1]) == 1
+    assert len(explorer_data(load([run])[0], run.trials(), runs=1)["splits"][0][1]) == 4
 
 
 def test_a_large_run_gives_a_small_page_without_torch(tmp_path):

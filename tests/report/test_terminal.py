@@ -13,6 +13,7 @@ def test_the_summary_ends_with_the_ablation_table_and_its_finding(run):
     cells = [line.split() for line in table.splitlines()]
     assert "query-mean, prefill and decode" in table
     assert ["chance", "25%"] in cells
+    assert ["intact,", "literal", "0", "90%"] in [line[:4] for line in cells]
     assert ["intact,", "no", "needle", "0", "10%", "[2,", "18]"] in cells
     assert ["locos", "5", "36%", "[28,", "44]"] in [line[:5] for line in cells]
     assert curves.splitlines()[2].startswith("  locos") and "more than 20" in curves
@@ -33,6 +34,15 @@ def test_the_heat_map_marks_the_top_head_and_leaves_out_layers_without_heads(tmp
     text = terminal.detection_summary(run)
     assert "    0 .   . .\n    1 .   # .\n    2 .   . .\n    3 .   . -\n" in text
     assert text.split("95% interval\n")[1].split()[0] == "2-1"
+
+
+def test_sentences_are_wrapped_on_a_terminal_only(run, monkeypatch):
+    piped = terminal.summary(run)
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = terminal.summary(run)
+    assert shown.split() == piped.split()
+    assert len(piped.splitlines()[-1]) > 60 >= max(map(len, shown.split("\n\n")[-1].splitlines()))
 
 
 def test_absent_parts_are_left_out(tmp_path):

@@ -134,15 +134,18 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, ...]:
 
 
 def _needed(halving: tuple[float, ...], largest: int) -> str:
-    found, low, high = (f"{k}" if k < math.inf else f">{largest}" for k in halving)
-    return found.replace(">", "more than ") + ("" if low == high else f" [{low}, {high}]")
+    found, low, high = halving
+    text = f"{found}" if found < math.inf else f"more than {largest}"
+    if low == high:
+        return text
+    return f"{text} [{low}, {high}]" if high < math.inf else f"{text} [{low} or more]"
 
 
 def _marked(found: Difference | None, metric: str, looks: int = 1) -> str:
     if found is None:
         return ""
     value, low, high = (points(number, metric) for number in found[:3])
-    return f"{'* ' if found.is_clear(looks) else ''}{value} [{low}, {high}]"
+    return f"{value}{'*' if found.is_clear(looks) else ''} [{low}, {high}]"
 
 
 def _about(sweep: Sweep, task: str, metric: str) -> dict[str, Any]:

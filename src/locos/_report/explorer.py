@@ -12,6 +12,8 @@ from locos._run.records import TrialRecord
 from locos._stats import best_first
 
 _BINS = 4
+# Prompts within this ratio count as one length.
+_ONE_LENGTH = 1.25
 _EXAMPLES = 3
 # These bound the page's size. Heads with the largest |score| are served first.
 _DETAILED_HEADS = 20_000
@@ -75,7 +77,7 @@ def _splits(trials: Sequence[TrialRecord]) -> dict[str, dict[str, np.ndarray]]:
     tokens = np.array([trial.prompt_tokens for trial in trials])
     # Prompts built to one length differ by a few tokens, so the bins are equal steps of log length.
     edges = np.geomspace(max(1, tokens.min()), max(1, tokens.max()), _BINS + 1)
-    length = np.digitize(tokens, edges[1:-1])
+    length = np.digitize(tokens, edges[1:-1] if edges[-1] > _ONE_LENGTH * edges[0] else [])
     depth = np.minimum([int(trial.depth * _BINS) for trial in trials], _BINS - 1)
     kinds = np.array([trial.kind for trial in trials])
     step = 100 // _BINS

@@ -97,7 +97,9 @@ def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -
         for other in _controls(sweep, row)
     )
     if specific:
-        return Finding("clear effect", f"{cut}, against {against}.")
+        last = specific[-1]
+        more = f" The top {last.k} bring it to {number(last.value)}." if last.k > row.k else ""
+        return Finding("clear effect", f"{cut}, against {against}.{more}")
     if against:
         return Finding("unclear", f"{cut}, but not clearly below the controls: {against}.")
     if heads in CONTROLS:

@@ -72,10 +72,11 @@ class Curves(Panel):
             axes.plot(x, value, color=colour, marker=marker, ls=dashes, zorder=3 - depth / 100)
         if self.x == "k":
             ks = sorted({int(point.x) for points in self.series.values() for point in points})
-            axes.set_xscale("symlog", linthresh=1, linscale=0.35)
+            # The scale that the area under the curve is taken over.
+            axes.set_xscale("function", functions=(np.log1p, np.expm1))
             axes.set_xticks(ks, [str(k) for k in ks])
             axes.xaxis.set_minor_locator(NullLocator())
-            axes.set_xlabel("heads ablated (k)")
+            axes.set_xlabel("heads ablated (k, log scale)")
         else:
             axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
             axes.set_xlabel("KV cache bytes kept")

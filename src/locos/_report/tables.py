@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from locos._report.ablation import Sweep
 from locos._report.words import METRICS, estimate, heads_name, number, size
-from locos._run.records import INTACT, NO_NEEDLE, PROBES, CompressionRow, Estimate
+from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PROBES, CompressionRow, Estimate
 
 
 class Table(NamedTuple):
@@ -33,8 +33,9 @@ def ablation_table(sweep: Sweep, task: str, metrics: Sequence[str]) -> Table:
         return [estimate(sweep.get(task, heads, k, metric), metric) for metric in metrics]
 
     rows = [["intact", "0", *cells(task, INTACT, 0)]]
-    if task == PROBES and sweep.intact(NO_NEEDLE):
-        rows.append(["intact, no needle", "0", *cells(NO_NEEDLE, INTACT, 0)])
+    for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
+        if task == PROBES and sweep.intact(control):
+            rows.append([label, "0", *cells(control, INTACT, 0)])
     if (chance := sweep.chance(task)) is not None:
         rows.append(["chance", "", *(number(chance) if m == "accuracy" else "" for m in metrics)])
     for heads in sweep.rankings(task):

@@ -1,6 +1,8 @@
 """A run as plain text and as JSON. No colour and no boxes, so that it reads the same in a pipe."""
 
 import math
+import shutil
+import sys
 import textwrap
 from dataclasses import asdict
 from typing import Any
@@ -20,7 +22,7 @@ from locos._run.records import CONTROLS, Detection, Manifest
 from locos._scores import Scores
 
 TOP = 10
-_NOTE_WIDTH = 88
+_NOTE_WIDTH = 80
 _MAP_ROWS, _MAP_COLUMNS = 16, 80
 # A cell takes the first mark whose share of the largest score it reaches.
 _MARKS = ((0.6, "#"), (0.3, "*"), (0.1, "+"), (-0.1, "."), (-math.inf, "-"))
@@ -33,7 +35,7 @@ def summary(run: Run) -> str:
 
 def detection_summary(run: Run) -> str:
     detection, model = run.detection, run.manifest.model
-    title = _lines(f"{model.name}: {model.shape}", _trust(detection))
+    title = _prose(f"{model.name}: {model.shape}", _trust(detection))
     warned = _warnings(detection.warnings)
     detector = findings.main_detector(detection)
     if detector is None:
@@ -60,7 +62,7 @@ def compression_summary(run: Run) -> str:
         f"KV cache at {setup.context_tokens:,} tokens; other heads keep {setup.sink} sink and "
         f"{setup.recent} recent tokens (accuracy, 95% intervals)"
     )
-    return _lines(title, *_layout(compression_table(rows)), setup.recommendation)
+    return "\n".join([_titled(title, compression_table(rows)), _prose(setup.recommendation)])
 
 
 def as_json(run: Run) -> dict[str, Any]:
@@ -160,9 +162,9 @@ def _main_task(manifest: Manifest, sweep: Sweep) -> str:
     setting = [mode_name(sweep.mode)] if sweep.rankings(task) else []
     setting += [count(intact.n, "trial")] if intact else []
     title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
-    table = _lines(title, *_layout(ablation_table(sweep, task, metrics)))
+    table = _titled(title, ablation_table(sweep, task, metrics))
     statistics = filter(None, [curve_summaries(sweep, task), beside_published(manifest, sweep)])
-    return _blocks(table, *map(_analysis, statistics), _lines(findings.finding(sweep).sentence))
+    return _blocks(table, *map(_analysis, statistics), _prose(findings.finding(sweep).sentence))
 
 
 def _analysis(found: Analysis) -> str:
@@ -198,7 +200,8 @@ def _other_tasks(sweep: Sweep) -> str:
     if not rows:
         return ""
     table = Table(["task", "heads", "k", "chance", "intact", "ablated", "random"], rows, names=2)
-    return _lines(f"Accuracy on other tasks ({mode_name(sweep.mode)})", *_layout(table), *notes)
+    title = f"Accuracy on other tasks ({mode_name(sweep.mode)})"
+    return "\n".join([_titled(title, table), *map(_prose, dict.fromkeys(notes))])
 
 
 def _layout(table: Table) -> list[str]:
@@ -214,7 +217,20 @@ def _layout(table: Table) -> list[str]:
 
 
 def _warnings(messages: list[str]) -> str:
-    return _lines(*(f"Warning: {' '.join(message.split())}" for message in messages))
+    return _prose(*(f"Warning: {' '.join(message.split())}" for message in messages))
+
+
+def _titled(title: str, table: Table) -> str:
+    return f"{_prose(title)}\n{_lines(*_layout(table))}"
+
+
+def _prose(*sentences: str) -> str:
+    """Broken between words on a terminal, and a line each in a pipe."""
+    if not sys.stdout.isatty():
+        return _lines(*sentences)
+    width = max(40, shutil.get_terminal_size().columns)
+    wrapper = textwrap.TextWrapper(width, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences)
 
 
 def _lines(*lines: str) -> str:

@@ -12,7 +12,7 @@ METRICS = {
     "contribution": "mean |dla| of the ablated heads",
     "dissociation": "dissociation score",
 }
-_HEADS = {INTACT: "intact", "layer-random": "layer-matched random"}
+_HEADS = {INTACT: "intact", "layer-random": "random, same layers"}
 _TASKS = {
     PROBES: "the evaluation probes",
     NO_NEEDLE: "the probes without their needle",
@@ -72,7 +72,7 @@ def selection(heads: str, k: int) -> str:
     if heads == "bottom":
         return f"the bottom {count(k, 'head')}"
     if heads in CONTROLS:
-        return count(k, f"{heads_name(heads)} head")
+        return count(k, "random head") + ("" if heads == "random" else " from the same layers")
     return f"the top {heads} head" if k == 1 else f"the top {k} {heads} heads"
 
 

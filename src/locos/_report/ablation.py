@@ -5,11 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from locos._report.outcomes import Outcomes
-from locos._run.records import CONTROLS, INTACT, NO_NEEDLE, PROBES, AblationOutput, AblationRow
+from locos._run.records import (
+    CONTROLS,
+    INTACT,
+    NO_NEEDLE,
+    PARAMETRIC,
+    PARAMETRIC_TASKS,
+    PROBES,
+    TEXT,
+    AblationOutput,
+    AblationRow,
+)
 
-PARAMETRIC = "parametric"
-PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic", PARAMETRIC)
-TEXT = "text"
+RECALL_TASKS = (*PARAMETRIC_TASKS, PARAMETRIC)
 _NEEDLE_SET = re.compile(rf"({PROBES}|niah|nolima)(:|$)")
 RANDOM_CONTROLS = ("random", "layer-random")
 
@@ -19,7 +27,7 @@ def is_probe_kind(task: str) -> bool:
 
 
 def is_downstream(task: str) -> bool:
-    return not _NEEDLE_SET.match(task) and task.partition(":")[0] not in (*PARAMETRIC_TASKS, TEXT)
+    return not _NEEDLE_SET.match(task) and task.partition(":")[0] not in (*RECALL_TASKS, TEXT)
 
 
 class Sweep:
@@ -41,7 +49,7 @@ class Sweep:
 
     @property
     def main_task(self) -> str:
-        return min(self.tasks, key=lambda t: (t != PROBES, t == TEXT, t in PARAMETRIC_TASKS))
+        return min(self.tasks, key=lambda t: (t != PROBES, t == TEXT, t in RECALL_TASKS))
 
     def is_part(self, task: str) -> bool:
         """Whether a task is one kind of another's questions, as babilong:qa2 is."""

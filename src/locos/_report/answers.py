@@ -3,10 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from locos._report.ablation import TEXT
 from locos._report.subjects import Subject
 from locos._report.words import clipped, mode_name, selection
-from locos._run.records import INTACT, AblationOutput
+from locos._run.records import INTACT, TEXT, AblationOutput
 
 # These bound the page's size. The questions shown are the first of each task, not a selection.
 _MAX_QUESTIONS = 50

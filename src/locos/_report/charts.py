@@ -3,21 +3,22 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from locos._report.ablation import (
-    PARAMETRIC,
-    RANDOM_CONTROLS,
-    TEXT,
-    Sweep,
-    is_downstream,
-    is_probe_kind,
-)
+from locos._report.ablation import RANDOM_CONTROLS, Sweep, is_downstream, is_probe_kind
 from locos._report.grids import head_grid, kv_grid
 from locos._report.outcomes import GRADED
 from locos._report.panels import Bars, Curves, Panel, Point
 from locos._report.score_panels import HeatMap, Overlap, ReadWrite
 from locos._report.subjects import Subject
 from locos._report.words import mode_name, printable, task_name
-from locos._run.records import CONTROLS, INTACT, PROBES, AblationRow, CompressionRow
+from locos._run.records import (
+    CONTROLS,
+    INTACT,
+    PARAMETRIC,
+    PROBES,
+    TEXT,
+    AblationRow,
+    CompressionRow,
+)
 
 Pick = Callable[[list[str]], list[str]]
 

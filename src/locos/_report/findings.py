@@ -6,11 +6,11 @@ A difference is claimed only where a paired test supports it. docs/report.md has
 from dataclasses import dataclass
 from typing import Literal
 
-from locos._report.ablation import PARAMETRIC, RANDOM_CONTROLS, TEXT, Sweep
+from locos._report.ablation import RANDOM_CONTROLS, Sweep
 from locos._report.subjects import rankings
 from locos._report.words import count, estimate, number, selection, task_name
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, NO_NEEDLE, PROBES, AblationRow, Detection
+from locos._run.records import CONTROLS, NO_NEEDLE, PARAMETRIC, PROBES, TEXT, AblationRow, Detection
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
 MIN_TRIALS = 10

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from locos._files import write_atomic
 from locos._report import analyses, findings, words
-from locos._report.ablation import PARAMETRIC_TASKS, Sweep, is_downstream, is_probe_kind
+from locos._report.ablation import RECALL_TASKS, Sweep, is_downstream, is_probe_kind
 from locos._report.answers import answers_data
 from locos._report.charts import Chart, charts
 from locos._report.comparisons import curve_summaries, differences
@@ -105,7 +105,7 @@ def _sweep_view(sweep: Sweep) -> dict[str, Any]:
         return [findings.finding(sweep, task) for task in tasks]
 
     dissociation = findings.dissociation_finding(sweep)
-    blocked = [t for t in sweep.tasks if t in PARAMETRIC_TASKS and findings.obstacle(sweep, t)]
+    blocked = [t for t in sweep.tasks if t in RECALL_TASKS and findings.obstacle(sweep, t)]
     return {
         "mode": words.mode_name(sweep.mode),
         "kinds": judged(list(filter(is_probe_kind, sweep.tasks))),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from locos._report import analyses, findings
-from locos._report.ablation import PARAMETRIC, TEXT, Sweep
+from locos._report.ablation import Sweep
 from locos._report.comparisons import curve_summaries
 from locos._report.grids import head_grid, peak
 from locos._report.published import beside_published
@@ -18,7 +18,7 @@ from locos._report.subjects import Subject, load
 from locos._report.tables import Analysis, Table, ablation_table, compression_table
 from locos._report.words import count, estimate, heads_name, mode_name, number, printable, task_name
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, Detection, Manifest
+from locos._run.records import CONTROLS, PARAMETRIC, TEXT, Detection, Manifest
 from locos._scores import Scores
 
 TOP = 10

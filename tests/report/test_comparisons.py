@@ -85,6 +85,13 @@ def test_no_statistics_at_chance_or_from_few_facts():
     assert "only 3 facts" in finding(sweep_of(right, facts=3)).sentence
 
 
+def test_six_facts_can_show_an_effect_at_one_k_but_not_at_three():
+    assert finding(sweep_of(curves(locos=[0], random=[32]), facts=6)).verdict == "clear effect"
+    three = curves(locos=[0] * 3, random=[32] * 3)
+    assert finding(sweep_of(three, facts=6)).sentence.endswith("3 values of k needs 7.")
+    assert finding(sweep_of(three, facts=7)).verdict == "clear effect"
+
+
 def test_draws_are_averaged_and_trials_are_matched_by_id_within_a_kind():
     def made(i, heads, k, correct, **changes):
         return output(i, heads, k, correct, task="babilong", kind=f"qa{2 + i % 2}", **changes)

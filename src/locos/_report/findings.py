@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from locos._report.ablation import RANDOM_CONTROLS, Sweep
+from locos._report.outcomes import facts_needed
 from locos._report.subjects import rankings
 from locos._report.words import count, estimate, number, selection, task_name
 from locos._run.folder import Run
@@ -14,8 +15,6 @@ from locos._run.records import CONTROLS, NO_NEEDLE, PARAMETRIC, PROBES, TEXT, Ab
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
 MIN_TRIALS = 10
-# With fewer, not even a loss on every fact passes the sign-flip test at six values of k.
-MIN_FACTS = 8
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,12 @@ def obstacle(sweep: Sweep, task: str) -> str | None:
         return f"{scored} is not clearly above its {estimate(blind)} without the needle"
     if intact.n < MIN_TRIALS:
         return f"the result on {name} rests on only {count(intact.n, 'trial')}"
-    if 0 < (facts := sweep.outcomes.facts(task)) < MIN_FACTS:
-        return f"the trials of {name} come from only {count(facts, 'fact')}"
+    looks = max((len(sweep.ks(task, heads)) for heads in sweep.rankings(task)[:1]), default=1)
+    if 0 < (facts := sweep.outcomes.facts(task)) < (needed := facts_needed(looks)):
+        return (
+            f"the trials of {name} come from only {count(facts, 'fact')}, "
+            f"and a test at {count(looks, 'value')} of k needs {needed}"
+        )
     return None
 
 

@@ -1,5 +1,6 @@
 """Each trial's result under each set of heads, so that two sets can be compared trial by trial."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,11 @@ class Difference(NamedTuple):
         """``looks`` is the number of k at which the difference had a chance to show."""
         # With few trials that differ, the bootstrap alone leaves 0 out too often.
         return self.p * looks < ALPHA and not self.ci_low <= 0 <= self.ci_high
+
+
+def facts_needed(looks: int) -> int:
+    """With fewer, not even a loss on every fact is clear: its p is 2 / 2**facts."""
+    return math.floor(math.log2(2 * looks / ALPHA)) + 1
 
 
 class Paired(NamedTuple):

@@ -69,6 +69,7 @@ def main() -> None:
         # typer turns Ctrl-C into this status.
         if stop.code == 130:
             _fail(f"Interrupted. {_RESUME}", 1)
+        _flush()
         raise
     except KeyboardInterrupt:
         _fail(f"Interrupted. {_RESUME}", 1)
@@ -76,6 +77,17 @@ def main() -> None:
         if debug:
             traceback.print_exc()
         _fail(f"Error: {_describe(error)}", 2 if isinstance(error, InputError) else 1)
+
+
+def _flush() -> None:
+    """Left to Python's own exit, a failure here would be printed raw, with status 120."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # The reader, such as head, has seen enough.
+            sys.exit(1)
+        _fail(f"Error: {_describe(error)}", 1)
 
 
 def _describe(error: Exception) -> str:

@@ -14,27 +14,32 @@ from support.commands import (
     computed,
     detection,
     manifest,
+    on_rows,
     refused,
     results,
     succeeds,
+    write_lines,
 )
+from support.tiny_trials import rows
 
 KILLS = 10
 STAGES = ("Detecting", "Ablating")
+SETTINGS = "--holdout", 0.4, "--max-new-tokens", 2, "--device", "cpu"
 
 
 @dataclass
 class Stage:
     name: str
     model: Path
+    probes: Path
     # The run that the stage starts from, if any.
-    start: Path | None
+    start: Path | None = None
 
     def prepare(self, run):
         if self.start is None:
-            return detection(self.model, run, "--trials", 24)
+            return on_rows(self.model, run, self.probes, *SETTINGS)
         shutil.copytree(self.start, run)
-        return ablation(run, "--mode", "query-mean", "--trials", 8, "--k", "1,3")
+        return ablation(run, "--mode", "query-mean", "--k", "1,3")
 
     def measure(self, folder):
         self.total = computed(succeeds(*self.prepare(folder / "unbroken")), self.name)
@@ -59,9 +64,16 @@ class Stage:
 
 
 @pytest.fixture(scope="module", params=STAGES)
-def stage(request, tiny_folder, tiny_original, tmp_path_factory):
-    start = tiny_original if request.param == "Ablating" else None
-    return Stage(request.param, tiny_folder, start).measure(tmp_path_factory.mktemp("stage"))
+def stage(request, tiny_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stage")
+    # Detection saves its work by the batch, and it takes long prompts to fill several.
+    row = rows(filler=30 if request.param == "Detecting" else 1)[0]
+    distinct = [row | {"context": f"Day {day}. {row['context']}"} for day in range(10)]
+    stage = Stage("Detecting", tiny_folder, write_lines(folder / "probes.jsonl", distinct))
+    if request.param == "Ablating":
+        succeeds(*stage.prepare(folder / "start"))
+        stage = Stage("Ablating", tiny_folder, stage.probes, folder / "start")
+    return stage.measure(folder)
 
 
 def test_ten_kills_at_random_moments(stage, tmp_path):
@@ -136,18 +148,17 @@ def test_damaged_work_is_dropped_and_redone(damage, tiny_folder, tiny_run):
     assert computed(succeeds(*args), "Detecting") == 0
 
 
-def test_a_study_killed_twice_gives_the_same_report(tiny_folder, tmp_path):
+def test_a_killed_study_gives_the_same_report(tiny_folder, tmp_path):
     def study(run):
         sweep = "--ablation-trials", 4, "--k", 2, "--heads", "locos", "--mode", "output-zero"
         return "study", *detection(tiny_folder, run, "--trials", 4, *sweep)[1:]
 
     unbroken, run = tmp_path / "unbroken" / "run", tmp_path / "broken" / "run"
     moments = faults.moments(study(unbroken), unbroken)
-    first_trial = moments.index(faults.COMPUTING)
-    assert faults.struck(study(run), run, first_trial, faults.kill).status == -signal.SIGKILL
-    assert "unfinished" in refused("report", run)
-    assert faults.struck(study(run), run, len(moments) // 2, faults.kill).status == -signal.SIGKILL
+    last_trial = max(at for at, kind in enumerate(moments) if kind == faults.COMPUTING)
+    assert faults.struck(study(run), run, last_trial, faults.kill).status == -signal.SIGKILL
     assert manifest(run)["detection"]
-    succeeds(*study(run))
+    assert not (run / "ablation.csv").exists()
+    assert computed(succeeds(*study(run)), "Detecting") == 0
     assert "report.html" in results(run)
     assert results(run) == results(unbroken)

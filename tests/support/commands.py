@@ -11,6 +11,10 @@ from unittest import mock
 from locos._cli.main import main
 
 
+class Stream(io.StringIO):
+    """A pipe, unless a test patches isatty."""
+
+
 @dataclass(frozen=True)
 class Result:
     status: int
@@ -23,7 +27,7 @@ class Result:
 
 def locos(*args):
     """Arguments may be paths or numbers."""
-    stdout, stderr, status = io.StringIO(), io.StringIO(), 0
+    stdout, stderr, status = Stream(), Stream(), 0
     argv = mock.patch("sys.argv", ["locos", *map(str, args)])
     with argv, redirect_stdout(stdout), redirect_stderr(stderr):
         try:
@@ -51,7 +55,7 @@ def refused(*args):
 
 def detection(model, run, *more):
     """The arguments of a quick detection. An option in ``more`` overrides its namesake."""
-    quick = "--forced", "--trials", 12, "--lengths", 400, "--device", "cpu"
+    quick = "--forced", "--trials", 12, "--lengths", 400, "--max-new-tokens", 2, "--device", "cpu"
     return "detect", model, "-o", run, *quick, *more
 
 

@@ -5,6 +5,7 @@ counted, never timed, so a strike lands in the same place on every machine.
 """
 
 import errno
+import gc
 import multiprocessing
 import os
 import resource
@@ -87,6 +88,7 @@ def _finish(process, reader):
 
 
 def _child(args, run, moment, strike, writer):
+    gc.freeze()  # A collection would copy every page that the parent shares.
     kinds, fsync = [], os.fsync
 
     def reach(kind):

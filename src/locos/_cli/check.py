@@ -49,7 +49,7 @@ def _print(found: dict[str, str], checks: list["Check"]) -> None:
         print()
     for each in checks:
         verdict = "ok" if each.passed else "FAILED"
-        print(f"{verdict:<8}{each.name:<44}error {each.error:.1e}, limit {each.tolerance:.0e}")
+        print(f"{verdict:<8}{each.name:<44}error {each.error:.1e}, limit {each.tolerance:g}")
 
 
 def _findings(engine: "Engine") -> dict[str, str]:

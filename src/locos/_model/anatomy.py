@@ -149,8 +149,9 @@ def _require_causal_over_tokens(call: AttentionCall, tokens: int) -> None:
         )
     if call.mask is not None:
         is_causal = not (call.mask == 0).triu(1).any()
-    elif (is_causal := call.options.get("is_causal")) is None:
-        is_causal = getattr(call.module, "is_causal", True)
+    else:
+        asked = call.options.get("is_causal")
+        is_causal = getattr(call.module, "is_causal", True) if asked is None else asked
     if not is_causal:
         raise UnsupportedModelError(
             "Its attention is bidirectional, as in an encoder; locos measures causal decoders only."

@@ -138,9 +138,10 @@ class _Checks:
         store = store or self._engine.store()
         # Given a decoy that branches off early, a shared cache has to keep the two apart.
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
-        root, other = store.prefill([text, decoy])
+        roots: list[Any] = store.prefill([text, decoy])
         rest = self._tokens[-_ROWS:]
-        grown, first = store.extend([other, root], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
+        grown: list[Any]
+        grown, first = store.extend(roots[::-1], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
         _, last = store.extend(grown[1:], [rest[-1:]], [1])
         return relative_error(torch.cat([first[1], last[0]]), self._plain)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -137,6 +138,8 @@ def auto_class(config: Any) -> Any:
 def quieten() -> None:
     """For the command only: keep transformers' notices and bars out of its output."""
     transformers.logging.set_verbosity_error()
+    # Its 8-bit layers log a notice on every call.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     if not os.isatty(2):
         transformers.logging.disable_progress_bar()
 

@@ -119,9 +119,10 @@ class DirectPath:
 
 def _at_zero(block: Step) -> Step:
     """The same call with x = 0: in 16 bits, a large x would round away what is added to it."""
+    x, _ = _ends(block)
 
     def zeroed(argument: Any) -> Any:
-        return torch.zeros_like(argument) if argument is block.input else argument
+        return torch.zeros_like(x) if argument is x else argument
 
     kwargs = {name: zeroed(argument) for name, argument in block.kwargs.items()}
     return replace(block, args=tuple(map(zeroed, block.args)), kwargs=kwargs)

@@ -140,9 +140,9 @@ class _Checks:
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
         roots: list[Any] = store.prefill([text, decoy])
         rest = self._tokens[-_ROWS:]
-        grown: list[Any]
         grown, first = store.extend(roots[::-1], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
-        _, last = store.extend(grown[1:], [rest[-1:]], [1])
+        branch: Any = grown[1]
+        _, last = store.extend([branch], [rest[-1:]], [1])
         return relative_error(torch.cat([first[1], last[0]]), self._plain)
 
     def _choose_shortcuts(self) -> None:

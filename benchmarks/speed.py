@@ -1,0 +1,264 @@
+"""Times the product beside the plain loop, in turns, and checks that their results are equal.
+
+Run it as `make bench`, or `python benchmarks/speed.py --help`.
+"""
+
+import argparse
+import platform
+import random
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import baseline
+import torch
+import workloads
+
+from locos._ablation import Ablation
+from locos._experiments.ablation import ablate
+from locos._experiments.head_sets import HeadPlan
+from locos._experiments.job import detected, make_lab
+from locos._experiments.pilot import designs_of
+from locos._experiments.scoring import Scorer
+from locos._experiments.task_sources import Sweep
+from locos._experiments.workloads import workloads as task_workloads
+from locos._heads import as_head
+from locos._model.checks import verified
+from locos._model.loading import Source, quieten
+from locos._presets import PRESETS
+from locos._progress import silent
+from locos._run.work import Work
+from locos._settings import AblateSettings
+
+ONE_PASS = "locos attention dla wu contrastive window headkv-r2 srh qr".split()  # noqa: SIM905
+# They count ranks, which a rounding error can swap; so a few heads may differ.
+_COUNTING = ("wu", "contrastive", "headkv-r2")
+
+
+@dataclass
+class Timing:
+    product: float = 0
+    baseline: float = 0
+    # Jobs of the plain loop: all that it would do, those that it did, and what they showed.
+    jobs: int = 0
+    checks: Counter = field(default_factory=Counter)
+
+    def __add__(self, other):
+        return Timing(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def ratio(self):
+        return self.baseline / self.product
+
+
+class Bench:
+    def __init__(self, options, folder):
+        self.options, self.folder = options, folder
+        self.source = Source(options.model, device=options.device)
+        self.tokenizer = self.source.tokenizer()
+        self.model, self.plain = self.source.model(), self.source.model()
+        self.lengths = (options.length, options.length * 3 // 2)
+        self.plain(torch.zeros(1, options.length, dtype=torch.long, device=self.plain.device))
+
+    def count(self, trials):
+        return max(round(trials * self.options.scale), 1)
+
+    def grid(self, seed, detectors=("locos",)):
+        material = workloads.grid(
+            self.folder, lengths=self.lengths, trials=self.count(40), seed=seed
+        )
+        return self.detection(material, detectors)
+
+    def builtin(self, seed, needles=None):
+        trials, length = self.count(32), self.options.length
+        material = workloads.builtin(lengths=length, trials=trials, seed=seed, needles=needles)
+        return self.detection(material, ["locos"])
+
+    def detection(self, material, detectors):
+        timing = Timing()
+        with verified(self.model) as engine:
+            lab = make_lab(engine, self.tokenizer, material, Work(), silent)
+            trials = self._trials(lab, material, designs_of(material.settings, []))
+            results = self._product(timing, Scorer(lab, detectors, forced=False).score, trials)
+        self._detect_plainly(timing, lab, trials, results, detectors)
+        return timing
+
+    def sweep(self, seed):
+        """LOCOS, Wu, bottom and random heads at five values of k, after an untimed detection."""
+        material = workloads.builtin(lengths=self.options.length, trials=self.count(16), seed=seed)
+        settings = AblateSettings.of(
+            heads="locos,wu,bottom,random", k=self.options.k, trials=self.count(8), draws=1
+        )
+        timing = Timing()
+        with self._detected(material.settings.model_copy(update={"forced": True})) as job:
+            job.lab.means(job.calibration(), settings.template)
+            self._ablation(timing, job, settings)
+        return timing
+
+    def standard(self, seed):
+        """The preset, with every stage's trials cut to one share. Loading the model is left out."""
+        preset, share, timing = PRESETS["standard"], self.options.standard_share, Timing()
+        given = {"seed": seed, "most_trials": round(preset.detect["most_trials"] * share)}
+        settings = preset.detection(given, has_own_rows=False)
+        started = time.perf_counter()
+        with self._detected(settings) as job:
+            timing.product += time.perf_counter() - started
+            lab, material = job.lab, job.material
+            trials = self._trials(lab, material, job.designs)
+            done = trials[: job.run.detection.trials]
+            results = Scorer(lab, settings.detectors, settings.forced).score(done)
+            # The plain loop cannot stop early, and is not charged for the pilot or calibration.
+            repeats = len(trials) / len(done)
+            self._detect_plainly(timing, lab, done, results, settings.detectors, repeats)
+            for sweep in preset.ablations({}, has_own_rows=False):
+                trials = max(round(sweep.trials * share), 1)
+                self._ablation(timing, job, sweep.model_copy(update={"trials": trials}))
+        return timing
+
+    def unrelated(self, seed, forced):
+        """One question of each context, against a forward pass that only gives the last logits."""
+        material = workloads.builtin(
+            lengths=self.options.length, trials=4 * self.count(6), needles=4, seed=seed
+        )
+        timing = Timing()
+        with verified(self.model) as engine:
+            lab = make_lab(engine, self.tokenizer, material, Work(), silent)
+            trials = self._trials(lab, material, designs_of(material.settings, []))[::4]
+            self._product(timing, Scorer(lab, ["locos"], forced).score, trials)
+        self.plain.set_attn_implementation("sdpa")
+        started = time.perf_counter()
+        for trial in trials:
+            ids = torch.tensor([trial.tokens], device=self.plain.device)
+            with torch.inference_mode():
+                float(self.plain(ids, use_cache=False, logits_to_keep=1).logits[0, 0, 0])
+        timing.baseline, timing.jobs = time.perf_counter() - started, len(trials)
+        return timing
+
+    def _detected(self, settings):
+        source = _Loaded(self.source.name, loaded=self.model)
+        return detected(source, Path(tempfile.mkdtemp(dir=self.folder)), settings, [], silent)
+
+    def _trials(self, lab, material, designs):
+        encoder = lab.reader.encoder
+        return encoder.encode_all(material.detection(encoder, designs))
+
+    def _product(self, timing, work, *arguments):
+        started = time.perf_counter()
+        result = work(*arguments)
+        timing.product += time.perf_counter() - started
+        return result
+
+    def _detect_plainly(self, timing, lab, trials, results, detectors, repeats=1):
+        def check(trial, result, detector):
+            plain = baseline.detect(self.plain, lab.reader, trial, detector)
+            if plain is None or detector not in result.scores:
+                return "gates" if plain is None and detector not in result.scores else None
+            off = (plain.cpu() - torch.tensor(result.scores[detector])).abs()
+            wrong = (off > self.options.tolerance * plain.abs().max().cpu()).float().mean()
+            return "scores" if wrong <= 0.01 * (detector in _COUNTING) else None
+
+        pairs = list(zip(trials, results, strict=True))
+        groups = [[(t, partial(check, t, r, d)) for t, r in pairs] for d in detectors]
+        self._plainly(timing, groups, repeats)
+
+    def _ablation(self, timing, job, settings):
+        run, sweep = job.run, Sweep.read(settings, job.material.settings)
+        plan = HeadPlan.of(settings, run.manifest.model.shape, run.detection.detectors, {})
+        self._product(timing, ablate, job, sweep, plan)
+        means = job.lab.means(job.calibration(), Ablation())
+        sets = {(s.heads, s.k, s.draw): list(map(as_head, s.ablated)) for s in run.ablated_heads()}
+        outputs, groups = run.ablation_outputs(), []
+
+        def check(load, trial, output):
+            heads = sets.get((output.heads, output.k, output.draw), [])
+            plain = baseline.answer(self.plain, load.reader, trial, heads, means)
+            return "replies" if plain == output.output else None
+
+        for load in task_workloads(sweep, job.material, job.lab.reader, job.designs):
+            trials = {t.probe.id: t for t in load.reader.encoder.encode_all(load.probes)}
+            own = [(trials[o.id], o) for o in outputs if o.task == load.name]
+            groups.append([(trial, partial(check, load, trial, o)) for trial, o in own])
+        self._plainly(timing, groups)
+
+    def _plainly(self, timing, groups, repeats=1):
+        """Plain jobs share nothing, so a sample of each group stands for it, by prompt tokens."""
+        every = sum(map(len, groups))
+        for jobs in groups:
+            size = min(max(self.options.sample * len(jobs) // every, 1), len(jobs))
+            sample = random.Random(len(timing.checks) + timing.jobs).sample(jobs, size)
+            started = time.perf_counter()
+            timing.checks.update(check() or "DIFFERENT" for _, check in sample)
+            all_tokens, timed = (sum(len(t.tokens) for t, _ in each) for each in (jobs, sample))
+            timing.baseline += (time.perf_counter() - started) * repeats * all_tokens / timed
+            timing.jobs += round(len(jobs) * repeats)
+
+
+@dataclass(frozen=True)
+class _Loaded(Source):
+    loaded: object = None
+
+    def model(self):
+        return self.loaded
+
+
+ROWS = {
+    "grid": Bench.grid,
+    "builtin": Bench.builtin,
+    "builtin-4-needles": partial(Bench.builtin, needles=4),
+    "one-pass": partial(Bench.grid, detectors=ONE_PASS),
+    "sweep": Bench.sweep,
+    "standard": Bench.standard,
+    "unrelated": partial(Bench.unrelated, forced=False),
+    "unrelated-forced": partial(Bench.unrelated, forced=True),
+}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("rows", nargs="*", default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama-style model")
+    add("--device")
+    add("--length", type=int, default=1000, help="tokens; the grid also has 1.5 times as many")
+    add("--k", default="1,5,10,20,50")
+    add("--rounds", type=int, default=2, help="turns of each side, each on other trials")
+    add("--scale", type=float, default=1, help="a factor on the numbers of trials")
+    add("--standard-share", type=float, default=0.2, help="of the preset's trials, in one round")
+    add("--sample", type=int, default=9, help="plain jobs that are run in a turn")
+    add("--tolerance", type=float, default=1e-3, help="as a share of the largest score")
+    options = parser.parse_args(arguments)
+    quieten()
+    differing = 0
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        bench = Bench(options, Path(folder))
+        threads = f"{torch.get_num_threads()} threads, {platform.machine()}"
+        print(f"{options.model}, {bench.model.dtype} on {bench.model.device}, {threads}\n")
+        print("| work | product | baseline | ratio | by round | plain jobs | found equal |")
+        print("|---|--:|--:|--:|---|--:|---|")
+        for name in options.rows:
+            seeds = range(1 if name == "standard" else options.rounds)
+            turns = [ROWS[name](bench, seed) for seed in seeds]
+            total = sum(turns, Timing())
+            differing += total.checks["DIFFERENT"]
+            cells = [
+                name,
+                f"{total.product:.1f} s",
+                f"{total.baseline:.1f} s",
+                f"{total.ratio:.2f}",
+            ]
+            cells += [", ".join(f"{turn.ratio:.2f}" for turn in turns), str(total.jobs)]
+            cells.append(", ".join(f"{count} {what}" for what, count in total.checks.items()))
+            print(f"| {' | '.join(cells)} |", flush=True)
+    if differing:
+        sys.exit(f"{differing} results differ from the plain loop's.")
+
+
+if __name__ == "__main__":
+    main()

@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint wheel-test test-oldest
+.PHONY: demo test bench lint wheel-test test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/locos study HuggingFaceTB/SmolLM2-360M-Instruct --preset quick -o runs/demo
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/memory.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

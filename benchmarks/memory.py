@@ -9,14 +9,14 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import workloads
-
 from locos._experiments.detection import detect
 from locos._experiments.job import make_lab
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
 from locos._progress import silent
 from locos._run.work import Work
+
+import workloads
 
 MIB = 2**20
 

@@ -15,9 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import baseline
 import torch
-import workloads
 
 from locos._ablation import Ablation
 from locos._experiments.ablation import ablate
@@ -34,6 +32,9 @@ from locos._presets import PRESETS
 from locos._progress import silent
 from locos._run.work import Work
 from locos._settings import AblateSettings
+
+import baseline
+import workloads
 
 ONE_PASS = "locos attention dla wu contrastive window headkv-r2 srh qr".split()  # noqa: SIM905
 # They count ranks, which a rounding error can swap; so a few heads may differ.

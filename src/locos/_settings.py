@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from locos._ablation import Ablation, Mode, Scope
-from locos._detector_names import DEFAULT_DETECTORS, ONE_PASS, Detector
+from locos._detector_names import CAUSAL, DEFAULT_DETECTORS, ONE_PASS, Detector
 from locos._errors import InputError
 
 BUILTIN = "builtin"
@@ -24,7 +24,10 @@ def as_list(value: Any) -> Any:
 
 def split_probe_sets(probes: str) -> tuple[str, tuple[str, ...]]:
     """The run's own probe set, and any further ones. A file's name may hold a comma."""
-    whole = "," not in probes or os.path.exists(probes.partition("=")[2] or probes)  # noqa: PTH110
+    name, _, path = probes.partition("=")
+    # Unlike Path.exists, this takes a text too long to be a path.
+    exists = os.path.exists
+    whole = "," not in probes or exists(probes) or ("," not in name and exists(path))
     first, *others = (probes,) if whole else as_list(probes) or (probes,)
     return first, tuple(others)
 
@@ -102,6 +105,8 @@ class DetectSettings(Settings):
     def _agree(self) -> Self:
         if ("locos-lens" in self.detectors) != (self.lens is not None):
             raise ValueError("The detector locos-lens and --lens PATH go together.")
+        if self.thinking and set(self.detectors) & set(CAUSAL):
+            raise ValueError("patching and atp read the first token, so they rule out --thinking.")
         if self.forced and self.thinking:
             raise ValueError("--forced supplies the answer at once, so it rules out --thinking.")
         return self

@@ -20,6 +20,10 @@ RunOut = Annotated[
         "--output", "-o", metavar="RUN", help="The run folder; an unfinished one resumes."
     ),
 ]
+Preset = Annotated[
+    str | None,
+    typer.Option(help="quick (minutes on a laptop), standard or paper. Other options override it."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Print trials, tokens, memory and time; run nothing.")

@@ -1,8 +1,6 @@
 """locos detect, ablate and study"""
 
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from locos._cli import common
 from locos._cli import options as o
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
 def detect(
     model: o.Model,
     output: o.RunOut,
+    preset: o.Preset = None,
     probes: o.Probes = None,
     detectors: o.Detectors = None,
     trials: o.Trials = None,
@@ -48,7 +47,7 @@ def detect(
     as_json: o.Json = False,
 ) -> None:
     """Score every attention head of a model."""
-    settings = _detect_settings(dict(locals()), None)
+    settings = _detect_settings(dict(locals()), _preset(preset))
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
         print_plan(source, settings, [], as_json)
@@ -112,10 +111,7 @@ def ablate(
 def study(
     model: o.Model,
     output: o.RunOut,
-    preset: Annotated[
-        str,
-        typer.Option(help="quick (minutes on a laptop), standard or paper. Options override it."),
-    ] = "quick",
+    preset: o.Preset = "quick",
     probes: o.Probes = None,
     detectors: o.Detectors = None,
     trials: o.Trials = None,
@@ -155,13 +151,10 @@ def study(
     given = dict(locals())
     from locos._experiments.material import is_file
     from locos._experiments.task_sources import Sweep
-    from locos._presets import PRESETS
 
-    if preset not in PRESETS:
-        raise InputError(f"There is no preset {preset!r}; choose one of {', '.join(PRESETS)}.")
-    settings = _detect_settings(given, PRESETS[preset])
+    settings = _detect_settings(given, _preset(preset))
     chosen = _ablate_options(given | {"trials": ablation_trials})
-    ablations = PRESETS[preset].ablations(chosen, has_own_rows=is_file(settings.probes))
+    ablations = _preset(preset).ablations(chosen, has_own_rows=is_file(settings.probes))
     sweeps = [Sweep.read(each, settings) for each in ablations]
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
@@ -186,21 +179,28 @@ def study(
     common.show(job.run, summary, as_json)
 
 
+def _preset(name: str | None) -> "Preset":
+    from locos._presets import PRESETS, Preset
+
+    if name is not None and name not in PRESETS:
+        raise InputError(f"There is no preset {name!r}; choose one of {', '.join(PRESETS)}.")
+    return Preset({}, ()) if name is None else PRESETS[name]
+
+
 def _chosen(given: dict[str, Any], names: "Iterable[str]") -> dict[str, Any]:
     """The options that the user gave. A flag that is off leaves a preset's choice alone."""
     return {n: given[n] for n in names if given.get(n) is not None and given[n] is not False}
 
 
-def _detect_settings(given: dict[str, Any], preset: "Preset | None") -> "DetectSettings":
+def _detect_settings(given: dict[str, Any], preset: "Preset") -> "DetectSettings":
     from locos._experiments.material import is_file
-    from locos._presets import Preset
     from locos._settings import BUILTIN, DetectSettings, split_probe_sets
 
     chosen = _chosen(given | {"preset": None}, DetectSettings.model_fields)
     first, others = split_probe_sets(chosen.get("probes", BUILTIN))
     if all(map(is_file, (first, *others))) and {"lengths", "ablation_lengths"} & set(chosen):
         raise InputError("--lengths applies to generated probes; yours are used as they are.")
-    return (preset or Preset({}, ())).detection(chosen, has_own_rows=is_file(first))
+    return preset.detection(chosen, has_own_rows=is_file(first))
 
 
 def _ablate_options(given: dict[str, Any]) -> dict[str, Any]:

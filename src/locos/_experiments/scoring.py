@@ -12,7 +12,7 @@ from locos._detector_names import CAUSAL, ONE_PASS
 from locos._detectors.causal import causal_scores
 from locos._detectors.one_pass import DETECTORS
 from locos._errors import InputError
-from locos._experiments.lab import Lab
+from locos._experiments.lab import Lab, Read
 from locos._experiments.ledger import Ledger
 from locos._experiments.ledger import Scored as Scored
 from locos._experiments.prompt_scores import PROMPT_DETECTORS, PromptScores
@@ -24,7 +24,7 @@ from locos._model.stores import TreeStore, chunk_size
 from locos._run.work import content_key
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
-from locos._trials.packing import common_prefix, pack
+from locos._trials.packing import common_prefix
 from locos._trials.replies import Reply
 
 
@@ -65,12 +65,16 @@ class Scorer:
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
         self._require_questions(trials)
         keys = [self._key(trial) for trial in trials]
-        pending = {task.key: task for task in map(self._task, keys, trials) if task is not None}
-        with self.lab.progress("Detecting", len(pending)) as advance:
-            for members in pack([trial.tokens for trial in trials]):
-                own = [pending.pop(keys[i]) for i in members if keys[i] in pending]
-                for count in self._score_pack(own):
-                    advance(count)
+        # Of equal trials, one is scored.
+        distinct = {key: index for index, key in enumerate(keys)}
+        pending = {i for key, i in distinct.items() if self._task(key, trials[i])}
+
+        def score_pack(members: Sequence[int], read: Read) -> Iterator[int]:
+            # Made anew from what is stored, since a pack that ran out of memory is tried again.
+            tasks = (self._task(keys[i], trials[i]) for i in members)
+            return self._score_pack([task for task in tasks if task], read)
+
+        self.lab.read_packs("Detecting", trials, pending, score_pack)
         return [self._stored(key) for key in keys]
 
     @cached_property
@@ -108,11 +112,11 @@ class Scorer:
         verdict = replace(known, scores={}, declined=set())
         return _Task(key, trial, lacking, verdict) if lacking else None
 
-    def _score_pack(self, tasks: list[_Task]) -> Iterator[int]:
+    def _score_pack(self, tasks: list[_Task], read: Read) -> Iterator[int]:
         """Score and store the trials, giving the number finished as it goes."""
         unread = [t for t in tasks if t.result is None or set(t.lacking) - set(CAUSAL)]
         if unread:
-            for batch in self.lab.engine.read([self._request(task) for task in unread]):
+            for batch in read([self._request(task) for task in unread]):
                 self._score_batch(batch, [unread[i] for i in batch.indices])
             self._store(unread)
         slow = [task for task in tasks if set(task.lacking) & set(CAUSAL)]

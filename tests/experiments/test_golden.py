@@ -7,12 +7,12 @@ import numpy as np
 from locos._files import read_csv
 
 from support.commands import locos
-from support.shared import shared
+from support.shared import hub_model, shared
 
 
 def test_scores_equal_those_of_the_authors_code(tmp_path):
     expected = json.loads(shared("golden/expected.json").read_text())
-    probes, model = shared("golden/probes.jsonl"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    probes, model = shared("golden/probes.jsonl"), hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     options = ["--probes", probes, "--holdout", 0, "--device", "cpu"]
     result = locos("detect", model, *options, "-o", tmp_path)
     assert result.status == 0, result.stderr

@@ -13,3 +13,14 @@ def shared(relative):
     if not path.exists():
         pytest.skip(f"needs the outside data {relative}; point LOCOS_TEST_DATA at its folder")
     return path
+
+
+def hub_model(name):
+    """Its name, once its files are in the cache."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except errors.LocalEntryNotFoundError:
+        pytest.skip(f"needs {name}, and the Hub cannot be reached")
+    return name

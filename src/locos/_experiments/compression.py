@@ -176,7 +176,7 @@ def _answers(
     def answer(lacking: Sequence[str], group: Sequence[Trial]) -> None:
         requests = [lab.request(trial) for trial in group]
         results = compressed(lab.engine, requests, [distinct[c] for c in lacking], lab.room)
-        records = {}
+        records: dict[str, tuple[str, float]] = {}
         for condition, answers in zip(lacking, results, strict=True):
             pairs = zip(group, answers, strict=True)
             records |= {lab.key(t) + condition: lab.record(t, a) for t, a in pairs}

@@ -100,11 +100,12 @@ def detect(
 
     records = [_record(t, r, settings.forced) for t, r in zip(trials, results, strict=True)]
     passed = [result for result in results if result.reason is None]
-    names = [d for d in settings.detectors if passed and any(d in r.scores for r in results)]
+    counting = {name for result in results for name in result.scores} if passed else set()
+    names: list[str] = [name for name in settings.detectors if name in counting]
     absent = np.full(len(shape.heads), np.nan, dtype=np.float32)
     trial_scores = {d: np.stack([r.scores.get(d, absent) for r in passed]) for d in names}
     summary = Detection(
-        detectors=list(names),
+        detectors=names,
         trials=len(records),
         passed=len(passed),
         forced=settings.forced,

@@ -66,7 +66,7 @@ class Batch:
         logprobs = [_logprob(along_gold[i], r.gold) for i, r in enumerate(self.requests)]
 
         replies: list[list[int]] = [[] for _ in range(count)]
-        live = dict(enumerate(branches[:count]))
+        live: dict[int, Any] = dict(enumerate(branches[:count]))
         while True:
             for i, rows in zip(list(live), logits, strict=False):
                 replies[i].append(self.requests[i].next_token(rows[-1], len(replies[i])))
@@ -142,7 +142,7 @@ class Engine:
             ablation = ablations[index]
             active = partial(ablating, self.anatomy, ablation, means)
             in_prefill = active if ablation.scope == "all" else nullcontext
-            answers = {}
+            answers: dict[int, Answer] = {}
             # A later start is of no use once an earlier one has recomputed its layer.
             needed = sorted(set(accumulate(starts[step + 1 :], min)))
             for batch in self._read(requests, store, in_prefill, starts[step], needed):

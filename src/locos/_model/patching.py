@@ -20,7 +20,7 @@ class Patcher:
     def __init__(self, engine: Engine, prefix: Tokens) -> None:
         self._engine, self._first = engine, len(prefix)
         self._store = engine.store()
-        (self._root,) = self._store.prefill([prefix])
+        self._root: Any = self._store.prefill([prefix])[0]
 
     def outputs(self, ending: Tokens) -> list[Tensor]:
         """Every head's output on the ending, held on the CPU."""

@@ -16,6 +16,6 @@ class Sampling:
     def draw(self, logits: Tensor, step: int) -> int:
         scores = logits.cpu()[None] / self.temperature
         if self.top_p < 1:
-            scores = TopPLogitsWarper(self.top_p)(None, scores)  # type: ignore[arg-type]
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
         generator = torch.Generator().manual_seed(self.seed + step)
         return int(torch.multinomial(scores.softmax(-1), 1, generator=generator))

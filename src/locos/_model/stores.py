@@ -32,7 +32,7 @@ class TreeStore:
     def __init__(self, tap: Tap, blocks: list[nn.Module], cache: Any = None) -> None:
         self._tap = tap
         self._blocks = blocks
-        self._cache = DynamicCache() if cache is None else cache
+        self._cache: Any = DynamicCache() if cache is None else cache
         self._positions = torch.zeros(0, dtype=torch.long)
         self._prefilled = 0
         # The tokens between the last prefill's cuts.

@@ -14,7 +14,9 @@ from transformers.masking_utils import sdpa_mask
 
 from locos._errors import UnsupportedModelError
 
-_UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout", "position_ids", "cache_position"}
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
+# Some models hand all of their own arguments on to attention.
+_UNDERSTOOD |= {"position_ids", "cache_position", "logits_to_keep"}
 # Up to here, repeating a mask for each query head is cheaper than repeating the keys and values.
 _FEW_ROWS = 128
 
@@ -98,7 +100,8 @@ class Tap:
         # A model that never meets sdpa may count on having a mask.
         may_skip = self.fused and request.get("allow_is_causal_skip", True)
         if layout is None or layout.related is None:
-            visible = sdpa_mask(**request | {"allow_is_causal_skip": may_skip})
+            request["allow_is_causal_skip"] = may_skip
+            visible = sdpa_mask(**request)
         else:
             # The model's own rule (causal, sliding, chunked), applied to positions in the text.
             keys = layout.positions.to(device)[None, None, None]

@@ -1,0 +1,48 @@
+"""How often `explain` names the true needle, on a run's held-out built-in probes."""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+from typing import get_args
+
+from locos._experiments.explaining import TOP_HEADS, explain
+from locos._experiments.job import reopened
+from locos._model.loading import quieten
+from locos._probes.builtin import Design, Kind
+from locos._progress import silent
+from locos._settings import DetectSettings
+from locos._stats import proportion_interval
+from locos._trials.grading import is_correct
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--trials", type=int, default=64)
+    options = parser.parse_args()
+    quieten()
+    hits, groups, settings = defaultdict(list), defaultdict(list), DetectSettings(max_new_tokens=16)
+    with reopened(options.run, {}, [], silent) as job:
+        encoder, designs = job.lab.reader.encoder, [Design(k, "easy") for k in get_args(Kind)]
+        for probe in job.material.probes("evaluation", encoder, designs, options.trials):
+            asked = job.lab.engine, encoder.tokenizer, settings, probe.text, probe.question
+            ours, theirs = (
+                explain(*asked, job.run.scores(name).top(TOP_HEADS))
+                for name in ("locos", "attention")
+            )
+            named = ours.source, ours.source_by_attention, theirs.source_by_attention
+            ((first, last),) = probe.evidence
+            right = is_correct(ours.answer, probe.answers, probe.rivals)
+            for row in ("all", probe.kind, *["answered rightly"] * right):
+                hits[row].append([start < last and end > first for start, end in named])
+                groups[row].append(probe.group)
+    print("| probes | n | φ, LOCOS heads | attention, the same heads | attention, its own heads |")
+    print("|---|--:|---|---|---|")
+    for row, found in hits.items():
+        columns = zip(*proportion_interval(found, groups[row]), strict=True)
+        cells = [f"{mean:.0%} [{100 * low:.0f}, {100 * high:.0f}]" for mean, low, high in columns]
+        print(f"| {row} | {len(found)} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from locos._ablation import Ablation
 from locos._errors import LocosError, UnsupportedModelError
@@ -15,6 +14,7 @@ from locos._heads import Head
 from locos._model import linear
 from locos._model.ablation import ablating
 from locos._model.anatomy import Layer, discover, require_finite, unwrap
+from locos._model.cache import GrowingCache
 from locos._model.engine import Engine, Store
 from locos._model.observing import Watch, observe
 from locos._model.rows import Rows
@@ -86,7 +86,7 @@ def context_limit(config: Any) -> int | None:
     return limit if limit and limit > 0 else None
 
 
-class _OverlongCache(DynamicCache):
+class _OverlongCache(GrowingCache):
     """Shows up a model that takes positions from its cache's length, even if only far out."""
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:

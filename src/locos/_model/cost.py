@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.engine import Engine
 from locos._model.loading import Source
-from locos._model.memory import ON_ACCELERATOR, ON_CPU
+from locos._model.memory import largest_room
 from locos._model.tap import Layout
 from locos._model.tracing import sample_tokens
 from locos._trials.packing import Room
@@ -82,7 +82,9 @@ class Cost:
             seconds_per_token=2 * (active - embeddings) / flops,
             seconds_per_token_pair=4 * layers * heads * width / flops,
             seconds_per_step=active * dtype.itemsize / bandwidth + layers * _SECONDS_A_LAYER,
-            room=ON_CPU if device == "cpu" else ON_ACCELERATOR,
+            room=largest_room(
+                int(active - embeddings), 2 * layers * heads * width, on_cpu=device == "cpu"
+            ),
         )
 
 

@@ -13,19 +13,36 @@ from locos._trials.packing import Room
 
 T = TypeVar("T")
 
-# Rows of one pack attend across all of its cache, so beyond these a larger pack is slower.
-ON_CPU, ON_ACCELERATOR = Room(1024, 32), Room(8192, 128)
+_ON_ACCELERATOR = Room(8192, 128)
+_CPU_TOKENS, _TOKENS_A_PROMPT = (1024, 4096), 32
 _SHARE_OF_FREE = 4
 _FEWEST_ROWS = 32
 
 
+def largest_room(weights: int, attention_width: int, *, on_cpu: bool) -> Room:
+    """A row attends across its whole pack. On a CPU, that may add a quarter to its products.
+
+    ``weights`` counts the layers' parameters, and ``attention_width`` the products for one key.
+    """
+    if not on_cpu:
+        return _ON_ACCELERATOR
+    least, most = _CPU_TOKENS
+    tokens = min(max(_power_of_two(weights // attention_width // 4), least), most)
+    return Room(tokens, tokens // _TOKENS_A_PROMPT)
+
+
 def room_for(engine: Engine) -> Room:
-    """In powers of two, so that a little more or less free memory changes no batch."""
-    devices = {engine.anatomy.input_of(x.output.module).device for x in engine.anatomy.layers}
-    most = ON_CPU if all(device.type == "cpu" for device in devices) else ON_ACCELERATOR
-    per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.anatomy.layers)
+    anatomy, layers = engine.anatomy, engine.anatomy.layers
+    devices = {anatomy.input_of(layer.output.module).device for layer in layers}
+    most = largest_room(
+        sum(weight.numel() for block in anatomy.blocks for weight in block.parameters()),
+        sum(2 * layer.heads * layer.output.width for layer in layers),
+        on_cpu=all(device.type == "cpu" for device in devices),
+    )
+    per_token = sum(layer.kv_heads * layer.kv_bytes for layer in layers)
     fitting = min(map(_free_bytes, devices)) // (_SHARE_OF_FREE * per_token)
-    return most._replace(tokens=min(most.tokens, 1 << max(fitting.bit_length() - 1, 0)))
+    # So that a little more or less free memory changes no batch.
+    return most._replace(tokens=min(most.tokens, _power_of_two(fitting)))
 
 
 class Backoff:
@@ -61,6 +78,10 @@ class Backoff:
             return False
         warnings.warn("Out of memory: going on with smaller batches.", stacklevel=2)
         return True
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
+from locos._model.cache import GrowingCache
 from locos._model.tap import Layout, Tap
 from locos._model.tracing import hooked
 from locos._trials.packing import common_prefix
@@ -32,7 +32,7 @@ class TreeStore:
     def __init__(self, tap: Tap, blocks: list[nn.Module], cache: Any = None) -> None:
         self._tap = tap
         self._blocks = blocks
-        self._cache: Any = DynamicCache() if cache is None else cache
+        self._cache: Any = GrowingCache() if cache is None else cache
         self._positions = torch.zeros(0, dtype=torch.long)
         self._prefilled = 0
         # The tokens between the last prefill's cuts.

@@ -11,6 +11,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from locos._experiments.task_sources import Sweep
 from locos._experiments.workloads import workloads as task_workloads
 from locos._heads import as_head
 from locos._model.checks import verified
+from locos._model.kernels import wide_products
 from locos._model.loading import Source, quieten
 from locos._presets import PRESETS
 from locos._progress import silent
@@ -237,8 +239,10 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     quieten()
     differing = 0
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        bench = Bench(options, Path(folder))
+    with ExitStack() as held, warnings.catch_warnings(action="ignore"):
+        bench = Bench(options, Path(held.enter_context(tempfile.TemporaryDirectory())))
+        # The baseline gets the product's matrix kernel, so that a ratio counts saved work alone.
+        held.enter_context(wide_products(bench.plain))
         threads = f"{torch.get_num_threads()} threads, {platform.machine()}"
         print(f"{options.model}, {bench.model.dtype} on {bench.model.device}, {threads}\n")
         print("| work | product | baseline | ratio | by round | plain jobs | found equal |")

@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from locos._errors import UnsupportedModelError
+from locos._model.kernels import wide_products
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -172,6 +173,7 @@ def tapped(model: PreTrainedModel) -> Iterator[Tap]:
             undo.callback(interface._global_mapping.pop, name)
         undo.enter_context(attending_with(model, name))
         undo.enter_context(evaluating(model))
+        undo.enter_context(wide_products(model))
         yield tap
 
 

@@ -26,7 +26,7 @@ def resident(name):
     return 1024 * int(next(line for line in lines if line.startswith(name)).split()[1])
 
 
-def measure(name, length, trials):
+def measure(name, detectors, length, trials):
     """One context's KV cache, and the peak over what the loaded and checked model takes."""
     quieten()
     warnings.simplefilter("ignore")
@@ -34,7 +34,7 @@ def measure(name, length, trials):
     model = source.model()
     # Only memory is measured, so the model may run past the length that it was trained on.
     model.config.max_position_embeddings = length + 100
-    material = workloads.builtin(lengths=length, trials=trials, forced=True)
+    material = workloads.builtin(lengths=length, trials=trials, forced=True, detectors=detectors)
     with verified(model) as engine, tempfile.TemporaryDirectory() as folder:
         lab = make_lab(engine, source.tokenizer(), material, Work(Path(folder)), silent)
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
@@ -47,6 +47,7 @@ def measure(name, length, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--detectors")
     parser.add_argument(
         "points",
         nargs="*",
@@ -58,7 +59,7 @@ def main():
     for point in options.points:
         length, trials = map(int, point.split("x"))
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            cache, peak = pool.apply(measure, (options.model, length, trials))
+            cache, peak = pool.apply(measure, (options.model, options.detectors, length, trials))
         sizes = " | ".join(f"{size / MIB:.0f} MiB" for size in (cache, peak, peak - 1.5 * cache))
         print(f"| {length:,} | {trials} | {sizes} |", flush=True)
 

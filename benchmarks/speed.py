@@ -144,6 +144,17 @@ class Bench:
         timing.baseline, timing.jobs = time.perf_counter() - started, len(trials)
         return timing
 
+    def total(self, seed):
+        """locos-total against the product's own locos. Forced, so that every trial is scored."""
+        material = workloads.builtin(lengths=self.options.length, trials=self.count(32), seed=seed)
+        total, direct = Timing(), Timing()
+        with verified(self.model) as engine:
+            for timing, detector in ((total, "locos-total"), (direct, "locos")):
+                lab = make_lab(engine, self.tokenizer, material, Work(), silent)
+                trials = self._trials(lab, material, designs_of(material.settings, []))
+                self._product(timing, Scorer(lab, [detector], forced=True).score, trials)
+        return Timing(total.product, direct.product, len(trials))
+
     def _detected(self, settings):
         source = _Loaded(self.source.name, loaded=self.model)
         return detected(source, Path(tempfile.mkdtemp(dir=self.folder)), settings, [], silent)
@@ -220,6 +231,7 @@ ROWS = {
     "standard": Bench.standard,
     "unrelated": partial(Bench.unrelated, forced=False),
     "unrelated-forced": partial(Bench.unrelated, forced=True),
+    "locos-total": Bench.total,
 }
 
 

@@ -60,3 +60,7 @@ def test_rank_correlations_with_ties():
     # Of 10 pairs, 5 agree and 1 disagrees; 1 is tied in x and 3 in y.
     assert kendall(x, y) == pytest.approx(4 / math.sqrt(9 * 7))
     assert spearman(x, np.zeros(5)) is None and kendall(np.zeros(5), y) is None
+
+
+def test_heads_that_never_scored_are_not_stable():
+    assert split_half_overlap(np.zeros((8, 20)), list("abcdefgh"), k=5) == 0

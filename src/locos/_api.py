@@ -12,7 +12,7 @@ from locos._errors import InputError
 from locos._experiments import detection, explaining
 from locos._experiments.job import load_lens, make_lab
 from locos._experiments.material import Material
-from locos._experiments.other_sets import add_other_set
+from locos._experiments.other_sets import add_other_set, require_all_fit
 from locos._experiments.pilot import designs_of, run_pilot
 from locos._explanation import Explanation
 from locos._heads import Head, Shape, as_head
@@ -72,12 +72,16 @@ def detect(
         max_new_tokens=max_new_tokens,
         lens=lens,
     )
+    if rows is not None and any(given is not None for given in (lengths, filler, kinds, level)):
+        raise InputError("lengths, filler, kinds and level do not apply to your own probes.")
     material = Material.read(settings) if rows is None else Material(settings, rows=rows)
+    others = material.read_others()
     with verified(model) as engine:
         translators = load_lens(settings, engine)
         lab = make_lab(engine, tokenizer, material, Work(), visible if progress else silent)
+        require_all_fit(material, others, lab.reader.encoder)
         found = detection.detect(lab, material, run_pilot(lab, material), translators)
-        for other in material.read_others() if found.scores else ():
+        for other in others if found.scores else ():
             add_other_set(found, lab, other, translators)
     found.require_scores()
     for warning in found.summary.warnings:

@@ -26,8 +26,10 @@ class Preset:
                 own.pop(follower, None)
         if "probes" in given:
             first, others = split_probe_sets(given["probes"])
-            if others or _base(first) != _base(own.get("probes", BUILTIN)):
+            is_other_set = _base(first) != _base(own.get("probes", BUILTIN))
+            if others or is_other_set:
                 own.pop("also", None)
+            if is_other_set:
                 own.pop("preset", None)
         return DetectSettings.of(**own | dict(given))
 

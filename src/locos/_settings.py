@@ -11,6 +11,8 @@ from locos._detector_names import CAUSAL, DEFAULT_DETECTORS, ONE_PASS, Detector
 from locos._errors import InputError
 
 BUILTIN = "builtin"
+# The sizes in DuoAttention's published patterns.
+SINK, RECENT = 128, 256
 
 
 def as_list(value: Any) -> Any:
@@ -145,8 +147,8 @@ class CompressSettings(Settings):
     budgets: Annotated[
         tuple[Annotated[float, Field(gt=0, lt=1)], ...], Listed, Field(min_length=1)
     ] = (0.25, 0.5, 0.75, 0.9)
-    sink: Annotated[int, Field(ge=0)] = 128
-    recent: Annotated[int, Field(ge=0)] = 256
+    sink: Annotated[int, Field(ge=0)] = SINK
+    recent: Annotated[int, Field(ge=0)] = RECENT
     # None: 2048 tokens, or the model's limit.
     length: Positive | None = None
     trials: Positive = 48

@@ -87,8 +87,8 @@ def split_half_overlap(
     shared = 0
     for _ in range(SPLITS):
         halves = np.array_split(rng.permutation(len(counts)), 2)
-        first, second = (best_first(sums[half].sum(axis=0))[:k] for half in halves)
-        shared += len(np.intersect1d(first, second))
+        first, second = (top_set(sums[half].sum(axis=0), k) for half in halves)
+        shared += len(first & second)
     return shared / (SPLITS * k)
 
 

@@ -8,7 +8,6 @@ import torch
 
 from locos._detector_names import MEASURES, ONE_PASS
 from locos._detectors.one_pass import contrastive_shares
-from locos._errors import InputError
 from locos._trials.encoding import Encoder
 
 from support import oracle
@@ -168,9 +167,7 @@ def test_wu_watches_the_phrase_and_locos_the_needle(tokenizer):
     assert_close(after.scores, wanted | {"locos": before.scores["locos"]})
 
 
-def test_qr_is_refused_on_verbatim_prompts_unless_all_were_asked_for(tokenizer):
+def test_qr_leaves_out_verbatim_prompts(tokenizer):
     model, trials = tiny_model(), encode(tokenizer, rows()[3:])
-    with pytest.raises(InputError, match="qr reads the question's rows"):
-        scored(model, tokenizer, trials, ["locos", "qr"])
     (result,) = scored(model, tokenizer, trials, ALL)
     assert {*result.scores, *result.declined} == set(ALL) - {"qr"}

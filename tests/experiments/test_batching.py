@@ -144,7 +144,7 @@ def test_memory_that_no_batch_fits_is_reported():
 def test_packs_follow_the_free_memory(monkeypatch):
     per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, width, bytes
     with verified(tiny_model()) as engine:
-        for fitting, tokens in ((10**6, 1024), (300, 256), (0, 1)):
+        for fitting, tokens in ((10**6, 4096), (300, 256), (0, 1)):
             monkeypatch.setattr(memory, "_free_bytes", lambda _, n=fitting: 4 * n * per_token)
             assert memory.room_for(engine).tokens == tokens
 

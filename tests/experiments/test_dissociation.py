@@ -54,8 +54,14 @@ def test_draws_are_averaged_and_only_the_same_trials_are_compared():
         + outputs("probes", "random", [0.8, 0.4] * 20)
         + outputs("cities", "random", [1, 1, 1, 0] * 10)
         + outputs("cities", "random", [0] * 40, draw=1)
+        + outputs("arithmetic", "random", [1, 0] * 5)
     )
-    assert rows["random", "dissociation"].value == pytest.approx(-0.5)
+    assert rows["random", "dissociation"].value == pytest.approx(-15 / 35)
+
+
+def test_heads_that_lack_a_task_get_no_pooled_rows():
+    rows = rows_of(INTACT + outputs("cities", "locos", [1] * 40))
+    assert set(rows) == {("none", "accuracy")}
 
 
 def test_a_model_that_knows_nothing_gets_no_score():

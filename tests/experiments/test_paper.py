@@ -115,6 +115,13 @@ def test_the_whole_preset_runs(family, inputs, tmp_path):
     assert "Qwen3-8B" in result.stdout
 
 
+def test_own_needles_for_wu_keep_the_published_figures(tiny_folder, inputs, tmp_path):
+    small = [*SMALL_DETECTION, *SMALL_ANSWERS, "--ablation-trials", 3, "--k", 5, "--heads", "locos"]
+    probes = ["--probes", f"nolima,niah={inputs['NEEDLES']}", "--tasks", "probes"]
+    result = succeeds("study", tiny_folder, "-o", "run", "--preset", "paper", *small, *probes)
+    assert "Qwen3-8B" in result.stdout
+
+
 def test_every_command_of_the_manifest_runs(tiny_folder, inputs):
     commands = [c for figure in MANIFEST["figures"].values() for c in figure["commands"]]
     for command in [*dict.fromkeys(commands), MANIFEST["draw"]]:

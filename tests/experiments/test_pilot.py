@@ -51,3 +51,8 @@ def test_a_model_that_can_do_none_is_told_so():
 
 def test_the_users_choice_needs_no_pilot():
     assert pilot({}, kinds="who", level="hard") == ([("who", "hard")], [])
+
+
+def test_a_level_that_the_held_out_facts_cannot_fill_is_not_tried():
+    skills = {"what-easy": 16, "what-hard": 16}
+    assert pilot(skills, kinds="what", holdout=0.1) == ([("what", "easy")], [])

@@ -18,6 +18,7 @@ from support.planted import (
     planted_model,
     planted_rows,
     planted_tokenizer,
+    two_step_model,
 )
 
 
@@ -69,6 +70,20 @@ def test_only_ablating_the_planted_head_destroys_the_answer(mode):
     with locos.ablated(model, [DECOY, COPIER], mode, **options):
         assert accuracy(model, rows) == 1
     assert accuracy(model, rows) == 1
+
+
+def test_only_locos_total_finds_a_head_that_acts_through_a_later_layer():
+    model, rows = two_step_model(), planted_rows("ask", seed=1)
+    scores = locos.detect(model, planted_tokenizer(), planted_rows("ask"), "locos-total,locos")
+    assert scores.trials == 24
+    assert abs(scores["locos"].values).max() < 1e-4
+    total = dict(zip(scores.heads, scores.values, strict=True))
+    assert total.pop(PLANTED) > 0.1
+    assert max(total.values()) < 1e-4
+    with locos.ablated(model, scores.top(1), "output-zero"):
+        assert accuracy(model, rows) == 0
+    with locos.ablated(model, list(total), "output-zero"):
+        assert accuracy(model, rows) == 1
 
 
 def test_a_study_finds_the_head_and_proves_it_on_held_out_rows(tmp_path):

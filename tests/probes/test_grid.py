@@ -66,7 +66,7 @@ def test_axes_of_one_size_do_not_move_in_step():
 
 def test_more_trials_keep_the_earlier_probes_and_stop_at_the_whole_grid():
     whole = build(niah())
-    assert len({probe.id for probe in whole}) == niah().size([200, 400], 3, 1) == 16 * 2 * 3
+    assert len({probe.id for probe in whole}) == 16 * 2 * 3
     assert build(niah(), trials=7) == whole[:7]
     assert build(niah(), trials=1000) == whole
     assert build(niah(), trials=7, seed=1) != whole[:7]
@@ -97,8 +97,8 @@ def test_depths_are_evenly_spaced_from_start_to_end(numbered):
 
 def test_sides_share_no_fact_and_no_filler(numbered):
     sides = [build(numbered, side, holdout=0.3) for side in SIDES]
-    for side, probes in zip(SIDES, sides, strict=True):
-        assert len(probes) == numbered.size([200, 400], 3, 1, side=side, holdout=0.3) > 0
+    for probes in sides:
+        assert len(probes) == 2 * 3 * len({probe.group for probe in probes}) > 0
     lines = [{w for p in ps for w in p.text.split() if w[1:].isdigit()} for ps in sides]
     groups = [{probe.group for probe in probes} for probes in sides]
     for a, b in [*combinations(lines, 2), *combinations(groups, 2)]:

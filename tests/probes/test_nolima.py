@@ -67,7 +67,7 @@ def test_the_papers_grids():
     needles = published()
     lengths = range(150, 250, 10)
     detection = build(needles, lengths=lengths, depths=10, names=3)
-    assert len({probe.id for probe in detection}) == needles.size(lengths, 10, 3) == 9600
+    assert len({probe.id for probe in detection}) == 9600
     golds = Counter(probe.answers[0] for probe in detection)
     assert golds == {"Yuki": 3200, "Stuart": 3200, "Katie": 3200}
     evaluation = build(needles, "evaluation", lengths=lengths[:5], depths=5)

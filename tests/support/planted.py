@@ -72,6 +72,25 @@ def planted_model():
     return model
 
 
+@torch.no_grad()
+def two_step_model():
+    """The planted head only fetches the cue. The MLP of a second layer turns it into its value."""
+    one = planted_model()
+    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": 2, "layer_types": None})
+    model = LlamaForCausalLM(config).eval()
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.load_state_dict(one.state_dict(), strict=False)
+    fetch, mlp = model.model.layers[0].self_attn.o_proj.weight, model.model.layers[1].mlp
+    for slot, value in enumerate(VALUES):
+        held = JUNK + 1 + slot
+        fetch[:, PLANTED.head * WIDTH + slot] = torch.eye(HIDDEN)[held]
+        mlp.gate_proj.weight[slot, held] = 1
+        mlp.up_proj.weight[slot, READ["ask"]] = 2 / HIDDEN
+        mlp.down_proj.weight[SAID[value], slot] = 2
+    return model
+
+
 def planted_rows(trigger, count=24, seed=0):
     rng = random.Random(seed)
     rows = []

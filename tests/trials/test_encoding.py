@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos import InputError
+from locos._probes.files import probes_from_rows
 from locos._probes.probe import Probe
 from locos._trials.encoding import Encoder
 from locos._trials.grading import gate, locate
-from locos._trials.packing import EXTRA_TOKENS, pack, unique_tokens
+from locos._trials.packing import Room, pack, unique_tokens
 from locos._trials.replies import Reader
 
 from support.tiny import BOS, CHATML, EOS, tiny_tokenizer
@@ -125,4 +126,12 @@ def test_packs_hold_every_prompt_once_within_their_budget(shapes):
     assert sorted(index for members in packs for index in members) == list(range(len(prompts)))
     for members in packs:
         held = [prompts[index] for index in members]
-        assert unique_tokens(held) <= max(map(len, held)) + EXTRA_TOKENS
+        assert unique_tokens(held) <= max(map(len, held)) + Room().tokens
+
+
+@pytest.mark.parametrize(("shown", "gold"), [("key=Omar", "Omar"), ("key= Omar", " Omar")])
+def test_an_answer_follows_a_sign_as_it_does_in_the_prompt(shown, gold):
+    tokenizer = tiny_tokenizer()
+    row = {"prompt": f"{shown}; key=", "answer": "Omar", "evidence": shown}
+    (trial,) = Encoder(tokenizer).encode_all(probes_from_rows([row]))
+    assert tokenizer.decode(trial.gold) == gold

@@ -1,5 +1,6 @@
 """locos detect, ablate and study"""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from locos._cli import common
@@ -13,9 +14,12 @@ if TYPE_CHECKING:
     from locos._experiments.head_sets import HeadPlan
     from locos._experiments.lab import Lab
     from locos._experiments.material import Material
+    from locos._experiments.task_sources import Sweep
     from locos._heads import Shape
     from locos._presets import Preset
     from locos._settings import AblateSettings, DetectSettings
+
+_SAMPLING = ("temperature", "top_p", "seeds")
 
 
 def detect(
@@ -95,6 +99,7 @@ def ablate(
     from locos._experiments.task_sources import Sweep
 
     sweep = Sweep.read(settings, DetectSettings.of(**stored.manifest.settings))
+    _warn_of_idle(given, [sweep], (*_SAMPLING, "thinking", "max_new_tokens"))
 
     from locos._experiments import ablation
     from locos._experiments.job import reopened
@@ -156,6 +161,7 @@ def study(
     chosen = _ablate_options(given | {"trials": ablation_trials})
     ablations = _preset(preset).ablations(chosen, has_own_rows=is_file(settings.probes))
     sweeps = [Sweep.read(each, settings) for each in ablations]
+    _warn_of_idle(given, sweeps, _SAMPLING)
     source = common.source(model, revision, device, dtype, trust_remote_code)
     if dry_run:
         print_plan(source, settings, sweeps, as_json)
@@ -208,6 +214,22 @@ def _ablate_options(given: dict[str, Any]) -> dict[str, Any]:
 
     chosen = _chosen(given, AblateSettings.model_fields)
     return chosen | {"isolate": False} if given["raw_query"] else chosen
+
+
+def _warn_of_idle(given: dict[str, Any], sweeps: "Sequence[Sweep]", names: "Iterable[str]") -> None:
+    from locos._run.records import PARAMETRIC_TASKS
+
+    tasks = [(task.name, sweep.settings) for sweep in sweeps for task in sweep.tasks.values()]
+    free = [settings for name, settings in tasks if name not in PARAMETRIC_TASKS]
+    sampled = any(settings.temperature for settings in free)
+    applies = {"max_new_tokens": bool(tasks), "top_p": sampled, "seeds": sampled}
+    for name in _chosen(given, names):
+        if not applies.get(name, bool(free)):
+            warnings.warn(
+                f"--{name.replace('_', '-')} changes nothing here. The probes are answered as in "
+                "detection, and only musique, babilong and task files are sampled.",
+                stacklevel=2,
+            )
 
 
 def _head_plan(

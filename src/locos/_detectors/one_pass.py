@@ -2,16 +2,23 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from locos._detectors.steps import TOP, Steps, View
+from locos._model.rows import Rows
 
 
 def contrast(phi: Tensor, steps: Steps) -> Tensor:
-    """s = sum_{j in N} phi_j - n / (K - n) * sum_{j not in N} phi_j, averaged over answer steps."""
-    n = steps.needle_size
-    inside, outside = _sum(phi, steps.needle), _sum(phi, ~steps.needle)
-    return _mean(inside - n / (steps.lengths - n).clamp(min=1) * outside, steps.answer)
+    """The mean of s over the answer steps."""
+    return _mean(_by_row(phi, steps.needle), steps.answer)
+
+
+def _by_row(phi: Tensor, needle: Tensor) -> Tensor:
+    """s = sum_{j in N} phi_j - n / (K - n) * sum_{j not in N} phi_j, for a text's last rows."""
+    n, (_, rows, positions) = needle.sum(), phi.shape
+    lengths = torch.arange(positions - rows, positions, device=phi.device) + 1
+    return _sum(phi, needle) - n / (lengths - n).clamp(min=1) * _sum(phi, ~needle)
 
 
 def locos(view: View) -> Tensor:
@@ -27,6 +34,11 @@ def locos_exact(view: View) -> Tensor:
 def locos_lens(view: View) -> Tensor:
     """u_y becomes (I + A_l)^T u_y, with A_l from a tuned lens."""
     return contrast(view.rows.phi("lens"), view.steps)
+
+
+def locos_total(rows: Rows, needle: Tensor) -> Tensor:
+    """u_y W_O becomes d log-odds(answer) / d the head's output, and s is summed over the rows."""
+    return _by_row(rows.phi("total"), needle).sum(-1)
 
 
 def attention(view: View) -> Tensor:

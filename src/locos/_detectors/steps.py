@@ -18,7 +18,6 @@ class Steps:
     needle: Tensor  # [positions], bool
     spells_answer: Tensor  # [positions], bool: the part of the needle that is the answer
     answer: Tensor  # [rows], bool: the output token is part of the answer
-    lengths: Tensor  # [rows]: the positions up to and including the row
     # [rows, positions], bool: a phrase position holds the output token, whitespace aside or not.
     same_text: Tensor
     same_id: Tensor

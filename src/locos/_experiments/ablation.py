@@ -10,6 +10,7 @@ from locos._ablation import Ablation
 from locos._errors import InputError
 from locos._experiments import ablation_rows
 from locos._experiments.ablation_rows import Condition
+from locos._experiments.caveats import ablation_warnings
 from locos._experiments.dissociation import parametric_rows
 from locos._experiments.head_sets import FOLLOWING, HeadPlan, HeadSet
 from locos._experiments.job import Job
@@ -21,17 +22,13 @@ from locos._experiments.task_sources import Sweep
 from locos._experiments.workloads import Workload, workloads
 from locos._model.ablation import site_of
 from locos._run.folder import Run
-from locos._run.records import INTACT, PROBES, AblatedHeads, AblationOutput, AblationRow
+from locos._run.records import INTACT, PARAMETRIC, PROBES, AblatedHeads, AblationOutput, AblationRow
 from locos._run.work import content_key
 from locos._trials.encoding import Trial
 
 T = TypeVar("T")
 
 _INTACT = HeadSet(INTACT, 0, 0, [])
-_OVERLAP = (
-    "Nothing was held out: heads were ablated on the facts that found them, which overstates "
-    "their effect."
-)
 
 
 def require_feasible(lab: Lab, material: Material, sweep: Sweep) -> None:
@@ -98,9 +95,10 @@ def _save(
     run.save_manifest()  # What the names stand for comes before any row that uses them.
     run.save_ablated_heads(_merged(run.ablated_heads(), heads, lambda s: (s.heads, s.k, s.draw)))
     outputs = _merged(run.ablation_outputs(), outputs, _condition)
-    rows = _merged(run.ablation(), rows + parametric_rows(outputs, run.manifest.seed), _condition)
+    measured = [row for row in run.ablation() if row.task != PARAMETRIC]
+    rows = _merged(measured, rows, _condition) + parametric_rows(outputs, run.manifest.seed)
     run.save_ablation(rows, outputs)
-    run.manifest.ablation_warnings = _warnings(job, rows)
+    run.manifest.ablation_warnings = ablation_warnings(run, rows, holds_out=job.material.holds_out)
 
 
 def _bind_names(run: Run, contents: Mapping[str, object]) -> None:
@@ -142,14 +140,3 @@ def _merged(old: Sequence[T], new: Sequence[T], key: Callable[[T], Hashable]) ->
             fresh.setdefault(key(record), []).append(record)
         groups |= fresh
     return [record for group in groups.values() for record in group]
-
-
-def _warnings(job: Job, rows: Sequence[AblationRow]) -> list[str]:
-    sizes = sorted({row.n for row in rows if (row.task, row.metric) == (PROBES, "accuracy")})
-    found = [_OVERLAP] if sizes and not job.material.holds_out else []
-    if len(sizes) > 1:
-        found.append(
-            f"The rows come from different numbers of trials ({', '.join(map(str, sizes))}). "
-            "To compare them, ablate again with one --trials."
-        )
-    return found

@@ -6,9 +6,10 @@ from functools import partial
 from itertools import groupby
 from statistics import fmean
 
+from locos._detector_names import rankers
 from locos._errors import InputError
 from locos._experiments.detection import chance_of
-from locos._experiments.head_sets import FIRST_SEED, rankers
+from locos._experiments.head_sets import FIRST_SEED
 from locos._experiments.job import Job
 from locos._experiments.lab import Lab
 from locos._experiments.outcomes import Outcome, estimate

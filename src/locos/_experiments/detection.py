@@ -51,6 +51,8 @@ class Detected:
     def require_scores(self) -> None:
         if self.scores:
             return
+        if self.summary.passed:
+            raise LocosError("\n".join(["There are no scores.", *self.summary.warnings]))
         samples = [
             f"  {t.id}: expected {t.answer!r}, got {t.output[:80]!r}; {t.reason}"
             for t in self.trials[:_SAMPLES]

@@ -30,6 +30,9 @@ def parametric_rows(outputs: Sequence[AblationOutput], seed: int) -> list[Ablati
     recall, retrieval = _by_condition(outputs, PARAMETRIC_TASKS), _by_condition(outputs, [PROBES])
     rows = []
     for condition, trials in recall.items():
+        # Accuracies that pool different tasks cannot be compared.
+        if {task for task, _ in trials} != {task for task, _ in recall[_INTACT]}:
+            continue
         right = [fmean(output.correct for output in draws) for draws in trials.values()]
         interval = proportion_interval(right, [_group(draws) for draws in trials.values()], seed)
         rows.append(row(PARAMETRIC, condition, "accuracy", interval, len(right)))

@@ -5,23 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from locos._detector_names import MEASURES
 from locos._errors import InputError
 from locos._heads import Head, Shape
-from locos._run.records import CONTROLS
+from locos._run.records import CONTROLS, RANDOM_CONTROLS
 from locos._scores import Scores
 from locos._settings import AblateSettings
 
 FIRST_SEED = 42
-RANDOM = ("random", "layer-random")
 # The controls that depend on a detector's ranking.
 FOLLOWING = ("bottom", "layer-random")
 # The heads in the top k of both LOCOS and Wu.
 CONSENSUS = "consensus"
-
-
-def rankers(detectors: Sequence[str]) -> list[str]:
-    return [name for name in detectors if name.partition("@")[0] not in MEASURES]
 
 
 class HeadSet(NamedTuple):
@@ -80,7 +74,7 @@ class HeadPlan:
             HeadSet(name, k, draw, self._heads(name, k, random.Random(FIRST_SEED + draw), scores))
             for name in self.names
             for k in self.ks
-            for draw in range(self.draws if name in RANDOM else 1)
+            for draw in range(self.draws if name in RANDOM_CONTROLS else 1)
         ]
 
     def _heads(

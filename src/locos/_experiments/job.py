@@ -11,7 +11,7 @@ from locos._experiments import provenance
 from locos._experiments.detection import detect
 from locos._experiments.lab import Lab
 from locos._experiments.material import Material, is_file
-from locos._experiments.other_sets import add_other_set, fitted
+from locos._experiments.other_sets import add_other_set, require_all_fit
 from locos._experiments.pilot import designs_of, run_pilot
 from locos._experiments.scoring import lens_hash
 from locos._experiments.team import Team, joined
@@ -99,12 +99,12 @@ def detected(
         settings, others = material.settings, material.read_others()
         tokenizer, config = source.tokenizer(), source.config()
         limit = context_limit(config) if config else None
-        encoder = Encoder(tokenizer, thinks=settings.thinking, limit=limit)
-        for each in (material, *(fitted(other, limit) for other in others)):
-            each.require_fit(encoder)
+        require_all_fit(material, others, Encoder(tokenizer, thinks=settings.thinking, limit=limit))
         with verified(source.model()) as engine:
             lens = load_lens(settings, engine)
             lab = make_lab(engine, tokenizer, material, Work(), progress)
+            if config is None:  # An adapter's limit is known only now, from its base model.
+                require_all_fit(material, others, lab.reader.encoder)
             if precheck is not None:
                 sets = ["", *(f"@{other.name}" for other in others)]
                 precheck(lab, material, [d + at for at in sets for d in settings.detectors])

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import groupby
 
 import torch
+from torch import Tensor
 
 from locos._ablation import Ablation
 from locos._experiments.outcomes import Grade, Outcome, names_the_answer
@@ -149,9 +150,13 @@ class Lab:
         key = content_key("means", site, [trial.tokens for trial in calibration])
         stored = self.work.get_arrays(key)
         if stored is None:
-            with self.progress("Calibrating", len(calibration)) as advance:
-                requests = [self.request(trial) for trial in calibration]
-                means = self.engine.calibrate(requests, ablation, advance)
+            requests, means = [self.request(trial) for trial in calibration], dict[int, Tensor]()
+
+            def calibrate(_: object) -> None:
+                with self.progress("Calibrating", len(calibration)) as advance:
+                    means.update(self.engine.calibrate(requests, ablation, advance))
+
+            self.backoff.run([requests], calibrate)
             stored = {str(layer): mean.numpy() for layer, mean in means.items()}
             if self.team.leads:
                 self.work.put_arrays(key, stored)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import get_args
 
+from locos._detector_names import ONE_PASS
 from locos._errors import InputError
 from locos._probes import builtin, facts
 from locos._probes.builtin import Builder, Design, Kind, Pool, Side
@@ -29,6 +30,15 @@ _ROOMY = 500
 
 def is_file(probes: str) -> bool:
     return probes != BUILTIN and not is_needle_set(probes)
+
+
+def warn_if_cut(file: str, rows: int, trials: int | None) -> None:
+    if trials is not None and trials < rows:
+        warnings.warn(
+            f"Only the first {trials} of the {rows} rows of {file} are used. For more, raise the "
+            "number of trials.",
+            stacklevel=2,
+        )
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,8 @@ class Material:
                 changes |= {"kinds": (), "level": None, "needles": None}
             if is_file(probes):
                 changes["filler"] = None
-            found.append(Material.read(own.model_copy(update=changes)))
+            found.append(other := Material.read(own.model_copy(update=changes)))
+            warn_if_cut(probes, len(other.rows or ()), other.settings.trials)
         names = [material.name for material in (self, *found)]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"--probes has two sets called {twice[0]}. Leave out or rename one.")
@@ -116,13 +127,23 @@ class Material:
     def require_fit(self, encoder: Encoder) -> None:
         """Refuse now what a later stage would refuse for its length."""
         if self.rows is not None:
-            encoder.encode_all(self.rows)
+            self._require_questions(encoder.encode_all(self.rows))
             return
-        designs = [Design(kind, "easy") for kind in self.settings.kinds or get_args(Kind)]
         for side in get_args(Side):
+            level = "easy" if side == "calibration" else self.settings.level or "easy"
+            designs = [Design(kind, level) for kind in self.settings.kinds or get_args(Kind)]
             lengths = self._lengths(side)
             for length in {min(lengths), max(lengths)}:
                 self.probes(side, encoder, designs, 1, lengths=[length])
+
+    def can_build(self, encoder: Encoder, design: Design) -> bool:
+        """A side with few facts may have too few of any one relation for the hard level."""
+        try:
+            self.probes("detection", encoder, [design], 1)
+            self.probes("evaluation", encoder, [design], 1)
+        except InputError:
+            return False
+        return True
 
     def detection(self, encoder: Encoder, designs: Sequence[Design]) -> list[Probe]:
         return self.probes("detection", encoder, designs, self.trial_count)
@@ -171,6 +192,15 @@ class Material:
         seed = f"{settings.seed}{stream}"
         builder = Builder(pool, lengths, seed, encoder.measure, overhead, needles)
         return builder.probes(designs, trials, literal=literal)
+
+    def _require_questions(self, trials: Sequence[Trial]) -> None:
+        asked = {*self.settings.detectors, "locos-lens"}
+        # Whoever asks for all detectors means those that apply.
+        if "qr" in asked and not asked >= set(ONE_PASS) and not any(t.question for t in trials):
+            raise InputError(
+                "The detector qr reads the question's rows, and these probes mark no question. "
+                "Give them a `context` and a `question` in place of a `prompt`, or leave qr out."
+            )
 
     def _lengths(self, side: Side) -> Sequence[int]:
         return (side == "evaluation" and self.settings.ablation_lengths) or self.settings.lengths

@@ -1,5 +1,6 @@
 """The same detectors on a further probe set, as in Wu/NIAH beside Wu/NoLiMa."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from locos._experiments.lab import Lab
 from locos._experiments.material import Material
 from locos._experiments.pilot import run_pilot
 from locos._run.records import ProbeSet
+from locos._trials.encoding import Encoder
 
 
 def fitted(material: Material, limit: int | None) -> Material:
@@ -18,6 +20,11 @@ def fitted(material: Material, limit: int | None) -> Material:
     # It is never ablated on.
     changes = {"lengths": lengths or settings.lengths, "ablation_lengths": ()}
     return replace(material, settings=settings.model_copy(update=changes))
+
+
+def require_all_fit(material: Material, others: Sequence[Material], encoder: Encoder) -> None:
+    for each in (material, *(fitted(other, encoder.limit) for other in others)):
+        each.require_fit(encoder)
 
 
 def add_other_set(found: Detected, lab: Lab, asked: Material, lens: list[Tensor] | None) -> None:

@@ -32,13 +32,15 @@ def trials_for(material: Material, encoder: Encoder, design: Design) -> list[Tri
 
 def run_pilot(lab: Lab, material: Material) -> list[PilotResult]:
     """Choose, for each kind, the hardest level within reach; failing all, the best design."""
-    settings = material.settings
+    settings, encoder = material.settings, lab.reader.encoder
     if not is_needed(material):
         return []
     levels: list[Level] = [settings.level] if settings.level else ["hard", "easy"]
     results = []
     for kind in settings.kinds or get_args(Kind):
         for level in levels:
+            if level != levels[-1] and not material.can_build(encoder, Design(kind, level)):
+                continue
             result = _try(lab, material, Design(kind, level))
             results.append(result)
             if result.chosen:

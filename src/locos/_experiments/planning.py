@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
+from locos._detector_names import TOTAL
 from locos._errors import InputError
 from locos._experiments import pilot
 from locos._experiments.detection import CONTROL_TRIALS
-from locos._experiments.head_sets import RANDOM
 from locos._experiments.material import Material
 from locos._experiments.other_sets import fitted
 from locos._experiments.task_sources import Sweep
@@ -18,7 +18,7 @@ from locos._model.cost import Cost
 from locos._model.loading import Source
 from locos._probes.builtin import Design
 from locos._probes.probe import Probe
-from locos._run.records import PROBES
+from locos._run.records import PROBES, RANDOM_CONTROLS
 from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder
 from locos._trials.packing import pack, unique_tokens
@@ -29,6 +29,8 @@ _SAMPLE = 128
 # Guesses: the longest reply in a pack, and the share of the layers that a sweep has to run again
 # for a set of heads. The heads of LOCOS lie late; so do the controls that follow it.
 _SHORT_REPLY, _LONG_REPLY = 10, 300
+# Some 30 rows, forward and backward, cost as much as this many steps of a reply.
+_TOTAL_STEPS = 60
 _LATE, _RERUN_LATE, _RERUN = ("locos", "bottom", "layer-random"), 0.25, 0.7
 
 
@@ -90,9 +92,19 @@ class _Planner:
             yield self.stage(f"pilot{suffix}, at most", tried, runs, runs)
         probes, forced = material.detection(limited, designs), material.settings.forced
         name = "detection" + suffix + ", at most" * material.stops_early
-        yield self.stage(name, probes, reply=1 if forced else _SHORT_REPLY, keeps_trunk=True)
+        reply = _LONG_REPLY if material.settings.thinking else _SHORT_REPLY
+        yield self.stage(name, probes, reply=1 if forced else reply, keeps_trunk=True)
+        if TOTAL in material.settings.detectors:
+            yield self.stage(TOTAL + suffix, probes, prefills=0, reply=_TOTAL_STEPS)
+        # In whole prompts, each from its needle on. A patch runs half the layers, on average.
+        for detector, passes in (("patching", 2 + self.cost.heads / 4), ("atp", 2.5)):
+            if detector in material.settings.detectors:
+                alone = self.stage(detector + suffix, probes[:1], prefills=passes * len(probes))
+                yield replace(
+                    alone, trials=len(probes), prompt_tokens=alone.prompt_tokens * len(probes)
+                )
         if not forced and not suffix:
-            yield self.stage("no-needle control", probes[:CONTROL_TRIALS])
+            yield self.stage("no-needle control", probes[:CONTROL_TRIALS], reply=reply)
 
     def ablation(self, sweep: Sweep, material: Material) -> Iterator[Stage]:
         settings, heads = sweep.settings, self.cost.heads
@@ -100,7 +112,9 @@ class _Planner:
             raise InputError(f"k = {max(settings.k)}, but the model has {heads} heads. Lower --k.")
         ks = len(settings.k or [k for k in settings.default_k if k <= heads]) or 1
         names = settings.heads or settings.default_heads
-        sets = [n for n in names for _ in range(ks * (settings.draws if n in RANDOM else 1))]
+        sets = [
+            n for n in names for _ in range(ks * (settings.draws if n in RANDOM_CONTROLS else 1))
+        ]
         rerun = sum(_RERUN_LATE if name in _LATE else _RERUN for name in sets)
         reader = Reader(self.encoder, (), material.max_new_tokens)
         for load in workloads(sweep, material, reader, _designs(material)):
@@ -109,6 +123,7 @@ class _Planner:
             name += f", {load.name}" * (load.name != PROBES)
             guess = _LONG_REPLY if load.reader.multiline else _SHORT_REPLY
             reply, seeds = min(guess, load.reader.max_new_tokens), len(load.samplings)
+            reply += _LONG_REPLY * load.reader.encoder.thinks
             yield self.stage(name, load.probes, runs * seeds, prefills * seeds, reply=reply)
 
     def stage(
@@ -127,8 +142,8 @@ class _Planner:
         room = cost.room.answering(reply)
         sizes = [unique_tokens([prompts[i] for i in members]) for members in pack(prompts, room)]
         fresh = unique_tokens(prompts) if keeps_trunk else sum(sizes)
-        # Where a prefix is kept, the rest stand late and see more keys.
-        keys = fmean(sizes, sizes) * (1 - fresh / sum(sizes) / 2)
+        # Where a prefix is shared, the rest stand late and see more keys.
+        keys = fmean(map(len, prompts)) * (1 - fresh / sum(map(len, prompts)) / 2)
         per_token = cost.seconds_per_token + keys * cost.seconds_per_token_pair
         step = len(sizes) * cost.seconds_per_step + len(prompts) * per_token / 2
         return Stage(

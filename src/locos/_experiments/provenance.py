@@ -34,6 +34,9 @@ def continuing(run: Run, material: Material) -> DetectSettings:
     if finished is not None and material.trial_count < finished.trials:
         name = "--trials (can only grow)"
         require_same(run, {name: finished.trials}, {name: material.trial_count})
+    if not run.manifest.commands:
+        # No command has finished, so there is nothing to keep; it may have failed on what it asked.
+        return asked
     # A further probe set that is named again may have moved.
     also = {Path(spec.partition("=")[0]).name: spec for spec in stored.also + asked.also}
     grown = {

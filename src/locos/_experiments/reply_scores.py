@@ -79,7 +79,6 @@ def _steps(
         needle=needle,
         spells_answer=spells_answer,
         answer=torch.tensor([row in answer for row in range(rows)]),
-        lengths=torch.arange(rows) + first,
         same_text=same_text,
         same_id=same_id,
         needle_size=len(trial.needle),

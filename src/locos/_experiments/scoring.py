@@ -8,16 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from locos._detector_names import CAUSAL, ONE_PASS
+from locos._detector_names import CAUSAL, TOTAL
 from locos._detectors.causal import causal_scores
 from locos._detectors.one_pass import DETECTORS
-from locos._errors import InputError
 from locos._experiments.lab import Lab, Read
 from locos._experiments.ledger import Ledger
 from locos._experiments.ledger import Scored as Scored
-from locos._experiments.prompt_scores import PROMPT_DETECTORS, PromptScores
+from locos._experiments.prompt_scores import PROMPT_DETECTORS, BranchOf, PromptScores
 from locos._experiments.reply_scores import ReplyScores
+from locos._experiments.total_scores import TotalScores, first_row
 from locos._model.anatomy import require_finite
+from locos._model.effects import observe_effects
 from locos._model.engine import Batch, Request, Store
 from locos._model.observing import observe
 from locos._model.stores import TreeStore, chunk_size
@@ -63,7 +64,6 @@ class Scorer:
     lens: list[Tensor] | None = None
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
-        self._require_questions(trials)
         keys = [self._key(trial) for trial in trials]
         # Of equal trials, one is scored.
         distinct = {key: index for index, key in enumerate(keys)}
@@ -93,21 +93,12 @@ class Scorer:
         assert result is not None
         return result
 
-    def _require_questions(self, trials: Sequence[Trial]) -> None:
-        # Whoever asks for all detectors means those that apply.
-        is_all = {*self.detectors, "locos-lens"} >= set(ONE_PASS)
-        if "qr" in self.detectors and not is_all and not any(trial.question for trial in trials):
-            raise InputError(
-                "The detector qr reads the question's rows, and these probes mark no question. "
-                "Give them a `context` and a `question` in place of a `prompt`, or leave qr out."
-            )
-
     def _task(self, key: str, trial: Trial) -> _Task | None:
         lacking = [name for name in self.detectors if name != "qr" or trial.question]
         known = self._ledger.get(key)
         if known is None:
             return _Task(key, trial, lacking, None)
-        settled = {*known.scores, *known.declined, *(DETECTORS if known.reason else ())}
+        settled = {*known.scores, *known.declined, *((*DETECTORS, TOTAL) if known.reason else ())}
         lacking = [name for name in lacking if name not in settled]
         verdict = replace(known, scores={}, declined=set())
         return _Task(key, trial, lacking, verdict) if lacking else None
@@ -136,13 +127,14 @@ class Scorer:
 
     def _request(self, task: _Task) -> Request:
         request = self.lab.request(task.trial)
-        if not set(task.lacking) & set(PROMPT_DETECTORS):
-            return request
-        task.prompt = PromptScores(self.lab.reader.encoder, task.lacking, task.trial)
-        if self.lab.engine.shares_cache:
+        cuts = [first_row(task.trial)] if TOTAL in task.lacking else []
+        if set(task.lacking) & set(PROMPT_DETECTORS):
+            task.prompt = PromptScores(self.lab.reader.encoder, task.lacking, task.trial)
+            cuts.append(task.prompt.first)
+        if self.lab.engine.shares_cache or not cuts:
             return request
         # A chain cannot be cut back, so it is read only as far as the rows that are fed again.
-        cut = task.prompt.first
+        cut = min(cuts)
         return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
 
     def _branch(self, store: Store, read: Any, trial: Trial, text: tuple[int, ...]) -> Any:
@@ -160,6 +152,7 @@ class Scorer:
         roots = [of(task.trial.tokens[:-1]) for of, task in zip(branches, tasks, strict=True)]
         self._reply(store, tasks, roots)
         self._score_replies(store, tasks, roots)
+        self._score_totals(store, tasks, branches)
         watches = [
             watch
             for task, of in zip(tasks, branches, strict=True)
@@ -199,6 +192,20 @@ class Scorer:
         observe(engine, store, watches, ["exact"] if exact else [], self.lens)
         for task, reader in readers:
             task.note(reader.scores())
+
+    def _score_totals(self, store: Store, tasks: list[_Task], branches: Sequence[BranchOf]) -> None:
+        watches, readers = [], []
+        for task, branch_of in zip(tasks, branches, strict=True):
+            assert task.result is not None
+            if TOTAL in task.lacking and task.result.reason is None:
+                reply, _, steps = self._judge(task.trial, task.result.tokens)
+                said = task.result.tokens[: reply.thought + steps[0]]
+                reader = TotalScores(task.trial, said, reply.tokens[steps[0] : steps[-1] + 1])
+                watches.append(reader.watch(branch_of))
+                readers.append((task, reader))
+        observe_effects(self.lab.engine, store, watches)
+        for task, reader in readers:
+            task.note({TOTAL: reader.scores()})
 
     def _judge(self, trial: Trial, tokens: list[int]) -> tuple[Reply, str | None, list[int]]:
         """The reply, why it fails the gate, and which of its tokens are the answer."""

@@ -1,12 +1,11 @@
 """What --tasks names, read and checked before any model is loaded."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from locos._errors import InputError
-from locos._experiments.material import Material
+from locos._experiments.material import Material, warn_if_cut
 from locos._experiments.outcomes import names_the_answer
 from locos._probes.files import read_probes
 from locos._probes.needle_sets import is_needle_set
@@ -40,13 +39,13 @@ class Sweep:
                 hashes[spec] = needle_sets[spec].hash
             elif is_task(spec):
                 tasks[spec] = task = load_task(spec, settings.trials, run.seed)
-                # More trials keep the first, so it stands for the source.
-                hashes[spec] = content_key(task.probes[0].text, task.probes[0].question)
-                if task.notice:
-                    warnings.warn(task.notice, stacklevel=2)
+                # More trials keep the first, so it stands for a pinned source. A copy may change.
+                known = load_task(spec, None, run.seed).probes if "=" in spec else task.probes[:1]
+                hashes[spec] = content_key([(p.text, p.question, p.answers) for p in known])
             elif Path(spec).exists():
                 rows = read_probes(Path(spec))
                 hashes[spec] = content_key(list(map(asdict, rows)))
+                warn_if_cut(spec, len(rows), settings.trials)
                 tasks[spec] = Task(
                     spec, rows[: settings.trials], names_the_answer, MAX_NEW_TOKENS, multiline=False
                 )

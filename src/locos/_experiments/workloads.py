@@ -26,11 +26,20 @@ class Workload:
     grade: Grade = names_the_answer
     # A run for each; None is greedy.
     samplings: Sequence[Sampling | None] = (None,)
-    metrics: Sequence[str] = ("accuracy", "rouge_l", "gold_logprob")
+    # False for a text, which has only a loss.
+    is_graded: bool = True
     # A control is answered by the intact model alone.
     is_control: bool = False
     # What the name stands for, where the run does not settle that.
     content: object = None
+
+    @property
+    def metrics(self) -> list[str]:
+        if not self.is_graded:
+            return ["loss"]
+        # Where the model reasons first, the gold's chance straight after the prompt says nothing.
+        reasons = self.reader.encoder.thinks or self.reader.multiline
+        return ["accuracy", "rouge_l", *["gold_logprob"] * (not reasons)]
 
 
 def workloads(
@@ -52,7 +61,7 @@ def workloads(
         elif spec == TEXT:
             texts = passages(settings.trials or EVALUATION_TRIALS)
             silent = Reader(_thinking(encoder, thinks=False), reader.eos, max_new_tokens=1)
-            yield Workload(TEXT, texts, silent, metrics=("loss",))
+            yield Workload(TEXT, texts, silent, is_graded=False)
         elif spec in sweep.needle_sets:
             source = sweep.needle_sets[spec]
             answering = replace(reader, max_new_tokens=limit or source.max_new_tokens)

@@ -9,10 +9,9 @@ from locos._export.formats import FILE_FORMATS, KV_FORMATS
 from locos._heads import Head
 from locos._run.folder import Run
 from locos._selection import kv_scores, select
+from locos._settings import RECENT, SINK
 
 FORMATS = (*FILE_FORMATS, *KV_FORMATS)
-# The sizes in DuoAttention's published patterns.
-SINK, RECENT = 128, 256
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,7 @@ def export_heads(
     """
     if format not in FORMATS:
         raise InputError(f"There is no format {format!r}; choose one of {', '.join(FORMATS)}.")
-    if detector is None:
-        held = run.detection.detectors
-        detector = "locos" if "locos" in held or not held else held[0]
+    detector = detector or run.main_detector
     scores = run.scores(detector)
 
     content: str | dict[str, str]

@@ -34,7 +34,8 @@ class _GrowingLayer(DynamicLayer):
             for new, old in zip(grown, self._buffers, strict=False):
                 new[..., :held, :] = old[..., :held, :]
             self._buffers = grown
-        for buffer, states in zip(self._buffers, (keys, values), strict=True):
-            buffer[..., held:end, :] = states
-        self.keys, self.values = (buffer[..., :end, :] for buffer in self._buffers)
-        return self.keys, self.values
+        # Written through aliases, so that a graph goes to the caller and none stays in the cache.
+        all_keys, all_values = (buffer[..., :end, :].detach() for buffer in self._buffers)
+        all_keys[..., held:, :], all_values[..., held:, :] = keys, values
+        self.keys, self.values = all_keys.detach(), all_values.detach()
+        return all_keys, all_values

@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.engine import Engine
-from locos._model.loading import Source
-from locos._model.memory import largest_room
+from locos._model.kernels import wide_products
+from locos._model.loading import Source, auto_class
+from locos._model.memory import ON_ACCELERATOR, ON_CPU
 from locos._model.tap import Layout
 from locos._model.tracing import sample_tokens
 from locos._trials.packing import Room
@@ -58,7 +58,7 @@ class Cost:
         device, dtype = source.placement()
         dtype = dtype if isinstance(dtype, torch.dtype) else config.dtype or torch.float32
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = auto_class(config).from_config(
                 config, trust_remote_code=source.trust_remote_code
             )
         text = config.get_text_config(decoder=True)
@@ -82,9 +82,7 @@ class Cost:
             seconds_per_token=2 * (active - embeddings) / flops,
             seconds_per_token_pair=4 * layers * heads * width / flops,
             seconds_per_step=active * dtype.itemsize / bandwidth + layers * _SECONDS_A_LAYER,
-            room=largest_room(
-                int(active - embeddings), 2 * layers * heads * width, on_cpu=device == "cpu"
-            ),
+            room=ON_CPU if device == "cpu" else ON_ACCELERATOR,
         )
 
 
@@ -94,14 +92,17 @@ def _speeds(device: str, dtype: torch.dtype) -> tuple[float, float]:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     width = 4096 if device == "cpu" else 16384
     weights = torch.ones(width, width, device=device, dtype=dtype)
+    layer = torch.nn.Linear(width, width, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(weights)
 
     def seconds(rows: int) -> float:
         inputs = weights[:rows].clone()
         timings = []
         for _ in range(3):
             started = time.perf_counter()
-            float(torch.nn.functional.linear(inputs, weights)[0, 0])
+            float(layer(inputs)[0, 0])
             timings.append(time.perf_counter() - started)
         return min(timings) / _EFFICIENCY
 
-    return 2 * 256 * weights.numel() / seconds(256), weights.nbytes / seconds(4)
+    with wide_products(layer), torch.no_grad():
+        return 2 * 256 * weights.numel() / seconds(256), weights.nbytes / seconds(4)

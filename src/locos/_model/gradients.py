@@ -16,6 +16,7 @@ from transformers import DynamicCache
 
 from locos._errors import UnsupportedModelError
 from locos._model.engine import Engine
+from locos._model.memory import is_out_of_memory
 from locos._model.stores import Tokens, chunk_size
 from locos._model.tap import AttentionCall, Layout
 
@@ -61,9 +62,8 @@ class _Text:
         self._carried: list[Tensor] = []
 
     def read(self, end: int, size: int) -> None:
-        with torch.inference_mode(False), torch.no_grad():
-            for begin in range(0, end, size):
-                self._forward(begin, min(begin + size, end))
+        for begin in range(0, end, size):
+            self._forward(begin, min(begin + size, end))
 
     def differentiate(self, begin: int, end: int, metric: Metric | None) -> Gradients:
         outputs: list[Tensor] = []
@@ -75,7 +75,7 @@ class _Text:
             by_head.add_(zeros[-1])
             outputs.append(by_head[0].detach())
 
-        with _differentiating(), ExitStack() as hooks:
+        with differentiating(), ExitStack() as hooks:
             for layer in self._engine.anatomy.layers:
                 hooks.enter_context(layer.output.visiting(add_zeros))
             if self._cache is not None:
@@ -123,13 +123,13 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _differentiating() -> Iterator[None]:
+def differentiating() -> Iterator[None]:
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         cause = str(error).partition("\n")[0]
         raise UnsupportedModelError(
             f"No gradient could be taken through it ({cause}). Load it unquantised and outside "

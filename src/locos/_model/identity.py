@@ -18,7 +18,10 @@ _BEHAVIOUR = ("rope_parameters", "sliding_window", "layer_types", "hidden_act", 
 
 def describe(model: Any, source: Source) -> dict[str, Any]:
     config = model.config.get_text_config(decoder=True)
-    behaviour = json.dumps([getattr(config, name, None) for name in _BEHAVIOUR], sort_keys=True)
+    settings = [getattr(config, name, None) for name in _BEHAVIOUR]
+    settings.append(getattr(getattr(model, "generation_config", None), "eos_token_id", None))
+    settings += [module.scaling for module in model.modules() if hasattr(module, "lora_alpha")]
+    behaviour = json.dumps(settings, sort_keys=True)
     return {
         "revision": _commit(source),
         "architecture": type(model).__name__,

@@ -13,36 +13,19 @@ from locos._trials.packing import Room
 
 T = TypeVar("T")
 
-_ON_ACCELERATOR = Room(8192, 128)
-_CPU_TOKENS, _TOKENS_A_PROMPT = (1024, 4096), 32
+# Larger packs would decode little faster, and hold more memory.
+ON_CPU, ON_ACCELERATOR = Room(4096, 64), Room(8192, 128)
 _SHARE_OF_FREE = 4
 _FEWEST_ROWS = 32
 
 
-def largest_room(weights: int, attention_width: int, *, on_cpu: bool) -> Room:
-    """A row attends across its whole pack. On a CPU, that may add a quarter to its products.
-
-    ``weights`` counts the layers' parameters, and ``attention_width`` the products for one key.
-    """
-    if not on_cpu:
-        return _ON_ACCELERATOR
-    least, most = _CPU_TOKENS
-    tokens = min(max(_power_of_two(weights // attention_width // 4), least), most)
-    return Room(tokens, tokens // _TOKENS_A_PROMPT)
-
-
 def room_for(engine: Engine) -> Room:
-    anatomy, layers = engine.anatomy, engine.anatomy.layers
-    devices = {anatomy.input_of(layer.output.module).device for layer in layers}
-    most = largest_room(
-        sum(weight.numel() for block in anatomy.blocks for weight in block.parameters()),
-        sum(2 * layer.heads * layer.output.width for layer in layers),
-        on_cpu=all(device.type == "cpu" for device in devices),
-    )
-    per_token = sum(layer.kv_heads * layer.kv_bytes for layer in layers)
+    """In powers of two, so that a little more or less free memory changes no batch."""
+    devices = {engine.anatomy.input_of(x.output.module).device for x in engine.anatomy.layers}
+    most = ON_CPU if all(device.type == "cpu" for device in devices) else ON_ACCELERATOR
+    per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.anatomy.layers)
     fitting = min(map(_free_bytes, devices)) // (_SHARE_OF_FREE * per_token)
-    # So that a little more or less free memory changes no batch.
-    return most._replace(tokens=min(most.tokens, _power_of_two(fitting)))
+    return most._replace(tokens=min(most.tokens, 1 << max(fitting.bit_length() - 1, 0)))
 
 
 class Backoff:
@@ -58,7 +41,7 @@ class Backoff:
             try:
                 work(batch)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if not self._shrink(len(batch)):
                     raise MemoryError(str(error)) from error
@@ -80,11 +63,7 @@ class Backoff:
         return True
 
 
-def _power_of_two(most: int) -> int:
-    return 1 << max(most.bit_length() - 1, 0)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # Only CUDA has an exception of its own; the CPU and MPS say it in words.
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
     is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)

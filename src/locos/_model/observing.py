@@ -1,9 +1,9 @@
 """Passing the rows that wrote a reply through the tap."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -42,20 +42,51 @@ def observe(
 
     The readout "raw" is always there, "lens" with a lens, and "exact" when it is asked for.
     """
-    if not watches:
-        return 0.0
     most = chunk_size(engine.tap) if isinstance(store, TreeStore) else 0
-    return max(_Pass(engine, store, group).run(readouts, lens) for group in _groups(watches, most))
+    errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(watches, most))
+    return max(errors, default=0.0)
 
 
-def _groups(watches: Sequence[Watch], most_rows: int) -> Iterator[list[Watch]]:
+def groups(watches: Sequence[Watch], most_rows: int) -> Iterator[list[Watch]]:
     group: list[Watch] = []
     for watch in watches:
         if group and sum(len(each.fed) for each in [*group, watch]) > most_rows:
             yield group
             group = []
         group.append(watch)
-    yield group
+    if group:
+        yield group
+
+
+def slices(watches: Sequence[Watch]) -> list[slice]:
+    """Each watch's rows in one call. They count from its end, as a store may run others first."""
+    sizes = [len(watch.fed) for watch in watches]
+    bounds = accumulate(sizes, initial=-sum(sizes))
+    return [slice(begin, end or None) for begin, end in pairwise(bounds)]
+
+
+def rows_of(
+    engine: Engine,
+    store: Store,
+    watch: Watch,
+    layer: Layer,
+    call: AttentionCall,
+    rows: slice,
+    directions: Mapping[str, Callable[[], Tensor]],
+) -> tuple[Rows, float]:
+    """A watch's rows, and the error of their alpha @ v against the model's own."""
+    columns: Tensor | slice = slice(None)
+    if isinstance(store, TreeStore):
+        columns = torch.cat([watch.branch, torch.arange(call.key.shape[2])[rows]])
+    tapped = rebuild(layer, call, rows, columns, len(watch.branch) + len(watch.fed), directions)
+    require_finite(call.output[0, rows], f"attention output of layer {layer.index}")
+    error = relative_error(tapped.output(), call.output[0, rows])
+    if not error <= engine.anatomy.tolerance:
+        raise UnsupportedModelError(
+            f"In layer {layer.index}, softmax attention does not reproduce the model's "
+            f"attention output (relative error {error:.2g}): it has an unknown score modifier."
+        )
+    return tapped, error
 
 
 class _Pass:
@@ -118,27 +149,8 @@ class _Pass:
         def part(name: str, rows: slice) -> Tensor:
             return direction(name)[rows]
 
-        ends = accumulate(len(watch.fed) for watch in self._watches)
-        for watch, end in zip(self._watches, ends, strict=True):
-            # Counted from the end, so that they serve the call's rows and ours alike.
-            rows = slice(end - len(watch.fed) - self._total, end - self._total or None)
+        for watch, rows in zip(self._watches, slices(self._watches), strict=True):
             directions = {name: partial(part, name, rows) for name in self._readouts}
-            watch.read(self._rows(layer, call, watch, rows, directions))
-
-    def _rows(
-        self, layer: Layer, call: AttentionCall, watch: Watch, rows: slice, directions: Any
-    ) -> Rows:
-        columns: Tensor | slice = slice(None)
-        if isinstance(self._store, TreeStore):
-            columns = torch.cat([watch.branch, torch.arange(call.key.shape[2])[rows]])
-        length = len(watch.branch) + len(watch.fed)
-        tapped = rebuild(layer, call, rows, columns, length, directions)
-        require_finite(call.output[0, rows], f"attention output of layer {layer.index}")
-        error = relative_error(tapped.output(), call.output[0, rows])
-        if not error <= self._engine.anatomy.tolerance:
-            raise UnsupportedModelError(
-                f"In layer {layer.index}, softmax attention does not reproduce the model's "
-                f"attention output (relative error {error:.2g}): it has an unknown score modifier."
-            )
-        self._worst = max(self._worst, error)
-        return tapped
+            tapped, error = rows_of(self._engine, self._store, watch, layer, call, rows, directions)
+            self._worst = max(self._worst, error)
+            watch.read(tapped)

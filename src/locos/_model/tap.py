@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from locos._errors import UnsupportedModelError
 from locos._model.kernels import wide_products
+from locos._model.tiles import Tiler, attend_by_group, stacked
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -60,6 +61,7 @@ class Tap:
         # The most tokens in one forward call of a prefill.
         self.rows = 512 if self.device.type == "cpu" else 2048
         self._layout: Layout | None = None
+        self._tiler = Tiler()
         # The argument was renamed, and a wrong name is swallowed without an error.
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
@@ -83,6 +85,7 @@ class Tap:
             )
         finally:
             self._layout = None
+            self._tiler.forget()
         kept = result.logits[0]
         if len(kept) == len(tokens):  # Some models ignore logits_to_keep.
             kept = kept[rows]
@@ -128,8 +131,11 @@ class Tap:
         # sdpa raises on a soft-cap, but silently drops sinks.
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
-        if self.fused and mask is not None and query.shape[2] <= _FEW_ROWS:
-            output = _attend_by_group(query, key, value, mask, options.get("scaling"))
+        if self.fused and mask is not None and query.is_cpu:
+            output = self._tiler.attend(query, key, value, mask, options.get("scaling"))
+        elif self.fused and mask is not None and query.shape[2] <= _FEW_ROWS:
+            by_group = stacked(mask, query.shape[1] // key.shape[1])
+            output = attend_by_group(query, key, value, by_group, options.get("scaling"))
         elif self.fused:
             output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
         else:
@@ -194,7 +200,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         for module in training:
             module.training = False
-        with torch.no_grad():
+        # A cache that was filled in inference mode could not be differentiated through.
+        with torch.inference_mode(False), torch.no_grad():
             yield
     finally:
         for module in training:
@@ -213,19 +220,6 @@ def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
     if mask is None:
         mask = torch.ones(1, 1, rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
     return _additive(mask, query.dtype) if mask.dtype == torch.bool else mask
-
-
-def _attend_by_group(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
-) -> Tensor:
-    """sdpa with the query heads of a KV head stacked as its rows."""
-    (_, heads, rows, width), groups = query.shape, key.shape[1]
-    masks = heads if mask.shape[1] > 1 else heads // groups
-    stacked = mask.expand(1, masks, rows, -1).reshape(1, -1, heads // groups * rows, key.shape[2])
-    output = nn.functional.scaled_dot_product_attention(
-        query.reshape(1, groups, -1, width), key, value, stacked, scale=scaling
-    )
-    return output.reshape(1, heads, rows, -1).transpose(1, 2).contiguous()
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -49,19 +49,6 @@ class NeedleSet:
     def content(self) -> dict[str, Any]:
         return {"needles": [asdict(needle) for needle in self.needles], "filler": self.filler}
 
-    def size(
-        self,
-        lengths: Sequence[int],
-        depths: int,
-        names: int,
-        *,
-        side: Side = "detection",
-        holdout: float = 0,
-    ) -> int:
-        """The trials of the whole grid or, with ``holdout``, of one side's."""
-        needles = self._needles(side, holdout)
-        return len(needles) * _name_count(needles, names) * len(set(lengths)) * depths
-
     def probes(
         self,
         side: Side,

@@ -19,7 +19,6 @@ from locos._run.records import (
 
 RECALL_TASKS = (*PARAMETRIC_TASKS, PARAMETRIC)
 _NEEDLE_SET = re.compile(rf"({PROBES}|niah|nolima)(:|$)")
-RANDOM_CONTROLS = ("random", "layer-random")
 
 
 def is_probe_kind(task: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from locos._report.ablation import RANDOM_CONTROLS, Sweep, is_downstream, is_probe_kind
+from locos._report.ablation import Sweep, is_downstream, is_probe_kind
 from locos._report.grids import head_grid, kv_grid
 from locos._report.outcomes import GRADED
 from locos._report.panels import Bars, Curves, Panel, Point
@@ -15,6 +15,7 @@ from locos._run.records import (
     INTACT,
     PARAMETRIC,
     PROBES,
+    RANDOM_CONTROLS,
     TEXT,
     AblationRow,
     CompressionRow,

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from locos._report.findings import main_detector
 from locos._report.subjects import Subject
 from locos._report.words import clipped
 from locos._run.records import TrialRecord
@@ -22,7 +21,7 @@ _QUOTED_TRIALS = 1000
 
 def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) -> dict[str, Any]:
     """``runs`` is the number of runs that share the page's budget."""
-    shape, main = subject.run.manifest.model.shape, main_detector(subject.run.detection)
+    shape, main = subject.run.manifest.model.shape, subject.run.detection.main_detector
     passed = [trial for trial in trials if trial.passed]
     splits = _splits(passed) if passed else {}
     masks = np.array([mask for bins in splits.values() for mask in bins.values()])

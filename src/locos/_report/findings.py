@@ -6,12 +6,20 @@ A difference is claimed only where a paired test supports it. docs/report.md has
 from dataclasses import dataclass
 from typing import Literal
 
-from locos._report.ablation import RANDOM_CONTROLS, Sweep
+from locos._report.ablation import Sweep
 from locos._report.outcomes import facts_needed
-from locos._report.subjects import rankings
 from locos._report.words import count, estimate, number, selection, task_name
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, NO_NEEDLE, PARAMETRIC, PROBES, TEXT, AblationRow, Detection
+from locos._run.records import (
+    CONTROLS,
+    NO_NEEDLE,
+    PARAMETRIC,
+    PROBES,
+    RANDOM_CONTROLS,
+    TEXT,
+    AblationRow,
+    Detection,
+)
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
 MIN_TRIALS = 10
@@ -21,10 +29,6 @@ MIN_TRIALS = 10
 class Finding:
     verdict: Literal["clear effect", "unclear", "no effect shown", "no conclusion", "not tested"]
     sentence: str
-
-
-def main_detector(detection: Detection) -> str | None:
-    return "locos" if "locos" in detection.detectors else next(iter(rankings(detection)), None)
 
 
 def why_unranked(detection: Detection) -> str:

@@ -64,7 +64,7 @@ def _sections(every: list[Chart]) -> dict[str, list[tuple[Chart, list[Markup]]]]
 def _view(subject: Subject, trials: list[TrialRecord]) -> dict[str, Any]:
     run, manifest = subject.run, subject.run.manifest
     failed = [trial for trial in trials if not trial.passed]
-    detector = findings.main_detector(run.detection)
+    detector = run.detection.main_detector
     top = subject.scores[detector].to_table()[:5] if detector else []
     budgets = run.compression()
     return {

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
-from locos._detector_names import MEASURES
+from locos._detector_names import rankers
 from locos._errors import InputError
 from locos._report.ablation import Sweep, sweeps
 from locos._report.words import printable
 from locos._run.folder import Run
-from locos._run.records import AblationOutput, Detection
+from locos._run.records import AblationOutput
 from locos._scores import Scores
 
 
@@ -21,7 +21,7 @@ class Subject:
 
     @cached_property
     def scores(self) -> dict[str, Scores]:
-        return {name: self.run.scores(name) for name in rankings(self.run.detection)}
+        return {name: self.run.scores(name) for name in rankers(self.run.detection.detectors)}
 
     @cached_property
     def outputs(self) -> list[AblationOutput]:
@@ -30,10 +30,6 @@ class Subject:
     @cached_property
     def sweeps(self) -> list[Sweep]:
         return sweeps(self.run.ablation(), self.outputs, self.run.manifest.seed)
-
-
-def rankings(detection: Detection) -> list[str]:
-    return [d for d in detection.detectors if d.partition("@")[0] not in MEASURES]
 
 
 def load(runs: Sequence[Run]) -> list[Subject]:

@@ -37,7 +37,7 @@ def detection_summary(run: Run) -> str:
     detection, model = run.detection, run.manifest.model
     title = _prose(f"{model.name}: {model.shape}", _trust(detection))
     warned = _warnings(detection.warnings)
-    detector = findings.main_detector(detection)
+    detector = detection.main_detector
     if detector is None:
         return _blocks(title, findings.why_unranked(detection), warned)
     (subject,) = load([run])
@@ -100,7 +100,7 @@ def _trust(detection: Detection) -> str:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
         parts.append(f"without the needle {estimate(detection.no_needle)}")
-    if (stable := detection.stability.get(findings.main_detector(detection) or "")) is not None:
+    if (stable := detection.stability.get(detection.main_detector or "")) is not None:
         parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
     return "; ".join(parts) + "."
 
@@ -119,7 +119,7 @@ def _top_heads(scores: Scores) -> str:
 
 
 def _other_detectors(subject: Subject) -> str:
-    main = findings.main_detector(subject.run.detection)
+    main = subject.run.detection.main_detector
     rows = [
         [name, " ".join(f"{r['layer']}-{r['head']}" for r in scores.to_table()[:TOP])]
         for name, scores in subject.scores.items()

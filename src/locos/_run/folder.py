@@ -92,7 +92,7 @@ class Run:
     @property
     def main_detector(self) -> str:
         self.require_scores()
-        return "locos" if "locos" in self.detection.detectors else self.detection.detectors[0]
+        return self.detection.main_detector or self.detection.detectors[0]
 
     def probes(self) -> list[Probe]:
         """The user's rows, kept so that later commands do not need their file."""

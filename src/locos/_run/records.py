@@ -4,12 +4,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from locos._detector_names import main_of
 from locos._heads import Shape
 
 FORMAT_VERSION = 1
 
 INTACT = "none"
-CONTROLS = ("bottom", "random", "layer-random")
+RANDOM_CONTROLS = ("random", "layer-random")
+CONTROLS = ("bottom", *RANDOM_CONTROLS)
 # Tasks named "probes:<variant>" are the held-out probes by kind, or changed as a control.
 PROBES = "probes"
 NO_NEEDLE = "probes:no-needle"
@@ -82,6 +84,10 @@ class Detection(Record):
     stopped_early: bool = False
     other_sets: dict[str, ProbeSet] = {}
     warnings: list[str] = []
+
+    @property
+    def main_detector(self) -> str | None:
+        return main_of(self.detectors)
 
 
 class Compression(Record):

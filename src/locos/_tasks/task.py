@@ -16,8 +16,6 @@ class Task:
     max_new_tokens: int
     # A line break does not end the reply.
     multiline: bool
-    # Terms of use, to be shown to the user.
-    notice: str | None = None
 
 
 def with_chance(probes: Sequence[Probe]) -> list[Probe]:

@@ -205,6 +205,10 @@ class Encoder:
 
     def _continuation(self, prompt: str, last: int, answer: str) -> tuple[int, ...]:
         joined = last in self._special or _NO_SPACE_AFTER.search(prompt[-1:]) or answer[0].isspace()
+        # After "key=", the answer follows as it does elsewhere in the prompt.
+        end = prompt[-1:]
+        if not end.isalnum() and end + answer in prompt and f"{end} {answer}" not in prompt:
+            joined = True
         spaced = answer if joined else f" {answer}"
         before, after = self._ids(prompt[-_TAIL:]), self._ids(prompt[-_TAIL:] + spaced)
         return tuple(after[len(before) :] if after[: len(before)] == before else self._ids(spaced))

@@ -1,0 +1,63 @@
+"""What a reader must know before comparing a run's ablation results."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from locos._run.folder import Run
+from locos._run.records import PARAMETRIC, PROBES, AblationRow
+from locos._stats import best_first
+
+_OVERLAP = (
+    "Nothing was held out: heads were ablated on the facts that found them, which overstates "
+    "their effect."
+)
+
+
+def ablation_warnings(run: Run, rows: Sequence[AblationRow], *, holds_out: bool) -> list[str]:
+    overlaps = not holds_out and any(row.task == PROBES for row in rows)
+    return [*[_OVERLAP] * overlaps, *_mixed_sizes(rows), *_padded(run), *_crowded(run)]
+
+
+def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
+    sizes = defaultdict(set)
+    for row in rows:
+        # Kinds of probes and the pooled task only repeat what their own tasks say.
+        derived = row.task == PARAMETRIC or row.task.startswith(f"{PROBES}:")
+        if row.metric in ("accuracy", "loss") and not derived:
+            sizes[row.task].add(row.n)
+    for task, found in sizes.items():
+        if len(found) > 1:
+            yield (
+                f"The rows of {task} come from different numbers of trials "
+                f"({', '.join(map(str, sorted(found)))}). To compare them, ablate again with one "
+                "--trials."
+            )
+
+
+def _padded(run: Run) -> Iterator[str]:
+    sets = run.ablated_heads()
+    for name in run.detection.detectors:
+        if most := max((each.k for each in sets if each.heads == name), default=0):
+            values = run.scores(name).values
+            if (values[best_first(values)[:most]] == 0).sum() > 1:
+                yield (
+                    f"Only {(values > 0).sum()} heads have a {name} score above 0. Its larger sets "
+                    "are filled up with the first heads of the model."
+                )
+
+
+def _crowded(run: Run) -> Iterator[str]:
+    if (reference := run.manifest.controls_follow) is None:
+        return
+    scores = run.scores(reference)
+    ranked = [str(scores.heads[index]) for index in best_first(scores.values)]
+    ks = [
+        each.k
+        for each in run.ablated_heads()
+        if each.heads == "layer-random" and set(each.ablated) & set(ranked[: each.k])
+    ]
+    if ks:
+        yield (
+            f"From k = {min(ks)}, layer-random includes some of the top {reference} heads: their "
+            "layers have too few others."
+        )

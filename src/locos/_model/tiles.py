@@ -1,0 +1,103 @@
+"""Masked attention on a CPU in tiles of rows, each over just the keys that its rows can see.
+
+A fused kernel computes what a mask hides too, and in a pack of texts that is most of the work.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+# What a tile costs, in products of a row and a key: for its call, and for fetching each key.
+_A_CALL, _A_KEY = 6000, 16
+# A model has a mask for each kind of layer.
+_MASKS_KEPT = 2
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: slice
+    keys: slice | Tensor
+    mask: Tensor
+
+
+class Tiler:
+    """Plans the tiles once for all the layers that share a mask."""
+
+    def __init__(self) -> None:
+        self._plans: list[tuple[Tensor, int, list[_Tile]]] = []
+
+    def forget(self) -> None:
+        self._plans = []
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
+    ) -> Tensor:
+        outputs = [
+            attend_by_group(
+                query[:, :, tile.rows],
+                *(_of(x, tile.keys) for x in (key, value)),
+                tile.mask,
+                scaling,
+            )
+            for tile in self._tiles(mask, query.shape[1] // key.shape[1])
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+    def _tiles(self, mask: Tensor, group: int) -> list[_Tile]:
+        for known, size, tiles in self._plans:
+            if known is mask and size == group:
+                return tiles
+        tiles = list(_plan(mask, group))
+        self._plans = [(mask, group, tiles), *self._plans][:_MASKS_KEPT]
+        return tiles
+
+
+def stacked(mask: Tensor, group: int) -> Tensor:
+    """The mask for ``attend_by_group``, with ``group`` query heads to a KV head."""
+    _, masks, rows, keys = mask.shape
+    return mask.expand(1, masks if masks > 1 else group, rows, keys).reshape(
+        1, -1, group * rows, keys
+    )
+
+
+def attend_by_group(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
+) -> Tensor:
+    """sdpa with the query heads of a KV head stacked as its rows, so that no key is repeated."""
+    (_, heads, rows, width), groups = query.shape, key.shape[1]
+    output = nn.functional.scaled_dot_product_attention(
+        query.reshape(1, groups, -1, width), key, value, mask, scale=scaling
+    )
+    return output.reshape(1, heads, rows, -1).transpose(1, 2).contiguous()
+
+
+def _plan(mask: Tensor, group: int) -> Iterator[_Tile]:
+    visible = (mask[0].amax(0) > torch.finfo(mask.dtype).min).numpy()
+
+    def cost(begin: int, end: int) -> int:
+        return _A_CALL + (end - begin + _A_KEY) * int(visible[begin:end].any(0).sum())
+
+    def split(begin: int, end: int, whole: int) -> Iterator[slice]:
+        middle = (begin + end) // 2
+        first, second = cost(begin, middle), cost(middle, end)
+        if begin < middle and first + second < whole:
+            yield from split(begin, middle, first)
+            yield from split(middle, end, second)
+        else:
+            yield slice(begin, end)
+
+    for rows in split(0, len(visible), cost(0, len(visible))):
+        (seen,) = visible[rows].any(0).nonzero()
+        keys: slice | Tensor = slice(None)
+        if len(seen):
+            span, count = int(seen[-1] + 1 - seen[0]), rows.stop - rows.start
+            # A few hidden keys cost less than a copy of the others.
+            is_dense = count * span <= (count + _A_KEY) * len(seen)
+            keys = slice(int(seen[0]), int(seen[-1]) + 1) if is_dense else torch.from_numpy(seen)
+        yield _Tile(rows, keys, stacked(mask[:, :, rows][..., keys], group))
+
+
+def _of(states: Tensor, keys: slice | Tensor) -> Tensor:
+    return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys)

@@ -1,0 +1,81 @@
+"""What would mislead is said, and what cannot work is refused before it costs anything."""
+
+import json
+
+from locos._errors import UnsupportedModelError
+
+from support.commands import ablation, detection, manifest, on_rows, refused, succeeds, write_lines
+
+VERBATIM = [
+    {"prompt": f"Omar left at {i}. Who?", "answer": "Omar", "evidence": "Omar"} for i in range(6)
+]
+
+
+def caveats(run):
+    return " ".join(manifest(run)["ablation_warnings"])
+
+
+def test_a_ranking_that_runs_out_of_scored_heads(tiny_run):
+    succeeds(*ablation(tiny_run))
+    assert not caveats(tiny_run)
+    succeeds(*ablation(tiny_run, "--heads", "wu", "--k", 12))
+    assert "have a wu score above 0" in caveats(tiny_run)
+
+
+def test_a_layer_matched_control_that_runs_out_of_other_heads(tiny_run):
+    succeeds(*ablation(tiny_run, "--heads", "locos,layer-random", "--k", "1,9"))
+    assert "From k = 9, layer-random includes" in caveats(tiny_run)
+
+
+def test_a_task_at_two_sizes(tiny_run):
+    for k, trials in ((1, 2), (2, 3)):
+        succeeds(*ablation(tiny_run, "--tasks", "text", "--k", k, "--trials", trials))
+    assert "rows of text come from different numbers of trials (2, 3)" in caveats(tiny_run)
+
+
+def test_an_option_that_no_task_uses(tiny_run):
+    assert (
+        "--temperature changes nothing" in succeeds(*ablation(tiny_run, "--temperature", 1)).stderr
+    )
+
+
+def test_files_that_are_not_used_whole(tiny_folder, tiny_run, tmp_path):
+    file = write_lines(tmp_path / "own.jsonl", VERBATIM)
+    as_task = ablation(tiny_run, "--tasks", file, "--max-new-tokens", 2)
+    as_set = detection(tiny_folder, tmp_path / "new", "--probes", f"builtin,{file}", "--trials", 4)
+    for command in (as_task, as_set):
+        assert "first 4 of the 6 rows" in succeeds(*command).stderr
+
+
+def test_a_task_file_that_changed_after_its_first_question(tiny_run, tmp_path):
+    file = tmp_path / "qa1.json"
+    stories = [
+        {"input": f"Maya went to {i}.", "question": "Where?", "target": "a"} for i in range(9)
+    ]
+    command = ablation(tiny_run, "--tasks", f"babilong:qa1={file}", "--max-new-tokens", 2)
+    file.write_text(json.dumps(stories))
+    succeeds(*command)
+    for changed in (0, 1):
+        edited = [
+            story | {"target": "b"} if i == changed else story for i, story in enumerate(stories)
+        ]
+        file.write_text(json.dumps(edited))
+        assert "has changed" in refused(*command)
+
+
+def test_qr_on_verbatim_prompts_is_refused_and_leaves_no_run(tiny_folder, tmp_path):
+    command = on_rows(tiny_folder, tmp_path / "run", write_lines(tmp_path / "own.jsonl", VERBATIM))
+    assert "qr reads the question's rows" in refused(*command, "--detectors", "locos,qr")
+    assert not (tmp_path / "run").exists()
+    succeeds(*command, "--detectors", "all")
+
+
+def test_a_detector_that_failed_can_be_left_out(tiny_folder, tmp_path, monkeypatch):
+    def fail(*_):
+        raise UnsupportedModelError("No gradient.")
+
+    monkeypatch.setattr("locos._experiments.scoring.causal_scores", fail)
+    run = tmp_path / "run"
+    assert "No gradient" in refused(*detection(tiny_folder, run, "--detectors", "locos,atp"))
+    succeeds(*detection(tiny_folder, run, "--detectors", "locos"))
+    assert manifest(run)["detection"]["detectors"] == ["locos"]

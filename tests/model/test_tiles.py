@@ -1,0 +1,34 @@
+"""Attention in tiles equals attention over every key."""
+
+import pytest
+import torch
+
+from locos._model.tiles import Tiler
+
+HEADS, KV_HEADS, ROWS, KEYS = 6, 2, 300, 900
+
+
+def packed_mask(masks):
+    """Five texts after a common start. With several masks, each head hides some more keys."""
+    text = torch.randint(5, (KEYS,)).sort().values.roll(ROWS // 2)
+    text[-ROWS:] = text[-ROWS:].sort().values
+    own = torch.arange(KEYS) == torch.arange(KEYS)[-ROWS:, None]
+    visible = (text[-ROWS:, None] == text) | (torch.arange(KEYS) < 20)
+    visible = visible.tril(KEYS - ROWS) & (torch.rand(1, masks, ROWS, KEYS) < 0.9) | own
+    return torch.where(visible, torch.randn(visible.shape), torch.finfo(torch.float32).min)
+
+
+@pytest.mark.parametrize("masks", [1, HEADS])
+@pytest.mark.parametrize("seed", range(5))
+def test_tiles_give_the_plain_result_from_fewer_keys(masks, seed):
+    torch.manual_seed(seed)
+    query, (key, value) = torch.randn(1, HEADS, ROWS, 8), torch.randn(2, 1, KV_HEADS, KEYS, 8)
+    tiler = Tiler()
+    for mask in (packed_mask(masks), packed_mask(masks)):
+        keys, values = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (key, value))
+        plain = (0.3 * query @ keys.mT + mask).softmax(-1) @ values
+        torch.testing.assert_close(
+            tiler.attend(query, key, value, mask, 0.3), plain.transpose(1, 2)
+        )
+        computed = sum(tile.mask.numel() for tile in tiler._tiles(mask, HEADS // KV_HEADS))
+        assert computed < 0.6 * max(masks, HEADS // KV_HEADS) * ROWS * KEYS

@@ -30,5 +30,17 @@ def test_tiles_give_the_plain_result_from_fewer_keys(masks, seed):
         torch.testing.assert_close(
             tiler.attend(query, key, value, mask, 0.3), plain.transpose(1, 2)
         )
-        computed = sum(tile.mask.numel() for tile in tiler._tiles(mask, HEADS // KV_HEADS))
-        assert computed < 0.6 * max(masks, HEADS // KV_HEADS) * ROWS * KEYS
+        tiles = tiler._tiles(mask, HEADS // KV_HEADS)
+        computed = sum((t.rows.stop - t.rows.start) * t.mask.shape[-1] for t in tiles)
+        assert computed < 0.6 * ROWS * KEYS
+
+
+@pytest.mark.parametrize("masks", [1, HEADS])
+def test_a_tile_of_many_rows(masks):
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(1, HEADS, ROWS, 8), torch.randn(2, 1, KV_HEADS, KEYS, 8)
+    mask = torch.randn(1, masks, ROWS, KEYS)
+    plain = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, enable_gqa=True
+    )
+    torch.testing.assert_close(Tiler().attend(query, key, value, mask, None), plain.transpose(1, 2))

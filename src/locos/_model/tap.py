@@ -14,13 +14,11 @@ from transformers.masking_utils import sdpa_mask
 
 from locos._errors import UnsupportedModelError
 from locos._model.kernels import wide_products
-from locos._model.tiles import Tiler, attend_by_group, stacked
+from locos._model.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
 _UNDERSTOOD |= {"position_ids", "cache_position", "logits_to_keep"}
-# Up to here, repeating a mask for each query head is cheaper than repeating the keys and values.
-_FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,8 @@ class Tap:
             self.fused = False
         if self.fused and mask is not None and query.is_cpu:
             output = self._tiler.attend(query, key, value, mask, options.get("scaling"))
-        elif self.fused and mask is not None and query.shape[2] <= _FEW_ROWS:
-            by_group = stacked(mask, query.shape[1] // key.shape[1])
+        elif self.fused and mask is not None and query.shape[2] <= FEW_ROWS:
+            by_group = grouped(mask, query.shape[1] // key.shape[1])
             output = attend_by_group(query, key, value, by_group, options.get("scaling"))
         elif self.fused:
             output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)

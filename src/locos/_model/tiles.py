@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 # What a tile costs, in products of a row and a key: for its call, and for fetching each key.
 _A_CALL, _A_KEY = 6000, 16
+# Up to here, the query heads of a KV head are stacked as rows, to read its keys only once.
+FEW_ROWS = 128
 # A model has a mask for each kind of layer.
 _MASKS_KEPT = 2
 
@@ -54,27 +56,28 @@ class Tiler:
         return tiles
 
 
-def stacked(mask: Tensor, group: int) -> Tensor:
+def grouped(mask: Tensor, group: int) -> Tensor:
     """The mask for ``attend_by_group``, with ``group`` query heads to a KV head."""
     _, masks, rows, keys = mask.shape
-    return mask.expand(1, masks if masks > 1 else group, rows, keys).reshape(
-        1, -1, group * rows, keys
-    )
+    by_group = mask.reshape(-1, min(masks, group), rows, keys)
+    if rows > FEW_ROWS:
+        return by_group
+    return by_group.expand(-1, group, -1, -1).reshape(-1, 1, group * rows, keys)
 
 
 def attend_by_group(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
 ) -> Tensor:
-    """sdpa with the query heads of a KV head stacked as its rows, so that no key is repeated."""
-    (_, heads, rows, width), groups = query.shape, key.shape[1]
-    output = nn.functional.scaled_dot_product_attention(
-        query.reshape(1, groups, -1, width), key, value, mask, scale=scaling
-    )
+    """sdpa with the KV heads as its batch, so that no key is copied for a query head."""
+    _, heads, rows, width = query.shape
+    query = query.reshape(key.shape[1], -1, mask.shape[2], width)
+    key, value = (x.transpose(0, 1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
+    output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
     return output.reshape(1, heads, rows, -1).transpose(1, 2).contiguous()
 
 
 def _plan(mask: Tensor, group: int) -> Iterator[_Tile]:
-    visible = (mask[0].amax(0) > torch.finfo(mask.dtype).min).numpy()
+    visible = (mask[0] > torch.finfo(mask.dtype).min).numpy().any(0)
 
     def cost(begin: int, end: int) -> int:
         return _A_CALL + (end - begin + _A_KEY) * int(visible[begin:end].any(0).sum())
@@ -96,7 +99,7 @@ def _plan(mask: Tensor, group: int) -> Iterator[_Tile]:
             # A few hidden keys cost less than a copy of the others.
             is_dense = count * span <= (count + _A_KEY) * len(seen)
             keys = slice(int(seen[0]), int(seen[-1]) + 1) if is_dense else torch.from_numpy(seen)
-        yield _Tile(rows, keys, stacked(mask[:, :, rows][..., keys], group))
+        yield _Tile(rows, keys, grouped(mask[:, :, rows][..., keys], group))
 
 
 def _of(states: Tensor, keys: slice | Tensor) -> Tensor:

@@ -64,3 +64,4 @@ def test_rank_correlations_with_ties():
 
 def test_heads_that_never_scored_are_not_stable():
     assert split_half_overlap(np.zeros((8, 20)), list("abcdefgh"), k=5) == 0
+    assert split_half_overlap(np.eye(20)[[3] * 8], list("abcdefgh"), k=5) == 1

@@ -84,12 +84,12 @@ def split_half_overlap(
     if len(counts) < 2:
         return None
     rng = np.random.default_rng(seed)
-    shared = 0
+    shared = 0.0
     for _ in range(SPLITS):
         halves = np.array_split(rng.permutation(len(counts)), 2)
         first, second = (top_set(sums[half].sum(axis=0), k) for half in halves)
-        shared += len(first & second)
-    return shared / (SPLITS * k)
+        shared += len(first & second) / max(len(first), len(second), 1)
+    return shared / SPLITS
 
 
 def _resampled(sums: np.ndarray, counts: np.ndarray, seed: int) -> np.ndarray:

@@ -33,6 +33,12 @@ def test_a_task_at_two_sizes(tiny_run):
     assert "rows of text come from different numbers of trials (2, 3)" in caveats(tiny_run)
 
 
+def test_heads_that_lack_a_parametric_task(tiny_run):
+    for task, k in (("arithmetic", "1,2"), ("cities", 1)):
+        succeeds(*ablation(tiny_run, "--tasks", task, "--k", k, "--max-new-tokens", 2))
+    assert "no dissociation score for locos at k = 2, random at k = 2." in caveats(tiny_run)
+
+
 def test_an_option_that_no_task_uses(tiny_run):
     assert (
         "--temperature changes nothing" in succeeds(*ablation(tiny_run, "--temperature", 1)).stderr

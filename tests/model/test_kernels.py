@@ -18,7 +18,7 @@ def test_products_and_gradients_equal_the_plain_ones(bias):
     inputs = torch.randn(1, 300, 7, requires_grad=True)
 
     def results():
-        outputs = layer(inputs.mT)
+        outputs = layer(inputs.mT).clamp_(max=1)
         return outputs, torch.autograd.grad(outputs.sin().sum(), inputs)
 
     with wide_products(layer):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from locos._model.tiles import Tiler
+from locos._model.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
 
 HEADS, KV_HEADS, ROWS, KEYS = 6, 2, 300, 900
 
@@ -44,3 +44,16 @@ def test_a_tile_of_many_rows(masks):
         query, key, value, mask, enable_gqa=True
     )
     torch.testing.assert_close(Tiler().attend(query, key, value, mask, None), plain.transpose(1, 2))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("rows", [1, FEW_ROWS])
+def test_few_rows_as_an_accelerator_takes_them(rows, dtype, error):
+    torch.manual_seed(0)
+    query, (key, value) = torch.randn(1, HEADS, rows, 8), torch.randn(2, 1, KV_HEADS, KEYS, 8)
+    mask = torch.randn(1, 1, rows, KEYS)
+    plain = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, enable_gqa=True
+    )
+    inputs = (x.to(dtype) for x in (query, key, value, grouped(mask, HEADS // KV_HEADS)))
+    assert (attend_by_group(*inputs, None) - plain.transpose(1, 2)).abs().max() < error

@@ -67,7 +67,7 @@ class Stage:
 def stage(request, tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stage")
     # Detection saves its work by the batch, and it takes long prompts to fill several.
-    row = rows(filler=30 if request.param == "Detecting" else 1)[0]
+    row = rows(filler=90 if request.param == "Detecting" else 1)[0]
     distinct = [row | {"context": f"Day {day}. {row['context']}"} for day in range(10)]
     stage = Stage("Detecting", tiny_folder, write_lines(folder / "probes.jsonl", distinct))
     if request.param == "Ablating":
@@ -132,19 +132,22 @@ def test_a_second_process_is_told_so_and_harms_nothing(stage, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["a torn last record", "a damaged record", "torn arrays"])
-def test_damaged_work_is_dropped_and_redone(damage, tiny_folder, tiny_run):
-    before = results(tiny_run)
-    (journal,) = (tiny_run / "work").glob("*.jsonl")
-    arrays = min((tiny_run / "work").glob("*.safetensors"))
+def test_damaged_work_is_dropped_and_redone(damage, tiny_folder, tmp_path):
+    # Enough trials for several batches.
+    run, trials = tmp_path / "run", 72
+    args = detection(tiny_folder, run, "--trials", trials)
+    succeeds(*args)
+    before = results(run)
+    (journal,) = (run / "work").glob("*.jsonl")
+    arrays = min((run / "work").glob("*.safetensors"))
     if damage == "a torn last record":
         journal.write_bytes(journal.read_bytes()[:-20])
     elif damage == "a damaged record":
         journal.write_bytes(bytes(20) + journal.read_bytes()[20:])
     else:
         arrays.write_bytes(arrays.read_bytes()[:-20])
-    args = detection(tiny_folder, tiny_run)
-    assert 0 < computed(succeeds(*args), "Detecting") < 12
-    assert results(tiny_run) == before
+    assert 0 < computed(succeeds(*args), "Detecting") < trials
+    assert results(run) == before
     assert computed(succeeds(*args), "Detecting") == 0
 
 

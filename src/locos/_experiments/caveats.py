@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from locos._run.folder import Run
-from locos._run.records import PARAMETRIC, PROBES, AblationRow
+from locos._run.records import PARAMETRIC, PARAMETRIC_TASKS, PROBES, AblationRow
 from locos._stats import best_first
 
 _OVERLAP = (
@@ -15,7 +15,13 @@ _OVERLAP = (
 
 def ablation_warnings(run: Run, rows: Sequence[AblationRow], *, holds_out: bool) -> list[str]:
     overlaps = not holds_out and any(row.task == PROBES for row in rows)
-    return [*[_OVERLAP] * overlaps, *_mixed_sizes(rows), *_padded(run), *_crowded(run)]
+    return [
+        *[_OVERLAP] * overlaps,
+        *_mixed_sizes(rows),
+        *_unpooled(rows),
+        *_padded(run),
+        *_crowded(run),
+    ]
 
 
 def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
@@ -32,6 +38,15 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
                 f"({', '.join(map(str, sorted(found)))}). To compare them, ablate again with one "
                 "--trials."
             )
+
+
+def _unpooled(rows: Sequence[AblationRow]) -> Iterator[str]:
+    pooled = {(row.heads, row.k, row.mode) for row in rows if row.task == PARAMETRIC}
+    asked = {(row.heads, row.k, row.mode) for row in rows if row.task in PARAMETRIC_TASKS}
+    if lacking := sorted(asked - pooled):
+        sets = ", ".join(dict.fromkeys(f"{heads} at k = {k}" for heads, k, _ in lacking))
+        tasks = ",".join(dict.fromkeys(row.task for row in rows if row.task in PARAMETRIC_TASKS))
+        yield f"There is no dissociation score for {sets}. Ablate them with --tasks {tasks}."
 
 
 def _padded(run: Run) -> Iterator[str]:

@@ -22,7 +22,7 @@ _GRAPH_OVER_FORWARD = 4
 def observe_effects(engine: Engine, store: Store, watches: Sequence[Watch]) -> None:
     """As ``observe``, with the readout "total": the gradient of the targets' mean log-odds.
 
-    Here the targets belong to a watch's last rows. Only the rows that are fed are differentiated.
+    Here the targets belong to a watch's last rows.
     """
     most = chunk_size(engine.tap) // _GRAPH_OVER_FORWARD if isinstance(store, TreeStore) else 0
     for group in groups(watches, most):

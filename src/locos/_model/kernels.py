@@ -56,7 +56,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.weight = weight
-        return _product(inputs, weight, bias)
+        # The kernel gives a view, which a model could then not edit in place.
+        return _product(inputs, weight, bias).detach()
 
     @staticmethod
     def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:

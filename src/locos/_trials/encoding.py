@@ -101,7 +101,7 @@ class Encoder:
         needle = _overlapping(offsets, evidence)
         if not tokens or (probe.evidence and not needle):
             raise InputError(f"Probe {probe.id}: the tokenizer drops all of its evidence.")
-        gold = self._continuation(prompt, tokens[-1], probe.answers[0]) if probe.answers else ()
+        gold = self._continuation(prompt, tokens[-1], probe) if probe.answers else ()
         if probe.answers and not gold:
             raise InputError(f"Probe {probe.id}: the tokenizer drops all of its answer.")
         trial = Trial(
@@ -203,12 +203,12 @@ class Encoder:
     def _ids(self, text: str) -> list[int]:
         return self._tokenise(text, 0)[0]
 
-    def _continuation(self, prompt: str, last: int, answer: str) -> tuple[int, ...]:
-        joined = last in self._special or _NO_SPACE_AFTER.search(prompt[-1:]) or answer[0].isspace()
-        # After "key=", the answer follows as it does elsewhere in the prompt.
-        end = prompt[-1:]
-        if not end.isalnum() and end + answer in prompt and f"{end} {answer}" not in prompt:
-            joined = True
+    def _continuation(self, prompt: str, last: int, probe: Probe) -> tuple[int, ...]:
+        answer, end = probe.answers[0], prompt[-1:]
+        joined = last in self._special or _NO_SPACE_AFTER.search(end) or answer[0].isspace()
+        # After the user's "key=", the answer follows as it does elsewhere in their prompt.
+        if probe.question is None and not end.isalnum() and f"{end} {answer}" not in prompt:
+            joined = joined or end + answer in prompt
         spaced = answer if joined else f" {answer}"
         before, after = self._ids(prompt[-_TAIL:]), self._ids(prompt[-_TAIL:] + spaced)
         return tuple(after[len(before) :] if after[: len(before)] == before else self._ids(spaced))

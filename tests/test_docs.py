@@ -1,0 +1,48 @@
+"""The manual's examples run, and its links and options exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from locos._cli.main import app
+
+from support.shared import hub_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert len(names["heads"]) == 10
+    assert not names["intact"].equal(names["without"])
+    assert names["explanation"].source_sentence in names["context"]
+    assert (tmp_path / "run/scores/wu.csv").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+        name, _, anchor = target.partition("#")
+        file = page.parent / name if name else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_take_the_options_that_are_shown(page):
+    commands = typer.main.get_command(app).commands
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    for name, words in re.findall(rf"locos ({'|'.join(commands)}) ([^`#\n]*)", text):
+        known = {flag for option in commands[name].params for flag in option.opts} | {"--help"}
+        assert set(re.findall(r"--[a-z-]+", words)) <= known, f"locos {name} {words}"

@@ -73,14 +73,14 @@ class Bench:
     def count(self, trials):
         return max(round(trials * self.options.scale), 1)
 
-    def grid(self, seed, detectors=("locos",)):
+    def grid(self, seed, detectors=("locos",), trials=40):
         material = workloads.grid(
-            self.folder, lengths=self.lengths, trials=self.count(40), seed=seed
+            self.folder, lengths=self.lengths, trials=self.count(trials), seed=seed
         )
         return self.detection(material, detectors)
 
     def builtin(self, seed, needles=None):
-        trials, length = self.count(32), self.options.length
+        trials, length = self.count(4 * (needles or 8)), self.options.length
         material = workloads.builtin(lengths=length, trials=trials, seed=seed, needles=needles)
         return self.detection(material, ["locos"])
 
@@ -226,7 +226,7 @@ ROWS = {
     "grid": Bench.grid,
     "builtin": Bench.builtin,
     "builtin-4-needles": partial(Bench.builtin, needles=4),
-    "one-pass": partial(Bench.grid, detectors=ONE_PASS),
+    "one-pass": partial(Bench.grid, detectors=ONE_PASS, trials=20),
     "sweep": Bench.sweep,
     "standard": Bench.standard,
     "unrelated": partial(Bench.unrelated, forced=False),

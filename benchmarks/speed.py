@@ -79,10 +79,10 @@ class Bench:
         )
         return self.detection(material, detectors)
 
-    def builtin(self, seed, needles=None):
+    def builtin(self, seed, needles=None, detectors=("locos",)):
         trials, length = self.count(4 * (needles or 8)), self.options.length
         material = workloads.builtin(lengths=length, trials=trials, seed=seed, needles=needles)
-        return self.detection(material, ["locos"])
+        return self.detection(material, detectors)
 
     def detection(self, material, detectors):
         timing = Timing()
@@ -227,6 +227,7 @@ ROWS = {
     "builtin": Bench.builtin,
     "builtin-4-needles": partial(Bench.builtin, needles=4),
     "one-pass": partial(Bench.grid, detectors=ONE_PASS, trials=20),
+    "one-pass-builtin": partial(Bench.builtin, detectors=ONE_PASS),
     "sweep": Bench.sweep,
     "standard": Bench.standard,
     "unrelated": partial(Bench.unrelated, forced=False),

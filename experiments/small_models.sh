@@ -31,10 +31,10 @@ case $run in
     ablate --trials 100 --k 10 --heads dla,contrastive,window,headkv-r2,srh,qr
     ;;
 olmo) study allenai/OLMo-2-0425-1B-Instruct 3,5,10,20 10 ;;
-1.7b) trials=48 draws=1 study HuggingFaceTB/SmolLM2-1.7B-Instruct 5,10,20 20 ;;
+1.7b) trials=32 draws=1 study HuggingFaceTB/SmolLM2-1.7B-Instruct 5,10,20 20 ;;
 nolima)
     locos detect HuggingFaceTB/SmolLM2-1.7B-Instruct -o "$run" --detectors $detectors \
-        --probes "nolima=$data/nolima/needle_set.json" --holdout 0.5 --trials 32 --lengths 240 \
+        --probes "nolima=$data/nolima/needle_set.json" --holdout 0.5 --trials 32 --lengths 220 \
         --depths 3 --max-new-tokens 8
     ablate --trials 100 --k 20 --heads $detectors,random
     ;;

@@ -10,12 +10,12 @@ ablate() { locos ablate "$run" --draws 1 "$@"; }
 
 # MODEL, the values of k for the two curves, and the k of every other comparison.
 study() {
-    locos detect "$1" -o "$run" --trials "${trials:-64}" --lengths 160 --detectors $detectors
+    locos detect "$1" -o "$run" --trials 64 --lengths 160 --detectors $detectors
     locos detect "$1" -o "$run-niah" --probes niah --holdout 0 --trials 16 --lengths 160 --detectors wu
     local wu=$run-niah/scores/wu.csv
     ablate --trials 100 --k "$2" --heads locos,locos-total
     ablate --trials 100 --k "$3" --heads "attention,wu,$wu,locos-exact,atp"
-    ablate --trials 100 --k "$3" --heads locos,bottom,random,layer-random --draws "${draws:-2}"
+    ablate --trials 100 --k "$3" --heads locos,bottom,random,layer-random --draws 2
     local known=(--tasks cities,arithmetic --trials 40 --max-new-tokens 6)
     ablate "${known[@]}" --k "$2" --heads locos,locos-total
     ablate "${known[@]}" --k "$3" --heads random
@@ -31,7 +31,17 @@ case $run in
     ablate --trials 100 --k 10 --heads dla,contrastive,window,headkv-r2,srh,qr
     ;;
 olmo) study allenai/OLMo-2-0425-1B-Instruct 3,5,10,20 10 ;;
-1.7b) trials=32 draws=1 study HuggingFaceTB/SmolLM2-1.7B-Instruct 5,10,20 20 ;;
+1.7b) # The same, cut to what two cores do in half an hour.
+    locos detect HuggingFaceTB/SmolLM2-1.7B-Instruct -o "$run" --trials 32 --lengths 160 \
+        --detectors $detectors
+    ablate --trials 100 --k 20 --heads $detectors,bottom,random
+    ablate --trials 100 --k 10 --heads locos,locos-total
+    ablate --tasks cities,arithmetic --trials 40 --max-new-tokens 6 --k 10,20 \
+        --heads locos,locos-total
+    ablate --tasks text --trials 8 --k 20 --heads locos,locos-total
+    ablate --tasks "babilong:qa1:qa2=$data/babilong" --trials 24 --max-new-tokens 10 --k 20 \
+        --heads locos,wu,random
+    ;;
 nolima)
     locos detect HuggingFaceTB/SmolLM2-1.7B-Instruct -o "$run" --detectors $detectors \
         --probes "nolima=$data/nolima/needle_set.json" --holdout 0.5 --trials 32 --lengths 220 \

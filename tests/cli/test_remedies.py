@@ -1,12 +1,14 @@
 """A job that cannot work is refused at once, in a few lines that say what to do."""
 
-import httpx2
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import _http
 
 from support.commands import ablation, detection, on_rows, refused, write_lines
 from support.tiny_trials import rows
+
+# The Hub changed its HTTP library between the releases that are supported.
+HTTPX = getattr(_http, "httpx2", None) or _http.httpx
 
 
 def short(*args):
@@ -24,12 +26,12 @@ def hub(tmp_path, monkeypatch):
     def answering(status, code, *, offline=False):
         def answer(request):
             requests.append(request)
-            return httpx2.Response(status, headers={"X-Error-Code": code})
+            return HTTPX.Response(status, headers={"X-Error-Code": code})
 
         hooks = {"request": [_http.hf_request_event_hook]}
-        transport = httpx2.MockTransport(answer)
+        transport = HTTPX.MockTransport(answer)
         huggingface_hub.set_client_factory(
-            lambda: httpx2.Client(transport=transport, event_hooks=hooks)
+            lambda: HTTPX.Client(transport=transport, event_hooks=hooks)
         )
         # The variable of this name is read once, on import.
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)

@@ -23,7 +23,10 @@ class _GrowingLayer(DynamicLayer):
 
     _buffers: tuple[Tensor, ...] = ()
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = key_states, value_states
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
         held = self.get_seq_length()

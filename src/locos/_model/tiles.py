@@ -6,6 +6,7 @@ A fused kernel computes what a mask hides too, and in a pack of texts that is mo
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,15 +37,12 @@ class Tiler:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
     ) -> Tensor:
-        outputs = [
-            attend_by_group(
-                query[:, :, tile.rows],
-                *(_of(x, tile.keys) for x in (key, value)),
-                tile.mask,
-                scaling,
+        outputs = []
+        for tile in self._tiles(mask, query.shape[1] // key.shape[1]):
+            keys, values = _of(key, tile.keys), _of(value, tile.keys)
+            outputs.append(
+                attend_by_group(query[:, :, tile.rows], keys, values, tile.mask, scaling)
             )
-            for tile in self._tiles(mask, query.shape[1] // key.shape[1])
-        ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
     def _tiles(self, mask: Tensor, group: int) -> list[_Tile]:
@@ -77,7 +75,7 @@ def attend_by_group(
 
 
 def _plan(mask: Tensor, group: int) -> Iterator[_Tile]:
-    visible = (mask[0] > torch.finfo(mask.dtype).min).numpy().any(0)
+    visible = np.asarray((mask[0] > torch.finfo(mask.dtype).min).numpy().any(0))
 
     def cost(begin: int, end: int) -> int:
         return _A_CALL + (end - begin + _A_KEY) * int(visible[begin:end].any(0).sum())
@@ -92,7 +90,7 @@ def _plan(mask: Tensor, group: int) -> Iterator[_Tile]:
             yield slice(begin, end)
 
     for rows in split(0, len(visible), cost(0, len(visible))):
-        (seen,) = visible[rows].any(0).nonzero()
+        seen = np.flatnonzero(visible[rows].any(0))
         keys: slice | Tensor = slice(None)
         if len(seen):
             span, count = int(seen[-1] + 1 - seen[0]), rows.stop - rows.start

@@ -1,7 +1,10 @@
 PYTHON ?= $(shell command -v python3.11 || echo python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Compiling only what gets imported halves the set-up, provided that Python may keep the result.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test bench lint wheel-test test-oldest
 
@@ -9,7 +12,7 @@ demo: $(VENV)/installed
 	$(BIN)/locos study HuggingFaceTB/SmolLM2-360M-Instruct --preset quick -o runs/demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py
@@ -29,7 +32,7 @@ wheel-test: $(VENV)/installed-dev
 test-oldest: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest \
 		transformers==5.17.0 "huggingface-hub<2" httpx httpcore certifi
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -p no:huggingface_hub
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -p no:huggingface_hub
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -31,7 +31,7 @@ case $run in
     ablate --trials 100 --k 10 --heads dla,contrastive,window,headkv-r2,srh,qr
     ;;
 olmo) study allenai/OLMo-2-0425-1B-Instruct 3,5,10,20 10 ;;
-1.7b) # The same, cut to what two cores do in half an hour.
+1.7b) # The same, cut to what two cores do within an hour.
     locos detect HuggingFaceTB/SmolLM2-1.7B-Instruct -o "$run" --trials 32 --lengths 160 \
         --detectors $detectors
     ablate --trials 100 --k 20 --heads $detectors,bottom,random
@@ -45,7 +45,7 @@ olmo) study allenai/OLMo-2-0425-1B-Instruct 3,5,10,20 10 ;;
 nolima)
     locos detect HuggingFaceTB/SmolLM2-1.7B-Instruct -o "$run" --detectors $detectors \
         --probes "nolima=$data/nolima/needle_set.json" --holdout 0.5 --trials 32 --lengths 220 \
-        --depths 3 --max-new-tokens 8
+        --depths 3 --max-new-tokens 20
     ablate --trials 100 --k 20 --heads $detectors,random
     ;;
 *) echo "There is no run called $run." >&2 && exit 2 ;;

@@ -52,7 +52,9 @@ def test_a_stray_nul_is_still_text(tmp_path):
     assert read(tmp_path, text.encode()) == text
 
 
-@pytest.mark.parametrize("data", [gzip.compress(b"a"), b"PK\x03\x04a", bytes(100), b"%PDF-1.7"])
+@pytest.mark.parametrize(
+    "data", [gzip.compress(b"a", mtime=0), b"PK\x03\x04a", bytes(100), b"%PDF-1.7"]
+)
 def test_binary_files_are_refused(tmp_path, data):
     with pytest.raises(InputError, match="not a text file"):
         read(tmp_path, data)

@@ -29,7 +29,7 @@ def _step(model, tokens, cache, attentions=True):
 def _decode(model, reader, trial, cache, attentions):
     """The reply's tokens, and for each its attention rows: [layers, heads, positions]."""
     said, rows = [], []
-    while not said or not reader.finished(trial, said):
+    while not said or not reader.ending(trial, said):
         result = _step(model, [(said or trial.tokens)[-1]], cache, attentions)
         said.append(int(result.logits[0, -1].argmax()))
         if attentions:

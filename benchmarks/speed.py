@@ -27,8 +27,8 @@ from locos._experiments.scoring import Scorer
 from locos._experiments.task_sources import Sweep
 from locos._experiments.workloads import workloads as task_workloads
 from locos._heads import as_head
+from locos._model.attention.kernels import wide_products
 from locos._model.checks import verified
-from locos._model.kernels import wide_products
 from locos._model.loading import Source, quieten
 from locos._presets import PRESETS
 from locos._progress import silent

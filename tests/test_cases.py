@@ -20,9 +20,9 @@ import locos
 from locos._ablation import Mode
 from locos._experiments.compression import cache_bytes
 from locos._export.writing import FORMATS
+from locos._model.attention.observing import Watch, observe
 from locos._model.checks import verified
 from locos._model.cost import windows
-from locos._model.observing import Watch, observe
 from locos._probes.haystack import place
 from locos._settings import CompressSettings
 from locos._trials.grading import is_correct

@@ -8,7 +8,8 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
-    from locos._api import ablated, detect, explain
+    from locos._api.editing import ablated
+    from locos._api.research import detect, explain
     from locos._explanation import Explanation
     from locos._loaders import load_heads, load_scores
     from locos._scores import Scores
@@ -32,9 +33,9 @@ __all__ = [
 _LAZY = {
     "Explanation": "_explanation",
     "Scores": "_scores",
-    "ablated": "_api",
-    "detect": "_api",
-    "explain": "_api",
+    "ablated": "_api.editing",
+    "detect": "_api.research",
+    "explain": "_api.research",
     "load_heads": "_loaders",
     "load_scores": "_loaders",
 }

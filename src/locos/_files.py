@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -47,5 +48,7 @@ def _csv_line(row: Iterable[object]) -> str:
 
 
 def _defuse(cell: object) -> object:
+    if isinstance(cell, float) and math.isnan(cell):
+        return ""
     risky = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{cell}" if risky else cell

@@ -16,7 +16,7 @@ def load_heads(path: str | os.PathLike[str], model: Any = None) -> reading.Ranki
     """
     if model is None:
         return reading.load_heads(path)
-    from locos._api import shape_of
+    from locos._api.research import shape_of
 
     return reading.load_heads(path, shape_of(model))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from locos._errors import UnsupportedModelError
-from locos._model.gradients import head_gradients
+from locos._model.attention.gradients import head_gradients
 
 from support import by_hand, oracle
 from support.scorers import lab_of, scored

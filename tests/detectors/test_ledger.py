@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from locos._experiments.scoring import Scorer
-from locos._model.engine import Batch
-from locos._model.tracing import recording
+from locos._model.decoding.engine import Batch
+from locos._model.structure.tracing import recording
 from locos._run.work import Work
 
 from support.scorers import lab_of, scored

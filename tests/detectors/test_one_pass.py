@@ -113,7 +113,7 @@ def test_generated_replies_and_the_gate(family, tokenizer):
 @pytest.mark.parametrize("family", ["gemma2", "qwen3-next"])
 def test_a_question_longer_than_a_chunk(family, tokenizer, monkeypatch):
     monkeypatch.setattr("locos._experiments.scoring.chunk_size", lambda _: 5)
-    monkeypatch.setattr("locos._model.observing.chunk_size", lambda _: 5)
+    monkeypatch.setattr("locos._model.attention.observing.chunk_size", lambda _: 5)
     model = tiny_model(family)
     trials = encode(tokenizer, [rows()[0] | {"question": "Who came along the cold river road?"}])
     (result,) = scored(model, tokenizer, trials, ["window", "qr"])

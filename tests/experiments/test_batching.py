@@ -13,9 +13,9 @@ from locos._experiments.job import make_lab
 from locos._experiments.material import Material
 from locos._experiments.scoring import Scorer
 from locos._heads import Head
-from locos._model import memory
 from locos._model.checks import verified
-from locos._model.sampling import Sampling
+from locos._model.decoding import memory
+from locos._model.decoding.sampling import Sampling
 from locos._progress import silent
 from locos._run.work import Work
 from locos._settings import DetectSettings

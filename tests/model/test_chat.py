@@ -6,7 +6,7 @@ import torch
 import locos
 from locos._trials import replies
 from locos._trials.encoding import Encoder
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules
 
 from support import oracle
 from support.tiny import CHATML, EOS, VOCAB, tiny_model, tiny_tokenizer
@@ -113,15 +113,15 @@ def test_an_answer_within_the_thinking_does_not_count(reply, reason, monkeypatch
 def test_a_short_answer_limit_does_not_cut_off_the_opening_mark():
     tokenizer = tiny_tokenizer(SWITCHED)
     (trial,) = encode(tokenizer, [ROW], thinks=True)
-    reader = Reader(Encoder(tokenizer, thinks=True), eos=(), max_new_tokens=1)
+    reader = ReplyRules(Encoder(tokenizer, thinks=True), eos=(), max_new_tokens=1)
     tokens = tokenizer("<think>Well.</think> a").input_ids
-    ends = [reader.finished(trial, tokens[:count]) for count in range(1, len(tokens) + 1)]
+    ends = [bool(reader.ending(trial, tokens[:count])) for count in range(1, len(tokens) + 1)]
     assert ends == [False] * (len(tokens) - 1) + [True]
     assert reader.parse(trial, tokens).text == "a"
 
 
 def test_the_tokens_of_a_split_character_share_its_span(tokenizer):
     tokens = tokenizer(" in 東京 now\nMore").input_ids
-    reply = Reader(Encoder(tokenizer), eos=()).spell(tokens)
+    reply = ReplyRules(Encoder(tokenizer), eos=()).supplied(tokens)
     assert reply.text == "in 東京 now"
     assert tokenizer.decode([tokens[step] for step in reply.steps((4, 5))]) == "京"

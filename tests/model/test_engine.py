@@ -7,10 +7,10 @@ import torch
 
 from locos._ablation import Ablation
 from locos._heads import Head
-from locos._model import stores
 from locos._model.checks import verified
-from locos._model.engine import Request
-from locos._model.streaming import Streaming, compressed
+from locos._model.decoding import stores
+from locos._model.decoding.engine import Request
+from locos._model.decoding.streaming import Streaming, compressed
 from locos._trials.packing import Room
 
 from support import by_hand, oracle
@@ -18,12 +18,24 @@ from support.tiny import LONGROPE_SWITCH, tiny_model
 
 FAMILIES = ["llama", "gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4", "jamba"]
 # Two questions end just short of the LongRoPE switch, so that their answers cross it.
+
+
+def after(count):
+    """A stop test that ends a reply at its ``count``-th token."""
+
+    def start():
+        endings = iter([None] * (count - 1) + ["limit"])
+        return lambda _token: next(endings)
+
+    return start
+
+
 CONTEXT = tuple(range(300, 300 + LONGROPE_SWITCH - 6))
 REQUESTS = [
-    Request((*CONTEXT, *range(500, 505)), (7, 8, 9), lambda said: len(said) == 3, len(CONTEXT)),
-    Request((*CONTEXT, *range(600, 606)), (7, 8), lambda said: len(said) == 2, len(CONTEXT)),
-    Request((*CONTEXT, *range(700, 709)), (7,), lambda said: len(said) == 1, len(CONTEXT)),
-    Request((*CONTEXT[:9], *range(800, 815)), (7, 8), lambda said: len(said) == 2),
+    Request((*CONTEXT, *range(500, 505)), (7, 8, 9), after(3), len(CONTEXT)),
+    Request((*CONTEXT, *range(600, 606)), (7, 8), after(2), len(CONTEXT)),
+    Request((*CONTEXT, *range(700, 709)), (7,), after(1), len(CONTEXT)),
+    Request((*CONTEXT[:9], *range(800, 815)), (7, 8), after(2)),
 ]
 HEAD_SETS = [[(2, 0)], [], [(0, 1), (2, 0)], [(0, 1), (2, 3)], [(0, 1), (1, 2)], [(1, 2)], [(1, 2)]]
 
@@ -34,7 +46,7 @@ def several_chunks(monkeypatch):
 
 
 def assert_plain(model, request, answer):
-    assert request.finished(answer.tokens)
+    assert [*map(request.stop_test(), answer.tokens)][-1] == answer.ending == "limit"
     assert answer.tokens == oracle.greedy(model, request.prompt, len(answer.tokens))
     wanted = oracle.logprob(model, request.prompt, request.gold)
     assert answer.gold_logprob == pytest.approx(wanted, abs=2e-4)

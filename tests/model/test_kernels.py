@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from locos._model.kernels import has_wide_kernel, wide_products
+from locos._model.attention.kernels import has_wide_kernel, wide_products
 
 from support.tiny import tiny_model
 from support.tiny_trials import assert_close, detect, expected
@@ -30,6 +30,6 @@ def test_products_and_gradients_equal_the_plain_ones(bias):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
 def test_scores_equal_the_plain_ones(family, tokenizer, monkeypatch):
-    monkeypatch.setattr("locos._model.kernels._LARGE", 0)
+    monkeypatch.setattr("locos._model.attention.kernels._LARGE", 0)
     model = tiny_model(family)
     assert_close(detect(model, tokenizer), expected(model, tokenizer))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from locos._model.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
+from locos._model.attention.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
 
 HEADS, KV_HEADS, ROWS, KEYS = 6, 2, 300, 900
 

@@ -19,7 +19,9 @@ from support.commands import manifest, succeeds
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def stored(request, tmp_path):
-    return shutil.copytree(Path(__file__).parent / f"format-{request.param}/builtin", tmp_path / "run")
+    return shutil.copytree(
+        Path(__file__).parent / f"format-{request.param}/builtin", tmp_path / "run"
+    )
 
 
 def test_every_part_is_read(stored):

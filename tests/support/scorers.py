@@ -8,7 +8,7 @@ from locos._model.checks import verified
 from locos._progress import silent
 from locos._run.work import Work
 from locos._trials.encoding import Encoder
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules
 
 REPLY_TOKENS = 4
 
@@ -16,7 +16,7 @@ REPLY_TOKENS = 4
 @contextmanager
 def lab_of(model, tokenizer, work=None):
     with verified(model) as engine:
-        yield Lab(engine, Reader(Encoder(tokenizer), (), REPLY_TOKENS), work or Work(), silent)
+        yield Lab(engine, ReplyRules(Encoder(tokenizer), (), REPLY_TOKENS), work or Work(), silent)
 
 
 def scored(model, tokenizer, trials, detectors, forced=True):

@@ -10,7 +10,7 @@ from locos._probes.probe import Probe
 from locos._trials.encoding import Encoder
 from locos._trials.grading import gate, locate
 from locos._trials.packing import Room, pack, unique_tokens
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules
 
 from support.tiny import BOS, CHATML, EOS, tiny_tokenizer
 
@@ -112,7 +112,7 @@ def test_answer_steps_are_all_the_tokens_of_the_answer_even_of_split_characters(
     pieces = [
         encoder.tokenizer.encode(t, add_special_tokens=False) for t in (before, answer, after)
     ]
-    reply = Reader(encoder, ()).spell([token for piece in pieces for token in piece])
+    reply = ReplyRules(encoder, ()).supplied([token for piece in pieces for token in piece])
     assert gate(reply.text, [answer.strip()]) is None
     steps = reply.steps(locate(reply.text, [answer.strip()]))
     assert encoder.tokenizer.decode([reply.tokens[i] for i in steps]).strip() == answer.strip()

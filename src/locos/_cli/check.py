@@ -10,7 +10,7 @@ from locos._errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from locos._model.checks import Check
-    from locos._model.engine import Engine
+    from locos._model.decoding.engine import Engine
 
 
 def check(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from locos._model.engine import Engine
-from locos._model.gradients import head_gradients
-from locos._model.patching import Patcher
+from locos._model.attention.gradients import head_gradients
+from locos._model.attention.patching import Patcher
+from locos._model.decoding.engine import Engine
 from locos._trials.encoding import Trial
 
 

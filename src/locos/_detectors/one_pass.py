@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from locos._detectors.steps import TOP, Steps, View
-from locos._model.rows import Rows
+from locos._model.attention.rows import Rows
 
 
 def contrast(phi: Tensor, steps: Steps) -> Tensor:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from locos._model.rows import Rows
+from locos._model.attention.rows import Rows
 
 # How many of the most attended positions `contrastive` looks at.
 TOP = 10

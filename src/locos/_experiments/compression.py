@@ -15,9 +15,9 @@ from locos._experiments.lab import Lab
 from locos._experiments.outcomes import Outcome, estimate
 from locos._experiments.recommendation import recommend
 from locos._heads import Head
-from locos._model.anatomy import Anatomy
 from locos._model.cost import windows
-from locos._model.streaming import Streaming, compressed
+from locos._model.decoding.streaming import Streaming, compressed
+from locos._model.structure.anatomy import Anatomy
 from locos._run.records import INTACT, LITERAL, PROBES, Compression, CompressionRow
 from locos._run.work import content_key
 from locos._selection import kv_scores

@@ -12,9 +12,9 @@ from locos._experiments.job import make_lab
 from locos._experiments.material import Material
 from locos._explanation import Explanation
 from locos._heads import Head
-from locos._model.engine import Engine
-from locos._model.observing import Watch, observe
-from locos._model.rows import Rows
+from locos._model.attention.observing import Watch, observe
+from locos._model.attention.rows import Rows
+from locos._model.decoding.engine import Engine
 from locos._probes.probe import Probe, Span
 from locos._probes.sentences import sentence_spans
 from locos._progress import silent

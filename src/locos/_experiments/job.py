@@ -15,11 +15,11 @@ from locos._experiments.other_sets import add_other_set, require_all_fit
 from locos._experiments.pilot import designs_of, run_pilot
 from locos._experiments.scoring import lens_hash
 from locos._experiments.team import Team, joined
+from locos._model.attention.lens import read_lens, require_fit
 from locos._model.checks import context_limit, verified
-from locos._model.engine import Engine
-from locos._model.lens import read_lens, require_fit
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.memory import room_for
 from locos._model.loading import Source, eos_ids
-from locos._model.memory import room_for
 from locos._probes.builtin import Design
 from locos._progress import Progress, silent
 from locos._run.claiming import claimed, require_same, require_same_model
@@ -28,7 +28,7 @@ from locos._run.work import Work
 from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import Room
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def make_lab(
     encoder = Encoder(
         tokenizer, thinks=material.settings.thinking, limit=context_limit(model.config)
     )
-    reader = Reader(encoder, eos_ids(model, tokenizer), material.max_new_tokens)
+    reader = ReplyRules(encoder, eos_ids(model, tokenizer), material.max_new_tokens)
     return Lab(engine, reader, work, progress, room=room_for(engine))
 
 

@@ -14,14 +14,14 @@ from locos._ablation import Ablation
 from locos._experiments.outcomes import Grade, Outcome, names_the_answer
 from locos._experiments.team import Team
 from locos._model.ablation import Means
-from locos._model.engine import Answer, Batch, Engine, Request
-from locos._model.memory import Backoff
-from locos._model.sampling import Sampling
+from locos._model.decoding.engine import Answer, Batch, Engine, Request
+from locos._model.decoding.memory import Backoff
+from locos._model.decoding.sampling import Sampling
 from locos._progress import Advance, Progress
 from locos._run.work import Work, content_key
 from locos._trials.encoding import Trial
 from locos._trials.packing import Room, pack, trunks, unique_tokens
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules, StopTest
 
 Read = Callable[[Sequence[Request]], Iterator[Batch]]
 
@@ -33,7 +33,7 @@ _LIMIT_OVER_TYPICAL = 8
 @dataclass(frozen=True)
 class Lab:
     engine: Engine
-    reader: Reader
+    reader: ReplyRules
     work: Work
     progress: Progress
     team: Team = field(default_factory=Team)
@@ -46,7 +46,7 @@ class Lab:
         return Backoff(self.engine)
 
     def request(self, trial: Trial) -> Request:
-        finished = partial(self.reader.finished, trial)
+        finished = partial(StopTest, self.reader, trial)
         # Each trial has random numbers of its own, the same under every ablation.
         sampling = self.sampling and replace(self.sampling, seed=int(self.key(trial)[:12], 16))
         return Request(trial.tokens, trial.gold, finished, trial.context, sampling)
@@ -54,7 +54,7 @@ class Lab:
     def key(self, trial: Trial) -> str:
         """All that a trial's reply depends on, the run's model aside."""
         reader = self.reader
-        manner = reader.max_new_tokens, reader.multiline, reader.encoder.thinks
+        manner = reader.max_new_tokens, reader.stop == "never", reader.encoder.thinks
         sampling = self.sampling and astuple(self.sampling)
         return content_key(trial.tokens, trial.gold, manner, sampling)
 

@@ -22,7 +22,7 @@ from locos._run.records import PROBES, RANDOM_CONTROLS
 from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder
 from locos._trials.packing import pack, unique_tokens
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules
 
 # Generated probes come in a balanced order, so the first stand for all.
 _SAMPLE = 128
@@ -116,12 +116,12 @@ class _Planner:
             n for n in names for _ in range(ks * (settings.draws if n in RANDOM_CONTROLS else 1))
         ]
         rerun = sum(_RERUN_LATE if name in _LATE else _RERUN for name in sets)
-        reader = Reader(self.encoder, (), material.max_new_tokens)
+        reader = ReplyRules(self.encoder, (), material.max_new_tokens)
         for load in workloads(sweep, material, reader, _designs(material)):
             runs, prefills = (1, 1) if load.is_control else (1 + len(sets), 1 + rerun)
             name = "control" if load.is_control else "ablation"
             name += f", {load.name}" * (load.name != PROBES)
-            guess = _LONG_REPLY if load.reader.multiline else _SHORT_REPLY
+            guess = _LONG_REPLY if load.reader.stop == "never" else _SHORT_REPLY
             reply, seeds = min(guess, load.reader.max_new_tokens), len(load.samplings)
             reply += _LONG_REPLY * load.reader.encoder.thinks
             yield self.stage(name, load.probes, runs * seeds, prefills * seeds, reply=reply)

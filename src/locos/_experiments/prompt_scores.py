@@ -10,8 +10,8 @@ from torch import Tensor
 
 from locos._detectors.prompt import NULL_QUESTION, WINDOW_ROWS, qr, window
 from locos._experiments.reply_scores import join
-from locos._model.observing import Watch
-from locos._model.rows import Rows
+from locos._model.attention.observing import Watch
+from locos._model.attention.rows import Rows
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import common_prefix
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from locos._experiments.material import Material, is_file
-from locos._model.engine import Engine
+from locos._model.decoding.engine import Engine
 from locos._model.identity import describe, library_versions
 from locos._model.loading import Source
 from locos._run.claiming import require_same

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from locos._detectors.one_pass import DETECTORS, contrastive_shares
 from locos._detectors.steps import Steps, View
-from locos._model.engine import Engine, Store
-from locos._model.observing import Watch
-from locos._model.rows import Rows
+from locos._model.attention.observing import Watch
+from locos._model.attention.rows import Rows
+from locos._model.decoding.engine import Engine, Store
 from locos._probes.words import find
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.replies import Reply

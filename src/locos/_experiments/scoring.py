@@ -17,11 +17,11 @@ from locos._experiments.ledger import Scored as Scored
 from locos._experiments.prompt_scores import PROMPT_DETECTORS, BranchOf, PromptScores
 from locos._experiments.reply_scores import ReplyScores
 from locos._experiments.total_scores import TotalScores, first_row
-from locos._model.anatomy import require_finite
-from locos._model.effects import observe_effects
-from locos._model.engine import Batch, Request, Store
-from locos._model.observing import observe
-from locos._model.stores import TreeStore, chunk_size
+from locos._model.attention.effects import observe_effects
+from locos._model.attention.observing import observe
+from locos._model.decoding.engine import Batch, Request, Store
+from locos._model.decoding.stores import TreeStore, chunk_size
+from locos._model.structure.anatomy import require_finite
 from locos._run.work import content_key
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
@@ -211,7 +211,7 @@ class Scorer:
         """The reply, why it fails the gate, and which of its tokens are the answer."""
         answers = trial.probe.answers
         if self.forced:
-            return self.lab.reader.spell(tokens), None, list(range(len(tokens)))
+            return self.lab.reader.supplied(tokens), None, list(range(len(tokens)))
         reply = self.lab.reader.parse(trial, tokens)
         reason = gate(reply.text, answers)
         if reply.thought == len(tokens):

@@ -6,8 +6,8 @@ from torch import Tensor
 from locos._detectors.one_pass import locos_total
 from locos._experiments.prompt_scores import BranchOf
 from locos._experiments.reply_scores import join
-from locos._model.observing import Watch
-from locos._model.rows import Rows
+from locos._model.attention.observing import Watch
+from locos._model.attention.rows import Rows
 from locos._trials.encoding import Trial
 
 # Rows before the answer's first. The limit keeps the backward pass short.

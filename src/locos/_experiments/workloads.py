@@ -7,7 +7,7 @@ from locos._errors import InputError
 from locos._experiments.material import EVALUATION_TRIALS, Material
 from locos._experiments.outcomes import Grade, names_the_answer
 from locos._experiments.task_sources import Sweep
-from locos._model.sampling import Sampling
+from locos._model.decoding.sampling import Sampling
 from locos._probes.builtin import Design
 from locos._probes.passages import passages
 from locos._probes.probe import Probe
@@ -15,14 +15,14 @@ from locos._probes.splits import without_evidence
 from locos._run.records import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
 from locos._settings import AblateSettings
 from locos._trials.encoding import Encoder
-from locos._trials.replies import Reader
+from locos._trials.replies import ReplyRules
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     probes: Sequence[Probe]
-    reader: Reader
+    reader: ReplyRules
     grade: Grade = names_the_answer
     # A run for each; None is greedy.
     samplings: Sequence[Sampling | None] = (None,)
@@ -38,12 +38,12 @@ class Workload:
         if not self.is_graded:
             return ["loss"]
         # Where the model reasons first, the gold's chance straight after the prompt says nothing.
-        reasons = self.reader.encoder.thinks or self.reader.multiline
+        reasons = self.reader.encoder.thinks or self.reader.stop == "never"
         return ["accuracy", "rouge_l", *["gold_logprob"] * (not reasons)]
 
 
 def workloads(
-    sweep: Sweep, material: Material, reader: Reader, designs: Sequence[Design]
+    sweep: Sweep, material: Material, reader: ReplyRules, designs: Sequence[Design]
 ) -> Iterator[Workload]:
     """The tasks that were asked for, and after them the controls of the held-out probes."""
     settings, encoder = sweep.settings, reader.encoder
@@ -60,7 +60,7 @@ def workloads(
             yield Workload(spec, held_out(material, literal=spec == LITERAL), own)
         elif spec == TEXT:
             texts = passages(settings.trials or EVALUATION_TRIALS)
-            silent = Reader(_thinking(encoder, thinks=False), reader.eos, max_new_tokens=1)
+            silent = ReplyRules(_thinking(encoder, thinks=False), reader.eos, max_new_tokens=1)
             yield Workload(TEXT, texts, silent, is_graded=False)
         elif spec in sweep.needle_sets:
             source = sweep.needle_sets[spec]
@@ -74,7 +74,7 @@ def workloads(
         yield Workload(NO_NEEDLE, without_evidence(held_out(material)), own, is_control=True)
 
 
-def _of_task(sweep: Sweep, spec: str, reader: Reader, seed: int) -> Workload:
+def _of_task(sweep: Sweep, spec: str, reader: ReplyRules, seed: int) -> Workload:
     task, settings = sweep.tasks[spec], sweep.settings
     if task.name in PARAMETRIC_TASKS:
         # They stand beside the probes in the dissociation score, so they are answered alike.
@@ -85,7 +85,7 @@ def _of_task(sweep: Sweep, spec: str, reader: Reader, seed: int) -> Workload:
     workload = Workload(
         name=name,
         probes=task.probes,
-        reader=Reader(encoder, reader.eos, limit, task.multiline),
+        reader=ReplyRules(encoder, reader.eos, limit, "never" if task.multiline else "line"),
         grade=task.grade,
         content=(sweep.hashes[spec], limit),
     )

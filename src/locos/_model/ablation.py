@@ -9,8 +9,8 @@ from torch import Tensor
 
 from locos._ablation import Ablation
 from locos._errors import UnsupportedModelError
-from locos._model.anatomy import Anatomy, Layer
-from locos._model.sites import Site
+from locos._model.structure.anatomy import Anatomy, Layer
+from locos._model.structure.sites import Site
 
 # By layer index, the calibration mean at a site: [heads, width].
 Means = Mapping[int, Tensor]

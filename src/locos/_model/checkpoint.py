@@ -10,12 +10,12 @@ from transformers.pytorch_utils import Conv1D
 
 from locos._ablation import Ablation
 from locos._errors import InputError
-from locos._model import linear
 from locos._model.ablation import Means, ablating, site_of
-from locos._model.engine import Engine
+from locos._model.decoding.engine import Engine
 from locos._model.loading import auto_class
-from locos._model.sites import Site
-from locos._model.tracing import relative_error, sample_tokens
+from locos._model.structure import linear
+from locos._model.structure.sites import Site
+from locos._model.structure.tracing import relative_error, sample_tokens
 
 # The config's switch for biases on the attention projections, where a family has one.
 _BIAS_SWITCH = "attention_bias"

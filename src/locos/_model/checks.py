@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from locos._ablation import Ablation
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
-from locos._model import linear
 from locos._model.ablation import ablating
-from locos._model.anatomy import Layer, discover, require_finite, unwrap
-from locos._model.cache import GrowingCache
-from locos._model.engine import Engine, Store
-from locos._model.observing import Watch, observe
-from locos._model.rows import Rows
-from locos._model.stores import TreeStore
-from locos._model.tap import Layout, attending_with, evaluating, input_device, tapped
-from locos._model.tracing import recording, relative_error, sample_tokens
+from locos._model.attention.observing import Watch, observe
+from locos._model.attention.rows import Rows
+from locos._model.attention.tap import Layout, attending_with, evaluating, input_device, tapped
+from locos._model.decoding.cache import GrowingCache
+from locos._model.decoding.engine import Engine, Store
+from locos._model.decoding.stores import TreeStore
+from locos._model.structure import linear
+from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
+from locos._model.structure.tracing import recording, relative_error, sample_tokens
 
 _SHORT = 16
 _LONGEST = 4200

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from locos._errors import InputError, UnsupportedModelError
-from locos._model.engine import Engine
-from locos._model.kernels import wide_products
+from locos._model.attention.kernels import wide_products
+from locos._model.attention.tap import Layout
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.memory import ON_ACCELERATOR, ON_CPU
 from locos._model.loading import Source, auto_class
-from locos._model.memory import ON_ACCELERATOR, ON_CPU
-from locos._model.tap import Layout
-from locos._model.tracing import sample_tokens
+from locos._model.structure.tracing import sample_tokens
 from locos._trials.packing import Room
 
 # What a whole forward pass achieves, against a bare matrix product.

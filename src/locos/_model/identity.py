@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers.utils import cached_file
 
+from locos._model.attention.tap import input_device
 from locos._model.loading import Source, library_versions, weights_hash
-from locos._model.tap import input_device
 
 __all__ = ["describe", "library_versions"]
 

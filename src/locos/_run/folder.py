@@ -184,7 +184,7 @@ class Run:
         with _readable(file):
             rows = {(int(row["layer"]), int(row["head"])): row for row in read_csv(file)}
             values, low, high = (
-                np.array([float(rows[head][column]) for head in shape.heads])
+                np.array([float(rows[head][column] or "nan") for head in shape.heads])
                 for column in _SCORE_COLUMNS[2:]
             )
             trials = counts["" if file.parent == folder else file.parent.name]

@@ -1,8 +1,9 @@
 """What a run folder stores. docs/run-folder.md describes the same fields for outside readers."""
 
-from typing import Any
+import math
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from locos._detector_names import main_of
 from locos._heads import Shape
@@ -20,16 +21,25 @@ LITERAL = "probes:literal"
 PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic")
 PARAMETRIC = "parametric"
 TEXT = "text"
+# The metric that counts the replies which a limit on tokens cut short.
+CUT = "cut"
+
+# An end of a 95% interval. Trials of a single group give none: NaN, stored as null or as no text.
+Bound = Annotated[float, BeforeValidator(lambda end: math.nan if end in (None, "") else end)]
+
+
+def is_cut(ending: str | None) -> bool:
+    return ending is not None and ending.endswith("limit")
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(protected_namespaces=(), ser_json_inf_nan="constants")
+    model_config = ConfigDict(protected_namespaces=())
 
 
 class Estimate(Record):
     value: float
-    ci_low: float
-    ci_high: float
+    ci_low: Bound
+    ci_high: Bound
     n: int
 
 
@@ -73,6 +83,8 @@ class Detection(Record):
     trials: int
     passed: int
     forced: bool
+    # How many replies a limit cut short. None where none was generated, and in format 1.
+    cut: int | None = None
     # Greedy accuracy on the detection trials, and on the same questions without their needle.
     accuracy: Estimate | None = None
     no_needle: Estimate | None = None
@@ -143,6 +155,8 @@ class TrialRecord(Record):
     # Where the evidence starts in the context, from 0 to 1.
     depth: float
     answer_steps: int = 0
+    # Why the reply ended. None where the answer was supplied, and in format 1.
+    ending: str | None = None
 
 
 class AblationRow(Record):
@@ -154,8 +168,8 @@ class AblationRow(Record):
     mode: str
     metric: str
     value: float
-    ci_low: float
-    ci_high: float
+    ci_low: Bound
+    ci_high: Bound
     n: int
 
 
@@ -178,6 +192,8 @@ class AblationOutput(Record):
     rouge_l: float
     gold_logprob: float
     chance: float | None = None
+    # Why the reply ended. None in format 1.
+    ending: str | None = None
 
 
 class AblatedHeads(Record):
@@ -198,6 +214,8 @@ class CompressionRow(Record):
     kv_bytes: int
     kv_fraction: float
     accuracy: float
-    ci_low: float
-    ci_high: float
+    ci_low: Bound
+    ci_high: Bound
     n: int
+    # How many of the n replies a limit cut short. None in format 1.
+    cut: Annotated[int | None, BeforeValidator(lambda cell: None if cell == "" else cell)] = None

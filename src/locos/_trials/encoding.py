@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import chain, cycle
 from typing import Any
 
@@ -55,6 +55,7 @@ class Encoder:
         self.thinks = thinks
         self.limit = limit
         self.measure = lru_cache(maxsize=20_000)(lambda text: len(self._ids(text)))
+        self.piece = cache(lambda token: self.decode([token], special=True))
         # One int object for each token id keeps thousands of long prompts small.
         self._interned: dict[int, int] = {}
 
@@ -62,6 +63,11 @@ class Encoder:
     def frame(self) -> str:
         """A prompt with no context and no question."""
         return self._render("", "", "", Framing())[0]
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        return self.tokenizer.decode(
+            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
 
     def encode_all(self, probes: Sequence[Probe]) -> list[Trial]:
         trials = [self.encode(probe) for probe in probes]

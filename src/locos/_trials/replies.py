@@ -1,9 +1,11 @@
-"""When a reply is over, what it says, and which of its tokens say what."""
+"""When and why a reply is over, what it says, and which of its tokens say what."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from locos._probes.probe import Span
+from locos._probes.probe import Probe, Span
+from locos._probes.words import mentions
 from locos._trials import thinking
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import common_prefix
@@ -11,10 +13,19 @@ from locos._trials.packing import common_prefix
 MAX_NEW_TOKENS = 50
 THINKING_TOKENS = 4096
 
+# Which line break ends a reply: the first, as in the paper; the first after the reply has
+# committed to an answer; or none.
+Stop = Literal["line", "answer", "never"]
+# "end" is the model's own. The last three are limits: on the answer, on thinking, and the model's.
+Ending = Literal["end", "line", "limit", "thinking-limit", "context-limit"]
+
+# Characters of a reply that the stop test looks back on, so that every step costs the same.
+_RECENT = 2000
+
 
 @dataclass(frozen=True)
 class Reply:
-    # The first line after any thinking.
+    # What is said after any thinking, up to the line break that ends it.
     text: str
     # How many generated tokens were thinking.
     thought: int
@@ -28,80 +39,120 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Reader:
+class ReplyRules:
     encoder: Encoder
     eos: Collection[int]
     max_new_tokens: int = MAX_NEW_TOKENS
-    # A line break does not end the reply.
-    multiline: bool = False
+    stop: Stop = "line"
 
     @property
     def token_limit(self) -> int:
-        return self.max_new_tokens + self._thinking_limit * self.encoder.thinks
+        return self.max_new_tokens + self.thinking_limit * self.encoder.thinks
 
     @property
-    def _thinking_limit(self) -> int:
+    def thinking_limit(self) -> int:
         return max(THINKING_TOKENS, self.max_new_tokens)
 
-    def finished(self, trial: Trial, tokens: list[int]) -> bool:
-        limit = self.encoder.limit
-        if tokens[-1] in self.eos or (limit and len(trial.tokens) + len(tokens) >= limit):
-            return True
-        thought = self._thought(trial, tokens)
-        if thought is None:
-            return len(tokens) >= self._thinking_limit
-        said = tokens[thought:]
-        if len(said) >= self.max_new_tokens:
-            return True
-        return not self.multiline and "\n" in self._decode(said).lstrip()
+    def ending(self, trial: Trial, tokens: Sequence[int]) -> Ending | None:
+        return next(filter(None, map(StopTest(self, trial), tokens)), None)
 
-    def text(self, trial: Trial, tokens: list[int]) -> str:
-        return self._trimmed(self._decode(self._said(trial, tokens)[0]))
+    def text(self, trial: Trial, tokens: Sequence[int]) -> str:
+        return self._kept(trial.probe, self.encoder.decode(self._said(trial, tokens)[0]))
 
-    def parse(self, trial: Trial, tokens: list[int]) -> Reply:
-        return self.spell(*self._said(trial, tokens))
+    def parse(self, trial: Trial, tokens: Sequence[int]) -> Reply:
+        said, thought = self._said(trial, tokens)
+        return Reply(self.text(trial, tokens), thought, said, self._spans(said))
 
-    def spell(self, tokens: Sequence[int], thought: int = 0) -> Reply:
-        whole = self._decode(tokens)
-        text = self._trimmed(whole)
+    def supplied(self, tokens: Sequence[int]) -> Reply:
+        return Reply(self.encoder.decode(tokens).strip(), 0, list(tokens), self._spans(tokens))
+
+    def _spans(self, tokens: Sequence[int]) -> list[Span]:
+        whole = self.encoder.decode(tokens)
         lead = len(whole) - len(whole.lstrip())
         spans, start = [], 0
         for count in range(1, len(tokens) + 1):
-            part = self._decode(tokens[:count])
+            part = self.encoder.decode(tokens[:count])
             complete = max(common_prefix(part, whole), start)
             spans.append((start - lead, complete + (len(part) > complete) - lead))
             start = complete
-        return Reply(text, thought, list(tokens), spans)
+        return spans
 
-    def _said(self, trial: Trial, tokens: list[int]) -> tuple[list[int], int]:
-        thought = self._thought(trial, tokens)
+    def _said(self, trial: Trial, tokens: Sequence[int]) -> tuple[list[int], int]:
+        thought: int | None = 0
+        if self.encoder.thinks:
+            tracker = thinking.Tracker(trial.prompt)
+            for token in tokens:
+                thought = tracker.follow(self.encoder.piece(token))
         thought = len(tokens) if thought is None else thought
         return [token for token in tokens[thought:] if token not in self.eos], thought
 
-    def _trimmed(self, text: str) -> str:
-        return (text if self.multiline else text.lstrip().partition("\n")[0]).strip()
+    def _kept(self, probe: Probe, text: str) -> str:
+        lines, kept = _Lines(self.stop, probe), []
+        for line in text.split("\n"):
+            if lines.starts_another_question(line):
+                break
+            kept.append(line)
+            if lines.ends_with(line):
+                break
+        return "\n".join(kept).strip()
 
-    def _decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        return self.encoder.tokenizer.decode(
-            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
 
-    def _thought(self, trial: Trial, tokens: list[int]) -> int | None:
-        """How many tokens are thinking; None while it is still going on."""
-        if not self.encoder.thinks:
-            return 0
-        text = self._decode(tokens, special=True).lstrip()
-        marks = thinking.left_open(trial.prompt)
-        for known in thinking.KNOWN:
-            if known.closing in text:
-                return self._tokens_through(known.closing, tokens)
-            # An opening mark may take several tokens to spell.
-            if text and known.opening.startswith(text[: len(known.opening)]):
-                marks = known
-        return None if marks else 0
+class StopTest:
+    """Is given one reply's tokens in turn, and says why the reply is over once it is."""
 
-    def _tokens_through(self, mark: str, tokens: list[int]) -> int:
-        count = len(tokens)
-        while mark in self._decode(tokens[: count - 1], special=True):
-            count -= 1
-        return count
+    def __init__(self, rules: ReplyRules, trial: Trial) -> None:
+        self._rules, self._prompt = rules, len(trial.tokens)
+        self._tracker = thinking.Tracker(trial.prompt) if rules.encoder.thinks else None
+        self._lines = _Lines(rules.stop, trial.probe)
+        self._count = 0
+        # The line that is being written: its text so far, and the tokens after that.
+        self._begun, self._unread = "", list[int]()
+
+    def __call__(self, token: int) -> Ending | None:
+        rules, encoder = self._rules, self._rules.encoder
+        if token in rules.eos:
+            return "end"
+        self._count += 1
+        thought = self._tracker.follow(encoder.piece(token)) if self._tracker else 0
+        if thought is None or thought == self._count:
+            self._lines.restart()
+            self._begun, self._unread = "", []
+        elif rules.stop != "never" and self._completes_last_line(token):
+            return "line"
+        if encoder.limit and self._prompt + self._count >= encoder.limit:
+            return "context-limit"
+        if thought is None:
+            return "thinking-limit" if self._count >= rules.thinking_limit else None
+        return "limit" if self._count - thought >= rules.max_new_tokens else None
+
+    def _completes_last_line(self, token: int) -> bool:
+        encoder, lines = self._rules.encoder, self._lines
+        self._unread.append(token)
+        if "\n" not in encoder.piece(token):
+            return False
+        *whole, self._begun = (self._begun + encoder.decode(self._unread)).split("\n")
+        self._unread = []
+        return any(lines.starts_another_question(line) or lines.ends_with(line) for line in whole)
+
+
+class _Lines:
+    """The rule for line breaks, applied to a reply's lines in turn."""
+
+    def __init__(self, stop: Stop, probe: Probe) -> None:
+        self._stop, self._names = stop, (*probe.answers, *probe.rivals)
+        self.restart()
+
+    def restart(self) -> None:
+        self._recent, self._has_answered = "", False
+
+    def starts_another_question(self, line: str) -> bool:
+        """A model without a chat template never ends its turn: it makes up the next one."""
+        return self._stop == "answer" and bool(self._recent) and line.startswith("Question:")
+
+    def ends_with(self, line: str) -> bool:
+        if self._stop == "never" or not (self._recent or line.strip()):
+            return False
+        is_first, self._recent = not self._recent, f"{self._recent}{line}\n"[-_RECENT:]
+        self._has_answered = self._has_answered or mentions(self._recent, self._names)
+        # An answer further down may be one item of a list, so its paragraph is read to the end.
+        return self._stop == "line" or (self._has_answered and (is_first or not line.strip()))

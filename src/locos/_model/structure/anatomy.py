@@ -9,11 +9,18 @@ from transformers import PreTrainedModel
 
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Shape
-from locos._model import linear
-from locos._model.ending import Ending, find_ending
-from locos._model.sites import Site, find_query_sites
-from locos._model.tap import AttentionCall, Tap
-from locos._model.tracing import Step, is_norm, recording, relative_error, same, sample_tokens
+from locos._model.attention.tap import AttentionCall, Tap
+from locos._model.structure import linear
+from locos._model.structure.ending import Ending, find_ending
+from locos._model.structure.sites import Site, find_query_sites
+from locos._model.structure.tracing import (
+    Step,
+    is_norm,
+    recording,
+    relative_error,
+    same,
+    sample_tokens,
+)
 
 # The relative error that rounding alone can leave between two routes to one tensor.
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.15}

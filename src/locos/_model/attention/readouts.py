@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from locos._errors import UnsupportedModelError
-from locos._model.anatomy import Anatomy, Layer
-from locos._model.tracing import Step, first_tensor, fit_scale, hooked, relative_error
+from locos._model.structure.anatomy import Anatomy, Layer
+from locos._model.structure.tracing import Step, first_tensor, fit_scale, hooked, relative_error
 
 # For a layer, the [rows, hidden] direction of each row's token.
 Readout = Callable[[Layer], Tensor]

@@ -13,8 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from locos._errors import UnsupportedModelError
-from locos._model.kernels import wide_products
-from locos._model.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
+from locos._model.attention.kernels import wide_products
+from locos._model.attention.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.

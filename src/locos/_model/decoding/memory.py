@@ -8,7 +8,7 @@ from typing import TypeVar
 import psutil
 import torch
 
-from locos._model.engine import Engine
+from locos._model.decoding.engine import Engine
 from locos._trials.packing import Room
 
 T = TypeVar("T")

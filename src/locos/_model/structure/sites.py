@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from locos._model.tap import AttentionCall, Tap
-from locos._model.tracing import Step, hooked, same
+from locos._model.attention.tap import AttentionCall, Tap
+from locos._model.structure.tracing import Step, hooked, same
 
 # Columns from one head's query to the next, in query widths: [Q, K, V], [q, gate], [q, k, v].
 _STRIDES = (1, 2, 3)

@@ -15,10 +15,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from locos._errors import UnsupportedModelError
-from locos._model.engine import Engine
-from locos._model.memory import is_out_of_memory
-from locos._model.stores import Tokens, chunk_size
-from locos._model.tap import AttentionCall, Layout
+from locos._model.attention.tap import AttentionCall, Layout
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.memory import is_out_of_memory
+from locos._model.decoding.stores import Tokens, chunk_size
 
 Metric = Callable[[Tensor], Tensor]
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from locos._model.cache import GrowingCache
-from locos._model.tap import Layout, Tap
-from locos._model.tracing import hooked
+from locos._model.attention.tap import Layout, Tap
+from locos._model.decoding.cache import GrowingCache
+from locos._model.structure.tracing import hooked
 from locos._trials.packing import common_prefix
 
 Tokens = Sequence[int]

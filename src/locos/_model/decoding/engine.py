@@ -12,11 +12,11 @@ from torch import Tensor
 
 from locos._ablation import Ablation
 from locos._model.ablation import Means, ablating, site_of
-from locos._model.anatomy import Anatomy, require_finite
-from locos._model.readouts import DirectPath
-from locos._model.sampling import Sampling
-from locos._model.stores import ChainStore, Tokens, TreeStore, chunk_size
-from locos._model.tap import Tap
+from locos._model.attention.readouts import DirectPath
+from locos._model.attention.tap import Tap
+from locos._model.decoding.sampling import Sampling
+from locos._model.decoding.stores import ChainStore, Tokens, TreeStore, chunk_size
+from locos._model.structure.anatomy import Anatomy, require_finite
 
 Store = TreeStore | ChainStore
 
@@ -26,8 +26,8 @@ class Request:
     prompt: tuple[int, ...]
     # Its log-probability after the prompt is measured.
     gold: tuple[int, ...]
-    # Given the tokens so far, whether the reply is over.
-    finished: Callable[[list[int]], bool]
+    # Makes the stop test of one reply. Given each token in turn, that says why the reply is over.
+    stop_test: Callable[[], Callable[[int], str | None]]
     # The tokens before the question, which other requests may share.
     context: int = 0
     # None is greedy.
@@ -42,6 +42,7 @@ class Request:
 class Answer:
     tokens: list[int]
     gold_logprob: float
+    ending: str
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,13 @@ class Batch:
 
         replies: list[list[int]] = [[] for _ in range(count)]
         live: dict[int, Any] = dict(enumerate(branches[:count]))
+        tests = [request.stop_test() for request in self.requests]
+        endings = [""] * count
         while True:
             for i, rows in zip(list(live), logits, strict=False):
                 replies[i].append(self.requests[i].next_token(rows[-1], len(replies[i])))
-                if self.requests[i].finished(replies[i]):
+                if ending := tests[i](replies[i][-1]):
+                    endings[i] = ending
                     del live[i]
             if not live:
                 break
@@ -78,7 +82,7 @@ class Batch:
             branches, logits = self.store.extend(list(live.values()), steps, [1] * len(live))
             live = dict(zip(live, branches, strict=True))
         self.store.rewind()
-        return [Answer(*pair) for pair in zip(replies, logprobs, strict=True)]
+        return [Answer(*parts) for parts in zip(replies, logprobs, endings, strict=True)]
 
 
 @dataclass

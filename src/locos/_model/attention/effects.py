@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
-from locos._model.anatomy import require_finite
-from locos._model.engine import Engine, Store
-from locos._model.gradients import differentiating
-from locos._model.observing import Watch, groups, rows_of, slices
-from locos._model.stores import TreeStore, chunk_size
-from locos._model.tap import AttentionCall
+from locos._model.attention.gradients import differentiating
+from locos._model.attention.observing import Watch, groups, rows_of, slices
+from locos._model.attention.tap import AttentionCall
+from locos._model.decoding.engine import Engine, Store
+from locos._model.decoding.stores import TreeStore, chunk_size
+from locos._model.structure.anatomy import require_finite
 
 # A row's graph takes several times the memory of a row that is only run forward.
 _GRAPH_OVER_FORWARD = 4

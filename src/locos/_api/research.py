@@ -1,34 +1,28 @@
-"""The Python interface. A model that is handed in comes back as it was."""
+"""Finding heads, and reading what they do."""
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from locos._ablation import Ablation, Mode, Scope
+from locos._api.editing import HeadLike, query_heads
 from locos._errors import InputError
 from locos._experiments import detection, explaining
 from locos._experiments.job import load_lens, make_lab
 from locos._experiments.material import Material
 from locos._experiments.other_sets import add_other_set, require_all_fit
-from locos._experiments.pilot import designs_of, run_pilot
+from locos._experiments.pilot import run_pilot
 from locos._explanation import Explanation
-from locos._heads import Head, Shape, as_head
-from locos._model.ablation import Means, ablating
+from locos._heads import Shape
 from locos._model.checks import verified
-from locos._model.engine import Engine
-from locos._model.loading import Source
 from locos._probes.files import probes_from_rows
-from locos._probes.probe import Probe
 from locos._progress import silent, visible
 from locos._run.work import Work
 from locos._scores import Scores
 from locos._settings import BUILTIN, DetectSettings
 
 PathLike = str | os.PathLike[str]
-HeadLike = Head | tuple[int, int] | str
 
 
 def detect(
@@ -89,34 +83,6 @@ def detect(
     return replace(next(iter(found.scores.values())), _siblings=found.scores)
 
 
-@contextmanager
-def ablated(
-    model: Any,
-    heads: Iterable[HeadLike],
-    mode: Mode = "query-mean",
-    *,
-    scope: Scope = "all",
-    tokenizer: Any = None,
-    calibration: Iterable[str] | None = None,
-    isolate: bool = True,
-) -> Iterator[Any]:
-    """Within the block, the model runs with these heads ablated.
-
-    The mean modes average over ``calibration`` (texts, tokenised as written) or over the
-    built-in calibration prompts. They use ``tokenizer``, or else the one saved with the model.
-    With ``scope="decode"``, only the last position of each forward call is ablated.
-    """
-    ablation = Ablation(tuple(_query_heads(heads)), mode, scope, isolate)
-    means = None
-    with verified(model) as engine:
-        for head in ablation.heads:
-            engine.anatomy.shape.require(head)
-        if ablation.heads and ablation.needs_means:
-            means = _calibrate(engine, ablation, tokenizer, calibration)
-    with ablating(engine.anatomy, ablation, means, slice(-1 if scope == "decode" else 0, None)):
-        yield model
-
-
 def explain(
     model: Any,
     tokenizer: Any,
@@ -131,7 +97,7 @@ def explain(
 
     Give ``heads=scores.top(10)``, or let this one answer choose its own top heads.
     """
-    chosen = explaining.TOP_HEADS if heads is None else _query_heads(heads)
+    chosen = explaining.TOP_HEADS if heads is None else query_heads(heads)
     if chosen == []:
         raise InputError("An explanation needs at least one head.")
     settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
@@ -142,42 +108,3 @@ def explain(
 def shape_of(model: Any) -> Shape:
     with verified(model) as engine:
         return engine.anatomy.shape
-
-
-def _query_heads(heads: Iterable[HeadLike]) -> list[Head]:
-    if getattr(heads, "is_kv", False):
-        raise InputError("These are KV heads. locos.load_heads(path, model) gives query heads.")
-    return [as_head(head) for head in ([heads] if isinstance(heads, str | Head) else heads)]
-
-
-def _calibrate(
-    engine: Engine, ablation: Ablation, tokenizer: Any, texts: Iterable[str] | None
-) -> Means:
-    if tokenizer is None:
-        tokenizer = _own_tokenizer(engine.tap.model.name_or_path, ablation.mode)
-    material = Material.read(DetectSettings())
-    lab = make_lab(engine, tokenizer, material, Work(), silent)
-    encoder = lab.reader.encoder
-    if texts is None:
-        trials = material.calibration(encoder, designs_of(material.settings, []))
-    else:
-        listed = [texts] if isinstance(texts, str) else list(texts)
-        if not listed or not all(listed):
-            raise InputError("calibration needs at least one text, and no empty one.")
-        probes = [
-            Probe(f"calibration {i}", text, None, (), (), "") for i, text in enumerate(listed)
-        ]
-        trials = encoder.encode_all(probes)
-    return lab.means(trials, ablation)
-
-
-def _own_tokenizer(name: str | None, mode: str) -> Any:
-    remedy = (
-        f"{mode} needs a tokenizer for its calibration: pass tokenizer=..., or use a zero mode."
-    )
-    if not name:
-        raise InputError(remedy)
-    try:
-        return Source(name).tokenizer()
-    except InputError as error:
-        raise InputError(remedy) from error

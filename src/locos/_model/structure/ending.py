@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from locos._errors import UnsupportedModelError
-from locos._model.tracing import Step, fit_scale, hooked, is_norm, recording, same
+from locos._model.structure.tracing import Step, fit_scale, hooked, is_norm, recording, same
 
 
 @dataclass(frozen=True)

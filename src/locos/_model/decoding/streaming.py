@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from locos._heads import Head
-from locos._model.engine import Answer, Batch, Engine, Request
-from locos._model.stores import TreeStore
-from locos._model.tap import Layout
+from locos._model.attention.tap import Layout
+from locos._model.decoding.engine import Answer, Batch, Engine, Request
+from locos._model.decoding.stores import TreeStore
 from locos._trials.packing import Room
 
 

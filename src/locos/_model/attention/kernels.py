@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from locos._model.linear import is_plain
+from locos._model.structure.linear import is_plain
 
 # Below this many weights, choosing a kernel takes longer than the product.
 _LARGE = 1 << 16

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from locos._model.anatomy import Layer
-from locos._model.tap import AttentionCall, explicit_mask
+from locos._model.attention.tap import AttentionCall, explicit_mask
+from locos._model.structure.anatomy import Layer
 
 
 @dataclass

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from locos._errors import UnsupportedModelError
-from locos._model.anatomy import Layer, require_finite
-from locos._model.engine import Engine, Store
-from locos._model.readouts import Readout, through_lens
-from locos._model.rows import Rows, gate, rebuild
-from locos._model.stores import TreeStore, chunk_size
-from locos._model.tap import AttentionCall
-from locos._model.tracing import Step, hooked, recording, relative_error
+from locos._model.attention.readouts import Readout, through_lens
+from locos._model.attention.rows import Rows, gate, rebuild
+from locos._model.attention.tap import AttentionCall
+from locos._model.decoding.engine import Engine, Store
+from locos._model.decoding.stores import TreeStore, chunk_size
+from locos._model.structure.anatomy import Layer, require_finite
+from locos._model.structure.tracing import Step, hooked, recording, relative_error
 
 
 @dataclass(frozen=True)

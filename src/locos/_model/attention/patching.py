@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from locos._model.anatomy import Layer
-from locos._model.engine import Engine
-from locos._model.stores import Tokens, _returning, chunk_size
-from locos._model.tracing import hooked
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.stores import Tokens, _returning, chunk_size
+from locos._model.structure.anatomy import Layer
+from locos._model.structure.tracing import hooked
 
 
 class Patcher:

@@ -1,0 +1,1 @@
+"""The Python interface. A model that is handed in comes back as it was."""

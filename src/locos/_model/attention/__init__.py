@@ -1,0 +1,1 @@
+"""Seeing into attention: the tap, the rows that it shows, and their gradients."""

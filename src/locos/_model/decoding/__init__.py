@@ -1,0 +1,1 @@
+"""Reading prompts into a cache, and answering them."""

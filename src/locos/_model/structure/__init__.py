@@ -1,0 +1,1 @@
+"""A model's parts, found by watching it run."""

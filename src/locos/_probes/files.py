@@ -13,6 +13,7 @@ from locos._probes.evidence import evidence_spans, merged, sentence_of_answer
 from locos._probes.fields import COLUMNS, as_list, as_offset, as_text, pick, quote
 from locos._probes.numbers import spellings
 from locos._probes.probe import Probe
+from locos._probes.reading import ReadOptions
 from locos._probes.rows import MAX_ROWS, TOO_MANY, Row, mapping_row
 from locos._probes.tables import read_rows
 from locos._probes.words import mentioned
@@ -25,12 +26,14 @@ _PLACES_SHOWN = 50
 _CONTAINERS = ("probes", "rows", "items", "examples", "data", "paragraphs", "qas")
 
 
-def read_probes(path: Path) -> list[Probe]:
+def read_probes(path: Path, options: ReadOptions = ReadOptions()) -> list[Probe]:
     """The probes of a JSON Lines, JSON, CSV or TSV file. One error lists every bad row."""
     return _probes(read_rows(path, COLUMNS), str(path))
 
 
-def probes_from_rows(rows: Iterable[Mapping[str, Any]]) -> list[Probe]:
+def probes_from_rows(
+    rows: Iterable[Mapping[str, Any]], options: ReadOptions = ReadOptions()
+) -> list[Probe]:
     """The same as read_probes, for dictionaries or a data set."""
     return _probes((mapping_row(f"row {n}", row) for n, row in enumerate(rows, 1)), "probes")
 

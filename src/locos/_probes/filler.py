@@ -23,11 +23,11 @@ _CJK = r"[\p{Han}\p{Hiragana}\p{Katakana}ー、，。]"
 _WRAP_IN_CJK = regex.compile(rf"(?<={_CJK})\n(?={_CJK})")
 
 
-def read_filler(path: Path | None) -> list[list[str]]:
+def read_filler(path: Path | None, encoding: str | None = None) -> list[list[str]]:
     """Paragraphs of sentences from a text file or a folder of them; None is the built-in text."""
     paragraphs = [
         sentences
-        for text in _texts(path)
+        for text in _texts(path, encoding)
         for paragraph in BLANK_LINE.split(_without_gutenberg(text))
         if (sentences := _sentences(paragraph))
     ]
@@ -36,17 +36,17 @@ def read_filler(path: Path | None) -> list[list[str]]:
     return paragraphs
 
 
-def _texts(path: Path | None) -> Iterator[str]:
+def _texts(path: Path | None, encoding: str | None) -> Iterator[str]:
     if path is None:
         yield (files("locos._probes") / "data" / "filler.txt").read_text(encoding="utf-8")
     elif not path.is_dir():
-        yield read_text(path)
+        yield read_text(path, encoding)
     else:
         for parts in sorted(file.relative_to(path).parts for file in path.rglob("*")):
             file = path.joinpath(*parts)
             if file.is_file() and not any(part.startswith(".") for part in parts):
                 with suppress(NotTextError):
-                    yield read_text(file)
+                    yield read_text(file, encoding)
 
 
 def _without_gutenberg(text: str) -> str:

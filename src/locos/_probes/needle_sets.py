@@ -35,13 +35,13 @@ class NeedleSet:
     notice: str | None = None
 
     @classmethod
-    def read(cls, spec: str, filler: Path | None) -> "NeedleSet":
+    def read(cls, spec: str, filler: Path | None, encoding: str | None = None) -> "NeedleSet":
         parsed = Spec.parse(spec)
         parsed.require_one_of(*nolima.NAMES, "niah")
         is_nolima = parsed.family == "nolima"
         needles = nolima.needles(parsed) if is_nolima else niah.needles(parsed)
         from_hub = is_nolima and parsed.path is None and filler is None
-        paragraphs = nolima.haystack(parsed) if from_hub else read_filler(filler)
+        paragraphs = nolima.haystack(parsed) if from_hub else read_filler(filler, encoding)
         pieces = Filler.of(paragraphs, continuous=True).paragraphs
         return cls(parsed.name, needles, pieces, nolima.NOTICE if is_nolima else None)
 

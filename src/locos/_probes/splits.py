@@ -1,6 +1,7 @@
 """Keeping detection, calibration and evaluation apart."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -39,6 +40,17 @@ def split_rows(probes: Sequence[Probe], holdout: float, seed: int) -> Splits:
     groups = scrambled(list({probe.group for probe in probes}), salt=seed)
     parts = (set(groups[side]) for side in sides(len(groups), holdout))
     return Splits(*([probe for probe in probes if probe.group in part] for part in parts))
+
+
+def sampled(probes: Sequence[Probe], trials: int | None, seed: int) -> list[Probe]:
+    """One probe of every group before a second of any, in the order given. More keep fewer."""
+    taken: Counter[str] = Counter()
+    turns = {}
+    for probe in scrambled(probes, lambda probe: probe.id, f"{seed}-rows"):
+        turns[probe.id] = taken[probe.group]
+        taken[probe.group] += 1
+    chosen = set(sorted(turns, key=turns.__getitem__)[:trials])
+    return [probe for probe in probes if probe.id in chosen]
 
 
 def without_evidence(probes: Sequence[Probe]) -> list[Probe]:

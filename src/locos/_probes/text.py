@@ -38,7 +38,7 @@ class NotTextError(InputError):
     """The file is binary."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, without a byte-order mark and with every line ending as \\n."""
     with open_text(path) as file:
         return file.read()

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from locos._errors import InputError
 from locos._probes.hub import Spec
 from locos._tasks import parametric, reading
+from locos._tasks.own import task_of_file, task_of_rows
 from locos._tasks.task import Task
 
-__all__ = ["Task", "is_task", "load_task"]
+__all__ = ["NAMES", "Task", "is_task", "load_task", "task_of_file", "task_of_rows"]
 
 _LOADERS: dict[str, Callable[[Spec, int | None, int], Task]] = {
     "cities": parametric.cities,
@@ -16,6 +17,7 @@ _LOADERS: dict[str, Callable[[Spec, int | None, int], Task]] = {
     "musique": reading.musique,
     "babilong": reading.babilong,
 }
+NAMES = tuple(_LOADERS)
 
 
 def is_task(spec: str) -> bool:

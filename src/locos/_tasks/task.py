@@ -1,8 +1,9 @@
 """Questions, and how their replies are graded."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from locos._probes.probe import Probe
 from locos._probes.words import fold
@@ -16,6 +17,8 @@ class Task:
     max_new_tokens: int
     # A line break does not end the reply.
     multiline: bool
+    # By probe id, the row as the user gave it, for a grader of their own.
+    rows: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 def with_chance(probes: Sequence[Probe]) -> list[Probe]:

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from locos._stats import (
-    kendall,
     mean_interval,
     proportion_interval,
+    rank_correlations,
     sign_flip_p,
-    spearman,
     split_half_overlap,
 )
 
@@ -28,6 +27,13 @@ def test_repeating_a_fact_does_not_narrow_the_interval():
 
 def test_the_mean_weighs_trials_not_groups():
     assert mean_interval([1, 1, 1, 5], ["a", "a", "a", "b"])[0] == 2
+
+
+@pytest.mark.parametrize("values", [[0, 0, 0], [1, 1, 1], [1, 0, 1]])
+def test_one_group_has_a_mean_but_no_interval_and_no_p(values):
+    for interval in (mean_interval, proportion_interval):
+        np.testing.assert_equal(interval(values, ["a"] * 3), (np.mean(values), np.nan, np.nan))
+    assert math.isnan(sign_flip_p(values, ["a"] * 3))
 
 
 def test_none_right_of_ten_is_not_certainty():
@@ -56,10 +62,10 @@ def test_the_sign_flip_test_is_the_sign_test_on_right_and_wrong():
 def test_rank_correlations_with_ties():
     x, y = np.array([1, 2, 2, 3, 9.0]), np.array([5, 0, 7, 7, 7.0])
     # Centred ranks: (-2, -0.5, -0.5, 1, 2) and (-1, -2, 1, 1, 1).
-    assert spearman(x, y) == pytest.approx(5.5 / math.sqrt(9.5 * 8))
+    assert rank_correlations(x, y)[0] == pytest.approx(5.5 / math.sqrt(9.5 * 8))
     # Of 10 pairs, 5 agree and 1 disagrees; 1 is tied in x and 3 in y.
-    assert kendall(x, y) == pytest.approx(4 / math.sqrt(9 * 7))
-    assert spearman(x, np.zeros(5)) is None and kendall(np.zeros(5), y) is None
+    assert rank_correlations(x, y)[1] == pytest.approx(4 / math.sqrt(9 * 7))
+    assert rank_correlations(x, np.zeros(5)) == rank_correlations(np.zeros(5), y) == (None, None)
 
 
 def test_heads_that_never_scored_are_not_stable():

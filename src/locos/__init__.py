@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from locos._api.editing import ablated
     from locos._api.research import detect, explain
     from locos._explanation import Explanation
-    from locos._loaders import load_heads, load_scores
+    from locos._loaders import compare, load_heads, load_scores
     from locos._scores import Scores
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "UnsupportedModelError",
     "__version__",
     "ablated",
+    "compare",
     "detect",
     "explain",
     "load_heads",
@@ -34,6 +35,7 @@ _LAZY = {
     "Explanation": "_explanation",
     "Scores": "_scores",
     "ablated": "_api.editing",
+    "compare": "_loaders",
     "detect": "_api.research",
     "explain": "_api.research",
     "load_heads": "_loaders",

@@ -1,4 +1,8 @@
-"""Intervals, tests and agreement. Trials of one fact are not independent, so groups are drawn."""
+"""Intervals, tests and agreement.
+
+Trials of one fact are not independent, so whole groups are drawn. A single group says nothing of
+how groups differ: its bounds and its p-value are NaN.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -17,7 +21,7 @@ def mean_interval(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean over trials (axis 0) and its 95% percentile bootstrap interval."""
     sums, counts = _group_totals(values, groups)
-    low, high = np.percentile(_resampled(sums, counts, seed), [2.5, 97.5], axis=0)
+    low, high = np.percentile(resampled_means(values, groups, seed), [2.5, 97.5], axis=0)
     mean = sums.sum(axis=0) / counts.sum()
     # Rounding must not push the mean outside an interval of no width.
     return mean, np.minimum(low, mean), np.maximum(high, mean)
@@ -28,18 +32,24 @@ def proportion_interval(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """As mean_interval, but all-right and all-wrong get Wilson's bound in place of no width."""
     mean, low, high = mean_interval(values, groups, seed)
-    margin = 1.96**2 / (len(set(groups)) + 1.96**2)
+    margin = 1.96**2 / (n + 1.96**2) if (n := len(set(groups))) > 1 else np.nan
     return mean, np.where(mean == 1, 1 - margin, low), np.where(mean == 0, margin, high)
 
 
 def resampled_means(values: ArrayLike, groups: Sequence[str], seed: int = 0) -> np.ndarray:
     """[resamples, ...]: the mean over trials in each bootstrap resample of the groups."""
-    return _resampled(*_group_totals(values, groups), seed)
+    sums, counts = _group_totals(values, groups)
+    if len(counts) < 2:
+        return np.full((RESAMPLES, *sums.shape[1:]), np.nan)
+    draws = _draws(len(counts), seed)
+    return np.tensordot(draws / (draws @ counts)[:, None], sums, axes=1)
 
 
 def sign_flip_p(differences: ArrayLike, groups: Sequence[str], seed: int = 0) -> float:
     """The two-sided p-value of paired differences, if each group's sign were a coin toss."""
     sums, _ = _group_totals(differences, groups)
+    if len(sums) < 2:
+        return np.nan
     sums = sums[sums != 0]
     if len(sums) <= _EXACT_GROUPS:
         flips = np.arange(2 ** len(sums))[:, None] >> np.arange(len(sums)) & 1
@@ -51,19 +61,18 @@ def sign_flip_p(differences: ArrayLike, groups: Sequence[str], seed: int = 0) ->
     return float(np.mean(totals >= totals[0] - 1e-9))
 
 
-def spearman(x: np.ndarray, y: np.ndarray) -> float | None:
-    """Ties share their mean rank. None if either side is constant."""
-    a, b = (_ranks(values) - (len(values) + 1) / 2 for values in (x, y))
-    return _cosine(a @ b, a @ a, b @ b)
+def rank_correlations(x: np.ndarray, y: np.ndarray) -> tuple[float | None, float | None]:
+    """Spearman's rho and Kendall's tau-b. Neither exists if one side is constant."""
+    from scipy import stats  # It takes a second to load.
+
+    if not (np.ptp(x) and np.ptp(y)):
+        return None, None
+    return float(stats.spearmanr(x, y).statistic), float(stats.kendalltau(x, y).statistic)
 
 
-def kendall(x: np.ndarray, y: np.ndarray) -> float | None:
-    """Tau-b, which allows for ties. None if either side is constant."""
-    x, y, totals = _ranks(x), _ranks(y), np.zeros(3)
-    for i in range(len(x)):
-        a, b = np.sign(x[:i] - x[i]), np.sign(y[:i] - y[i])
-        totals += a @ b, a @ a, b @ b
-    return _cosine(*totals)
+def ranks(scores: np.ndarray) -> np.ndarray:
+    """1 for the highest score. Equal scores share the better rank."""
+    return np.searchsorted(np.sort(-scores), -scores) + 1
 
 
 def top_set(scores: np.ndarray, k: int) -> set[int]:
@@ -92,25 +101,11 @@ def split_half_overlap(
     return shared / SPLITS
 
 
-def _resampled(sums: np.ndarray, counts: np.ndarray, seed: int) -> np.ndarray:
-    draws = _draws(len(counts), seed)
-    return np.tensordot(draws / (draws @ counts)[:, None], sums, axes=1)
-
-
 @lru_cache(maxsize=1)
 def _draws(n: int, seed: int) -> np.ndarray:
     """How often each resample takes each group. One task's many intervals share these."""
     draws = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), size=RESAMPLES)
     return draws.astype(np.uint8)
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[index]
-
-
-def _cosine(product: float, first: float, second: float) -> float | None:
-    return float(product / np.sqrt(first * second)) if first and second else None
 
 
 def _group_totals(values: ArrayLike, groups: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from locos._report.subjects import Subject
 from locos._report.tables import Analysis, Table
 from locos._report.words import estimate, number
 from locos._run.records import Estimate, TrialRecord
-from locos._stats import best_first, kendall, resampled_means, spearman, top_set
+from locos._stats import best_first, rank_correlations, resampled_means, top_set
 
 NEEDLE_PHI, ANSWER_PHI = "needle-phi", "answer-phi"
 _SIZES = (10, 20, 50)
@@ -22,7 +22,7 @@ def agreement(subject: Subject) -> Analysis | None:
     rows, cells = [], []
     for first, second in (pair for pair in _PAIRS if set(pair) <= subject.scores.keys()):
         x, y = subject.scores[first].values, subject.scores[second].values
-        correlations = {"spearman": spearman(x, y), "kendall": kendall(x, y)}
+        correlations = dict(zip(("spearman", "kendall"), rank_correlations(x, y), strict=True))
         row: dict[str, Any] = {"first": first, "second": second, "heads": total, **correlations}
         line = [f"{first} and {second}"]
         line += ["" if r is None else number(r, "correlation") for r in correlations.values()]

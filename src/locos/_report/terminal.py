@@ -4,13 +4,14 @@ import math
 import shutil
 import sys
 import textwrap
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from locos._report import analyses, findings
-from locos._report.ablation import Sweep
+from locos._report.ablation import Sweep, sweeps
 from locos._report.comparisons import curve_summaries
 from locos._report.grids import head_grid, peak
 from locos._report.published import beside_published
@@ -18,7 +19,7 @@ from locos._report.subjects import Subject, load
 from locos._report.tables import Analysis, Table, ablation_table, compression_table
 from locos._report.words import count, estimate, heads_name, mode_name, number, printable, task_name
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, PARAMETRIC, TEXT, Detection, Manifest
+from locos._run.records import CONTROLS, INTACT, PARAMETRIC, TEXT, Detection, Manifest
 from locos._scores import Scores
 
 TOP = 10
@@ -46,8 +47,25 @@ def detection_summary(run: Run) -> str:
     return _blocks(title, *heads, *map(_analysis, analyses.of_detectors(subject)), warned)
 
 
-def ablation_summary(run: Run) -> str:
-    """Empty where the run has no ablation."""
+def ablation_summary(
+    run: Run, measured: Collection[tuple[str, str, int, str]] | None = None
+) -> str:
+    """The whole ablation, or only the ``measured`` (task, heads, k, mode). Empty without any."""
+    if measured is not None:
+        rows = [
+            r
+            for r in run.ablation()
+            if r.heads == INTACT or (r.task, r.heads, r.k, r.mode) in measured
+        ]
+        tables = (
+            _titled(
+                f"Ablation on {task_name(t)} ({mode_name(s.mode)})",
+                ablation_table(s, t, s.metrics(t)),
+            )
+            for s in sweeps(rows)
+            for t in s.tasks
+        )
+        return _blocks(_warnings(run.manifest.ablation_warnings), *tables)
     (subject,) = load([run])
     parts = (_blocks(_other_tasks(s), _main_task(run.manifest, s)) for s in subject.sweeps)
     return _blocks(_warnings(run.manifest.ablation_warnings), *parts)

@@ -1,0 +1,84 @@
+"""How far two rankings of the same heads agree."""
+
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from locos._errors import InputError
+from locos._heads import Head
+from locos._scores import Scores
+from locos._stats import rank_correlations, ranks, top_set
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Two rankings, ``a`` and ``b``, of the heads of one shape of model.
+
+    ``spearman`` and ``kendall`` (tau-b) are over all heads, and None if one side's scores are all
+    equal. ``shared`` are the heads in the top ``k`` of both, ``overlap`` is their share of it, and
+    ``chance`` is how many unrelated rankings would share. ``moved`` are the heads in either top
+    ``k`` whose rank changed, the largest change first. A head that scores 0 is in no top ``k``.
+    """
+
+    a: Scores
+    b: Scores
+    k: int
+    spearman: float | None
+    kendall: float | None
+    overlap: float
+    chance: float
+    shared: list[Head]
+    moved: list[Head]
+
+    @classmethod
+    def of(cls, a: Scores, b: Scores, k: int) -> "Comparison":
+        heads = a.heads
+        if heads != b.heads:
+            raise InputError(f"Only models of one shape can be compared, not {a!r} and {b!r}.")
+        if k < 1:
+            raise InputError(f"k = {k}, but a comparison needs the top 1 or more.")
+        first, second = top_set(a.values, k), top_set(b.values, k)
+        shared = [heads[i] for i in sorted(first & second)]
+        # Further down, scores lie so close together that ranks move by noise alone.
+        change = np.abs(ranks(a.values) - ranks(b.values))
+        moved = sorted((i for i in first | second if change[i]), key=lambda i: (-change[i], i))
+        return cls(
+            a,
+            b,
+            min(k, len(heads)),
+            *rank_correlations(a.values, b.values),
+            overlap=len(shared) / max(len(first), len(second), 1),
+            chance=len(first) * len(second) / len(heads),
+            shared=shared,
+            moved=[heads[i] for i in moved],
+        )
+
+    def to_table(self) -> list[dict[str, float]]:
+        """A row a head, ``moved`` first. Ranks count from 1, and equal scores share the better."""
+        columns = {"rank_a": ranks(self.a.values), "rank_b": ranks(self.b.values)}
+        columns |= {"score_a": self.a.values, "score_b": self.b.values}
+        index = {head: i for i, head in enumerate(self.a.heads)}
+        return [
+            head._asdict() | {name: values[index[head]].item() for name, values in columns.items()}
+            for head in dict.fromkeys([*self.moved, *index])
+        ]
+
+    def __str__(self) -> str:
+        rho, tau = ("none" if r is None else f"{r:.2f}" for r in (self.spearman, self.kendall))
+        return (
+            f"{self.a.detector} against {self.b.detector}: Spearman {rho}, Kendall {tau}, "
+            f"{len(self.shared)} of the top {self.k} shared ({self.chance:.1f} by chance)"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {self}>"
+
+    def _repr_html_(self) -> str:
+        line = (
+            "<tr><td>{layer}-{head}</td><td>{rank_a} → {rank_b}</td>"
+            "<td>{score_a:.4g} → {score_b:.4g}</td></tr>"
+        )
+        rows = "".join(map(line.format_map, self.to_table()[: len(self.moved[:10])]))
+        header = "<tr><th>moved most</th><th>rank</th><th>score</th></tr>"
+        return f"<table><caption>{escape(str(self))}</caption>{header}{rows}</table>"

@@ -1,1 +1,23 @@
-"""Pure functions from tapped attention rows to a score per head."""
+"""Ways to score heads. They are formulas on tensors, and so can be listed without torch."""
+
+from collections.abc import Sequence
+
+from locos._detectors import baselines, causal, locos
+from locos._detectors.detector import Detector
+
+__all__ = ["DEFAULT_DETECTORS", "DETECTORS", "Detector", "main_of", "rankers"]
+
+DETECTORS = {each.name: each for each in (*locos.FAMILY, *baselines.FAMILY, *causal.FAMILY)}
+DEFAULT_DETECTORS = ("locos", "attention", "dla", "wu")
+
+
+def rankers(names: Sequence[str]) -> list[str]:
+    """Those that rank heads. A name may be a user's own, or have its probe set after an @."""
+    measures = {name for name, detector in DETECTORS.items() if not detector.ranks}
+    return [name for name in names if name.partition("@")[0] not in measures]
+
+
+def main_of(names: Sequence[str]) -> str | None:
+    """The ranking that is meant where none is named."""
+    usual = DEFAULT_DETECTORS[0]
+    return usual if usual in names else next(iter(rankers(names)), None)

@@ -1,60 +1,59 @@
-"""The detectors that corrupt the needle and ask which head's clean output restores the answer."""
+"""The detectors that corrupt the needle and ask which head's clean output restores the answer.
 
-from collections.abc import Collection
-from typing import Any
+They make passes of their own, so each is given the whole corrupted trial and scores all layers.
+"""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from locos._model.attention.gradients import head_gradients
-from locos._model.attention.patching import Patcher
-from locos._model.decoding.engine import Engine
-from locos._trials.encoding import Trial
+from typing import TYPE_CHECKING
 
+from locos._detectors.detector import Detector
 
-def causal_scores(
-    engine: Engine, tokenizer: Any, trial: Trial, detectors: Collection[str]
-) -> dict[str, Tensor]:
-    """`patching` and `atp`, as far as they are among ``detectors``."""
-    stop = tokenizer.encode(".", add_special_tokens=False)[-1]
-    needle, first = set(trial.needle), trial.needle[0]
-    corrupt = [stop if at in needle else token for at, token in enumerate(trial.tokens)]
-    # Before the needle the two runs are the same, so only the rows from it on can matter.
-    patcher = Patcher(engine, trial.tokens[:first])
-    clean = patcher.outputs(trial.tokens[first:])
-    found = {}
-    if "patching" in detectors:
-        found["patching"] = patching(patcher, corrupt[first:], clean, trial.gold[0])
-    del patcher  # Its cache is not needed beside the gradients' own.
-    if "atp" in detectors:
-        found["atp"] = atp(engine, corrupt, first, clean, trial.gold[0])
-    return found
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from locos._model.attention.corruption import Corruption
 
 
-def patching(patcher: Patcher, corrupt: list[int], clean: list[Tensor], gold: int) -> Tensor:
+def patching(trial: Corruption) -> list[Tensor]:
     """The gain in logit(gold) - logit(rival) from restoring one head at all positions."""
-    runs = patcher.each_head_restored(corrupt, clean)
+    runs = trial.each_head_restored()
     unpatched = next(runs)
-    rival = _rival(unpatched, gold)
-    margins = torch.stack([logits[gold] - logits[rival] for logits in runs])
-    return (margins - (unpatched[gold] - unpatched[rival])).cpu()
+    gold, rival = trial.gold, _rival(unpatched, trial.gold)
+    before = unpatched[gold] - unpatched[rival]
+    return [(logits[gold] - logits[rival] - before)[None] for logits in runs]
 
 
-def atp(engine: Engine, corrupt: list[int], first: int, clean: list[Tensor], gold: int) -> Tensor:
+def atp(trial: Corruption) -> list[Tensor]:
     """(z_clean - z_corrupt) . d margin / dz, with the gradient taken in the corrupt run."""
 
     def margin(logits: Tensor) -> Tensor:
-        return logits[-1, gold] - logits[-1, _rival(logits[-1], gold)]
+        return logits[-1, trial.gold] - logits[-1, _rival(logits[-1], trial.gold)]
 
-    totals = [torch.zeros(layer.heads) for layer in engine.anatomy.layers]
-    for part in head_gradients(engine, corrupt, margin, first):
-        for total, restored, z, slope in zip(totals, clean, part.outputs, part.slopes, strict=True):
-            rows = restored[part.first - first :][: len(z)].to(z.device)
-            total.add_(((rows.float() - z.float()) * slope.float()).sum((0, 2)).cpu())
-    return torch.cat(totals)
+    totals: dict[int, Tensor] = {}
+    for layer, clean, corrupt, slope in trial.gradients(margin):
+        totals[layer] = ((clean - corrupt) * slope).sum((0, 2)) + totals.get(layer, 0)
+    return list(totals.values())
 
 
 def _rival(logits: Tensor, gold: int) -> int:
     """The corrupt run's best token other than the gold."""
     best, second = logits.topk(2).indices.tolist()
     return int(second if best == gold else best)
+
+
+FAMILY = (
+    Detector(
+        patching,
+        description="How much of the answer a head brings back once the evidence is blanked out.",
+        rows="corrupted",
+        # Each run starts at the needle, and a patch runs half the layers, on average.
+        cost=lambda heads: 2 + heads / 4,
+    ),
+    Detector(
+        atp,
+        description="Attribution patching: the first-order estimate of patching.",
+        rows="corrupted",
+        cost=lambda _heads: 2.5,
+    ),
+)

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from locos._detector_names import CAUSAL, TOTAL
-from locos._detectors.causal import causal_scores
 from locos._detectors.one_pass import DETECTORS
+from locos._experiments.corruption import causal_scores
 from locos._experiments.lab import Lab, Read
 from locos._experiments.ledger import Ledger
 from locos._experiments.ledger import Scored as Scored

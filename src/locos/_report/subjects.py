@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
-from locos._detector_names import rankers
+from locos._detectors import rankers
 from locos._errors import InputError
 from locos._report.ablation import Sweep, sweeps
 from locos._report.words import printable

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from locos._detector_names import main_of
+from locos._detectors import main_of
 from locos._heads import Shape
 
 FORMAT_VERSION = 1
@@ -95,6 +95,8 @@ class Detection(Record):
     # The ranking was stable before the last trial.
     stopped_early: bool = False
     other_sets: dict[str, ProbeSet] = {}
+    # What each of the user's own detectors measures.
+    descriptions: dict[str, str] = {}
     warnings: list[str] = []
 
     @property

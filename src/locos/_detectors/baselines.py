@@ -1,0 +1,79 @@
+"""Published detectors that score a head by where it reads. N is the needle, of n tokens."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from locos._detectors.detector import Detector
+from locos._detectors.view import View, mean, total
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# How many of the most attended positions `contrastive` looks at.
+_TOP = 10
+
+
+def wu(view: View, *, strict: bool = False) -> Tensor:
+    """(1 / n) * the output steps whose most attended position is in N and holds the token."""
+    copies = view.holds_token(strict=strict).gather(1, view.alpha.argmax(-1).T)
+    return copies.sum(0) / view.phrase.sum()
+
+
+def headkv_r2(view: View) -> Tensor:
+    """(1 / n) * the attention, over all output steps, on the n most attended that lie in N."""
+    return _top_in_needle(view, view.needle_size).sum((1, 2)) / view.needle_size
+
+
+def contrastive(view: View) -> Tensor:
+    """R = max(a over answer steps - a over the others, 0); a is the share of the top 10 in N."""
+    # A hidden position can tie for the top with a weight of 0, but it is not attended.
+    share = (_top_in_needle(view, _TOP) > 0).sum(-1) / _TOP
+    return (mean(share, view.answer) - mean(share, ~view.answer)).clamp(min=0)
+
+
+def contrastive_shares(gains: Tensor, chance: float) -> Tensor | None:
+    """R over its sum across all heads, or None if no head reaches twice the chance level."""
+    # R is a ratio of small integers, so it often meets the bar exactly; rounding must not decide.
+    return gains / gains.sum() if gains.max() >= 2 * chance * (1 - 1e-5) else None
+
+
+def _top_in_needle(view: View, count: int) -> Tensor:
+    """Each row's largest weights, with 0 for those outside the needle."""
+    weights, positions = view.alpha.topk(min(count, view.alpha.shape[-1]))
+    return weights * view.needle[positions]
+
+
+FAMILY = (
+    Detector(wu, description="Wu et al.: how often a head looks at the very token being copied."),
+    Detector(
+        partial(wu, strict=True),
+        "wu-strict",
+        description="Wu et al. as published, where a token with another space is no copy.",
+    ),
+    Detector(
+        contrastive,
+        description="How much more of a head's top attention is on the evidence while answering.",
+        finish=contrastive_shares,
+    ),
+    Detector(
+        lambda view: total(view.alpha, view.needle).amax(-1),
+        "window",
+        description="The most attention on the evidence from the last tokens of the prompt.",
+        rows="prompt-end",
+    ),
+    Detector(headkv_r2, "headkv-r2", description="HeadKV: top attention that is on the evidence."),
+    Detector(
+        lambda view: total(total(view.alpha, view.needle), view.answer),
+        "srh",
+        description="CompressKV: attention on the evidence, summed over the answer.",
+    ),
+    Detector(
+        lambda view: total(view.alpha, view.needle).mean(-1),
+        "qr",
+        description="QRHead: the question's attention on the evidence, less an empty question's.",
+        rows="question",
+        null_question="N/A",
+    ),
+)

@@ -10,8 +10,7 @@ from locos._heads import Head
 from locos._model.checks import verified
 from locos._model.decoding import stores
 from locos._model.decoding.engine import Request
-from locos._model.decoding.streaming import Streaming, compressed
-from locos._trials.packing import Room
+from locos._model.decoding.streaming import Streaming
 
 from support import by_hand, oracle
 from support.tiny import LONGROPE_SWITCH, tiny_model
@@ -75,7 +74,7 @@ def test_a_sweep_equals_a_plain_loop(family, mode, scope):
 
 def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablation():
     model, read = tiny_model(), [0, 0, 0]
-    requests = [replace(request, gold=(), finished=bool) for request in REQUESTS]
+    requests = [replace(request, gold=(), stop_test=after(1)) for request in REQUESTS]
     ablations = [Ablation(heads, "output-zero") for heads in [(), (Head(2, 0),), (Head(1, 0),)]]
     with verified(model) as engine:
         for index, block in enumerate(model.model.layers):
@@ -96,7 +95,7 @@ def test_a_compressed_cache_equals_masking_by_hand(family):
     heads = (Head(0, 0), Head(0, 1), Head(1, 2), Head(2, 3))
     budgets = [Streaming(heads, 2, 3), Streaming((), 2, 3), Streaming(heads[1:], 0, 0)]
     with verified(model) as engine:
-        found = list(compressed(engine, requests, budgets, Room(prompts=6)))
+        found = [answers for _, answers in engine.sweep(requests, budgets)]
     assert found[0][0].gold_logprob != pytest.approx(found[1][0].gold_logprob, abs=1e-3)
     for budget, answers in zip(budgets, found, strict=True):
         with by_hand.streaming(model, budget.heads, budget.sink, budget.recent, len(CONTEXT)):

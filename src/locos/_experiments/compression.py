@@ -16,7 +16,7 @@ from locos._experiments.outcomes import Outcome, estimate
 from locos._experiments.recommendation import recommend
 from locos._heads import Head
 from locos._model.cost import windows
-from locos._model.decoding.streaming import Streaming, compressed
+from locos._model.decoding.streaming import Streaming
 from locos._model.structure.anatomy import Anatomy
 from locos._run.records import INTACT, LITERAL, PROBES, Compression, CompressionRow
 from locos._run.work import content_key
@@ -176,11 +176,11 @@ def _answers(
 
     def answer(lacking: Sequence[str], group: Sequence[Trial]) -> None:
         requests = [lab.request(trial) for trial in group]
-        results = compressed(lab.engine, requests, [distinct[c] for c in lacking], lab.room)
+        results = lab.engine.sweep(requests, [distinct[c] for c in lacking])
         records: dict[str, tuple[str, float]] = {}
-        for condition, answers in zip(lacking, results, strict=True):
+        for at, answers in results:
             pairs = zip(group, answers, strict=True)
-            records |= {lab.key(t) + condition: lab.record(t, a) for t, a in pairs}
+            records |= {lab.key(t) + lacking[at]: lab.record(t, a) for t, a in pairs}
             advance(len(group))
         # Budgets are decoded together, so they are stored together.
         lab.work.put(records)

@@ -74,7 +74,7 @@ def explain(
         raise LocosError("The model gave an empty answer, so there is nothing to explain.")
     steps = reply.steps((0, len(reply.text)))
     fed = [trial.tokens[-1], *tokens]
-    branch = lab.engine.advance(batch.store, batch.roots[0], fed[: reply.thought])
+    branch = batch.store.advance(batch.roots[0], fed[: reply.thought])
 
     def watch(read: Callable[[int, Tensor, Tensor], None]) -> None:
         def on_context(rows: Rows) -> None:

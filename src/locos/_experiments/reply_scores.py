@@ -11,7 +11,8 @@ from locos._detectors.one_pass import DETECTORS, contrastive_shares
 from locos._detectors.steps import Steps, View
 from locos._model.attention.observing import Watch
 from locos._model.attention.rows import Rows
-from locos._model.decoding.engine import Engine, Store
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.stores import Store
 from locos._probes.words import find
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.replies import Reply
@@ -35,7 +36,7 @@ class ReplyScores:
 
     def watch(self, engine: Engine, store: Store, root: Any, generated: list[int]) -> Watch:
         reply, fed = self._reply, [self._trial.tokens[-1], *generated]
-        branch = engine.advance(store, root, fed[: reply.thought])
+        branch = store.advance(root, fed[: reply.thought])
         return Watch(branch, fed[reply.thought :][: len(reply.tokens)], reply.tokens, self._read)
 
     def scores(self) -> dict[str, Tensor | None]:

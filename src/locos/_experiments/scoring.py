@@ -19,13 +19,12 @@ from locos._experiments.reply_scores import ReplyScores
 from locos._experiments.total_scores import TotalScores, first_row
 from locos._model.attention.effects import observe_effects
 from locos._model.attention.observing import observe
-from locos._model.decoding.engine import Batch, Request, Store
-from locos._model.decoding.stores import TreeStore, chunk_size
+from locos._model.decoding.engine import Batch, Request
+from locos._model.decoding.stores import Store, chunk_size
 from locos._model.structure.anatomy import require_finite
 from locos._run.work import content_key
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
-from locos._trials.packing import common_prefix
 from locos._trials.replies import Reply
 
 
@@ -137,18 +136,9 @@ class Scorer:
         cut = min(cuts)
         return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
 
-    def _branch(self, store: Store, read: Any, trial: Trial, text: tuple[int, ...]) -> Any:
-        """The branch of a text, from the one that holds the start of the trial's prompt."""
-        if isinstance(store, TreeStore):
-            read = read[: common_prefix(text, trial.tokens)]
-        return self.lab.engine.advance(store, read, text[len(read) :])
-
     def _score_batch(self, batch: Batch, tasks: list[_Task]) -> None:
         engine, store = self.lab.engine, batch.store
-        branches = [
-            partial(self._branch, store, read, task.trial)
-            for read, task in zip(batch.roots, tasks, strict=True)
-        ]
+        branches = [partial(store.branch, read) for read in batch.roots]
         roots = [of(task.trial.tokens[:-1]) for of, task in zip(branches, tasks, strict=True)]
         self._reply(store, tasks, roots)
         self._score_replies(store, tasks, roots)

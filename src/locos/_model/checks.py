@@ -16,8 +16,8 @@ from locos._model.attention.observing import Watch, observe
 from locos._model.attention.rows import Rows
 from locos._model.attention.tap import Layout, attending_with, evaluating, input_device, tapped
 from locos._model.decoding.cache import GrowingCache
-from locos._model.decoding.engine import Engine, Store
-from locos._model.decoding.stores import TreeStore
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.stores import Reuse, Store, TreeStore
 from locos._model.structure import linear
 from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
 from locos._model.structure.tracing import recording, relative_error, sample_tokens
@@ -138,11 +138,10 @@ class _Checks:
         store = store or self._engine.store()
         # Given a decoy that branches off early, a shared cache has to keep the two apart.
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
-        roots: list[Any] = store.prefill([text, decoy])
+        roots = store.prefill([text, decoy])
         rest = self._tokens[-_ROWS:]
         grown, first = store.extend(roots[::-1], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
-        branch: Any = grown[1]
-        _, last = store.extend([branch], [rest[-1:]], [1])
+        _, last = store.extend([grown[1]], [rest[-1:]], [1])
         return relative_error(torch.cat([first[1], last[0]]), self._plain)
 
     def _choose_shortcuts(self) -> None:
@@ -165,8 +164,8 @@ class _Checks:
     def _reuse_error(self) -> float:
         store = TreeStore(self._tap, self._anatomy.blocks)
         text, last = self._tokens[:-_ROWS], len(self._anatomy.blocks) - 1
-        store.prefill([text], checkpoints=[last])
-        roots = store.prefill([text], start=last)
+        store.prefill([text], Reuse(checkpoints=[last]))
+        roots = store.prefill([text], Reuse(start=last))
         _, (logits,) = store.extend(roots, [self._tokens[-_ROWS:]], [_ROWS])
         return relative_error(logits, self._plain)
 

@@ -11,8 +11,8 @@ from torch.autograd.graph import allow_mutation_on_saved_tensors
 from locos._model.attention.gradients import differentiating
 from locos._model.attention.observing import Watch, groups, rows_of, slices
 from locos._model.attention.tap import AttentionCall
-from locos._model.decoding.engine import Engine, Store
-from locos._model.decoding.stores import TreeStore, chunk_size
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.stores import Store, chunk_size
 from locos._model.structure.anatomy import require_finite
 
 # A row's graph takes several times the memory of a row that is only run forward.
@@ -24,7 +24,7 @@ def observe_effects(engine: Engine, store: Store, watches: Sequence[Watch]) -> N
 
     Here the targets belong to a watch's last rows.
     """
-    most = chunk_size(engine.tap) // _GRAPH_OVER_FORWARD if isinstance(store, TreeStore) else 0
+    most = chunk_size(engine.tap) // _GRAPH_OVER_FORWARD if store.cuts_back else 0
     for group in groups(watches, most):
         calls, slopes = _differentiate(engine, store, group)
         for layer, call, slope in zip(engine.anatomy.layers, calls, slopes, strict=True):
@@ -47,7 +47,7 @@ def _differentiate(
 
     branches = [watch.branch for watch in watches]
     # A recurrent layer overwrites the state that its gradient needs.
-    guard = nullcontext if isinstance(store, TreeStore) else allow_mutation_on_saved_tensors
+    guard = nullcontext if store.cuts_back else allow_mutation_on_saved_tensors
     with differentiating(), guard(), engine.tap.listening(add_zeros):
         _, logits = store.extend(
             branches, [watch.fed for watch in watches], [len(watch.targets) for watch in watches]

@@ -13,8 +13,8 @@ from locos._errors import UnsupportedModelError
 from locos._model.attention.readouts import Readout, through_lens
 from locos._model.attention.rows import Rows, gate, rebuild
 from locos._model.attention.tap import AttentionCall
-from locos._model.decoding.engine import Engine, Store
-from locos._model.decoding.stores import TreeStore, chunk_size
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.stores import Prefix, Store, chunk_size
 from locos._model.structure.anatomy import Layer, require_finite
 from locos._model.structure.tracing import Step, hooked, recording, relative_error
 
@@ -23,7 +23,7 @@ from locos._model.structure.tracing import Step, hooked, recording, relative_err
 class Watch:
     """Rows to tap: ``fed`` continues ``branch``, and row i is read towards ``targets[i]``."""
 
-    branch: Any
+    branch: Prefix
     fed: Sequence[int]
     # Empty, in all the watches of a call, if only the attention weights are read.
     targets: Sequence[int]
@@ -42,7 +42,7 @@ def observe(
 
     The readout "raw" is always there, "lens" with a lens, and "exact" when it is asked for.
     """
-    most = chunk_size(engine.tap) if isinstance(store, TreeStore) else 0
+    most = chunk_size(engine.tap) if store.cuts_back else 0
     errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(watches, most))
     return max(errors, default=0.0)
 
@@ -76,8 +76,8 @@ def rows_of(
 ) -> tuple[Rows, float]:
     """A watch's rows, and the error of their alpha @ v against the model's own."""
     columns: Tensor | slice = slice(None)
-    if isinstance(store, TreeStore):
-        columns = torch.cat([watch.branch, torch.arange(call.key.shape[2])[rows]])
+    if store.cuts_back:
+        columns = torch.cat([watch.branch.columns, torch.arange(call.key.shape[2])[rows]])
     tapped = rebuild(layer, call, rows, columns, len(watch.branch) + len(watch.fed), directions)
     require_finite(call.output[0, rows], f"attention output of layer {layer.index}")
     error = relative_error(tapped.output(), call.output[0, rows])

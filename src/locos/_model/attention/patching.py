@@ -20,7 +20,7 @@ class Patcher:
     def __init__(self, engine: Engine, prefix: Tokens) -> None:
         self._engine, self._first = engine, len(prefix)
         self._store = engine.store()
-        self._root: Any = self._store.prefill([prefix])[0]
+        self._root = self._store.prefill([prefix])[0]
 
     def outputs(self, ending: Tokens) -> list[Tensor]:
         """Every head's output on the ending, held on the CPU."""
@@ -58,7 +58,7 @@ class Patcher:
         self, ending: Tokens, skipped: Sequence[Any] = (), results: Sequence[Any] = ()
     ) -> Tensor:
         size = len(ending) if self._engine.rereads else chunk_size(self._engine.tap)
-        branch: Any = self._root
+        branch = self._root
         for chunk, begin in enumerate(range(0, len(ending), size)):
             with _returning(skipped, results[chunk] if skipped else None):
                 (branch,), (logits,) = self._store.extend([branch], [ending[begin:][:size]], [1])

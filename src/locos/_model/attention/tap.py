@@ -51,14 +51,12 @@ class Tap:
         self.device = input_device(model)
         # Sees every attention call, and may return another output for it.
         self.listener: Callable[[AttentionCall], Tensor | None] | None = None
-        # Given a layer's attention module and its numbers of rows and keys, [H, Q, K] to hide.
-        self.hidden_keys: Callable[[nn.Module, Layout, int, int], Tensor | None] | None = None
         # The position of the first token in the latest call of forward.
         self.first_position = 0
         self.fused = bool(model._supports_sdpa)
         # The most tokens in one forward call of a prefill.
         self.rows = 512 if self.device.type == "cpu" else 2048
-        self._layout: Layout | None = None
+        self.layout: Layout | None = None
         self._tiler = Tiler()
         # The argument was renamed, and a wrong name is swallowed without an error.
         arguments = inspect.signature(model.forward).parameters
@@ -71,7 +69,7 @@ class Tap:
         positions = layout.positions[-len(tokens) :]
         # Given an int, some models also drop the other rows from their upper layers.
         rows = torch.arange(len(tokens))[-logits:] if isinstance(logits, int) else logits
-        self._layout, self.first_position = layout, int(positions[0])
+        self.layout, self.first_position = layout, int(positions[0])
         try:
             result = self.model(
                 input_ids=torch.tensor([tokens], device=self.device),
@@ -82,7 +80,7 @@ class Tap:
                 **{self._cache_argument: cache},
             )
         finally:
-            self._layout = None
+            self.layout = None
             self._tiler.forget()
         kept = result.logits[0]
         if len(kept) == len(tokens):  # Some models ignore logits_to_keep.
@@ -98,7 +96,7 @@ class Tap:
             self.listener = previous
 
     def make_mask(self, **request: Any) -> Tensor | None:
-        layout, device = self._layout, request["device"]
+        layout, device = self.layout, request["device"]
         # A model that never meets sdpa may count on having a mask.
         may_skip = self.fused and request.get("allow_is_causal_skip", True)
         if layout is None or layout.related is None:
@@ -147,12 +145,9 @@ class Tap:
     def _full_mask(
         self, module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, top: Tensor | None
     ) -> Tensor | None:
-        """The model's mask, less the keys that sparse attention (``top``) or our caller omits."""
+        """The model's mask, less the keys that sparse attention (``top``) omits."""
         rows, keys = query.shape[2], key.shape[2]
         omitted = [] if top is None else [_unselected(top, keys)]
-        if self.hidden_keys is not None and self._layout is not None:
-            hidden = self.hidden_keys(module, self._layout, rows, keys)
-            omitted += [] if hidden is None else [hidden]
         # With fewer rows than keys, sdpa's own causality would align them at the top.
         if mask is None and not omitted and rows in (1, keys):
             return None

@@ -1,11 +1,11 @@
 """Answering prompts: intact, under ablations, or from a compressed cache."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, groupby, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,10 @@ from locos._model.ablation import Means, ablating, site_of
 from locos._model.attention.readouts import DirectPath
 from locos._model.attention.tap import Tap
 from locos._model.decoding.sampling import Sampling
-from locos._model.decoding.stores import ChainStore, Tokens, TreeStore, chunk_size
+from locos._model.decoding.stores import ChainStore, Prefix, Reuse, Store, TreeStore
+from locos._model.decoding.streaming import Streaming, streaming
 from locos._model.structure.anatomy import Anatomy, require_finite
-
-Store = TreeStore | ChainStore
+from locos._trials.packing import common_prefix
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Batch:
     store: Store
     indices: list[int]
     requests: list[Request]
-    roots: list[Any]
+    roots: list[Prefix]
 
     def answer(self) -> list[Answer]:
         """The replies, all decoded together."""
@@ -67,7 +67,7 @@ class Batch:
         logprobs = [_logprob(along_gold[i], r.gold) for i, r in enumerate(self.requests)]
 
         replies: list[list[int]] = [[] for _ in range(count)]
-        live: dict[int, Any] = dict(enumerate(branches[:count]))
+        live: dict[int, Prefix] = dict(enumerate(branches[:count]))
         tests = [request.stop_test() for request in self.requests]
         endings = [""] * count
         while True:
@@ -95,6 +95,12 @@ class Engine:
     reuses_layers: bool = False
     # Its cache cannot be continued, so every text is read from its start.
     rereads: bool = False
+    # Replies can be decoded side by side, each in its own row of a batch.
+    batches: bool = False
+    # By layer of the cache, how many tokens a row sees, where that is limited.
+    windows: tuple[int | None, ...] = ()
+    # Not a finding about the model: the most items in a batch, once memory has run out.
+    most_items: int | None = field(default=None, init=False)
 
     @cached_property
     def direct_path(self) -> DirectPath:
@@ -120,39 +126,37 @@ class Engine:
 
         A ``store`` that has read others keeps what these share with them, up to one of ``cuts``.
         """
-        return self._read(requests, store or self.store(), nullcontext, cuts=cuts)
-
-    def advance(self, store: Store, branch: Any, tokens: Tokens) -> Any:
-        """Continue a branch by any number of tokens."""
-        if isinstance(store, ChainStore):
-            return store.advance(branch, tokens)
-        size = chunk_size(self.tap)
-        for begin in range(0, len(tokens), size):
-            (branch,), _ = store.extend([branch], [tokens[begin : begin + size]], [1])
-        return branch
+        return self._read(requests, store or self.store(), Reuse(cuts))
 
     def sweep(
-        self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None
+        self,
+        requests: Sequence[Request],
+        interventions: Sequence[Ablation] | Sequence[Streaming],
+        means: Means | None = None,
     ) -> Iterator[tuple[int, list[Answer]]]:
-        """The answers under each ablation, with its index, in the order that is cheapest."""
-        # Up to the first layer where two ablations differ, their prefills are equal.
-        signatures = [self._prefill_signature(ablation) for ablation in ablations]
-        order = sorted(range(len(ablations)), key=signatures.__getitem__)
-        starts = [0] + [_first_difference(signatures[a], signatures[b]) for a, b in pairwise(order)]
-        if not self.reuses_layers:
+        """The answers under each intervention, with its index, in the order that is cheapest."""
+        # Up to the first layer where two interventions differ, their prefills are equal.
+        signatures = [self._prefill_signature(each) for each in interventions]
+        order = sorted(range(len(interventions)), key=signatures.__getitem__)
+        starts = [0] + [common_prefix(signatures[a], signatures[b]) for a, b in pairwise(order)]
+        # Streaming leaves the context alone, so each is read once, with its questions.
+        streams = any(isinstance(each, Streaming) for each in interventions)
+        if streams or not self.reuses_layers:
             starts = [0] * len(order)
-        store = self.store()
-        for step, index in enumerate(order):
-            ablation = ablations[index]
-            active = partial(ablating, self.anatomy, ablation, means)
-            in_prefill = active if ablation.scope == "all" else nullcontext
-            answers: dict[int, Answer] = {}
-            # A later start is of no use once an earlier one has recomputed its layer.
-            needed = sorted(set(accumulate(starts[step + 1 :], min)))
-            for batch in self._read(requests, store, in_prefill, starts[step], needed):
-                with active(self._rows_in_scope(ablation, batch)):
-                    answers.update(zip(batch.indices, batch.answer(), strict=True))
-            yield index, [answers[i] for i in range(len(requests))]
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for i, request in enumerate(requests):
+            groups.setdefault(request.prompt[: request.context * streams], []).append(i)
+        answers: list[dict[int, Answer]] = [{} for _ in order]
+        for context, members in groups.items():
+            store, own = self.store(), [requests[i] for i in members]
+            cuts = [min(len(context), *(len(r.prompt) - 1 for r in own))] if context else []
+            for step, index in enumerate(order):
+                # A later start is of no use once an earlier one has recomputed its layer.
+                reuse = Reuse(cuts, starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
+                found = self._answer(own, store, reuse, interventions[index], means)
+                answers[index].update(zip(members, found, strict=True))
+                if len(answers[index]) == len(requests):
+                    yield index, [answers[index].pop(i) for i in range(len(requests))]
 
     def calibrate(
         self, requests: Sequence[Request], ablation: Ablation, done: Callable[[int], None]
@@ -175,7 +179,7 @@ class Engine:
                 (trunk,) = store.prefill([context])
                 in_context = dict(sums)
                 for request in group:
-                    self.advance(store, trunk, request.prompt[len(context) :])
+                    store.advance(trunk, request.prompt[len(context) :])
                     store.rewind()
                     for index, total in sums.items():
                         means[index] = means[index] + total / (len(request.prompt) * len(requests))
@@ -186,38 +190,43 @@ class Engine:
             require_finite(mean, "activations")
         return means
 
-    def _read(
+    def _read(self, requests: Sequence[Request], store: Store, reuse: Reuse) -> Iterator[Batch]:
+        texts = [request.prompt[:-1] for request in requests]
+        for roots in store.read(texts, [request.context for request in requests], reuse):
+            yield Batch(store, list(roots), [requests[i] for i in roots], list(roots.values()))
+
+    def _answer(
         self,
         requests: Sequence[Request],
         store: Store,
-        intervention: Callable[[], Any],
-        start: int = 0,
-        checkpoints: Sequence[int] = (),
-        cuts: Sequence[int] = (),
-    ) -> Iterator[Batch]:
-        if isinstance(store, TreeStore):
-            with intervention():
-                roots = store.prefill([r.prompt[:-1] for r in requests], start, checkpoints, cuts)
-            yield Batch(store, list(range(len(requests))), list(requests), roots)
-            return
-        for context, group in groupby(enumerate(requests), lambda r: r[1].prompt[: r[1].context]):
-            with intervention():
-                (trunk,) = store.prefill([context])
-            for index, request in group:
-                with intervention():
-                    root = store.advance(trunk, request.prompt[len(context) : -1])
-                yield Batch(store, [index], [request], [root])
+        reuse: Reuse,
+        intervention: Ablation | Streaming,
+        means: Means | None,
+    ) -> list[Answer]:
+        answers: dict[int, Answer] = {}
+        # The positions before this one are the prompt's. A store may read them again as it answers.
+        answering = sys.maxsize
 
-    def _rows_in_scope(self, ablation: Ablation, batch: Batch) -> Callable[[], slice]:
-        # A store may read the prompt again while it answers.
-        spared = min(map(len, batch.roots), default=0) if ablation.scope == "decode" else 0
-        return lambda: slice(max(spared - self.tap.first_position, 0), None)
+        def in_scope() -> slice:
+            return slice(max(answering - self.tap.first_position, 0), None)
 
-    def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
+        if isinstance(intervention, Streaming):
+            acting = streaming(self.tap, self.anatomy, intervention, requests[0].context)
+        else:
+            rows = in_scope if intervention.scope == "decode" else slice(None)
+            acting = ablating(self.anatomy, intervention, means, rows)
+        with acting:
+            for batch in self._read(requests, store, reuse):
+                answering = len(batch.roots[0]) if self.rereads or self.rope_switch else 0
+                answers.update(zip(batch.indices, batch.answer(), strict=True))
+                answering = sys.maxsize
+        return [answers[i] for i in range(len(requests))]
+
+    def _prefill_signature(self, intervention: Ablation | Streaming) -> list[list[tuple[int, str]]]:
         signature: list[list[tuple[int, str]]] = [[] for _ in self.anatomy.blocks]
-        if ablation.scope == "all":
-            for head in ablation.heads:
-                signature[head.layer].append((head.head, ablation.label))
+        if isinstance(intervention, Ablation) and intervention.scope == "all":
+            for head in intervention.heads:
+                signature[head.layer].append((head.head, intervention.label))
         return signature
 
 
@@ -225,7 +234,3 @@ def _logprob(logits: Tensor, gold: Sequence[int]) -> float:
     picked = logits.log_softmax(-1)[range(len(gold)), list(gold)]
     require_finite(picked, "logits")
     return float(picked.sum())
-
-
-def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=True)) if x != y), len(a))

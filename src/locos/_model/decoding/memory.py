@@ -29,15 +29,16 @@ def room_for(engine: Engine) -> Room:
 
 
 class Backoff:
-    """Out of memory, it halves the batch, and then the rows of a forward call. It remembers."""
+    """Out of memory, it halves the batch, and then the rows of a forward call. The engine
+    remembers both.
+    """
 
     def __init__(self, engine: Engine) -> None:
-        self._tap = engine.tap
-        self._most: int | None = None
+        self._engine, self._tap = engine, engine.tap
 
     def run(self, items: Sequence[T], work: Callable[[Sequence[T]], None]) -> None:
         while items:
-            batch = items[: self._most]
+            batch = items[: self._engine.most_items]
             try:
                 work(batch)
             except (RuntimeError, MemoryError) as error:
@@ -54,7 +55,7 @@ class Backoff:
 
     def _shrink(self, failed: int) -> bool:
         if failed > 1:
-            self._most = failed // 2
+            self._engine.most_items = failed // 2
         elif self._tap.rows > _FEWEST_ROWS:
             self._tap.rows //= 2
         else:

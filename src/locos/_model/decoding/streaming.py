@@ -1,17 +1,15 @@
 """Answering from a cache in which some heads keep only the two ends of the context."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from locos._heads import Head
-from locos._model.attention.tap import Layout
-from locos._model.decoding.engine import Answer, Batch, Engine, Request
-from locos._model.decoding.stores import TreeStore
-from locos._trials.packing import Room
+from locos._model.attention.tap import AttentionCall, Tap, explicit_mask
+from locos._model.structure.anatomy import Anatomy
 
 
 @dataclass(frozen=True)
@@ -23,57 +21,29 @@ class Streaming:
     recent: int
 
 
-def compressed(
-    engine: Engine, requests: Sequence[Request], budgets: Sequence[Streaming], room: Room
-) -> Iterator[list[Answer]]:
-    """Per budget, the answers to questions on one context, compressed before they are seen."""
-    context = requests[0].prompt[: requests[0].context]
-    questions = [request.prompt[len(context) : -1] for request in requests]
-    store = engine.store()
-    (trunk,) = store.prefill([context])
-    # In a shared cache several budgets are decoded at once. A row's question tells its budget.
-    together = 1
-    if isinstance(store, TreeStore) and all(questions):
-        together = max(
-            min(room.prompts // len(requests), room.tokens // sum(map(len, questions))), 1
-        )
-    for first in range(0, len(budgets), together):
-        group, roots = budgets[first : first + together], []
-        for budget in group:
-            with _hiding(engine, [budget], len(context)):
-                roots += [engine.advance(store, trunk, question) for question in questions]
-        marks = [int(root[len(context)]) for root in roots] if len(group) > 1 else []
-        with _hiding(engine, group, len(context), marks):
-            answers = Batch(store, [*range(len(roots))], [*requests] * len(group), roots).answer()
-        yield from (answers[at : at + len(requests)] for at in range(0, len(roots), len(requests)))
-
-
 @contextmanager
-def _hiding(
-    engine: Engine, budgets: Sequence[Streaming], context: int, marks: Sequence[int] = ()
-) -> Iterator[None]:
-    """``marks`` are cache columns, equally many for each budget, that only its rows see."""
-    sets = [set(budget.heads) for budget in budgets]
+def streaming(tap: Tap, anatomy: Anatomy, budget: Streaming, context: int) -> Iterator[None]:
+    """The rows after the first ``context`` tokens see them as the budget has left them."""
+    heads = set(budget.heads)
     streams = {
-        layer.attention: torch.tensor(
-            [[Head(layer.index, head) in own for own in sets] for head in range(layer.heads)]
-        )
-        for layer in engine.anatomy.layers
+        layer.attention: torch.tensor([Head(layer.index, h) in heads for h in range(layer.heads)])
+        for layer in anatomy.layers
     }
-    kept = torch.tensor([[budget.sink, context - budget.recent] for budget in budgets])
 
-    def hidden(attention: nn.Module, layout: Layout, rows: int, keys: int) -> Tensor | None:
-        if not streams[attention].any():
+    def attend_again(call: AttentionCall) -> Tensor | None:
+        assert tap.layout is not None
+        positions = tap.layout.positions[-call.key.shape[2] :]
+        asking = positions[-call.query.shape[2] :, None] >= context
+        if not (streams[call.module].any() and asking.any()):
             return None
-        owners = torch.zeros(rows, dtype=torch.long)
-        if marks and layout.related is not None:
-            owners = layout.related[:, marks].int().argmax(1) * len(budgets) // len(marks)
-        asking, positions = layout.positions[-rows:, None] >= context, layout.positions[-keys:]
-        dropped = asking & (positions >= kept[owners, :1]) & (positions < kept[owners, 1:])
-        return streams[attention][:, owners, None] & dropped
+        dropped = asking & (positions >= budget.sink) & (positions < context - budget.recent)
+        mask = explicit_mask(call.mask, call.query, call.key)
+        mask = mask.masked_fill(dropped.to(mask.device), torch.finfo(mask.dtype).min)
+        with tap.listening(lambda _: None):
+            short, _ = tap.attend(
+                call.module, call.query, call.key, call.value, mask, **call.options
+            )
+        return short.where(streams[call.module][:, None].to(mask.device), call.output)
 
-    engine.tap.hidden_keys = hidden
-    try:
+    with tap.listening(attend_again):
         yield
-    finally:
-        engine.tap.hidden_keys = None

@@ -72,10 +72,10 @@ def test_after_an_interruption_at_many_points(tokenizer):
             raise InterruptionError
 
     model.model.layers[2].self_attn.o_proj.register_forward_hook(interrupt)
-    before = state(model)
     use(model, tokenizer)
     for fatal in range(calls, 0, -3):
-        calls = 0
+        model.lm_head.weight.data[0, 0] += 1  # So that it is verified again.
+        calls, before = 0, state(model)
         with pytest.raises(InterruptionError):
             use(model, tokenizer)
         assert state(model) == before, f"interrupted in call {fatal}"

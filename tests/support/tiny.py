@@ -228,6 +228,12 @@ def tiny_model(family="llama", seed=0, **config_overrides):
     return randomised(model, seed)
 
 
+@cache
+def shared_model(family="llama"):
+    """One model a family for the whole suite, so that it is verified once. Leave it unchanged."""
+    return tiny_model(family)
+
+
 def randomised(model, seed=0):
     """Default gains, biases and sinks hide faults, and default weights give flat attention."""
     generator = torch.Generator().manual_seed(seed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from locos._ablation import Ablation, Mode, Scope
@@ -11,6 +12,7 @@ from locos._heads import Head, as_head
 from locos._model.ablation import ablating
 from locos._model.checks import verified
 from locos._model.loading import Source
+from locos._model.remembering import remembered_means, tokenizer_key
 
 HeadLike = Head | tuple[int, int] | str
 
@@ -40,7 +42,11 @@ def ablated(
         if ablation.heads and ablation.needs_means:
             if tokenizer is None:
                 tokenizer = _own_tokenizer(engine.tap.model.name_or_path, ablation.mode)
-            means = calibration_means(engine, ablation, tokenizer, calibration)
+            texts = [calibration] if isinstance(calibration, str) else calibration
+            texts = None if texts is None else tuple(texts)
+            key = ablation.mode, isolate, texts, tokenizer_key(tokenizer, texts)
+            compute = partial(calibration_means, engine, ablation, tokenizer, texts)
+            means = remembered_means(engine, key, compute)
     with ablating(engine.anatomy, ablation, means, slice(-1 if scope == "decode" else 0, None)):
         yield model
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +18,15 @@ from locos._model.attention.rows import Rows
 from locos._model.attention.tap import Layout, attending_with, evaluating, input_device, tapped
 from locos._model.decoding.cache import GrowingCache
 from locos._model.decoding.engine import Engine
+from locos._model.decoding.memory import is_out_of_memory
 from locos._model.decoding.stores import Reuse, Store, TreeStore
+from locos._model.remembering import Place, memory_of, rebound, remembered
 from locos._model.structure import linear
 from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
+from locos._model.structure.rope import context_limit, forgetting_lengths
 from locos._model.structure.tracing import recording, relative_error, sample_tokens
+
+__all__ = ["Check", "context_limit", "verified"]
 
 _SHORT = 16
 _LONGEST = 4200
@@ -48,42 +54,52 @@ class Check:
 def verified(
     model: nn.Module, *, thorough: bool = False, report: Callable[[Check], None] | None = None
 ) -> Iterator[Engine]:
-    """An engine for the model, or a refusal. ``thorough`` uses a text longer than any window."""
+    """An engine for the model, or a refusal. ``thorough`` uses a text longer than any window.
+
+    The checks run once for as long as the model stays as it is, and always for a ``report``.
+    """
     try:
         inner = unwrap(model)
-        tokens = sample_tokens(inner, _check_length(inner, thorough))
-        with evaluating(model), _refusing_crashes("runs on plain text"):
-            plain = _last_logits(model, tokens, input_device(inner))
-        require_finite(plain, "logits")
-        loaded_with = inner.config.get_text_config(decoder=True)._attn_implementation
-        with tapped(inner) as tap:
-            with _refusing_crashes("runs through transformers' attention interface"):
-                engine = Engine(tap, discover(tap))
-                if loaded_with == "sdpa" and not tap.fused:
-                    # Older releases let sdpa drop a soft-cap. The model is what eager computes.
-                    with attending_with(inner, "eager"):
-                        plain = _last_logits(model, tokens, tap.device)
-                for check in _Checks(engine, tokens, plain).run(thorough):
-                    if report is not None:
-                        report(check)
-                    if not check.passed:
-                        raise UnsupportedModelError(
-                            f"The check '{check.name}' failed (relative error {check.error:.2g}, "
-                            f"limit {check.tolerance:.2g}): {check.cause}."
-                        )
-            yield engine
+        memory = memory_of(inner)
+        # Compiled code would pass by the tap and every hook.
+        with torch.compiler.set_stance("force_eager"), forgetting_lengths(inner):
+            verify = partial(_verify, model, inner, thorough, report)
+            key = "verified", type(model).__name__, thorough
+            unbound, fused = verify() if report else remembered(memory, key, verify)
+            with tapped(inner) as tap:
+                tap.fused = fused
+                anatomy = rebound(unbound.anatomy, dict(inner.named_modules()).__getitem__)
+                yield replace(unbound, tap=tap, anatomy=anatomy, memory=memory)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
 
 
-def context_limit(config: Any) -> int | None:
-    config = config.get_text_config(decoder=True)
-    limit = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        stretched = rope["factor"] * rope.get("original_max_position_embeddings", limit)
-        return max(limit or 0, int(stretched))
-    return limit if limit and limit > 0 else None
+def _verify(
+    model: nn.Module, inner: Any, thorough: bool, report: Callable[[Check], None] | None
+) -> tuple[Engine, bool]:
+    """An engine that holds no part of the model, and whether its attention may be fused."""
+    tokens = sample_tokens(inner, _check_length(inner, thorough))
+    with evaluating(model), _refusing_crashes("runs on plain text"):
+        plain = _last_logits(model, tokens, input_device(inner))
+    require_finite(plain, "logits")
+    loaded_with = inner.config.get_text_config(decoder=True)._attn_implementation
+    with tapped(inner) as tap, _refusing_crashes("runs through transformers' attention interface"):
+        engine = Engine(tap, discover(tap))
+        if loaded_with == "sdpa" and not tap.fused:
+            # Older releases let sdpa drop a soft-cap. The model is what eager computes.
+            with attending_with(inner, "eager"):
+                plain = _last_logits(model, tokens, tap.device)
+        for check in _Checks(engine, tokens, plain).run(thorough):
+            if report is not None:
+                report(check)
+            if not check.passed:
+                raise UnsupportedModelError(
+                    f"The check '{check.name}' failed (relative error {check.error:.2g}, "
+                    f"limit {check.tolerance:.2g}): {check.cause}."
+                )
+    places = {module: Place(name) for name, module in inner.named_modules()}
+    anatomy = rebound(engine.anatomy, places.__getitem__)
+    return replace(engine, tap=None, anatomy=anatomy), tap.fused  # type: ignore[arg-type]
 
 
 class _OverlongCache(GrowingCache):
@@ -158,7 +174,9 @@ class _Checks:
     def _holds(self, error: Callable[[], float]) -> bool:
         try:
             return error() <= self._anatomy.tolerance
-        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as failure:
+            if is_out_of_memory(failure):
+                raise
             return False
 
     def _reuse_error(self) -> float:
@@ -239,8 +257,8 @@ def _last_logits(model: nn.Module, tokens: list[int], device: torch.device) -> T
 def _refusing_crashes(ability: str) -> Iterator[None]:
     try:
         yield
-    except (LocosError, torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, LocosError) or is_out_of_memory(error):
+            raise
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise UnsupportedModelError(f"It is not a model that {ability} ({cause}).") from error

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, groupby, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from locos._model.decoding.sampling import Sampling
 from locos._model.decoding.stores import ChainStore, Prefix, Reuse, Store, TreeStore
 from locos._model.decoding.streaming import Streaming, streaming
 from locos._model.structure.anatomy import Anatomy, require_finite
+from locos._model.structure.rope import switching_length
 from locos._trials.packing import common_prefix
 
 
@@ -101,6 +103,8 @@ class Engine:
     windows: tuple[int | None, ...] = ()
     # Not a finding about the model: the most items in a batch, once memory has run out.
     most_items: int | None = field(default=None, init=False)
+    # Results that hold for as long as the model stays as it is.
+    memory: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def direct_path(self) -> DirectPath:
@@ -108,11 +112,7 @@ class Engine:
 
     @cached_property
     def rope_switch(self) -> int | None:
-        config = self.tap.model.config.get_text_config(decoder=True)
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") != "longrope":
-            return None
-        return rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        return switching_length(self.tap.model.config)
 
     def store(self) -> Store:
         if self.shares_cache:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from locos._model.attention.tap import Layout, Tap
 from locos._model.decoding.cache import GrowingCache
+from locos._model.structure.rope import is_dynamic
 from locos._model.structure.tracing import hooked
 from locos._trials.packing import common_prefix
 
@@ -246,9 +247,9 @@ class ChainStore(Store):
 
     def _reread(self, before: int, after: int) -> int:
         """If a text that grows so must be read anew, the tokens that its first call must hold."""
-        if self._rereads:
-            return after
         switch = self._rope_switch
+        if self._rereads or (switch and after > switch and is_dynamic(self._tap.model.config)):
+            return after
         return switch + 1 if switch is not None and before <= switch < after else 0
 
     def _run(self, chain: Prefix, tokens: Tokens, rows: int = 1) -> tuple[Prefix, Tensor]:

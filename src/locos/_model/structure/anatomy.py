@@ -52,7 +52,7 @@ class Anatomy:
     ending: Ending
     unembedding: nn.Module
     tolerance: float
-    # Each module's call in the discovery pass, which can be repeated to test it.
+    # The call of each of these parts in the discovery pass, which can be repeated to test it.
     steps: dict[nn.Module, Step]
 
     @cached_property
@@ -115,6 +115,10 @@ def discover(tap: Tap) -> Anatomy:
     unembedding = model.get_output_embeddings()
     tolerance = _tolerance(layers, steps)
     ending = find_ending(trace, stack[-1], steps.get(unembedding), tolerance)
+    # The anatomy is remembered, so it keeps no more of the pass than is used again.
+    used = {model, unembedding, ending.norm, *blocks}
+    used.update(part for x in layers for part in (x.attention, x.output.module, x.post_norm))
+    steps = {module: step for module, step in steps.items() if module in used}
     return Anatomy(blocks, layers, ending, unembedding, tolerance, steps)
 
 

@@ -1,0 +1,167 @@
+"""What is known of a model, kept for as long as it computes the same. Nothing is stored on it."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from locos._model.decoding.engine import Engine
+from locos._model.structure.anatomy import Anatomy, Layer
+from locos._model.structure.ending import Ending
+from locos._model.structure.rope import follows_length
+from locos._model.structure.sites import Site
+from locos._model.structure.tracing import Step, sample_tokens
+
+T = TypeVar("T")
+
+# Enough to switch between a few adapters, and to calibrate each in several ways.
+_STATES, _RESULTS = 4, 16
+# A prime, so that weights which trade places, as two heads' would, land in other sums.
+_SUMS = 1021
+# torch's bookkeeping, and what compiling, generating and our own blocks leave on a module.
+_NO_SETTINGS = {*vars(nn.Module()), "generate", "_cache", "_compiled_call", "_compiled_call_impl"}
+
+# No value refers to a module, or it would keep its key alive.
+_MEMORIES: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+def memory_of(model: nn.Module) -> dict[Hashable, Any]:
+    """Where results are kept for the model as it is now."""
+    return _recall(_MEMORIES.setdefault(model, {}), _fingerprint(model), dict, _STATES)
+
+
+def remembered(memory: dict[Hashable, Any], key: Hashable, compute: Callable[[], T]) -> T:
+    return _recall(memory, key, compute, _RESULTS)
+
+
+def remembered_means(engine: Engine, key: Hashable, compute: Callable[[], T]) -> T:
+    """``key`` names all that the means depend on beside the model: site, tokenizer and texts."""
+    model, effect = engine.tap.model, None
+    hooks = [hook for _, hook in _hooks(model)]
+    if hooks or any(_is_patched(module) for module in model.modules()):
+        # What others' code does depends on more than we can read, so see what it does now.
+        tokens = torch.tensor([sample_tokens(model, 8)], device=engine.tap.device)
+        logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
+        effect = _digest([logits]), *(getattr(hook, "intervention", None) for hook in hooks)
+    return remembered(engine.memory, ("means", key, effect), compute)
+
+
+def tokenizer_key(tokenizer: Any, texts: Sequence[str] | None = None) -> str:
+    """Tells tokenizers apart: by what they make of ``texts``, or else by all of their rules."""
+    # A call also resets the padding and truncation that the last one left among the rules.
+    found = [tokenizer(list(texts or ["."])).input_ids, tokenizer.special_tokens_map]
+    if texts is None:
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        found += [tokenizer.chat_template, backend.to_str() if backend else tokenizer.get_vocab()]
+    return hashlib.sha256(repr(found).encode()).hexdigest()
+
+
+def rebound(part: Any, swap: Callable[[Any], Any]) -> Any:
+    """An anatomy with its modules swapped for their places in the model, or the reverse."""
+    if isinstance(part, nn.Module | Place):
+        return swap(part)
+    if isinstance(part, Step):
+        return replace(part, module=swap(part.module))
+    if isinstance(part, Anatomy | Layer | Site | Ending):
+        fields = part.__dataclass_fields__
+        return replace(part, **{name: rebound(getattr(part, name), swap) for name in fields})
+    if isinstance(part, dict):
+        return {swap(module): rebound(step, swap) for module, step in part.items()}
+    return [rebound(item, swap) for item in part] if isinstance(part, list) else part
+
+
+class Place(str):
+    """A module's name within its model."""
+
+
+def _recall(kept: dict[Hashable, Any], key: Hashable, compute: Callable[[], T], most: int) -> T:
+    kept[key] = found = kept.pop(key) if key in kept else compute()
+    if len(kept) > most:
+        del kept[next(iter(kept))]
+    return found
+
+
+def _fingerprint(model: nn.Module) -> str:
+    """It reads every weight, since a change through ``.data`` shows nowhere else."""
+    configs: dict[int, Any] = {}
+    found: list[Any] = [number for number, hook in _hooks(model) if not _is_from(hook, "locos.")]
+    for kind in ("cpu", "cuda", "mps"):
+        found.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, PreTrainedConfig):
+            if id(value) not in configs:
+                configs[id(value)] = plain(vars(value))
+            return list(configs).index(id(value))
+        if isinstance(value, dict):
+            return [(key, plain(item)) for key, item in value.items()]
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, Tensor):
+            return value.dtype, value.shape, _digest([value])
+        return value if isinstance(value, str | int | float | None) else id(value)
+
+    def weights() -> Iterator[Tensor]:
+        seen = set()
+        for name, module in model.named_modules():
+            found.append((name, id(type(module)), id(type(module).forward)))
+            if follows_length(module):  # It holds only what follows from the config and a text.
+                continue
+            found.append(plain({k: v for k, v in vars(module).items() if k not in _NO_SETTINGS}))
+            if not _tensors(module):
+                continue
+            with align_module_device(module):
+                for tensor in _tensors(module):
+                    found.append((tensor.dtype, tensor.shape, tensor.device))
+                    if tensor not in seen:
+                        yield tensor
+            seen.update(_tensors(module))
+
+    digest = _digest(weights())
+    return hashlib.sha256(repr((digest, found, [*configs.values()])).encode()).hexdigest()
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+
+
+def _digest(tensors: Iterator[Tensor] | list[Tensor]) -> str:
+    """One pass over the tensors where they lie, and one transfer from each device."""
+    sums = defaultdict(list)
+    for tensor in tensors:
+        if tensor.is_meta:
+            continue
+        data = tensor.data if type(tensor.data) is Tensor else tensor.dequantize()
+        raw = data.contiguous().view(-1).view(torch.uint8)
+        raw = raw.clone() if raw.storage_offset() % 8 else raw
+        whole = len(raw) - len(raw) % (8 * _SUMS)
+        # Sums of integers are exact, so a change in one bit of one weight shows.
+        by_column = raw[:whole].view(torch.int64).view(-1, _SUMS).sum(0)
+        sums[raw.device] += [by_column.view(torch.uint8), raw[whole:].clone()]
+    digest = hashlib.sha256()
+    for parts in sums.values():
+        digest.update(torch.cat(parts).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def _hooks(model: nn.Module) -> list[tuple[int, Any]]:
+    """Each with its number, which is never used again. transformers' own only collect outputs."""
+    tables = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+    for module in model.modules():
+        tables += [module._forward_pre_hooks, module._forward_hooks]
+    return [pair for t in tables for pair in t.items() if not _is_from(pair[1], "transformers.")]
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) and not _is_from(module.forward, ("locos.", "torch."))
+
+
+def _is_from(function: Any, packages: str | tuple[str, ...]) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(packages)

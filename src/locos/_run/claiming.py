@@ -63,8 +63,12 @@ def require_same(run: Run, stored: dict[str, object], asked: dict[str, object]) 
 def require_same_model(run: Run, model: ModelInfo) -> None:
     """The name may differ: a model is its weights, wherever they lie."""
 
+    # A setting that only one side has came or went with a release of transformers.
+    settings = sorted(run.manifest.model.config.keys() & model.config.keys())
+
     def identity(info: ModelInfo) -> dict[str, object]:
         return {
+            **{f"model config, {name}": info.config[name] for name in settings},
             "--dtype": info.dtype,
             "model weights": info.weights_hash,
             "model config": info.config_hash,

@@ -52,6 +52,8 @@ class ModelInfo(Record):
     trust_remote_code: bool = False
     weights_hash: str
     config_hash: str = ""
+    # The settings that can change what it computes. The first release stored none.
+    config: dict[str, Any] = {}
     template_hash: str
     query_heads: tuple[int, ...]
     kv_heads: tuple[int, ...]

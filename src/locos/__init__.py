@@ -8,7 +8,7 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
-    from locos._api.editing import ablated
+    from locos._api.editing import ablated, scaled
     from locos._api.research import detect, explain
     from locos._explanation import Explanation
     from locos._loaders import compare, load_heads, load_scores
@@ -28,6 +28,7 @@ __all__ = [
     "explain",
     "load_heads",
     "load_scores",
+    "scaled",
 ]
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
@@ -40,6 +41,7 @@ _LAZY = {
     "explain": "_api.research",
     "load_heads": "_loaders",
     "load_scores": "_loaders",
+    "scaled": "_api.editing",
 }
 
 

@@ -1,13 +1,27 @@
 """What an ablation is: which heads, replaced by what, and when."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from locos._errors import InputError
 from locos._heads import Head
 
 Mode = Literal["query-mean", "query-zero", "output-mean", "output-zero"]
 Scope = Literal["all", "decode"]
+
+
+class _Replacement(NamedTuple):
+    of_query: bool
+    by_mean: bool
+
+
+_REPLACEMENTS: dict[Mode, _Replacement] = {
+    "query-mean": _Replacement(of_query=True, by_mean=True),
+    "query-zero": _Replacement(of_query=True, by_mean=False),
+    "output-mean": _Replacement(of_query=False, by_mean=True),
+    "output-zero": _Replacement(of_query=False, by_mean=False),
+}
 
 
 @dataclass(frozen=True)
@@ -25,12 +39,28 @@ class Ablation:
                 raise InputError(f"No {name} {value!r}; choose {', '.join(get_args(choices))}.")
         object.__setattr__(self, "heads", tuple(sorted(set(self.heads))))
 
+    @classmethod
+    def of_label(cls, heads: Iterable[Head], label: str) -> "Ablation":
+        mode, *marks = label.split("+")
+        scope: Scope = "decode" if "decode" in marks else "all"
+        ablation = cls(tuple(heads), mode, scope, "raw" not in marks)  # type: ignore[arg-type]
+        if ablation.label != label:
+            raise InputError(f"{label!r} does not name an ablation.")
+        return ablation
+
     @property
     def needs_means(self) -> bool:
-        return self.mode.endswith("mean")
+        return _REPLACEMENTS[self.mode].by_mean
+
+    @property
+    def site(self) -> Literal["output", "query", "raw_query"]:
+        """What is replaced, as a layer of the anatomy names it."""
+        if not _REPLACEMENTS[self.mode].of_query:
+            return "output"
+        return "query" if self.isolate else "raw_query"
 
     @property
     def label(self) -> str:
         """The mode as results name it."""
-        raw = not self.isolate and self.mode.startswith("query")
-        return self.mode + "+decode" * (self.scope == "decode") + "+raw" * raw
+        decode, raw = self.scope == "decode", self.site == "raw_query"
+        return self.mode + "+decode" * decode + "+raw" * raw

@@ -15,6 +15,7 @@ from locos._model.loading import auto_class
 VOCAB = 4096
 WINDOW = 12
 PAD, BOS, TURN, EOS = "<|pad|>", "<|bos|>", "<|im_start|>", "<|im_end|>"
+PAD_ID = 0
 CHATML = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -32,7 +33,7 @@ COMMON = {
     "num_key_value_heads": 2,
     "head_dim": 16,
     "max_position_embeddings": 2048,
-    "pad_token_id": 0,
+    "pad_token_id": PAD_ID,
     "bos_token_id": 1,
     "eos_token_id": 3,
 }

@@ -1,18 +1,26 @@
 """Blocks within which a model runs with some of its heads changed."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from numbers import Real
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from locos._ablation import Ablation, Mode, Scope
 from locos._errors import InputError
 from locos._experiments.calibration import calibration_means
 from locos._heads import Head, as_head
-from locos._model.ablation import ablating
+from locos._model.ablation import Edit, Means, ablation_edits, scaling_edits
 from locos._model.checks import verified
+from locos._model.decoding.engine import Engine
+from locos._model.intervening import intervening
 from locos._model.loading import Source
-from locos._model.remembering import remembered_means, tokenizer_key
+from locos._model.prompt_ends import reading_prompts
+from locos._model.remembering import remembered, remembered_means, tokenizer_key
 
 HeadLike = Head | tuple[int, int] | str
 
@@ -32,22 +40,30 @@ def ablated(
 
     The mean modes average over ``calibration`` (texts, tokenised as written) or over the
     built-in calibration prompts. They use ``tokenizer``, or else the one saved with the model.
-    With ``scope="decode"``, only the last position of each forward call is ablated.
+    With ``scope="decode"``, the heads are ablated from each prompt's last token on.
     """
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
-    means = None
-    with verified(model) as engine:
-        for head in ablation.heads:
-            engine.anatomy.shape.require(head)
-        if ablation.heads and ablation.needs_means:
-            if tokenizer is None:
-                tokenizer = _own_tokenizer(engine.tap.model.name_or_path, ablation.mode)
-            texts = [calibration] if isinstance(calibration, str) else calibration
-            texts = None if texts is None else tuple(texts)
-            key = ablation.mode, isolate, texts, tokenizer_key(tokenizer, texts)
-            compute = partial(calibration_means, engine, ablation, tokenizer, texts)
-            means = remembered_means(engine, key, compute)
-    with ablating(engine.anatomy, ablation, means, slice(-1 if scope == "decode" else 0, None)):
+
+    def edits(engine: Engine) -> list[Edit]:
+        wanted = ablation.heads and ablation.needs_means
+        means = means_for(engine, ablation, tokenizer, calibration) if wanted else None
+        return ablation_edits(engine.anatomy, ablation, means)
+
+    with _edited(model, ablation.heads, edits, scope):
+        yield model
+
+
+@contextmanager
+def scaled(model: Any, heads: Iterable[HeadLike], factor: float | Tensor) -> Iterator[Any]:
+    """Within the block, the output of these heads is multiplied by ``factor``.
+
+    The factor may be a tensor of no dimensions, which then gets a gradient.
+    """
+    value = factor.tolist() if isinstance(factor, Tensor) else factor
+    if not (isinstance(value, Real) and math.isfinite(value)):
+        raise InputError(f"The factor must be one finite number, not {factor!r}.")
+    chosen, factor = query_heads(heads), factor if isinstance(factor, Tensor) else float(value)
+    with _edited(model, chosen, lambda engine: scaling_edits(engine.anatomy, chosen, factor)):
         yield model
 
 
@@ -57,13 +73,41 @@ def query_heads(heads: Iterable[HeadLike]) -> list[Head]:
     return [as_head(head) for head in ([heads] if isinstance(heads, str | Head) else heads)]
 
 
-def _own_tokenizer(name: str | None, mode: str) -> Any:
+def means_for(
+    engine: Engine, ablation: Ablation, tokenizer: Any, calibration: Iterable[str] | None
+) -> Means:
+    """The means that these arguments of ``ablated`` ask for, computed once."""
+    if tokenizer is None:
+        tokenizer = _own_tokenizer(engine, ablation.mode)
+    texts = [calibration] if isinstance(calibration, str) else calibration
+    texts = None if texts is None else tuple(texts)
+    if texts is not None and not (texts and all(isinstance(x, str) and x for x in texts)):
+        raise InputError("calibration needs at least one text, and no empty one.")
+    compute = partial(calibration_means, engine, ablation, tokenizer, texts)
+    return remembered_means(engine, (ablation.site, tokenizer_key(tokenizer, texts)), compute)
+
+
+@contextmanager
+def _edited(
+    model: Any, heads: Iterable[Head], make: Callable[[Engine], list[Edit]], scope: Scope = "all"
+) -> Iterator[None]:
+    with reading_prompts(), verified(model) as engine:
+        for head in heads:
+            engine.anatomy.shape.require(head)
+        edits = make(engine)
+    with intervening(engine.tap.model, edits, scope):
+        yield
+
+
+def _own_tokenizer(engine: Engine, mode: str) -> Any:
+    name = engine.tap.model.name_or_path
     remedy = (
         f"{mode} needs a tokenizer for its calibration: pass tokenizer=..., or use a zero mode."
     )
     if not name:
         raise InputError(remedy)
+    saved = tuple(sorted((file.name, file.stat().st_mtime_ns) for file in Path(name).glob("*.*")))
     try:
-        return Source(name).tokenizer()
+        return remembered(engine.memory, ("tokenizer", saved), Source(name).tokenizer)
     except InputError as error:
         raise InputError(remedy) from error

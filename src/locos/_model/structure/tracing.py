@@ -47,6 +47,19 @@ def hooked(
 
 
 @contextmanager
+def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    """An attribute of this module alone, for the length of the block."""
+    own = vars(module)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+@contextmanager
 def recording(modules: Iterable[nn.Module]) -> Iterator[list[Step]]:
     steps: list[Step] = []
     with hooked(modules, lambda *call: steps.append(Step(*call))):

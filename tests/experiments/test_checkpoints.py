@@ -1,5 +1,7 @@
 """An exported checkpoint, loaded with plain transformers, is the ablated model."""
 
+import multiprocessing
+from contextlib import nullcontext
 from typing import get_args
 
 import pytest
@@ -7,11 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import locos
-from locos._ablation import Mode
-from locos._experiments import material
+from locos._ablation import Ablation, Mode
+from locos._model.checkpoint import write_checkpoint
+from locos._model.checks import verified
 
-from support import commands
-from support.tiny import save_tiny
+from support import by_hand, commands, faults, oracle
+from support.tiny import save_tiny, shared_model, tiny_model, tiny_tokenizer
 
 # The modes for which a family has no bias, and no switch that adds one.
 CANNOT_HOLD = {
@@ -23,47 +26,95 @@ CANNOT_HOLD = {
     "gpt-neox": [],
     "qwen3-next": [],
 }
+HEADS = (locos.Head(0, 1), locos.Head(0, 2), locos.Head(2, 3))
+TOKENS = list(range(300, 340))
 
 
-@pytest.fixture(autouse=True)
-def short_calibration(monkeypatch):
-    monkeypatch.setattr(material, "CALIBRATION_PROMPTS", 3)
+def write(model, ablation, path, means=None):
+    with verified(model) as engine:
+        return write_checkpoint(engine, tiny_tokenizer(), ablation, lambda: means, {}, path)
 
 
-def detected(tmp_path, family):
-    folder, run = save_tiny(tmp_path / "model", family), tmp_path / "run"
-    commands.succeeds("detect", folder, "-o", run, "--forced", "--trials", 4)
-    return folder, run
+def some_means(family, mode):
+    """By head, and by layer."""
+    means = by_hand.means(shared_model(family), family, mode, [TOKENS[::-3]])
+    return means, {layer: torch.stack([means[layer, h] for h in range(4)]) for layer in (0, 2)}
 
 
+@pytest.mark.filterwarnings("ignore:The mean is stored as a bias")
 @pytest.mark.parametrize("family", CANNOT_HOLD)
 @torch.no_grad()
 def test_a_checkpoint_gives_the_ablated_logits_or_names_a_mode_that_works(tmp_path, family):
-    folder, run = detected(tmp_path, family)
-    model, tokens = AutoModelForCausalLM.from_pretrained(folder), torch.arange(300, 340)[None]
-    intact = model(tokens).logits
+    plain = shared_model(family)
     for mode in get_args(Mode):
-        saved = tmp_path / mode
-        options = ["--format", "checkpoint", "--k", 3, "--mode", mode, "-o", saved]
-        result = commands.locos("export", run, *options)
+        saved, (by_head, by_layer) = tmp_path / mode, some_means(family, mode)
         if mode in CANNOT_HOLD[family]:
-            assert (result.status, saved.exists()) == (2, False)
-            assert "needs a bias" in result.stderr
-            assert "--mode output-zero" in result.stderr
+            with pytest.raises(locos.InputError, match=r"needs a bias.*\n.*--mode output-zero"):
+                write(plain, Ablation(HEADS, mode), saved, by_layer)
+            assert not saved.exists()
             continue
-        assert result.status == 0, result.stderr
-        with locos.ablated(model, locos.load_scores(run).top(3), mode):
-            expected = model(tokens).logits
-        assert (expected - intact).abs().max() > 0.01
-        found = AutoModelForCausalLM.from_pretrained(saved)(tokens).logits
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-        assert (saved / "tokenizer.json").exists()
+        write(tiny_model(family), Ablation(HEADS, mode), saved, by_layer)
+        with by_hand.ablated(plain, family, HEADS, mode, by_head):
+            wanted = oracle.logits(plain, TOKENS)
+        assert (wanted - oracle.logits(plain, TOKENS)).abs().max() > 0.01
+        found = oracle.logits(AutoModelForCausalLM.from_pretrained(saved), TOKENS)
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
-def test_a_checkpoint_needs_a_selection_and_overwrites_nothing(tmp_path):
-    folder, run = detected(tmp_path, "llama")
-    weights = (folder / "model.safetensors").read_bytes()
-    export = ["export", run, "--format", "checkpoint"]
-    assert "--k" in commands.locos(*export, "-o", tmp_path / "new").stderr
-    assert "already exists" in commands.locos(*export, "--k", 1, "-o", folder).stderr
-    assert (folder / "model.safetensors").read_bytes() == weights
+@pytest.mark.filterwarnings("error:The mean is stored as a bias")
+@pytest.mark.parametrize(
+    ("family", "mode", "warning"),
+    [
+        ("qwen3", "output-mean", "vLLM drops that bias.*query-mean, query-zero and output-zero"),
+        ("olmo3", "output-mean", "vLLM may drop that bias.*In vLLM, query-zero and output-zero"),
+        ("qwen3", "query-mean", None),
+        ("gemma3", "output-mean", None),
+    ],
+)
+def test_a_mean_that_a_serving_engine_would_lose_is_warned_of(tmp_path, family, mode, warning):
+    with pytest.warns(match=warning) if warning else nullcontext():
+        write(tiny_model(family), Ablation(HEADS, mode), tmp_path, some_means(family, mode)[1])
+
+
+def test_a_vision_wrapper_keeps_its_processor(tmp_path):
+    folder = save_tiny(tmp_path / "model", "gemma3-wrapper")
+    (folder / "preprocessor_config.json").write_text('{"image_seq_length": 4}')
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    write(model, Ablation(HEADS, "output-zero"), tmp_path / "ablated")
+    assert (tmp_path / "ablated/preprocessor_config.json").read_text() == '{"image_seq_length": 4}'
+
+
+def test_a_checkpoint_needs_a_selection_and_overwrites_nothing(tiny_folder, tiny_run, tmp_path):
+    weights = (tiny_folder / "model.safetensors").read_bytes()
+    export = ["export", tiny_run, "--format", "checkpoint"]
+    assert "--k" in commands.refused(*export, "-o", tmp_path / "new")
+    assert "already exists" in commands.refused(*export, "--k", 1, "-o", tiny_folder)
+    assert (tiny_folder / "model.safetensors").read_bytes() == weights
+
+
+def test_a_killed_exports_copy_is_removed_and_a_running_ones_is_not(tmp_path):
+    fork, ablation = multiprocessing.get_context("fork"), Ablation(HEADS, "output-zero")
+    saved, released = fork.Event(), fork.Event()
+
+    def export_until_the_weights_are_saved():
+        model = tiny_model()
+        save = model.save_pretrained
+        model.save_pretrained = lambda to: (
+            save(to),
+            saved.set(),
+            released.wait(300),
+            faults.kill(),
+        )
+        write(model, ablation, tmp_path / "first")
+
+    process = fork.Process(target=export_until_the_weights_are_saved)
+    process.start()
+    try:
+        assert saved.wait(300)
+        write(tiny_model(), ablation, tmp_path / "second")
+    finally:
+        released.set()
+        process.join()
+    assert len(list(tmp_path.glob(".*/*/model.safetensors"))) == 1
+    write(tiny_model(), ablation, tmp_path / "first")
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["first", "second"]

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from locos._ablation import Ablation
 from locos._cli import common
 from locos._cli import options as o
 from locos._errors import InputError
@@ -60,6 +61,7 @@ def export(
         ),
     ] = None,
     mode: o.Mode = None,
+    raw_query: o.RawQuery = False,
     model: o.MovedModel = None,
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
@@ -79,10 +81,14 @@ def export(
         if not selection.cut:
             raise InputError("Say which heads to ablate: --k, --fraction or --significant.")
         loading = model, device, trust_remote_code
-        _export_checkpoint(run, selection.heads, mode, output, loading, as_json)
+        chosen: Any = mode or "query-mean"
+        ablation = Ablation(tuple(selection.heads), chosen, isolate=not raw_query)
+        _export_checkpoint(run, selection.heads, ablation, output, loading, as_json)
         return
-    if mode or model or device or trust_remote_code:
-        raise InputError("--mode and the model's options apply to --format checkpoint only.")
+    if mode or raw_query or model or device or trust_remote_code:
+        raise InputError(
+            "--mode, --raw-query and the model's options apply to --format checkpoint only."
+        )
     result = export_heads(
         Run.open(run),
         format,
@@ -108,29 +114,28 @@ def export(
 def _export_checkpoint(
     run: Path,
     heads: list[Head],
-    mode: Any,
+    ablation: Ablation,
     output: Path,
     loading: tuple[str | None, str | None, bool],
     as_json: bool,
 ) -> None:
-    from locos._ablation import Ablation
-    from locos._experiments.baking import require_free, save_checkpoint
+    from locos._experiments.baking import save_checkpoint
     from locos._experiments.job import reopened
     from locos._export.destination import spare_runs
+    from locos._model.checkpoint import require_free
     from locos._progress import visible
 
-    ablation = Ablation(tuple(heads), mode or "query-mean")
     spare_runs(output, output.resolve())
     require_free(output)
     with reopened(run, common.changes(*loading), [], visible) as job:
         added_biases = save_checkpoint(job, ablation, output)
     names = [str(head) for head in heads]
     if as_json:
-        result = {"format": "checkpoint", "path": str(output), "mode": ablation.mode}
+        result = {"format": "checkpoint", "path": str(output), "mode": ablation.label}
         print(json.dumps(result | {"selected": names, "added_biases": added_biases}))
         return
     print(f"Wrote {typer.format_filename(output)} as a checkpoint.")
-    print(f"{len(names)} heads are ablated by {ablation.mode}: {_first(names)}")
+    print(f"{len(names)} heads are ablated by {ablation.label}: {_first(names)}")
     if added_biases:
         print("A mean needs a bias, so attention_bias is now true in its config.")
 

@@ -1,89 +1,148 @@
 """Writing an ablation into a model's weights, so that any runtime reproduces it."""
 
 import copy
+import json
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from locos._ablation import Ablation
 from locos._errors import InputError
-from locos._model.ablation import Means, ablating, site_of
+from locos._files import PARTIAL
+from locos._model.ablation import Edit, Means, ablation_edits, editing, site_of
 from locos._model.decoding.engine import Engine
 from locos._model.loading import auto_class
 from locos._model.structure import linear
-from locos._model.structure.sites import Site
 from locos._model.structure.tracing import relative_error, sample_tokens
 
 # The config's switch for biases on the attention projections, where a family has one.
 _BIAS_SWITCH = "attention_bias"
+# By model type, the sites at which vLLM builds a bias when that is on, as read in its 0.35.
+_VLLM_BIASES = {
+    **dict.fromkeys(("llama", "gemma2", "gemma3_text", "granite"), ("query", "output")),
+    "qwen3": ("query",),
+}
+# Serving engines need these beside a vision wrapper, even for text.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+_STAGED, _LOCK = "checkpoint", "lock"
 
 
-class Baker:
-    """Checks at once that the weights can hold the ablation; ``save`` changes them for good."""
+def require_free(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists. Name a new or empty folder for the checkpoint.")
 
-    def __init__(self, engine: Engine, ablation: Ablation) -> None:
-        self._engine, self._ablation, self._model = engine, ablation, engine.tap.model
-        self._sites = {
-            layer.index: site_of(layer, ablation)
-            for layer in engine.anatomy.layers
-            if any(head.layer == layer.index for head in ablation.heads)
-        }
-        parts = [layer.output.module for layer in engine.anatomy.layers]
-        adapted = getattr(self._model, "_hf_peft_config_loaded", False)
-        if adapted or not all(map(linear.is_plain, parts)):
-            raise InputError("Quantised or adapted weights cannot be edited. Merge them first.")
-        if any(parameter.is_meta for parameter in self._model.parameters()):
-            raise InputError("Offloaded weights cannot be edited. Use --device cpu.")
-        lacking = [
-            s.module for s in self._sites.values() if getattr(s.module, "bias", None) is None
-        ]
-        self.new_biases = self._switchable_biases() if ablation.needs_means and lacking else []
-        if ablation.needs_means and not set(lacking) <= set(self.new_biases):
-            raise self._refusal("a mean needs a bias, and this architecture has none there")
 
-    def save(self, folder: Path, tokenizer: Any, means: Means | None) -> None:
-        with ablating(self._engine.anatomy, self._ablation, means):
-            expected = self._logits()
-        for module in self.new_biases:
-            module.bias = nn.Parameter(module.weight.new_zeros(module.out_features))
-        if self.new_biases:
-            setattr(self._model.config.get_text_config(decoder=True), _BIAS_SWITCH, True)
-        for index, site in self._sites.items():
-            heads = [head.head for head in self._ablation.heads if head.layer == index]
-            _bake(site, heads, None if means is None else means[index][heads].flatten())
-        if not relative_error(self._logits(), expected) <= self._engine.anatomy.tolerance:
-            raise self._refusal("the edited weights do not give the ablated logits")
-        self._model.save_pretrained(folder)
+def write_checkpoint(
+    engine: Engine,
+    tokenizer: Any,
+    ablation: Ablation,
+    means: Callable[[], Means],
+    note: dict[str, Any],
+    path: Path,
+) -> bool:
+    """Returns whether attention biases had to be switched on. The model is changed for good.
+
+    ``means`` is called only if they are needed and can be held. ``note`` names the ``model`` and
+    its ``revision``, and is saved with the weights.
+    """
+    model: Any = engine.tap.model
+    config, new_biases = model.config.get_text_config(decoder=True), _new_biases(engine, ablation)
+    edits = ablation_edits(engine.anatomy, ablation, means() if ablation.needs_means else None)
+    with editing(edits):
+        expected = _logits(engine)
+    for module in new_biases:
+        module.bias = nn.Parameter(module.weight.new_zeros(module.out_features))
+        setattr(config, _BIAS_SWITCH, True)
+    for edit in edits:
+        _bake(edit, ablation.needs_means)
+    if not relative_error(_logits(engine), expected) <= engine.anatomy.tolerance:
+        raise _refusal(engine, ablation, "the edited weights do not give the ablated logits")
+    note = note | {"mode": ablation.label, "heads": list(map(str, ablation.heads))}
+    with _staged(path.resolve()) as folder:
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-
-    def _logits(self) -> Tensor:
-        tokens = torch.tensor([sample_tokens(self._model, 16)], device=self._engine.tap.device)
-        return self._model(input_ids=tokens, use_cache=False).logits
-
-    def _switchable_biases(self) -> list[Any]:
-        """The projections that would have a bias if the config asked for one."""
-        config = copy.deepcopy(self._model.config)
-        if getattr(config.get_text_config(decoder=True), _BIAS_SWITCH, True):
-            return []
-        setattr(config.get_text_config(decoder=True), _BIAS_SWITCH, True)
-        with torch.device("meta"):
-            biased = auto_class(config).from_config(config, attn_implementation="eager")
-        added = sorted(biased.state_dict().keys() - self._model.state_dict().keys())
-        return [self._model.get_submodule(name.removesuffix(".bias")) for name in added]
-
-    def _refusal(self, cause: str) -> InputError:
-        return InputError(
-            f"{type(self._model).__name__} cannot hold {self._ablation.mode} in its weights: "
-            f"{cause}.\nUse --mode output-zero, which every model can hold."
-        )
+        for name in _PROCESSOR_FILES if config is not model.config else ():
+            with suppress(OSError):
+                file = cached_file(model.name_or_path, name, revision=note.get("revision"))
+                if file:
+                    (folder / name).write_bytes(Path(file).read_bytes())
+        (folder / "locos_ablation.json").write_text(json.dumps(note, indent=2) + "\n")
+    if ablation.needs_means and (new_biases or config.model_type in _VLLM_BIASES):
+        _warn_of_other_engines(config.model_type, ablation)
+    return bool(new_biases)
 
 
-def _bake(site: Site, heads: list[int], mean: Tensor | None) -> None:
-    module: Any = site.module
-    columns = [head * site.stride + offset for head in heads for offset in range(site.width)]
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """A hidden folder, which becomes ``path`` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for left in list(path.parent.glob(f".*{PARTIAL}/{_STAGED}")):
+        # An export that was killed left it, unless one still holds the lock.
+        with suppress(Timeout, OSError):
+            with FileLock(left.with_name(_LOCK), blocking=False):
+                shutil.rmtree(left)
+            left.with_name(_LOCK).unlink(missing_ok=True)
+            left.parent.rmdir()
+    with (
+        tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL, dir=path.parent) as scratch,
+        FileLock(Path(scratch) / _LOCK),
+    ):
+        yield Path(scratch) / _STAGED
+        (Path(scratch) / _STAGED).replace(path)
+
+
+def _new_biases(engine: Engine, ablation: Ablation) -> list[Any]:
+    """The projections that must be given a bias. Refuses weights that cannot hold the ablation."""
+    model, layers = engine.tap.model, engine.anatomy.layers
+    adapted = getattr(model, "_hf_peft_config_loaded", False)
+    if adapted or not all(linear.is_plain(layer.output.module) for layer in layers):
+        raise InputError("Quantised or adapted weights cannot be edited. Merge them first.")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise InputError("Offloaded weights cannot be edited. Use --device cpu.")
+    edited = [x for x in layers if any(head.layer == x.index for head in ablation.heads)]
+    modules = [site_of(layer, ablation).module for layer in edited]
+    lacking = {module for module in modules if getattr(module, "bias", None) is None}
+    if not (ablation.needs_means and lacking):
+        return []
+    switchable = _switchable_biases(model)
+    if not lacking <= set(switchable):
+        raw = all(x.raw_query and x.raw_query.module in switchable for x in edited)
+        cause = "a mean needs a bias, and this architecture has none there"
+        raise _refusal(engine, ablation, cause, raw and ablation.site == "query")
+    return switchable
+
+
+def _switchable_biases(model: Any) -> list[Any]:
+    """The projections that would have a bias if the config asked for one."""
+    config = copy.deepcopy(model.config)
+    if getattr(config.get_text_config(decoder=True), _BIAS_SWITCH, True):
+        return []
+    setattr(config.get_text_config(decoder=True), _BIAS_SWITCH, True)
+    with torch.device("meta"):
+        biased = auto_class(config).from_config(config, attn_implementation="eager")
+    added = sorted(biased.state_dict().keys() - model.state_dict().keys())
+    return [model.get_submodule(name.removesuffix(".bias")) for name in added]
+
+
+def _bake(edit: Edit, is_mean: bool) -> None:
+    site, module = edit.site, cast(Any, edit.site.module)
+    mean = edit.replacement.flatten() if is_mean and edit.replacement is not None else None
+    columns = [head * site.stride + at for head in edit.heads.tolist() for at in range(site.width)]
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
     if site.is_input:
         if mean is not None:
@@ -94,3 +153,29 @@ def _bake(site: Site, heads: list[int], mean: Tensor | None) -> None:
         weight[columns] = 0
         if getattr(module, "bias", None) is not None:
             module.bias[columns] = 0 if mean is None else mean.to(weight)
+
+
+def _logits(engine: Engine) -> Tensor:
+    tokens = torch.tensor([sample_tokens(engine.tap.model, 16)], device=engine.tap.device)
+    return engine.tap.model(input_ids=tokens, use_cache=False).logits
+
+
+def _warn_of_other_engines(model_type: str, ablation: Ablation) -> None:
+    built = _VLLM_BIASES.get(model_type)
+    if built is not None and ablation.site.removeprefix("raw_") in built:
+        return
+    holding = ", ".join([*(f"{site}-mean" for site in built or ()), "query-zero and output-zero"])
+    warnings.warn(
+        f"The mean is stored as a bias, which transformers reads. For {model_type}, vLLM "
+        f"{'drops' if built else 'may drop'} that bias without a word, as may SGLang and others, "
+        f"and then puts zero in place of the mean. In vLLM, {holding} hold.",
+        stacklevel=2,
+    )
+
+
+def _refusal(engine: Engine, ablation: Ablation, cause: str, or_raw: bool = False) -> InputError:
+    return InputError(
+        f"{type(engine.tap.model).__name__} cannot hold {ablation.mode} in its weights: {cause}.\n"
+        f"{'Add --raw-query, which also moves other heads, or use' if or_raw else 'Use'} "
+        "--mode output-zero, which every model can hold."
+    )

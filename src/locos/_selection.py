@@ -51,6 +51,11 @@ def select(
     total = len(scores.values)
     if k is not None and not 1 <= k <= total:
         raise InputError(f"k = {k}, but the model has {total} {unit}; choose 1 to {total}.")
+    if significant and np.isnan(scores.ci_low).all():
+        raise InputError(
+            f"The {scores.detector} scores have no interval, since all their trials come from one "
+            "fact or group.\nDetect on more groups, or select by k or by fraction alone."
+        )
     heads = scores.top(k, fraction=fraction, significant=significant)
     if not heads:
         raise InputError(
@@ -58,6 +63,14 @@ def select(
             "Detect with more trials, or select by k or by fraction alone."
         )
     return Selection(scores, heads, cut=significant or k is not None or fraction is not None)
+
+
+def layer_grid(scores: Scores, values: np.ndarray, layers: int, fill: float) -> np.ndarray:
+    """[layers, heads] of a value for each scored head, with ``fill`` where a layer has none."""
+    layer, head = np.transpose(scores.heads)
+    grid = np.full((layers, head.max() + 1), float(fill))
+    grid[layer, head] = values
+    return grid
 
 
 def kv_scores(scores: Scores, shape: Shape, reducer: str) -> Scores:

@@ -6,14 +6,29 @@ how groups differ: its bounds and its p-value are NaN.
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 RESAMPLES = 1000
 SPLITS = 50
+ALPHA = 0.05
 # A sign-flip test is exact for this many groups, and samples as many flips for more.
 _EXACT_GROUPS = 12
+
+
+class Difference(NamedTuple):
+    value: float
+    ci_low: float
+    ci_high: float
+    p: float
+    n: int
+
+    def is_clear(self, looks: int = 1) -> bool:
+        """``looks`` is the number of k at which the difference had a chance to show."""
+        # With few trials that differ, the bootstrap alone leaves 0 out too often.
+        return self.p * looks < ALPHA and not self.ci_low <= 0 <= self.ci_high
 
 
 def mean_interval(
@@ -61,6 +76,16 @@ def sign_flip_p(differences: ArrayLike, groups: Sequence[str], seed: int = 0) ->
     return float(np.mean(totals >= totals[0] - 1e-9))
 
 
+def paired_mean(differences: np.ndarray, groups: Sequence[str], seed: int = 0) -> Difference:
+    mean, low, high = map(float, mean_interval(differences, groups, seed))
+    return Difference(mean, low, high, sign_flip_p(differences, groups, seed), len(differences))
+
+
+def groups_needed(looks: int) -> int:
+    """With fewer, not even a loss in every group is clear: its p is 2 / 2**groups."""
+    return int(np.log2(2 * looks / ALPHA)) + 1
+
+
 def rank_correlations(x: np.ndarray, y: np.ndarray) -> tuple[float | None, float | None]:
     """Spearman's rho and Kendall's tau-b. Neither exists if one side is constant."""
     from scipy import stats  # It takes a second to load.
@@ -78,6 +103,11 @@ def ranks(scores: np.ndarray) -> np.ndarray:
 def top_set(scores: np.ndarray, k: int) -> set[int]:
     """Heads that never scored are left out: they would tie in one order, and seem shared."""
     return {int(head) for head in best_first(scores)[:k] if scores[head] != 0}
+
+
+def peak(values: np.ndarray) -> float:
+    """The end of a scale that is symmetric about 0, and never of no width."""
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:

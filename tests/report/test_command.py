@@ -6,15 +6,16 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+import locos
 from locos._cli.report import report
+from locos._detectors import DETECTORS
 from locos._errors import InputError
 from locos._files import read_csv
-from locos._report.charts import charts
-from locos._report.looks import looks
-from locos._report.score_panels import Overlap
+from locos._report.charts import charts, heat_maps
+from locos._report.panels import Overlap, looks
 from locos._report.subjects import load
 
-from support.synthetic_runs import detected_run, output, row
+from support.synthetic_runs import cut, detected_run, output, row
 
 
 def locos_report(*arguments):
@@ -27,7 +28,7 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
     run = detected_run(tmp_path / "run", detectors=["locos"])
     rows = [row("none", 0, 0.8), row("locos", 5, 0.1), row("=A1.json", 5, 0.5)]
     outputs = [output(i, r.heads, r.k, i < 10 * r.value) for r in rows for i in range(10)]
-    run.save_ablation(rows, outputs)
+    run.save_ablation([*rows, cut("none", 0, 0), cut("locos", 5, 7)], outputs)
     folder, settings = tmp_path / "figures", matplotlib.rcParams.copy()
     printed = json.loads(locos_report(run.path, "--figures", folder, "--json"))
     assert matplotlib.rcParams.copy() == settings
@@ -42,8 +43,11 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
     assert [float(r["score"]) for r in read_csv(folder / "heatmap-locos.csv")] == values.tolist()
     by_group = [float(r["score"]) for r in read_csv(folder / "heatmap-locos-kv.csv")]
     assert by_group == pytest.approx(values.reshape(-1, 4).mean(axis=1))
-    curve = [(r["heads"], r["k"], r["value"]) for r in read_csv(folder / "rq1-accuracy.csv")]
-    assert curve[:2] == [("locos", "0", "0.8"), ("locos", "5", "0.1")]
+    curve = [
+        (r["heads"], r["k"], r["value"], r["cut"]) for r in read_csv(folder / "rq1-accuracy.csv")
+    ]
+    assert curve[:2] == [("locos", "0", "0.8", "0.0"), ("locos", "5", "0.1", "7.0")]
+    assert curve[-1] == ("=A1.json", "5", "0.5", "")
     assert ",'=A1.json," in (folder / "rq1-accuracy.csv").read_text()
     paired = read_csv(folder / "paired-differences.csv")
     assert (paired[1]["minus"], paired[1]["value"]) == ("=A1.json", "-0.4")
@@ -70,15 +74,35 @@ def test_a_method_keeps_its_colour_and_no_two_look_alike():
     chosen = looks(["wu", "wu@niah", "locos", "a.json", "b.json"])
     assert chosen["wu"] == looks(["wu"])["wu"]
     assert chosen["wu@niah"].colour == chosen["wu"].colour
-    assert len(set(chosen.values())) == 5
+    every = looks([*DETECTORS, "wu@niah", "a.json", *(f"mine-{n}" for n in range(9))])
+    assert len(set(every.values())) == len(every)
+    assert len({chosen[name].colour for name in ("wu", "locos", "a.json", "b.json")}) == 4
 
 
-def test_several_runs_go_to_the_first_runs_page(tmp_path):
-    runs = [detected_run(tmp_path / name, name=name, detectors=["wu"]) for name in ("one", "two")]
-    printed = locos_report(*(run.path for run in runs))
+def test_several_runs_go_to_the_first_runs_page_and_those_of_one_shape_are_compared(tmp_path):
+    one, two = (
+        detected_run(tmp_path / n, name=n, detectors=["wu"], seed=len(n)) for n in ("one", "next")
+    )
+    other = detected_run(tmp_path / "wide", name="wide", detectors=["wu"], query_heads=(4,) * 12)
+    printed = locos_report(one.path, other.path, two.path)
     assert printed.endswith(f"Report: {tmp_path / 'one' / 'report.html'}\n")
-    assert "<title>Retrieval heads: one, two<" in (tmp_path / "one/report.html").read_text("utf-8")
-    assert not (tmp_path / "two/report.html").exists()
+    page = (one.path / "report.html").read_text("utf-8")
+    assert "<title>Retrieval heads: one, wide, next<" in page
+    assert not (two.path / "report.html").exists()
+
+    expected = locos.compare(one.path, two.path, k=9)
+    for text in (printed, page):
+        _, numbers, moved = text.split("rom one to next")
+        assert f"{expected.spearman:.2f}" in numbers and str(expected.moved[0]) in moved
+        assert "to wide" not in text
+    found = json.loads(locos_report(one.path, two.path, "--json"))["comparison"]
+    assert found["run-agreement"][0]["kendall"] == expected.kendall
+    assert [(r["layer"], r["head"]) for r in found["moved-heads"]] == expected.moved
+
+
+def test_no_detectors_name_takes_anothers_figure(tmp_path):
+    run = detected_run(tmp_path, detectors=["mine", "mine-kv"])
+    assert len({chart.name for chart in heat_maps(load([run]))}) == 4
 
 
 @pytest.mark.parametrize(

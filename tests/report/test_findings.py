@@ -1,8 +1,9 @@
 import pytest
 
-from locos._report.ablation import sweeps
-from locos._report.findings import dissociation_finding, finding
+from locos._report.findings import dissociation_finding, finding, why_failed
+from locos._report.results import by_mode
 from locos._report.words import mode_name
+from locos._run.records import TrialRecord
 
 from support.synthetic_runs import row
 
@@ -12,7 +13,7 @@ RANDOM = row("random", 5, 0.78)
 
 
 def judge(*rows):
-    return finding(sweeps(rows)[0])
+    return finding(by_mode(rows)[0])
 
 
 def test_an_effect_is_claimed_at_the_smallest_k_that_beats_every_control():
@@ -57,7 +58,7 @@ def test_nothing_is_claimed_that_the_intervals_do_not_support(rows, verdict, wor
 
 def test_each_mode_is_judged_on_its_own_rows():
     other = [row(heads, 5, 0.8, mode="output-zero+decode") for heads in ("locos", "random")]
-    verdicts = [finding(sweep).verdict for sweep in sweeps([INTACT, DROP, RANDOM, *other])]
+    verdicts = [finding(results).verdict for results in by_mode([INTACT, DROP, RANDOM, *other])]
     assert verdicts == ["clear effect", "no effect shown"]
 
 
@@ -71,7 +72,7 @@ def test_dissociation_needs_an_interval_above_zero_and_recall_to_lose(recall, sc
         row("none", 0, recall, task="parametric"),
         row("locos", 5, score, task="parametric", metric="dissociation"),
     ]
-    assert dissociation_finding(sweeps(rows)[0]).verdict == verdict
+    assert dissociation_finding(by_mode(rows)[0]).verdict == verdict
 
 
 def test_a_mode_is_always_named_with_its_scope():
@@ -79,3 +80,21 @@ def test_a_mode_is_always_named_with_its_scope():
     assert mode_name("query-zero+decode+raw") == (
         "query-zero, decode only, at the un-isolated query site"
     )
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason", "ending", "words"),
+    [
+        ("cat.", "ROUGE-1 recall is 0.00, not above 0.5", None, "has no word of the answer"),
+        ("Slow reptile.", "ROUGE-1 recall is 0.00, not above 0.5", "end", "repeats words of"),
+        ("sea cow", "ROUGE-1 recall is 0.50, not above 0.5", "line", "only some of the answer"),
+        ("Let me see", "ROUGE-1 recall is 0.00, not above 0.5", "limit", "a limit on tokens"),
+        ("", "the model was still thinking at the token limit", "thinking-limit", "still thinking"),
+        ("", "the output is empty", "end", "the reply is empty"),
+    ],
+)
+def test_a_stored_reason_is_put_in_plain_words(reply, reason, ending, words):
+    trial = TrialRecord.model_construct(
+        prompt="A slow reptile.", evidence=[(0, 15)], output=reply, reason=reason, ending=ending
+    )
+    assert words in why_failed(trial)

@@ -1,17 +1,22 @@
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from locos._report.explorer import explorer_data
+from locos._detectors import DETECTORS
+from locos._report import explorer
+from locos._report.explorer import answers_data, heads_data
 from locos._report.page import write_report
 from locos._report.subjects import load
+from locos._run.records import PilotResult
 
-from support.synthetic_runs import AWKWARD, detected_run, full_run, row
+from support.synthetic_runs import AWKWARD, cut, detected_run, full_run, output, row
 
-HEAD_NAMES = "#head-table tbody button"
+HEAD_ROWS = "#head-table tbody tr"
+HEAD_NAMES = f"{HEAD_ROWS} button"
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +71,147 @@ def test_choosing_a_head_shows_its_splits_and_its_best_trial(visit, report, run)
     page.locator(HEAD_NAMES, has_text="3-7").press("Enter")
     assert page.get_attribute(".cell.chosen", "title").startswith("head 3-7:")
 
+
+def test_kv_groups_have_their_exact_means_in_the_map_and_in_the_table(visit, report, run):
+    page = visit(report)
     page.select_option("#grouping", "kv")
-    assert page.locator(".cell").count() == 12 * 2
-    title = page.get_attribute(".cell[title^='layer 9, KV group 1:']", "title")
-    mean = run.scores("locos").values[9 * 8 + 4 : 10 * 8].mean()
-    assert float(title.split()[-1]) == pytest.approx(mean, abs=0.002)
+    means = run.scores("locos").values.reshape(24, 4).mean(axis=1)
+    expected = {f"{i // 2}-{i % 2}": float(f"{means[i]:.3g}") for i in np.argsort(-means)}
+    rows = [text.replace("−", "-").split() for text in page.locator(HEAD_ROWS).all_inner_texts()]
+    assert [(name, float(mean)) for _, name, mean in rows] == list(expected.items())
+    titles = page.locator(".cell").evaluate_all("all => all.map(cell => cell.title)")
+    shown = [float(title.split()[-1].replace("−", "-")) for title in titles]
+    assert shown == [expected[f"{i // 2}-{i % 2}"] for i in range(24)]
+    page.click(".cell[title^='layer 9, KV group 1:']")
+    assert "over 9-4, 9-5, 9-6, 9-7" in page.inner_text("#head-detail")
+
+
+def test_menus_and_data_agree_after_going_back(visit, report, run):
+    page = visit(report)
+    page.select_option("#detector", "wu")
+    page.select_option("#grouping", "kv")
+    page.select_option("#condition", label="5 random heads")
+    page.goto("about:blank")
+    page.go_back()
+
+    def shown():
+        parts = page.locator("#head-table, #answer-count, #answer-table").all_text_contents()
+        return parts, page.locator(".cell").count()
+
+    found = shown()
+    for menu in ("#detector", "#grouping", "#condition"):
+        page.dispatch_event(menu, "change")
+    assert shown() == found
+
+
+def test_the_keyboard_moves_through_the_map_and_the_table_with_a_stop_at_each(visit, report, run):
+    page = visit(report)
+    best = run.scores("locos").top()
+    page.focus("#grouping")
+    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowLeft")
+    moved = best[0]._replace(layer=best[0].layer - 1)
+    assert page.inner_text("#head-detail h3") == f"Head {moved}"
+    assert page.evaluate("document.activeElement.title").startswith(f"head {moved}:")
+    for _ in range(5 + 1):
+        page.keyboard.press("Tab")
+    page.keyboard.press("ArrowUp")
+    assert page.inner_text("#head-detail h3") == f"Head {best[best.index(moved) - 1]}"
+    page.keyboard.press("Tab")
+    assert page.locator("#head-table :focus").count() == 0
+
+
+def test_on_a_phone_a_tapped_heads_card_comes_into_view(visit, report):
+    page = visit(report, width=360, has_touch=True)
+    for target in (".cell[title^='head 9-7:']", f"{HEAD_ROWS} >> nth=30"):
+        page.locator(target).evaluate("node => node.scrollIntoView({block: 'end'})")
+        page.tap(target)
+        card = page.locator("#head-summary").bounding_box()
+        assert 0 <= card["y"] <= 800 - card["height"]
+
+
+def test_a_failed_trial_shows_its_evidence_and_a_plain_reason(visit, report):
+    page = visit(report)
+    page.click("#failures summary")
+    first = page.inner_text("#failures tbody tr")
+    assert "lives beside the old lighthouse" in first and "no word of the answer" in first
+    assert "ROUGE" not in page.inner_text("#failures")
+
+
+@pytest.fixture(scope="module")
+def own_report(tmp_path_factory):
+    """A user's own detector and task, with ties, cut replies and a change in the last questions."""
+    run = detected_run(tmp_path_factory.mktemp("own"), detectors=["_mine", "wu", "constructor"])
+    run.detection.descriptions["_mine"] = "What <my> paper measures."
+    run.manifest.pilot = [
+        PilotResult(kind="who", level="easy", accuracy=1, chance=0.25, n=16, chosen=True)
+    ]
+    rows = run.trial_scores("wu") * (np.arange(96) >= 90)
+    run.save_scores(replace(run.scores("wu"), values=np.abs(rows.mean(axis=0))), rows)
+    none = np.full(96, np.nan)
+    run.save_scores(replace(run.scores("constructor"), ci_low=none, ci_high=none), rows)
+    right = {("none", 0): 60, ("_mine", 5): 20, ("random", 5): 57, ("layer-random", 5): 60}
+    long = {"output": "Let me think. " * 40 + "So it is Nobody", "ending": "limit"}
+    run.save_ablation(
+        [row(*key, r / 60, task="my:task", n=60) for key, r in right.items()]
+        + [cut(*key, 60 - r, task="my:task") for key, r in right.items()],
+        [
+            output(i, *key, i < r, task="my:task").model_copy(update=long if i >= r else {})
+            for key, r in right.items()
+            for i in range(60)
+        ],
+    )
+    return written([run], run.path)
+
+
+def test_the_first_screen_lets_a_colleague_weigh_the_finding(visit, own_report):
+    page = visit(own_report)
+    summary = page.inner_text(".summary")
+    for part in (
+        "60 trials",
+        "-67 points [",
+        "chose the probes: easy 'who'",
+        "What <my> paper measures.",
+    ):
+        assert part in summary
+    assert DETECTORS["wu"].description in summary
+    assert "5 layer-random heads" in summary and "same layers" not in page.content()
+    box = page.locator(".summary").bounding_box()
+    assert box["y"] + box["height"] < 800
+    legend = page.locator("#rq1-accuracy text").all_text_contents()
+    assert {"_mine", "layer-random", "some replies were cut"} <= set(legend)
+
+
+def test_answers_are_counted_and_filtered_over_every_question_and_keep_their_end(visit, own_report):
+    page = visit(own_report)
+    page.select_option("#condition", label="5 random heads")
+    page.check("#changed")
+    assert "changes on 3 of 60 questions" in page.inner_text("#answer-count")
+    replies = page.locator("#answer-table [data-name=Ablated]").all_inner_texts()
+    assert [reply.endswith("So it is Nobody\n(cut short)") for reply in replies] == [True] * 3
+    page.click("#ablation summary")
+    assert page.inner_text("#ablation details tr:has-text('_mine')").split()[-1] == "40"
+
+
+def test_where_not_every_answer_fits_the_changed_ones_go_first(run, monkeypatch):
+    monkeypatch.setattr(explorer, "_QUOTED_ANSWERS", 18 * 5)
+    (task,) = answers_data(load([run])[0], runs=1)
+    found = next(each for each in task["conditions"] if each["label"] == "the top 5 locos heads")
+    assert "22 of 50 questions" in found["note"] and "The table has 5" in found["note"]
+    grades = [(task["questions"][i]["intact"][1], reply[1]) for i, reply in found["answers"]]
+    assert grades == [(True, False)] * 5
+
+
+def test_a_chosen_head_stays_and_ties_and_missing_intervals_are_named(visit, own_report):
+    page = visit(own_report)
+    page.click(".cell[title^='head 3-7:']")
+    page.select_option("#detector", "wu")
+    card = page.inner_text("#head-detail")
+    assert card.startswith("Head 3-7") and "Tied with 89 other heads for ranks 7 to 96" in card
+    assert page.locator(".example").count() == 0
+    assert page.inner_text("#head-table tr.chosen").startswith("7 (tied)")
+    page.select_option("#detector", "constructor")
+    assert "no interval where all the trials come from one" in page.inner_text("#head-detail")
 
 
 def test_the_metric_and_answer_controls_work(visit, report):
@@ -103,7 +244,13 @@ def test_users_text_stays_text(visit, tmp_path):
     run.save_ablation([*kept, row("<i>$x^$</i>", 5, 0.3)], run.ablation_outputs())
     page = visit(written([run], tmp_path))
     assert page.locator(".injected").count() == 0
-    for place in (".warning", ".example", "#answer-table tbody", "#failures tbody", ".facts"):
+    for place in (
+        ".warning",
+        ".example",
+        "#answer-table tbody",
+        "#failures tbody",
+        "#provenance .facts",
+    ):
         assert AWKWARD in page.locator(place).first.text_content()
     assert "<i>$x^$</i>" in page.locator("#rq1-accuracy text").all_text_contents()
     assert shlex.split(page.text_content(".commands")) == run.manifest.commands[0]
@@ -118,7 +265,7 @@ def test_a_section_appears_only_with_its_data(visit, tmp_path):
     failed = detected_run(tmp_path / "failed", detectors=[])
     page = visit(written([failed], failed.path))
     assert sections(page) == ["failures", "provenance"]
-    assert "60 trials: the answer is wrong" in page.inner_text("#failures")
+    assert "60 trials: the reply has no word of the answer" in page.inner_text("#failures")
 
 
 def test_the_appendix_and_the_published_figures_appear(visit, tmp_path):
@@ -157,7 +304,7 @@ def test_several_runs_are_panels(visit, tmp_path):
 def test_a_detector_with_other_trials_has_no_view_by_trial(tmp_path):
     run = detected_run(tmp_path)
     run.save_scores(run.scores("wu"), np.zeros((7, 96), dtype=np.float32))
-    detectors = explorer_data(load([run])[0], run.trials(), runs=1)["detectors"]
+    detectors = heads_data(load([run])[0], runs=1)["detectors"]
     assert detectors["wu"]["details"] is None
     assert len(detectors["locos"]["details"]) == 96
 
@@ -167,15 +314,17 @@ def test_prompts_built_to_one_length_share_a_bin(tmp_path):
     trials = [
         t.model_copy(update={"prompt_tokens": 150 + i % 9}) for i, t in enumerate(run.trials())
     ]
-    assert len(explorer_data(load([run])[0], trials, runs=1)["splits"][0][1]) == 1
-    assert len(explorer_data(load([run])[0], run.trials(), runs=1)["splits"][0][1]) == 4
+    assert len(heads_data(load([run])[0], runs=1)["splits"][0][1]) == 4
+    run.save_trials(trials)
+    assert len(heads_data(load([run])[0], runs=1)["splits"][0][1]) == 1
 
 
 def test_a_large_run_gives_a_small_page_without_torch(tmp_path):
     shape = {"query_heads": (64,) * 64, "kv_heads": (8,) * 64}
-    run = full_run(
-        tmp_path, trials=10_000, detectors=["locos", "attention"], text="名" * 300, **shape
-    )
+    run = detected_run(tmp_path, trials=2000, text="名" * 300, filler="", **shape)
+    sets = [("none", 0), *(("locos", k) for k in (1, 5, 20))]
+    outputs = [output(i, *each, i % 2 == 0, text="名" * 300) for each in sets for i in range(2000)]
+    run.save_ablation([row(*each, 0.5) for each in sets], outputs)
     code = (
         "import pathlib, sys; from locos._cli.report import report; "
         "report([pathlib.Path(sys.argv[1])]); sys.exit('torch' in sys.modules)"

@@ -2,9 +2,13 @@ import json
 import subprocess
 import sys
 
-from locos._report import terminal
+import pytest
 
-from support.synthetic_runs import detected_run, full_run, row
+from locos._report import terminal
+from locos._run.records import PilotResult
+
+from support.exported_runs import GROUPED, run_with_scores, signed_scores
+from support.synthetic_runs import cut, detected_run, full_run, row
 
 
 def test_the_summary_ends_with_the_ablation_table_and_its_finding(run):
@@ -21,7 +25,10 @@ def test_the_summary_ends_with_the_ablation_table_and_its_finding(run):
     for part in ("48 of 60 trials passed", "Warning: Few facts", "Keep the full cache"):
         assert part in text
     assert "on arithmetic, 4% [0, 12], is not clearly above 0" in text
+    assert "50 trials from 50 facts" in finding and "a change of -44 points [" in finding
     assert text.isascii()
+    # This run did not record why its replies ended.
+    assert "cut" not in text.split() and "cut:" not in text
 
 
 def test_the_heat_map_marks_the_top_head_and_leaves_out_layers_without_heads(tmp_path):
@@ -67,6 +74,75 @@ def test_json_is_strict(tmp_path):
     data = json.loads(json.dumps(terminal.as_json(run), allow_nan=False))
     assert data["ablation"][0]["value"] is None
     assert data["top_heads"]["wu"] == run.scores("wu").to_table()[:10]
+
+
+def words_by_line(text):
+    return [line.split() for line in text.splitlines()]
+
+
+def test_every_table_says_how_many_replies_were_cut(tmp_path):
+    run = full_run(tmp_path)
+    counts = [cut("none", 0, 0), cut("locos", 5, 9), cut("random", 5, 4 / 3)]
+    run.save_ablation([*run.ablation(), *counts, cut("locos", 20, 6, task="musique")], [])
+    run.save_compression([r.model_copy(update={"cut": 11}) for r in run.compression()])
+    run.detection.cut = 5
+    text = terminal.summary(run)
+    starts = [line[:6] for line in words_by_line(text)]
+    assert ["heads", "k", "accuracy", "cut", "ROUGE-L", "gold"] in starts
+    assert ["intact", "0", "80%", "[72,", "88]", "0"] in starts
+    assert ["locos", "5", "36%", "[28,", "44]", "9"] in starts
+    assert ["random", "5", "78%", "[70,", "86]", "1.3"] in starts
+    flat = " ".join(text.split())
+    for part in (
+        "[0, 10] 6 48%",
+        "60% [50, 70] 11 60% [50, 70] 11",
+        "5 cut short",
+        "9 ablated replies",
+    ):
+        assert part in flat
+    assert flat.count("--max-new-tokens raises the limit") == 3
+
+
+def test_one_group_has_no_interval_and_the_reason_is_given(tmp_path):
+    run = run_with_scores(tmp_path, GROUPED, signed_scores(GROUPED, trials=1))
+    run.save_ablation(
+        [row(*r, width=float("nan")) for r in (("none", 0, 0.8), ("locos", 5, 0))], []
+    )
+    text = terminal.summary(run)
+    assert "nan" not in text and text.count("[no interval]") == 10 + 2
+    assert text.count("all the trials come from one fact or group") == 2
+    data = json.loads(json.dumps(terminal.as_json(run), allow_nan=False))
+    assert data["top_heads"]["locos"][0]["ci_low"] is data["ablation"][0]["ci_high"] is None
+    assert data["findings"][0]["verdict"] == "no conclusion"
+    assert "one fact or group" in data["findings"][0]["sentence"]
+
+
+def test_the_summary_names_what_the_pilot_chose_and_what_it_gave_up(tmp_path):
+    run = detected_run(tmp_path)
+    run.manifest.pilot = [
+        PilotResult(kind="what", level=level, accuracy=right, chance=0.25, n=16, chosen=right > 0.5)
+        for level, right in (("hard", 0.25), ("easy", 0.75))
+    ]
+    assert (
+        "chose the probes: easy 'what' (75% right, chance 25%). "
+        "The model could not do: hard 'what' (25% right, chance 25%)."
+    ) in terminal.detection_summary(run)
+
+
+@pytest.mark.parametrize(
+    ("task", "heads", "k", "finding"),
+    [
+        ("musique", "wu", 5, "top 5 wu heads"),
+        ("probes", "attention", 20, "against 77% for 20 random heads"),
+        ("text", "bottom", 1, ""),
+    ],
+)
+def test_only_what_was_just_measured_is_printed(run, task, heads, k, finding):
+    text = terminal.ablation_summary(run, [(task, heads, k, "query-mean")])
+    rows = [line.split()[:2] for line in text.splitlines() if line.startswith("  ")]
+    floors = ("heads", "intact,", "chance")
+    assert [r for r in rows if r[0] not in floors] == [["intact", "0"], [heads, str(k)]]
+    assert finding in text and "locos" not in text
 
 
 def test_the_summary_needs_no_matplotlib():

@@ -4,6 +4,7 @@ import numpy as np
 
 from locos._run.folder import Run
 from locos._run.records import (
+    CUT,
     AblationOutput,
     AblationRow,
     Compression,
@@ -123,13 +124,17 @@ def full_run(path, *, text="Yuki", modes=("query-mean",), **detection):
 
 def row(heads, k, value, *, task="probes", metric="accuracy", mode="query-mean", width=0.08, n=50):
     low, high = value - width, value + width
-    if metric in ("accuracy", "rouge_l"):
+    if metric in ("accuracy", "rouge_l") and not np.isnan(width):
         low, high = max(low, 0), min(high, 1)
     mode = "none" if heads == "none" else mode
     ends = {"ci_low": low, "ci_high": high}
     return AblationRow(
         task=task, heads=heads, k=k, mode=mode, metric=metric, value=value, n=n, **ends
     )
+
+
+def cut(heads, k, replies, **where):
+    return row(heads, k, replies, metric=CUT, width=float("nan"), **where)
 
 
 def _ablations(modes):
@@ -155,7 +160,7 @@ def _trial(index, passed, text, filler, rng):
         answer=text,
         output=text if passed else f"Not {text}",
         passed=passed,
-        reason=None if passed else "the answer is wrong",
+        reason=None if passed else "ROUGE-1 recall is 0.00, not above 0.5",
         question=question,
         evidence=[(len(filler), len(filler) + len(needle))],
         group=f"fact-{index % 12}",

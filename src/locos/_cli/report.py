@@ -42,13 +42,13 @@ def report(
     write_report(opened, page)
     files = write_figures(opened, figures) if figures else []
     if as_json:
-        summaries = [terminal.as_json(run) for run in opened]
-        typer.echo(
-            json.dumps({"page": str(page), "figures": list(map(str, files)), "runs": summaries})
-        )
+        results = {"runs": list(map(terminal.as_json, opened))}
+        between = {"comparison": terminal.comparison_json(opened)} if len(runs) > 1 else {}
+        written = {"page": str(page), "figures": list(map(str, files))}
+        typer.echo(json.dumps({**written, **results, **between}))
         return
-    for run in opened:
-        typer.echo(terminal.summary(run) + "\n")
+    for text in filter(None, [*map(terminal.summary, opened), terminal.comparison_summary(opened)]):
+        typer.echo(text + "\n")
     typer.echo(printable(f"Report: {page}"))
     if figures:
         typer.echo(printable(f"Figures: {count(len(files), 'file')} in {figures}"))

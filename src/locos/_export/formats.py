@@ -1,7 +1,8 @@
 """What each tool's file holds. Every writer returns the content and a line on how to use it."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from importlib import resources
 
 import numpy as np
@@ -11,7 +12,8 @@ from locos._errors import InputError
 from locos._export.reading import PATTERN_FILE
 from locos._heads import Head
 from locos._run.folder import Run
-from locos._selection import Selection
+from locos._selection import Selection, layer_grid
+from locos._stats import best_first
 
 CONFIG_FILE = "config.json"
 PRESS_FILE = "locos_press.py"
@@ -27,31 +29,37 @@ def csv(run: Run, selection: Selection) -> tuple[str, str]:
     rows = [row for row in scores.to_table() if (row["layer"], row["head"]) in selected]
     if selection.cut:
         rows = [{**row, "rank": rank} for rank, row in enumerate(rows, start=1)]
-    lines: list[Iterable[object]] = [rows[0], *(row.values() for row in rows)]
-    return "".join(",".join(map(str, line)) + "\n" for line in lines), "Rows are best first."
+    cells = [["" if math.isnan(cell) else str(cell) for cell in row.values()] for row in rows]
+    return "".join(",".join(line) + "\n" for line in (rows[0], *cells)), "Rows are best first."
 
 
 def retrieval_head(run: Run, selection: Selection) -> tuple[str, str]:
-    return _line(_trial_scores(run, selection)), _take_top(selection)
+    lists, _, advice = _score_lists(run, selection)
+    return _line(lists), advice
 
 
 def locos_json(run: Run, selection: Selection) -> tuple[str, str]:
     scores, shape = selection.scores, run.manifest.model.shape
-    intervals = np.stack([scores.ci_low, scores.ci_high], axis=1)
+    lists, ids, advice = _score_lists(run, selection)
+    # JSON has no NaN, which the bounds of a single group are.
+    bounds = np.stack([scores.ci_low, scores.ci_high], axis=1).astype(object)
+    bounds[np.isnan(scores.ci_low)] = None
     meta = {
         "model": run.manifest.model.name,
         "detector": scores.detector,
         "num_layers": shape.layers,
         "num_heads": max(shape.query_heads),
+        "num_trials": scores.trials,
+        "scores_hold": "trials" if ids else "mean",
         "selected": list(map(str, selection.heads)) if selection.cut else None,
     }
     content = {
         "meta": meta,
-        "scores": _trial_scores(run, selection),
-        "trial_ids": [trial.id for trial in run.trials() if trial.passed],
-        "confidence_intervals": _by_name(scores.heads, intervals),
+        "scores": lists,
+        "trial_ids": ids or ["mean"],
+        "confidence_intervals": _by_name(scores.heads, bounds),
     }
-    return _line(content), _take_top(selection)
+    return _line(content), advice
 
 
 def core(run: Run, selection: Selection) -> tuple[str, str]:
@@ -71,7 +79,7 @@ def headkv(run: Run, selection: Selection) -> tuple[str, str]:
     # A negative score would become a negative budget. A trace in its place keeps the order.
     trace = min(positive.min() / 2, positive.max() * _NEGLIGIBLE) * selection.standing
     shares = np.where(scores.values > 0, scores.values, trace) * selection.mask
-    grid = _rectangle(scores.heads, shares, shape.query_heads)
+    grid = layer_grid(scores, shares, shape.layers, 0)
     content = {str(Head(*index)): [share] for index, share in np.ndenumerate(grid)}
     who = "the selected heads" if selection.cut else "all heads"
     return _line(content), f"HeadKV shares its pool among {who}, in proportion to their scores."
@@ -106,7 +114,7 @@ def duoattention(
     model, values = run.manifest.model, selection.standing
     if selection.cut:
         values = np.where(selection.mask, 0.6, 0.0) + 0.4 * values
-    grid = _rectangle(selection.scores.heads, values, model.kv_heads)
+    grid = layer_grid(selection.scores, values, model.shape.layers, 0)
     sparsity = 1 - len(selection.heads) / grid.size if selection.cut else None
     config = {
         "sink_size": sink,
@@ -149,9 +157,26 @@ FILE_FORMATS: dict[str, Callable[[Run, Selection], tuple[str, str]]] = {
 KV_FORMATS = {"duoattention": duoattention, "kvpress": kvpress}
 
 
-def _trial_scores(run: Run, selection: Selection) -> dict[str, object]:
-    by_head = run.trial_scores(selection.scores.detector).T.astype(np.float64)
-    return _by_name(selection.scores.heads, _selected_lead(by_head, selection.mask))
+def _score_lists(run: Run, selection: Selection) -> tuple[dict[str, object], list[str], str]:
+    """For each head a list whose mean is its score, the ids of the trials in it, and the advice.
+
+    A run stores scores by trial for its own passing trials only. A detector that counted others
+    gets lists of one number, its mean, and no ids.
+    """
+    scores, advice = selection.scores, _take_top(selection)
+    rows = run.trial_scores(scores.detector)
+    counted = np.flatnonzero(~np.isnan(rows).any(axis=1))
+    by_head = np.ascontiguousarray(rows[counted].T, dtype=np.float64)
+    # A reader's own mean must not part by rounding what ties here.
+    if len(counted) == scores.trials and np.array_equal(
+        best_first(by_head.mean(axis=1)), best_first(scores.values)
+    ):
+        passed = [trial.id for trial in run.trials() if trial.passed]
+        ids = [passed[index] for index in counted]
+    else:
+        by_head, ids = scores.values[:, None], []
+        advice += f" Each list holds one number: the mean over {scores.trials} trials."
+    return _by_name(scores.heads, _selected_lead(by_head, selection.mask)), ids, advice
 
 
 def _selected_lead(by_head: np.ndarray, selected: np.ndarray) -> np.ndarray:
@@ -160,13 +185,6 @@ def _selected_lead(by_head: np.ndarray, selected: np.ndarray) -> np.ndarray:
     ceiling = means[selected].min() - _NEGLIGIBLE * (np.abs(by_head).max() or 1.0)
     rivals = ~selected & (means > ceiling)
     return np.where(rivals[:, None], ceiling, by_head)
-
-
-def _rectangle(heads: Sequence[Head], values: np.ndarray, counts: Sequence[int]) -> np.ndarray:
-    """Layers by heads, with 0 where a layer has fewer heads or no attention."""
-    grid = np.zeros((len(counts), max(counts)))
-    grid[tuple(np.transpose(heads))] = values
-    return grid
 
 
 def _by_name(heads: Sequence[Head], values: np.ndarray) -> dict[str, object]:

@@ -1,28 +1,32 @@
-"""The data behind the page's heat maps, table of heads and view of one head."""
+"""The data behind the parts of the page that respond: the heads, and the answers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from locos._report.findings import evidence
+from locos._report.results import ModeResults
 from locos._report.subjects import Subject
-from locos._report.words import clipped
-from locos._run.records import TrialRecord
-from locos._stats import best_first
+from locos._report.words import WHY_NO_INTERVAL, clipped, count, mode_name, selection
+from locos._run.records import INTACT, TEXT, AblationOutput, TrialRecord, is_cut
+from locos._selection import kv_scores
+from locos._stats import best_first, ranks
 
 _BINS = 4
 # Prompts within this ratio count as one length.
 _ONE_LENGTH = 1.25
 _EXAMPLES = 3
-# These bound the page's size. Heads with the largest |score| are served first.
+# These bound the page's size. Heads with the largest |score|, and changed answers, go in first.
 _DETAILED_HEADS = 20_000
 _QUOTED_TRIALS = 1000
+_QUOTED_ANSWERS = 5000
 
 
-def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) -> dict[str, Any]:
+def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
     """``runs`` is the number of runs that share the page's budget."""
     shape, main = subject.run.manifest.model.shape, subject.run.detection.main_detector
-    passed = [trial for trial in trials if trial.passed]
+    passed = [trial for trial in subject.trials if trial.passed]
     splits = _splits(passed) if passed else {}
     masks = np.array([mask for bins in splits.values() for mask in bins.values()])
     groups = np.unique([trial.group for trial in passed], return_inverse=True)[1]
@@ -31,10 +35,15 @@ def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) ->
     budget, quota = _DETAILED_HEADS // runs, _QUOTED_TRIALS // runs
     for index, name in enumerate(sorted(subject.scores, key=lambda name: name != main)):
         scores = subject.scores[name]
-        rank = np.argsort(best_first(scores.values)) + 1
-        columns = {"score": scores.values, "low": scores.ci_low, "high": scores.ci_high}
-        detectors[name] = {key: _rounded(values) for key, values in columns.items()}
-        detectors[name] |= {"rank": rank.tolist(), "trials": scores.trials, "details": None}
+        by_group = kv_scores(scores, shape, "mean").values
+        detectors[name] = {
+            "query": _ranked(scores.values, low=scores.ci_low, high=scores.ci_high),
+            "kv": _ranked(by_group),
+            "about": subject.describe(name),
+            "caveat": WHY_NO_INTERVAL if np.isnan(scores.ci_low).all() else "",
+            "trials": scores.trials,
+            "details": None,
+        }
         rows = subject.run.trial_scores(name)
         # A detector's own filter leaves rows of NaN.
         counted = ~np.isnan(rows).any(axis=1)
@@ -53,7 +62,8 @@ def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) ->
         room = len(quoted) + (quota - len(quoted)) // (min(sharing, 2) if name == main else sharing)
         details = detectors[name]["details"] = {}
         for column, head in enumerate(heads.tolist()):
-            picks = best[:, column].tolist()
+            # A trial on which a head scored nothing is no example of what it does.
+            picks = [pick for pick in best[:, column].tolist() if rows[pick, column]]
             if len(quoted) + sum(pick not in quoted for pick in picks) > room:
                 picks = []
             details[head] = [
@@ -69,6 +79,78 @@ def explorer_data(subject: Subject, trials: Sequence[TrialRecord], runs: int) ->
         "splits": [[title, list(bins)] for title, bins in splits.items()],
         "examples": [_quote(passed[index]) for index in quoted],
     }
+
+
+def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
+    """For each task, its questions and their answers under each set of heads."""
+    tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
+    for results in subject.modes:
+        for task in results.tasks:
+            if task != TEXT and not results.is_part(task) and results.outputs(task, INTACT, 0):
+                sets = [
+                    (heads, k) for heads in results.rankings(task) for k in results.ks(task, heads)
+                ]
+                tasks.setdefault(task, []).extend(
+                    (results, *s) for s in sets if results.outputs(task, *s)
+                )
+    quota = max(1, _QUOTED_ANSWERS // (runs * sum(map(len, tasks.values())) or 1))
+    return [
+        {"label": task if runs == 1 else f"{subject.label}: {task}", **_answers(task, sets, quota)}
+        for task, sets in tasks.items()
+        if sets
+    ]
+
+
+def _answers(task: str, sets: list[tuple[ModeResults, str, int]], quota: int) -> dict[str, Any]:
+    intact = {trial: draws[0] for trial, draws in sets[0][0].outputs(task, INTACT, 0).items()}
+    quoted: dict[str, int] = {}
+    conditions = []
+    for results, heads, k in sets:
+        draws = results.outputs(task, heads, k)
+        ablated = {trial: draws[trial][0] for trial in intact if trial in draws}
+        changed = {t for t, output in ablated.items() if output.correct != intact[t].correct}
+        kept = set(sorted(ablated, key=lambda trial: trial not in changed)[:quota])
+        note = f"The grade changes on {len(changed):,} of {count(len(ablated), 'question')}"
+        if (n := max(map(len, draws.values()))) > 1:
+            note += f" in the first of {n} draws"
+        note += f" ({mode_name(results.mode)})."
+        if cut := sum(is_cut(output.ending) for output in ablated.values()):
+            note += f" A limit cut {cut:,} of these replies short."
+        if len(kept) < len(ablated):
+            note += f" The table has {quota:,}, changes first; ablation_outputs.jsonl has all."
+        conditions.append(
+            {
+                "label": selection(heads, k),
+                "mode": mode_name(results.mode),
+                "leading": heads == results.rankings(task)[0],
+                "note": note,
+                "answers": [
+                    (quoted.setdefault(trial, len(quoted)), _reply(output))
+                    for trial, output in ablated.items()
+                    if trial in kept
+                ],
+            }
+        )
+    questions = [
+        {
+            "evidence": clipped(output.evidence, 300),
+            "question": clipped(output.question or "", 200),
+            "gold": clipped(output.answer, 100),
+            "intact": _reply(output),
+        }
+        for output in (intact[trial] for trial in quoted)
+    ]
+    return {"questions": questions, "conditions": conditions}
+
+
+def _reply(output: AblationOutput) -> tuple[str, bool, bool]:
+    return clipped(output.output, 180), output.correct, is_cut(output.ending)
+
+
+def _ranked(score: np.ndarray, **bounds: np.ndarray) -> dict[str, list[Any]]:
+    """Ranks are taken before rounding."""
+    columns = {key: _rounded(values) for key, values in {"score": score, **bounds}.items()}
+    return {**columns, "rank": ranks(score).tolist()}
 
 
 def _splits(trials: Sequence[TrialRecord]) -> dict[str, dict[str, np.ndarray]]:
@@ -106,10 +188,9 @@ def _best_trials(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _quote(trial: TrialRecord) -> dict[str, str]:
-    evidence = " … ".join(trial.prompt[start:end] for start, end in trial.evidence)
     return {
         "id": clipped(trial.id, 60),
-        "evidence": clipped(evidence, 300),
+        "evidence": clipped(evidence(trial), 300),
         "question": clipped(trial.question or "", 200),
         "output": clipped(trial.output, 100),
     }

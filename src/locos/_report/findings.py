@@ -3,15 +3,17 @@
 A difference is claimed only where a paired test supports it. docs/report.md has the rules.
 """
 
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from locos._report.ablation import Sweep
-from locos._report.outcomes import facts_needed
-from locos._report.words import count, estimate, number, selection, task_name
-from locos._run.folder import Run
+from locos._report.results import ModeResults
+from locos._report.words import count, estimate, interval, number, selection, tally, task_name
 from locos._run.records import (
     CONTROLS,
+    INTACT,
     NO_NEEDLE,
     PARAMETRIC,
     PROBES,
@@ -19,16 +21,26 @@ from locos._run.records import (
     TEXT,
     AblationRow,
     Detection,
+    PilotResult,
+    TrialRecord,
+    is_cut,
 )
+from locos._stats import groups_needed
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
 MIN_TRIALS = 10
+_PLAIN = {
+    "the output is empty": "the reply is empty",
+    "no output token overlaps the answer": "no token of the reply could be matched to the answer",
+}
 
 
 @dataclass(frozen=True)
 class Finding:
     verdict: Literal["clear effect", "unclear", "no effect shown", "no conclusion", "not tested"]
     sentence: str
+    # The trials and the paired difference behind the sentence.
+    basis: str = ""
 
 
 def why_unranked(detection: Detection) -> str:
@@ -37,26 +49,57 @@ def why_unranked(detection: Detection) -> str:
     return "No trial passed, so no head has a score."
 
 
-def warnings(run: Run) -> list[str]:
-    return [*run.detection.warnings, *run.manifest.ablation_warnings]
+def pilot_choice(pilot: Sequence[PilotResult]) -> str:
+    def probes(chosen: bool) -> str:
+        return ", ".join(
+            f"{r.level} '{r.kind}' ({number(r.accuracy)} right, chance {number(r.chance)})"
+            for r in pilot
+            if r.chosen == chosen
+        )
+
+    if not pilot:
+        return ""
+    beyond = f" The model could not do: {probes(False)}." if probes(False) else ""
+    return f"A pilot of {count(pilot[0].n, 'trial')} each chose the probes: {probes(True)}.{beyond}"
 
 
-def obstacle(sweep: Sweep, task: str) -> str | None:
+def why_failed(trial: TrialRecord) -> str:
+    """The gate's stored reason, in plain words."""
+    reason = trial.reason or "no reason was recorded"
+    if is_cut(trial.ending) and "thinking" not in reason:
+        return "a limit on tokens ended the reply before it gave the answer"
+    if not (recall := re.match(r"ROUGE-1 recall is ([\d.]+)", reason)):
+        return _PLAIN.get(reason, reason)
+    if float(recall[1]):
+        return "the reply has only some of the answer's words"
+    reply = trial.output.strip().strip('."').casefold()
+    if len(reply) > 2 and reply in evidence(trial).casefold():
+        return "the reply repeats words of the evidence, but not the answer"
+    return "the reply has no word of the answer"
+
+
+def evidence(trial: TrialRecord) -> str:
+    return " … ".join(trial.prompt[start:end] for start, end in trial.evidence)
+
+
+def obstacle(results: ModeResults, task: str) -> str | None:
     """Why ablation cannot show anything on this task, if that is so."""
-    intact, chance, name = sweep.intact(task), sweep.chance(task), task_name(task)
+    intact, chance, name = results.intact(task), results.chance(task), task_name(task)
     if intact is None:
         return None if task == TEXT else f"the intact model's accuracy on {name} was not measured"
+    if math.isnan(intact.ci_low) or results.facts(task) == 1:
+        return f"all the trials of {name} come from one fact or group, which gives no interval"
     scored = f"the intact model's accuracy on {name}, {estimate(intact)},"
     if intact.ci_low <= (chance or 0):
         floor = f"chance ({number(chance)})" if chance else "0"
         return f"{scored} is not clearly above {floor}"
-    blind = sweep.intact(NO_NEEDLE) if task == PROBES else None
+    blind = results.intact(NO_NEEDLE) if task == PROBES else None
     if blind and not _apart(blind, intact):
         return f"{scored} is not clearly above its {estimate(blind)} without the needle"
     if intact.n < MIN_TRIALS:
         return f"the result on {name} rests on only {count(intact.n, 'trial')}"
-    looks = max((len(sweep.ks(task, heads)) for heads in sweep.rankings(task)[:1]), default=1)
-    if 0 < (facts := sweep.outcomes.facts(task)) < (needed := facts_needed(looks)):
+    looks = max((len(results.ks(task, heads)) for heads in results.rankings(task)[:1]), default=1)
+    if 0 < (facts := results.facts(task)) < (needed := groups_needed(looks)):
         return (
             f"the trials of {name} come from only {count(facts, 'fact')}, "
             f"and a test at {count(looks, 'value')} of k needs {needed}"
@@ -64,14 +107,14 @@ def obstacle(sweep: Sweep, task: str) -> str | None:
     return None
 
 
-def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -> Finding:
+def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = False) -> Finding:
     """Whether ablating the leading ranking hurts a task, and more than random heads do."""
-    task = task or sweep.main_task
-    if cause := obstacle(sweep, task):
+    task = task or results.main_task
+    if cause := obstacle(results, task):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
-    name, intact = task_name(task), sweep.intact(task)
-    heads = next(iter(sweep.rankings(task)), "")
-    curve = sweep.curve(task, heads)[-1 if largest_k else 0 :]
+    name, intact = task_name(task), results.intact(task)
+    heads = next(iter(results.rankings(task)), "")
+    curve = results.curve(task, heads)[-1 if largest_k else 0 :]
     if intact is None or not curve:
         return Finding("no conclusion", f"No accuracy under ablation was measured on {name}.")
 
@@ -79,7 +122,7 @@ def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -
         return f"accuracy on {name} from {number(intact.value)} to {number(row.value)}"
 
     def below(lower: AblationRow, upper: AblationRow) -> bool:
-        found = sweep.outcomes.difference(task, (lower.heads, lower.k), (upper.heads, upper.k))
+        found = results.difference(task, (lower.heads, lower.k), (upper.heads, upper.k))
         if found is None:
             return _apart(lower, upper)
         return found.value < 0 and found.is_clear(len(curve))
@@ -89,40 +132,59 @@ def finding(sweep: Sweep, task: str | None = None, *, largest_k: bool = False) -
         row = curve[-1]
         rose = below(intact, row)
         judged = "a rise, not a drop" if rose else "which these trials cannot tell from no change"
-        return Finding(
-            "no effect shown", f"Ablating {selection(heads, row.k)} takes {change(row)}, {judged}."
-        )
+        sentence = f"Ablating {selection(heads, row.k)} takes {change(row)}, {judged}."
+        return Finding("no effect shown", sentence, _basis(results, intact, row))
     specific = [
         row
         for row in drops
-        if (controls := _controls(sweep, row)) and all(below(row, other) for other in controls)
+        if (controls := _controls(results, row)) and all(below(row, other) for other in controls)
     ]
     row = (specific or drops)[0]
     cut = f"Ablating {selection(heads, row.k)} cuts {change(row)}"
     against = " and ".join(
         f"{number(other.value)} for {selection(other.heads, other.k)}"
-        for other in _controls(sweep, row)
+        for other in _controls(results, row)
     )
     if specific:
         last = specific[-1]
         more = f" The top {last.k} bring it to {number(last.value)}." if last.k > row.k else ""
-        return Finding("clear effect", f"{cut}, against {against}.{more}")
-    if against:
-        return Finding("unclear", f"{cut}, but not clearly below the controls: {against}.")
-    if heads in CONTROLS:
-        return Finding("unclear", f"{cut}; only controls were ablated.")
-    return Finding("unclear", f"{cut}, but no random control shows that these heads are special.")
+        rest = f", against {against}.{more}"
+    elif against:
+        rest = f", but not clearly below the controls: {against}."
+    elif heads in CONTROLS:
+        rest = "; only controls were ablated."
+    else:
+        rest = ", but no random control shows that these heads are special."
+    return Finding(
+        "clear effect" if specific else "unclear", cut + rest, _basis(results, intact, row)
+    )
 
 
-def dissociation_finding(sweep: Sweep) -> Finding | None:
+def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
+    facts = f" from {count(n, 'fact')}" if (n := results.facts(row.task)) else ""
+    text = (
+        f"Measured on {count(row.n, 'trial')}{facts}, with 95% intervals: "
+        f"intact {estimate(intact)}, ablated {estimate(row)}"
+    )
+    if found := results.difference(row.task, (row.heads, row.k), (INTACT, 0)):
+        p = "p < 0.001" if found.p < 0.001 else f"p = {found.p:.2g}"
+        ends = interval(found.ci_low, found.ci_high)
+        text += f", a change of {100 * found.value:+z.0f} points {ends} ({p})"
+    before, after = results.cut(intact), results.cut(row)
+    if before or after:
+        text += f". A limit cut {tally(before)} intact and {tally(after)} ablated replies short"
+    return text + "."
+
+
+def dissociation_finding(results: ModeResults) -> Finding | None:
     """Whether retrieval suffers more than what the model knows, at the largest k."""
     curves = (
-        sweep.curve(PARAMETRIC, heads, "dissociation") for heads in sweep.rankings(PARAMETRIC)
+        results.curve(PARAMETRIC, heads, "dissociation") for heads in results.rankings(PARAMETRIC)
     )
     curve = next(filter(None, curves), None)
     if curve is None:
         return None
-    if cause := obstacle(sweep, PROBES) or obstacle(sweep, PARAMETRIC):
+    if cause := obstacle(results, PROBES) or obstacle(results, PARAMETRIC):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     row = curve[-1]
     lead = f"Ablating {selection(row.heads, row.k)}"
@@ -137,10 +199,10 @@ def dissociation_finding(sweep: Sweep) -> Finding | None:
     )
 
 
-def _controls(sweep: Sweep, row: AblationRow) -> list[AblationRow]:
+def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
     if row.heads in CONTROLS:
         return []
-    return [found for heads in RANDOM_CONTROLS if (found := sweep.get(row.task, heads, row.k))]
+    return [found for heads in RANDOM_CONTROLS if (found := results.get(row.task, heads, row.k))]
 
 
 def _apart(lower: AblationRow, upper: AblationRow) -> bool:

@@ -1,29 +1,71 @@
-"""The kinds of panel that figures are made of. Each draws itself and gives its data as rows."""
+"""The kinds of panel that figures are made of. Each draws itself and gives its numbers."""
 
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.colors import LinearSegmentedColormap, to_rgba
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-from locos._report.looks import INK, Look
-from locos._report.words import METRICS, printable
-from locos._run.records import INTACT, AblationRow
+from locos._detectors import DEFAULT_DETECTORS, DETECTORS
+from locos._report.tables import Data
+from locos._report.words import heads_name, metric_name, printable
+from locos._run.records import CUT, INTACT
+from locos._scores import Scores
+from locos._stats import best_first, peak, top_set
+
+# The page swaps this for its own text colour, which follows the reader's theme.
+INK = "#1f2329"
+GREY, POSITIVE, NEGATIVE = "#8a8f98", "#d55e00", "#0072b2"
+# From the Okabe-Ito and Tol sets or near them, and visible on white and on black. No such set is
+# safe for every reader, so markers differ too; there are fewer, which makes each pair unique.
+_COLOURS = (POSITIVE, NEGATIVE, "#cc79a7", "#009e73", "#e69f00", "#56b4e9", "#aa4499", "#999933")
+_COLOURS += ("#44aa99", "#ee3377", "#a6761d", "#117733", "#cc6677", "#6699cc", "#ee8866")
+_MARKERS = "osD^PX<>ph*dH8"
+
+
+class Look(NamedTuple):
+    colour: str
+    marker: str
+    dashes: Any = "-"
+    hatch: str = ""
+
 
 Looks = Mapping[str, Look]
-Rows = list[dict[str, object]]
+_CONTROLS = {
+    "bottom": Look("#8866cc", "v"),
+    "random": Look(GREY, "x", "--"),
+    "layer-random": Look("#a89274", "+", "-.", "xxx"),
+    INTACT: Look(INK, "o"),
+}
 
 
-class Point(NamedTuple):
-    x: float
-    value: float
-    ci_low: float
-    ci_high: float
-    n: int
+def looks(names: Iterable[str]) -> Looks:
+    """A built-in detector has the look of its place in their table; others take the free places.
+
+    On another probe set (``name@set``) a detector keeps its colour.
+    """
+    names = sorted(set(names) - _CONTROLS.keys())
+    methods = {name.partition("@")[0] for name in names}
+    built_in = dict.fromkeys([*DEFAULT_DETECTORS, *DETECTORS])
+    places = {name: place for place, name in enumerate(built_in) if name in methods}
+    free = (place for place in count() if place not in places.values())
+    places |= dict(zip(sorted(methods - places.keys()), free, strict=False))
+    chosen = dict(_CONTROLS)
+    for index, name in enumerate(names):
+        method, other_set, _ = name.partition("@")
+        look = Look(
+            _COLOURS[places[method] % len(_COLOURS)], _MARKERS[places[method] % len(_MARKERS)]
+        )
+        chosen[name] = Look(look.colour, "1234"[index % 4], ":", "///") if other_set else look
+    return chosen
 
 
 @dataclass
@@ -40,38 +82,68 @@ class Panel(ABC):
         """What the legend must name."""
         return []
 
+    def key(self, name: str, look: Look) -> Line2D | Patch:
+        """A method's entry in the legend."""
+        label = short(heads_name(name), 36)
+        return Line2D([], [], color=look.colour, marker=look.marker, ls=look.dashes, label=label)
+
     @abstractmethod
     def draw(self, axes: Axes, looks: Looks) -> None: ...
 
     @abstractmethod
-    def rows(self) -> Rows: ...
+    def rows(self) -> Data: ...
 
 
 @dataclass
-class Curves(Panel):
-    """A metric with its band, against k or against the share of the KV cache kept."""
+class Measurements(Panel):
+    """Rows with the heads, a metric's value and its interval, as the figure's CSV holds them."""
 
-    metric: str
-    series: dict[str, list[Point]]
-    # A dotted line to compare with.
-    level: float | None = None
-    level_name: str = "chance"
-    x: str = "k"
+    data: Data
 
     @property
     def methods(self) -> list[str]:
-        return list(self.series)
+        return list(dict.fromkeys(row["heads"] for row in self.data))
+
+    def rows(self) -> Data:
+        return self.data
+
+    def label(self, axes: Axes) -> None:
+        metric = self.data[0]["metric"]
+        axes.set_ylabel(printable(metric_name(metric)))
+        axes.grid(axis="y")
+        if metric in ("accuracy", "rouge_l"):
+            axes.set_ylim(-0.03, 1.03)
+        if metric == "accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        caveats = ["no interval: one group"] * any(np.isnan(row["ci_low"]) for row in self.data)
+        caveats += ["some replies were cut"] * any(row[CUT] for row in self.data)
+        if caveats:
+            axes.text(
+                1, 1, "; ".join(caveats), transform=axes.transAxes, size=7, ha="right", va="bottom"
+            )
+
+
+@dataclass
+class Curves(Measurements):
+    """A metric with its band, against k or against the share of the KV cache kept."""
+
+    x: str = "k"
+    # The column that holds the height of a dotted line to compare with.
+    level: str = "chance"
 
     def draw(self, axes: Axes, looks: Looks) -> None:
-        for depth, (name, points) in enumerate(self.series.items()):
-            x, value, low, high, _ = np.array(points).T
+        for depth, name in enumerate(self.methods):
+            own = [row for row in self.data if row["heads"] == name]
+            x, value, low, high = (
+                [r[c] for r in own] for c in (self.x, "value", "ci_low", "ci_high")
+            )
             colour, marker, dashes, _ = looks[name]
             axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
-            if len(points) == 1:
+            if len(own) == 1:
                 axes.vlines(x, low, high, color=colour)
             axes.plot(x, value, color=colour, marker=marker, ls=dashes, zorder=3 - depth / 100)
         if self.x == "k":
-            ks = sorted({int(point.x) for points in self.series.values() for point in points})
+            ks = sorted({row["k"] for row in self.data})
             # The scale that the area under the curve is taken over.
             axes.set_xscale("function", functions=(np.log1p, np.expm1))
             axes.set_xticks(ks, [str(k) for k in ks])
@@ -80,74 +152,167 @@ class Curves(Panel):
         else:
             axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
             axes.set_xlabel("KV cache bytes kept")
-        if self.level is not None:
-            axes.axhline(self.level, color=INK, alpha=0.6, linewidth=0.8, linestyle=":")
+        if level := self.data[0].get(self.level):
+            axes.axhline(level, color=INK, alpha=0.6, linewidth=0.8, linestyle=":")
             where = axes.get_yaxis_transform()
-            axes.text(
-                0.02, self.level + 0.01, self.level_name, transform=where, size=7.5, va="bottom"
-            )
-        _metric_axis(axes, self.metric)
-
-    def rows(self) -> Rows:
-        return [
-            {"heads": name, self.x: x, "metric": self.metric, "value": value}
-            | {"ci_low": low, "ci_high": high, "n": n}
-            | ({} if self.level is None else {self.level_name: self.level})
-            for name, points in self.series.items()
-            for x, value, low, high, n in points
-        ]
+            axes.text(0.02, level + 0.01, self.level, transform=where, size=7.5, va="bottom")
+        self.label(axes)
 
 
-@dataclass
-class Bars(Panel):
+class Bars(Measurements):
     """Accuracy on each task, intact and under each set of heads."""
-
-    results: list[AblationRow]
 
     @property
     def tasks(self) -> list[str]:
-        return list(dict.fromkeys(row.task for row in self.results))
+        return list(dict.fromkeys(row["task"] for row in self.data))
 
     @property
     def size(self) -> tuple[float, float]:
         return max(3.3, 0.7 + max(1.1, 0.22 * len(self.methods)) * len(self.tasks)), 2.4
 
-    @property
-    def methods(self) -> list[str]:
-        return list(dict.fromkeys(row.heads for row in self.results))
-
-    @staticmethod
-    def paint(heads: str, look: Look) -> dict[str, Any]:
-        fill = "none" if heads == INTACT or look.hatch else look.colour
-        return {"facecolor": fill, "edgecolor": look.colour, "linewidth": 0.6, "hatch": look.hatch}
+    def key(self, name: str, look: Look) -> Patch:
+        return Patch(**_paint(name, look), label=short(heads_name(name), 36))
 
     def draw(self, axes: Axes, looks: Looks) -> None:
-        labels = []
+        labels, width = [], 0.8 / len(self.methods)
         for place, task in enumerate(self.tasks):
-            group = [row for row in self.results if row.task == task]
-            width = 0.8 / len(self.methods)
+            group = [row for row in self.data if row["task"] == task]
             for index, row in enumerate(group):
                 x = place + (index - (len(group) - 1) / 2) * width
-                axes.bar(x, row.value, width * 0.85, **self.paint(row.heads, looks[row.heads]))
-                axes.vlines(x, row.ci_low, row.ci_high, color=INK, linewidth=0.9)
-            ks = ", ".join(str(k) for k in sorted({row.k for row in group} - {0}))
+                axes.bar(x, row["value"], width * 0.85, **_paint(row["heads"], looks[row["heads"]]))
+                axes.vlines(x, row["ci_low"], row["ci_high"], color=INK, linewidth=0.9)
+            ks = ", ".join(str(k) for k in sorted({row["k"] for row in group} - {0}))
             labels.append("\n".join([*_task_lines(task), f"k = {ks}"]))
         axes.set_xticks(range(len(labels)), labels)
         axes.set_xlim(-0.6, len(labels) - 0.4)
-        _metric_axis(axes, "accuracy")
+        self.label(axes)
         axes.set_ylim(bottom=0)
 
-    def rows(self) -> Rows:
-        return [row.model_dump() for row in self.results]
+
+@dataclass
+class HeatMap(Panel):
+    detector: str
+    grid: np.ndarray
+    unit: str
+
+    def draw(self, axes: Axes, looks: Looks) -> None:
+        signed = LinearSegmentedColormap.from_list("signed", [NEGATIVE, "white", POSITIVE], N=255)
+        scale = signed.with_extremes(bad=to_rgba(GREY, 0.3))
+        end = peak(self.grid)
+        image = axes.imshow(
+            self.grid.T, scale, vmin=-end, vmax=end, aspect="auto", interpolation="none"
+        )
+        axes.figure.colorbar(image, ax=axes, label=f"{short(self.detector)} score")
+        axes.set(xlabel="layer", ylabel=self.unit.replace("kv_", "KV "))
+        axes.spines[:].set_visible(True)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+    def rows(self) -> Data:
+        return [
+            {"layer": layer, self.unit: head, "score": float(score)}
+            for (layer, head), score in np.ndenumerate(self.grid)
+            if not np.isnan(score)
+        ]
 
 
-def _metric_axis(axes: Axes, metric: str) -> None:
-    axes.set_ylabel(METRICS[metric])
-    axes.grid(axis="y")
-    if metric in ("accuracy", "rouge_l"):
-        axes.set_ylim(-0.03, 1.03)
-    if metric == "accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+@dataclass
+class ReadWrite(Panel):
+    """Each head's attention contrast against its LOCOS score, with the top k of both marked."""
+
+    reads: Scores
+    writes: Scores
+    k: int
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return 3.3, 2.9
+
+    @property
+    def methods(self) -> list[str]:
+        return [self.writes.detector, self.reads.detector]
+
+    def key(self, name: str, look: Look) -> Line2D:
+        fill = look.colour if name == self.writes.detector else "none"
+        return Line2D(
+            [], [], color=look.colour, marker=look.marker, ls="", mfc=fill, label=f"top by {name}"
+        )
+
+    def draw(self, axes: Axes, looks: Looks) -> None:
+        x, y, heads = self.reads.values, self.writes.values, self.writes.heads
+        for line in (axes.axhline, axes.axvline):
+            line(0, color=INK, alpha=0.3, linewidth=0.6)
+        # Thousands of vector dots would weigh more than the rest of the page.
+        axes.scatter(x, y, 7, GREY, alpha=0.55, linewidths=0, rasterized=len(x) > 1000)
+        writers, readers = best_first(y)[: self.k], best_first(x)[: self.k]
+        axes.scatter(x[writers], y[writers], 14, looks[self.writes.detector].colour, linewidths=0)
+        ring = looks[self.reads.detector]
+        axes.scatter(x[readers], y[readers], 30, "none", marker=ring.marker, ec=ring.colour, lw=0.8)
+        labelled: list[np.ndarray] = []
+        for i in (*writers[:4], *readers[:2]):
+            place = np.array([x[i] / peak(x), y[i] / peak(y)])
+            if all((np.abs(place - other) > (0.2, 0.08)).any() for other in labelled):
+                labelled.append(place)
+                axes.annotate(
+                    str(heads[i]), (x[i], y[i]), (5, 3), textcoords="offset points", size=7.5
+                )
+        axes.margins(0.12)
+        axes.set(xlabel="reads: attention contrast", ylabel="writes: LOCOS score")
+
+    def rows(self) -> Data:
+        return [
+            head._asdict() | {s.detector: float(s.values[i]) for s in (self.reads, self.writes)}
+            for i, head in enumerate(self.writes.heads)
+        ]
+
+
+@dataclass
+class Overlap(Panel):
+    """How many of their top k heads each pair of detectors share."""
+
+    scores: dict[str, np.ndarray]
+    k: int
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return max(3.3, 1.1 + 0.24 * len(self.scores)), max(2.9, 1.1 + 0.21 * len(self.scores))
+
+    @property
+    def chance(self) -> float:
+        return self.k**2 / len(next(iter(self.scores.values())))
+
+    def shared(self) -> np.ndarray:
+        tops = [top_set(values, self.k) for values in self.scores.values()]
+        return np.array([[len(first & second) for second in tops] for first in tops])
+
+    def draw(self, axes: Axes, looks: Looks) -> None:
+        shared, names = self.shared(), [short(name) for name in self.scores]
+        # Shading by opacity keeps the numbers legible on a light page and on a dark one.
+        shade = np.tile(to_rgba(NEGATIVE), (*shared.shape, 1))
+        shade[..., 3] = 0.04 + 0.56 * shared / self.k
+        axes.imshow(shade, aspect="auto", interpolation="none")
+        for (row, column), n in np.ndenumerate(shared):
+            axes.text(column, row, str(n), ha="center", va="center", size=8)
+        axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names)
+        axes.set_xlabel(f"shared of the top {self.k} ({self.chance:.1f} by chance)")
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+
+    def rows(self) -> Data:
+        names, shared = list(self.scores), self.shared()
+        # A detector that scored fewer than k heads has fewer to share.
+        chance = np.outer(shared.diagonal(), shared.diagonal()) * self.chance / self.k**2
+        return [
+            {"first": names[i], "second": names[j], "k": self.k, "shared": n}
+            | {"chance": float(chance[i, j])}
+            for (i, j), n in np.ndenumerate(shared)
+        ]
+
+
+def _paint(heads: str, look: Look) -> dict[str, Any]:
+    fill = "none" if heads == INTACT or look.hatch else look.colour
+    return {"facecolor": fill, "edgecolor": look.colour, "linewidth": 0.6, "hatch": look.hatch}
 
 
 def _task_lines(task: str) -> list[str]:
@@ -157,5 +322,5 @@ def _task_lines(task: str) -> list[str]:
     return [short(name + colon + kind), *textwrap.wrap(printable(options).replace("+", " "), 16)]
 
 
-def short(name: str) -> str:
-    return printable(name if len(name) <= 18 else f"…{name[-17:]}")
+def short(name: str, limit: int = 18) -> str:
+    return printable(name if len(name) <= limit else f"…{name[1 - limit :]}")

@@ -1,16 +1,17 @@
 """The runs of one report, each read once and given a name of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
 
-from locos._detectors import rankers
+from locos._detectors import DETECTORS, rankers
 from locos._errors import InputError
-from locos._report.ablation import Sweep, sweeps
+from locos._report.results import ModeResults, by_mode
+from locos._report.tables import Table, compression_table
 from locos._report.words import printable
 from locos._run.folder import Run
-from locos._run.records import AblationOutput
+from locos._run.records import TrialRecord
 from locos._scores import Scores
 
 
@@ -23,13 +24,46 @@ class Subject:
     def scores(self) -> dict[str, Scores]:
         return {name: self.run.scores(name) for name in rankers(self.run.detection.detectors)}
 
-    @cached_property
-    def outputs(self) -> list[AblationOutput]:
-        return self.run.ablation_outputs()
+    @property
+    def top_k(self) -> int:
+        """How many heads count as the top ones where rankings are compared."""
+        return max(1, min(20, len(self.run.manifest.model.shape.heads) // 10))
 
     @cached_property
-    def sweeps(self) -> list[Sweep]:
-        return sweeps(self.run.ablation(), self.outputs, self.run.manifest.seed)
+    def trials(self) -> list[TrialRecord]:
+        return self.run.trials()
+
+    @cached_property
+    def modes(self) -> list[ModeResults]:
+        return by_mode(self.run.ablation(), self.run.ablation_outputs(), self.run.manifest.seed)
+
+    def describe(self, name: str) -> str:
+        """What a detector or a control is, in a sentence. Empty for a file of heads."""
+        method, _, other_set = name.partition("@")
+        known = {name: detector.description for name, detector in DETECTORS.items()}
+        known |= self.run.detection.descriptions
+        followed = self.run.manifest.controls_follow or self.run.detection.main_detector
+        known |= {
+            "random": "A control: heads drawn at random.",
+            "layer-random": f"A control: random heads from the layers of the top {followed} heads.",
+            "bottom": f"A control: the heads with the lowest {followed} scores.",
+        }
+        return f"{known.get(method, '')} {f'Scored on {other_set}.' if other_set else ''}".strip()
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.run.detection.warnings, *self.run.manifest.ablation_warnings]
+
+    @cached_property
+    def compression(self) -> Table | None:
+        rows, setup = self.run.compression(), self.run.manifest.compression
+        if not rows or setup is None:
+            return None
+        title = (
+            f"KV cache at {setup.context_tokens:,} tokens; other heads keep {setup.sink} sink and "
+            f"{setup.recent} recent tokens (accuracy, 95% intervals)"
+        )
+        return replace(compression_table(rows, title), note=setup.recommendation)
 
 
 def load(runs: Sequence[Run]) -> list[Subject]:

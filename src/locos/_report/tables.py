@@ -1,62 +1,97 @@
-"""Tables of results as text cells, shared by the terminal and the page."""
+"""Tables of results as text cells, shared by the terminal and the pages."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from locos._report.ablation import Sweep
-from locos._report.words import METRICS, estimate, heads_name, number, size
-from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PROBES, CompressionRow, Estimate
+from locos._report import words
+from locos._report.results import ModeResults
+from locos._report.words import estimate, heads_name, number, tally
+from locos._run.records import CUT, INTACT, LITERAL, NO_NEEDLE, PROBES, AblationRow, CompressionRow
+
+# Numbers for JSON and CSV, a dict a row.
+Data = list[dict[str, Any]]
+_WHY_CUT = (
+    "cut: the replies that a limit on tokens ended, which may be wrong for that reason alone. "
+    "--max-new-tokens raises the limit on an answer."
+)
 
 
-class Table(NamedTuple):
+@dataclass
+class Table:
+    """A column without any text is not shown."""
+
+    title: str
     header: list[str]
     rows: list[list[str]]
+    note: str = ""
     # How many columns, from the left, hold names and not numbers.
     names: int = 1
+    # A table of statistics also has its numbers, and their key in JSON, which names its CSV too.
+    key: str = ""
+    data: Data = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+    @property
+    def columns(self) -> list[tuple[str, ...]]:
+        return [column for column in zip(self.header, *self.rows, strict=True) if any(column[1:])]
+
+    @property
+    def notes(self) -> list[str]:
+        cut = any(name == CUT and set(cells) - {"", "0"} for name, *cells in self.columns)
+        lacking = any(words.NO_INTERVAL in cell for row in self.rows for cell in row)
+        return [
+            *[self.note] * bool(self.note),
+            *[_WHY_CUT] * cut,
+            *[words.WHY_NO_INTERVAL] * lacking,
+        ]
 
 
-class Analysis(NamedTuple):
-    """Statistics as a table to read, and as rows for JSON and CSV."""
-
-    # The key in JSON and the stem of the CSV.
-    name: str
-    title: str
-    note: str
-    table: Table
-    rows: list[dict[str, Any]]
+def with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
+    return [estimate(row, row.metric), tally(results.cut(row))] if row else ["", ""]
 
 
-def ablation_table(sweep: Sweep, task: str, metrics: Sequence[str]) -> Table:
+def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
     """Every set of heads on one task, under the intact model and the floors."""
+    first, *others = [m for m in results.metrics(task) if m != without] or ["accuracy"]
 
-    def cells(task: str, heads: str, k: int) -> list[str]:
-        return [estimate(sweep.get(task, heads, k, metric), metric) for metric in metrics]
+    def line(label: str, task: str, heads: str, k: int) -> list[str]:
+        rest = (estimate(results.get(task, heads, k, metric), metric) for metric in others)
+        return [label, str(k), *with_cut(results, results.get(task, heads, k, first)), *rest]
 
-    rows = [["intact", "0", *cells(task, INTACT, 0)]]
+    rows = [line("intact", task, INTACT, 0)]
     for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
-        if task == PROBES and sweep.intact(control):
-            rows.append([label, "0", *cells(control, INTACT, 0)])
-    if (chance := sweep.chance(task)) is not None:
-        rows.append(["chance", "", *(number(chance) if m == "accuracy" else "" for m in metrics)])
-    for heads in sweep.rankings(task):
-        rows += [[heads_name(heads), str(k), *cells(task, heads, k)] for k in sweep.ks(task, heads)]
-    return Table(["heads", "k", *(METRICS.get(metric, metric) for metric in metrics)], rows)
+        if task == PROBES and results.intact(control):
+            rows.append(line(label, control, INTACT, 0))
+    if (chance := results.chance(task)) is not None:
+        rows.append(["chance", "", number(chance), "", *[""] * len(others)])
+    rankings, intact = results.rankings(task), results.intact(task, first)
+    rows += [line(heads, task, heads, k) for heads in rankings for k in results.ks(task, heads)]
+    setting = [words.mode_name(results.mode)] if rankings else []
+    setting += [words.count(intact.n, "trial")] if intact else []
+    title = f"Ablation on {words.task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
+    header = ["heads", "k", words.metric_name(first), CUT, *map(words.metric_name, others)]
+    return Table(title, header, rows)
 
 
-def compression_table(rows: Sequence[CompressionRow]) -> Table:
+def compression_table(rows: Sequence[CompressionRow], title: str) -> Table:
     """A row a budget, and a column of accuracy for each task."""
     tasks = list(dict.fromkeys(row.task for row in rows))
-    budgets: dict[tuple[str, int], dict[str, CompressionRow]] = {}
+    found = {(row.heads, row.full_kv_heads, row.task): row for row in rows}
+    lines: dict[tuple[str, int], list[str]] = {}
     for row in rows:
-        budgets.setdefault((row.heads, row.full_kv_heads), {})[row.task] = row
-    cells = []
-    for (heads, full), by_task in budgets.items():
-        first = next(iter(by_task.values()))
-        name = "full cache" if heads == INTACT else heads_name(heads)
-        scores = [_accuracy(by_task[task]) if task in by_task else "" for task in tasks]
-        cells.append([name, str(full), f"{first.kv_fraction:.0%}", size(first.kv_bytes), *scores])
-    return Table(["ranking", "full KV heads", "cache kept", "size", *tasks], cells)
-
-
-def _accuracy(row: CompressionRow) -> str:
-    return estimate(Estimate(value=row.accuracy, ci_low=row.ci_low, ci_high=row.ci_high, n=row.n))
+        name = "full cache" if row.heads == INTACT else heads_name(row.heads)
+        line = [name, str(row.full_kv_heads), f"{row.kv_fraction:.0%}", words.size(row.kv_bytes)]
+        for task in tasks:
+            r = found.get((row.heads, row.full_kv_heads, task))
+            line += (
+                [f"{number(r.accuracy)} {words.interval(r.ci_low, r.ci_high)}", tally(r.cut)]
+                if r
+                else ["", ""]
+            )
+        lines.setdefault((row.heads, row.full_kv_heads), line)
+    scores = (name for task in tasks for name in (task, CUT))
+    header = ["ranking", "full KV heads", "cache kept", "size", *scores]
+    return Table(title, header, list(lines.values()))

@@ -4,26 +4,25 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from locos._report import analyses, findings
-from locos._report.ablation import Sweep, sweeps
-from locos._report.comparisons import curve_summaries
-from locos._report.grids import head_grid, peak
-from locos._report.published import beside_published
+from locos._report import analyses, findings, paper, words
+from locos._report.results import ModeResults, by_mode
 from locos._report.subjects import Subject, load
-from locos._report.tables import Analysis, Table, ablation_table, compression_table
-from locos._report.words import count, estimate, heads_name, mode_name, number, printable, task_name
+from locos._report.tables import Table, ablation_table, with_cut
+from locos._report.words import count, estimate, number, printable
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, INTACT, PARAMETRIC, TEXT, Detection, Manifest
+from locos._run.records import CONTROLS, CUT, INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, Detection
 from locos._scores import Scores
+from locos._selection import layer_grid
+from locos._stats import peak
 
 TOP = 10
-_NOTE_WIDTH = 80
+_NOTE_WIDTH = 78
 _MAP_ROWS, _MAP_COLUMNS = 16, 80
 # A cell takes the first mark whose share of the largest score it reaches.
 _MARKS = ((0.6, "#"), (0.3, "*"), (0.1, "+"), (-0.1, "."), (-math.inf, "-"))
@@ -35,76 +34,78 @@ def summary(run: Run) -> str:
 
 
 def detection_summary(run: Run) -> str:
-    detection, model = run.detection, run.manifest.model
-    title = _prose(f"{model.name}: {model.shape}", _trust(detection))
-    warned = _warnings(detection.warnings)
-    detector = detection.main_detector
-    if detector is None:
-        return _blocks(title, findings.why_unranked(detection), warned)
     (subject,) = load([run])
-    scores = subject.scores[detector]
-    heads = _top_heads(scores), _other_detectors(subject), _heat_map(run, scores)
-    return _blocks(title, *heads, *map(_analysis, analyses.of_detectors(subject)), warned)
+    detection, model = run.detection, run.manifest.model
+    pilot = findings.pilot_choice(run.manifest.pilot)
+    title = _prose(f"{model.name}: {model.shape}", _trust(detection), *filter(None, [pilot]))
+    warned = _warnings(detection.warnings)
+    if detection.main_detector is None:
+        return _blocks(title, findings.why_unranked(detection), warned)
+    scores = subject.scores[detection.main_detector]
+    heads = map(_text, _top_heads(subject, scores))
+    appendix = map(_text, paper.appendix(subject))
+    return _blocks(title, *heads, _heat_map(scores, model.shape.layers), *appendix, warned)
 
 
 def ablation_summary(
     run: Run, measured: Collection[tuple[str, str, int, str]] | None = None
 ) -> str:
     """The whole ablation, or only the ``measured`` (task, heads, k, mode). Empty without any."""
-    if measured is not None:
-        rows = [
-            r
-            for r in run.ablation()
-            if r.heads == INTACT or (r.task, r.heads, r.k, r.mode) in measured
-        ]
-        tables = (
-            _titled(
-                f"Ablation on {task_name(t)} ({mode_name(s.mode)})",
-                ablation_table(s, t, s.metrics(t)),
-            )
-            for s in sweeps(rows)
-            for t in s.tasks
-        )
-        return _blocks(_warnings(run.manifest.ablation_warnings), *tables)
-    (subject,) = load([run])
-    parts = (_blocks(_other_tasks(s), _main_task(run.manifest, s)) for s in subject.sweeps)
+    parts = []
+    if measured is None:
+        for results in load([run])[0].modes:
+            task = results.main_task
+            tables = [ablation_table(results, task, without="contribution")]
+            tables += [
+                *analyses.of_task(results, task)[:1],
+                *paper.beside_published(run.manifest, results),
+            ]
+            parts += [_other_tasks(results), *map(_text, tables), _finding(results, task)]
+    else:
+        parts = _just_measured(run, set(measured))
     return _blocks(_warnings(run.manifest.ablation_warnings), *parts)
 
 
 def compression_summary(run: Run) -> str:
     """Empty where the run has no compression results."""
-    rows, setup = run.compression(), run.manifest.compression
-    if not rows or setup is None:
-        return ""
-    title = (
-        f"KV cache at {setup.context_tokens:,} tokens; other heads keep {setup.sink} sink and "
-        f"{setup.recent} recent tokens (accuracy, 95% intervals)"
-    )
-    return "\n".join([_titled(title, compression_table(rows)), _prose(setup.recommendation)])
+    return _text(load([run])[0].compression)
+
+
+def comparison_summary(runs: Sequence[Run]) -> str:
+    """Empty unless two of the runs have one shape and a detector in common."""
+    return _blocks(*map(_text, analyses.between_runs(load(runs))))
 
 
 def as_json(run: Run) -> dict[str, Any]:
     """The summary as strict JSON data: a number that is not finite becomes None."""
     (subject,) = load([run])
-    manifest, rows = run.manifest, run.ablation()
-    setup = manifest.compression
+    setup = run.manifest.compression
     budgets = [row.model_dump() for row in run.compression()]
     return _finite(
         {
             "run": str(run.path),
-            "model": manifest.model.model_dump(mode="json"),
+            "model": run.manifest.model.model_dump(mode="json"),
+            "pilot": [result.model_dump() for result in run.manifest.pilot],
             "detection": run.detection.model_dump(),
             "top_heads": {name: scores.to_table()[:TOP] for name, scores in subject.scores.items()},
-            "ablation": [row.model_dump() for row in rows],
+            "ablation": [row.model_dump() for row in run.ablation()],
             "findings": [
-                {"mode": sweep.mode, "task": sweep.main_task, **asdict(findings.finding(sweep))}
-                for sweep in subject.sweeps
+                {
+                    "mode": results.mode,
+                    "task": results.main_task,
+                    **asdict(findings.finding(results)),
+                }
+                for results in subject.modes
             ],
-            "statistics": analyses.rows_by_name(subject),
+            "statistics": analyses.by_key(analyses.of_run(subject)),
             "compression": {**setup.model_dump(), "rows": budgets} if setup else None,
-            "warnings": findings.warnings(run),
+            "warnings": subject.warnings,
         }
     )
+
+
+def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
+    return _finite(analyses.by_key(analyses.between_runs(load(runs))))
 
 
 def _trust(detection: Detection) -> str:
@@ -114,6 +115,8 @@ def _trust(detection: Detection) -> str:
         parts = [f"{detection.passed:,} of {count(detection.trials, 'trial')} passed"]
     if detection.accuracy:
         parts.append(f"accuracy {estimate(detection.accuracy)}")
+    if detection.cut is not None:
+        parts.append(f"{detection.cut:,} cut short by a limit on tokens")
     if detection.chance is not None:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
@@ -123,32 +126,29 @@ def _trust(detection: Detection) -> str:
     return "; ".join(parts) + "."
 
 
-def _top_heads(scores: Scores) -> str:
-    rows = [
-        [
-            f"{r['layer']}-{r['head']}",
-            f"{r['score']:#.3g}",
-            f"[{r['ci_low']:#.3g}, {r['ci_high']:#.3g}]",
-        ]
-        for r in scores.to_table()[:TOP]
+def _top_heads(subject: Subject, main: Scores) -> list[Table]:
+    def name(row: dict[str, float]) -> str:
+        return f"{row['layer']}-{row['head']}"
+
+    best = [
+        [name(r), number(r["score"], "score"), words.interval(r["ci_low"], r["ci_high"], "score")]
+        for r in main.to_table()[:TOP]
     ]
-    table = Table(["head", "score", "95% interval"], rows)
-    return _lines(f"Top heads by {scores.detector} (layer-head, from 0)", *_layout(table))
-
-
-def _other_detectors(subject: Subject) -> str:
-    main = subject.run.detection.main_detector
-    rows = [
-        [name, " ".join(f"{r['layer']}-{r['head']}" for r in scores.to_table()[:TOP])]
-        for name, scores in subject.scores.items()
-        if name != main
+    others = [
+        [detector, " ".join(map(name, scores.to_table()[:TOP]))]
+        for detector, scores in subject.scores.items()
+        if scores is not main
     ]
-    return _lines(*_layout(Table(["detector", "top heads"], rows, names=2))) if rows else ""
+    title = f"Top heads by {main.detector} (layer-head, from 0)"
+    return [
+        Table(title, ["head", "score", "95% interval"], best),
+        Table("", ["detector", "top heads"], others, names=2),
+    ]
 
 
-def _heat_map(run: Run, scores: Scores) -> str:
-    grid = head_grid(scores.values, run.manifest.model.shape).T / peak(scores.values)
-    heads, layers = grid.shape
+def _heat_map(scores: Scores, layers: int) -> str:
+    grid = layer_grid(scores, scores.values, layers, np.nan).T / peak(scores.values)
+    heads = len(grid)
     tall, wide = math.ceil(heads / _MAP_ROWS), math.ceil(layers / _MAP_COLUMNS)
     pad = " " if 2 * layers <= _MAP_COLUMNS else ""
     starts = range(0, layers, wide)
@@ -173,73 +173,68 @@ def _mark(block: np.ndarray) -> str:
     return next(mark for share, mark in _MARKS if strongest >= share)
 
 
-def _main_task(manifest: Manifest, sweep: Sweep) -> str:
-    task = sweep.main_task
-    metrics = [metric for metric in sweep.metrics(task) if metric != "contribution"]
-    intact = sweep.intact(task)
-    setting = [mode_name(sweep.mode)] if sweep.rankings(task) else []
-    setting += [count(intact.n, "trial")] if intact else []
-    title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
-    table = _titled(title, ablation_table(sweep, task, metrics))
-    statistics = filter(None, [curve_summaries(sweep, task), beside_published(manifest, sweep)])
-    return _blocks(table, *map(_analysis, statistics), _prose(findings.finding(sweep).sentence))
+def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> list[str]:
+    every, outputs = run.ablation(), run.ablation_outputs()
+
+    def modes(*also: str) -> list[ModeResults]:
+        rows = [r for r in every if r.heads in also or (r.task, r.heads, r.k, r.mode) in measured]
+        return by_mode(rows, outputs, run.manifest.seed)
+
+    # A finding still weighs the random controls that an earlier command measured.
+    controlled = {results.mode: results for results in modes(INTACT, *RANDOM_CONTROLS)}
+    parts = []
+    for results in modes(INTACT):
+        for task in (task for task in results.tasks if any(task == each[0] for each in measured)):
+            parts.append(_text(ablation_table(results, task, without="contribution")))
+            if results.intact(task) and set(results.rankings(task)) - set(CONTROLS):
+                parts.append(_finding(controlled[results.mode], task))
+    return parts
 
 
-def _analysis(found: Analysis) -> str:
-    note = textwrap.wrap(found.note, _NOTE_WIDTH, initial_indent="  ", subsequent_indent="  ")
-    return _lines(found.title, *_layout(found.table), *note)
+def _finding(results: ModeResults, task: str) -> str:
+    found = findings.finding(results, task)
+    return _prose(*filter(None, [found.sentence, found.basis]))
 
 
-def _other_tasks(sweep: Sweep) -> str:
+def _other_tasks(results: ModeResults) -> str:
     """The leading ranking and a random control, at the largest k of each task."""
     rows, notes = [], []
-    for task in sweep.tasks:
-        rankings = sweep.rankings(task)
-        if task == sweep.main_task or not rankings:
+    for task in results.tasks:
+        if task == results.main_task or not results.rankings(task):
             continue
         metric = "loss" if task == TEXT else "accuracy"
-        heads, chance = rankings[0], sweep.chance(task)
-        k = sweep.ks(task, heads)[-1]
-        control = None if heads in CONTROLS else sweep.get(task, "random", k, metric)
-        results = (sweep.intact(task, metric), sweep.get(task, heads, k, metric), control)
-        rows.append(
-            [
-                f"{task} (loss)" if task == TEXT else task,
-                heads_name(heads),
-                str(k),
-                "" if chance is None else number(chance),
-                *(estimate(row, metric) for row in results),
-            ]
-        )
-        if cause := findings.obstacle(sweep, task):
+        heads, chance = results.rankings(task)[0], results.chance(task)
+        k = results.ks(task, heads)[-1]
+        control = None if heads in CONTROLS else results.get(task, "random", k, metric)
+        found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
+        about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
+        about.append("" if chance is None else number(chance))
+        rows.append(about + [cell for row in found for cell in with_cut(results, row)])
+        if cause := findings.obstacle(results, task):
             notes.append(f"No conclusion: {cause}.")
-        if task == PARAMETRIC and (found := findings.dissociation_finding(sweep)):
-            notes.append(found.sentence)
-    if not rows:
+        if task == PARAMETRIC and (verdict := findings.dissociation_finding(results)):
+            notes.append(verdict.sentence)
+    header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
+    title = f"Accuracy on other tasks ({words.mode_name(results.mode)})"
+    return "\n".join(
+        [_text(Table(title, header, rows, names=2)), *map(_prose, dict.fromkeys(notes))]
+    )
+
+
+def _text(table: Table | None) -> str:
+    if not table:
         return ""
-    table = Table(["task", "heads", "k", "chance", "intact", "ablated", "random"], rows, names=2)
-    title = f"Accuracy on other tasks ({mode_name(sweep.mode)})"
-    return "\n".join([_titled(title, table), *map(_prose, dict.fromkeys(notes))])
-
-
-def _layout(table: Table) -> list[str]:
-    rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "".join(
-            "  " + (cell.ljust(width) if i < table.names else cell.rjust(width))
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]
+    columns = []
+    for index, column in enumerate(table.columns):
+        cells, pad = list(map(printable, column)), str.ljust if index < table.names else str.rjust
+        columns.append([f"  {pad(cell, max(map(len, cells)))}" for cell in cells])
+    notes = (f"  {line}" for note in table.notes for line in textwrap.wrap(note, _NOTE_WIDTH))
+    body = _lines(*map("".join, zip(*columns, strict=True)), *notes)
+    return f"{_prose(table.title)}\n{body}" if table.title else body
 
 
 def _warnings(messages: list[str]) -> str:
     return _prose(*(f"Warning: {' '.join(message.split())}" for message in messages))
-
-
-def _titled(title: str, table: Table) -> str:
-    return f"{_prose(title)}\n{_lines(*_layout(table))}"
 
 
 def _prose(*sentences: str) -> str:

@@ -1,10 +1,20 @@
 """How numbers and names are written, the same in the terminal, the page and the figures."""
 
+import math
 import re
 
-from locos._run.records import CONTROLS, INTACT, LITERAL, NO_NEEDLE, PROBES, AblationRow, Estimate
+from locos._run.records import (
+    INTACT,
+    LITERAL,
+    NO_NEEDLE,
+    PROBES,
+    RANDOM_CONTROLS,
+    AblationRow,
+    Estimate,
+)
+from locos._stats import Difference
 
-METRICS = {
+_METRICS = {
     "accuracy": "accuracy",
     "rouge_l": "ROUGE-L",
     "gold_logprob": "gold log-probability",
@@ -12,7 +22,8 @@ METRICS = {
     "contribution": "mean |dla| of the ablated heads",
     "dissociation": "dissociation score",
 }
-_HEADS = {INTACT: "intact", "layer-random": "random, same layers"}
+NO_INTERVAL = "[no interval]"
+WHY_NO_INTERVAL = "There is no interval where all the trials come from one fact or group."
 _TASKS = {
     PROBES: "the evaluation probes",
     NO_NEEDLE: "the probes without their needle",
@@ -31,27 +42,41 @@ def printable(text: str) -> str:
 
 
 def clipped(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+    """Long text loses its middle: a reply's end is the part that is graded."""
+    return text if len(text) <= limit else f"{text[: limit // 3]} … {text[3 - 2 * limit // 3 :]}"
 
 
 def number(value: float, metric: str = "accuracy") -> str:
     if metric == "accuracy":
         return f"{value:.0%}"
-    return f"{value:.3g}" if metric == "contribution" else f"{value:z.2f}"
+    return f"{value:#.3g}" if metric in ("contribution", "score") else f"{value:z.2f}"
 
 
-def points(difference: float, metric: str = "accuracy") -> str:
-    """A difference with its sign; in accuracy, as percentage points."""
-    return f"{100 * difference:+z.0f}" if metric == "accuracy" else f"{difference:+z.2f}"
+def interval(low: float, high: float, metric: str = "accuracy") -> str:
+    ends = (number(end, metric).removesuffix("%") for end in (low, high))
+    return NO_INTERVAL if math.isnan(low) else f"[{', '.join(ends)}]"
 
 
-def interval(row: AblationRow | Estimate, metric: str = "accuracy") -> str:
-    low, high = (number(end, metric).removesuffix("%") for end in (row.ci_low, row.ci_high))
-    return f"[{low}, {high}]"
+def estimate(row: AblationRow | Estimate | Difference | None, metric: str = "accuracy") -> str:
+    if row is None:
+        return ""
+    return f"{number(row.value, metric)} {interval(row.ci_low, row.ci_high, metric)}"
 
 
-def estimate(row: AblationRow | Estimate | None, metric: str = "accuracy") -> str:
-    return "" if row is None else f"{number(row.value, metric)} {interval(row, metric)}"
+def signed(found: Difference | None, metric: str = "accuracy", looks: int = 1) -> str:
+    """A difference, with a star if it is clear. In accuracy, it is in percentage points."""
+    if found is None:
+        return ""
+    value, low, high = (
+        f"{100 * x:+z.0f}" if metric == "accuracy" else f"{x:+z.2f}" for x in found[:3]
+    )
+    ends = NO_INTERVAL if math.isnan(found.ci_low) else f"[{low}, {high}]"
+    return f"{value}{'*' * found.is_clear(looks)} {ends}"
+
+
+def tally(cut: float | None) -> str:
+    """A count that may be a mean over draws, or may not have been recorded."""
+    return "" if cut is None else f"{cut:.1f}".removesuffix(".0")
 
 
 def count(n: int, noun: str) -> str:
@@ -64,16 +89,20 @@ def size(n_bytes: float) -> str:
 
 
 def heads_name(heads: str) -> str:
-    return _HEADS.get(heads, heads)
+    return "intact" if heads == INTACT else heads
 
 
 def selection(heads: str, k: int) -> str:
     """As in "the top 5 locos heads" or "5 random heads"."""
     if heads == "bottom":
         return f"the bottom {count(k, 'head')}"
-    if heads in CONTROLS:
-        return count(k, "random head") + ("" if heads == "random" else " from the same layers")
+    if heads in RANDOM_CONTROLS:
+        return count(k, f"{heads} head")
     return f"the top {heads} head" if k == 1 else f"the top {k} {heads} heads"
+
+
+def metric_name(metric: str) -> str:
+    return _METRICS.get(metric, metric)
 
 
 def task_name(task: str) -> str:

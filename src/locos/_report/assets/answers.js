@@ -4,29 +4,25 @@ function answerCell(name, content) {
   return cell;
 }
 
-function graded(answer) {
-  if (!answer) return text("not asked", "note");
-  const [output, correct] = answer;
+function graded([output, correct, cut]) {
   const shown = output.trim() ? text(output) : text("(no text)", "note");
-  return element("div", { className: correct ? "right" : "wrong" }, shown);
+  return element("div", { className: correct ? "right" : "wrong" }, element("div", {}, shown, cut ? text("(cut short)", "note") : ""));
 }
 
 function showAnswers() {
-  const task = data.answers[byId("task").value];
-  const condition = task.conditions[byId("condition").value];
-  const pairs = task.questions.map((question, i) => [question, condition.answers[i]]);
-  const changed = pairs.filter(([question, ablated]) => ablated && ablated[1] !== question.intact[1]);
-  const rows = (byId("changed").checked ? changed : pairs).map(([question, ablated]) =>
-    element("tr", {},
-      element("td", {}, text(question.evidence, "note"), text(question.question)),
-      answerCell("Gold", text(question.gold)),
-      answerCell("Intact", graded(question.intact)),
-      answerCell("Ablated", graded(ablated))));
+  const { questions, conditions } = data.answers[byId("task").value];
+  const { answers, note } = conditions[byId("condition").value];
+  const rows = answers
+    .map(([index, ablated]) => [questions[index], ablated])
+    .filter(([question, ablated]) => !byId("changed").checked || ablated[1] !== question.intact[1])
+    .map(([question, ablated]) =>
+      element("tr", {},
+        element("td", {}, text(question.evidence, "note"), text(question.question)),
+        answerCell("Gold", text(question.gold)),
+        answerCell("Intact", graded(question.intact)),
+        answerCell("Ablated", graded(ablated))));
   byId("answer-table").tBodies[0].replaceChildren(...rows);
-  const scope = pairs.length < task.total ? `the first ${pairs.length} of ${task.total}` : pairs.length;
-  byId("answer-count").textContent =
-    `The grade changes on ${changed.length} of ${scope} questions (${condition.mode}). ` +
-    "Random controls show their first draw.";
+  byId("answer-count").textContent = note;
 }
 
 function showConditions() {

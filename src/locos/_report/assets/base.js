@@ -13,8 +13,7 @@ const text = (content, className = "") => element("div", { className: `text ${cl
 function figure(value) {
   if (value === null) return "n/a";
   if (value === 0) return "0";
-  const size = Math.abs(value);
-  const digits = size < 0.001 ? value.toExponential(1) : size < 1000 ? value.toPrecision(3) : value.toFixed(0);
+  const digits = Math.abs(value) < 0.001 ? value.toExponential(2) : value.toPrecision(3);
   return digits.replace(/^-/, "−");
 }
 

@@ -31,6 +31,11 @@ function paint() {
       span.title = figure(shown[i]);
     });
     byId(`${side.id}-scale`).replaceChildren(figure(side.id === "phi" ? -end : 0), element("i"), figure(end));
+    // In a long context, each side shows its own source: the named sentence, or the strongest token.
+    const whole = token === "all" && byId("head").value === "all";
+    const box = byId(side.id);
+    const source = whole ? box.querySelector(".source") : side.spans[shown.indexOf(shown.reduce((a, b) => Math.max(a, b), -Infinity))];
+    if (source) box.scrollTop = source.offsetTop - box.clientHeight / 3;
   }
 }
 
@@ -44,9 +49,3 @@ for (const button of buttons) {
 }
 byId("head").onchange = paint;
 paint();
-
-// In a long context, each side opens at its own sentence.
-for (const { id } of sides) {
-  const source = byId(id).querySelector(".source");
-  if (source) byId(id).scrollTop = source.offsetTop - byId(id).clientHeight / 3;
-}

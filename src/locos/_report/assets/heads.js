@@ -1,34 +1,29 @@
 const FIRST_ROWS = 100;
-const view = { run: data.runs[0], head: 0, sortKey: "rank", ascending: true, allRows: false };
+// Until the reader picks a head, the view follows the best one.
+const view = { run: data.runs[0], head: 0, picked: false, sortKey: "rank", ascending: true, allRows: false };
 
+// A unit is what a cell and a row stand for: one query head, or the heads of one KV group.
 for (const run of data.runs) {
-  run.heads = run.queryHeads.flatMap((count, layer) =>
-    Array.from({ length: count }, (_, head) => ({
-      layer,
-      head,
-      name: `${layer}-${head}`,
-      group: Math.floor(head / (count / run.kvHeads[layer])),
-    })));
-}
-
-const scoresOf = (run) => run.detectors[byId("detector").value];
-
-// The cells of a heat map. Each lists the heads that it stands for.
-function mapCells(run, byGroup) {
-  const cells = new Map();
-  run.heads.forEach(({ layer, head, group }, index) => {
-    const row = byGroup ? group : head;
-    const key = `${layer}-${row}`;
-    if (!cells.has(key)) cells.set(key, { layer, row, members: [] });
-    cells.get(key).members.push(index);
+  run.detectors = new Map(Object.entries(run.detectors));
+  run.units = { query: [], kv: [] };
+  run.queryHeads.forEach((count, layer) => {
+    const size = count / run.kvHeads[layer];
+    for (let row = 0; row < count; row++) {
+      const head = run.units.query.length;
+      if (row % size === 0) run.units.kv.push({ layer, row: row / size, members: [] });
+      run.units.kv.at(-1).members.push(head);
+      run.units.query.push({ layer, row, members: [head], group: run.units.kv.length - 1 });
+    }
   });
-  const { score } = scoresOf(run);
-  const mean = (members) => members.reduce((sum, i) => sum + score[i], 0) / members.length;
-  return [...cells.values()].map((cell) => ({ ...cell, value: mean(cell.members) }));
 }
 
-function placed(className, area, ...children) {
-  const node = element("div", { className }, ...children);
+const level = () => byId("grouping").value;
+const scoresOf = (run) => run.detectors.get(byId("detector").value);
+const nameOf = ({ layer, row }) => `${layer}-${row}`;
+const chosenUnit = () => (level() === "kv" ? view.run.units.query[view.head].group : view.head);
+
+function placed(tag, className, area, ...children) {
+  const node = element(tag, { className }, ...children);
   node.style.gridArea = area;
   return node;
 }
@@ -38,29 +33,44 @@ function ticks(count, most) {
   return Array.from({ length: Math.ceil(count / step) }, (_, i) => i * step);
 }
 
+// Tab stops at one of the buttons, and the arrow keys move among them.
+function roving(container, neighbour) {
+  container.onkeydown = (event) => {
+    const step = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
+    if (!step || event.altKey || !event.target.run) return;
+    event.preventDefault();
+    const next = neighbour(event.target, ...step);
+    if (!next) return;
+    next.focus();
+    pick(next);
+  };
+}
+
 function heatMap(run) {
-  const byGroup = byId("grouping").value === "kv";
-  const cells = mapCells(run, byGroup);
+  const byGroup = level() === "kv";
+  const { score } = scoresOf(run)[level()];
   const layers = run.queryHeads.length;
   const rows = Math.max(...(byGroup ? run.kvHeads : run.queryHeads));
-  const end = peak(cells.map(({ value }) => value));
+  const end = peak(score);
   const map = element("div", { className: Math.max(layers, rows) > 48 ? "map dense" : "map" });
   const height = Math.round(Math.min(26, Math.max(5, (data.runs.length > 1 ? 200 : 290) / rows)));
   map.style.gridTemplate = `repeat(${rows}, ${height}px) 16px auto / 16px 20px repeat(${layers}, minmax(0, 1fr))`;
-  for (const { layer, row, members, value } of cells) {
-    const cell = placed("cell", `${row + 1} / ${layer + 3}`);
-    cell.style.background = shade(value / end, "var(--card)");
-    cell.title = `${byGroup ? `layer ${layer}, KV group ${row}` : `head ${layer}-${row}`}: ${figure(value)}`;
-    cell.shows = () => run === view.run && members.includes(view.head);
-    const { rank } = scoresOf(run);
-    cell.onclick = () => choose(run, members.reduce((best, i) => (rank[i] < rank[best] ? i : best)));
-    map.append(cell);
-  }
+  const cells = run.units[level()].map(({ layer, row }, unit) => {
+    const cell = placed("button", "cell", `${row + 1} / ${layer + 3}`);
+    cell.style.background = shade(score[unit] / end, "var(--card)");
+    const title = `${byGroup ? `layer ${layer}, KV group ${row}` : `head ${layer}-${row}`}: ${figure(score[unit])}`;
+    return Object.assign(cell, { run, unit, layer, row, title, onclick: () => pick(cell, true) });
+  });
+  roving(map, ({ layer, row }, across, down) => {
+    const inLine = cells.filter((cell) => (across ? cell.row === row : cell.layer === layer));
+    return inLine[inLine.findIndex((cell) => cell.layer === layer && cell.row === row) + across + down];
+  });
   map.append(
-    ...ticks(rows, 8).map((row) => placed("tick", `${row + 1} / 2`, row)),
-    ...ticks(layers, 10).map((layer) => placed("tick", `${rows + 1} / ${layer + 3}`, layer)),
-    placed("axis down", `1 / 1 / ${rows + 1}`, byGroup ? "KV group" : "head"),
-    placed("axis", `${rows + 2} / 3 / auto / -1`, "layer"));
+    ...cells,
+    ...ticks(rows, 8).map((row) => placed("div", "tick", `${row + 1} / 2`, row)),
+    ...ticks(layers, 10).map((layer) => placed("div", "tick", `${rows + 1} / ${layer + 3}`, layer)),
+    placed("div", "axis down", `1 / 1 / ${rows + 1}`, byGroup ? "KV group" : "head"),
+    placed("div", "axis", `${rows + 2} / 3 / auto / -1`, "layer"));
   return [map, element("div", { className: "scale" }, figure(-end), element("i"), figure(end))];
 }
 
@@ -72,27 +82,31 @@ function showMaps() {
 }
 
 function showTable() {
-  const { run, sortKey, ascending, allRows } = view;
-  const scores = scoresOf(run);
+  const { run, ascending, allRows } = view;
+  const [scores, units] = [scoresOf(run)[level()], run.units[level()]];
+  const sortKey = view.sortKey in scores || view.sortKey === "index" ? view.sortKey : "score";
   const key = (i) => (sortKey === "index" ? i : scores[sortKey][i]);
   // Rounded scores can tie, and then the exact rank decides.
-  const order = [...run.heads.keys()].sort((a, b) => key(a) - key(b) || scores.rank[b] - scores.rank[a]);
+  const order = [...units.keys()].sort((a, b) => key(a) - key(b) || scores.rank[b] - scores.rank[a]);
   if (!ascending) order.reverse();
-  const rows = order.slice(0, allRows ? undefined : FIRST_ROWS).map((i) => {
-    const numbers = [scores.score[i], scores.low[i], scores.high[i]].map(figure);
-    const cells = [scores.rank[i], element("button", {}, run.heads[i].name), ...numbers];
-    const row = element("tr", {}, ...cells.map((cell) => element("td", { className: "number" }, cell)));
-    row.shows = () => i === view.head;
-    row.onclick = () => choose(run, i);
-    return row;
+  const tied = new Set(scores.rank.filter((rank, i) => scores.rank.indexOf(rank) !== i));
+  const rows = order.filter((unit, place) => allRows || place < FIRST_ROWS || unit === chosenUnit()).map((unit) => {
+    const button = Object.assign(element("button", {}, nameOf(units[unit])), { run, unit });
+    const numbers = [scores.score, scores.low, scores.high].filter(Boolean).map((column) => figure(column[unit]));
+    const rank = scores.rank[unit];
+    const cells = [tied.has(rank) ? `${rank} (tied)` : rank, button, ...numbers];
+    return element("tr", { onclick: () => pick(button, true) }, ...cells.map((cell) => element("td", { className: "number" }, cell)));
   });
   const table = byId("head-table");
   table.tBodies[0].replaceChildren(...rows);
   for (const header of table.querySelectorAll("th")) {
-    header.ariaSort = header.dataset.key !== sortKey ? null : ascending ? "ascending" : "descending";
+    const { key } = header.dataset;
+    header.hidden = key !== "index" && !(key in scores);
+    header.ariaSort = key !== sortKey ? null : ascending ? "ascending" : "descending";
+    if (key === "index") header.firstChild.textContent = level() === "kv" ? "KV group" : "Head";
   }
   byId("all-heads").hidden = rows.length === order.length;
-  byId("all-heads").textContent = `Show all ${order.length} heads`;
+  byId("all-heads").textContent = `Show all ${order.length} ${level() === "kv" ? "groups" : "heads"}`;
 }
 
 function splitBars(means, binTrials) {
@@ -125,17 +139,29 @@ function example({ id, evidence, question, output }, score) {
 
 function showDetail() {
   const { run, head: i } = view;
-  const { score, low, high, rank, trials, details, binTrials } = scoresOf(run);
-  const note = (words) => element("p", { className: "note" }, words);
+  const { query, kv, trials, caveat, details, binTrials } = scoresOf(run);
+  const { score, low, high, rank } = query;
+  const head = run.units.query[i];
+  const group = run.units.kv[head.group];
+  const note = (...words) => element("p", { className: "note" }, ...words);
+  const others = rank.filter((other) => other === rank[i]).length - 1;
+  const place = others
+    ? `Tied with ${others} other ${others > 1 ? "heads" : "head"} for ranks ${rank[i]} to ${rank[i] + others}`
+    : `Rank ${rank[i]}`;
+  const interval = caveat ? "" : ` [${figure(low[i])}, ${figure(high[i])}]`;
+  const members = group.members.map((member) => nameOf(run.units.query[member]));
   const parts = [
-    element("h3", {}, `Head ${run.heads[i].name}`),
-    note(`Rank ${rank[i]} of ${rank.length}, in KV group ${run.heads[i].group}. ` +
-      `Score ${figure(score[i])} [${figure(low[i])}, ${figure(high[i])}] over ${trials} trials.`),
+    element("div", { id: "head-summary" },
+      element("h3", {}, `Head ${nameOf(head)}`),
+      note(`${place} of ${rank.length}, in KV group ${group.row}. Score ${figure(score[i])}${interval} over ${trials} trials. ${caveat}`),
+      level() === "kv" ? note(`The group's mean is ${figure(kv.score[head.group])}, over ${members.join(", ")}.`) : ""),
   ];
   const [means, examples, exampleScores] = details?.[i] ?? [];
   if (means) parts.push(splitBars(means, binTrials));
   if (examples?.length) {
     parts.push(element("h4", {}, "Its best trials"), ...examples.map((e, n) => example(run.examples[e], exampleScores[n])));
+  } else if (score[i] === 0) {
+    parts.push(note("It scored 0, so it has no best trials."));
   } else if (details) {
     parts.push(note("To stay small, this page has the full view of the strongest heads only. The run folder has every trial's score."));
   } else {
@@ -146,44 +172,65 @@ function showDetail() {
 }
 
 function markChosen() {
-  for (const node of document.querySelectorAll(".cell, #head-table tbody tr")) {
-    node.classList.toggle("chosen", node.shows());
+  const unit = chosenUnit();
+  for (const container of document.querySelectorAll(".map, #head-table tbody")) {
+    const buttons = [...container.querySelectorAll("button")];
+    const chosen = buttons.find((button) => button.run === view.run && button.unit === unit);
+    for (const button of buttons) {
+      (button.closest("tr") ?? button).classList.toggle("chosen", button === chosen);
+      button.ariaCurrent = button === chosen ? "true" : null;
+      button.tabIndex = button === (chosen ?? buttons[0]) ? 0 : -1;
+    }
   }
 }
 
-function choose(run, head = scoresOf(run).rank.indexOf(1), redraw = run !== view.run) {
-  Object.assign(view, { run, head });
+function pick({ run, unit }, reveal = false) {
+  const { members } = run.units[level()][unit];
+  const { rank } = scoresOf(run).query;
+  const listed = [...byId("head-table").querySelectorAll("button")].some((button) => button.run === run && button.unit === unit);
+  if (run !== view.run || !members.includes(view.head)) {
+    view.head = members.reduce((best, i) => (rank[i] < rank[best] ? i : best));
+  }
+  Object.assign(view, { run, picked: true });
   byId("run").value = data.runs.indexOf(run);
-  if (redraw) showTable();
+  if (!listed) showTable();
+  showDetail();
+  if (reveal) byId("head-summary").scrollIntoView({ block: "nearest" });
+}
+
+function show(run = view.run) {
+  const name = nameOf(view.run.units.query[view.head]);
+  view.run = scoresOf(run) ? run : data.runs.find(scoresOf);
+  const same = view.picked ? view.run.units.query.findIndex((head) => nameOf(head) === name) : -1;
+  view.head = same >= 0 ? same : scoresOf(view.run).query.rank.indexOf(1);
+  data.runs.forEach((each, i) => (byId("run").options[i].disabled = !scoresOf(each)));
+  byId("run").value = data.runs.indexOf(view.run);
+  const { about } = scoresOf(view.run);
+  byId("about").textContent = about && `${byId("detector").value}: ${about}`;
+  showMaps();
+  showTable();
   showDetail();
 }
 
-function showDetector() {
-  data.runs.forEach((run, i) => (byId("run").options[i].disabled = !scoresOf(run)));
-  showMaps();
-  choose(scoresOf(view.run) ? view.run : data.runs.find(scoresOf), undefined, true);
-}
-
-const detectors = new Set(data.runs.flatMap((run) => Object.keys(run.detectors)));
+const detectors = new Set(data.runs.flatMap((run) => [...run.detectors.keys()]));
 byId("detector").append(...[...detectors].map((name) => new Option(name, name)));
 byId("run").append(...data.runs.map(({ label }, i) => new Option(label, i)));
-byId("detector").onchange = showDetector;
-byId("run").onchange = () => choose(data.runs[byId("run").value]);
-byId("grouping").onchange = () => {
-  showMaps();
-  markChosen();
-};
+byId("detector").onchange = byId("grouping").onchange = () => show();
+byId("run").onchange = () => show(data.runs[byId("run").value]);
 byId("all-heads").onclick = () => {
   view.allRows = true;
-  choose(view.run, view.head, true);
+  show();
 };
+roving(byId("head-table"), (button, _, down) =>
+  down && button.closest("tr")[down > 0 ? "nextElementSibling" : "previousElementSibling"]?.querySelector("button"));
 for (const header of byId("head-table").querySelectorAll("th")) {
   header.onclick = () => {
     const { key } = header.dataset;
     view.ascending = key === view.sortKey ? !view.ascending : key === "rank" || key === "index";
     view.sortKey = key;
-    choose(view.run, view.head, true);
+    showTable();
+    markChosen();
     byId("head-scroll").scrollTop = 0;
   };
 }
-showDetector();
+show();

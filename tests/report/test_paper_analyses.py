@@ -5,7 +5,7 @@ import pytest
 
 from locos._report import terminal
 from locos._report.charts import charts, heat_maps
-from locos._report.explorer import explorer_data
+from locos._report.explorer import heads_data
 from locos._report.subjects import load
 
 from support.synthetic_runs import detected_run, row
@@ -36,7 +36,7 @@ def test_agreement_with_patching(tmp_path):
     opposite = replace(run.scores("patching"), values=-run.scores("locos").values)
     run.save_scores(opposite, run.trial_scores("patching"))
     (found,) = statistics(run)["causal-agreement"]
-    assert (found["spearman"], found["kendall"]) == (-1, -1)
+    assert (found["spearman"], found["kendall"]) == pytest.approx((-1, -1))
     # The top and the bottom 50 of 96 heads must share 4.
     assert [found[f"shared_{k}"] for k in (10, 20, 50)] == [0, 0, 4]
     assert found["chance_20"] == pytest.approx(400 / 96)
@@ -74,7 +74,7 @@ def test_the_view_of_a_head_uses_only_the_trials_that_its_detector_counted(tmp_p
     rows[[trial.kind == "what" for trial in passed]] = np.nan
     run.save_scores(run.scores("contrastive"), rows)
     run.save_scores(run.scores("window"), rows * np.nan)
-    data = explorer_data(load([run])[0], run.trials(), runs=1)
+    data = heads_data(load([run])[0], runs=1)
     assert data["detectors"]["window"]["details"] is None
     found = data["detectors"]["contrastive"]
     means, examples, _ = found["details"][90]

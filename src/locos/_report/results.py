@@ -1,0 +1,152 @@
+"""What ablation measured, arranged for look-up and for comparing two sets of heads by trial."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from locos._detectors import main_of
+from locos._run.records import (
+    CONTROLS,
+    CUT,
+    INTACT,
+    NO_NEEDLE,
+    PARAMETRIC,
+    PARAMETRIC_TASKS,
+    PROBES,
+    TEXT,
+    AblationOutput,
+    AblationRow,
+)
+from locos._stats import Difference, paired_mean
+
+GRADED = ("accuracy", "rouge_l", "gold_logprob")
+RECALL_TASKS = (*PARAMETRIC_TASKS, PARAMETRIC)
+_NEEDLE_SET = re.compile(rf"({PROBES}|niah|nolima)(:|$)")
+# A ranking, and how many of its heads were ablated.
+TopK = tuple[str, int]
+
+
+def is_probe_kind(task: str) -> bool:
+    return task != PROBES and bool(_NEEDLE_SET.match(task))
+
+
+def is_downstream(task: str) -> bool:
+    return not _NEEDLE_SET.match(task) and task.partition(":")[0] not in (*RECALL_TASKS, TEXT)
+
+
+class Paired(NamedTuple):
+    """[trials, sets of heads], on the trials that were answered under every set."""
+
+    values: np.ndarray
+    groups: list[str]
+    seed: int
+
+    def contrast(self, weights: Sequence[float] | np.ndarray) -> Difference:
+        # Weights that cancel must give 0, not a rounding error with a sign.
+        return paired_mean(np.round(self.values @ np.asarray(weights), 12), self.groups, self.seed)
+
+
+class ModeResults:
+    """The rows and outputs of one ablation mode, with those of the intact model."""
+
+    def __init__(
+        self, mode: str, rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], seed: int
+    ) -> None:
+        self.mode, self._seed = mode, seed
+        self.rows = [row for row in rows if row.mode == mode or row.heads == INTACT]
+        self._curves: dict[tuple[str, str, str], dict[int, AblationRow]] = defaultdict(dict)
+        for row in sorted(self.rows, key=lambda row: row.k):
+            self._curves[row.task, row.heads, row.metric][row.k] = row
+        self._draws: dict[tuple[str, str, int], dict[str, list[AblationOutput]]] = defaultdict(dict)
+        tasks = {output.task for output in outputs}
+        for output in (o for o in outputs if o.mode == mode or o.heads == INTACT):
+            # Rows for one kind have no outputs of their own.
+            for task in {output.task} | ({f"{output.task}:{output.kind}"} - tasks):
+                self._draws[task, output.heads, output.k].setdefault(output.id, []).append(output)
+
+    @property
+    def tasks(self) -> list[str]:
+        """The tasks that this mode was run on, the pooled probes first."""
+        tasks = _unique(row.task for row in self.rows if row.mode == self.mode)
+        return sorted((task for task in tasks if task != NO_NEEDLE), key=lambda t: t != PROBES)
+
+    @property
+    def main_task(self) -> str:
+        return min(self.tasks, key=lambda t: (t != PROBES, t == TEXT, t in RECALL_TASKS))
+
+    def is_part(self, task: str) -> bool:
+        """Whether a task is one kind of another's questions, as babilong:qa2 is."""
+        whole, _, kind = task.rpartition(":")
+        return kind.partition("+")[0] != "steps" and whole in self.tasks
+
+    def rankings(self, task: str) -> list[str]:
+        """What was ablated on a task: the main detector first, the controls last."""
+        names = _unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
+        own = sorted((n for n in names if n not in CONTROLS), key=lambda n: n != main_of(names))
+        return own + [name for name in CONTROLS if name in names]
+
+    def metrics(self, task: str) -> list[str]:
+        measured = _unique(row.metric for row in self.rows if row.task == task)
+        return [metric for metric in measured if metric not in ("chance", CUT)]
+
+    def ks(self, task: str, heads: str) -> list[int]:
+        return sorted({row.k for row in self.rows if (row.task, row.heads) == (task, heads)})
+
+    def curve(self, task: str, heads: str, metric: str = "accuracy") -> list[AblationRow]:
+        return list(self._curves.get((task, heads, metric), {}).values())
+
+    def get(self, task: str, heads: str, k: int, metric: str = "accuracy") -> AblationRow | None:
+        return self._curves.get((task, heads, metric), {}).get(k)
+
+    def intact(self, task: str, metric: str = "accuracy") -> AblationRow | None:
+        return self.get(task, INTACT, 0, metric)
+
+    def chance(self, task: str) -> float | None:
+        row = self.intact(task, "chance")
+        return row.value if row else None
+
+    def cut(self, row: AblationRow | None) -> float | None:
+        """How many of a row's replies a limit cut short, where that was recorded."""
+        found = row and self.get(row.task, row.heads, row.k, CUT)
+        return found.value if found else None
+
+    def outputs(self, task: str, heads: str, k: int) -> dict[str, list[AblationOutput]]:
+        """By the trial's id, its output in each draw."""
+        return self._draws.get((task, heads, k), {})
+
+    def facts(self, task: str) -> int:
+        """How many independent groups the intact model answered; 0 without outputs."""
+        return len({draws[0].group for draws in self.outputs(task, INTACT, 0).values()})
+
+    def paired(self, task: str, sets: Sequence[TopK], metric: str) -> Paired | None:
+        """A trial's value is the mean of its draws."""
+        columns = [self.outputs(task, *each) for each in sets]
+        shared = [trial for trial in columns[0] if all(trial in column for column in columns)]
+        field = "correct" if metric == "accuracy" else metric
+        values = np.array(
+            [[sum(getattr(o, field) for o in c[t]) / len(c[t]) for c in columns] for t in shared]
+        )
+        if not shared or not np.isfinite(values).all():
+            return None
+        return Paired(values, [columns[0][trial][0].group for trial in shared], self._seed)
+
+    def difference(
+        self, task: str, a: TopK, b: TopK, metric: str = "accuracy"
+    ) -> Difference | None:
+        paired = self.paired(task, [a, b], metric)
+        return paired.contrast([1, -1]) if paired else None
+
+
+def by_mode(
+    rows: Sequence[AblationRow], outputs: Sequence[AblationOutput] = (), seed: int = 0
+) -> list[ModeResults]:
+    """The results of each mode, or those of the intact model where only it was measured."""
+    modes = _unique(row.mode for row in rows if row.heads != INTACT) or [INTACT]
+    return [found for mode in modes if (found := ModeResults(mode, rows, outputs, seed)).tasks]
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))

@@ -248,7 +248,7 @@ class ChainStore(Store):
     def _reread(self, before: int, after: int) -> int:
         """If a text that grows so must be read anew, the tokens that its first call must hold."""
         switch = self._rope_switch
-        if self._rereads or (switch and after > switch and is_dynamic(self._tap.model.config)):
+        if self._rereads or (switch and after > switch and is_dynamic(self.tap.model.config)):
             return after
         return switch + 1 if switch is not None and before <= switch < after else 0
 

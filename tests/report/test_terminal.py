@@ -94,12 +94,13 @@ def test_every_table_says_how_many_replies_were_cut(tmp_path):
     assert ["random", "5", "78%", "[70,", "86]", "1.3"] in starts
     flat = " ".join(text.split())
     for part in (
-        "[0, 10] 6 48%",
+        "] 6 48% [40, 56]",
         "60% [50, 70] 11 60% [50, 70] 11",
         "5 cut short",
         "9 ablated replies",
     ):
         assert part in flat
+    assert "Up to 9 replies of a set were cut short" in flat
     assert flat.count("--max-new-tokens raises the limit") == 3
 
 

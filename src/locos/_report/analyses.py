@@ -11,7 +11,7 @@ from locos._report import findings, paper
 from locos._report.results import GRADED, ModeResults, Paired
 from locos._report.subjects import Subject
 from locos._report.tables import Data, Table
-from locos._report.words import estimate, heads_name, metric_name, number, signed, task_name
+from locos._report.words import estimate, heads_name, metric_name, number, signed, tally, task_name
 from locos._run.records import INTACT
 from locos._stats import resampled_means
 
@@ -42,6 +42,9 @@ def of_task(results: ModeResults, task: str, metric: str = "accuracy") -> list[T
     if not measured or findings.obstacle(results, task):
         return []
     tables = curve_summaries(results, task, metric), differences(results, task, metric)
+    if most := max(results.cut(row) or 0 for row in results.rows if row.task == task):
+        for table in tables:
+            table.note += f" Up to {tally(most)} replies of a set were cut short by a limit."
     return [table for table in tables if table.data]
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from locos._errors import InputError
-from locos._export import parsing, reading
+from locos._export import parsing
 from locos._export.reading import load_heads
 from locos._heads import Shape
 
@@ -91,7 +91,6 @@ BAD_FILES = [
     ("layer,head,score\n", "no heads"),
     ("Call me in the morning.", "no known format"),
     ('{"hidden_size": 64}', "no known format"),
-    (b"\x80\x04\x95\xff", "not text"),
     ('{"0-0": [1, 2', "JSON is malformed"),
     ('{"0-0": [NaN]}', "finite"),
     ('{"0-0": 1e999}', "finite"),
@@ -137,9 +136,11 @@ def test_yaml_builds_no_objects(load, tmp_path):
     assert not made.exists()
 
 
-def test_a_huge_file_is_refused(load, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_BYTES", 2**20)
-    with pytest.raises(InputError, match="larger than 1 MiB"):
+def test_a_binary_or_huge_file_is_refused(load, monkeypatch):
+    with pytest.raises(InputError, match=r"heads\.dat is not a text file"):
+        load(bytes(range(256)))
+    monkeypatch.setattr("locos._probes.text.MAX_FILE_BYTES", 2**20)
+    with pytest.raises(InputError, match="over the limit"):
         load(b" " * (2**20 + 1))
 
 

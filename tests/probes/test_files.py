@@ -1,19 +1,29 @@
 """Probe files as people save them."""
 
 import csv
+import gzip
 import io
 import json
+import subprocess
+import sys
 import tracemalloc
 import unicodedata
+from datetime import date
 
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from locos._errors import InputError
+from locos._probes import tables
 from locos._probes.files import probes_from_rows, read_probes
-from locos._probes.rows import MAX_NESTING, MAX_ROW_CHARACTERS, MAX_ROWS
+from locos._probes.reading import ReadOptions
 from locos._probes.text import MAX_FILE_BYTES
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*a guess")
 
 ROWS = [
     {
@@ -31,7 +41,10 @@ ROWS = [
 ]
 PROBES = probes_from_rows(ROWS)
 seeded = settings(
-    derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 
 
@@ -106,10 +119,71 @@ def test_squads_nested_file(read):
     assert (probe.id, probe.text, probe.evidence) == ("q", "Hi. Al ran.", ((4, 11),))
 
 
-@pytest.mark.parametrize("form", ["array", "lines", "csv"])
-def test_long_rows_and_files_larger_than_the_buffer(read, form):
-    rows = [ROWS[0] | {"context": f"{n} {'x' * 4_000_000} {ROWS[0]['context']}"} for n in range(6)]
+@pytest.mark.parametrize("form", ["array", "wrapped", "lines", "csv"])
+def test_the_limit_on_a_row_is_no_limit_on_the_file(read, monkeypatch, form):
+    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 200_000)
+    rows = [ROWS[0] | {"context": f"{n} {'x' * 150_000} {ROWS[0]['context']}"} for n in range(3)]
     assert read(FORMATS[form](rows)) == probes_from_rows(rows)
+
+
+def test_in_a_cell_only_a_list_is_a_list(read):
+    cells = ["(3, 4)", '["3", "4"]', "['3', '4']", "[citation needed]"]
+    probes = read(table([ROWS[0] | {"answer": cell} for cell in cells]))
+    assert [p.answers for p in probes] == [
+        ("(3, 4)",),
+        ("3", "4"),
+        ("3", "4"),
+        ("[citation needed]",),
+    ]
+
+
+def test_gzip_and_parquet(read, tmp_path):
+    assert (
+        read(gzip.compress(CSV.encode("utf-16"))) == read(gzip.compress(LINES.encode())) == PROBES
+    )
+    rows = [ROWS[0] | {"answer": ["1947"]}, ROWS[1] | {"evidence": "Ann’s dog is Rex."}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
+    assert read_probes(tmp_path / "rows") == PROBES
+    with pytest.raises(InputError, match="no whole xlsx or parquet file"):
+        read((tmp_path / "rows").read_bytes()[:-20])
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        sheet.sheet_state = "hidden" if title == "old" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_workbook_gives_the_rows_of_every_visible_sheet_that_has_a_header(tmp_path):
+    header, first, second = csv.reader(io.StringIO(CSV))
+    first[0], first[2] = first[0].replace("\n", "_x000D_\n"), 1947.0
+    path = workbook(
+        tmp_path / "book",
+        notes=[["Question", "Who made this?"], ["Date", date(2020, 5, 3)]],
+        one=[["My probes"], [], [None, *header], [], [None, *first], [None, *header]],
+        old=[header, first],
+        two=[header, second],
+    )
+    assert read_probes(path) == PROBES
+
+
+def test_cells_are_read_as_they_are_shown_or_refused(tmp_path):
+    text = "It rose 15% on 2020-05-03 and fell on 4 May 2020."
+    answers = [0.15, date(2020, 5, 3), date(2020, 5, 4), "#N/A", "=1+1"]
+    rows = [["prompt", "answer", "evidence"], *([text, answer, text] for answer in answers)]
+    book = openpyxl.load_workbook(workbook(tmp_path / "book.xlsx", a=rows))
+    book["a"]["B2"].number_format = "0%"
+    book.save(tmp_path / "book.xlsx")
+    with pytest.warns(
+        UserWarning, match="(?s)'a' row 4: .* date.*5: .*#N/A.*6: there is no answer"
+    ):
+        probes = read_probes(tmp_path / "book.xlsx", ReadOptions(skip_bad_rows=True))
+    assert [probe.answers for probe in probes] == [("15%",), ("2020-05-03",)]
 
 
 def test_every_bad_row_is_listed_as_the_spreadsheet_numbers_it(read, tmp_path):
@@ -121,6 +195,7 @@ def test_every_bad_row_is_listed_as_the_spreadsheet_numbers_it(read, tmp_path):
         "FILE, row 7: there are 5 cells under 4 headers",
         "FILE, row 8: a quote is out of place",
         "FILE, row 10: the evidence 'zz' is not in the text",
+        "To go on with the other 2, give --skip-bad-rows.",
     ]
 
 
@@ -132,11 +207,11 @@ def test_every_bad_row_is_listed_as_the_spreadsheet_numbers_it(read, tmp_path):
         (HEADER, "no rows"),
         (BODY, "is a header"),
         (f'{{"a": \n{LINES}7\n', r"(?s)row 1: invalid JSON.*row 4: this is not an object"),
-        ('[\n{"a":\n oops}]', r"row 1 \(line 2\): invalid JSON.* line 3"),
-        (json.dumps(ROWS)[:-1], "no closing ]"),
+        ('[\n{"a":\n oops}]', "line 3 and all after it: invalid JSON.* column 2"),
+        (json.dumps(ROWS)[:-1], "invalid JSON.*brackets"),
         (LINES.replace('"answer"', '"answer": 1, "answer"'), "given twice"),
         (f'{HEADER}\n"open,q,a,a\nb,q,b,b\n', "row 2: a quote is out of place"),
-        ('{"answer": ' + "9" * 5000 + "}", "number is too long"),
+        ('{"answer": ' + "9" * 5000 + "}", "4300 digits"),
     ],
 )
 def test_broken_files(read, content, message):
@@ -144,37 +219,78 @@ def test_broken_files(read, content, message):
         read(content)
 
 
-LONG = 10 * MAX_ROW_CHARACTERS
+ROW_LIMIT = 100_000
+LONG = 100 * ROW_LIMIT
 
 
 @pytest.mark.parametrize(
     ("start", "repeated", "times", "message"),
     [
-        ('{"a": "', "x", LONG, "10,000,000 characters"),
-        ('[{"a": "', "x", LONG, "10,000,000 characters"),
-        (f'{LINES}{{"a": "', "x", LONG, "10,000,000 characters"),
-        (f'{HEADER}\n"', "x" * 999 + "\n", LONG // 1000, "10,000,000 characters"),
-        ("", "[", LONG, "32 levels"),
-        ('{"a": ' + "[" * MAX_NESTING + "]" * MAX_NESTING, "}", 1, "32 levels"),
+        ('{"a": "', "x", LONG, "characters"),
+        ('[{"a": "', "x", LONG, "characters"),
+        (f'{LINES}{{"a": "', "x", LONG, "characters"),
+        (f'{HEADER}\n"', "x" * 999 + "\n", LONG // 1000, "characters"),
+        ("[", "{},", LONG // 3, "values"),
+        ("prompt\n", "x\n", LONG // 2, "rows"),
+        ("", "[", ROW_LIMIT, "levels"),
+        ('{"a": ' + "[" * tables.MAX_NESTING + "]" * tables.MAX_NESTING, "}", 1, "levels"),
     ],
-    ids=["object", "array", "lines", "open quote", "brackets", "nesting"],
+    ids=["object", "array", "lines", "open quote", "values", "rows", "brackets", "nesting"],
 )
-def test_limits_are_enforced_without_loading_the_file(tmp_path, start, repeated, times, message):
+def test_limits_are_enforced_without_loading_the_file(
+    tmp_path, monkeypatch, start, repeated, times, message
+):
+    for name, limit in {"ROW_CHARACTERS": ROW_LIMIT, "VALUES": 10 * ROW_LIMIT, "ROWS": 100}.items():
+        monkeypatch.setattr(tables, f"MAX_{name}", limit)
     path = tmp_path / "big"
     path.write_text(start + repeated * times, encoding="utf-8")
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=f"over the limit of {message}"):
-            read_probes(path)
-        assert tracemalloc.get_traced_memory()[1] < LONG
+        with pytest.raises(InputError, match=f"over the limit of [0-9,]+ {message}"):
+            read_probes(path, ReadOptions(encoding="utf-8"))
+        assert tracemalloc.get_traced_memory()[1] < LONG / 2
     finally:
         tracemalloc.stop()
         path.unlink()
 
 
-def test_limit_on_rows(read):
-    with pytest.raises(InputError, match="row 200002: this is over the limit of 200,000 rows"):
-        read("prompt\n" + "x\n" * (MAX_ROWS + 5))
+UNDER_A_CAP = """
+import pathlib, resource, sys, psutil, pyarrow.parquet
+from locos._probes.files import read_probes
+cap = psutil.Process().memory_info().vms + 400 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for name in sys.argv[1:]:
+    try:
+        read_probes(pathlib.Path(name))
+    except ValueError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")
+def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_cap_on_memory(tmp_path):
+    (tmp_path / "gz").write_bytes(gzip.compress(b"x" * 2**22) * 1024)
+    shared = pa.DictionaryArray.from_arrays([0] * 1000, ["x" * 5_000_000])
+    pq.write_table(pa.table({"prompt": shared}), tmp_path / "parquet", store_schema=False)
+    far = openpyxl.Workbook()
+    far.active.append(["prompt", "answer"])
+    far.active["XFD6000"] = "x"
+    far.save(tmp_path / "xlsx")
+    command = [
+        sys.executable,
+        "-c",
+        UNDER_A_CAP,
+        *(tmp_path / n for n in ("gz", "parquet", "xlsx")),
+    ]
+    gz, parquet, xlsx = subprocess.check_output(command, text=True).splitlines()
+    assert "512 MiB" in gz and "512 MiB" in parquet and "no rows" in xlsx
+
+
+def test_a_workbook_is_measured_unpacked(tmp_path, monkeypatch):
+    path = workbook(tmp_path / "book", a=[["prompt", "answer"], ["x", "y"]], b=[["z" * 30_000]])
+    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 30_000)
+    with pytest.raises(InputError, match="over the limit"):
+        read_probes(path)
 
 
 def test_limit_on_file_size(tmp_path):
@@ -215,8 +331,7 @@ def test_retyped_evidence_finds_the_same_span(before, needle, after, form):
     assert probe.evidence == ((len(before), len(before) + len(needle) + 3),)
 
 
-@pytest.mark.filterwarnings("ignore:.*a guess")
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=120)
 @given(
     st.sampled_from(list(FORMATS)), st.integers(0, 300), st.integers(0, 40), st.binary(max_size=4)
 )

@@ -63,6 +63,12 @@ def hub(monkeypatch, tmp_path, write):
     return asked
 
 
+def test_a_question_key_that_is_a_number_still_gives_a_kind(write):
+    path = write(ENTRY | {"questions": {"1": "Who?", "twohop2": "Who else?"}})
+    needles = NeedleSet.read(f"nolima:hard={path}", None).needles
+    assert [needle.kind for needle in needles] == ["custom", "twohop"]
+
+
 def test_the_papers_grids():
     needles = published()
     lengths = range(150, 250, 10)

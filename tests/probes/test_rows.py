@@ -7,6 +7,7 @@ import pytest
 
 from locos._errors import InputError
 from locos._probes.files import probes_from_rows
+from locos._probes.reading import ReadOptions
 
 CONTEXT = "It rained.  Zoë’s dog is called “Rex”. It barks."
 QUESTION = "What is the dog called?"
@@ -79,6 +80,39 @@ def test_a_prompt_is_kept_as_written(name):
     assert (result.text, result.question, result.evidence) == (prompt, None, ((2, 7),))
 
 
+@pytest.mark.parametrize("answer", ["(3, 4)", "[3, 4]", '["a", "b"]', "{'a': 1}", "['open"])
+def test_an_answer_that_is_a_string_is_text(answer):
+    assert probe(answer=answer).answers == (answer,)
+
+
+def test_an_answer_prefix_begins_the_reply_as_typed():
+    assert probe(answer_prefix=" The dog is ").reply == " The dog is "
+
+
+def test_fields_can_have_any_name():
+    row = ROW | {"aliases": ["Rexy"], "prompt": "Who owns it?", "Steps": [{"subAnswer": "Zoë"}]}
+    options = ReadOptions({"answer": "steps.0.sub_answer", "question": "Prompt"})
+    assert probes_from_rows([row], options) == [probe(answer="Zoë", question="Who owns it?")]
+    with pytest.raises(InputError, match=r"no row has `topic`.*context, question"):
+        probes_from_rows([ROW], ReadOptions({"group": "topic"}))
+    with pytest.raises(InputError, match=r"--field anser=a is not understood.*answer"):
+        ReadOptions({"anser": "a"})
+
+
+def test_rows_with_one_fault_give_one_line_and_can_be_skipped():
+    rows = [ROW | {"evidence": f"No. {n}"} for n in range(3)] + [ROW, ROW | {"answer": ""}]
+    with pytest.raises(InputError) as error:
+        probes_from_rows(rows)
+    absent, unanswered, way_on = str(error.value).splitlines()
+    assert absent.startswith("probes, row 1, row 2, row 3: in the first, the evidence 'No. 0'")
+    assert "--skip-bad-rows" in way_on
+    with pytest.warns(UserWarning, match="left out: 4") as told:
+        [kept] = probes_from_rows(rows, ReadOptions(skip_bad_rows=True))
+    assert (kept.id, str(told[0].message).splitlines()[1:]) == ("row-4", [absent, unanswered])
+    with pytest.raises(InputError, match="row 1, row 2"):
+        probes_from_rows(rows[:2], ReadOptions(skip_bad_rows=True))
+
+
 def test_text_that_looks_like_a_list_stays_text():
     result = probe(context='Set x = ["a", "b"] now.', answer='["a", "b"]', evidence='["a", "b"]')
     assert (result.answers, result.evidence) == (('["a", "b"]',), ((8, 18),))
@@ -88,18 +122,20 @@ def test_text_that_looks_like_a_list_stays_text():
     ("in_text", "given", "answers"),
     [
         ("1947", 1947.0, ("1947",)),
-        ("1947", "1,947.00", ("1947",)),
-        ("1947", "１９４７", ("1947",)),
-        ("007", 7, ("007",)),
-        ("3.50", "3,5", ("3.50",)),
+        ("1947", "1,947.00", ("1,947.00", "1947")),
+        ("1947", "１９４７", ("１９４７",)),
+        ("007", 7, ("007", "7")),
+        ("3.50", "3,5", ("3,5", "3.50")),
         ("0", 0, ("0",)),
         ("1,200", 1200, ("1,200", "1200")),
-        ("123456789012", "1.23457E+11", ("123456789012",)),
+        ("123456789012", "1.23457E+11", ("1.23457E+11", "123456789012")),
         ("3.0 or 3", 3, ("3",)),
+        ("1 of 1000", "1,000", ("1,000", "1000")),
+        ("1,000", 1, ("1",)),
         ("5 plus 7", 12, ("12",)),
     ],
 )
-def test_a_number_is_spelt_as_in_the_evidence(in_text, given, answers):
+def test_a_number_gains_its_spelling_in_the_evidence_and_keeps_its_own(in_text, given, answers):
     text = f"The code is {in_text}."
     assert probe(context=text, evidence=text, answer=given).answers == answers
 
@@ -117,10 +153,10 @@ def test_a_number_is_spelt_as_in_the_evidence(in_text, given, answers):
         ({"evidence": [[-1, 3]]}, "whole number"),
         ({"evidence": [[1, 2, 3]]}, r"Give \[start, end\]"),
         ({"evidence": None, "answer_start": START + 1}, "points at 'ex”', not at 'Rex'"),
-        ({"answer": {"text": [], "answer_start": []}}, "no answer"),
+        ({"answer": []}, "no answer"),
         ({"answer": True}, "not text"),
         ({"answer": "#NAME?"}, "spreadsheet error"),
-        ({"answer": "['Rex' 'Rexy']"}, "looks like a list"),
+        ({"aliases": "['Rex' 'Rexy']"}, "looks like a list"),
         ({"answer": "\ud83d"}, "half of a character"),
         ({"answer": None, "target": "a", "gold": "b"}, "Rename one to `answer`"),
         ({"Answer": "Tom"}, "given twice"),

@@ -1,8 +1,10 @@
+from itertools import pairwise
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos._probes.probe import Probe
-from locos._probes.splits import split_rows
+from locos._probes.splits import sampled, split_rows
 
 
 def probes_of(groups):
@@ -31,3 +33,19 @@ def test_without_a_holdout_every_row_serves_detection():
     probes = probes_of(range(7))
     splits = split_rows(probes, 0, 0)
     assert (splits.detection, splits.evaluation) == (probes, [])
+
+
+def test_a_sample_is_spread_over_groups_and_a_larger_one_keeps_it():
+    probes = probes_of([0] * 20 + [1, 2, 2, 3, 3, 3])
+    samples = [sampled(probes, trials, 0) for trials in range(1, 28)]
+    for trials, (sample, larger) in enumerate(pairwise(samples), 1):
+        assert sample == [probe for probe in probes if probe in sample]
+        assert len(sample) == trials and set(sample) <= set(larger)
+        assert len({probe.group for probe in sample}) == min(trials, 4)
+    assert sampled(probes, None, 0) == probes
+    assert sampled(probes, 4, 1) != samples[3]
+
+
+def test_a_large_group_is_no_likelier_to_be_sampled():
+    probes = probes_of([0] * 50 + [1])
+    assert 30 < sum(sampled(probes, 1, seed)[0].group == "1" for seed in range(100)) < 70

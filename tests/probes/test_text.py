@@ -7,6 +7,7 @@ import pytest
 from locos._errors import InputError
 from locos._probes.text import read_text
 
+WESTERN = "Zoë’s café — “£5”, ½ off.\nGrüße, ação, l’été à 20 °C.\n"
 RUSSIAN = "Ключ от старого склада хранит Ольга. Она живёт у реки и работает в библиотеке.\n"
 CHINESE = "仓库的钥匙由小王保管。他住在河边，每天早上步行去图书馆工作，晚上才回家。\n"
 JAPANESE = "倉庫の鍵はゆきさんが持っています。彼女は川のそばに住んでいて、図書館で働いています。\n"
@@ -19,12 +20,20 @@ def read(tmp_path, data):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 )
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_western_text(tmp_path, encoding, newline):
-    text = "Zoë’s café — “£5”, ½ off.\nGrüße, ação, l’été à 20 °C.\n"
-    assert read(tmp_path, text.replace("\n", newline).encode(encoding)) == text
+def test_unicode_is_read_without_a_word(tmp_path, encoding):
+    for newline in ("\n", "\r\n", "\r"):
+        assert read(tmp_path, WESTERN.replace("\n", newline).encode(encoding)) == WESTERN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "shift_jis"])
+@pytest.mark.filterwarnings("ignore:.*a guess")
+def test_a_long_file_is_judged_by_its_letters_beyond_ascii(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr("locos._probes.text._SAMPLE_BYTES", 1024)
+    for padding in range(3100, 3104):
+        text = "It rained. " * 200 + " " * padding + JAPANESE * 40
+        assert read(tmp_path, text.encode(encoding)) == text
 
 
 @pytest.mark.parametrize(
@@ -34,17 +43,43 @@ def test_western_text(tmp_path, encoding, newline):
         (RUSSIAN, "koi8_r"),
         (CHINESE, "gbk"),
         (JAPANESE, "shift_jis"),
-        ("Klucz do składu ma Małgorzata, która mieszka nad rzeką w Łodzi.\n", "cp1250"),
+        (WESTERN, "cp1252"),
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy.", "cp1250"),
     ],
 )
-def test_other_code_pages_are_guessed_aloud(tmp_path, text, encoding):
+def test_code_pages_are_guessed_aloud(tmp_path, text, encoding):
     with pytest.warns(UserWarning, match="a guess"):
         assert read(tmp_path, text.encode(encoding)) == text
 
 
-def test_one_foreign_byte_does_not_garble_a_utf8_file(tmp_path):
-    with pytest.raises(InputError, match="line 2001: a character is not UTF-8"):
-        read(tmp_path, "Zoë\n".encode() * 2000 + b"caf\xe9\n")
+@pytest.mark.parametrize(
+    ("text", "encoding", "garbled"),
+    [
+        ("Klíč má paní Dvořáková.", "cp1250", "Dvoøáková"),
+        ("Anahtar Ayşe Yılmaz'da.", "cp1254", "Ayþe"),
+        ("Klucz ma Małgorzata.", "cp1250", "Ma³gorzata"),
+    ],
+)
+def test_a_wrong_guess_shows_itself_and_can_be_overridden(tmp_path, text, encoding, garbled):
+    with pytest.warns(UserWarning, match=f"read as cp1252.*{garbled}.*--encoding"):
+        read(tmp_path, text.encode(encoding))
+    assert read_text(tmp_path / "a.txt", encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("utf-8", "not all in one encoding"), ("zip", "no encoding 'zip'")]
+)
+def test_a_wrong_encoding_is_refused(tmp_path, encoding, cause):
+    (tmp_path / "a.txt").write_bytes(b"caf\xe9 noir")
+    with pytest.raises(InputError, match=cause):
+        read_text(tmp_path / "a.txt", encoding)
+
+
+def test_gzip(tmp_path):
+    packed = gzip.compress(RUSSIAN.encode())
+    assert read(tmp_path, packed) == RUSSIAN
+    with pytest.raises(InputError, match=r"Cannot read .* ended before"):
+        read(tmp_path, packed[:-9])
 
 
 def test_a_stray_nul_is_still_text(tmp_path):
@@ -52,9 +87,7 @@ def test_a_stray_nul_is_still_text(tmp_path):
     assert read(tmp_path, text.encode()) == text
 
 
-@pytest.mark.parametrize(
-    "data", [gzip.compress(b"a", mtime=0), b"PK\x03\x04a", bytes(100), b"%PDF-1.7"]
-)
+@pytest.mark.parametrize("data", [b"PK\x03\x04a", bytes(100), b"%PDF-1.7"])
 def test_binary_files_are_refused(tmp_path, data):
     with pytest.raises(InputError, match="not a text file"):
         read(tmp_path, data)

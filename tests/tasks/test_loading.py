@@ -2,6 +2,7 @@ import csv
 import json
 import re
 from collections import Counter
+from hashlib import sha256
 
 import pytest
 
@@ -52,6 +53,11 @@ def test_cities_are_large_unambiguous_and_not_answered_by_their_names():
     assert task.probes[0].chance == list(country.values()).count("China") / 200
 
 
+def test_cities_keep_the_order_that_stored_runs_rest_on():
+    asked = [(probe.question, probe.answers) for probe in load_task("cities", 1000, 0).probes]
+    assert sha256(json.dumps(asked).encode()).hexdigest()[:16] == "10709bcd166f161b"
+
+
 def test_every_sum_is_right_and_no_example_is_asked():
     task = load_task("arithmetic", 10_000, 0)
     examples = task.probes[0].framing.examples
@@ -97,7 +103,7 @@ def test_musique_keeps_its_paragraphs_in_order_and_only_answerable_rows(tmp_path
     assert (direct.name, direct.max_new_tokens, direct.multiline) == ("musique", 50, False)
     assert (steps.name, steps.max_new_tokens, steps.multiline) == ("musique:steps", 8192, True)
     assert direct.grade("In Kent.", probe)
-    assert not steps.grade("In Kent.", stepwise)
+    assert not steps.grade("In Kent? <answer>Essex</answer>", stepwise)
     assert steps.grade("Elms...\n<answer>Kent</answer>", stepwise)
     one, other = Encoder(tiny_tokenizer()).encode_all([probe, stepwise])
     assert one.tokens[: one.question[-1]] == other.tokens[: one.question[-1]]

@@ -1,11 +1,14 @@
+import random
 import unicodedata
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rouge_score.rouge_scorer import RougeScorer
 
+from locos._probes.filler import read_filler
+from locos._probes.words import words
 from locos._trials.grading import gate, is_correct, locate, mentions, rouge_l
+from locos._trials.stemming import stem
 
 NFD_ZOE = unicodedata.normalize("NFD", "Zoë")
 
@@ -22,6 +25,8 @@ NFD_ZOE = unicodedata.normalize("NFD", "Zoë")
         (f"{NFD_ZOE}, {NFD_ZOE}", ["ZOË"], (0, 4)),
         ("in  New\nYork", ["new york"], (4, 12)),
         ("答案是东京。", ["东京"], (3, 5)),
+        ("1,2: it has 4,812 seats", ["4812"], (12, 17)),
+        ("It has 4812.", ["4,812"], (7, 11)),
         ("Nobody", ["Yuki", ""], None),
     ],
 )
@@ -80,6 +85,9 @@ def test_gate_says_why_not(output, answers, reason):
         (NFD_ZOE, "Zoe", False),
         ("3.5 35 1,3 0.3 -3 3s", "3", False),
         ("text", " ", False),
+        ("1,234,567", "1234567", True),
+        ("14,812 4,8120 4,812.5 48,12 0.4,812", "4812", False),
+        ("1,000", "1", False),
     ],
 )
 def test_mentions(text, phrase, expected):
@@ -101,6 +109,11 @@ def test_is_correct(output, answer, rivals, expected):
     assert is_correct(output, [answer], rivals) is expected
 
 
+@pytest.mark.parametrize(("output", "answer"), [("4,812 seats", "4812"), ("4812 seats", "4,812")])
+def test_the_gate_ignores_thousands_separators(output, answer):
+    assert gate(output, [answer]) is None
+
+
 ascii_text = st.lists(
     st.sampled_from(["Running", "runs", "was", "flies", "3", "1990s", " ", "_", "'s "])
     | st.characters(max_codepoint=127)
@@ -110,5 +123,20 @@ ascii_text = st.lists(
 @settings(derandomize=True, deadline=None)
 @given(ascii_text, ascii_text)
 def test_rouge_l_equals_the_reference_on_ascii(output, answer):
+    from rouge_score.rouge_scorer import RougeScorer
+
     reference = RougeScorer(["rougeL"], use_stemmer=True).score(answer, output)["rougeL"]
     assert rouge_l(output, [answer]) == reference.fmeasure
+
+
+def test_stems_equal_those_of_nltk():
+    from nltk.stem.porter import PorterStemmer
+
+    parts = (
+        "a e y l s b t w ed ing ies ied eed alli logi ational ion ement ness ful bli at iz ous ic"
+    )
+    draw = random.Random(0)
+    made_up = ["".join(draw.choices(parts.split(), k=draw.randint(1, 5))) for _ in range(3000)]
+    real = words(" ".join(map(" ".join, read_filler(None))) + " skies dying news outings succeed")
+    long = [word for word in {*made_up, *real} if len(word) > 3]
+    assert list(map(stem, long)) == list(map(PorterStemmer().stem, long))

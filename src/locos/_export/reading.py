@@ -1,6 +1,5 @@
 """Loading a ranking of heads from a file, and checking it against a model."""
 
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,9 +7,9 @@ from pathlib import Path
 from locos._errors import InputError
 from locos._export.parsing import HeadFile, parse
 from locos._heads import Head, Shape
+from locos._probes.text import read_text
 
 PATTERN_FILE = "full_attention_heads.tsv"
-MAX_BYTES = 512 * 2**20
 
 
 class Ranking(list[Head]):
@@ -45,37 +44,20 @@ def load_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Rank
     query heads that it serves.
     """
     file = Path(path)
+    if file.is_dir() and not (file / PATTERN_FILE).is_file():
+        raise InputError(
+            f"Cannot read heads from {file}: it is a folder without DuoAttention's {PATTERN_FILE}."
+            "\nName a file; a run keeps its rankings in scores/<detector>.csv."
+        )
+    text = read_text(file / PATTERN_FILE if file.is_dir() else file)
     try:
-        parsed = parse(_read_text(file))
+        parsed = parse(text)
     except InputError as error:
         raise InputError(f"Cannot read heads from {file}: {error}") from None
-    except OSError as error:
-        raise InputError(f"Cannot read heads from {file}: {error.strerror}.") from None
     if shape is None:
         return Ranking(parsed.best_first, parsed.format, parsed.kv)
     heads = _fit(parsed, shape, file)
     return Ranking(_query_heads(heads, shape) if parsed.kv else heads, parsed.format)
-
-
-def _read_text(file: Path) -> str:
-    if file.is_dir():
-        file = file / PATTERN_FILE
-        if not file.is_file():
-            raise InputError(
-                f"it is a folder without DuoAttention's {PATTERN_FILE}.\n"
-                "Name a file; a run keeps its rankings in scores/<detector>.csv."
-            )
-    too_large = InputError(f"it is larger than {MAX_BYTES >> 20} MiB, which no head file is.")
-    if file.stat().st_size > MAX_BYTES:
-        raise too_large
-    with file.open("rb") as stream:
-        content = stream.read(MAX_BYTES + 1)  # A pipe reports no size.
-    if len(content) > MAX_BYTES:
-        raise too_large
-    try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise InputError("it is not text in UTF-8 or UTF-16.") from None
 
 
 def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:

@@ -1,172 +1,143 @@
 """Probes from a user's file, or from rows in memory."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from locos._errors import InputError
-from locos._probes.evidence import evidence_spans, merged, sentence_of_answer
-from locos._probes.fields import COLUMNS, as_list, as_offset, as_text, pick, quote
+from locos._probes.evidence import merged, sentence_of_answer, span_of
+from locos._probes.layouts import at, usual_fields
 from locos._probes.numbers import spellings
 from locos._probes.probe import Probe
-from locos._probes.reading import ReadOptions
-from locos._probes.rows import MAX_ROWS, TOO_MANY, Row, mapping_row
+from locos._probes.reading import NAMES, Fields, ReadOptions, quote
+from locos._probes.rows import Row, field_name, rows_in
 from locos._probes.tables import read_rows
 from locos._probes.words import mentioned
 
 # Each row on a text is compared with the others, so their number has to be bounded.
 MAX_RIVAL_ROWS = 200
-
 _PLACES_SHOWN = 50
-# Fields that hold rows: {"data": [...]} and the levels of SQuAD's own file.
-_CONTAINERS = ("probes", "rows", "items", "examples", "data", "paragraphs", "qas")
+
+Rows = Iterable[Mapping[str, Any]]
 
 
-def read_probes(path: Path, options: ReadOptions = ReadOptions()) -> list[Probe]:
-    """The probes of a JSON Lines, JSON, CSV or TSV file. One error lists every bad row."""
-    return _probes(read_rows(path, COLUMNS), str(path))
+def read_probes(source: Path | Rows, options: ReadOptions = ReadOptions()) -> list[Probe]:
+    """The probes of a file, of dictionaries or of a data set. One error lists every bad row."""
+    return list(probes_with_rows(source, options))
 
 
-def probes_from_rows(
-    rows: Iterable[Mapping[str, Any]], options: ReadOptions = ReadOptions()
-) -> list[Probe]:
-    """The same as read_probes, for dictionaries or a data set."""
-    return _probes((mapping_row(f"row {n}", row) for n, row in enumerate(rows, 1)), "probes")
+probes_from_rows = read_probes
 
 
-def _probes(rows: Iterable[Row], source: str) -> list[Probe]:
-    probes = []
-    problems = defaultdict(list)
-    first_with_id: dict[str, str] = {}
-    for number, row in enumerate(_unpacked(rows), 1):
-        if number > MAX_ROWS:
-            raise InputError(f"{source}, {row.place}: {TOO_MANY}")
+def probes_with_rows(
+    source: Path | Rows,
+    options: ReadOptions,
+    as_task: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+) -> dict[Probe, Row]:
+    """A task's rows need no evidence, and pass through ``as_task`` first."""
+    steps = [step for path in options.fields.values() for step in (path, path.split(".")[0])]
+    columns = {"outputs", *chain(*NAMES.values()), *map(field_name, steps)}
+    if isinstance(source, Path):
+        name, rows = str(source), read_rows(source, columns, options.encoding)
+    else:
+        found = (rows_in(row, f"row {n}", columns) for n, row in enumerate(source, 1))
+        name, rows = "probes", [row for inner in found for row in inner]
+    for path in options.fields.values():
+        if rows and all(at(row.named, path) is None for row in rows):
+            raise InputError(f"{name}: no row has `{path}`. {_has(rows[0])} Correct --field.")
+    good: dict[str, tuple[Probe, Row]] = {}
+    bad, notes = [], Counter[str]()
+    for number, row in enumerate(rows, 1):
         try:
-            probe = _probe(row, default_id=f"row-{number}")
-            if probe.id in first_with_id:
-                raise InputError(
-                    f"the id {quote(probe.id)} is also that of {first_with_id[probe.id]}. "
-                    "Make ids unique, or leave them out."
-                )
+            if row.problem:
+                raise InputError(row.problem)
+            if (fields := usual_fields(row.named, options.fields, notes)) is None:
+                continue
+            probe = _probe(as_task(fields) if as_task else fields, row, number, not as_task)
+            if (first := good.setdefault(probe.id, (probe, row))[1]) is not row:
+                cause = f"the id {quote(probe.id)} is also that of {first.place}."
+                raise InputError(f"{cause} Make ids unique, or leave them out.")
         except InputError as error:
-            problems[str(error)].append(row.place)
-        else:
-            first_with_id[probe.id] = row.place
-            probes.append(probe)
-    if problems:
-        raise InputError(_report(source, problems))
-    if not probes:
-        raise InputError(f"{source}: there are no rows. Add at least one probe.")
-    return _related(probes)
+            bad.append((row.place, str(error)))
+    for note, count in (+notes).items():
+        warnings.warn(f"{name}: {note}: {count:,}.", stacklevel=1)
+    if bad and not (good and options.skip_bad_rows):
+        way_on = f"\nTo go on with the other {len(good):,}, give --skip-bad-rows." if good else ""
+        raise InputError(_report(name, bad) + way_on)
+    if bad:
+        warnings.warn(f"Bad rows left out: {len(bad):,}.\n{_report(name, bad)}", stacklevel=1)
+    if not good:
+        raise InputError(f"{name}: there are no rows to answer, under a header. Add a probe.")
+    probes, kept = zip(*good.values(), strict=True)
+    return dict(zip(_related(list(probes)), kept, strict=True))
 
 
-def _report(source: str, problems: Mapping[str, list[str]]) -> str:
+def _report(source: str, bad: list[tuple[str, str]]) -> str:
+    """A line for each fault. Its fields and its remedy tell a fault, whatever values it quotes."""
+    faults = defaultdict(list)
+    for place, problem in bad:
+        faults[*re.findall(r"`\w+`", problem), problem.rpartition(". ")[2]].append((place, problem))
     lines = []
-    for problem, places in problems.items():
+    for fault in faults.values():
+        places, problems = zip(*fault, strict=True)
         more = f" and {len(places) - _PLACES_SHOWN:,} more" if len(places) > _PLACES_SHOWN else ""
-        lines.append(f"{source}, {', '.join(places[:_PLACES_SHOWN])}{more}: {problem}")
+        example = " in the first," if len(set(problems)) > 1 else ""
+        lines.append(f"{source}, {', '.join(places[:_PLACES_SHOWN])}{more}:{example} {problems[0]}")
     return "\n".join(lines)
 
 
-def _unpacked(rows: Iterable[Row]) -> Iterator[Row]:
-    """Rows that a container holds take its place, and inherit its context."""
-    for row in rows:
-        holders = [name for name in _CONTAINERS if isinstance(row.fields.get(name), list)]
-        if len(holders) != 1 or row.fields.keys() & COLUMNS - {"context", "id"}:
-            yield row
-            continue
-        [name] = holders
-        shared = {"context": row.fields["context"]} if "context" in row.fields else {}
-        for number, item in enumerate(row.fields[name], 1):
-            inner = mapping_row(f"{row.place} > {name} {number}", item)
-            yield from _unpacked([replace(inner, fields={**shared, **inner.fields})])
-
-
-def _probe(row: Row, default_id: str) -> Probe:
-    if row.problem:
-        raise InputError(row.problem)
-    fields = row.fields
-    text, question = _text_and_question(fields)
-    answers, answer_start = _answers(fields, text)
-    spans = evidence_spans(text, pick(fields, "evidence"))
-    if not spans and answer_start is not None:
-        spans = [sentence_of_answer(text, answers[0], as_offset(answer_start, "answer_start"))]
-    if not spans:
-        raise InputError(
-            "there is no evidence. Add `evidence`: the words of the text that support the answer."
-        )
-    answers = [*spellings(answers[0], " ".join(text[a:b] for a, b in spans)), *answers[1:]]
+def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool) -> Probe:
+    fields = Fields.of(given, row.has_cells)
+    text, question = _text_and_question(fields, given)
+    if not text or question == "" or not fields.answer:
+        name = "context" if not text else "question" if question == "" else "answer"
+        raise InputError(f"there is no {name}. {_has(row)} Add `{name}`, or give --field.")
+    gold, *aliases = *fields.answer, *fields.aliases
+    spans = [span_of(text, evidence) for evidence in fields.evidence]
+    if not spans and fields.answer_start:
+        spans = [sentence_of_answer(text, gold, fields.answer_start[0])]
+    if not spans and needs_evidence:
+        raise InputError("there is no evidence. Add `evidence`: the words that support the answer.")
+    answers = [*spellings(gold, " ".join(text[a:b] for a, b in spans)), *aliases]
     if question is not None:
         # Offsets count from the context as written, so it is trimmed only now.
         indent, text = len(text) - len(text.lstrip()), text.strip()
         spans = [(max(start - indent, 0), min(end - indent, len(text))) for start, end in spans]
     return Probe(
-        id=_label(fields, "id") or default_id,
+        id=fields.id.strip() or f"row-{number}",
         text=text,
         question=question,
         answers=_distinct(answers),
         evidence=merged(spans),
-        group=_label(fields, "group"),
-        rivals=_distinct(_texts(fields, "distractors", text)),
+        group=fields.group.strip(),
+        reply=fields.answer_prefix,
+        rivals=_distinct(fields.distractors),
     )
 
 
-def _text_and_question(fields: Mapping[str, Any]) -> tuple[str, str | None]:
-    context, question, prompt = (pick(fields, name) for name in ("context", "question", "prompt"))
-    if prompt is not None:
-        if question is not None or str(fields.get("context") or "").strip():
-            raise InputError(
-                "there is a `prompt` as well as a context or a question. Keep `prompt` to use it "
-                "as written, or `context` and `question` to use the chat template."
-            )
-        return as_text(prompt, "prompt"), None
+def _text_and_question(fields: Fields, given: Mapping[str, Any]) -> tuple[str, str | None]:
+    context, question = fields.context, fields.question
+    if fields.prompt and (question or str(given.get("context") or "").strip()):
+        cause = "there is a `prompt` as well as a context or a question."
+        raise InputError(f"{cause} Keep it to use it as written, or them for the chat template.")
+    if fields.prompt:
+        return fields.prompt, None
     # Data sets use `input` for whichever part has no column of its own.
-    if context is None and question is None and (prompt := pick(fields, "input")) is not None:
-        if not fields.keys() & {"context", "question"}:
-            return as_text(prompt, "input"), None
-    elif context is None and "context" not in fields:
-        context = pick(fields, "input")
-    elif question is None and "question" not in fields:
-        question = pick(fields, "input")
-    if context is None or question is None:
-        raise InputError(
-            f"there is no {'context' if context is None else 'question'}. "
-            f"Give `context` and `question`, or a whole `prompt`. {_has(fields)}"
-        )
-    return as_text(context, "context"), as_text(question, "question").strip()
+    if fields.input and not (context or question or given.keys() & {"context", "question"}):
+        return fields.input, None
+    context = context or (fields.input if question and "context" not in given else "")
+    question = question or (fields.input if "question" not in given else "")
+    return context, question.strip()
 
 
-def _answers(fields: Mapping[str, Any], text: str) -> tuple[list[str], object]:
-    """The gold and its aliases, and where a SQuAD-style row says that the gold starts."""
-    answers = []
-    starts = as_list(pick(fields, "answer_start"), "answer_start", "")
-    for item in as_list(pick(fields, "answer"), "answer", text):
-        if isinstance(item, Mapping) and "text" in item:
-            answers += as_list(item["text"], "answer", text)
-            starts += as_list(item.get("answer_start"), "answer_start", "")
-        else:
-            answers.append(item)
-    if not answers:
-        raise InputError(f"there is no answer. Add `answer`, or remove the row. {_has(fields)}")
-    written = [as_text(answer, "answer") for answer in answers] + _texts(fields, "aliases", text)
-    return written, starts[0] if starts else None
-
-
-def _has(fields: Mapping[str, Any]) -> str:
-    return f"The row's fields are: {', '.join(name[:30] for name in islice(fields, 12) if name)}."
-
-
-def _texts(fields: Mapping[str, Any], field: str, text: str) -> list[str]:
-    return [as_text(item, field) for item in as_list(pick(fields, field), field, text)]
-
-
-def _label(fields: Mapping[str, Any], field: str) -> str:
-    value = pick(fields, field)
-    return "" if value is None else as_text(value, field).strip()
+def _has(row: Row) -> str:
+    return f"The row's fields are: {', '.join([name[:30] for name in row.named if name][:12])}."
 
 
 def _distinct(texts: Iterable[str]) -> tuple[str, ...]:

@@ -44,7 +44,8 @@ def _texts(path: Path | None, encoding: str | None) -> Iterator[str]:
     else:
         for parts in sorted(file.relative_to(path).parts for file in path.rglob("*")):
             file = path.joinpath(*parts)
-            if file.is_file() and not any(part.startswith(".") for part in parts):
+            is_hidden = any(part.startswith(".") for part in parts)
+            if file.is_file() and not is_hidden and file.suffix != ".gz":
                 with suppress(NotTextError):
                     yield read_text(file, encoding)
 

@@ -93,7 +93,7 @@ def read_records(path: Path, shape: type[R], title: str) -> Sequence[R]:
         if row.problem:
             raise InputError(f"{path}, {row.place}: {row.problem} {remedy}")
         try:
-            records.append(shape.model_validate(row.fields))
+            records.append(shape.model_validate(row.named))
         except ValidationError as error:
             first = error.errors()[0]
             causes = [".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")]

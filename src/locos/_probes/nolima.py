@@ -63,7 +63,7 @@ class _Entry(Record):
                 yield Needle(
                     id=f"{self.id}-{label}-{key}",
                     fact=f"{self.id.removesuffix('Inv')}-{first}",
-                    kind=key.rstrip("0123456789"),
+                    kind=key.rstrip("0123456789") or "custom",
                     text=texts[label],
                     question=test.fill(question),
                     answer=NAME,

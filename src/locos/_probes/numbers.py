@@ -3,23 +3,23 @@
 import re
 from decimal import Context, Decimal
 
-from locos._probes.words import fold, mentions
+from locos._probes.words import ungrouped
 
 _NUMBER = re.compile(r"(?<![0-9a-z.])-?[0-9]+(?: [0-9]{3}(?![0-9]))*(?:[.,'][0-9]+)*")
 _EXPONENT = re.compile(r"-?[0-9](?:[.,][0-9]+)?e[+-]?[0-9]{1,3}")
+_PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*[1-9])?")
 
 
 def spellings(answer: str, evidence: str) -> list[str]:
-    """The answer, spelt as in the evidence if it is a number that appears there in another form."""
-    written = fold(answer)
-    if not (_NUMBER.fullmatch(written) or _EXPONENT.fullmatch(written)):
+    """The answer as typed and, if it is a number that the evidence spells otherwise, that too."""
+    typed = answer.strip().lower()
+    if not (_NUMBER.fullmatch(typed) or _EXPONENT.fullmatch(typed)):
         return [answer]
-    for number in _NUMBER.findall(fold(evidence)):
-        if number == written or (_same(written, number) and not mentions(evidence, [answer])):
-            # A model may still leave out the separators, as the user did.
-            bare = number != written == re.sub(r"[,.' ]", "", number)
-            return [number, written] if bare else [number]
-    return [answer]
+    same = {number for number in _NUMBER.findall(evidence.lower()) if _same(typed, number)}
+    if len(same) != 1 or typed in same:
+        return [answer]
+    # A plain number has no spelling of its own, so the evidence's is the one to expect.
+    return [*same, answer] if _PLAIN.fullmatch(typed) else [answer, *same]
 
 
 def _same(written: str, number: str) -> bool:
@@ -30,7 +30,8 @@ def _same(written: str, number: str) -> bool:
 
 
 def _values(number: str) -> set[Decimal]:
-    """What the number may mean, with a decimal point and with a decimal comma."""
+    """What the number may mean, with a decimal point and with a decimal comma. 1,000 is not 1."""
+    number = ungrouped(number)
     values = set()
     for point, separator in ((".", "[,' ]"), (",", "[.' ]")):
         if re.fullmatch(rf"-?\d{{1,99}}(?:{separator}\d{{3}}){{0,33}}(?:[{point}]\d+)?", number):

@@ -1,12 +1,157 @@
-"""How a user's file is to be read."""
+"""What one row of a probe file says, under whichever names and in whichever types."""
 
+import ast
+import dataclasses
+import json
+import re
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from datetime import date, time
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+from locos._errors import InputError
+from locos._probes.rows import CLASH, field_name, plain
+
+_QUOTED_ITEMS = re.compile(r"""[\[({]\s*["'\[({]""")
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|ERROR!)")
 
 
-@dataclass(frozen=True)
+def quote(value: object) -> str:
+    """A user's value, short and with no control characters, for a message."""
+    shown = repr(value)
+    return shown if len(shown) <= 60 else f"{shown[:45]}...{shown[-12:]}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | date | time):
+        raise ValueError(f"is {quote(value)}, which is not text. Give it as a string.")
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("holds half of a character (a lone surrogate). Retype it.")
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise ValueError(f"is the spreadsheet error {text}. Enter the cell as text.")
+    return text.removesuffix(" 00:00:00") if isinstance(value, date) else text
+
+
+def _offset(value: object) -> int:
+    if not (whole := re.fullmatch(r"(\d{1,12})(?:[.,]0{1,2})?", str(value).strip())):
+        raise ValueError(f"has {quote(value)} as an offset. Give a whole number, counting from 0.")
+    return int(whole[1])
+
+
+def _evidence(items: list[Any]) -> list[object]:
+    if len(items) == 2 and all(isinstance(item, int | float) for item in items):
+        items = [items]
+    if any(isinstance(item, list | tuple) and len(item) != 2 for item in items):
+        raise ValueError(f"has {quote(items)} as offsets. Give [start, end].")
+    return [[*map(_offset, i)] if isinstance(i, list | tuple) else _text(i) for i in items]
+
+
+_Text = Annotated[str, BeforeValidator(_text)]
+_Offset = Annotated[int, BeforeValidator(_offset)]
+
+
+class Fields(BaseModel):
+    context: _Text = ""
+    question: _Text = ""
+    prompt: _Text = ""
+    input: _Text = ""
+    answer: list[_Text] = []
+    aliases: list[_Text] = []
+    answer_start: list[_Offset] = []
+    answer_prefix: _Text = ""
+    evidence: Annotated[list[str | tuple[int, int]], BeforeValidator(_evidence)] = []
+    distractors: list[_Text] = []
+    id: _Text = ""
+    group: _Text = ""
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], has_cells: bool) -> Self:
+        given = {field: value for field in NAMES if (value := _pick(row, field)) is not None}
+        text = " ".join(str(given.get(field, "")) for field in ("context", "prompt", "input"))
+        # Outside a cell, a string is one answer whatever it looks like, unless its name is plural.
+        is_text = not has_cells and not row.keys() & {"answers", "targets", "answers_text"}
+        for field in ("answer", "aliases", "answer_start", "evidence", "distractors"):
+            given[field] = _items(given.get(field), field, text, is_text and field == "answer")
+        answers, given["answer"] = given["answer"], []
+        for item in answers:
+            if isinstance(item, date | time) and _text(item) not in text:
+                raise InputError("`answer` is a date, whose spelling is lost. Enter it as text.")
+            squad = item if isinstance(item, Mapping) and "text" in item else {"text": [item]}
+            given["answer"] += _items(squad["text"], "answer", text, is_text=True)
+            given["answer_start"] += _items(squad.get("answer_start"), "answer_start", "")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"`{error.errors()[0]['loc'][0]}` {cause}") from None
+
+
+# A field's first name wins over its synonyms, which are then extra columns.
+NAMES = {name: [name] for name in Fields.model_fields} | {
+    "context": ["context", "haystack", "passage", "document", "paragraph", "text"],
+    "question": ["question", "query"],
+    "answer": ["answer", "answers", "target", "targets", "gold", "answer_text", "answers_text"],
+    "aliases": ["aliases", "answer_aliases"],
+    "answer_start": ["answer_start", "answers_answer_start"],
+    "evidence": ["evidence", "needle", "needles"],
+    "distractors": ["distractors", "distractor"],
+}
+
+
+@dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    # Our name for a field, and the file's.
-    fields: Mapping[str, str] = field(default_factory=dict)
+    # Our name for a field, and the file's: a column, or a path such as steps.0.answer.
+    fields: Mapping[str, str] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
     skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        for ours, theirs in self.fields.items():
+            if ours not in NAMES or not field_name(theirs):
+                raise InputError(
+                    f"--field {ours}={theirs} is not understood. Write one of {', '.join(NAMES)}, "
+                    "then = and the file's name for it, as in answer=sub_answer."
+                )
+
+
+def _pick(row: Mapping[str, Any], field: str) -> Any:
+    given = {name: value for name in NAMES[field] if (value := plain(row.get(name))) is not None}
+    given = {field: given[field]} if field in given else given
+    if CLASH in given.values():
+        raise InputError(f"`{field}` is given twice, with different values. Keep one.")
+    if len(given) > 1 and len(set(map(repr, given.values()))) > 1:
+        raise InputError(
+            f"{' and '.join(given)} could each be the {field}. Rename one to `{field}`."
+        )
+    return next(iter(given.values()), None)
+
+
+def _items(value: Any, field: str, text: str, is_text: bool = False) -> list[Any]:
+    """The items of a list, or of one written as a string, or a single value as the only item."""
+    # What the probe's own text holds is quoted from it, however much it looks like a list.
+    if isinstance(value := plain(value), str) and not is_text and value.strip() not in text:
+        value = _written_list(value.strip(), field) if value.lstrip()[0] in "[({" else value
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in map(plain, items) if item is not None]
+
+
+def _written_list(cell: str, field: str) -> object:
+    """JSON, or the Python notation that pandas writes. Anything else is the text that was typed."""
+    # NumPy prints ['a' 'b'], which Python would read as ['ab'].
+    is_python = len(cell) < 100_000 and not re.search(r"""['"]\s+['"]""", cell)
+    for parse in (json.loads, ast.literal_eval) if is_python else (json.loads,):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            with warnings.catch_warnings(action="ignore"):
+                value = parse(cell)
+            # (3, 4) is one answer, and (12, 38) a pair of offsets.
+            is_list = isinstance(value, list) or field == "evidence" or _QUOTED_ITEMS.match(cell)
+            return value if is_list else cell
+    if _QUOTED_ITEMS.match(cell):
+        raise InputError(
+            f'`{field}` looks like a list but is none: {quote(cell)}. Write ["a", "b"].'
+        )
+    return cell

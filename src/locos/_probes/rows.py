@@ -1,23 +1,15 @@
-"""A row of a user's file, whatever its format, and the limits on rows."""
+"""A row of a user's file, whatever its format."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from typing import Any, TextIO
+from functools import lru_cache
+from typing import Any
 
-MAX_ROWS = 200_000
-MAX_ROW_CHARACTERS = 10_000_000
-MAX_NESTING = 32
-
-TOO_MANY = f"this is over the limit of {MAX_ROWS:,} rows. Use a sample."
-TOO_LONG = (
-    f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. "
-    "Shorten it, or look for an unclosed quote."
-)
-TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} levels. Flatten the row."
-
-_MAX_NAME_CHARACTERS = 100
+# Stands for a field that a row gives twice, with different values.
+CLASH = object()
+# Fields that hold rows: {"data": [...]} and the levels of SQuAD's own file.
+_CONTAINERS = ("probes", "rows", "items", "examples", "data", "paragraphs", "qas")
 
 
 @dataclass(frozen=True)
@@ -27,49 +19,50 @@ class Row:
     fields: Mapping[str, Any] = field(default_factory=dict)
     # Why the row could not be read, with the remedy. It then has no fields.
     problem: str | None = None
+    # A spreadsheet's cell has no way to hold a list but as text.
+    has_cells: bool = False
 
-
-class StopReading(Exception):
-    """Nothing further can be read. The arguments are the place and the problem."""
-
-
-class Clash:
-    """Stands for a field that a row gives twice, with different values."""
+    @property
+    def named(self) -> dict[str, Any]:
+        return to_fields((field_name(name), value) for name, value in self.fields.items())
 
 
 def to_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if _is_blank(fields.get(name)):
+        if plain(fields.get(name)) is None:
             fields[name] = value
-        elif not _is_blank(value) and repr(value) != repr(fields[name]):
-            fields[name] = Clash()
+        elif plain(value) is not None and repr(value) != repr(fields[name]):
+            fields[name] = CLASH
     return fields
 
 
-def mapping_row(place: str, value: object) -> Row:
-    if not isinstance(value, Mapping):
-        return Row(place, problem='this is not an object. Write a row as {"field": value, ...}.')
-    return Row(place, to_fields((field_name(str(name)), item) for name, item in value.items()))
-
-
-def field_name(name: str) -> str:
-    """One spelling for "Answer Start", "answerStart" and " answer_start:"."""
-    return _snake_case(name.strip()[:_MAX_NAME_CHARACTERS])
-
-
-def bounded_lines(file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-            raise StopReading(f"row {number}", TOO_LONG)
-        # Joining files leaves their byte-order marks at the starts of lines.
-        yield line.lstrip("\ufeff")
+def plain(value: Any) -> Any:
+    """Python's own types for NumPy's, and None for every kind of blank."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str | list | tuple):
+        return value if (value.strip() if isinstance(value, str) else value) else None
+    return None if isinstance(value, float) and value != value else value
 
 
 @lru_cache(maxsize=1024)
-def _snake_case(name: str) -> str:
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+def field_name(name: object) -> str:
+    """One spelling for "Answer Start", "answerStart" and " answer_start:"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name).strip()[:100])
+    return "_".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
-def _is_blank(value: object) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+def rows_in(value: object, place: str, columns: Collection[str]) -> Iterator[Row]:
+    """An object as a row, or else the rows that it wraps, which inherit its context."""
+    if not isinstance(value, Mapping):
+        yield Row(place, problem='this is not an object. Write a row as {"field": value, ...}.')
+        return
+    named = Row(place, value).named
+    holders = [name for name in _CONTAINERS if isinstance(named.get(name), list)]
+    if len(holders) != 1 or named.keys() & set(columns) - {"context", "id"}:
+        yield Row(place, value)
+        return
+    shared = {"context": named["context"]} if "context" in named else {}
+    for number, item in enumerate(named[holders[0]], 1):
+        inner = {**shared, **item} if isinstance(item, Mapping) else item
+        yield from rows_in(inner, f"{place} > {holders[0]} {number}", columns)

@@ -1,7 +1,7 @@
 """Keeping detection, calibration and evaluation apart."""
 
 import hashlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -43,12 +43,12 @@ def split_rows(probes: Sequence[Probe], holdout: float, seed: int) -> Splits:
 
 
 def sampled(probes: Sequence[Probe], trials: int | None, seed: int) -> list[Probe]:
-    """One probe of every group before a second of any, in the order given. More keep fewer."""
-    taken: Counter[str] = Counter()
-    turns = {}
+    """One probe of each group before a second of any. A larger sample holds a smaller one."""
+    groups = defaultdict(list)
     for probe in scrambled(probes, lambda probe: probe.id, f"{seed}-rows"):
-        turns[probe.id] = taken[probe.group]
-        taken[probe.group] += 1
+        groups[probe.group].append(probe.id)
+    spread = (groups[name] for name in scrambled(list(groups), salt=f"{seed}-groups"))
+    turns = {name: turn for group in spread for turn, name in enumerate(group)}
     chosen = set(sorted(turns, key=turns.__getitem__)[:trials])
     return [probe for probe in probes if probe.id in chosen]
 

@@ -1,121 +1,149 @@
-"""The rows of a JSON Lines, JSON, CSV or TSV file. The content tells the format, not the name."""
+"""The rows of a JSON Lines, JSON, CSV, TSV, xlsx or parquet file. Its content tells the format."""
 
 import csv
+import json
 import re
-from collections.abc import Callable, Collection, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, islice, product
 from pathlib import Path
-from typing import TextIO
+from typing import Any, BinaryIO, TextIO
+from zipfile import ZipFile
 
 from locos._errors import InputError
-from locos._probes.json_rows import COMMENTS, json_lines, json_values
-from locos._probes.rows import (
-    MAX_ROW_CHARACTERS,
-    MAX_ROWS,
-    TOO_LONG,
-    TOO_MANY,
-    Row,
-    StopReading,
-    bounded_lines,
-    field_name,
-    to_fields,
-)
-from locos._probes.text import open_text
+from locos._probes.rows import Row, field_name, plain, rows_in, to_fields
+from locos._probes.text import MAX_FILE_BYTES, TOO_LARGE, as_text, begins, open_bytes
 
+MAX_ROWS = 200_000
+MAX_ROW_CHARACTERS = 10_000_000
+MAX_NESTING = 32
 MAX_TITLE_LINES = 50
+# In what is parsed at once. In memory, a value takes many times the room that it has in a file.
+MAX_VALUES = 20_000_000
 
-_DELIMITERS = ",\t;|"
-_PEEK = 2**14
+_TOO_LONG = f"a row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Is a quote left open?"
+_TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} levels. Flatten the row."
+_TOO_MANY = f"this is over the limit of {MAX_VALUES:,} values. Use fewer, or JSON Lines."
+_COMMENTS = ("#", "//", "```")
+_BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|(?:{'|'.join(_COMMENTS)}).*)*+")
 _ARRAY = re.compile(r"""\[\s*(?:[\[\]{"]|\d+\s*,|$)""")
+# Not strict: a tab or a line break typed into a string means itself.
+_JSON = json.JSONDecoder(strict=False, object_pairs_hook=to_fields)
 
-_Reader = Callable[[TextIO], Iterator[Row]]
+_Reader = Callable[[], Iterable[Row]]
 
 
-def read_rows(path: Path, columns: Collection[str]) -> list[Row]:
-    """Every row that is not blank, with its fields named as field_name spells them.
+class _Unreadable(Exception):
+    """Nothing further can be read: the problem, after its place if it has one."""
 
-    The header of a CSV or TSV file is the line near the top that names most of the columns.
-    """
-    usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS + 1)
+
+def read_rows(path: Path, columns: Collection[str], encoding: str | None = None) -> list[Row]:
+    """Every row that is not blank. A header is the row near the top that names most columns."""
+    usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
-        with open_text(path) as file:
-            # A first pass keeps nothing, so a file past a limit is refused in little memory.
-            reader = min(_readers(_top(file), columns), key=partial(_count_problems, file))
-            file.seek(0)
-            return list(reader(file))
-    except StopReading as stop:
-        place, problem = stop.args
-        raise InputError(f"{path}, {place}: {problem}") from None
+        with open_bytes(path) as file:
+            if begins(file, b"PAR1", b"PK\x03\x04"):
+                return _checked([partial(_packed, file, columns)])
+            with as_text(file, path, encoding) as text:
+                return _checked(_text_readers(text, columns))
+    except _Unreadable as stop:
+        raise InputError(f"{path}{', ' if stop.args[1:] else ': '}{': '.join(stop.args)}") from None
     finally:
         csv.field_size_limit(usual_limit)
 
 
-def _top(file: TextIO) -> list[str]:
-    """The beginnings of the first lines."""
-    top: list[str] = []
-    while len(top) <= MAX_TITLE_LINES and (line := file.readline(MAX_ROW_CHARACTERS + 1)):
-        top.append(line[:_PEEK].lstrip("\ufeff"))
-        if not line.endswith("\n"):
-            break
-    return top
+def _checked(readers: list[_Reader]) -> list[Row]:
+    return list(min(readers, key=_count_problems)())
 
 
-def _readers(top: list[str], columns: Collection[str]) -> list[_Reader]:
-    """The ways in which the file may be meant, the usual one first."""
-    content = [text for line in top if (text := line.strip()) and not text.startswith(COMMENTS)]
-    first, second = [*content, "", ""][:2]
-    if first.startswith("{"):
-        # The first line of an indented object has neither the object's end nor a sibling below.
-        sibling = second.startswith("{") and not first.endswith("[")
-        return [json_lines if sibling or (second and first.endswith("}")) else json_values]
-    if _ARRAY.match(first + second):
-        return [json_values]
-
-    def named(header: tuple[int, str]) -> int:
-        line, delimiter = header
-        return len({field_name(cell) for cell in top[line].split(delimiter)}.intersection(columns))
-
-    headers = [(line, delimiter) for line in range(len(top)) for delimiter in _DELIMITERS]
-    if header := max(filter(named, headers), key=named, default=None):
-        title_lines, delimiter = header
-        reader = partial(_delimited, title_lines=title_lines, delimiter=delimiter)
-        # Tab-separated files are often written with no quoting at all.
-        return [reader, partial(reader, quoted=False)] if delimiter == "\t" else [reader]
-    if not content or any(line.startswith('{"') for line in content):
-        return [json_lines]
-    raise StopReading(
-        "row 1",
-        f"neither {first[:60]!r} nor any of the {MAX_TITLE_LINES} lines below it is a header. "
-        "Add a row that names the columns.",
-    )
-
-
-def _count_problems(file: TextIO, reader: _Reader) -> int:
-    file.seek(0)
-    problems = 0
-    for number, row in enumerate(reader(file), 1):
-        if number > MAX_ROWS:
-            raise StopReading(row.place, TOO_MANY)
+def _count_problems(reader: _Reader) -> int:
+    """This first pass keeps nothing, so a file past a limit is refused in little memory."""
+    problems = total = 0
+    for number, row in enumerate(reader(), 1):
+        # Measured on the values, since a file may store one long text for many rows.
+        total += (size := _size(row.fields, row.place, 0))
         problems += row.problem is not None
+        if number > MAX_ROWS:
+            raise _Unreadable(row.place, f"this is over the limit of {MAX_ROWS:,} rows. Use fewer.")
+        if size > MAX_ROW_CHARACTERS or total > MAX_FILE_BYTES:
+            raise _Unreadable(row.place, _TOO_LONG if size > MAX_ROW_CHARACTERS else TOO_LARGE)
     return problems
 
 
-def _delimited(
-    file: TextIO, title_lines: int, delimiter: str, quoted: bool = True
-) -> Iterator[Row]:
-    place, length = f"row {title_lines + 1}", 0
+def _size(value: object, place: str, depth: int) -> int:
+    if not isinstance(value, dict | list | tuple):
+        return len(value) if isinstance(value, str | bytes) else 1
+    if depth == MAX_NESTING:
+        raise _Unreadable(place, _TOO_DEEP)
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + sum(_size(item, place, depth + 1) for item in items)
 
-    def lines() -> Iterator[str]:
-        nonlocal length
-        for line in islice(bounded_lines(file), title_lines, None):
-            length += len(line)  # A quoted cell can run over any number of lines.
-            if length > MAX_ROW_CHARACTERS + 1:
-                raise StopReading(place, TOO_LONG)
-            yield line
 
-    source = lines()
-    first = next(source)
+def _text_readers(file: TextIO, columns: Collection[str]) -> list[_Reader]:
+    """The ways in which the file may be meant, the usual one first."""
+    top: list[str] = []
+    while len(top) <= MAX_TITLE_LINES and (line := file.readline(MAX_ROW_CHARACTERS + 1)):
+        top.append(line[: 2**14].lstrip("\ufeff"))
+        if not line.endswith("\n"):
+            break
+    content = [text for line in top if (text := line.strip()) and not text.startswith(_COMMENTS)]
+    first, second = [*content, "", ""][:2]
+    # The first line of an indented object has neither the object's end nor a sibling below.
+    is_row = not first.endswith("[") and (second[:1] == "{" or (second and first.endswith("}")))
+    if (first[:1] == "{" and not is_row) or _ARRAY.match(first + second):
+        return [partial(iter, list(islice(_json_document(file, columns), MAX_ROWS + 1)))]
+    cuts = product(range(len(top)), ",\t;|")
+    headers = {(line, mark): _named(top[line].split(mark), columns) for line, mark in cuts}
+    if first[:1] != "{" and any(headers.values()):
+        titles, delimiter = max(headers, key=headers.__getitem__)
+        reader = partial(_delimited, file, titles, delimiter)
+        # Tab-separated files are often written with no quoting at all.
+        return [reader, partial(reader, quoted=False)] if delimiter == "\t" else [reader]
+    if first[:1] in "{" or any(line.startswith('{"') for line in content):
+        return [lambda: (r for at, line in _lines(file) for r in _json(line.rstrip(), columns, at))]
+    raise _Unreadable("no row near the top is a header. Name the columns, or give --field.")
+
+
+def _lines(file: TextIO) -> Iterator[tuple[str, str]]:
+    file.seek(0)
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            raise _Unreadable(f"row {number}", _TOO_LONG)
+        # Joining files leaves their byte-order marks at the starts of lines.
+        yield f"row {number}", line.lstrip("\ufeff")
+
+
+def _json_document(file: TextIO, columns: Collection[str]) -> Iterator[Row]:
+    file.seek(0)
+    values = 0
+    for piece in iter(partial(file.read, MAX_ROW_CHARACTERS + 1), ""):
+        values += sum(map(piece.count, ",[{"))
+        if values > MAX_VALUES or (len(piece) > MAX_ROW_CHARACTERS and "}" not in piece):
+            raise _Unreadable(_TOO_MANY if values > MAX_VALUES else _TOO_LONG)
+    file.seek(0)
+    return _json(file.read(), columns)
+
+
+def _json(text: str, columns: Collection[str], place: str = "") -> Iterator[Row]:
+    """Objects and arrays of them, one after another, up to the first syntax error."""
+    end, numbers = 0, count(1)
+    try:
+        while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+            value, end = _JSON.raw_decode(text, gap.end())
+            for item in value if isinstance(value, list) else [value]:
+                yield from rows_in(item, place or f"row {next(numbers)}", columns)
+    except RecursionError:
+        raise _Unreadable(place or "row 1", _TOO_DEEP) from None
+    except ValueError as error:
+        cause = re.sub(r"( at)?: line \d+ (column \d+).*", r" at \2", str(error))[:80]
+        place = place or f"line {getattr(error, 'lineno', 1)} and all after it"
+        yield Row(place, problem=f"invalid JSON. {cause}. Check its quotes, commas and brackets.")
+
+
+def _delimited(file: TextIO, titles: int, delimiter: str, quoted: bool = True) -> Iterator[Row]:
+    lines = (line for _, line in islice(_lines(file), titles, None))
+    first = next(lines)
     parse = partial(
         csv.reader,
         delimiter=delimiter,
@@ -123,29 +151,79 @@ def _delimited(
         # A leading space is part of a prompt, unless the header shows that it is only layout.
         skipinitialspace=f"{delimiter} " in first,
     )
-    header = [field_name(name) for name in next(parse(chain([first], source)))]
-    records = parse(source, strict=True)
-    for number in count(title_lines + 2):
-        place, length = f"row {number}", 0
+    header, records = next(parse(chain([first], lines))), parse(lines, strict=True)
+    for place in (f"row {number}" for number in count(titles + 2)):
         try:
-            cells = next(records)
-        except StopIteration:
-            return
-        except csv.Error:
+            if (cells := next(records, None)) is None:
+                return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise _Unreadable(place, _TOO_LONG) from None
             yield Row(place, problem='a quote is out of place. In a quoted cell, write " as "".')
             continue
         if any(map(str.strip, cells[len(header) :])):
-            yield Row(
-                place,
-                problem=f"there are {len(cells)} cells under {len(header)} headers. "
-                f"Put quotes around a cell that holds {delimiter!r}.",
-            )
-        elif _holds_data(cells, header):
-            yield Row(place, to_fields(zip(header, cells, strict=False)))
+            cause = f"there are {len(cells)} cells under {len(header)} headers."
+            yield Row(place, problem=f"{cause} Put quotes around a cell that holds {delimiter!r}.")
+        elif not (len(cells) == 1 < len(header) and cells[0].startswith(_COMMENTS)):
+            yield from _under(header, cells, place)
 
 
-def _holds_data(cells: list[str], header: list[str]) -> bool:
-    blank = not any(map(str.strip, cells))
-    comment = len(cells) == 1 < len(header) and cells[0].startswith(COMMENTS)
-    repeat = all(field_name(cell) == name for name, cell in zip(header, cells, strict=False))
-    return not (blank or comment or repeat)
+def _packed(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
+    try:
+        yield from (_parquet if begins(file, b"PAR1") else _workbook)(file, columns)
+    except (_Unreadable, MemoryError):
+        raise
+    except Exception as error:  # A damaged file raises all kinds, from deep in either library.
+        cause = f"this is no whole xlsx or parquet file: {str(error)[:100]!r}."
+        raise _Unreadable(f"{cause} Unpack an archive, or save the file again.") from None
+
+
+def _parquet(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
+    from pyarrow.parquet import ParquetFile
+
+    table = ParquetFile(file, pre_buffer=False)
+    groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
+    if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
+        raise _Unreadable(TOO_LARGE)
+    if any(g.column(n).num_values > MAX_VALUES for g in groups for n in range(g.num_columns)):
+        raise _Unreadable(_TOO_MANY)
+    # Rows can share one long text, so a batch of them has no bound on its size.
+    for number, batch in enumerate(table.iter_batches(batch_size=1, use_threads=False), 1):
+        yield from rows_in(batch.to_pylist()[0], f"row {number}", columns)
+
+
+def _workbook(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
+    from openpyxl import load_workbook
+
+    if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_FILE_BYTES:
+        raise _Unreadable(TOO_LARGE)
+    with warnings.catch_warnings(action="ignore"):  # About styles that it does not know.
+        book = load_workbook(file, read_only=True, data_only=True)
+    for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+        sheet.reset_dimensions()  # Some programs state them wrongly.
+        top = list(islice(sheet.values, MAX_TITLE_LINES + 1))
+        header = max(top, key=lambda cells: _named(cells, columns), default=())
+        if _named(header, columns) > 1:  # A sheet of notes may well have one such word.
+            start, names = top.index(header) + 2, [name or "" for name in header]
+            for n, cells in enumerate(sheet.iter_rows(start, 2**20, max_col=len(names)), start):
+                if any(cell.value for cell in cells):
+                    yield from _under(names, [*map(_shown, cells)], f"{sheet.title!r} row {n}")
+
+
+def _shown(cell: Any) -> object:
+    if isinstance(cell.value, str):  # Excel writes a carriage return as _x000D_.
+        return re.sub(r"(?:_x000D_|\r)\n?", "\n", cell.value)
+    is_percentage = isinstance(cell.value, int | float) and cell.number_format.endswith("%")
+    return f"{100 * cell.value:.12g}%" if is_percentage else cell.value
+
+
+def _named(cells: Iterable[object], columns: Collection[str]) -> int:
+    return len(set(map(field_name, cells)).intersection(columns))
+
+
+def _under(header: Sequence[str], cells: Sequence[object], place: str) -> Iterator[Row]:
+    """The row, unless it is blank or repeats the header."""
+    pairs = list(zip(header, cells, strict=False))
+    repeats = all(field_name(str(cell or "")[:100]) == field_name(name) for name, cell in pairs)
+    if not repeats and any(plain(cell) is not None for cell in cells):
+        yield Row(place, to_fields(pairs), has_cells=True)

@@ -14,6 +14,7 @@ _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--{_UNSPACED}]"
 _IS_LETTER = regex.compile(_LETTER, regex.V1).match
 _WORD = regex.compile(rf"{_LETTER}+|[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*", regex.V1)
 _PIECE = regex.compile(r"\s+|\X")
+_GROUPED = regex.compile(r"(?<!\d|\d[.,])[1-9]\d{0,2}(?:(,)\d{3})+(?!,?\d)")
 _PLAIN = str.maketrans(
     dict.fromkeys("‘’‚‛ʼ´′", "'")
     | dict.fromkeys("“”„‟«»″", '"')
@@ -24,12 +25,17 @@ _PLAIN = str.maketrans(
 
 def fold(text: str) -> str:
     """The form in which two spellings of one phrase are equal."""
-    return " ".join(_caseless(text).split())
+    return " ".join(_caseless(ungrouped(text)).split())
+
+
+def ungrouped(text: str) -> str:
+    """With 4,812 as 4812."""
+    return _GROUPED.sub(lambda number: number[0].replace(",", ""), text) if "," in text else text
 
 
 def words(text: str) -> list[str]:
-    """Folded words. In a script without spaces, each character is one."""
-    return _WORD.findall(fold(text))
+    """Caseless words. In a script without spaces, each character is one."""
+    return _WORD.findall(_caseless(text))
 
 
 def mentions(text: str, phrases: Iterable[str]) -> bool:
@@ -49,14 +55,15 @@ def mentioned(text: str, phrases: Iterable[str]) -> Iterator[str]:
 def find(text: str, phrase: str, *, whole: bool = False, keep_case: bool = False) -> Iterator[Span]:
     """Every occurrence, overlapping ones too, as offsets into the text as given."""
     convert = _plain if keep_case else _caseless
-    phrase = " ".join(convert(phrase).split())
+    phrase = " ".join(_plain(phrase).split()) if keep_case else fold(phrase)
+    commas = set() if keep_case else {at for n in _GROUPED.finditer(text) for at in n.starts(1)}
     if not phrase:
         return
     # Folding changes lengths, so each folded character remembers where it came from.
     characters: list[str] = []
     origins: list[Span] = []
     for piece in _PIECE.finditer(text):
-        for character in convert(piece[0]):
+        for character in "" if piece.start() in commas else convert(piece[0]):
             if not character.isspace():
                 characters.append(character)
                 origins.append(piece.span())

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from locos._errors import InputError
 from locos._probes.hub import Record, Source, Spec, Text, read_records
+from locos._probes.layouts import passages
 from locos._probes.probe import Framing, Probe
 from locos._probes.splits import scrambled
 from locos._tasks.graders import contains, tagged
@@ -70,15 +71,12 @@ def babilong(spec: Spec, trials: int | None, seed: int) -> Task:
 
 
 def _multi_hop(row: _Musique, framing: Framing) -> Probe:
-    text, evidence = "", []
-    for paragraph in row.paragraphs:
-        text += f"{paragraph.title}\n"
-        if paragraph.is_supporting and paragraph.paragraph_text.strip():
-            evidence.append((len(text), len(text) + len(paragraph.paragraph_text.strip())))
-        text += f"{paragraph.paragraph_text.strip()}\n\n"
+    text, evidence = passages(
+        (p.title, [(p.paragraph_text, p.is_supporting)]) for p in row.paragraphs
+    )
     return Probe(
         id=row.id,
-        text=text.rstrip(),
+        text=text,
         question=row.question,
         answers=tuple(dict.fromkeys([row.answer, *filter(str.strip, row.answer_aliases)])),
         evidence=tuple(evidence),

@@ -1,11 +1,11 @@
 """Whether an output holds the answer, and where."""
 
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 from locos._probes.probe import Span
-from locos._probes.words import find, mentioned, mentions, words
+from locos._probes.words import find, mentioned, mentions, ungrouped, words
+from locos._trials.stemming import stem
 
 __all__ = ["gate", "is_correct", "locate", "mentions", "rouge_l"]
 
@@ -22,7 +22,7 @@ def gate(output: str, answers: Sequence[str]) -> str | None:
     """Why a detection trial does not count, or None if it does."""
     if not output.strip():
         return "the output is empty"
-    recalls = {answer: _rouge("rouge1", output, answer).recall for answer in answers}
+    recalls = {answer: _recall(output, answer) for answer in answers}
     recalled = [answer for answer, recall in recalls.items() if recall > MIN_RECALL]
     if not recalled:
         return f"ROUGE-1 recall is {max(recalls.values()):.2f}, not above {MIN_RECALL}"
@@ -42,7 +42,8 @@ def is_correct(output: str, answers: Sequence[str], rivals: Sequence[str] = ()) 
 
 def rouge_l(output: str, answers: Sequence[str]) -> float:
     """Stemmed ROUGE-L F1 against the alias that scores best."""
-    return float(max(_rouge("rougeL", output, answer).fmeasure for answer in answers))
+    said = _tokens(output)
+    return max(_subsequence_f1(said, _tokens(answer)) for answer in answers)
 
 
 def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
@@ -51,25 +52,23 @@ def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
     return [span for phrase in phrases for span in find(output, phrase, whole=whole)]
 
 
-class _Tokenizer:
-    """rouge-score's stemming tokeniser, except that it keeps letters beyond a-z."""
-
-    def __init__(self) -> None:
-        from nltk.stem.porter import PorterStemmer
-
-        self._stem = PorterStemmer().stem
-
-    def tokenize(self, text: str) -> list[str]:
-        return [self._stem(word) if len(word) > 3 else word for word in words(text)]
+def _tokens(text: str) -> list[str]:
+    """As rouge-score stems and splits a text, except that letters beyond a-z are kept."""
+    return [stem(word) if len(word) > 3 else word for word in words(text)]
 
 
-def _rouge(metric: str, output: str, answer: str) -> Any:
-    return _scorer(metric).score(answer, output)[metric]
+def _recall(output: str, answer: str) -> float:
+    said, wanted = (Counter(_tokens(ungrouped(text))) for text in (output, answer))
+    return (said & wanted).total() / max(wanted.total(), 1)
 
 
-@cache
-def _scorer(metric: str) -> Any:
-    # Imported on first use: nltk is slow to load, and reports never need it.
-    from rouge_score.rouge_scorer import RougeScorer
-
-    return RougeScorer([metric], tokenizer=_Tokenizer())
+def _subsequence_f1(said: list[str], wanted: list[str]) -> float:
+    lengths = [0] * (len(wanted) + 1)
+    for word in filter(set(wanted).__contains__, said):
+        above = lengths.copy()
+        for at, other in enumerate(wanted):
+            lengths[at + 1] = above[at] + 1 if word == other else max(above[at + 1], lengths[at])
+    if not lengths[-1]:
+        return 0.0
+    precision, recall = lengths[-1] / len(said), lengths[-1] / len(wanted)
+    return 2 * precision * recall / (precision + recall)

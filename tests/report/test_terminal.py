@@ -83,7 +83,8 @@ def words_by_line(text):
 def test_every_table_says_how_many_replies_were_cut(tmp_path):
     run = full_run(tmp_path)
     counts = [cut("none", 0, 0), cut("locos", 5, 9), cut("random", 5, 4 / 3)]
-    run.save_ablation([*run.ablation(), *counts, cut("locos", 20, 6, task="musique")], [])
+    counts.append(cut("locos", 20, 6, task="musique"))
+    run.save_ablation([*run.ablation(), *counts], run.ablation_outputs())
     run.save_compression([r.model_copy(update={"cut": 11}) for r in run.compression()])
     run.detection.cut = 5
     text = terminal.summary(run)

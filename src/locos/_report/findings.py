@@ -155,9 +155,8 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
         rest = "; only controls were ablated."
     else:
         rest = ", but no random control shows that these heads are special."
-    return Finding(
-        "clear effect" if specific else "unclear", cut + rest, _basis(results, intact, row)
-    )
+    basis = _basis(results, intact, row)
+    return Finding("clear effect" if specific else "unclear", cut + rest, basis)
 
 
 def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
@@ -187,15 +186,11 @@ def dissociation_finding(results: ModeResults) -> Finding | None:
     if cause := obstacle(results, PROBES) or obstacle(results, PARAMETRIC):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     row = curve[-1]
-    lead = f"Ablating {selection(row.heads, row.k)}"
-    score = f"(dissociation score {estimate(row, 'dissociation')})"
-    if row.ci_low > 0:
-        return Finding(
-            "clear effect", f"{lead} hurts retrieval more than parametric recall {score}."
-        )
+    clear = row.ci_low > 0
     return Finding(
-        "no effect shown",
-        f"{lead} does not clearly hurt retrieval more than parametric recall {score}.",
+        "clear effect" if clear else "no effect shown",
+        f"Ablating {selection(row.heads, row.k)} {'hurts' if clear else 'does not clearly hurt'} "
+        f"retrieval more than parametric recall (dissociation score {estimate(row, row.metric)}).",
     )
 
 

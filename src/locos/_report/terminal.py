@@ -4,7 +4,7 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -51,18 +51,7 @@ def ablation_summary(
     run: Run, measured: Collection[tuple[str, str, int, str]] | None = None
 ) -> str:
     """The whole ablation, or only the ``measured`` (task, heads, k, mode). Empty without any."""
-    parts = []
-    if measured is None:
-        for results in load([run])[0].modes:
-            task = results.main_task
-            tables = [ablation_table(results, task, without="contribution")]
-            tables += [
-                *analyses.of_task(results, task)[:1],
-                *paper.beside_published(run.manifest, results),
-            ]
-            parts += [_other_tasks(results), *map(_text, tables), _finding(results, task)]
-    else:
-        parts = _just_measured(run, set(measured))
+    parts = _whole_ablation(run) if measured is None else _just_measured(run, set(measured))
     return _blocks(_warnings(run.manifest.ablation_warnings), *parts)
 
 
@@ -90,12 +79,8 @@ def as_json(run: Run) -> dict[str, Any]:
             "top_heads": {name: scores.to_table()[:TOP] for name, scores in subject.scores.items()},
             "ablation": [row.model_dump() for row in run.ablation()],
             "findings": [
-                {
-                    "mode": results.mode,
-                    "task": results.main_task,
-                    **asdict(findings.finding(results)),
-                }
-                for results in subject.modes
+                {"mode": each.mode, "task": each.main_task, **asdict(findings.finding(each))}
+                for each in subject.modes
             ],
             "statistics": analyses.by_key(analyses.of_run(subject)),
             "compression": {**setup.model_dump(), "rows": budgets} if setup else None,
@@ -173,7 +158,17 @@ def _mark(block: np.ndarray) -> str:
     return next(mark for share, mark in _MARKS if strongest >= share)
 
 
-def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> list[str]:
+def _whole_ablation(run: Run) -> Iterator[str]:
+    for results in load([run])[0].modes:
+        task = results.main_task
+        yield _other_tasks(results)
+        yield _text(ablation_table(results, task, without="contribution"))
+        yield from map(_text, analyses.of_task(results, task)[:1])
+        yield from map(_text, paper.beside_published(run.manifest, results))
+        yield _finding(results, task)
+
+
+def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterator[str]:
     every, outputs = run.ablation(), run.ablation_outputs()
 
     def modes(*also: str) -> list[ModeResults]:
@@ -182,13 +177,11 @@ def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> list[s
 
     # A finding still weighs the random controls that an earlier command measured.
     controlled = {results.mode: results for results in modes(INTACT, *RANDOM_CONTROLS)}
-    parts = []
     for results in modes(INTACT):
         for task in (task for task in results.tasks if any(task == each[0] for each in measured)):
-            parts.append(_text(ablation_table(results, task, without="contribution")))
+            yield _text(ablation_table(results, task, without="contribution"))
             if results.intact(task) and set(results.rankings(task)) - set(CONTROLS):
-                parts.append(_finding(controlled[results.mode], task))
-    return parts
+                yield _finding(controlled[results.mode], task)
 
 
 def _finding(results: ModeResults, task: str) -> str:
@@ -216,9 +209,8 @@ def _other_tasks(results: ModeResults) -> str:
             notes.append(verdict.sentence)
     header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
     title = f"Accuracy on other tasks ({words.mode_name(results.mode)})"
-    return "\n".join(
-        [_text(Table(title, header, rows, names=2)), *map(_prose, dict.fromkeys(notes))]
-    )
+    table = _text(Table(title, header, rows, names=2))
+    return "\n".join([table, *map(_prose, dict.fromkeys(notes))])
 
 
 def _text(table: Table | None) -> str:

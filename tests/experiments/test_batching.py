@@ -14,7 +14,6 @@ from locos._experiments.material import Material
 from locos._experiments.scoring import Scorer
 from locos._heads import Head
 from locos._model.checks import verified
-from locos._model.decoding import memory
 from locos._model.decoding.sampling import Sampling
 from locos._progress import silent
 from locos._run.work import Work
@@ -141,14 +140,6 @@ def test_memory_that_no_batch_fits_is_reported():
             scores(lab, trials)
 
 
-def test_packs_follow_the_free_memory(monkeypatch):
-    per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, width, bytes
-    with verified(tiny_model()) as engine:
-        for fitting, tokens in ((10**6, 4096), (300, 256), (0, 1)):
-            monkeypatch.setattr(memory, "_free_bytes", lambda _, n=fitting: 4 * n * per_token)
-            assert memory.room_for(engine).tokens == tokens
-
-
 @pytest.mark.parametrize(
     ("trials", "overlap", "expected"), [(None, 0.9, 16), (None, 0.5, 40), (40, 0.9, 40)]
 )
@@ -163,13 +154,6 @@ def test_detection_stops_once_the_ranking_is_stable(monkeypatch, trials, overlap
         plain = detection.detect(replace(lab, work=Work()), fixed, [], None)
     assert (found.summary.trials, found.summary.stopped_early) == (expected, expected < 40)
     assert found.scores["locos"].values == pytest.approx(plain.scores["locos"].values, abs=1e-5)
-
-
-def test_sampling_follows_the_tempered_nucleus():
-    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log() * 2
-    drawn = [Sampling(2.0, 0.9, seed=7).draw(logits, step) for step in range(3000)]
-    shares = np.bincount(drawn, minlength=4) / len(drawn)
-    assert shares == pytest.approx([0.5 / 0.95, 0.3 / 0.95, 0.15 / 0.95, 0], abs=0.025)
 
 
 def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch():

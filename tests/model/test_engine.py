@@ -13,22 +13,11 @@ from locos._model.decoding.engine import Request
 from locos._model.decoding.streaming import Streaming
 
 from support import by_hand, oracle
+from support.requests import after
 from support.tiny import LONGROPE_SWITCH, tiny_model
 
 FAMILIES = ["llama", "gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4", "jamba"]
 # Two questions end just short of the LongRoPE switch, so that their answers cross it.
-
-
-def after(count):
-    """A stop test that ends a reply at its ``count``-th token."""
-
-    def start():
-        endings = iter([None] * (count - 1) + ["limit"])
-        return lambda _token: next(endings)
-
-    return start
-
-
 CONTEXT = tuple(range(300, 300 + LONGROPE_SWITCH - 6))
 REQUESTS = [
     Request((*CONTEXT, *range(500, 505)), (7, 8, 9), after(3), len(CONTEXT)),

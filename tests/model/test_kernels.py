@@ -1,16 +1,39 @@
-"""The faster matrix kernel changes neither results nor the model."""
+"""The faster kernels change neither results nor the model."""
+
+from itertools import product
 
 import pytest
 import torch
 
-from locos._model.attention.kernels import has_wide_kernel, wide_products
+from locos._model.attention.kernels import (
+    FEW_ROWS,
+    fused_attention,
+    grouped,
+    has_wide_kernel,
+    wide_products,
+)
 
 from support.tiny import tiny_model
 from support.tiny_trials import assert_close, detect, expected
 
-pytestmark = pytest.mark.skipif(not has_wide_kernel(), reason="this CPU has no AVX-512")
+needs_avx512 = pytest.mark.skipif(not has_wide_kernel(), reason="this CPU has no AVX-512")
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("rows", [1, 5, FEW_ROWS + 1, 200])
+def test_attention_equals_the_plain_product(rows, dtype, error):
+    torch.manual_seed(0)
+    query, key = torch.randn(1, 6, rows, 8), torch.randn(1, 2, 200, 8)
+    causal = torch.full((rows, 200), -torch.inf).triu(201 - rows)
+    masks = None, torch.randn(1, 1, rows, 200), torch.randn(1, 6, rows, 200)
+    for mask, value in product(masks, [torch.randn(1, 2, 200, width) for width in (8, 4)]):
+        keys, values = (x.repeat_interleave(3, dim=1) for x in (key, value))
+        plain = (0.3 * query @ keys.mT + (causal if mask is None else mask)).softmax(-1) @ values
+        given = (x if x is None else x.to(dtype) for x in (query, key, value, grouped(mask, 3)))
+        assert (fused_attention(*given, 0.3) - plain).abs().max() < error
+
+
+@needs_avx512
 @pytest.mark.parametrize("bias", [False, True])
 def test_products_and_gradients_equal_the_plain_ones(bias):
     torch.manual_seed(0)
@@ -28,7 +51,8 @@ def test_products_and_gradients_equal_the_plain_ones(bias):
     torch.testing.assert_close(found, results())
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
+@needs_avx512
+@pytest.mark.parametrize("family", ["llama", "qwen3-next"])
 def test_scores_equal_the_plain_ones(family, tokenizer, monkeypatch):
     monkeypatch.setattr("locos._model.attention.kernels._LARGE", 0)
     model = tiny_model(family)

@@ -115,4 +115,5 @@ def test_the_shortcuts_are_on_where_they_hold(family):
     assert engine.shares_cache == (family not in one_text_a_cache)
     assert engine.reuses_layers == (engine.shares_cache and family != "gemma4")
     assert engine.tap.fused == (family not in {"gemma2", "gpt-oss"})
+    assert engine.batches == (engine.shares_cache or family in {"qwen3-next", "qwen3.5"})
     assert engine.rereads == (family == "jamba")

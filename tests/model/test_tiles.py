@@ -1,59 +1,96 @@
-"""Attention in tiles equals attention over every key."""
+"""A prefill takes no mask where it is one causal run, and reads no key that it cannot see."""
+
+import random
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.nn.attention.bias import CausalBias
+from torch.overrides import TorchFunctionMode
 
-from locos._model.attention.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
+from locos._model.checks import verified
 
-HEADS, KV_HEADS, ROWS, KEYS = 6, 2, 300, 900
-
-
-def packed_mask(masks):
-    """Five texts after a common start. With several masks, each head hides some more keys."""
-    text = torch.randint(5, (KEYS,)).sort().values.roll(ROWS // 2)
-    text[-ROWS:] = text[-ROWS:].sort().values
-    own = torch.arange(KEYS) == torch.arange(KEYS)[-ROWS:, None]
-    visible = (text[-ROWS:, None] == text) | (torch.arange(KEYS) < 20)
-    visible = visible.tril(KEYS - ROWS) & (torch.rand(1, masks, ROWS, KEYS) < 0.9) | own
-    return torch.where(visible, torch.randn(visible.shape), torch.finfo(torch.float32).min)
+from support import devices, oracle
+from support.tiny import WINDOW, tiny_model
 
 
-@pytest.mark.parametrize("masks", [1, HEADS])
-@pytest.mark.parametrize("seed", range(5))
-def test_tiles_give_the_plain_result_from_fewer_keys(masks, seed):
-    torch.manual_seed(seed)
-    query, (key, value) = torch.randn(1, HEADS, ROWS, 8), torch.randn(2, 1, KV_HEADS, KEYS, 8)
-    tiler = Tiler()
-    for mask in (packed_mask(masks), packed_mask(masks)):
-        keys, values = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (key, value))
-        plain = (0.3 * query @ keys.mT + mask).softmax(-1) @ values
-        torch.testing.assert_close(
-            tiler.attend(query, key, value, mask, 0.3), plain.transpose(1, 2)
-        )
-        tiles = tiler._tiles(mask, HEADS // KV_HEADS)
-        computed = sum((t.rows.stop - t.rows.start) * t.mask.shape[-1] for t in tiles)
-        assert computed < 0.6 * ROWS * KEYS
+@dataclass
+class Kernel:
+    rows: int
+    keys: int
+    is_masked: bool
 
 
-@pytest.mark.parametrize("masks", [1, HEADS])
-def test_a_tile_of_many_rows(masks):
-    torch.manual_seed(0)
-    query, (key, value) = torch.randn(1, HEADS, ROWS, 8), torch.randn(2, 1, KV_HEADS, KEYS, 8)
-    mask = torch.randn(1, masks, ROWS, KEYS)
-    plain = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, enable_gqa=True
-    )
-    torch.testing.assert_close(Tiler().attend(query, key, value, mask, None), plain.transpose(1, 2))
+@contextmanager
+def kernels():
+    """The calls of attention kernels in the block. A row counts once for each head."""
+    calls = []
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, _types, args=(), kwargs=None):
+            if "scaled_dot_product" in func.__name__:
+                assert not torch.backends.cuda.cudnn_sdp_enabled()
+                masks = [x for x in args[3:] if isinstance(x, torch.Tensor)]
+                is_masked = any(not isinstance(mask, CausalBias) for mask in masks)
+                calls.append(Kernel(args[0].shape[:3].numel(), args[1].shape[2], is_masked))
+            return func(*args, **kwargs or {})
+
+    with Noting():
+        yield calls
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.05)])
-@pytest.mark.parametrize("rows", [1, FEW_ROWS])
-def test_few_rows_as_an_accelerator_takes_them(rows, dtype, error):
-    torch.manual_seed(0)
-    query, (key, value) = torch.randn(1, HEADS, rows, 8), torch.randn(2, 1, KV_HEADS, KEYS, 8)
-    mask = torch.randn(1, 1, rows, KEYS)
-    plain = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, enable_gqa=True
-    )
-    inputs = (x.to(dtype) for x in (query, key, value, grouped(mask, HEADS // KV_HEADS)))
-    assert (attend_by_group(*inputs, None) - plain.transpose(1, 2)).abs().max() < error
+def text(length, seed=0):
+    return tuple(random.Random(seed).choices(range(100, 4000), k=length))
+
+
+def assert_continues(store, prefix, model):
+    _, (logits,) = store.extend([prefix], [[7]], [1])
+    with torch.no_grad():
+        wanted = oracle.logits(model, [*prefix.tokens, 7])[-1:]
+    torch.testing.assert_close(logits.cpu(), wanted, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "spread"), [("llama", False), ("llama", True), ("qwen3-next", False)]
+)
+def test_a_trunk_and_its_long_branches_are_read_without_a_mask(family, spread):
+    model = devices.spread(tiny_model(family)) if spread else tiny_model(family)
+    plain, texts = tiny_model(family), [text(400) + text(200, seed) for seed in (1, 2)]
+    with devices.pretending() if spread else nullcontext(), verified(model) as engine:
+        engine.tap.rows, store = 200, engine.store()
+        with kernels() as calls:
+            prefixes = store.prefill(texts)
+        assert max(call.keys for call in calls) >= 400
+        assert not any(call.is_masked for call in calls)
+        assert_continues(store, prefixes[1], plain)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_short_texts_meet_few_keys_but_their_own():
+    with verified(tiny_model(num_hidden_layers=1)) as engine, kernels() as calls:
+        engine.store().prefill([text(100, seed) for seed in range(5)])
+    assert sum(call.rows * call.keys for call in calls) == 4 * 5 * 100 * 100
+
+
+def test_sliding_layers_keep_and_read_only_their_window():
+    with verified(tiny_model("mistral")) as engine:
+        engine.tap.rows, store = 150, engine.store()
+        with kernels() as calls:
+            (prefix,) = store.prefill([text(900)])
+        assert max(call.keys for call in calls) == 150 + WINDOW - 1
+        assert all(len(layer.keys.untyped_storage()) < 150 * 128 for layer in store._cache.layers)
+        assert_continues(store, prefix, tiny_model("mistral"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_tree_of_texts_goes_on_from_anywhere(seed):
+    rng, plain = random.Random(seed), tiny_model("gemma3")
+    stem = text(420)
+    texts = [stem[: rng.randrange(420)] + text(rng.randrange(1, 200), i + 1) for i in range(4)]
+    with verified(tiny_model("gemma3")) as engine:
+        engine.tap.rows, store = rng.choice([64, 200]), engine.store()
+        for read in store.prefill(texts):
+            assert_continues(store, read, plain)
+            cut = store.branch(read, read.tokens[: rng.randrange(len(read))] + text(3, 9))
+            assert_continues(store, cut, plain)

@@ -16,6 +16,7 @@ from locos._model.ablation import ablating
 from locos._model.attention.observing import Watch, observe
 from locos._model.attention.rows import Rows
 from locos._model.attention.tap import Layout, attending_with, evaluating, input_device, tapped
+from locos._model.decoding.batching import BatchCache
 from locos._model.decoding.cache import GrowingCache
 from locos._model.decoding.engine import Engine
 from locos._model.decoding.memory import is_out_of_memory
@@ -25,6 +26,7 @@ from locos._model.structure import linear
 from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
 from locos._model.structure.rope import context_limit, forgetting_lengths
 from locos._model.structure.tracing import recording, relative_error, sample_tokens
+from locos._trials.packing import Room
 
 __all__ = ["Check", "context_limit", "verified"]
 
@@ -34,6 +36,9 @@ _ROWS = 3
 _FAR = 1 << 20
 # Cache layers that hold a key and a value a token, or nothing. Not every release has them all.
 _SHAREABLE = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+_BATCHABLE = _SHAREABLE | {
+    f"LinearAttention{kind}Layer" for kind in ("", "AndFullAttention", "AndSlidingWindowAttention")
+}
 
 
 @dataclass(frozen=True)
@@ -164,12 +169,23 @@ class _Checks:
         """Turn on each shortcut that gives the plain result here."""
         engine = self._engine
         _, cache = self._tap.forward(self._tokens[:2], None, Layout(torch.arange(2)))
-        kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
-        if engine.rope_switch or not kinds <= _SHAREABLE:
+        layers = getattr(cache, "layers", [None])
+        kinds = {type(layer).__name__ for layer in layers}
+        if engine.rope_switch or engine.rereads or not kinds <= _BATCHABLE:
             return
-        store = TreeStore(self._tap, self._anatomy.blocks, _OverlongCache())
-        engine.shares_cache = self._holds(lambda: self._cached_error(store))
-        engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
+        engine.windows = tuple(getattr(layer, "sliding_window", None) for layer in layers)
+        if kinds <= _SHAREABLE:
+            store = TreeStore(self._tap, self._anatomy.blocks, _OverlongCache(engine.windows))
+            engine.shares_cache = self._holds(lambda: self._cached_error(store))
+            engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
+        engine.batches = self._holds(self._batch_error)
+
+    def _batch_error(self) -> float:
+        store, batch = self._engine.store(), BatchCache(self._engine.windows)
+        for prefix in store.prefill([self._tokens[:2], self._tokens[:-2]]):
+            batch.put(store.past(prefix), Room(prompts=2, reply_bytes=_FAR**2))
+        logits = [batch.step(self._tap, [token] * 2)[1] for token in self._tokens[-2:]]
+        return relative_error(torch.stack(logits), self._plain[-2:])
 
     def _holds(self, error: Callable[[], float]) -> bool:
         try:

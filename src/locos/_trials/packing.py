@@ -1,5 +1,6 @@
 """Grouping prompts that are cheap to run together."""
 
+import sys
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -8,6 +9,10 @@ import numpy as np
 
 # A forward call on fewer tokens costs about as much as reading them again.
 _SHORTEST_SEGMENT = 32
+# From here on, a reply costs more than the layers that a sweep can skip for its prompt.
+LONG_REPLY = 64
+# A batch thins out as its last replies end, so it is given many times as many as it holds.
+_BATCHES = 8
 
 
 class Room(NamedTuple):
@@ -16,10 +21,18 @@ class Room(NamedTuple):
     # Tokens in its cache beyond those of its longest prompt.
     tokens: int = 1024
     prompts: int = 32
+    # For the cache of a batch of long replies.
+    reply_bytes: int = 1 << 30
 
     def answering(self, reply_tokens: int) -> "Room":
         """Long replies fill the cache too, so fewer prompts fit."""
         return self._replace(prompts=min(self.prompts, self.tokens // max(reply_tokens, 1)) or 1)
+
+    def sweeping(self, reply_tokens: int) -> "Room":
+        """For a sweep, which keeps a batch of long replies full from one pack to the next."""
+        if reply_tokens < LONG_REPLY:
+            return self.answering(reply_tokens)
+        return self._replace(tokens=sys.maxsize, prompts=_BATCHES * self.prompts)
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:

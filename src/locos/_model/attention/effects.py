@@ -24,4 +24,4 @@ def observe_effects(engine: Engine, store: Store, watches: Sequence[Watch]) -> N
     for at, slope in gate_gradients(engine, store, watches, _SHIFT):
         for watch, rows in at.watches:
             total = {"total": slope[rows].float}
-            watch.read(rows_of(engine, store, watch, at.layer, at.call, rows, total)[0])
+            watch.read(rows_of(watch, at.layer, at.call, rows, total))

@@ -1,4 +1,4 @@
-"""fp32 linear layers through oneDNN. torch's default, MKL, leaves AVX-512 unused on AMD CPUs."""
+"""The fastest of torch's kernels for attention, and for linear layers on a CPU."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,14 +7,86 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 
 from locos._model.structure.linear import is_plain
 
 # Below this many weights, choosing a kernel takes longer than the product.
 _LARGE = 1 << 16
+# Up to here, the query heads of a KV head are stacked as rows, to read its keys only once.
+FEW_ROWS = 128
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """[batch, H, rows, Dv]. The mask is ``grouped``; without one, the rows are the last keys."""
+    (batch, heads, rows, width), keys = query.shape, key.shape[2]
+    is_causal = mask is None and rows > 1
+    if is_causal and rows < keys and _can_merge(query, key, value):
+        return _merged_attention(query, key, value, scale)
+    if is_causal:
+        mask = causal_lower_right(rows, keys) if rows < keys else None
+    if is_causal or rows > FEW_ROWS:
+        query, key, value = _by_kv_head(query, key, value)
+    else:
+        query = query.reshape(batch, key.shape[1], -1, width)
+    output = nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal and mask is None, scale=scale
+    )
+    return output.reshape(batch, heads, rows, -1)
+
+
+def grouped(mask: Tensor | None, group: int) -> Tensor | None:
+    """The mask for ``fused_attention``, with ``group`` query heads to a KV head."""
+    if mask is None:
+        return None
+    batch, masks, rows, keys = mask.shape
+    by_group = mask.reshape(batch, -1, min(masks, group), rows, keys)
+    if rows > FEW_ROWS:
+        return by_group.flatten(0, 1)
+    return by_group.expand(-1, -1, group, -1, -1).flatten(2, 3)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
+
+
+def _by_kv_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The KV heads become the batch, so that no key is copied for a query head."""
+    group = query.shape[1] // key.shape[1]
+    key, value = (x.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for x in (key, value))
+    return query.reshape(-1, group, *query.shape[2:]), key, value
+
+
+def _can_merge(*states: Tensor) -> bool:
+    is_simple = all(x.is_cpu and x.stride(-1) == 1 and not x.requires_grad for x in states)
+    return is_simple and len({(x.dtype, x.shape[-1]) for x in states}) == 1
+
+
+def _merged_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """A CPU has no kernel for rows that follow a cache: attend to it and to them, and weigh."""
+    flash = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=scale)
+    rows, stacked = query.shape[2], query.reshape(*key.shape[:2], -1, query.shape[-1])
+    past, past_mass = flash(stacked, key[:, :, :-rows], value[:, :, :-rows])
+    own, own_mass = flash(*_by_kv_head(query, key[:, :, -rows:], value[:, :, -rows:]), 0.0, True)
+    share = (own_mass - past_mass.reshape_as(own_mass)).sigmoid()[..., None]
+    return past.reshape_as(own).lerp(own, share.to(own.dtype)).reshape_as(query)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """It plans anew for each shape, and each step of a reply has another."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(enabled=False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def has_wide_kernel() -> bool:
+    """oneDNN's, for fp32. torch's default, MKL, leaves AVX-512 unused on AMD CPUs."""
     return (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
         and bool(torch.backends.mkldnn.enabled)

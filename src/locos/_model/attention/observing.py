@@ -16,7 +16,7 @@ from locos._model.attention.tap import AttentionCall
 from locos._model.decoding.engine import Engine
 from locos._model.decoding.stores import Prefix, Store, chunk_size
 from locos._model.structure.anatomy import Layer, require_finite
-from locos._model.structure.tracing import Step, hooked, recording, relative_error
+from locos._model.structure.tracing import Step, hooked, recording
 
 
 @dataclass(frozen=True)
@@ -66,27 +66,13 @@ def slices(watches: Sequence[Watch]) -> list[slice]:
 
 
 def rows_of(
-    engine: Engine,
-    store: Store,
     watch: Watch,
     layer: Layer,
     call: AttentionCall,
     rows: slice,
     directions: Mapping[str, Callable[[], Tensor]],
-) -> tuple[Rows, float]:
-    """A watch's rows, and the error of their alpha @ v against the model's own."""
-    columns: Tensor | slice = slice(None)
-    if store.cuts_back:
-        columns = torch.cat([watch.branch.columns, torch.arange(call.key.shape[2])[rows]])
-    tapped = rebuild(layer, call, rows, columns, len(watch.branch) + len(watch.fed), directions)
-    require_finite(call.output[0, rows], f"attention output of layer {layer.index}")
-    error = relative_error(tapped.output(), call.output[0, rows])
-    if not error <= engine.anatomy.tolerance:
-        raise UnsupportedModelError(
-            f"In layer {layer.index}, softmax attention does not reproduce the model's "
-            f"attention output (relative error {error:.2g}): it has an unknown score modifier."
-        )
-    return tapped, error
+) -> Rows:
+    return rebuild(layer, call, rows, len(watch.branch) + len(watch.fed), directions)
 
 
 class _Pass:
@@ -98,7 +84,8 @@ class _Pass:
         self._total = sum(len(watch.fed) for watch in watches)
         self._readouts: dict[str, Readout] = {}
         self._call: AttentionCall | None = None
-        self._worst = 0.0
+        # By layer, the error of alpha @ v. They stay on the device until the pass is over.
+        self._errors: list[Tensor] = []
 
     def run(self, readouts: Collection[str], lens: list[Tensor] | None) -> float:
         if targets := [token for watch in self._watches for token in watch.targets]:
@@ -107,8 +94,18 @@ class _Pass:
             self._engine.tap.listening(partial(setattr, self, "_call")),
             hooked(self._layers, self._before_projection, before=True),
         ):
-            self._forward()
-        return self._worst
+            logits = self._forward()
+        errors = torch.stack([error.to(self._errors[0].device) for error in self._errors]).cpu()
+        for layer, error in zip(self._engine.anatomy.layers, errors, strict=True):
+            require_finite(error, f"attention output of layer {layer.index}")
+            if error > self._engine.anatomy.tolerance:
+                raise UnsupportedModelError(
+                    f"In layer {layer.index}, softmax attention does not reproduce the model's "
+                    f"attention output (relative error {error:.2g}): it has an unknown score "
+                    "modifier."
+                )
+        require_finite(logits.max(), "logits")
+        return float(errors.max())
 
     def _aim(self, targets: Tensor, readouts: Collection[str], lens: list[Tensor] | None) -> None:
         anatomy = self._engine.anatomy
@@ -123,11 +120,11 @@ class _Pass:
                 self._forward()
             self._readouts["exact"] = path.readout(unembedded, [self._trim(s) for s in steps])
 
-    def _forward(self) -> None:
+    def _forward(self) -> Tensor:
         branches = [watch.branch for watch in self._watches]
         chunks = [watch.fed for watch in self._watches]
         _, logits = self._store.extend(branches, chunks, [1] * len(chunks))
-        require_finite(torch.cat(logits).max(), "logits")
+        return torch.cat(logits)
 
     def _trim(self, step: Step) -> Step:
         # A store may run earlier tokens again; ours are the last.
@@ -149,8 +146,11 @@ class _Pass:
         def part(name: str, rows: slice) -> Tensor:
             return direction(name)[rows]
 
+        outputs = []
         for watch, rows in zip(self._watches, slices(self._watches), strict=True):
             directions = {name: partial(part, name, rows) for name in self._readouts}
-            tapped, error = rows_of(self._engine, self._store, watch, layer, call, rows, directions)
-            self._worst = max(self._worst, error)
+            tapped = rows_of(watch, layer, call, rows, directions)
+            outputs.append(tapped.output())
             watch.read(tapped)
+        own = call.output[0, -self._total :].float()
+        self._errors.append((torch.cat(outputs) - own).norm() / own.norm().clamp(min=1e-30))

@@ -39,22 +39,22 @@ def rebuild(
     layer: Layer,
     call: AttentionCall,
     rows: slice,
-    columns: Tensor | slice,
     length: int,
     directions: Mapping[str, Callable[[], Tensor]],
 ) -> Rows:
-    """``columns`` picks the text's keys, which are the last of its ``length`` positions."""
-    query, key = call.query[0, :, rows].float(), call.key[0][:, columns].float()
+    """The call's ``rows``, which end a text of ``length`` tokens."""
+    tile = call.text(rows, length)
+    query, key = call.query[0, :, rows].float(), tile.of(call.key)[0].float()
     scaling, softcap, sinks = (call.options.get(name) for name in ("scaling", "softcap", "s_aux"))
     scores = _grouped_product(query, key.mT) * (scaling or query.shape[-1] ** -0.5)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    scores += explicit_mask(call.mask, call.query, call.key)[0, :, rows][..., columns]
+    scores += explicit_mask(tile.mask, query[None], key[None])[0]
     if sinks is not None:
         sink_scores = sinks.to(scores).view(-1, 1, 1).expand(-1, scores.shape[1], 1)
         scores = torch.cat([scores, sink_scores], dim=-1)
     alpha = scores.softmax(-1)[..., : key.shape[1]]
-    return Rows(layer, _pad_left(alpha, length), call.value[0][:, columns].float(), directions)
+    return Rows(layer, _pad_left(alpha, length), tile.of(call.value)[0].float(), directions)
 
 
 def gate(call: AttentionCall, projected: Tensor) -> Tensor:

@@ -3,18 +3,23 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from locos._errors import UnsupportedModelError
-from locos._model.attention.kernels import wide_products
-from locos._model.attention.tiles import FEW_ROWS, Tiler, attend_by_group, grouped
+from locos._model.attention.kernels import (
+    additive,
+    fused_attention,
+    wide_products,
+    without_cudnn_attention,
+)
+from locos._model.attention.tiles import Abreast, Sight, Tile, Tree, whole
+from locos._model.attention.tiles import Layout as Layout
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -26,21 +31,19 @@ class AttentionCall:
     """What one layer attended with: after norms, RoPE and the cache, before GQA repetition."""
 
     module: nn.Module
-    query: Tensor  # [1, H, Q, D]
-    key: Tensor  # [1, KV, K, D]
-    value: Tensor  # [1, KV, K, Dv]
-    mask: Tensor | None  # additive [1, 1 or H, Q, K]; None is plain causality
+    query: Tensor  # [B, H, Q, D]; B is 1 unless long replies are decoded
+    key: Tensor  # [B, KV, K, D]
+    value: Tensor  # [B, KV, K, Dv]
+    mask: Any  # additive [1, 1 or H, Q, K], or a Sight; None is plain causality
     options: dict[str, Any]
-    output: Tensor  # [1, Q, H, Dv]
+    output: Tensor  # [B, Q, H, Dv]
+    tiles: list[Tile]
 
-
-@dataclass(frozen=True)
-class Layout:
-    """Where the cached and the new tokens stand in their texts. The new ones come last."""
-
-    positions: Tensor  # [K]
-    # [Q, K]: whether a key is in the same text as a new token. None: there is one text.
-    related: Tensor | None = None
+    def text(self, rows: slice, length: int) -> Tile:
+        """The rows of one text, which has ``length`` tokens, over the last of its keys."""
+        if isinstance(self.mask, Sight):
+            return self.mask.text(self.key, rows)
+        return whole(self.query, self.key, self.mask, length, rows)
 
 
 class Tap:
@@ -57,23 +60,26 @@ class Tap:
         # The most tokens in one forward call of a prefill.
         self.rows = 512 if self.device.type == "cpu" else 2048
         self.layout: Layout | None = None
-        self._tiler = Tiler()
         # The argument was renamed, and a wrong name is swallowed without an error.
         arguments = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
     def forward(
-        self, tokens: list[int], cache: Any, layout: Layout, logits: int | Tensor = 1
+        self, tokens: list[int], cache: Any, layout: Layout, logits: int | list[int] = 1
     ) -> tuple[Tensor, Any]:
         """The logits of the chosen rows (an int takes the last ones), and the cache."""
         positions = layout.positions[-len(tokens) :]
-        # Given an int, some models also drop the other rows from their upper layers.
-        rows = torch.arange(len(tokens))[-logits:] if isinstance(logits, int) else logits
         self.layout, self.first_position = layout, int(positions[0])
+        texts = len(tokens) if isinstance(layout, Abreast) else 1
+        given = torch.stack([torch.tensor(tokens), positions.flatten()]).view(2, texts, -1)
+        # Given an int, some models also drop the other rows from their upper layers. A tensor
+        # would be moved to the first device, and fail on the last.
+        rows = [*range(given.shape[2])][-logits:] if isinstance(logits, int) else logits
+        input_ids, position_ids = given.to(self.device)
         try:
             result = self.model(
-                input_ids=torch.tensor([tokens], device=self.device),
-                position_ids=positions[None].to(self.device),
+                input_ids=input_ids,
+                position_ids=position_ids,
                 use_cache=True,
                 logits_to_keep=rows,
                 return_dict=True,
@@ -81,11 +87,10 @@ class Tap:
             )
         finally:
             self.layout = None
-            self._tiler.forget()
-        kept = result.logits[0]
-        if len(kept) == len(tokens):  # Some models ignore logits_to_keep.
-            kept = kept[rows]
-        return kept.float(), result.get(self._cache_argument)
+        kept = result.logits
+        if kept.shape[1] > len(rows):  # Some models ignore logits_to_keep.
+            kept = kept[:, rows]
+        return kept.flatten(0, 1).float(), result.get(self._cache_argument)
 
     @contextmanager
     def listening(self, listener: Callable[[AttentionCall], Tensor | None]) -> Iterator[None]:
@@ -95,23 +100,15 @@ class Tap:
         finally:
             self.listener = previous
 
-    def make_mask(self, **request: Any) -> Tensor | None:
-        layout, device = self.layout, request["device"]
+    def make_mask(self, **request: Any) -> Tensor | Sight | None:
+        if isinstance(self.layout, Tree | Abreast):
+            return Sight(self.layout, request)
         # A model that never meets sdpa may count on having a mask.
         may_skip = self.fused and request.get("allow_is_causal_skip", True)
-        if layout is None or layout.related is None:
-            request["allow_is_causal_skip"] = may_skip
-            visible = sdpa_mask(**request)
-        else:
-            # The model's own rule (causal, sliding, chunked), applied to positions in the text.
-            keys = layout.positions.to(device)[None, None, None]
-            rows = keys[..., -len(layout.related) :].mT
-            first = keys.new_zeros(1, 1, 1, 1)
-            visible = request["mask_function"](first, first, rows, keys) & layout.related.to(device)
-            is_square = rows.numel() == keys.numel()
-            if may_skip and is_square and visible.equal(torch.ones_like(visible).tril()):
-                return None
-        return None if visible is None else _additive(visible, request["dtype"])
+        if may_skip and self.layout and request["mask_function"] is causal_mask_function:
+            return None
+        visible = sdpa_mask(**request | {"allow_is_causal_skip": may_skip})
+        return None if visible is None else additive(visible, request["dtype"])
 
     def attend(
         self,
@@ -119,42 +116,40 @@ class Tap:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attention_mask: Tensor | None,
+        attention_mask: Any,
         **options: Any,
     ) -> tuple[Tensor, None]:
-        mask = self._full_mask(module, query, key, attention_mask, options.pop("indices", None))
+        mask, top = attention_mask, options.pop("indices", None)
         _refuse_unknown(options)
         # sdpa raises on a soft-cap, but silently drops sinks.
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
-        if self.fused and mask is not None and query.is_cpu:
-            output = self._tiler.attend(query, key, value, mask, options.get("scaling"))
-        elif self.fused and mask is not None and query.shape[2] <= FEW_ROWS:
-            by_group = grouped(mask, query.shape[1] // key.shape[1])
-            output = attend_by_group(query, key, value, by_group, options.get("scaling"))
-        elif self.fused:
-            output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
+        if top is not None:
+            mask = hiding(mask, query, key, _unselected(top, key.shape[2]))
+        if isinstance(mask, Sight):
+            tiles = mask.tiles(key)
         else:
-            eager = _own_eager_attention(module)
-            output, _ = eager(module, query, key, value, explicit_mask(mask, query, key), **options)
-        if self.listener is not None:
-            changed = self.listener(AttentionCall(module, query, key, value, mask, options, output))
-            output = output if changed is None else changed
-        return output, None
+            mask = None if mask is None else explicit_mask(mask, query, key)
+            end = len(self.layout.positions) if self.layout else key.shape[2]
+            tiles = [whole(query, key, mask, end, slice(None))]
+        call = AttentionCall(module, query, key, value, mask, options, query, tiles)
+        call = replace(call, output=self.output(call, tiles))
+        changed = self.listener(call) if self.listener else None
+        return call.output if changed is None else changed, None
 
-    def _full_mask(
-        self, module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, top: Tensor | None
-    ) -> Tensor | None:
-        """The model's mask, less the keys that sparse attention (``top``) omits."""
-        rows, keys = query.shape[2], key.shape[2]
-        omitted = [] if top is None else [_unselected(top, keys)]
-        # With fewer rows than keys, sdpa's own causality would align them at the top.
-        if mask is None and not omitted and rows in (1, keys):
-            return None
-        mask = explicit_mask(mask, query, key)
-        for hidden in omitted:
-            mask = mask.masked_fill(hidden.to(mask.device), _floor(mask.dtype))
-        return mask
+    def output(self, call: AttentionCall, tiles: list[Tile]) -> Tensor:
+        """What a call gives if its rows see what the tiles say."""
+        parts = []
+        for tile in tiles:
+            query, key, value = call.query[:, :, tile.rows], tile.of(call.key), tile.of(call.value)
+            if self.fused:
+                mask = tile.grouped(query.shape[1] // key.shape[1])
+                part = fused_attention(query, key, value, mask, call.options.get("scaling"))
+                parts.append(part.transpose(1, 2))
+            else:
+                eager, mask = _own_eager(call.module), explicit_mask(tile.mask, query, key)
+                parts.append(eager(call.module, query, key, value, mask, **call.options)[0])
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()
 
 
 @contextmanager
@@ -173,6 +168,7 @@ def tapped(model: PreTrainedModel) -> Iterator[Tap]:
         undo.enter_context(attending_with(model, name))
         undo.enter_context(evaluating(model))
         undo.enter_context(wide_products(model))
+        undo.enter_context(without_cudnn_attention())
         yield tap
 
 
@@ -212,11 +208,12 @@ def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
     rows, keys = query.shape[2], key.shape[2]
     if mask is None:
         mask = torch.ones(1, 1, rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
-    return _additive(mask, query.dtype) if mask.dtype == torch.bool else mask
+    return additive(mask, query.dtype) if mask.dtype == torch.bool else mask
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, _floor(dtype))
+def hiding(mask: Tensor | None, query: Tensor, key: Tensor, hidden: Tensor) -> Tensor:
+    mask = explicit_mask(mask, query, key)
+    return mask.masked_fill(hidden, torch.finfo(mask.dtype).min)
 
 
 def _unselected(top: Tensor, keys: int) -> Tensor:
@@ -224,10 +221,6 @@ def _unselected(top: Tensor, keys: int) -> Tensor:
     chosen = top.long().where((top >= 0) & (top < keys), keys)
     unselected = chosen.new_ones(*top.shape[:-1], keys + 1, dtype=torch.bool)
     return unselected.scatter_(-1, chosen, False)[..., :keys]
-
-
-def _floor(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).min
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
@@ -239,7 +232,7 @@ def _refuse_unknown(options: dict[str, Any]) -> None:
             )
 
 
-def _own_eager_attention(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
+def _own_eager(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
     # "eager" is not in the registry: each modelling file has its own.
     for owner in type(module).__mro__:
         if eager := getattr(inspect.getmodule(owner), "eager_attention_forward", None):

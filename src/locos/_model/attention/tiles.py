@@ -1,104 +1,179 @@
-"""Masked attention on a CPU in tiles of rows, each over just the keys that its rows can see.
+"""Which keys each row of a forward call sees, as tiles: some rows, over just the keys they need.
 
-A fused kernel computes what a mask hides too, and in a pack of texts that is most of the work.
+A mask of every row and key would keep flash attention out, and a kernel computes what it hides.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
+
+from locos._model.attention.kernels import FEW_ROWS, additive, grouped
+
+Columns = NDArray[np.int64]
 
 # What a tile costs, in products of a row and a key: for its call, and for fetching each key.
-_A_CALL, _A_KEY = 6000, 16
-# Up to here, the query heads of a KV head are stacked as rows, to read its keys only once.
-FEW_ROWS = 128
-# A model has a mask for each kind of layer.
-_MASKS_KEPT = 2
+_A_CALL_ON_CPU, _A_CALL, _A_KEY = 6000, 1 << 22, 16
+
+
+class Run(NamedTuple):
+    """Consecutive rows of a call that continue one text, and its columns up to the last of them."""
+
+    rows: range
+    columns: Columns
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Layout:
+    """One text in the model's own cache: the positions of the cached tokens, then of the new."""
+
+    positions: Tensor
+
+
+@dataclass(frozen=True)
+class Tree(Layout):
+    """Many texts in one row of a cache."""
+
+    runs: Sequence[Run]
+    # The columns that the sliding layers have kept.
+    held: Columns
+
+
+@dataclass(frozen=True)
+class Abreast(Layout):
+    """A text in each row of a batch, with the position of its one new token: [texts, 1].
+
+    Of K keys, that of position p is in column p % K.
+    """
+
+
+@dataclass(frozen=True)
+class Tile:
     rows: slice
     keys: slice | Tensor
-    mask: Tensor
+    # Additive [batch, 1 or H, rows, keys]. None: the rows are the last keys, and causal.
+    mask: Tensor | None
+    # Where the rows [..., rows, 1] and the keys [..., 1, keys] stand in their texts.
+    asking: Tensor
+    positions: Tensor
+
+    def of(self, states: Tensor) -> Tensor:
+        keys = self.keys
+        return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys)
+
+    @cached_property
+    def grouped(self) -> Callable[[int], Tensor | None]:
+        return cache(partial(grouped, self.mask))
 
 
-class Tiler:
-    """Plans the tiles once for all the layers that share a mask."""
-
-    def __init__(self) -> None:
-        self._plans: list[tuple[Tensor, int, list[_Tile]]] = []
-
-    def forget(self) -> None:
-        self._plans = []
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
-    ) -> Tensor:
-        outputs = []
-        for tile in self._tiles(mask, query.shape[1] // key.shape[1]):
-            keys, values = _of(key, tile.keys), _of(value, tile.keys)
-            outputs.append(
-                attend_by_group(query[:, :, tile.rows], keys, values, tile.mask, scaling)
-            )
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-
-    def _tiles(self, mask: Tensor, group: int) -> list[_Tile]:
-        for known, size, tiles in self._plans:
-            if known is mask and size == group:
-                return tiles
-        tiles = list(_plan(mask, group))
-        self._plans = [(mask, group, tiles), *self._plans][:_MASKS_KEPT]
-        return tiles
+def whole(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice) -> Tile:
+    """Some last rows of one text, which has ``end`` tokens, under a mask that is written out."""
+    positions = torch.arange(end - key.shape[2], end, device=key.device)
+    asking = positions[-query.shape[2] :][rows, None]
+    return Tile(rows, slice(None), None if mask is None else mask[:, :, rows], asking, positions)
 
 
-def grouped(mask: Tensor, group: int) -> Tensor:
-    """The mask for ``attend_by_group``, with ``group`` query heads to a KV head."""
-    _, masks, rows, keys = mask.shape
-    by_group = mask.reshape(-1, min(masks, group), rows, keys)
-    if rows > FEW_ROWS:
-        return by_group
-    return by_group.expand(-1, group, -1, -1).reshape(-1, 1, group * rows, keys)
+class Sight:
+    """Stands in for a mask: the model's own rule (causal, sliding, chunked), yet to be applied.
+
+    Its tiles are planned once for all the layers that share it and a device.
+    """
+
+    def __init__(self, layout: Layout, request: dict[str, Any]) -> None:
+        self._layout: Any = layout
+        self._rule, self._dtype = request["mask_function"], request["dtype"]
+        self._window: int = request.get("local_size") or 1 << 40
+        # Within its window, the rule is then causality and no more.
+        self._is_plain: bool = request.get("allow_is_causal_skip", True)
+        self._planned: dict[tuple[Any, ...], Any] = {}
+
+    def tiles(self, key: Tensor) -> list[Tile]:
+        place = key.shape[2], key.device
+        if place not in self._planned:
+            plan = self._plan if isinstance(self._layout, Tree) else self._abreast
+            self._planned[place] = list(plan(*place))
+        return self._planned[place]
+
+    def text(self, key: Tensor, rows: slice) -> Tile:
+        """The tile of one run, over the last keys of its text and no others."""
+        runs = self._layout.runs
+        wanted = range(runs[-1].rows.stop)[rows]
+        place = key.shape[2], key.device, wanted
+        if place not in self._planned:
+            (run,) = (run for run in runs if run.rows == wanted)
+            self._planned[place] = self._tile([run], key.shape[2], key.device, exact=True)
+        return self._planned[place]
+
+    def _abreast(self, count: int, device: torch.device) -> Iterator[Tile]:
+        asking = self._layout.positions.to(device)[:, None, None]
+        positions = asking - (asking - torch.arange(count, device=device)) % count
+        mask = self._mask(asking, positions, positions >= 0)
+        yield Tile(slice(None), slice(None), mask, asking, positions)
+
+    def _plan(self, count: int, device: torch.device) -> Iterator[Tile]:
+        a_call = _A_CALL_ON_CPU if device.type == "cpu" else _A_CALL
+        for is_long, same in groupby(self._layout.runs, lambda run: len(run.rows) > FEW_ROWS):
+            runs = list(same)
+            if is_long or len(runs) == 1:
+                yield from (self._tile([run], count, device, exact=is_long) for run in runs)
+            else:
+                parts = _cheapest(runs, self._members(runs, count), a_call)
+                yield from (self._tile(part, count, device, exact=False) for part in parts)
+
+    def _members(self, runs: Sequence[Run], count: int) -> NDArray[np.bool_]:
+        """[runs, keys]: whether a key is of the run's text, and within its window."""
+        members = np.zeros((len(runs), count), dtype=bool)
+        is_sliding = count < len(self._layout.positions)
+        for own, run in zip(members, runs, strict=True):
+            columns = run.columns[1 - len(run.rows) - self._window :]
+            own[self._layout.held.searchsorted(columns) if is_sliding else columns] = True
+        return members
+
+    def _tile(self, runs: Sequence[Run], count: int, device: torch.device, *, exact: bool) -> Tile:
+        members, everywhere = self._members(runs, count), self._layout.positions.numpy()
+        rows = slice(runs[0].rows.start, runs[-1].rows.stop)
+        seen = np.flatnonzero(members.any(0))
+        first, end, size = int(seen[0]), int(seen[-1]) + 1, rows.stop - rows.start
+        # A few hidden keys cost less than a copy of the others.
+        is_dense = not exact and size * (end - first) <= (size + _A_KEY) * len(seen)
+        is_alone = len(runs) == 1 and (not is_dense or end - first == len(seen))
+        seen = np.arange(first, end) if is_dense else seen
+        parts = (
+            seen,
+            everywhere[self._layout.held[seen] if count < len(everywhere) else seen],
+            everywhere[-self._layout.runs[-1].rows.stop :][rows],
+            np.arange(len(runs)).repeat([len(run.rows) for run in runs]),
+        )
+        # One transfer, since each makes the host wait.
+        sent = torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
+        keys = slice(first, end) if end - first == len(seen) else sent[0]
+        positions, asking = sent[1].view(1, 1, 1, -1), sent[2].view(1, 1, -1, 1)
+        if is_alone and self._is_plain and len(runs[0].columns) <= self._window:
+            return Tile(rows, keys, None, asking, positions)
+        related = is_alone or torch.from_numpy(members[:, seen]).to(device)[sent[3]]
+        return Tile(rows, keys, self._mask(asking, positions, related), asking, positions)
+
+    def _mask(self, asking: Tensor, positions: Tensor, related: Tensor | bool) -> Tensor:
+        first = asking.new_zeros(1, 1, 1, 1)
+        return additive(self._rule(first, first, asking, positions) & related, self._dtype)
 
 
-def attend_by_group(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None
-) -> Tensor:
-    """sdpa with the KV heads as its batch, so that no key is copied for a query head."""
-    _, heads, rows, width = query.shape
-    query = query.reshape(key.shape[1], -1, mask.shape[2], width)
-    key, value = (x.transpose(0, 1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
-    return output.reshape(1, heads, rows, -1).transpose(1, 2).contiguous()
+def _cheapest(runs: list[Run], members: NDArray[np.bool_], a_call: int) -> Iterator[list[Run]]:
+    """Halve the runs for as long as two tiles cost less than one."""
 
+    def cost(part: slice) -> int:
+        rows = sum(len(run.rows) for run in runs[part])
+        return a_call + (rows + _A_KEY) * np.count_nonzero(members[part].any(0))
 
-def _plan(mask: Tensor, group: int) -> Iterator[_Tile]:
-    visible = np.asarray((mask[0] > torch.finfo(mask.dtype).min).numpy().any(0))
-
-    def cost(begin: int, end: int) -> int:
-        return _A_CALL + (end - begin + _A_KEY) * int(visible[begin:end].any(0).sum())
-
-    def split(begin: int, end: int, whole: int) -> Iterator[slice]:
-        middle = (begin + end) // 2
-        first, second = cost(begin, middle), cost(middle, end)
-        if begin < middle and first + second < whole:
-            yield from split(begin, middle, first)
-            yield from split(middle, end, second)
-        else:
-            yield slice(begin, end)
-
-    for rows in split(0, len(visible), cost(0, len(visible))):
-        seen = np.flatnonzero(visible[rows].any(0))
-        keys: slice | Tensor = slice(None)
-        if len(seen):
-            span, count = int(seen[-1] + 1 - seen[0]), rows.stop - rows.start
-            # A few hidden keys cost less than a copy of the others.
-            is_dense = count * span <= (count + _A_KEY) * len(seen)
-            keys = slice(int(seen[0]), int(seen[-1]) + 1) if is_dense else torch.from_numpy(seen)
-        yield _Tile(rows, keys, grouped(mask[:, :, rows][..., keys], group))
-
-
-def _of(states: Tensor, keys: slice | Tensor) -> Tensor:
-    return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys)
+    halves = slice(len(runs) // 2), slice(len(runs) // 2, None)
+    if len(runs) > 1 and sum(map(cost, halves)) < cost(slice(None)):
+        for half in halves:
+            yield from _cheapest(runs[half], members[half], a_call)
+    else:
+        yield runs

@@ -1,7 +1,13 @@
 """A KV cache that is not copied whole for each new token."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
@@ -10,18 +16,44 @@ from transformers.cache_utils import DynamicLayer
 _BLOCK = 256
 
 
-class GrowingCache(DynamicCache):
-    """Every layer keeps all of its keys, sliding layers too."""
+def capacity(length: int) -> int:
+    return ((length + length // 16) // _BLOCK + 1) * _BLOCK
 
-    def __init__(self) -> None:
+
+class GrowingCache(DynamicCache):
+    """``windows`` says, by layer, how many tokens a row sees, where that is limited."""
+
+    def __init__(self, windows: Sequence[int | None] = ()) -> None:
         super().__init__()
         self.layer_class_to_replicate = _GrowingLayer
+        self.windows, self.window = windows, max(filter(None, windows), default=0)
+        self.sliding = {layer for layer, window in enumerate(windows) if window}
+        self._kept: Callable[[torch.device], Tensor] | None = None
+
+    @contextmanager
+    def keeping(self, is_kept: NDArray[np.bool_]) -> Iterator[None]:
+        """In a forward call, each sliding layer lets go of its other keys as soon as it can."""
+        self._kept = None if is_kept.all() else cache(torch.from_numpy(is_kept.nonzero()[0]).to)
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        states = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        if self._kept and layer_idx in self.sliding:
+            layer: Any = self.layers[layer_idx]
+            layer.buffers = [x.index_select(2, self._kept(x.device)) for x in states]
+            layer.keys, layer.values = layer.buffers
+        return states
 
 
 class _GrowingLayer(DynamicLayer):
     """Its keys and values are views of the start of buffers with room to spare."""
 
-    _buffers: tuple[Tensor, ...] = ()
+    buffers: Sequence[Tensor] = ()
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -31,14 +63,13 @@ class _GrowingLayer(DynamicLayer):
             self.lazy_initialization(keys, values)
         held = self.get_seq_length()
         end = held + keys.shape[-2]
-        if not self._buffers or end > self._buffers[0].shape[-2]:
-            capacity = ((end + end // 16) // _BLOCK + 1) * _BLOCK
-            grown = tuple(x.new_empty(*x.shape[:-2], capacity, x.shape[-1]) for x in (keys, values))
-            for new, old in zip(grown, self._buffers, strict=False):
+        if not self.buffers or end > self.buffers[0].shape[-2]:
+            grown = [x.new_empty(*x.shape[:-2], capacity(end), x.shape[-1]) for x in (keys, values)]
+            for new, old in zip(grown, self.buffers, strict=False):
                 new[..., :held, :] = old[..., :held, :]
-            self._buffers = grown
+            self.buffers = grown
         # Written through aliases, so that a graph goes to the caller and none stays in the cache.
-        all_keys, all_values = (buffer[..., :end, :].detach() for buffer in self._buffers)
+        all_keys, all_values = (buffer[..., :end, :].detach() for buffer in self.buffers)
         all_keys[..., held:, :], all_values[..., held:, :] = keys, values
         self.keys, self.values = all_keys.detach(), all_values.detach()
         return all_keys, all_values

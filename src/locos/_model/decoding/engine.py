@@ -1,11 +1,11 @@
 """Answering prompts: intact, under ablations, or from a compressed cache."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any
 
 import torch
@@ -15,12 +15,15 @@ from locos._ablation import Ablation
 from locos._model.ablation import Means, ablating, site_of
 from locos._model.attention.readouts import DirectPath
 from locos._model.attention.tap import Tap
+from locos._model.decoding.batching import Batcher, Draft, write
+from locos._model.decoding.cache import GrowingCache
+from locos._model.decoding.memory import room_for
 from locos._model.decoding.sampling import Sampling
 from locos._model.decoding.stores import ChainStore, Prefix, Reuse, Store, TreeStore
 from locos._model.decoding.streaming import Streaming, streaming
 from locos._model.structure.anatomy import Anatomy, require_finite
 from locos._model.structure.rope import switching_length
-from locos._trials.packing import common_prefix
+from locos._trials.packing import Room, common_prefix, pack
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,6 @@ class Request:
     context: int = 0
     # None is greedy.
     sampling: Sampling | None = None
-
-    def next_token(self, logits: Tensor, step: int) -> int:
-        require_finite(logits.max(), "logits")
-        return self.sampling.draw(logits, step) if self.sampling else int(logits.argmax())
 
 
 @dataclass(frozen=True)
@@ -58,33 +57,52 @@ class Batch:
 
     def answer(self) -> list[Answer]:
         """The replies, all decoded together."""
-        count = len(self.requests)
+        return _answered(self.store, [self], len(self.requests))
+
+    def begin(self, batcher: Batcher | None, patience: int) -> list[Draft]:
+        """Write the replies here for ``patience`` more steps, and hand the rest to the batcher."""
+        store, count = self.store, len(self.requests)
         last = [request.prompt[-1:] for request in self.requests]
         # The row that starts a reply also gives the chance of a gold of one token.
         longer = [i for i, request in enumerate(self.requests) if len(request.gold) > 1]
         chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in longer)]
         roots = [*self.roots, *(self.roots[i] for i in longer)]
-        branches, logits = self.store.extend(roots, chunks, [len(chunk) for chunk in chunks])
+        prefixes, logits = store.extend(roots, chunks, [len(chunk) for chunk in chunks])
         along_gold = dict(zip([*range(count), *longer], logits, strict=True))
-        logprobs = [_logprob(along_gold[i], r.gold) for i, r in enumerate(self.requests)]
-
-        replies: list[list[int]] = [[] for _ in range(count)]
-        live: dict[int, Prefix] = dict(enumerate(branches[:count]))
-        tests = [request.stop_test() for request in self.requests]
-        endings = [""] * count
+        logprobs = _logprobs([*along_gold.values()], [request.gold for request in self.requests])
+        live = drafts = [
+            Draft(request.sampling, request.stop_test(), logprob)
+            for request, logprob in zip(self.requests, logprobs, strict=True)
+        ]
         while True:
-            for i, rows in zip(list(live), logits, strict=False):
-                replies[i].append(self.requests[i].next_token(rows[-1], len(replies[i])))
-                if ending := tests[i](replies[i][-1]):
-                    endings[i] = ending
-                    del live[i]
-            if not live:
+            write(live, torch.cat(logits[: len(live)]))
+            prefixes = [p for p, draft in zip(prefixes, live, strict=False) if not draft.ending]
+            live = [draft for draft in live if not draft.ending]
+            if not live or (batcher and len(live[0].tokens) > patience):
                 break
-            steps = [replies[i][-1:] for i in live]
-            branches, logits = self.store.extend(list(live.values()), steps, [1] * len(live))
-            live = dict(zip(live, branches, strict=True))
-        self.store.rewind()
-        return [Answer(*parts) for parts in zip(replies, logprobs, endings, strict=True)]
+            prefixes, logits = store.extend(
+                prefixes, [d.tokens[-1:] for d in live], [1] * len(live)
+            )
+        for draft, prefix in zip(live, prefixes, strict=True):
+            assert batcher is not None
+            batcher.add(draft, store.past(prefix))
+        store.rewind()
+        return drafts
+
+
+def _answered(store: Store, batches: Iterable[Batch], count: int) -> list[Answer]:
+    """The answers to ``count`` requests in some batches, in their order."""
+    room = store.room and store.room._replace(prompts=min(store.room.prompts, count))
+    batcher = room and Batcher(store.tap, store.windows, room)
+    drafts: list[Draft] = []
+    for batch in batches:
+        # Short replies end where they began, beside the prefixes that they share. Once they are
+        # as many tokens as those, or if more prompts are waiting, a row for each is cheaper.
+        patience = store.size // count if len(batch.requests) == count else 0
+        drafts += batch.begin(batcher, patience)
+    if batcher:
+        batcher.finish()
+    return [Answer(draft.tokens, draft.gold_logprob, draft.ending) for draft in drafts]
 
 
 @dataclass
@@ -114,10 +132,15 @@ class Engine:
     def rope_switch(self) -> int | None:
         return switching_length(self.tap.model.config)
 
+    @cached_property
+    def room(self) -> Room:
+        return room_for(self)
+
     def store(self) -> Store:
+        room = self.room if self.batches else None
         if self.shares_cache:
-            return TreeStore(self.tap, self.anatomy.blocks)
-        return ChainStore(self.tap, self.rope_switch, self.rereads)
+            return TreeStore(self.tap, self.anatomy.blocks, GrowingCache(self.windows), room)
+        return ChainStore(self.tap, self.rope_switch, self.rereads, self.windows, room)
 
     def read(
         self, requests: Sequence[Request], store: Store | None = None, cuts: Sequence[int] = ()
@@ -165,7 +188,7 @@ class Engine:
         sums: dict[int, Tensor] = {}
 
         def add(index: int, by_head: Tensor) -> None:
-            sums[index] = by_head[0].float().sum(0).cpu() + sums.get(index, 0)
+            sums[index] = by_head[0].float().sum(0) + sums.get(index, 0)
 
         means = {layer.index: torch.zeros(()) for layer in self.anatomy.layers}
         with ExitStack() as hooks:
@@ -173,7 +196,9 @@ class Engine:
                 hooks.enter_context(site_of(layer, ablation).visiting(partial(add, layer.index)))
             # A context that is read again with its question would count twice.
             shares = self.rope_switch is None and not self.rereads
-            for context, group in groupby(requests, lambda r: r.prompt[: r.context * shares]):
+            for context, group in groupby(
+                requests, lambda r: r.prompt[: r.context * shares or None]
+            ):
                 sums.clear()
                 store = self.store()
                 (trunk,) = store.prefill([context])
@@ -186,6 +211,7 @@ class Engine:
                     sums.clear()
                     sums.update(in_context)
                     done(1)
+        means = {index: mean.cpu() for index, mean in means.items()}
         for mean in means.values():
             require_finite(mean, "activations")
         return means
@@ -203,12 +229,23 @@ class Engine:
         intervention: Ablation | Streaming,
         means: Means | None,
     ) -> list[Answer]:
-        answers: dict[int, Answer] = {}
+        gold = max(len(request.gold) for request in requests)
+        packs = pack([request.prompt for request in requests], self.room.answering(gold))
         # The positions before this one are the prompt's. A store may read them again as it answers.
         answering = sys.maxsize
 
         def in_scope() -> slice:
             return slice(max(answering - self.tap.first_position, 0), None)
+
+        def batches() -> Iterator[Batch]:
+            nonlocal answering
+            for members in packs:
+                own = [requests[i] for i in members]
+                for batch in self._read(own, store, Reuse(reuse.cuts) if packs[1:] else reuse):
+                    answering = len(batch.roots[0]) if self.rereads or self.rope_switch else 0
+                    yield batch
+                    answering = sys.maxsize
+            answering = 0
 
         if isinstance(intervention, Streaming):
             acting = streaming(self.tap, self.anatomy, intervention, requests[0].context)
@@ -216,11 +253,9 @@ class Engine:
             rows = in_scope if intervention.scope == "decode" else slice(None)
             acting = ablating(self.anatomy, intervention, means, rows)
         with acting:
-            for batch in self._read(requests, store, reuse):
-                answering = len(batch.roots[0]) if self.rereads or self.rope_switch else 0
-                answers.update(zip(batch.indices, batch.answer(), strict=True))
-                answering = sys.maxsize
-        return [answers[i] for i in range(len(requests))]
+            answers = _answered(store, batches(), len(requests))
+        placed = dict(zip(chain(*packs), answers, strict=True))
+        return [placed[i] for i in range(len(requests))]
 
     def _prefill_signature(self, intervention: Ablation | Streaming) -> list[list[tuple[int, str]]]:
         signature: list[list[tuple[int, str]]] = [[] for _ in self.anatomy.blocks]
@@ -230,7 +265,12 @@ class Engine:
         return signature
 
 
-def _logprob(logits: Tensor, gold: Sequence[int]) -> float:
-    picked = logits.log_softmax(-1)[range(len(gold)), list(gold)]
-    require_finite(picked, "logits")
-    return float(picked.sum())
+def _logprobs(logits: Sequence[Tensor], golds: Sequence[Sequence[int]]) -> list[float]:
+    tokens = torch.tensor([*chain(*golds)], dtype=torch.long).to(logits[0].device)
+    picked = [
+        rows[: len(gold)].log_softmax(-1).gather(1, gold[:, None]).sum()
+        for rows, gold in zip(logits, tokens.split([*map(len, golds)]), strict=True)
+    ]
+    sums = torch.stack(picked).cpu()
+    require_finite(sums, "logits")
+    return sums.tolist()

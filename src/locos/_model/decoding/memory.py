@@ -2,30 +2,55 @@
 
 import gc
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import psutil
 import torch
 
-from locos._model.decoding.engine import Engine
 from locos._trials.packing import Room
+
+if TYPE_CHECKING:
+    from locos._model.decoding.engine import Engine
 
 T = TypeVar("T")
 
 # Larger packs would decode little faster, and hold more memory.
-ON_CPU, ON_ACCELERATOR = Room(4096, 64), Room(8192, 128)
-_SHARE_OF_FREE = 4
+ON_CPU, ON_ACCELERATOR = Room(4096, 64, 1 << 32), Room(8192, 128, 1 << 40)
+# Of the free memory: a pack's tokens beyond its longest prompt, and a batch of long replies.
+_FOR_A_PACK, _FOR_REPLIES = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "Invalid buffer size",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+)
 
 
-def room_for(engine: Engine) -> Room:
-    """In powers of two, so that a little more or less free memory changes no batch."""
-    devices = {engine.anatomy.input_of(x.output.module).device for x in engine.anatomy.layers}
-    most = ON_CPU if all(device.type == "cpu" for device in devices) else ON_ACCELERATOR
-    per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.anatomy.layers)
-    fitting = min(map(_free_bytes, devices)) // (_SHARE_OF_FREE * per_token)
-    return most._replace(tokens=min(most.tokens, 1 << max(fitting.bit_length() - 1, 0)))
+def room_for(engine: "Engine") -> Room:
+    per_token = Counter[torch.device]()
+    for layer in engine.anatomy.layers:
+        device = engine.anatomy.input_of(layer.output.module).device
+        per_token[device] += layer.kv_heads * layer.kv_bytes
+    # Each device holds its own layers' part of the cache.
+    tokens = min(free_bytes(device) // own for device, own in per_token.items())
+    return room_of(tokens, per_token.total(), all(device.type == "cpu" for device in per_token))
+
+
+def room_of(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> Room:
+    """In coarse steps, so that a little more or less free memory changes no batch."""
+
+    def coarse(share: float, bits: int) -> int:
+        tokens = max(int(share * free_tokens), 1)
+        lost = max(tokens.bit_length() - bits, 0)
+        return tokens >> lost << lost
+
+    most = ON_CPU if on_cpu else ON_ACCELERATOR
+    replies = min(most.reply_bytes, coarse(_FOR_REPLIES, 2) * bytes_per_token)
+    return Room(min(most.tokens, coarse(_FOR_A_PACK, 1)), most.prompts, replies)
 
 
 class Backoff:
@@ -33,7 +58,7 @@ class Backoff:
     remembers both.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine, self._tap = engine, engine.tap
 
     def run(self, items: Sequence[T], work: Callable[[Sequence[T]], None]) -> None:
@@ -55,7 +80,9 @@ class Backoff:
 
     def _shrink(self, failed: int) -> bool:
         if failed > 1:
-            self._engine.most_items = failed // 2
+            engine = self._engine
+            engine.most_items = failed // 2
+            engine.room = engine.room._replace(reply_bytes=engine.room.reply_bytes // 2)
         elif self._tap.rows > _FEWEST_ROWS:
             self._tap.rows //= 2
         else:
@@ -65,13 +92,16 @@ class Backoff:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA has an exception of its own; the CPU and MPS say it in words.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    # Only CUDA's allocator has an exception of its own; the others say it in words.
     is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return is_named or any(phrase in str(error) for phrase in phrases)
+    return is_named or any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
+    """What torch has cached but does not use is free too."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return psutil.virtual_memory().available

@@ -5,23 +5,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from locos._model.attention.tap import Layout, Tap
+from locos._model.attention.tap import Tap
+from locos._model.attention.tiles import Columns, Layout, Run, Tree
+from locos._model.decoding.batching import Part, Past
 from locos._model.decoding.cache import GrowingCache
 from locos._model.structure.rope import is_dynamic
 from locos._model.structure.tracing import hooked
-from locos._trials.packing import common_prefix
+from locos._trials.packing import Room, common_prefix
 
 Tokens = Sequence[int]
 
+_NO_COLUMNS: Columns = np.zeros(0, dtype=np.int64)
+# Sliding layers keep this many keys more than they need, so that a text's end can be read again.
+_CUT_BACK = 128
+
 
 def chunk_size(tap: Tap) -> int:
-    """Rows per forward call. It bounds the mask, and the scores where attention is eager."""
+    """Rows per forward call. It bounds the activations, and the scores of eager attention."""
     return tap.rows if tap.fused else tap.rows // 4
 
 
@@ -31,7 +39,7 @@ class Prefix:
 
     tokens: tuple[int, ...] = ()
     # Where its keys are: columns of a tree's cache, or a chain's own cache.
-    columns: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    columns: Columns = field(default_factory=_NO_COLUMNS.copy)
     cache: Any = None
 
     def __len__(self) -> int:
@@ -59,6 +67,11 @@ class Store(ABC):
     # Whether a text can be continued from its middle, and several texts in one forward call.
     cuts_back: bool
     tap: Tap
+    windows: Sequence[int | None]
+    # For replies in batches; None where the model takes none.
+    room: Room | None
+    # The tokens that it holds for several texts together.
+    size = 0
 
     @abstractmethod
     def read(
@@ -84,22 +97,28 @@ class Store(ABC):
     def rewind(self) -> None:
         """Forget everything since the texts were read."""
 
+    @abstractmethod
+    def past(self, prefix: Prefix) -> Past:
+        """A prefix that ``extend`` gave, to go on in a batch and not here."""
+
     def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NOTHING) -> list[Prefix]:
         parts = self.read(texts, [0] * len(texts), reuse)
         return [prefix for part in parts for prefix in part.values()]
 
 
 class TreeStore(Store):
-    """Many texts in one cache, each shared prefix once; the mask keeps them apart."""
+    """Many texts in one cache, each shared prefix once."""
 
     cuts_back = True
 
-    def __init__(self, tap: Tap, blocks: list[nn.Module], cache: Any = None) -> None:
-        self.tap = tap
-        self._blocks = blocks
+    def __init__(
+        self, tap: Tap, blocks: list[nn.Module], cache: Any = None, room: Room | None = None
+    ) -> None:
+        self.tap, self.room, self._blocks = tap, room, blocks
         self._cache: Any = GrowingCache() if cache is None else cache
-        self._positions = torch.zeros(0, dtype=torch.long)
-        self._prefilled = 0
+        self.windows = self._cache.windows
+        # Each column's position in its text, and the columns that the sliding layers still hold.
+        self._positions = self._held = _NO_COLUMNS
         # The tokens between the last prefill's cuts.
         self._trunk: list[list[int]] = []
         # By layer, its input on each chunk of the prefill.
@@ -108,8 +127,29 @@ class TreeStore(Store):
     def read(
         self, texts: Sequence[Tokens], contexts: Sequence[int], reuse: Reuse = _NOTHING
     ) -> Iterator[dict[int, Prefix]]:
-        columns = self._prefill(texts, reuse.start, reuse.checkpoints, reuse.cuts)
-        yield {i: Prefix(tuple(text), columns[i]) for i, text in enumerate(texts)}
+        tokens, runs = _merge(texts)
+        self.size = len(tokens)
+        self.rewind()
+        if reuse.start < len(self._blocks):
+            lasting = self._lasting(runs, contexts, reuse.cuts)
+            self._prefill(tokens, [*runs.values()], lasting, reuse)
+        yield {i: Prefix(tuple(text), runs[i].columns) for i, text in enumerate(texts)}
+
+    def extend(
+        self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
+    ) -> tuple[list[Prefix], list[Tensor]]:
+        tokens: list[int] = []
+        grown, runs, added, kept = [], [], [], list[int]()
+        for prefix, chunk, count in zip(prefixes, chunks, keep, strict=True):
+            rows = range(len(tokens), len(tokens) + len(chunk))
+            columns = np.append(prefix.columns, np.add(rows, len(self._positions)))
+            grown.append(Prefix((*prefix.tokens, *chunk), columns))
+            runs.append(Run(rows, columns))
+            added += range(len(prefix), len(columns))
+            kept += rows[-count:]
+            tokens += chunk
+        logits, _ = self.tap.forward(tokens, self._cache, self._appended(added, runs), kept)
+        return grown, list(logits.split(list(keep)))
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
         for begin, end in _chunks([0, len(tokens)], chunk_size(self.tap)):
@@ -118,69 +158,71 @@ class TreeStore(Store):
 
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
         shared = common_prefix(text, read.tokens)
+        if not np.isin(self._in_window(read.columns[:shared]), self._held).all():
+            shared = 0
         return self.advance(Prefix(text[:shared], read.columns[:shared]), text[shared:])
 
-    def _prefill(
-        self, texts: Sequence[Tokens], start: int, checkpoints: Sequence[int], cuts: Sequence[int]
-    ) -> list[Tensor]:
-        tokens, owners, branches = _merge(texts)
-        trunk = [tokens[begin:end] for begin, end in pairwise([0, *cuts])]
-        bounds = [0, *cuts, len(tokens)][common_prefix(trunk, self._trunk) :]
+    def rewind(self) -> None:
+        self._crop(self.size)
+
+    def past(self, prefix: Prefix) -> Past:
+        every = cache(torch.from_numpy(prefix.columns).to)
+        last = cache(torch.from_numpy(self._held.searchsorted(self._in_window(prefix.columns))).to)
+        parts: dict[Part, Tensor] = {}
+        for index, layer in enumerate(self._cache.layers):
+            own = last if index in self._cache.sliding else every
+            for name in ("keys", "values") if layer.keys is not None else ():
+                states = getattr(layer, name)
+                parts[index, name, None] = states.index_select(2, own(states.device))
+        return Past(len(prefix), parts)
+
+    def _prefill(self, tokens: list[int], runs: list[Run], lasting: Columns, reuse: Reuse) -> None:
+        start, trunk = reuse.start, [tokens[a:b] for a, b in pairwise([0, *reuse.cuts])]
+        bounds = [0, *reuse.cuts, len(tokens)][common_prefix(trunk, self._trunk) :]
         self._trunk = []
-        self._prefilled = len(tokens)
-        self._positions = torch.zeros(len(tokens), dtype=torch.long)
-        for branch in branches:
-            self._positions[branch] = torch.arange(len(branch))
-        self._crop(len(tokens), layers=slice(start))
-        self._crop(bounds[0], layers=slice(start, None))
-        replayed = self._checkpoints[start] if 0 < start < len(self._blocks) else []
+        self._crop(bounds[0], start)
+        replayed = self._checkpoints[start] if start else []
         self._checkpoints = {
             layer: self._checkpoints[layer] if layer <= start else []
-            for layer in checkpoints
+            for layer in reuse.checkpoints
             if 0 < layer < len(self._blocks)
         }
-        if start == len(self._blocks):
-            return branches
-        members, size = self._members(branches), chunk_size(self.tap)
         with self._keeping_inputs_above(start):
-            for chunk, (begin, end) in enumerate(_chunks(bounds, size)):
-                layout = Layout(self._positions[:end], members[owners[begin:end], :end])
-                with _returning(self._blocks[:start], replayed[chunk] if start else None):
+            for chunk, (begin, end) in enumerate(_chunks(bounds, chunk_size(self.tap))):
+                own = list(_within(runs, begin, end))
+                added = [np.arange(-len(run.rows), 0) + len(run.columns) for run in own]
+                layout = self._appended(np.concatenate(added), own)
+                is_kept = np.isin(self._held, lasting) | (self._held >= end - self._cache.window)
+                self._held = self._held[is_kept]
+                with (
+                    self._cache.keeping(is_kept),
+                    _returning(self._blocks[:start], replayed[chunk] if start else None),
+                ):
                     self.tap.forward(tokens[begin:end], self._cache, layout)
         self._trunk = trunk
-        return branches
 
-    def extend(
-        self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
-    ) -> tuple[list[Prefix], list[Tensor]]:
-        branches = [prefix.columns for prefix in prefixes]
-        sizes = [len(chunk) for chunk in chunks]
-        columns = (torch.arange(sum(sizes)) + len(self._positions)).split(sizes)
-        grown = [torch.cat(pair) for pair in zip(branches, columns, strict=True)]
-        added = [torch.arange(len(a), len(b)) for a, b in zip(branches, grown, strict=True)]
-        self._positions = torch.cat([self._positions, *added])
-        related = self._members(grown).repeat_interleave(torch.tensor(sizes), dim=0)
-        ends = accumulate(sizes)
-        rows = torch.cat([torch.arange(end - n, end) for end, n in zip(ends, keep, strict=True)])
-        tokens = [token for chunk in chunks for token in chunk]
-        logits, _ = self.tap.forward(tokens, self._cache, Layout(self._positions, related), rows)
-        parts = zip(prefixes, chunks, grown, strict=True)
-        return [Prefix((*p.tokens, *chunk), own) for p, chunk, own in parts], list(
-            logits.split(list(keep))
-        )
+    def _lasting(
+        self, runs: dict[int, Run], contexts: Sequence[int], cuts: Sequence[int]
+    ) -> Columns:
+        """The columns that sliding layers keep: a window before each place where a text goes on."""
+        reach, parts = self._cache.window + _CUT_BACK, [_NO_COLUMNS]
+        for index, (rows, columns) in runs.items() if self._cache.window else ():
+            places = len(columns), len(columns) - len(rows), contexts[index], *cuts
+            parts += [columns[:place][-reach:] for place in places]
+        return np.unique(np.concatenate(parts))
 
-    def rewind(self) -> None:
-        self._crop(self._prefilled)
-        self._positions = self._positions[: self._prefilled]
+    def _in_window(self, columns: Columns) -> Columns:
+        return columns[max(len(columns) - self._cache.window, 0) :]
 
-    def _members(self, branches: Sequence[Tensor]) -> Tensor:
-        members = torch.zeros(len(branches), len(self._positions), dtype=torch.bool)
-        for row, branch in zip(members, branches, strict=True):
-            row[branch] = True
-        return members
+    def _appended(self, positions: Any, runs: Sequence[Run]) -> Tree:
+        self._held = np.append(self._held, np.arange(len(positions)) + len(self._positions))
+        self._positions = np.append(self._positions, positions)
+        return Tree(torch.from_numpy(self._positions), runs, self._held)
 
-    def _crop(self, length: int, layers: slice = slice(None)) -> None:
-        for layer in self._cache.layers[layers]:
+    def _crop(self, columns: int, first_layer: int = 0) -> None:
+        self._positions, self._held = self._positions[:columns], self._held[self._held < columns]
+        for index, layer in [*enumerate(self._cache.layers)][first_layer:]:
+            length = len(self._held) if index in self._cache.sliding else columns
             if (extra := layer.get_seq_length() - length) > 0:
                 layer.crop(-extra)
 
@@ -196,8 +238,15 @@ class ChainStore(Store):
 
     cuts_back = False
 
-    def __init__(self, tap: Tap, rope_switch: int | None, rereads: bool = False) -> None:
-        self.tap = tap
+    def __init__(
+        self,
+        tap: Tap,
+        rope_switch: int | None,
+        rereads: bool = False,
+        windows: Sequence[int | None] = (),
+        room: Room | None = None,
+    ) -> None:
+        self.tap, self.windows, self.room = tap, windows, room
         # LongRoPE changes frequencies past this length, which voids what was cached before it.
         self._rope_switch = rope_switch
         self._rereads = rereads
@@ -219,14 +268,11 @@ class ChainStore(Store):
         return self.advance(read, text[len(read) :])
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
-        chain = prefix
-        text, size = (*chain.tokens, *tokens), chunk_size(self.tap)
+        text, size = (*prefix.tokens, *tokens), chunk_size(self.tap)
         if not tokens:
-            return chain
-        if first := self._reread(len(chain), len(text)):
-            chain, _ = self._run(Prefix(), text[:first])
-        else:
-            chain = _fork(chain)
+            return prefix
+        first = self._reread(len(prefix), len(text))
+        chain = self._run(Prefix(), text[:first])[0] if first else _fork(prefix)
         for begin in range(len(chain), len(text), size):
             chain, _ = self._run(chain, text[begin : begin + size])
         return chain
@@ -244,6 +290,17 @@ class ChainStore(Store):
 
     def rewind(self) -> None:
         """Nothing to forget: a chain's cache goes with it."""
+
+    def past(self, prefix: Prefix) -> Past:
+        parts: dict[Part, Tensor] = {}
+        for index, layer in enumerate(prefix.cache.layers):
+            for name in ("keys", "values") if getattr(layer, "keys", None) is not None else ():
+                parts[index, name, None] = getattr(layer, name)
+                setattr(layer, name, getattr(layer, name)[:, :, :0].clone())
+            for name in ("conv_states", "recurrent_states"):
+                states = getattr(layer, name, {})
+                parts |= {(index, name, i): x for i, x in states.items() if x is not None}
+        return Past(len(prefix), parts, prefix.cache.layers)
 
     def _reread(self, before: int, after: int) -> int:
         """If a text that grows so must be read anew, the tokens that its first call must hold."""
@@ -271,21 +328,26 @@ def _chunks(bounds: Sequence[int], size: int) -> Iterator[tuple[int, int]]:
             yield from pairwise(begin + (end - begin) * i // parts for i in range(parts + 1))
 
 
-def _merge(texts: Sequence[Tokens]) -> tuple[list[int], Tensor, list[Tensor]]:
-    """A prefix tree laid out flat: its tokens, a text that owns each, and each text's columns."""
+def _merge(texts: Sequence[Tokens]) -> tuple[list[int], dict[int, Run]]:
+    """A prefix tree laid out flat: its tokens, and by text, in their order, those that it adds."""
     tokens: list[int] = []
-    owners: list[int] = []
-    branches = [torch.zeros(0, dtype=torch.long)] * len(texts)
-    previous = None
+    runs: dict[int, Run] = {}
+    previous: Tokens = ()
+    columns = _NO_COLUMNS
     for index in sorted(range(len(texts)), key=lambda i: tuple(texts[i])):
-        text = texts[index]
-        shared = 0 if previous is None else common_prefix(text, texts[previous])
-        fresh = torch.arange(len(text) - shared) + len(tokens)
-        branches[index] = torch.cat([branches[previous or 0][:shared], fresh])
-        tokens += text[shared:]
-        owners += [index] * len(fresh)
-        previous = index
-    return tokens, torch.tensor(owners, dtype=torch.long), branches
+        shared, previous = common_prefix(texts[index], previous), texts[index]
+        rows = range(len(tokens), len(tokens) + len(previous) - shared)
+        columns = np.append(columns[:shared], np.arange(rows.start, rows.stop))
+        runs[index] = Run(rows, columns)
+        tokens += previous[shared:]
+    return tokens, runs
+
+
+def _within(runs: Sequence[Run], begin: int, end: int) -> Iterator[Run]:
+    """The runs as a call on just these rows has them."""
+    for rows, columns in runs:
+        if own := range(max(rows.start, begin) - begin, min(rows.stop, end) - begin):
+            yield Run(own, columns[: len(columns) - max(rows.stop - end, 0)])
 
 
 @contextmanager

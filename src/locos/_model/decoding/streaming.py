@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from locos._heads import Head
-from locos._model.attention.tap import AttentionCall, Tap, explicit_mask
+from locos._model.attention.tap import AttentionCall, Tap, hiding
+from locos._model.attention.tiles import Tile
 from locos._model.structure.anatomy import Anatomy
 
 
@@ -26,24 +28,22 @@ def streaming(tap: Tap, anatomy: Anatomy, budget: Streaming, context: int) -> It
     """The rows after the first ``context`` tokens see them as the budget has left them."""
     heads = set(budget.heads)
     streams = {
-        layer.attention: torch.tensor([Head(layer.index, h) in heads for h in range(layer.heads)])
+        layer.attention: cache(torch.tensor(own)[:, None].to)
         for layer in anatomy.layers
+        if any(own := [Head(layer.index, head) in heads for head in range(layer.heads)])
     }
+
+    def shortened(call: AttentionCall, tile: Tile) -> Tile:
+        dropped = (tile.positions >= budget.sink) & (tile.positions < context - budget.recent)
+        query, key = call.query[:, :, tile.rows], call.key[:, :, : tile.positions.shape[-1]]
+        return replace(tile, mask=hiding(tile.mask, query, key, dropped & (tile.asking >= context)))
 
     def attend_again(call: AttentionCall) -> Tensor | None:
         assert tap.layout is not None
-        positions = tap.layout.positions[-call.key.shape[2] :]
-        asking = positions[-call.query.shape[2] :, None] >= context
-        if not (streams[call.module].any() and asking.any()):
+        if call.module not in streams or tap.layout.positions.max() < context:
             return None
-        dropped = asking & (positions >= budget.sink) & (positions < context - budget.recent)
-        mask = explicit_mask(call.mask, call.query, call.key)
-        mask = mask.masked_fill(dropped.to(mask.device), torch.finfo(mask.dtype).min)
-        with tap.listening(lambda _: None):
-            short, _ = tap.attend(
-                call.module, call.query, call.key, call.value, mask, **call.options
-            )
-        return short.where(streams[call.module][:, None].to(mask.device), call.output)
+        short = tap.output(call, [shortened(call, tile) for tile in call.tiles])
+        return short.where(streams[call.module](short.device), call.output)
 
     with tap.listening(attend_again):
         yield

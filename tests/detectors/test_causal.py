@@ -20,7 +20,7 @@ CAUSAL = ["patching", "atp"]
 @pytest.fixture
 def short_chunks(monkeypatch):
     for module in ("patching", "gradients"):
-        monkeypatch.setattr(f"locos._model.{module}.chunk_size", lambda _: 24)
+        monkeypatch.setattr(f"locos._model.attention.{module}.chunk_size", lambda _: 24)
 
 
 def run(model, tokens, edit=lambda _layer, z: z):

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 HOST, FIRST, SECOND = torch.device("cpu"), torch.device("cuda:0"), torch.device("cuda:1")
@@ -36,6 +37,7 @@ class Devices(TorchFunctionMode):
     def __torch_function__(self, func, _types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.__name__
         given = [x for x in _leaves([args, kwargs]) if isinstance(x, Tensor)]
+        given = [x for x in given if not isinstance(x, CausalBias)]  # It only names a pattern.
         if name == "__get__" and (own := place(args[0])) != HOST:
             answers = {"device": own, "is_cpu": False, "is_cuda": True}
             if func.__self__.__name__ in answers:

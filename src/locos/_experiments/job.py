@@ -176,7 +176,7 @@ def _shared(lab: Lab, team: Team, path: Path) -> Lab:
     work = Work(path / "work") if team.leads else None
     team.wait()
     work = work or Work(path / "work", team.rank)
-    rooms = [sent.split() for sent in team.gather(b"%d %d" % lab.room)]
+    rooms = [sent.split() for sent in team.gather(b"%d %d %d" % lab.room)]
     room = min(Room(*map(int, each)) for each in rooms)
     progress = lab.progress if team.leads else silent
     return replace(lab, work=work, team=team, room=room, progress=progress)

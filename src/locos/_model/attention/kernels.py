@@ -23,10 +23,14 @@ def fused_attention(
     """[batch, H, rows, Dv]. The mask is ``grouped``; without one, the rows are the last keys."""
     (batch, heads, rows, width), keys = query.shape, key.shape[2]
     is_causal = mask is None and rows > 1
-    if is_causal and rows < keys and _can_merge(query, key, value):
-        return _merged_attention(query, key, value, scale)
-    if is_causal:
-        mask = causal_lower_right(rows, keys) if rows < keys else None
+    if is_causal and rows < keys:
+        if _can_merge(query, key, value):
+            return _merged_attention(query, key, value, scale)
+        if query.is_cuda and not torch.is_grad_enabled():
+            # It names the pattern to flash attention, but cannot be made under autograd's guards.
+            mask = causal_lower_right(rows, keys)
+        else:
+            mask = query.new_ones(rows, keys, dtype=torch.bool).tril_(keys - rows)
     if is_causal or rows > FEW_ROWS:
         query, key, value = _by_kv_head(query, key, value)
     else:

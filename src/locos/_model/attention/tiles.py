@@ -52,6 +52,10 @@ class Abreast(Layout):
     Of K keys, that of position p is in column p % K.
     """
 
+    @cached_property
+    def asking(self) -> Callable[[torch.device], Tensor]:
+        return cache(self.positions[:, None, None].to)
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -111,7 +115,7 @@ class Sight:
         return self._planned[place]
 
     def _abreast(self, count: int, device: torch.device) -> Iterator[Tile]:
-        asking = self._layout.positions.to(device)[:, None, None]
+        asking = self._layout.asking(device)
         positions = asking - (asking - torch.arange(count, device=device)) % count
         mask = self._mask(asking, positions, positions >= 0)
         yield Tile(slice(None), slice(None), mask, asking, positions)

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -156,10 +156,10 @@ class BatchCache(DynamicCache):
         for (layer, name, number), buffer in self._buffers.items():
             if number is not None:
                 getattr(self.layers[layer], name)[number] = buffer[: len(tokens)]
-        positions = torch.tensor(self.lengths)[:, None]
-        self._slots = cache(partial(_slots, cache(positions.to)))
+        layout = Abreast(torch.tensor(self.lengths)[:, None])
+        self._slots = cache(lambda device, width: layout.asking(device) % width)
         self.lengths = [length + 1 for length in self.lengths]
-        return tap.forward(tokens, self, Abreast(positions))[0]
+        return tap.forward(tokens, self, layout)[0]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: Any, **_kwargs: Any
@@ -185,7 +185,3 @@ class BatchCache(DynamicCache):
         """Where the tokens lie that a text's next one can see."""
         width = self._width(part[0], length + 1)
         return torch.arange(length + 1 - width, length, device=self._buffers[part].device) % width
-
-
-def _slots(positions: Callable[[torch.device], Tensor], device: torch.device, width: int) -> Tensor:
-    return positions(device)[:, None, None] % width

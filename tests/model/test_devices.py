@@ -1,0 +1,161 @@
+"""A model on two GPUs gives the CPU's results, and seldom makes the host wait.
+
+Each test runs on pretended GPUs, and again on real ones where there are some.
+"""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from accelerate import dispatch_model
+
+import locos
+from locos._ablation import Ablation
+from locos._heads import Head
+from locos._model.attention.observing import Watch, observe
+from locos._model.checks import verified
+from locos._model.decoding.sampling import Sampling
+from locos._model.loading import Source
+from locos._trials.packing import Room
+
+from support import devices
+from support.commands import ablation, detection, lines, succeeds, table
+from support.requests import unrelated
+from support.tiny import tiny_model
+from support.tiny_trials import DETECTORS, assert_close, detect, rows
+
+HEADS = (Head(0, 1), Head(2, 0))
+cuda = pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+def dispatched(model):
+    last = torch.cuda.device_count() - 1
+    places = {f"model.layers.{i}": last * (i > 0) for i in range(len(model.model.layers))}
+    places |= {"model.embed_tokens": 0, "model.norm": last, "model.rotary_emb": last}
+    return dispatch_model(
+        model, places | {"lm_head": 0 if model.config.tie_word_embeddings else last}
+    )
+
+
+@pytest.fixture(params=["pretended", pytest.param("real", marks=cuda)])
+def gpus(request):
+    """A block within which GPUs exist, and a function that spreads a model over them."""
+    is_real = request.param == "real"
+    return (nullcontext, dispatched) if is_real else (devices.pretending, devices.spread)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
+def test_detection(family, gpus, tokenizer):
+    block, spread = gpus
+    names = [*DETECTORS, "window", "locos-total", *["atp", "patching"] * (family == "llama")]
+    probes = rows(filler=12)[:3]
+    wanted, model = detect(tiny_model(family), tokenizer, probes, names), spread(tiny_model(family))
+    with block():
+        found = detect(model, tokenizer, probes, names)
+    assert_close(found, wanted, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma2", "qwen3.5"])
+def test_long_replies(family, gpus):
+    block, spread = gpus
+    samplings = [None, Sampling(1, 1, 0), Sampling(0.8, 0.9, 1, 20), None]
+    requests = unrelated([14, 3, 8, 5], samplings.__getitem__)
+
+    def answers(model):
+        with verified(model) as engine:
+            assert engine.batches
+            engine.room = Room(prompts=3)
+            ((_, found),) = engine.sweep(requests, [Ablation(HEADS, "query-zero")])
+        return [answer.tokens for answer in found]
+
+    wanted, model = answers(tiny_model(family)), spread(tiny_model(family))
+    with block():
+        assert answers(model) == wanted
+
+
+def test_generation_and_explanation(gpus, tokenizer):
+    block, spread = gpus
+    row = rows()[0]
+
+    def results(model):
+        ids = torch.tensor([tokenizer.encode(row["context"])], device=model.device)
+        with locos.ablated(model, HEADS, tokenizer=tokenizer, calibration=[row["context"]]):
+            generated = model.generate(ids, max_new_tokens=4, do_sample=False).tolist()
+        asked = row["context"], row["question"]
+        explained = locos.explain(model, tokenizer, *asked, heads=HEADS, max_new_tokens=3)
+        return generated, explained.answer, explained.source
+
+    wanted, model = results(tiny_model()), spread(tiny_model())
+    with block():
+        assert results(model) == wanted
+
+
+def test_ablation_and_compression_commands(gpus, tiny_folder, tmp_path, monkeypatch):
+    block, spread = gpus
+
+    def results(run):
+        succeeds(*detection(tiny_folder, run, "--trials", 4, "--lengths", 260))
+        succeeds(*ablation(run, "--mode", "query-mean", "--trials", 2))
+        short = "--length", 260, "--sink", 4, "--recent", 8, "--heads", "locos", "--budgets", 0.5
+        succeeds("compress", run, "--trials", 2, "--device", "cpu", *short)
+        outputs = [line["output"] for line in lines(run / "ablation_outputs.jsonl")]
+        return outputs, table(run / "compression.csv")
+
+    wanted, load = results(tmp_path / "cpu"), Source.model
+    monkeypatch.setattr(Source, "model", lambda source: spread(load(source)))
+    with block():
+        assert results(tmp_path / "gpus") == wanted
+
+
+def test_pretended_gpus_refuse_what_real_ones_refuse():
+    with devices.pretending():
+        first, second = (torch.arange(3, device=each) for each in (devices.FIRST, devices.SECOND))
+        for mixing in (lambda: first + second, lambda: second[first], lambda: first * first.cpu()):
+            with pytest.raises(RuntimeError, match="tensors on"):
+                mixing()
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_batch):
+    model = devices.spread(tiny_model("gemma3", num_hidden_layers=6))
+    with devices.pretending() as counts, verified(model) as engine:
+        # Prompts that fill several packs go to a batch at once.
+        engine.room = Room(prompts=12, tokens=40 if in_batch else 1000)
+
+        def waits(steps):
+            requests = unrelated([steps] * 12, lambda index: Sampling(1, 0.9, index, 5))
+            counts.clear()
+            list(engine.sweep(requests, [Ablation(HEADS, "output-zero")]))
+            return counts.copy()
+
+        waits(1)
+        step = waits(4) - waits(3)
+    assert step["fetched"] == 1
+    # The tokens, the rows wanted, the draws, and the positions or each kind of layer's tile.
+    assert step["sent"] <= 3 + (2 if in_batch else 3 * 2)
+
+
+def test_a_scored_pack_fetches_twice_however_many_layers_and_trials():
+    model = devices.spread(tiny_model(num_hidden_layers=6))
+    with devices.pretending() as counts, verified(model) as engine:
+        (batch,) = engine.read(unrelated([1] * 8))
+        watches = [Watch(root, [7, 8], [8, 9], lambda rows: rows.phi()) for root in batch.roots]
+        counts.clear()
+        observe(engine, batch.store, watches)
+    assert counts["fetched"] == 2
+    # A trial's columns go once to each device.
+    assert counts["sent"] <= 7 + 2 * len(watches)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=cuda)])
+def test_a_long_prefill_needs_no_kernel_but_flash(dtype):
+    model = tiny_model("qwen3", head_dim=64).to("cuda", dtype)
+    texts = [(*range(100, 1500), *range(first, first + 300)) for first in (2000, 3000)]
+    with verified(model) as engine:
+        engine.tap.rows, store = 850, engine.store()
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            _, prefix = store.prefill(texts)
+            _, (logits,) = store.extend([store.prefill([prefix.tokens])[0]], [[7]], [1])
+    with torch.no_grad():
+        plain = model(torch.tensor([[*prefix.tokens, 7]], device="cuda")).logits[0, -1:].float()
+    assert (logits - plain).norm() < 0.15 * plain.norm()

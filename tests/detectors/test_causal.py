@@ -63,10 +63,10 @@ def plain(model, tokenizer, trial):
 
 @pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
-def test_scores_equal_the_plain_ones(family, tokenizer):
+def test_scores_equal_the_plain_ones(family, model, tokenizer):
     # One part lies chunks away, and one within reach of a model whose every layer slides.
     row = rows(filler=1)[0] | {"evidence": ["It was Maya", "Omar left"]}
-    model, trials = tiny_model(family), encode(tokenizer, [row])
+    trials = encode(tokenizer, [row])
     assert len(trials[0].tokens) - trials[0].needle[0] > 48
     (result,) = scored(model, tokenizer, trials, CAUSAL)
     assert list(result.scores) == CAUSAL
@@ -74,8 +74,7 @@ def test_scores_equal_the_plain_ones(family, tokenizer):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-next"])
-def test_a_needle_that_starts_the_prompt_of_a_failing_trial(family, tokenizer):
-    model = tiny_model(family)
+def test_a_needle_that_starts_the_prompt_of_a_failing_trial(family, model, tokenizer):
     trials = encode(
         tokenizer, [{"prompt": "Omar left. Who?", "answer": "Omar", "evidence": "Omar"}]
     )
@@ -108,8 +107,8 @@ def test_the_parameters_are_left_as_they_were(frozen, tokenizer):
 
 @pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
-def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
-    model, tokens, first = tiny_model(family), encode(tokenizer, rows())[0].tokens, 9
+def test_the_gradient_of_any_metric_at_chosen_rows(family, model, tokenizer):
+    tokens, first = encode(tokenizer, rows())[0].tokens, 9
 
     def metric(logits):
         return logits[-3:].logsumexp(-1).square().sum()

@@ -66,8 +66,8 @@ def assert_same(found, wanted):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_forced_scores_equal_the_plain_ones(family, tokenizer):
-    model, trials = tiny_model(family), encode(tokenizer, rows())
+def test_forced_scores_equal_the_plain_ones(family, model, tokenizer):
+    trials = encode(tokenizer, rows())
     results = scored(model, tokenizer, trials, ["contrastive", "window", "headkv-r2", "srh", "qr"])
     for trial, result in zip(trials, results, strict=True):
         wanted = of_reply(model, trial, trial.gold, list(range(len(trial.gold))))
@@ -121,8 +121,7 @@ def test_a_question_longer_than_a_chunk(family, tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-next"])
-def test_a_prompt_shorter_than_the_window_of_rows(family, tokenizer):
-    model = tiny_model(family)
+def test_a_prompt_shorter_than_the_window_of_rows(family, model, tokenizer):
     trials = encode(tokenizer, [{"prompt": "the road was", "answer": "cold", "evidence": "road"}])
     assert len(trials[0].tokens) < 8
     (result,) = scored(model, tokenizer, trials, ["window"])
@@ -136,8 +135,8 @@ def test_contrastive_keeps_a_trial_from_twice_the_chance_level():
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
-def test_the_needles_contribution_and_the_answers_part_of_it(family, tokenizer):
-    model, row = tiny_model(family), rows()[2]
+def test_the_needles_contribution_and_the_answers_part_of_it(family, model, tokenizer):
+    row = rows()[2]
     trials = encode(tokenizer, [row, row | {"answer": "Paris"}])
     result, absent = scored(model, tokenizer, trials, MEASURES)
     trial, first = trials[0], len(trials[0].tokens) - 1

@@ -29,8 +29,8 @@ def plain(model, trial, said, answer, lead=64):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
-def test_scores_equal_the_plain_ones(family, tokenizer):
-    model, trials = tiny_model(family), encode(tokenizer, rows())
+def test_scores_equal_the_plain_ones(family, model, tokenizer):
+    trials = encode(tokenizer, rows())
     for trial, result in zip(trials, scored(model, tokenizer, trials, [TOTAL]), strict=True):
         assert_close(result.scores, plain(model, trial, [], trial.gold), 1e-3)
 
@@ -50,8 +50,8 @@ def test_an_answer_late_in_its_reply(family, tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
-def test_other_detectors_and_the_parameters_are_left_as_they_were(family, tokenizer):
-    model, trials, others = tiny_model(family), encode(tokenizer, rows()[:2]), ["locos", "qr"]
+def test_other_detectors_and_the_parameters_are_left_as_they_were(family, model, tokenizer):
+    trials, others = encode(tokenizer, rows()[:2]), ["locos", "qr"]
     with torch.inference_mode():
         together = scored(model, tokenizer, trials, [TOTAL, *others])
     for result, alone in zip(together, scored(model, tokenizer, trials, others), strict=True):

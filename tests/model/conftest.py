@@ -1,6 +1,8 @@
 import pytest
 
-from support.tiny import tiny_tokenizer
+from support.tiny import family_model, tiny_tokenizer
+
+__all__ = ["family_model"]
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import locos
 from locos._ablation import Mode
 
 from support import by_hand, oracle
-from support.tiny import FAMILIES, UNUSUAL, tiny_model
+from support.tiny import FAMILIES, UNUSUAL, shared_model, tiny_model
 from support.tiny_trials import assert_close, detect, encode, expected, rows
 
 CASES = [*((mode, "all") for mode in get_args(Mode)), ("query-mean", "decode")]
@@ -24,10 +24,14 @@ def prompt(tokenizer):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
 @torch.no_grad()
-def test_every_mode_equals_plain_hooks(family, tokenizer, prompt):
-    model = tiny_model(family)
-    model.set_attn_implementation("eager")
-    texts = [tokenizer(text).input_ids for text in CALIBRATION]
+def test_every_mode_equals_plain_hooks(family, model, tokenizer, prompt):
+    if family == "gemma2":  # Older releases let sdpa drop a soft-cap.
+        model = tiny_model(family, attn_implementation="eager")
+    texts, last = [tokenizer(text).input_ids for text in CALIBRATION], len(prompt) - 1
+    intact = oracle.logits(model, prompt)[last]
+    means = {
+        mode: by_hand.means(model, family, mode, texts) for mode in ("query-mean", "output-mean")
+    }
     for mode, scope in CASES:
         with locos.ablated(
             model, HEADS, mode, scope=scope, tokenizer=tokenizer, calibration=CALIBRATION
@@ -39,11 +43,10 @@ def test_every_mode_equals_plain_hooks(family, tokenizer, prompt):
                 output_logits=True,
                 return_dict_in_generate=True,
             )
-        tokens, last = generated.sequences[0, :-1].tolist(), len(prompt) - 1
-        means = by_hand.means(model, family, mode, texts)
-        with by_hand.ablated(model, family, HEADS, mode, means, last * (scope == "decode")):
+        tokens, first = generated.sequences[0, :-1].tolist(), last * (scope == "decode")
+        with by_hand.ablated(model, family, HEADS, mode, means.get(mode), first):
             wanted = oracle.logits(model, tokens)[last:]
-        assert (wanted - oracle.logits(model, tokens)[last:]).abs().max() > 1e-2
+        assert (wanted[0] - intact).abs().max() > 1e-2
         case = f"{mode}, {scope}"
         assert_close({case: torch.cat(generated.logits).numpy()}, {case: wanted.numpy()})
 
@@ -64,7 +67,7 @@ def test_a_zero_query_gives_the_mean_of_the_visible_values(family, visible, prom
 @pytest.mark.parametrize("mode", ["query-mean", "query-zero"])
 @torch.no_grad()
 def test_on_olmo2_ablating_a_head_leaves_its_neighbours_attention_alone(mode, tokenizer, prompt):
-    model = tiny_model("olmo2")
+    model = shared_model("olmo2")
     attention = model.model.layers[1].self_attn
 
     def moved(**options):
@@ -83,7 +86,7 @@ def test_on_olmo2_ablating_a_head_leaves_its_neighbours_attention_alone(mode, to
 
 @torch.no_grad()
 def test_a_batch_is_ablated_in_every_row(prompt):
-    model, texts = tiny_model("qwen3"), [prompt, prompt[::-1]]
+    model, texts = shared_model("qwen3"), [prompt, prompt[::-1]]
     with locos.ablated(model, HEADS, "query-zero"):
         found = model(torch.tensor(texts)).logits
     with by_hand.ablated(model, "qwen3", HEADS, "query-zero"):
@@ -93,7 +96,7 @@ def test_a_batch_is_ablated_in_every_row(prompt):
 
 @pytest.mark.parametrize("mode", ["query-zero", "output-zero"])
 def test_an_ablated_model_can_be_measured(mode, tokenizer):
-    model = tiny_model()
+    model = shared_model()
     with locos.ablated(model, HEADS, mode):
         found = detect(model, tokenizer, detectors=["locos", "dla", "locos-exact"])
     with by_hand.ablated(model, "llama", HEADS, mode):
@@ -102,5 +105,5 @@ def test_an_ablated_model_can_be_measured(mode, tokenizer):
 
 def test_a_layer_without_softmax_attention_has_no_heads():
     refusal = pytest.raises(locos.InputError, match="no head 1-0")
-    with refusal, locos.ablated(tiny_model("qwen3-next"), ["1-0"], "output-zero"):
+    with refusal, locos.ablated(shared_model("qwen3-next"), ["1-0"], "output-zero"):
         pass

@@ -141,6 +141,12 @@ def test_a_folder_that_lacks_weights_is_refused(tmp_path):
         Source(str(tmp_path), device="cpu").model()
 
 
+def test_an_old_torch_is_refused_on_mps(tiny_folder, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.8.0"))
+    with pytest.raises(locos.InputError, match=r"Install torch 2\.12"):
+        Source(str(tiny_folder), device="mps").model()
+
+
 def test_pickled_weights_are_refused(tmp_path):
     (save_tiny(tmp_path) / "model.safetensors").unlink()
     torch.save(tiny_model().state_dict(), tmp_path / "pytorch_model.bin")

@@ -13,7 +13,7 @@ from locos._model.loading import weights_hash
 
 from support import oracle
 from support.tiny import tiny_model
-from support.tiny_trials import assert_close, detect, expected
+from support.tiny_trials import assert_close, detect, expected, rows
 
 
 class InterruptionError(KeyboardInterrupt):
@@ -38,6 +38,7 @@ def state(model):
             np.random.get_state()[1:3][1],
             random.getstate(),
         ],
+        "compiler": torch._dynamo.eval_frame._stance.stance,
         "grad mode": torch.is_grad_enabled(),
     }
 
@@ -49,9 +50,10 @@ def in_training(family):
 
 
 def use(model, tokenizer):
-    detect(model, tokenizer)
-    with locos.ablated(model, ["0-1"], tokenizer=tokenizer, calibration=["The road was long."]):
-        pass
+    detect(model, tokenizer, rows()[2:])
+    options = {"scope": "decode", "tokenizer": tokenizer, "calibration": ["The road was long."]}
+    with locos.ablated(model, ["0-1"], **options), torch.random.fork_rng():
+        model.generate(torch.tensor([[300, 301]]), max_new_tokens=1)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3-wrapper", "gpt-oss", "qwen3.5"])

@@ -13,7 +13,7 @@ import locos
 from locos._model.checks import verified
 
 from support import commands
-from support.tiny import VOCAB, randomised, save_tiny, tiny_model
+from support.tiny import VOCAB, randomised, save_tiny, shared_model, tiny_model
 from support.tiny_trials import detect, encode, rows
 
 SMALL = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 1}
@@ -148,7 +148,7 @@ def test_locos_exact_alone_is_refused_where_a_norm_is_unknown(tokenizer):
 
 def test_locos_exact_is_refused_with_several_residual_streams(tokenizer):
     with pytest.raises(locos.UnsupportedModelError, match="several residual streams"):
-        detect(tiny_model("qwen4"), tokenizer, detectors=["locos-exact"])
+        detect(shared_model("qwen4"), tokenizer, detectors=["locos-exact"])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen4"])

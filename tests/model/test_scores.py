@@ -9,7 +9,7 @@ from locos._model.checks import verified
 from locos._model.decoding.stores import chunk_size
 
 from support import by_hand, oracle
-from support.tiny import FAMILIES, LONGROPE_SWITCH, UNUSUAL, WINDOW, tiny_model
+from support.tiny import FAMILIES, LONGROPE_SWITCH, UNUSUAL, WINDOW, shared_model, tiny_model
 from support.tiny_trials import assert_close, detect, encode, expected, mean, rows
 
 EVERY = [*FAMILIES, *UNUSUAL]
@@ -17,8 +17,7 @@ WITH_EXACT = [family for family in EVERY if family != "qwen4"]
 
 
 @pytest.mark.parametrize("family", EVERY)
-def test_scores_equal_the_eager_computation(family, tokenizer):
-    model = tiny_model(family)
+def test_scores_equal_the_eager_computation(family, model, tokenizer):
     wanted = expected(model, tokenizer, exact=family in WITH_EXACT)
     assert all(scores.any() for scores in wanted.values())
     assert_close(detect(model, tokenizer, detectors=list(wanted)), wanted)
@@ -58,8 +57,7 @@ def test_generated_answers_are_scored_alike(family, tokenizer):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gemma2", "gpt-oss", "qwen3-next"])
-def test_prompts_longer_than_a_prefill_chunk(family, tokenizer):
-    model = tiny_model(family)
+def test_prompts_longer_than_a_prefill_chunk(family, model, tokenizer):
     with verified(model) as engine:
         chunk = chunk_size(engine.tap)
     probes = rows(filler=chunk // 12 + 1)[:3]
@@ -69,7 +67,7 @@ def test_prompts_longer_than_a_prefill_chunk(family, tokenizer):
 
 @pytest.mark.parametrize("length", range(LONGROPE_SWITCH - 2, LONGROPE_SWITCH + 3))
 def test_longrope_switches_within_the_answer(length, tokenizer):
-    model = tiny_model("phi3-longrope")
+    model = shared_model("phi3-longrope")
     probes = [{"prompt": "Omar" + " the" * length, "answer": "Omar Omar Omar", "evidence": "Omar"}]
     probes[0]["prompt"] = tokenizer.decode(encode(tokenizer, probes)[0].tokens[:length])
     assert len(encode(tokenizer, probes)[0].tokens) == length
@@ -77,8 +75,7 @@ def test_longrope_switches_within_the_answer(length, tokenizer):
 
 
 @pytest.mark.parametrize("family", WITH_EXACT)
-def test_exact_contributions_sum_to_the_true_direct_effect(family, tokenizer):
-    model = tiny_model(family)
+def test_exact_contributions_sum_to_the_true_direct_effect(family, model, tokenizer):
     trial = encode(tokenizer, rows())[0]
     tokens, target = trial.tokens, trial.gold[0]
     sums = []
@@ -100,8 +97,8 @@ def test_exact_contributions_sum_to_the_true_direct_effect(family, tokenizer):
 
 
 @pytest.mark.parametrize("family", EVERY)
-def test_the_shortcuts_are_on_where_they_hold(family):
-    with verified(tiny_model(family), thorough=True) as engine:
+def test_the_shortcuts_are_on_where_they_hold(family, model):
+    with verified(model, thorough=True) as engine:
         pass
     one_text_a_cache = {
         "qwen3-next",

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
 from locos._model.loading import auto_class
+from locos._model.remembering import memory_of
 
 VOCAB = 4096
 WINDOW = 12
@@ -229,10 +230,21 @@ def tiny_model(family="llama", seed=0, **config_overrides):
     return randomised(model, seed)
 
 
-@cache
 def shared_model(family="llama"):
     """One model a family for the whole suite, so that it is verified once. Leave it unchanged."""
-    return tiny_model(family)
+    return _built_once(family)
+
+
+_built_once = cache(tiny_model)
+
+
+@pytest.fixture(name="model")
+def family_model(family):
+    """The shared model of the test's family. A test that changes it fails."""
+    shared = shared_model(family)
+    before = memory_of(shared)
+    yield shared
+    assert memory_of(shared) is before, "This test changed a model that others share."
 
 
 def randomised(model, seed=0):

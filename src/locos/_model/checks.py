@@ -21,6 +21,7 @@ from locos._model.decoding.cache import GrowingCache
 from locos._model.decoding.engine import Engine
 from locos._model.decoding.memory import is_out_of_memory
 from locos._model.decoding.stores import Reuse, Store, TreeStore
+from locos._model.loading import require_sound_device
 from locos._model.remembering import Place, memory_of, rebound, remembered
 from locos._model.structure import linear
 from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
@@ -83,6 +84,7 @@ def _verify(
     model: nn.Module, inner: Any, thorough: bool, report: Callable[[Check], None] | None
 ) -> tuple[Engine, bool]:
     """An engine that holds no part of the model, and whether its attention may be fused."""
+    require_sound_device(input_device(inner).type)
     tokens = sample_tokens(inner, _check_length(inner, thorough))
     with evaluating(model), _refusing_crashes("runs on plain text"):
         plain = _last_logits(model, tokens, input_device(inner))

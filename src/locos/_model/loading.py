@@ -33,6 +33,8 @@ _DTYPES = {
     "fp16": torch.float16,
 }
 _HASH_BLOCK = 1 << 22
+# Earlier releases return wrong attention there for keys that are views, as ours are.
+_TORCH_FOR_MPS = "2.12"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Source:
 
     def placement(self) -> tuple[str, torch.dtype | str]:
         device = self.device or _best_device()
+        require_sound_device(_best_device() if device == "auto" else device)
         if device != "auto":
             try:
                 torch.empty(0, device=device)
@@ -135,6 +138,14 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
+def require_sound_device(device: str) -> None:
+    if device.startswith("mps") and torch.__version__ < _TORCH_FOR_MPS:
+        raise InputError(
+            f"torch {torch.__version__} computes attention wrongly on MPS. Install torch "
+            f"{_TORCH_FOR_MPS} or later, or use --device cpu."
+        )
+
+
 def quieten() -> None:
     """For the command only: keep transformers' notices and bars out of its output."""
     transformers.logging.set_verbosity_error()
@@ -178,8 +189,8 @@ def _checksums(tensor: Tensor) -> list[int]:
         tensor = tensor.dequantize()
     # Sums of integers do not depend on the order of adding.
     bits = tensor.flatten().view(torch.uint8 if tensor.itemsize == 1 else torch.int16)
-    sums = [int(block.sum(dtype=torch.int32)) for block in bits.split(_HASH_BLOCK)]
-    return sums + bits[:: len(bits) // 61 + 1].tolist()
+    sums = torch.stack([block.sum(dtype=torch.int32) for block in bits.split(_HASH_BLOCK)])
+    return sums.tolist() + bits[:: len(bits) // 61 + 1].tolist()
 
 
 def _best_device() -> str:

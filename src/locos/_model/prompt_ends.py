@@ -56,7 +56,8 @@ class PromptEnds(threading.local):
         """Of a call of the decoder with these arguments, the tokens from each prompt's last on."""
         if _PROMPTS_ONLY.get():
             return slice(0)
-        if self._model.config.get_text_config(decoder=True)._attn_implementation[:5] == "locos":
+        attention = self._model.config.get_text_config(decoder=True)._attn_implementation
+        if str(attention).startswith("locos"):
             raise _refusal("while locos measures the model")
         text = _first_given(call, "inputs_embeds", "input_ids")
         cache = next((value for value in call.values() if isinstance(value, Cache)), None)

@@ -114,12 +114,13 @@ def _fingerprint(model: nn.Module) -> str:
             found.append((name, id(type(module)), id(type(module).forward)))
             if follows_length(module):  # It holds only what follows from the config and a text.
                 continue
-            found.append(plain({k: v for k, v in vars(module).items() if k not in _NO_SETTINGS}))
+            settings = {k: v for k, v in vars(module).items() if k not in _NO_SETTINGS}
+            found.append(repr(plain(settings)))
             if not _tensors(module):
                 continue
             with align_module_device(module):
                 for tensor in _tensors(module):
-                    found.append((tensor.dtype, tensor.shape, tensor.device))
+                    found.append(f"{tensor.dtype} {tensor.shape} {tensor.device}")
                     if tensor not in seen:
                         yield tensor
             seen.update(_tensors(module))

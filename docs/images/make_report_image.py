@@ -18,6 +18,7 @@ EXCERPT = """() => {
   map.append(part("#maps"));
   part("#rq1-accuracy .panel").style.width = "400px";
   row.append(map, part("#rq1-accuracy"));
+  part(".glossary").remove();
   part("main").style.paddingBottom = "24px";
   part("main").replaceChildren(part("header"), part(".summary"), row);
 }"""

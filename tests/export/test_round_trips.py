@@ -51,18 +51,22 @@ def expected_order(shape, trials, format):
     return sorted(groups.values(), key=lambda group: -max(means[head] for head in group))
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@settings(derandomize=True, deadline=None, max_examples=30, database=None)
+@settings(derandomize=True, deadline=None, max_examples=25, database=None)
 @given(model=scored_models(), data=st.data())
-def test_an_export_reads_back(format, model, data):
+def test_every_export_reads_back(model, data):
     shape, trials = model
-    groups = expected_order(shape, trials, format)
-    k = data.draw(st.none() | st.integers(1, len(groups)))
     with tempfile.TemporaryDirectory() as folder:
         run = run_with_scores(Path(folder, "run"), shape, trials)
-        result = export_heads(run, format, "locos", Path(folder, "out"), k=k)
-        ranking = load_heads(result.path, shape)
+        for format in FORMATS:
+            groups = expected_order(shape, trials, format)
+            k = data.draw(st.none() | st.integers(1, len(groups)), label=format)
+            check_export(run, format, groups, k)
 
+
+def check_export(run, format, groups, k):
+    shape = run.manifest.model.shape
+    result = export_heads(run, format, "locos", run.path.parent / format, k=k)
+    ranking = load_heads(result.path, shape)
     selected = [head for group in groups[:k] for head in group]
     assert len(result.selected) == len(groups[:k])
     assert sorted(ranking) == (sorted(selected) if format in ("csv", "qrhead") else shape.heads)

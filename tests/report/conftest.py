@@ -20,34 +20,41 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all the tests of a file, since opening a tab takes longer than most of them."""
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     if path is None:
         pytest.skip("there is no chromium on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+        browser = playwright.chromium.launch(executable_path=path, args=_QUIET)
+        yield browser.new_page(offline=True, has_touch=True)
 
 
 @pytest.fixture
-def visit(browser):
+def visit(tab):
     """Opens a file. The test fails on any console message, script error, dialog or request."""
-    problems, pages = [], []
+    problems, files = [], set()
 
-    def open_page(file, width=1280, **options):
-        def check(request):
-            if request.url != file.as_uri() and not request.url.startswith("data:"):
-                problems.append(request.url)
+    def requested(request):
+        if request.url not in files and not request.url.startswith("data:"):
+            problems.append(request.url)
 
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
-        pages.append(page)
-        page.on("request", check)
-        for event in ("console", "pageerror"):
-            page.on(event, lambda problem: problems.append(str(problem)))
-        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.goto(file.as_uri())
-        return page
+    def open_page(file, width=1280, color_scheme="light"):
+        files.add(file.as_uri())
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.emulate_media(color_scheme=color_scheme)
+        tab.goto(file.as_uri())
+        return tab
 
+    listeners = {
+        "request": requested,
+        "console": lambda message: problems.append(str(message)),
+        "pageerror": lambda error: problems.append(str(error)),
+        "dialog": lambda dialog: (problems.append(dialog.message), dialog.dismiss()),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    for page in pages:
-        page.close()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert problems == []

@@ -62,12 +62,12 @@ def test_the_shading_follows_the_head_and_the_answer_token(show):
 
 
 def test_a_long_text_scrolls_to_the_chosen_tokens_source(show):
-    phi = np.zeros((2, 2, 3000))
-    phi[:, 0, 5], phi[:, 1, 2900] = 2, 1
-    spans = [(5 * i, 5 * i + 5) for i in range(3000)]
-    long = replace(EXPLANATION, context="word " * 3000, spans=spans, phi=phi, attention=phi)
+    phi = np.zeros((2, 2, 800))
+    phi[:, 0, 5], phi[:, 1, 750] = 2, 1
+    spans = [(5 * i, 5 * i + 5) for i in range(800)]
+    long = replace(EXPLANATION, context="word " * 800, spans=spans, phi=phi, attention=phi)
     page = show(explanation_html(long))
-    for token, source in (("ki", 2900), ("Yu", 5)):
+    for token, source in (("ki", 750), ("Yu", 5)):
         page.click(f"#tokens button:has-text('{token}')")
         for side in ("#phi", "#attention"):
             box, word = page.locator(side).bounding_box(), page.locator(f"{side} span").nth(source)

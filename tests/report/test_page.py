@@ -122,7 +122,7 @@ def test_the_keyboard_moves_through_the_map_and_the_table_with_a_stop_at_each(vi
 
 
 def test_on_a_phone_a_tapped_heads_card_comes_into_view(visit, report):
-    page = visit(report, width=360, has_touch=True)
+    page = visit(report, width=360)
     for target in (".cell[title^='head 9-7:']", f"{HEAD_ROWS} >> nth=30"):
         page.locator(target).evaluate("node => node.scrollIntoView({block: 'end'})")
         page.tap(target)
@@ -320,10 +320,10 @@ def test_prompts_built_to_one_length_share_a_bin(tmp_path):
 
 
 def test_a_large_run_gives_a_small_page_without_torch(tmp_path):
-    shape = {"query_heads": (64,) * 64, "kv_heads": (8,) * 64}
-    run = detected_run(tmp_path, trials=2000, text="名" * 300, filler="", **shape)
+    shape, long = {"query_heads": (64,) * 64, "kv_heads": (8,) * 64}, "名" * 1000
+    run = detected_run(tmp_path, detectors=["locos"], trials=2000, text=long, filler="", **shape)
     sets = [("none", 0), *(("locos", k) for k in (1, 5, 20))]
-    outputs = [output(i, *each, i % 2 == 0, text="名" * 300) for each in sets for i in range(2000)]
+    outputs = [output(i, *each, i % 2 == 0, text=long) for each in sets for i in range(2000)]
     run.save_ablation([row(*each, 0.5) for each in sets], outputs)
     code = (
         "import pathlib, sys; from locos._cli.report import report; "

@@ -1,5 +1,6 @@
 """The data behind the parts of the page that respond: the heads, and the answers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -197,4 +198,4 @@ def _quote(trial: TrialRecord) -> dict[str, str]:
 
 
 def _rounded(values: np.ndarray) -> list[float | None]:
-    return [float(f"{value:.3g}") if np.isfinite(value) else None for value in values.tolist()]
+    return [float(f"{value:.3g}") if math.isfinite(value) else None for value in values.tolist()]

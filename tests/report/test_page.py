@@ -1,6 +1,4 @@
 import shlex
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -319,17 +317,9 @@ def test_prompts_built_to_one_length_share_a_bin(tmp_path):
     assert len(heads_data(load([run])[0], runs=1)["splits"][0][1]) == 1
 
 
-def test_a_large_run_gives_a_small_page_without_torch(tmp_path):
-    shape, long = {"query_heads": (64,) * 64, "kv_heads": (8,) * 64}, "名" * 1000
-    run = detected_run(tmp_path, detectors=["locos"], trials=2000, text=long, filler="", **shape)
-    sets = [("none", 0), *(("locos", k) for k in (1, 5, 20))]
-    outputs = [output(i, *each, i % 2 == 0, text=long) for each in sets for i in range(2000)]
-    run.save_ablation([row(*each, 0.5) for each in sets], outputs)
-    code = (
-        "import pathlib, sys; from locos._cli.report import report; "
-        "report([pathlib.Path(sys.argv[1])]); sys.exit('torch' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code, run.path], check=True, stdout=subprocess.DEVNULL)
-    assert (run.path / "report.html").stat().st_size < 10_000_000
-    for file in run.path.rglob("*.safetensors"):
-        file.unlink()
+def test_a_large_run_gives_a_small_page(tmp_path):
+    shape = {"query_heads": (64,) * 64, "kv_heads": (8,) * 64}
+    run = detected_run(tmp_path, detectors=["locos"], trials=3000, text="名" * 300, **shape)
+    # Quoting all of its trials would take more than 4 MB.
+    assert written([run], tmp_path).stat().st_size < 3_000_000
+    (run.path / "scores/locos.safetensors").unlink()

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -38,7 +39,9 @@ def test_the_heat_map_marks_the_top_head_and_leaves_out_layers_without_heads(tmp
     scores.values[scores.heads.index((2, 1))] = 1
     scores.values[scores.heads.index((3, 3))] = -0.5
     run.save_scores(scores, run.trial_scores("locos"))
+    run.save_scores(replace(scores, detector="wu"), run.trial_scores("wu"))
     text = terminal.detection_summary(run)
+    assert ["wu", "2-1"] in words_by_line(text)
     assert "    0 .   . .\n    1 .   # .\n    2 .   . .\n    3 .   . -\n" in text
     assert text.split("95% interval\n")[1].split()[0] == "2-1"
 
@@ -147,6 +150,7 @@ def test_only_what_was_just_measured_is_printed(run, task, heads, k, finding):
     assert finding in text and "locos" not in text
 
 
-def test_the_summary_needs_no_matplotlib():
-    code = "import sys, locos._report.terminal; sys.exit('matplotlib' in sys.modules)"
+def test_the_summary_needs_no_matplotlib_and_a_comparison_no_torch():
+    heavy = "{'matplotlib', 'torch'} & set(sys.modules)"
+    code = f"import sys, locos._report.terminal; locos.compare; sys.exit(bool({heavy}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

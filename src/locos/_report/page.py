@@ -51,7 +51,7 @@ def _run_view(subject: Subject) -> dict[str, Any]:
         "label": subject.label,
         "manifest": manifest,
         "detection": detection,
-        "top": subject.scores[main].to_table()[:5] if main else [],
+        "top": subject.best(main, 5) if main else [],
         "headlines": _headlines(subject),
         "glossary": {n: text for n in (*subject.scores, *ablated) if (text := subject.describe(n))},
         "warnings": subject.warnings,

@@ -26,8 +26,8 @@ INK = "#1f2329"
 GREY, POSITIVE, NEGATIVE = "#8a8f98", "#d55e00", "#0072b2"
 # From the Okabe-Ito and Tol sets or near them, and visible on white and on black. No such set is
 # safe for every reader, so markers differ too; there are fewer, which makes each pair unique.
-_COLOURS = (POSITIVE, NEGATIVE, "#cc79a7", "#009e73", "#e69f00", "#56b4e9", "#aa4499", "#999933")
-_COLOURS += ("#44aa99", "#ee3377", "#a6761d", "#117733", "#cc6677", "#6699cc", "#ee8866")
+_COLOURS = [POSITIVE, NEGATIVE, "#cc79a7", "#009e73", "#e69f00", "#56b4e9", "#aa4499", "#999933"]
+_COLOURS += ["#44aa99", "#ee3377", "#a6761d", "#117733", "#cc6677", "#6699cc", "#ee8866"]
 _MARKERS = "osD^PX<>ph*dH8"
 
 

@@ -37,6 +37,11 @@ class Subject:
     def modes(self) -> list[ModeResults]:
         return by_mode(self.run.ablation(), self.run.ablation_outputs(), self.run.manifest.seed)
 
+    def best(self, detector: str, k: int) -> list[str]:
+        """The top heads, without those that never scored and are there by a tie alone."""
+        rows = self.scores[detector].to_table()[:k]
+        return [f"{row['layer']}-{row['head']}" for row in rows if row["score"]]
+
     def describe(self, name: str) -> str:
         """What a detector or a control is, in a sentence. Empty for a file of heads."""
         method, _, other_set = name.partition("@")

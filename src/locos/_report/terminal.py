@@ -112,17 +112,14 @@ def _trust(detection: Detection) -> str:
 
 
 def _top_heads(subject: Subject, main: Scores) -> list[Table]:
-    def name(row: dict[str, float]) -> str:
-        return f"{row['layer']}-{row['head']}"
-
     best = [
-        [name(r), number(r["score"], "score"), words.interval(r["ci_low"], r["ci_high"], "score")]
-        for r in main.to_table()[:TOP]
+        [f"{layer}-{head}", number(score, "score"), words.interval(low, high, "score")]
+        for layer, head, score, low, high in (row.values() for row in main.to_table()[:TOP])
     ]
     others = [
-        [detector, " ".join(map(name, scores.to_table()[:TOP]))]
-        for detector, scores in subject.scores.items()
-        if scores is not main
+        [detector, " ".join(subject.best(detector, TOP)) or "none: the best score is 0"]
+        for detector in subject.scores
+        if detector != main.detector
     ]
     title = f"Top heads by {main.detector} (layer-head, from 0)"
     return [

@@ -137,6 +137,15 @@ def test_in_a_cell_only_a_list_is_a_list(read):
     ]
 
 
+@pytest.mark.parametrize("answer", ["03/05/2020", "3 May 2020", "3-May", "43954", "0"])
+def test_a_date_that_the_text_spells_otherwise_gets_a_warning(read, answer):
+    rows = [
+        {"prompt": f"On {day}.", "answer": answer, "evidence": "On"} for day in (answer, "May 3")
+    ]
+    with pytest.warns(UserWarning, match=r"respelt dates.*: 1"):
+        read(table(rows))
+
+
 def test_gzip_and_parquet(read, tmp_path):
     assert (
         read(gzip.compress(CSV.encode("utf-16"))) == read(gzip.compress(LINES.encode())) == PROBES
@@ -230,12 +239,23 @@ LONG = 100 * ROW_LIMIT
         ('[{"a": "', "x", LONG, "characters"),
         (f'{LINES}{{"a": "', "x", LONG, "characters"),
         (f'{HEADER}\n"', "x" * 999 + "\n", LONG // 1000, "characters"),
+        (f"{HEADER}\n", '"\n",', LONG // 4, "characters"),
         ("[", "{},", LONG // 3, "values"),
         ("prompt\n", "x\n", LONG // 2, "rows"),
         ("", "[", ROW_LIMIT, "levels"),
         ('{"a": ' + "[" * tables.MAX_NESTING + "]" * tables.MAX_NESTING, "}", 1, "levels"),
     ],
-    ids=["object", "array", "lines", "open quote", "values", "rows", "brackets", "nesting"],
+    ids=[
+        "object",
+        "array",
+        "lines",
+        "open quote",
+        "cells",
+        "values",
+        "rows",
+        "brackets",
+        "nesting",
+    ],
 )
 def test_limits_are_enforced_without_loading_the_file(
     tmp_path, monkeypatch, start, repeated, times, message

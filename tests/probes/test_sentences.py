@@ -41,6 +41,7 @@ def test_cjk_needs_no_space():
         ["Keys", "Omar has kept the key to the gate for years."],
         ["It was kept by\nOmar, who said: it is\n- I think - mine."],
         ["He breathed O\n2.", "Then he left."],
+        ["She turned to\nhim and said:"],
         ["他把钥匙交给\n了小王。"],
     ],
 )

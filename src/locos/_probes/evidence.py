@@ -34,10 +34,8 @@ def sentence_of_answer(text: str, answer: str, start: int) -> Span:
     """SQuAD marks only the answer. The evidence is the sentence, or sentences, that it lies in."""
     end = start + len(answer)
     if fold(text[start:end]) != fold(answer):
-        raise InputError(
-            f"`answer_start` {start} points at {quote(text[start:end])}, not at {quote(answer)}. "
-            "Count characters from 0, or give `evidence` instead."
-        )
+        cause = f"`answer_start` {start} points at {quote(text[start:end])}, not at {quote(answer)}"
+        raise InputError(f"{cause}. Count characters from 0, or give `evidence` instead.")
     around = [span for span in sentence_spans(text) if span[0] < end and start < span[1]]
     return around[0][0], around[-1][1]
 

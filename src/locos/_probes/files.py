@@ -23,6 +23,8 @@ from locos._probes.words import mentioned
 # Each row on a text is compared with the others, so their number has to be bounded.
 MAX_RIVAL_ROWS = 200
 _PLACES_SHOWN = 50
+_SUSPECT = re.compile(r"\d{1,4}([-/. ])(\d\d?|[A-Z]\w\w)\1\d{2,4}|\d\d?-[A-Z][a-z]{2}|4\d{4}|0")
+_SUSPECT_NOTE = "answers absent from their text that look like respelt dates or unrun formulas"
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -60,6 +62,8 @@ def probes_with_rows(
             if (fields := usual_fields(row.named, options.fields, notes)) is None:
                 continue
             probe = _probe(as_task(fields) if as_task else fields, row, number, not as_task)
+            gold = probe.answers[0] if row.has_cells else ""
+            notes[_SUSPECT_NOTE] += bool(_SUSPECT.fullmatch(gold)) and gold not in probe.text
             if (first := good.setdefault(probe.id, (probe, row))[1]) is not row:
                 cause = f"the id {quote(probe.id)} is also that of {first.place}."
                 raise InputError(f"{cause} Make ids unique, or leave them out.")

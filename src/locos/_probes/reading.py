@@ -112,10 +112,8 @@ class ReadOptions:
     def __post_init__(self) -> None:
         for ours, theirs in self.fields.items():
             if ours not in NAMES or not field_name(theirs):
-                raise InputError(
-                    f"--field {ours}={theirs} is not understood. Write one of {', '.join(NAMES)}, "
-                    "then = and the file's name for it, as in answer=sub_answer."
-                )
+                remedy = f"Write OURS=THEIRS, where OURS is one of {', '.join(NAMES)}."
+                raise InputError(f"--field {ours}={theirs} is not understood. {remedy}")
 
 
 def _pick(row: Mapping[str, Any], field: str) -> Any:

@@ -60,7 +60,8 @@ def sentence_spans(text: str) -> list[Span]:
 def _by_lines(block: str, at: int) -> tuple[set[int], set[int]]:
     """The places in a run of lines at which no sentence ends, and those at which one does."""
     lines = block.removesuffix("\n").split("\n")
-    width, has_sentences = max(map(len, lines)), _END.search(f"{block} A")
+    width = max(map(len, lines))
+    has_sentences = _END.search(f"{block} A") or block.rstrip().endswith((":", ",", "—"))
     # One line that begins with "2." or a dash may just have been wrapped there.
     is_list = sum(map(bool, map(_BULLET.match, lines))) > 1 or _BULLET.match(block)
     inside, breaks = set[int](), set[int]()

@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, count, islice, product
 from pathlib import Path
@@ -43,18 +44,14 @@ def read_rows(path: Path, columns: Collection[str], encoding: str | None = None)
     usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         with open_bytes(path) as file:
-            if begins(file, b"PAR1", b"PK\x03\x04"):
-                return _checked([partial(_packed, file, columns)])
-            with as_text(file, path, encoding) as text:
-                return _checked(_text_readers(text, columns))
+            is_packed = begins(file, b"PAR1", b"PK\x03\x04")
+            with nullcontext() if is_packed else as_text(file, path, encoding) as text:
+                readers = _text_readers(text, columns) if text else [lambda: _packed(file, columns)]
+                return list(min(readers, key=_count_problems)())
     except _Unreadable as stop:
         raise InputError(f"{path}{', ' if stop.args[1:] else ': '}{': '.join(stop.args)}") from None
     finally:
         csv.field_size_limit(usual_limit)
-
-
-def _checked(readers: list[_Reader]) -> list[Row]:
-    return list(min(readers, key=_count_problems)())
 
 
 def _count_problems(reader: _Reader) -> int:
@@ -142,8 +139,16 @@ def _json(text: str, columns: Collection[str], place: str = "") -> Iterator[Row]
 
 
 def _delimited(file: TextIO, titles: int, delimiter: str, quoted: bool = True) -> Iterator[Row]:
-    lines = (line for _, line in islice(_lines(file), titles, None))
-    first = next(lines)
+    place, length = "its header", 0
+
+    def bounded() -> Iterator[str]:
+        nonlocal length
+        for _, line in islice(_lines(file), titles, None):
+            if (length := length + len(line)) > MAX_ROW_CHARACTERS:  # A row can span many lines.
+                raise _Unreadable(place, _TOO_LONG)
+            yield line
+
+    first = next(lines := bounded())
     parse = partial(
         csv.reader,
         delimiter=delimiter,
@@ -152,13 +157,13 @@ def _delimited(file: TextIO, titles: int, delimiter: str, quoted: bool = True) -
         skipinitialspace=f"{delimiter} " in first,
     )
     header, records = next(parse(chain([first], lines))), parse(lines, strict=True)
-    for place in (f"row {number}" for number in count(titles + 2)):
+    for number in count(titles + 2):
+        place, length = f"row {number}", 0
         try:
-            if (cells := next(records, None)) is None:
-                return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise _Unreadable(place, _TOO_LONG) from None
+            cells = next(records)
+        except StopIteration:
+            return
+        except csv.Error:
             yield Row(place, problem='a quote is out of place. In a quoted cell, write " as "".')
             continue
         if any(map(str.strip, cells[len(header) :])):

@@ -23,11 +23,14 @@ TARGETS = [700, 701]
 SENTENCE = 6
 
 
-def attend(engine, call, **changes):
-    call = replace(call, **changes)
-    return engine.tap.attend(
-        call.module, call.query, call.key, call.value, call.mask, **call.options
-    )[0]
+def with_bias(engine, call, bias):
+    """The call's output if ``bias(tile)`` is added to its scores."""
+
+    def biased(tile):
+        mask = explicit_mask(tile.mask, call.query[:, :, tile.rows], tile.of(call.key))
+        return replace(tile, mask=mask + bias(tile))
+
+    return engine.tap.output(call, [biased(tile) for tile in call.tiles])
 
 
 def blend(alternative):
@@ -38,10 +41,6 @@ def blend(alternative):
     )
 
 
-def key_positions(engine, call):
-    return engine.tap.layout.positions[-call.key.shape[2] :]
-
-
 def mean_query(engine, store, watches, means=None):
     """A mean query is the same whatever the text, so a pass with all heads ablated rotates it."""
     every, queries = Ablation(tuple(engine.anatomy.shape.heads)), {}
@@ -49,26 +48,23 @@ def mean_query(engine, store, watches, means=None):
     listener = engine.tap.listening(lambda call: queries.update({call.module: call.query}))
     with ablating(engine.anatomy, every, means), listener:
         objectives(store, watches, log_odds)
-    return blend(lambda at: attend(engine, at.call, query=queries[at.call.module]))
+    return blend(
+        lambda at: engine.tap.output(replace(at.call, query=queries[at.call.module]), at.call.tiles)
+    )
 
 
 def window(engine, *_):
-    def streamed(at):
-        call, positions = at.call, key_positions(engine, at.call)
-        dropped = (positions >= 2) & (positions < len(CONTEXT) - 4)
-        mask = explicit_mask(call.mask, call.query, call.key)
-        return attend(engine, call, mask=mask.masked_fill(dropped, torch.finfo().min))
+    def hidden(tile):
+        return -1e4 * ((tile.positions >= 2) & (tile.positions < len(CONTEXT) - 4))
 
-    return blend(streamed)
+    return blend(lambda at: with_bias(engine, at.call, hidden))
 
 
 def sentence_bias(engine, *_):
-    def biased(at, bias):
-        call, sentences = at.call, key_positions(engine, at.call) // SENTENCE
-        mask = explicit_mask(call.mask, call.query, call.key)
-        return attend(engine, call, mask=mask + bias[:, sentences])
+    def output(at, b):
+        return with_bias(engine, at.call, lambda t: b[t.rows][:, t.positions.flatten() // SENTENCE])
 
-    return Gate(lambda at: torch.zeros(at.call.output.shape[1], 5), biased)
+    return Gate(lambda at: torch.zeros(at.call.output.shape[1], 5), output)
 
 
 def log_probability(logits, targets):

@@ -86,7 +86,8 @@ def test_blocks_compose():
             assert_close(model(IDS).logits, with_scaled_weights(6)(IDS).logits)
         assert_close(model(IDS).logits, with_scaled_weights(2)(IDS).logits)
     with locos.scaled(model, HEADS[:1], 0), locos.ablated(model, HEADS[1:], "output-zero"):
-        assert_close(model(IDS).logits[0], by_plain_hooks(LONG))
+        found = model(IDS).logits[0]
+    assert_close(found, by_plain_hooks(LONG))
 
 
 def test_a_mean_is_taken_within_a_decode_block_as_outside_it(tokenizer):

@@ -135,7 +135,7 @@ def _tensors(module: nn.Module) -> list[Tensor]:
 
 def _digest(tensors: Iterator[Tensor] | list[Tensor]) -> str:
     """One pass over the tensors where they lie, and one transfer from each device."""
-    sums = defaultdict(list)
+    sums: dict[torch.device, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if tensor.is_meta:
             continue

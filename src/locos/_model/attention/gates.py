@@ -40,7 +40,7 @@ class Crossing:
 class Gate:
     # Where the gate stands in a layer: [the call's rows, ...].
     setting: Callable[[Crossing], Tensor]
-    # The attention's output at that setting. It may call ``tap.attend``, which is not gated again.
+    # The attention's output there. ``tap.output`` gives it for other queries or masks.
     output: Callable[[Crossing, Tensor], Tensor]
 
 
@@ -92,8 +92,7 @@ def gated(
         crossing = Crossing(layers[call.module], call, placed)
         setting = gate.setting(crossing).detach().requires_grad_()
         settings.append((crossing, setting))
-        with engine.tap.listening(lambda _: None):
-            output = gate.output(crossing, setting).to(call.output.dtype)
+        output = gate.output(crossing, setting).to(call.output.dtype)
         # A store may read the context again, and that stays as it was.
         return torch.cat([call.output[:, :-rows], output[:, -rows:]], dim=1)
 

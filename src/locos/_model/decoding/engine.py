@@ -247,6 +247,7 @@ class Engine:
                     answering = sys.maxsize
             answering = 0
 
+        acting: Any
         if isinstance(intervention, Streaming):
             acting = streaming(self.tap, self.anatomy, intervention, requests[0].context)
         else:

@@ -7,6 +7,7 @@ from typing import get_args
 
 from locos._experiments.explaining import TOP_HEADS, explain
 from locos._experiments.job import reopened
+
 from locos._model.loading import quieten
 from locos._probes.builtin import Design, Kind
 from locos._progress import silent

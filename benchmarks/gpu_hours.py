@@ -9,10 +9,10 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-from transformers import AutoTokenizer, Qwen3Config
-
 from locos._experiments.planning import plan
 from locos._experiments.task_sources import Sweep
+from transformers import AutoTokenizer, Qwen3Config
+
 from locos._model import cost
 from locos._model.loading import Source
 from locos._presets import PRESETS

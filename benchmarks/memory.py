@@ -11,10 +11,11 @@ from pathlib import Path
 
 from locos._experiments.detection import detect
 from locos._experiments.job import make_lab
+from locos._run.work import Work
+
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
 from locos._progress import silent
-from locos._run.work import Work
 
 import workloads
 

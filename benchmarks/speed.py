@@ -17,14 +17,15 @@ from functools import partial
 from pathlib import Path
 
 import torch
-
-from locos._ablation import Ablation
 from locos._experiments.ablation import ablate
-from locos._experiments.head_sets import HeadPlan
 from locos._experiments.job import detected, make_lab
-from locos._experiments.pilot import designs_of
 from locos._experiments.scoring import Scorer
 from locos._experiments.task_sources import Sweep
+from locos._run.work import Work
+
+from locos._ablation import Ablation
+from locos._experiments.head_sets import HeadPlan
+from locos._experiments.pilot import designs_of
 from locos._experiments.workloads import workloads as task_workloads
 from locos._heads import as_head
 from locos._model.attention.kernels import wide_products
@@ -32,7 +33,6 @@ from locos._model.checks import verified
 from locos._model.loading import Source, quieten
 from locos._presets import PRESETS
 from locos._progress import silent
-from locos._run.work import Work
 from locos._settings import AblateSettings
 
 import baseline

@@ -3,6 +3,7 @@
 import json
 
 from locos._experiments.material import Material
+
 from locos._probes.facts import facts, names
 from locos._settings import DetectSettings
 

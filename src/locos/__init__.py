@@ -3,45 +3,57 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from locos._detectors import Detector
 from locos._errors import InputError, LocosError, UnsupportedModelError
 from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
     from locos._api.editing import ablated, scaled
-    from locos._api.research import detect, explain
+    from locos._api.evaluation import Evaluation, evaluate
+    from locos._api.research import detect, explain, trace
     from locos._explanation import Explanation
     from locos._loaders import compare, load_heads, load_scores
     from locos._scores import Scores
+    from locos._trace import Trace
 
 __all__ = [
+    "Detector",
+    "Evaluation",
     "Explanation",
     "Head",
     "InputError",
     "LocosError",
     "Scores",
+    "Trace",
     "UnsupportedModelError",
     "__version__",
     "ablated",
     "compare",
     "detect",
+    "evaluate",
     "explain",
     "load_heads",
     "load_scores",
     "scaled",
+    "trace",
 ]
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
+    "Evaluation": "_api.evaluation",
     "Explanation": "_explanation",
     "Scores": "_scores",
+    "Trace": "_trace",
     "ablated": "_api.editing",
     "compare": "_loaders",
     "detect": "_api.research",
+    "evaluate": "_api.evaluation",
     "explain": "_api.research",
     "load_heads": "_loaders",
     "load_scores": "_loaders",
     "scaled": "_api.editing",
+    "trace": "_api.research",
 }
 
 

@@ -1,9 +1,11 @@
 """Whole studies, as settings. What the user gives overrides them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from locos._errors import InputError
+from locos._probes.needle_sets import is_needle_set
 from locos._settings import BUILTIN, AblateSettings, DetectSettings, as_list, split_probe_sets
 
 Options = Mapping[str, Any]
@@ -18,35 +20,55 @@ class Preset:
     # Each sweep has tasks of its own.
     sweeps: tuple[Options, ...]
 
-    def detection(self, given: Options, *, has_own_rows: bool) -> DetectSettings:
-        # A preset sizes generated probes. A user's rows are all used.
-        own = {} if has_own_rows else dict(self.detect)
+    # By the start of a model's type, the sampling of the sweeps that sample.
+    sampling: Mapping[str, Options] = field(default_factory=dict)
+
+    def detection(self, given: Options) -> DetectSettings:
+        """``given`` holds what the user typed. A preset sizes generated probes, not a file's."""
+        given = {name: value for name, value in given.items() if value is not None}
+        first, others = split_probe_sets(given.get("probes", BUILTIN))
+        if all(map(is_file, (first, *others))) and {"lengths", "ablation_lengths"} & {*given}:
+            raise InputError("--lengths applies to generated probes; yours are used as they are.")
+        own = {} if is_file(first) else dict(self.detect)
         for name, follower in _FOLLOWS.items():
             if name in given:
                 own.pop(follower, None)
         if "probes" in given:
-            first, others = split_probe_sets(given["probes"])
             is_other_set = _base(first) != _base(own.get("probes", BUILTIN))
             if others or is_other_set:
                 own.pop("also", None)
             if is_other_set:
                 own.pop("preset", None)
-        return DetectSettings.of(**own | dict(given))
+        return DetectSettings.of(**own | given, exact_lengths="lengths" in given)
 
-    def ablations(self, given: Options, *, has_own_rows: bool) -> list[AblateSettings]:
+    def ablations(self, given: Options, probes: str, model_type: str = "") -> list[AblateSettings]:
         """A task that is asked for joins the sweep that knows it, or else the first."""
         tasks = [list(sweep.get("tasks", ["probes"])) for sweep in self.sweeps]
         if asked := as_list(given.get("tasks")):
             homes = {_base(task): at for at, own in enumerate(tasks) for task in own}
             tasks = [[t for t in asked if homes.get(_base(t), 0) == at] for at in range(len(tasks))]
         sweeps = [dict(sweep) for sweep in self.sweeps]
-        if has_own_rows:
-            sweeps[0].pop("trials", None)
+        if sweeps and is_file(probes):
+            sweeps[0].pop("default_trials", None)
+        family = next(
+            (own for name, own in self.sampling.items() if model_type.startswith(name)), {}
+        )
+        sweeps = [sweep | dict(family) if "temperature" in sweep else sweep for sweep in sweeps]
         return [
             AblateSettings.of(**sweep | dict(given) | {"tasks": own})
             for sweep, own in zip(sweeps, tasks, strict=True)
             if own
         ]
+
+
+def preset_named(name: str | None) -> Preset:
+    if name is not None and name not in PRESETS:
+        raise InputError(f"There is no preset {name!r}; choose one of {', '.join(PRESETS)}.")
+    return Preset({}, ()) if name is None else PRESETS[name]
+
+
+def is_file(probes: str) -> bool:
+    return probes != BUILTIN and not is_needle_set(probes)
 
 
 def _base(spec: str) -> str:
@@ -60,18 +82,18 @@ def _spaced(first: int, last: int, count: int) -> tuple[int, ...]:
 PRESETS = {
     "quick": Preset(
         detect={"trials": 64, "lengths": (160,)},
-        sweeps=({"trials": 60, "default_k": (5, 10, 20), "draws": 1},),
+        sweeps=({"default_trials": 60, "default_k": (5, 10, 20), "draws": 1},),
     ),
     "standard": Preset(
         detect={"most_trials": 640, "lengths": (500, 1000)},
         sweeps=(
             {
-                "trials": 120,
+                "default_trials": 120,
                 "default_heads": ("locos", "attention", "wu", "bottom", "random", "layer-random"),
             },
             {
                 "tasks": ("cities", "arithmetic", "text"),
-                "trials": 60,
+                "default_trials": 60,
                 "default_heads": ("locos", "random"),
                 "draws": 1,
             },
@@ -94,13 +116,13 @@ PRESETS = {
         },
         sweeps=(
             {
-                "trials": 800,
+                "default_trials": 800,
                 "isolate": False,
                 "default_heads": ("locos", "attention", "wu", "wu@niah", "bottom", "random"),
             },
             {
                 "tasks": ("cities", "popqa", "arithmetic", "text"),
-                "trials": 200,
+                "default_trials": 200,
                 "isolate": False,
                 "default_heads": ("locos", "random"),
             },
@@ -116,5 +138,13 @@ PRESETS = {
                 "seeds": 3,
             },
         ),
+        sampling={
+            "qwen3": {"temperature": 0.6, "top_p": 0.95, "top_k": 20},
+            "gemma3": {"temperature": 1.0, "top_p": 0.95, "top_k": 64},
+            "olmo": {"temperature": 1.0, "top_p": 0.95},
+        },
     ),
 }
+# The authors' second protocol for detection: few trials, at lengths of up to 50,000 tokens.
+_SHORT = {"trials": 200, "lengths": _spaced(1000, 50_000, 20), "names": 1}
+PRESETS["paper-short"] = replace(PRESETS["paper"], detect={**PRESETS["paper"].detect, **_SHORT})

@@ -3,16 +3,35 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from html import escape
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from locos._errors import InputError
-from locos._heads import Head, Shape
+from locos._heads import Head, Shape, as_head
 from locos._stats import best_first
 
+if TYPE_CHECKING:
+    from locos._run.records import Detection, PilotResult, TrialRecord
+    from locos._settings import DetectSettings
+
 _SHOWN = 10
+
+
+class Origin(Protocol):
+    """The detection that scores came from, in memory or in a run folder."""
+
+    @property
+    def detection(self) -> "Detection": ...
+    @property
+    def settings(self) -> "DetectSettings": ...
+    @property
+    def pilot(self) -> "list[PilotResult]": ...
+    def trials(self) -> "list[TrialRecord]": ...
+    def scores(self, detector: str) -> "Scores": ...
+    def trial_scores(self, detector: str) -> np.ndarray: ...
 
 
 class TieWarning(UserWarning):
@@ -34,7 +53,7 @@ class Scores:
     ci_high: np.ndarray
     trials: int
     by_kind: Mapping[str, "Scores"] = field(default_factory=dict)
-    _siblings: Mapping[str, "Scores"] = field(default_factory=dict)
+    _origin: Origin | None = None
 
     @property
     def heads(self) -> list[Head]:
@@ -47,6 +66,8 @@ class Scores:
 
         With ``significant``, only those whose interval lies above 0. Ties go to the earlier head.
         """
+        if significant and np.isnan(self.ci_low).all():
+            raise InputError("The trials are all of one group, so the scores have no intervals.")
         order = self._cut(best_first(self.values), k, fraction)
         return [self._shape.heads[i] for i in order if not significant or self.ci_low[i] > 0]
 
@@ -66,13 +87,34 @@ class Scores:
             for i in best_first(self.values)
         ]
 
+    @property
+    def by_trial(self) -> np.ndarray:
+        """[trials that passed, heads], with NaN where the detector leaves a trial out."""
+        return self._detection().trial_scores(self.detector)
+
+    def best_trials(self, head: Head | tuple[int, int] | str, n: int = 5) -> list[dict[str, Any]]:
+        """The trials on which a head scores highest: lines of trials.jsonl, with their ``score``.
+
+        ``locos.trace`` takes each as it is.
+        """
+        self._shape.require(chosen := as_head(head))
+        own = self.by_trial[:, self._shape.heads.index(chosen)]
+        passed = [trial for trial in self._detection().trials() if trial.passed]
+        best = [i for i in best_first(own) if not np.isnan(own[i])][:n]
+        return [{"score": float(own[i]), **passed[i].model_dump()} for i in best]
+
     def __getitem__(self, detector: str) -> "Scores":
         if detector == self.detector:
             return self
-        if detector not in self._siblings:
-            held = ", ".join(self._siblings or [self.detector])
-            raise InputError(f"No scores for detector {detector!r}; these have: {held}.")
-        return replace(self._siblings[detector], _siblings=self._siblings)
+        held = self._origin.detection.detectors if self._origin else [self.detector]
+        if self._origin is None or detector not in held:
+            raise InputError(f"No scores for detector {detector!r}; these have: {', '.join(held)}.")
+        return self._origin.scores(detector)
+
+    def _detection(self) -> Origin:
+        if self._origin is None or "@" in self.detector:
+            raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
+        return self._origin
 
     def __repr__(self) -> str:
         best = ", ".join(str(self._shape.heads[i]) for i in best_first(self.values)[:5])
@@ -80,8 +122,11 @@ class Scores:
 
     def _repr_html_(self) -> str:
         rows = "".join(
-            f"<tr><td>{row['layer']}-{row['head']}</td><td>{row['score']:.4g}</td>"
-            f"<td>{row['ci_low']:.4g} to {row['ci_high']:.4g}</td></tr>"
+            f"<tr><td>{row['layer']}-{row['head']}</td><td>{row['score']:.4g}</td><td>"
+            + f"{row['ci_low']:.4g} to {row['ci_high']:.4g}".replace(
+                "nan to nan", "one group: none"
+            )
+            + "</td></tr>"
             for row in self.to_table()[:_SHOWN]
         )
         caption = escape(f"Top heads by {self.detector}: {self._shape}, {self.trials} trials")

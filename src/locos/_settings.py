@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from locos._ablation import Ablation, Mode, Scope
-from locos._detector_names import CAUSAL, DEFAULT_DETECTORS, ONE_PASS, Detector
+from locos._detectors import DEFAULT_DETECTORS
 from locos._errors import InputError
+from locos._probes.reading import ReadOptions
 
 BUILTIN = "builtin"
 # The sizes in DuoAttention's published patterns.
@@ -57,9 +58,27 @@ class Settings(BaseModel):
             raise InputError("\n".join(problems.values())) from None
 
 
-class DetectSettings(Settings):
+class FileSettings(Settings):
+    """How the user's files are read."""
+
+    # Each is OURS=THEIRS.
+    field: Annotated[tuple[str, ...], Listed] = ()
+    encoding: str | None = None
+    skip_bad_rows: bool = False
+
+    @property
+    def reading(self) -> ReadOptions:
+        pairs = [text.partition("=") for text in self.field]
+        if not all(ours.strip() and theirs.strip() for ours, _, theirs in pairs):
+            raise InputError("--field takes OURS=THEIRS, as in --field answer=sub_answer.")
+        fields = {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
+        return ReadOptions(fields, self.encoding, self.skip_bad_rows)
+
+
+class DetectSettings(FileSettings):
     probes: str = BUILTIN
-    detectors: Annotated[tuple[Detector, ...], Listed, Field(min_length=1)] = DEFAULT_DETECTORS
+    # Names only: a user's own detector is never imported on a run folder's say-so.
+    detectors: Names = DEFAULT_DETECTORS
     # None: all the rows of a file; or generated probes, until the ranking is stable.
     trials: Positive | None = None
     most_trials: Positive = 256
@@ -91,6 +110,11 @@ class DetectSettings(Settings):
     # "paper" where the run is to be set beside the published figures.
     preset: str | None = None
 
+    # The user typed the lengths, so they do not grow to make room for a long chat template.
+    exact_lengths: bool = Field(default=False, exclude=True)
+    # A run begun in format 1 takes a file's first rows, and ends replies at a line break.
+    format_1: bool = Field(default=False, exclude=True)
+
     @model_validator(mode="before")
     @classmethod
     def _spell_out(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -98,23 +122,16 @@ class DetectSettings(Settings):
         if isinstance(options.get("probes"), str):
             options["probes"], others = split_probe_sets(options["probes"])
             options["also"] = others or options.get("also", ())
-        if isinstance(names := as_list(options.get("detectors")), tuple) and "all" in names:
-            usable = [name for name in ONE_PASS if name != "locos-lens" or options.get("lens")]
-            options["detectors"] = [*usable, *(name for name in names if name != "all")]
         return options
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        if ("locos-lens" in self.detectors) != (self.lens is not None):
-            raise ValueError("The detector locos-lens and --lens PATH go together.")
-        if self.thinking and set(self.detectors) & set(CAUSAL):
-            raise ValueError("patching and atp read the first token, so they rule out --thinking.")
         if self.forced and self.thinking:
             raise ValueError("--forced supplies the answer at once, so it rules out --thinking.")
         return self
 
 
-class AblateSettings(Settings):
+class AblateSettings(FileSettings):
     # None: those of default_heads that the run has.
     heads: Names | None = None
     default_heads: Names = ("locos", "wu", "bottom", "random", "layer-random")
@@ -125,14 +142,17 @@ class AblateSettings(Settings):
     mode: Mode = "query-mean"
     scope: Scope = "all"
     isolate: bool = True
-    # None: all the held-out rows of a file, or 120 built-in probes.
+    # None: as many as the run has of the task; or else default_trials; or else the task's own.
     trials: Positive | None = None
+    default_trials: Positive | None = None
     draws: Positive = 3
-    # How tasks other than the probes are answered. A temperature of 0 is greedy.
     max_new_tokens: Positive | None = None
+    # How tasks other than the probes are answered. A temperature of 0 is greedy.
     thinking: bool = False
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    # 0 is no limit.
+    top_k: Annotated[int, Field(ge=0)] = 0
     seeds: Positive = 3
 
     @property
@@ -152,4 +172,5 @@ class CompressSettings(Settings):
     # None: 2048 tokens, or the model's limit.
     length: Positive | None = None
     trials: Positive = 48
+    max_new_tokens: Positive | None = None
     hold: Annotated[float, Field(gt=0, le=1)] = 0.95

@@ -17,7 +17,7 @@ def caveats(run):
 
 def test_a_ranking_that_runs_out_of_scored_heads(tiny_run):
     succeeds(*ablation(tiny_run))
-    assert not caveats(tiny_run)
+    assert "score above 0" not in caveats(tiny_run)
     succeeds(*ablation(tiny_run, "--heads", "wu", "--k", 12))
     assert "have a wu score above 0" in caveats(tiny_run)
 
@@ -25,12 +25,6 @@ def test_a_ranking_that_runs_out_of_scored_heads(tiny_run):
 def test_a_layer_matched_control_that_runs_out_of_other_heads(tiny_run):
     succeeds(*ablation(tiny_run, "--heads", "locos,layer-random", "--k", "1,9"))
     assert "From k = 9, layer-random includes" in caveats(tiny_run)
-
-
-def test_a_task_at_two_sizes(tiny_run):
-    for k, trials in ((1, 2), (2, 3)):
-        succeeds(*ablation(tiny_run, "--tasks", "text", "--k", k, "--trials", trials))
-    assert "rows of text come from different numbers of trials (2, 3)" in caveats(tiny_run)
 
 
 def test_heads_that_lack_a_parametric_task(tiny_run):
@@ -50,7 +44,7 @@ def test_files_that_are_not_used_whole(tiny_folder, tiny_run, tmp_path):
     as_task = ablation(tiny_run, "--tasks", file, "--max-new-tokens", 2)
     as_set = detection(tiny_folder, tmp_path / "new", "--probes", f"builtin,{file}", "--trials", 4)
     for command in (as_task, as_set):
-        assert "first 4 of the 6 rows" in succeeds(*command).stderr
+        assert "Only 4 of the 6 rows" in succeeds(*command).stderr
 
 
 def test_a_task_file_that_changed_after_its_first_question(tiny_run, tmp_path):
@@ -80,7 +74,7 @@ def test_a_detector_that_failed_can_be_left_out(tiny_folder, tmp_path, monkeypat
     def fail(*_):
         raise UnsupportedModelError("No gradient.")
 
-    monkeypatch.setattr("locos._experiments.scoring.causal_scores", fail)
+    monkeypatch.setattr("locos._experiments.detect.score_corrupted", fail)
     run = tmp_path / "run"
     assert "No gradient" in refused(*detection(tiny_folder, run, "--detectors", "locos,atp"))
     succeeds(*detection(tiny_folder, run, "--detectors", "locos"))

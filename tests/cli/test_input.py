@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import pytest
 
@@ -158,3 +159,13 @@ def test_one_trial_that_is_not_finite_is_reported_and_never_averaged(value, tmp_
     assert "NaN or infinity" in result.stderr
     assert "--dtype" in result.stderr
     assert not (run / "scores").exists()
+
+
+@pytest.mark.parametrize(
+    ("evidence", "remedy"), [("Nobody came.", "[Cc]opy|[Qq]uote"), ("Maya", "offsets")]
+)
+def test_evidence_that_is_absent_or_repeated_is_refused(evidence, remedy, tiny_folder, tmp_path):
+    probes = write_lines(tmp_path / "mine.jsonl", [rows()[1], rows()[0] | {"evidence": evidence}])
+    message = refused(*on_rows(tiny_folder, tmp_path / "run", probes))
+    assert "mine.jsonl, row 2" in message
+    assert re.search(remedy, message)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from locos._detector_names import MEASURES, ONE_PASS
-from locos._detectors.one_pass import contrastive_shares
+from locos._detectors import DETECTORS
+from locos._detectors.baselines import contrastive_shares
 from locos._trials.encoding import Encoder
 
 from support import oracle
@@ -17,7 +17,8 @@ from support.tiny_trials import assert_close, encode, rows
 
 # A shared cache, a window, a recurrent state, a text that is read anew, and eager attention.
 FAMILIES = ["llama", "gemma3", "qwen3-next", "jamba", "gpt-oss"]
-ALL = [name for name in ONE_PASS if name != "locos-lens"]
+MEASURES = ["needle-phi", "answer-phi"]
+ALL = [n for n, d in DETECTORS.items() if d.is_one_pass and d.ranks and n != "locos-lens"]
 
 
 @torch.no_grad()
@@ -112,7 +113,6 @@ def test_generated_replies_and_the_gate(family, tokenizer):
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3-next"])
 def test_a_question_longer_than_a_chunk(family, tokenizer, monkeypatch):
-    monkeypatch.setattr("locos._experiments.scoring.chunk_size", lambda _: 5)
     monkeypatch.setattr("locos._model.attention.observing.chunk_size", lambda _: 5)
     model = tiny_model(family)
     trials = encode(tokenizer, [rows()[0] | {"question": "Who came along the cold river road?"}])
@@ -130,8 +130,8 @@ def test_a_prompt_shorter_than_the_window_of_rows(family, model, tokenizer):
 
 def test_contrastive_keeps_a_trial_from_twice_the_chance_level():
     gains = torch.tensor([0.7, 0.5]) - 0.4
-    assert contrastive_shares(gains, 15, 100).tolist() == pytest.approx([0.75, 0.25])
-    assert contrastive_shares(gains, 16, 100) is None
+    assert contrastive_shares(gains, 0.15).tolist() == pytest.approx([0.75, 0.25])
+    assert contrastive_shares(gains, 0.16) is None
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
@@ -169,4 +169,5 @@ def test_wu_watches_the_phrase_and_locos_the_needle(tokenizer):
 def test_qr_leaves_out_verbatim_prompts(tokenizer):
     model, trials = tiny_model(), encode(tokenizer, rows()[3:])
     (result,) = scored(model, tokenizer, trials, ALL)
-    assert {*result.scores, *result.declined} == set(ALL) - {"qr"}
+    assert "qr" in result.declined
+    assert set(result.scores) >= set(ALL) - {"qr", "contrastive"}

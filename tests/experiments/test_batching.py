@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 import torch
 
+import locos
 from locos._ablation import Ablation
-from locos._experiments import detection
-from locos._experiments.job import make_lab
-from locos._experiments.material import Material
-from locos._experiments.scoring import Scorer
+from locos._experiments import detect, detected
+from locos._experiments.runner import Runner
+from locos._experiments.sources import read_source
 from locos._heads import Head
 from locos._model.checks import verified
 from locos._model.decoding.sampling import Sampling
-from locos._progress import silent
-from locos._run.work import Work
+from locos._run.journal import Journal
 from locos._settings import DetectSettings
 from locos._trials.packing import Room, common_prefix, pack, trunks, unique_tokens
 
 from support import oracle
+from support.scorers import scorer_of
 from support.tiny import tiny_model, tiny_tokenizer
 
 GRID = DetectSettings.of(
@@ -29,15 +29,24 @@ GRID = DetectSettings.of(
 SMALL = Room(64, 2)
 
 
-def grid_lab(engine, room=SMALL):
-    material = Material.read(GRID)
-    lab = replace(make_lab(engine, tiny_tokenizer(), material, Work(), silent), room=room)
-    return lab, lab.reader.encoder.encode_all(material.detection(lab.reader.encoder, []))
+def grid_runner(engine, room=SMALL):
+    runner = replace(Runner.of(engine, tiny_tokenizer()), room=room)
+    encoder = runner.encoder()
+    return runner, encoder.encode_all(read_source(GRID).probes("detection", encoder, GRID.trials))
 
 
-def scores(lab, trials):
-    results = Scorer(lab, ["locos"], forced=True).score(trials)
-    return np.stack([result.scores["locos"] for result in results])
+def afresh(runner):
+    return replace(runner, journal=Journal())
+
+
+def scores(runner, trials):
+    return np.stack([each.scores["locos"] for each in scorer_of(runner, ["locos"]).score(trials)])
+
+
+def answers(runner, trials, *ablations, **options):
+    return runner.answers(
+        "", trials, read_source(GRID).rules(runner.encoder()), *ablations, **options
+    )
 
 
 def count_rows(model):
@@ -51,19 +60,19 @@ def count_rows(model):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
 def test_a_kept_prefix_gives_the_scores_of_one_prompt_at_a_time(family):
     with verified(tiny_model(family)) as engine:
-        lab, trials = grid_lab(engine)
-        together = scores(lab, trials)
+        runner, trials = grid_runner(engine)
+        together = scores(runner, trials)
         engine.shares_cache = False
-        alone = np.concatenate([scores(replace(lab, work=Work()), [trial]) for trial in trials])
+        alone = np.concatenate([scores(afresh(runner), [trial]) for trial in trials])
     assert np.abs(together - alone).max() <= 1e-4 * np.abs(alone).max()
 
 
 def test_a_prefix_is_read_about_once_however_many_packs_share_it():
     model = tiny_model()
     with verified(model) as engine:
-        lab, trials = grid_lab(engine, Room(64, 1))
+        runner, trials = grid_runner(engine, Room(64, 1))
         rows = count_rows(model)
-        scores(lab, trials)
+        scores(runner, trials)
     prompts = [trial.tokens for trial in trials]
     prefill = sum(rows) - sum(len(trial.gold) for trial in trials)
     assert prefill < unique_tokens(prompts) + 32 * len(trials) < sum(map(len, prompts))
@@ -71,16 +80,16 @@ def test_a_prefix_is_read_about_once_however_many_packs_share_it():
 
 def test_a_pack_rounds_the_same_whether_or_not_its_prefix_was_kept():
     with verified(tiny_model()) as engine:
-        lab, trials = grid_lab(engine)
-        unbroken, resumed = scores(lab, trials), replace(lab, work=Work())
-        put = resumed.work.put
+        runner, trials = grid_runner(engine)
+        unbroken, resumed = scores(runner, trials), afresh(runner)
+        put = resumed.journal.put
 
         def put_and_stop(records):
             put(records)
             raise KeyboardInterrupt
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(resumed.work, "put", put_and_stop)
+            patch.setattr(resumed.journal, "put", put_and_stop)
             for _ in range(4):
                 with pytest.raises(KeyboardInterrupt):
                     scores(resumed, trials)
@@ -110,17 +119,17 @@ def test_packs_that_share_a_prefix_cut_it_alike(seed):
 def test_running_out_of_memory_shrinks_the_batch_and_then_the_chunk():
     model, ablations = tiny_model(), [Ablation(), Ablation((Head(2, 1),), "output-zero")]
     with verified(model) as engine:
-        lab, trials = grid_lab(engine, Room())
-        wanted = scores(lab, trials), lab.answers("", trials, ablations)
+        runner, trials = grid_runner(engine, Room())
+        wanted = scores(runner, trials), answers(runner, trials, ablations)
 
         def run_out(_module, args):
             if args[0].shape[1] > 70:
                 raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
         model.model.layers[1].mlp.register_forward_pre_hook(run_out)
-        lab = replace(lab, work=Work())
+        runner = afresh(runner)
         with pytest.warns(UserWarning, match="smaller batches"):
-            found = scores(lab, trials), lab.answers("", trials, ablations)
+            found = scores(runner, trials), answers(runner, trials, ablations)
         assert engine.tap.rows == 64
     assert found[0] == pytest.approx(wanted[0], abs=1e-4 * float(np.abs(wanted[0]).max()))
     for ours, theirs in zip(found[1], wanted[1], strict=True):
@@ -130,43 +139,44 @@ def test_running_out_of_memory_shrinks_the_batch_and_then_the_chunk():
 def test_memory_that_no_batch_fits_is_reported():
     model = tiny_model()
     with verified(model) as engine:
-        lab, trials = grid_lab(engine)
+        runner, trials = grid_runner(engine)
 
         def run_out(*_):
             raise torch.OutOfMemoryError
 
         model.model.layers[1].mlp.register_forward_pre_hook(run_out)
         with pytest.warns(UserWarning, match="smaller"), pytest.raises(MemoryError):
-            scores(lab, trials)
+            scores(runner, trials)
 
 
 @pytest.mark.parametrize(
     ("trials", "overlap", "expected"), [(None, 0.9, 16), (None, 0.5, 40), (40, 0.9, 40)]
 )
 def test_detection_stops_once_the_ranking_is_stable(monkeypatch, trials, overlap, expected):
-    monkeypatch.setattr(detection, "ROUND", 16)
-    monkeypatch.setattr(detection, "split_half_overlap", lambda *_: overlap)
-    settings = DetectSettings.of(forced=True, trials=trials, most_trials=40, lengths=160)
-    with verified(tiny_model()) as engine:
-        lab = make_lab(engine, tiny_tokenizer(), Material.read(settings), Work(), silent)
-        found = detection.detect(lab, Material.read(settings), [], None)
-        fixed = Material.read(settings.model_copy(update={"trials": expected}))
-        plain = detection.detect(replace(lab, work=Work()), fixed, [], None)
-    assert (found.summary.trials, found.summary.stopped_early) == (expected, expected < 40)
-    assert found.scores["locos"].values == pytest.approx(plain.scores["locos"].values, abs=1e-5)
+    monkeypatch.setattr(detect, "ROUND", 16)
+    monkeypatch.setattr(detected, "split_half_overlap", lambda *_: overlap)
+    monkeypatch.setattr("locos._experiments.sources.ProbeSource.trial_count", trials or 40)
+    options = {"forced": True, "lengths": 160, "detectors": "locos", "progress": False}
+    found = locos.detect(tiny_model(), tiny_tokenizer(), trials=trials, **options)
+    assert found.trials == expected
+    monkeypatch.undo()
+    plain = locos.detect(tiny_model(), tiny_tokenizer(), trials=expected, **options)
+    assert found.values == pytest.approx(plain.values, abs=1e-5)
 
 
 def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch():
     model = tiny_model()
     with verified(model) as engine:
-        lab, trials = grid_lab(engine, Room())
+        runner, trials = grid_runner(engine, Room())
 
         def replies(own, sampling):
-            (found,) = replace(lab, work=Work(), sampling=sampling).answers("", own)
+            (found,) = answers(afresh(runner), own, sampling=sampling)
             return [outcome.output for outcome in found]
 
         first = replies(trials, Sampling(1.0, 1.0, 0))
         assert replies(trials[3:4], Sampling(1.0, 1.0, 0)) == first[3:4]
         assert replies(trials, Sampling(1.0, 1.0, 1)) != first
         (cold,) = replies(trials[:1], Sampling(1e-4, 1.0, 0))
-    assert cold == lab.reader.text(trials[0], oracle.greedy(model, trials[0].tokens, 3))
+    assert cold == read_source(GRID).rules(runner.encoder()).text(
+        trials[0], oracle.greedy(model, trials[0].tokens, 3)
+    )

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from locos._experiments.compression import cache_bytes
+from locos._experiments.compress import cache_bytes
 from locos._experiments.recommendation import recommend
 from locos._heads import Head
 from locos._model.checks import verified

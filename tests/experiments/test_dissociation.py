@@ -1,6 +1,6 @@
 import pytest
 
-from locos._experiments.dissociation import parametric_rows
+from locos._run.dissociation import parametric_rows
 from locos._run.records import AblationOutput
 
 

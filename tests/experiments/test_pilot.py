@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from locos._experiments.material import Material
-from locos._experiments.outcomes import Outcome
-from locos._experiments.pilot import designs_of, pilot_warnings, run_pilot
+from locos._experiments.pilot import pilot_warnings, run_pilot
+from locos._experiments.runner import Answered
+from locos._experiments.sources import read_source
 from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder
 
@@ -15,19 +15,16 @@ def pilot(skills, **options):
     """``skills`` gives, by "kind-level", how many of the 16 trials come out right."""
     seen = []
 
-    def answers(_label, trials):
+    def answers(_label, trials, _rules):
         side, kind, level, *_ = trials[0].probe.id.split("-")
         seen.append(side)
         right = skills.get(f"{kind}-{level}", 0)
-        return [[Outcome(t, t.probe.answers[0] * (i < right), 0) for i, t in enumerate(trials)]]
+        return [[Answered(t.probe.answers[0] * (i < right), 0) for i, t in enumerate(trials)]]
 
-    lab = SimpleNamespace(
-        answers=answers, reader=SimpleNamespace(encoder=Encoder(tiny_tokenizer()))
-    )
-    settings = DetectSettings.of(**options)
-    results = run_pilot(lab, Material.read(settings))
+    source = read_source(DetectSettings.of(**options))
+    results = run_pilot(SimpleNamespace(answers=answers), source, Encoder(tiny_tokenizer()))
     assert set(seen) <= {"detection"}
-    return designs_of(settings, results), pilot_warnings(results)
+    return source.after(results).designs, pilot_warnings(results)
 
 
 def test_each_kind_gets_the_hardest_level_within_reach():

@@ -11,9 +11,9 @@ import sys
 import pytest
 import torch
 
-from locos._experiments import team
-from locos._experiments.team import Team
-from locos._run.work import Work
+from locos._experiments import ranks
+from locos._experiments.ranks import Ranks
+from locos._run.journal import Journal
 
 from support.commands import succeeds
 
@@ -74,17 +74,17 @@ def test_two_processes_finish_a_broken_run_with_the_files_of_one(tiny_folder, tm
 def test_shares_are_whole_stretches_of_about_equal_cost(seed):
     rng = random.Random(seed)
     costs, size = [rng.randint(1, 50) for _ in range(rng.randrange(40))], rng.randint(1, 6)
-    shares = [Team(rank, size).share(range(len(costs)), costs.__getitem__) for rank in range(size)]
+    shares = [Ranks(rank, size).share(range(len(costs)), costs.__getitem__) for rank in range(size)]
     assert [unit for share in shares for unit in share] == list(range(len(costs)))
     for share in shares:
         assert abs(sum(costs[unit] for unit in share) - sum(costs) / size) <= 50
 
 
 def test_what_another_process_finished_outlasts_a_crash(tmp_path):
-    Work(tmp_path).put({"a": 1, "b": 1})
-    Work(tmp_path, rank=3).put({"b": 2})
-    Work(tmp_path).put({"c": 3})
-    again = Work(tmp_path, rank=1)
+    Journal(tmp_path).put({"a": 1, "b": 1})
+    Journal(tmp_path, rank=3).put({"b": 2})
+    Journal(tmp_path).put({"c": 3})
+    again = Journal(tmp_path, rank=1)
     assert [again.get(key) for key in "abc"] == [1, 2, 3]
 
 
@@ -101,5 +101,5 @@ def test_a_machines_gpus_are_divided(monkeypatch, visible, count, processes, exp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     for place, own in enumerate(expected):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-        team._take_own_gpus(place, processes)
+        ranks._take_own_gpus(place, processes)
         assert os.environ["CUDA_VISIBLE_DEVICES"] == own

@@ -122,6 +122,7 @@ def test_a_short_answer_limit_does_not_cut_off_the_opening_mark():
 
 def test_the_tokens_of_a_split_character_share_its_span(tokenizer):
     tokens = tokenizer(" in 東京 now\nMore").input_ids
-    reply = ReplyRules(Encoder(tokenizer), eos=()).supplied(tokens)
+    (trial,) = encode(tokenizer, [ROW])
+    reply = ReplyRules(Encoder(tokenizer), eos=()).parse(trial, tokens)
     assert reply.text == "in 東京 now"
     assert tokenizer.decode([tokens[step] for step in reply.steps((4, 5))]) == "京"

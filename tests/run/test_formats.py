@@ -1,54 +1,133 @@
 """A run that a release stored opens in every later one. The stored runs are never edited."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 import locos
-from locos._experiments.material import Material
+from locos._experiments.sources import stored_source
 from locos._files import read_csv
 from locos._model.identity import describe
 from locos._model.loading import Source
 from locos._run.folder import Run
 from locos._run.records import FORMAT_VERSION
-from locos._settings import DetectSettings
 
-from support.commands import manifest, succeeds
+from support.commands import computed, manifest, refused, results, succeeds, table
+
+STORED = Path(__file__).parent
+INPUTS = STORED / "format-1" / "inputs"
+# How each run was made, beside these options.
+DETECTION = "--forced", "--detectors", "locos,wu,dla", "--max-new-tokens", 3, "--device", "cpu"
+ABLATION = "--heads", "locos,random", "--draws", 1, "--device", "cpu"
+MADE_WITH = {
+    "file": ["chat", "--probes", INPUTS / "probes.jsonl", "--trials", 3],
+    "needles": [
+        *("chat", "--probes", f"nolima={INPUTS / 'needles.json'}"),
+        *("--trials", 3, "--lengths", 120, "--depths", 2),
+    ],
+    "filler": [
+        *("chat", "--filler", INPUTS / "filler.txt"),
+        *("--trials", 4, "--lengths", 300, "--kinds", "what"),
+    ],
+    "no-template": ["base", "--probes", INPUTS / "probes.jsonl", "--trials", 3],
+}
+RUNS = sorted(f"{run.parent.parent.name}/{run.parent.name}" for run in STORED.glob("*/*/run.json"))
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def stored(request, tmp_path):
-    return shutil.copytree(
-        Path(__file__).parent / f"format-{request.param}/builtin", tmp_path / "run"
-    )
+def copied(name, tmp_path):
+    return shutil.copytree(STORED / name, tmp_path / "run")
 
 
-def test_every_part_is_read(stored):
-    (found,) = succeeds("report", stored, "--json").json()["runs"]
+def resume(run, name):
+    model, *options = MADE_WITH[name.partition("/")[2]]
+    return succeeds("detect", INPUTS / model, "-o", run, *options, *DETECTION)
+
+
+def test_every_format_has_a_stored_run():
+    assert {name.partition("/")[0] for name in RUNS} == {
+        f"format-{version}" for version in range(1, FORMAT_VERSION + 1)
+    }
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_part_is_read_and_exported(name, tmp_path):
+    stored = copied(name, tmp_path)
+    before = results(stored)
+    (found,) = succeeds("report", stored, "--json", "-o", tmp_path / "page.html").json()["runs"]
     run, rows = Run.open(stored), read_csv(stored / "scores/locos.csv")
     assert locos.load_scores(stored).values.tolist() == [float(row["score"]) for row in rows]
     assert len(found["ablation"]) == len(read_csv(stored / "ablation.csv")) > 0
-    assert len(run.compression()) == len(read_csv(stored / "compression.csv")) > 0
-    assert run.trial_scores("locos").shape == (len(run.trials()), len(rows))
-    assert run.ablated_heads()
-    assert run.ablation_outputs()
-
-
-def test_its_heads_can_be_exported(stored, tmp_path):
+    assert len(run.compression()) == before.get("compression.csv", b"\n").count(b"\n") - 1
+    assert locos.load_scores(stored).by_trial.shape == (len(run.trials()), len(rows))
+    assert len(run.ablated_heads()) == 2
+    assert len(run.ablation_outputs()) == before["ablation_outputs.jsonl"].count(b"\n")
     succeeds("export", stored, "--format", "qrhead", "--k", 3, "-o", tmp_path / "heads.yaml")
     assert locos.load_heads(tmp_path / "heads.yaml") == locos.load_scores(stored).top(3)
+    assert results(stored) == before
 
 
-def test_its_probes_can_still_be_built(stored):
-    """Editing the built-in facts or filler would stop every stored run from being ablated."""
-    manifest = Run.open(stored).manifest
-    assert Material.read(DetectSettings.of(**manifest.settings)).hash == manifest.data_hash
+@pytest.mark.parametrize("name", [n for n in RUNS if n.endswith(("file", "needles", "filler"))])
+def test_it_resumes_without_computing_and_takes_a_new_k(name, tmp_path):
+    run = copied(name, tmp_path)
+    scores, rows = table(run / "scores/locos.csv"), table(run / "ablation.csv")
+    assert computed(resume(run, name), "Detecting") == 0
+    resumed = table(run / "scores/locos.csv")
+    assert [row["score"] for row in resumed] == [row["score"] for row in scores]
+    added = succeeds("ablate", run, *ABLATION, "--k", 3)
+    # Two sets of heads on the run's two trials, with its stored means.
+    assert computed(added, "Calibrating") == 0 < computed(added, "Ablating") <= 2 * 2
+    assert "tokenised" not in added.stderr
+    assert "measured again" not in added.stderr
+
+    def values(rows):
+        return {tuple(r.values())[:5]: pytest.approx(float(r["value"])) for r in rows}
+
+    now = values(table(run / "ablation.csv"))
+    assert all(float(row["value"]) == now[tuple(row.values())[:5]] for row in rows)
+    assert ("probes", "locos", "3", "query-mean", "accuracy") in now
+    assert manifest(run)["format_version"] == FORMAT_VERSION
 
 
-def test_its_model_config_is_still_recognised(stored, tiny_folder):
-    """A change to what is hashed would make every stored run refuse its own model."""
-    source = Source(str(tiny_folder), device="cpu")
-    assert (
-        describe(source.model(), source)["config_hash"] == manifest(stored)["model"]["config_hash"]
+def test_where_tokens_were_corrected_old_and_new_are_not_mixed_in_silence(tmp_path):
+    name = "format-1/no-template"
+    run = copied(name, tmp_path)
+    old = (run / "ablation.csv").read_bytes()
+    added = succeeds("ablate", run, *ABLATION, "--k", 3, "--model", INPUTS / "base")
+    assert "scores are from format 1, which tokenised" in added.stderr
+    assert "all measured again" in added.stderr
+    assert computed(added, "Ablating") == 5 * 2
+    assert (run / "superseded/format-1/ablation.csv").read_bytes() == old
+    assert "The scores differ from the stored ones" in resume(run, name).stderr
+    assert (run / "superseded/3-trials/ablation.csv").exists()
+    assert "tokenised" not in succeeds("ablate", run, *ABLATION, "--k", 3).stderr
+
+
+def test_a_setting_that_format_1_did_not_hash_is_noticed_by_its_effect(tmp_path):
+    run, model = copied("format-1/file", tmp_path), tmp_path / "model"
+    shutil.copytree(INPUTS / "chat", model)
+    config = json.loads((model / "config.json").read_text()) | {"rms_norm_eps": 0.1}
+    (model / "config.json").write_text(json.dumps(config))
+    assert "no longer gives the stored scores" in refused(
+        "ablate", run, *ABLATION, "--k", 3, "--model", model
     )
+
+
+def test_damaged_tables_of_format_1_are_rebuilt_from_its_replies(tmp_path):
+    run = copied("format-1/file", tmp_path)
+    rows = table(run / "ablation.csv")
+    (run / "ablation_outputs.jsonl").unlink()
+    assert "ablation_outputs.jsonl is missing" in refused("report", run)
+    again = succeeds("ablate", run, *ABLATION, "--k", 2, "--trials", 2, "--model", INPUTS / "chat")
+    assert computed(again, "Ablating") == 0
+    assert sorted(map(str, table(run / "ablation.csv"))) == sorted(map(str, rows))
+
+
+def test_the_built_in_probes_and_the_config_are_still_recognised(tiny_folder):
+    """Editing the facts, the filler or what is hashed would lock every stored run."""
+    stored = STORED / "format-1" / "builtin"
+    assert stored_source(Run.open(stored)).hash == manifest(stored)["data_hash"]
+    source = Source(str(tiny_folder), device="cpu")
+    found = describe(source.model(), source)
+    assert found["config_hash"] == manifest(stored)["model"]["config_hash"]

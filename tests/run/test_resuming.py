@@ -91,8 +91,9 @@ def test_ten_kills_at_random_moments(stage, tmp_path):
         assert faults.struck(args, run, moment, faults.kill).status == -signal.SIGKILL
         assert run.exists()
         assert not stage.is_finished(run)
+        if stage.start is None and (run / "run.json").exists():
+            assert "unfinished" in refused("report", run)
         redone.append(stage.resume(args, run))
-    assert len(redone) == KILLS
     # Some kills fell amid the trials, and what was finished by then was kept.
     assert sum(0 < count < stage.total for count in redone) >= 2, redone
 

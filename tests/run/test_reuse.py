@@ -113,7 +113,7 @@ def test_a_folder_that_is_no_run_is_left_as_it_is(name, content, tiny_folder, tm
 
 
 def test_a_newer_format_is_refused_by_every_command(tiny_folder, tiny_run, tmp_path):
-    edit(tiny_run / "run.json", format_version=2, model="laid out in a new way")
+    edit(tiny_run / "run.json", format_version=3, model="laid out in a new way")
     (tmp_path / "text.txt").write_text("It rained.")
     question = "--context", tmp_path / "text.txt", "--question", "What?"
     for args in (
@@ -125,7 +125,7 @@ def test_a_newer_format_is_refused_by_every_command(tiny_folder, tiny_run, tmp_p
         ["explain", tiny_run, *question, "-o", tmp_path / "page.html"],
     ):
         message = refused_unharmed(tiny_run, *args)
-        assert "format version 2" in message
+        assert "format version 3" in message
         assert "Upgrade locos" in message
 
 
@@ -187,4 +187,5 @@ def test_another_k_or_head_set_computes_only_what_is_new(tiny_run):
     assert table(tiny_run / "ablation.csv")[: len(first)] == first
     held = {(row["heads"], row["k"]) for row in table(tiny_run / "ablation.csv")}
     assert held == {("none", "0"), ("locos", "2"), ("locos", "3"), ("bottom", "2")}
-    assert ablated("--trials", 8) == 4 + 4
+    # Four new trials for each of the four.
+    assert ablated("--trials", 8) == 4 * 4

@@ -1,24 +1,37 @@
 """The scorer on a tiny model, trial by trial."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
-from locos._experiments.lab import Lab
-from locos._experiments.scoring import Scorer
+from locos._detectors import DETECTORS
+from locos._experiments.detect import Scorer
+from locos._experiments.panel import Panel
+from locos._experiments.runner import Runner
 from locos._model.checks import verified
-from locos._progress import silent
-from locos._run.work import Work
-from locos._trials.encoding import Encoder
+from locos._run.journal import Journal
 from locos._trials.replies import ReplyRules
 
 REPLY_TOKENS = 4
 
 
+class Endless(Runner):
+    """No token ends a reply, as in the plain loops that these are compared with."""
+
+    def with_eos(self, rules):
+        return rules
+
+
 @contextmanager
-def lab_of(model, tokenizer, work=None):
+def runner_of(model, tokenizer, folder=None):
     with verified(model) as engine:
-        yield Lab(engine, ReplyRules(Encoder(tokenizer), (), REPLY_TOKENS), work or Work(), silent)
+        yield replace(Endless.of(engine, tokenizer), journal=Journal(folder))
+
+
+def scorer_of(runner, detectors, forced=True, lens=None):
+    panel = Panel({name: DETECTORS[name] for name in detectors}, lens)
+    return Scorer(runner, panel, ReplyRules(runner.encoder(), (), REPLY_TOKENS), forced)
 
 
 def scored(model, tokenizer, trials, detectors, forced=True):
-    with lab_of(model, tokenizer) as lab:
-        return Scorer(lab, detectors, forced).score(trials)
+    with runner_of(model, tokenizer) as runner:
+        return scorer_of(runner, detectors, forced).score(trials)

@@ -1,5 +1,7 @@
 """From character spans to token positions, and back from output tokens to the answer."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +15,7 @@ from locos._trials.packing import Room, pack, unique_tokens
 from locos._trials.replies import ReplyRules
 
 from support.tiny import BOS, CHATML, EOS, tiny_tokenizer
+from support.tokenizers import INST, STYLES, small_tokenizer
 
 TEMPLATES = {
     "plain": CHATML,
@@ -135,3 +138,89 @@ def test_an_answer_follows_a_sign_as_it_does_in_the_prompt(shown, gold):
     row = {"prompt": f"{shown}; key=", "answer": "Omar", "evidence": shown}
     (trial,) = Encoder(tokenizer).encode_all(probes_from_rows([row]))
     assert tokenizer.decode(trial.gold) == gold
+
+
+SMALL = [
+    Encoder(small_tokenizer(style, template, bos))
+    for style in STYLES
+    for template in (None, CHATML, INST)
+    for bos in (False, True)
+]
+PIECES = [
+    "It",
+    "rained",
+    "the",
+    "road",
+    "Noor",
+    "key",
+    "4",
+    "12",
+    " ",
+    " ",
+    "  ",
+    "\n",
+    "\n\n",
+    *':="{.-',
+]
+WORDS = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
+SOME_WORDS = WORDS.map(str.strip).filter(bool)
+
+
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(st.sampled_from(SMALL), st.integers(0, 30), WORDS, WORDS, SOME_WORDS, st.booleans())
+def test_prompt_reply_and_answer_get_the_tokens_of_the_joined_text(
+    encoder, length, ending, reply, answer, verbatim
+):
+    asked = probe(
+        "It rained. " * length, "Noor left.", ending, None if verbatim else "Who?", answer
+    )
+    trial, tokenizer = encoder.encode(replace(asked, reply=reply)), encoder.tokenizer
+    text, adds_bos = trial.prompt, False
+    # A template that writes BOS itself is tokenised as apply_chat_template does.
+    if not verbatim and tokenizer.chat_template != INST:
+        text, adds_bos = text.removeprefix(BOS), True
+
+    def tokens(more):
+        return tuple(tokenizer(text + more, add_special_tokens=adds_bos).input_ids)
+
+    assert text.endswith(reply)
+    assert trial.tokens == tokens("")
+    joined = trial.forcing.tokens + trial.gold
+    assert joined == tokens(answer) or (joined == tokens(f" {answer}") and not text[-1].isspace())
+    assert tokenizer.decode(trial.gold).endswith(answer)
+    assert max(trial.forcing.needle) < len(trial.forcing.tokens)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("ending", "space"),
+    [
+        *(
+            (end, "")
+            for end in ("Answer: ", '{"who": "', '{"who":"', "key=", "<b>", "is $", "is '")
+        ),
+        *((end, " ") for end in ("Answer:", "It is", 'He said "go"', "2 + 2 =", "**Answer:**")),
+    ],
+)
+def test_a_space_is_put_only_where_prose_needs_one(style, ending, space):
+    tokenizer = small_tokenizer(style)
+    trial = Encoder(tokenizer).encode(probe("", "Yuki left.", f"\n{ending}", None, "Noor")).forcing
+    assert [*trial.tokens, *trial.gold] == tokenizer(f"Yuki left.\n{ending}{space}Noor").input_ids
+
+
+def test_bos_does_not_take_the_space_from_the_first_word():
+    tokenizer = small_tokenizer("sentencepiece", bos=True)
+    trial = Encoder(tokenizer).encode(probe("", "It rained.", ""))
+    assert tokenizer.convert_ids_to_tokens(trial.tokens[:2]) == [BOS, "▁It"]
+
+
+@pytest.mark.parametrize("template", [None, CHATML, INST], ids=["none", "chatml", "inst"])
+def test_a_control_token_in_a_users_text_adds_no_space_around_it(template):
+    tokenizer = small_tokenizer("sentencepiece", template, bos=True)
+    asked = replace(probe(f"Type {EOS} now. ", "Yuki left.", "", answer=f"x{EOS}"), reply=f"A{BOS}")
+    trial = Encoder(tokenizer).encode(asked)
+    spelt = "".join(tokenizer.convert_ids_to_tokens([*trial.tokens, *trial.gold])).replace("▁", " ")
+    wanted = trial.prompt if template else trial.prompt.replace(BOS, f"{BOS} ", 1)
+    assert spelt == f"{wanted}x{EOS}"
+    assert trial.tokens.count(tokenizer.bos_token_id) == 1
+    assert tokenizer.eos_token_id not in trial.gold

@@ -2,26 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from locos._api.editing import HeadLike, query_heads
+from locos._detectors import Detector
 from locos._errors import InputError
-from locos._experiments import detection, explaining
-from locos._experiments.job import load_lens, make_lab
-from locos._experiments.material import Material
-from locos._experiments.other_sets import add_other_set, require_all_fit
-from locos._experiments.pilot import run_pilot
+from locos._experiments import detect as detection
+from locos._experiments import explain as explanation
+from locos._experiments import trace as tracing
+from locos._experiments.panel import Panel
+from locos._experiments.runner import Runner
+from locos._experiments.sources import OwnRows, fit_further, further_sets, read_source
 from locos._explanation import Explanation
 from locos._heads import Shape
 from locos._model.checks import verified
+from locos._presets import preset_named
 from locos._probes.files import probes_from_rows
 from locos._progress import silent, visible
-from locos._run.work import Work
 from locos._scores import Scores
 from locos._settings import BUILTIN, DetectSettings
+from locos._trace import Trace
 
+DetectorLike = str | Detector | Callable[[Any], Any]
 PathLike = str | os.PathLike[str]
 
 
@@ -29,7 +32,7 @@ def detect(
     model: Any,
     tokenizer: Any,
     probes: PathLike | Iterable[Mapping[str, Any]] = BUILTIN,
-    detectors: str | Sequence[str] | None = None,
+    detectors: DetectorLike | Sequence[DetectorLike] | None = None,
     *,
     trials: int | None = None,
     lengths: int | Sequence[int] | None = None,
@@ -42,45 +45,84 @@ def detect(
     thinking: bool = False,
     max_new_tokens: int | None = None,
     lens: PathLike | None = None,
+    fields: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    skip_bad_rows: bool = False,
     progress: bool = True,
 ) -> Scores:
     """Score every head. Returns the first detector's scores; ``scores["wu"]`` gives another's.
 
-    ``probes`` is what ``--probes`` takes, or rows as in a probe file. The options are those of
+    ``probes`` is what ``--probes`` takes, or rows as in a probe file. A detector is a name, a
+    function from a view to a score a head, or a ``Detector``. The options are those of
     ``locos detect``, except that only the built-in probes are held out without ``holdout``.
     """
-    rows = None if isinstance(probes, str | os.PathLike) else probes_from_rows(probes)
     name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
-    settings = DetectSettings.of(
-        probes=name,
-        detectors=detectors,
-        trials=trials,
-        lengths=lengths,
-        holdout=0 if holdout is None and name != BUILTIN else holdout,
-        forced=forced,
-        seed=seed,
-        filler=filler,
-        kinds=kinds,
-        level=level,
-        thinking=thinking,
-        max_new_tokens=max_new_tokens,
-        lens=lens,
+    panel = Panel.of(detectors, lens)
+    options = {
+        "probes": name,
+        "detectors": list(panel.detectors),
+        "trials": trials,
+        "lengths": lengths,
+        "holdout": 0 if holdout is None and name != BUILTIN else holdout,
+        "forced": forced,
+        "seed": seed,
+        "filler": filler,
+        "kinds": kinds,
+        "level": level,
+        "thinking": thinking,
+        "max_new_tokens": max_new_tokens,
+        "lens": lens,
+        "field": [f"{ours}={theirs}" for ours, theirs in (fields or {}).items()],
+        "encoding": encoding,
+        "skip_bad_rows": skip_bad_rows,
+    }
+    settings = preset_named(None).detection(options)
+    rows = (
+        None
+        if isinstance(probes, str | os.PathLike)
+        else probes_from_rows(probes, settings.reading)
     )
-    if rows is not None and any(given is not None for given in (lengths, filler, kinds, level)):
-        raise InputError("lengths, filler, kinds and level do not apply to your own probes.")
-    material = Material.read(settings) if rows is None else Material(settings, rows=rows)
-    others = material.read_others()
+    source = read_source(settings, rows)
+    panel.require_suited(settings, source.rows)
     with verified(model) as engine:
-        translators = load_lens(settings, engine)
-        lab = make_lab(engine, tokenizer, material, Work(), visible if progress else silent)
-        require_all_fit(material, others, lab.reader.encoder)
-        found = detection.detect(lab, material, run_pilot(lab, material), translators)
-        for other in others if found.scores else ():
-            add_other_set(found, lab, other, translators)
+        panel.require_fit(engine)
+        runner = Runner.of(engine, tokenizer, visible if progress else silent)
+        encoder = runner.encoder(thinks=thinking)
+        source = source.fitted(encoder)
+        further = [fit_further(other, encoder) for other in further_sets(source)]
+        found = detection.detect(runner, panel, source, further)
     found.require_scores()
-    for warning in found.summary.warnings:
+    for warning in found.detection.warnings:
         warnings.warn(warning, stacklevel=2)
-    return replace(next(iter(found.scores.values())), _siblings=found.scores)
+    return found.scores(found.detection.detectors[0])
+
+
+def trace(
+    model: Any,
+    tokenizer: Any,
+    row: Mapping[str, Any],
+    heads: Iterable[HeadLike],
+    *,
+    forced: bool = False,
+    thinking: bool = False,
+    max_new_tokens: int | None = None,
+) -> Trace:
+    """The heads' LOCOS scores at each step of one reply, and the tokens that they promote.
+
+    ``row`` is a row of a probe file, or one of ``scores.best_trials(head)``.
+    """
+    if not (chosen := query_heads(heads)):
+        raise InputError("A trace needs at least one head.")
+    # A stored trial has its whole prompt, and the question beside it.
+    rows = probes_from_rows([{**row, "question": None} if "prompt_tokens" in row else row])
+    settings = DetectSettings.of(forced=forced, thinking=thinking, max_new_tokens=max_new_tokens)
+    with verified(model) as engine:
+        for head in chosen:
+            engine.anatomy.shape.require(head)
+        runner = Runner.of(engine, tokenizer)
+        rules = runner.with_eos(OwnRows(settings, rows).rules(runner.encoder(thinks=thinking)))
+        (trial,) = rules.encoder.encode_all(rows)
+        return tracing.trace(runner, rules, trial, chosen, forced=forced)
 
 
 def explain(
@@ -97,12 +139,12 @@ def explain(
 
     Give ``heads=scores.top(10)``, or let this one answer choose its own top heads.
     """
-    chosen = explaining.TOP_HEADS if heads is None else query_heads(heads)
+    chosen = explanation.TOP_HEADS if heads is None else query_heads(heads)
     if chosen == []:
         raise InputError("An explanation needs at least one head.")
     settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
     with verified(model) as engine:
-        return explaining.explain(engine, tokenizer, settings, context, question, chosen)
+        return explanation.explain(engine, tokenizer, settings, context, question, chosen)
 
 
 def shape_of(model: Any) -> Shape:

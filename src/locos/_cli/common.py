@@ -1,16 +1,12 @@
-"""What the commands share: loading lazily, reading named files, and printing."""
+"""What the commands share: loading a model lazily, and recording the command."""
 
-import json
 import os
 import sys
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from locos._heads import Head, Shape
     from locos._model.loading import Source
-    from locos._run.folder import Run
 
 _NOT_RECORDED = ("--json", "--debug")
 
@@ -45,32 +41,6 @@ def command_line(run: Path) -> list[str]:
     return ["locos", *words]
 
 
-def head_files(
-    names: Iterable[str] | None, reserved: Iterable[str], shape: "Shape"
-) -> dict[str, list["Head"]]:
-    from locos._export.reading import load_heads
-
-    files = (name for name in names or () if name not in reserved and Path(name).exists())
-    return {name: load_heads(name, shape) for name in files}
-
-
 def leads() -> bool:
     """Of the processes that torchrun starts, only the first prints and reports."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
-
-
-def show(run: "Run", summary: Callable[["Run"], str], as_json: bool) -> None:
-    from locos._report import terminal
-
-    if leads():
-        print(json.dumps(terminal.as_json(run)) if as_json else summary(run))
-
-
-def refresh_report(run: "Run", *, create: bool = False) -> None:
-    """A page that is there must not go stale."""
-    page = run.path / "report.html"
-    if leads() and (create or page.exists()):
-        from locos._report.page import write_report
-
-        write_report([run], page)
-        print(f"Report: {page}", file=sys.stderr)

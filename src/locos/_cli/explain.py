@@ -1,7 +1,6 @@
 """locos explain"""
 
 import json
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +24,7 @@ def explain(
     question: Annotated[str, typer.Option(help="What to ask about it.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="The HTML page.")],
     k: Annotated[int, typer.Option(min=1, help="How many top heads.")] = 10,
+    encoding: o.Encoding = None,
     thinking: o.Thinking = False,
     max_new_tokens: o.MaxNewTokens = None,
     model: o.MovedModel = None,
@@ -39,33 +39,21 @@ def explain(
     from locos._probes.text import read_text
     from locos._report.explanation import explanation_html
     from locos._report.words import printable
-    from locos._run.folder import MANIFEST, Run
     from locos._settings import DetectSettings
 
     check_targets(output, None)
-    text = read_text(context)
+    text = read_text(context, encoding)
     if not text.strip() or not question.strip():
         raise InputError(f"{'--question' if text.strip() else context} is empty.")
     settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
 
-    from locos._experiments import explaining
-    from locos._experiments.job import model_of
-    from locos._model.checks import verified
+    from locos._api import commands
 
-    with ExitStack() as stack:
-        heads = None
-        if (Path(target) / MANIFEST).is_file():
-            run = Run.open(Path(target))
-            heads = run.scores(run.main_detector).top()[:k]
-            changes = common.changes(model, device, trust_remote_code)
-            changes |= {"revision": revision, "dtype": dtype}
-            engine, tokenizer = stack.enter_context(model_of(run, changes))
-        else:
-            source = common.source(model or target, revision, device, dtype, trust_remote_code)
-            tokenizer = source.tokenizer()
-            engine = stack.enter_context(verified(source.model()))
-        found = explaining.explain(engine, tokenizer, settings, text, question, heads or k)
-
+    loading = common.changes(model, device, trust_remote_code) | {
+        "revision": revision,
+        "dtype": dtype,
+    }
+    found = commands.explain(target, loading, settings, text, question, k)
     write_atomic(output, explanation_html(found))
     names = [str(head) for head in found.heads]
     if as_json:

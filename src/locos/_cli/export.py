@@ -119,16 +119,13 @@ def _export_checkpoint(
     loading: tuple[str | None, str | None, bool],
     as_json: bool,
 ) -> None:
-    from locos._experiments.baking import save_checkpoint
-    from locos._experiments.job import reopened
+    from locos._api.commands import export_checkpoint
     from locos._export.destination import spare_runs
     from locos._model.checkpoint import require_free
-    from locos._progress import visible
 
     spare_runs(output, output.resolve())
     require_free(output)
-    with reopened(run, common.changes(*loading), [], visible) as job:
-        added_biases = save_checkpoint(job, ablation, output)
+    added_biases = export_checkpoint(run, common.changes(*loading), ablation, output)
     names = [str(head) for head in heads]
     if as_json:
         result = {"format": "checkpoint", "path": str(output), "mode": ablation.label}

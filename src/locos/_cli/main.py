@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from locos._cli import check, compress, explain, export, report, studies
+from locos._cli import check, explain, export, report, runs
 from locos._errors import InputError, LocosError
 from locos._version import __version__
 
@@ -22,13 +22,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
-    studies.study,
-    studies.detect,
-    studies.ablate,
+    runs.study,
+    runs.detect,
+    runs.ablate,
     report.report,
     explain.explain,
     export.export,
-    compress.compress,
+    runs.compress,
     check.check,
 ):
     app.command()(_command)
@@ -54,6 +54,7 @@ def _options(
 
 
 def main() -> None:
+    _spin_briefly()
     debug = "--debug" in sys.argv
     words = [word for word in sys.argv[1:] if word != "--debug"]
     # Help comes in panels. A usage error, like any other, is a few plain lines.
@@ -77,6 +78,15 @@ def main() -> None:
         if debug:
             traceback.print_exc()
         _fail(f"Error: {_describe(error)}", 2 if isinstance(error, InputError) else 1)
+
+
+def _spin_briefly() -> None:
+    """OpenMP's idle threads spin. Beside a busy process they then take the cores from the working
+    ones; if they sleep at once, waking them slows an idle machine. Read when torch is imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 
 def _flush() -> None:

@@ -12,7 +12,7 @@ and its score on a trial is the mean of s over the steps of the answer. The vari
 readout, which stands in the place of u_y:
 
     raw     u_y, the token's row of the unembedding
-    exact   u_y with the norms and multipliers on the way folded in, so that phi adds up to the logit
+    exact   u_y with the norms and multipliers folded in, so that phi adds up to the logit
     lens    (I + A_l)^T u_y, with A_l from a tuned lens
     total   in place of u_y W_O, d log-odds(answer) / d the head's output
 """

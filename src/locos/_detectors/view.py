@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from locos._errors import InputError
@@ -18,24 +17,25 @@ class View:
     """One layer of one trial. A row is a step of attention; a position is a token of the text."""
 
     def __init__(self, rows: Rows, readout: str | None, marks: Callable[[str], Tensor]) -> None:
-        self._rows, self._readout, self._marks = rows, readout, marks
+        self._rows, self._readout, self._find_marks = rows, readout, marks
+        self._versions: list[tuple[Tensor, int]] = []
         self.layer = rows.layer.index
         # [heads, rows, positions]: the attention weights.
-        self.alpha = rows.alpha
+        self.alpha = self._shown(rows.alpha)
 
     @property
     def phi(self) -> Tensor:
         """[heads, rows, positions]: what each position adds, through the head, to the readout."""
         if self._readout is None:
             raise InputError('Rows of the prompt have no phi. Use rows="reply" or "lead-up".')
-        return self._rows.phi(self._readout)
+        return self._shown(self._rows.phi(self._readout))
 
-    @cached_property
+    @property
     def needle(self) -> Tensor:
         """[positions], bool: the evidence."""
         return self._marks("needle")
 
-    @cached_property
+    @property
     def answer(self) -> Tensor:
         """[rows], bool: the row predicts a token of the answer."""
         return self._marks("answer")
@@ -61,6 +61,16 @@ class View:
         Whitespace around a token is ignored, unless ``strict``.
         """
         return self._marks("same_id" if strict else "same_text")
+
+    def _marks(self, name: str) -> Tensor:
+        return self._shown(self._find_marks(name))
+
+    def _shown(self, tensor: Tensor) -> Tensor:
+        self._versions.append((tensor, tensor._version))
+        return tensor
+
+    def _was_changed(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._versions)
 
 
 def total(values: Tensor, chosen: Tensor) -> Tensor:

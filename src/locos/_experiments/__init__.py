@@ -1,1 +1,1 @@
-"""Detection, ablation sweeps and their controls."""
+"""What is done with a model: detection, ablation, compression and explanation."""

@@ -1,35 +1,46 @@
-"""The means that stand in for ablated heads, for a model that has no run."""
+"""The means that stand in for ablated heads, for a model that is handed in from Python."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from locos._ablation import Ablation
-from locos._errors import InputError
-from locos._experiments.job import make_lab
-from locos._experiments.material import Material
-from locos._experiments.pilot import designs_of
+from locos._experiments import provenance
+from locos._experiments.runner import Runner
+from locos._experiments.sources import read_source, stored_source
 from locos._model.ablation import Means
 from locos._model.decoding.engine import Engine
+from locos._model.loading import Source
 from locos._probes.probe import Probe
-from locos._progress import silent
-from locos._run.work import Work
+from locos._run.claiming import require_same_model
+from locos._run.folder import Run
+from locos._run.journal import Journal
 from locos._settings import DetectSettings
 
 
 def calibration_means(
-    engine: Engine, ablation: Ablation, tokenizer: Any, texts: Iterable[str] | None
+    engine: Engine, ablation: Ablation, tokenizer: Any, texts: Sequence[str] | None
 ) -> Means:
-    material = Material.read(DetectSettings())
-    lab = make_lab(engine, tokenizer, material, Work(), silent)
-    encoder = lab.reader.encoder
+    """Over the texts, or else over the built-in calibration prompts."""
+    runner = Runner.of(engine, tokenizer)
+    encoder = replace(runner.encoder(), plain_texts=True)
     if texts is None:
-        trials = material.calibration(encoder, designs_of(material.settings, []))
+        trials = read_source(DetectSettings()).fitted(encoder).calibration(encoder)
     else:
-        listed = [texts] if isinstance(texts, str) else list(texts)
-        if not listed or not all(listed):
-            raise InputError("calibration needs at least one text, and no empty one.")
-        probes = [
-            Probe(f"calibration {i}", text, None, (), (), "") for i, text in enumerate(listed)
-        ]
+        probes = [Probe(f"calibration {i}", text, None, (), (), "") for i, text in enumerate(texts)]
         trials = encoder.encode_all(probes)
-    return lab.means(trials, ablation)
+    return runner.means(trials, ablation)
+
+
+def run_means(engine: Engine, tokenizer: Any, path: Path, ablation: Ablation) -> Means:
+    """Those that the run's own ablations use. They are computed only if the run has none yet."""
+    run = Run.open(path)
+    require_same_model(
+        run, provenance.model_info(Source(run.manifest.model.name), engine, tokenizer)
+    )
+    runner = replace(Runner.of(engine, tokenizer), journal=Journal(path / "work", read_only=True))
+    source = stored_source(run)
+    if run.settings.format_1:
+        provenance.check_format_1(run, runner, source)
+    return runner.means(source.calibration(runner.encoder(thinks=run.settings.thinking)), ablation)

@@ -1,22 +1,35 @@
 """What a reader must know before comparing a run's ablation results."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from locos._experiments.detected import ONE_GROUP
 from locos._run.folder import Run
-from locos._run.records import PARAMETRIC, PARAMETRIC_TASKS, PROBES, AblationRow
+from locos._run.records import (
+    NO_NEEDLE,
+    PARAMETRIC,
+    PARAMETRIC_TASKS,
+    PROBES,
+    TEXT,
+    AblationOutput,
+    AblationRow,
+    is_cut,
+)
 from locos._stats import best_first
 
-_OVERLAP = (
+OVERLAP = (
     "Nothing was held out: heads were ablated on the facts that found them, which overstates "
     "their effect."
 )
 
 
-def ablation_warnings(run: Run, rows: Sequence[AblationRow], *, holds_out: bool) -> list[str]:
+def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
+    rows = run.ablation()
     overlaps = not holds_out and any(row.task == PROBES for row in rows)
     return [
-        *[_OVERLAP] * overlaps,
+        *[OVERLAP] * overlaps,
+        *reply_warnings(rows, run.ablation_outputs()),
         *_mixed_sizes(rows),
         *_unpooled(rows),
         *_padded(run),
@@ -24,7 +37,24 @@ def ablation_warnings(run: Run, rows: Sequence[AblationRow], *, holds_out: bool)
     ]
 
 
+def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> Iterator[str]:
+    graded = [line for line in outputs if line.task not in (TEXT, NO_NEEDLE)]
+    totals = Counter(line.task for line in graded)
+    lost = Counter(line.task for line in graded if is_cut(line.ending) and not line.correct)
+    if lost:
+        counts = ", ".join(f"{count} of {totals[task]} on {task}" for task, count in lost.items())
+        yield (
+            f"Some replies were cut at the token limit without the answer, and count as wrong: "
+            f"{counts}. To see whether they would have reached it, ablate again with a higher "
+            "--max-new-tokens."
+        )
+    lone = (row.task for row in rows if math.isnan(row.ci_low) and row.task in totals)
+    if tasks := ", ".join(dict.fromkeys(lone)):
+        yield f"There is no interval on {tasks}: {ONE_GROUP}"
+
+
 def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
+    """Only format 1 let the rows of one task rest on different trials."""
     sizes = defaultdict(set)
     for row in rows:
         # Kinds of probes and the pooled task only repeat what their own tasks say.
@@ -35,8 +65,7 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
         if len(found) > 1:
             yield (
                 f"The rows of {task} come from different numbers of trials "
-                f"({', '.join(map(str, sorted(found)))}). To compare them, ablate again with one "
-                "--trials."
+                f"({', '.join(map(str, sorted(found)))}). To compare them, ablate that task again."
             )
 
 

@@ -7,15 +7,21 @@ from typing import NamedTuple
 
 from locos._errors import InputError
 from locos._heads import Head, Shape
-from locos._run.records import CONTROLS, RANDOM_CONTROLS
+from locos._run.records import CONTROLS, INTACT, RANDOM_CONTROLS
 from locos._scores import Scores
 from locos._settings import AblateSettings
 
 FIRST_SEED = 42
 # The controls that depend on a detector's ranking.
 FOLLOWING = ("bottom", "layer-random")
-# The heads in the top k of both LOCOS and Wu.
-CONSENSUS = "consensus"
+# The top k of one ranking that are, or are not, in the top k of another.
+_COMBINED = {
+    "consensus": ("locos", "wu", True),
+    "locos-only": ("locos", "wu", False),
+    "wu-only": ("wu", "locos", False),
+}
+# Names that a detector or a head file cannot have.
+RESERVED = (INTACT, *CONTROLS, *_COMBINED)
 
 
 class HeadSet(NamedTuple):
@@ -34,10 +40,9 @@ class HeadPlan:
     ks: Sequence[int]
     draws: int
     files: Mapping[str, Sequence[Head]]
-    # The detector whose bottom heads, and whose layers, the controls take.
+    # The ranking whose bottom heads, and whose layers, the controls take.
     reference: str
-    # Wu's detector for the consensus: on NIAH, where the run has that.
-    wu: str | None
+    detectors: Sequence[str]
 
     @classmethod
     def of(
@@ -47,11 +52,11 @@ class HeadPlan:
         detectors: Sequence[str],
         files: Mapping[str, Sequence[Head]],
     ) -> "HeadPlan":
-        wu = next((name for name in ("wu@niah", "wu") if name in detectors), None)
-        known = [*detectors, *CONTROLS, *[CONSENSUS] * bool(wu and "locos" in detectors)]
+        combined = [name for name, (*two, _) in _COMBINED.items() if {*two} <= {*detectors}]
+        known = [*detectors, *CONTROLS, *combined]
         usual = [name for name in settings.default_heads if name in known]
         if not set(usual) & set(detectors):
-            usual.insert(0, detectors[0])
+            usual[:0] = detectors[:1]
         names = settings.heads or usual
         if unknown := [name for name in names if name not in (*known, *files)]:
             raise InputError(
@@ -66,8 +71,8 @@ class HeadPlan:
             ks.add(most)
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {owner} has {most} heads. Lower --k.")
-        reference = next(name for name in (*names, *usual) if name in detectors)
-        return cls(shape, names, sorted(ks), settings.draws, files, reference, wu)
+        reference = next((name for name in (*names, *usual) if name in detectors), names[0])
+        return cls(shape, names, sorted(ks), settings.draws, files, reference, detectors)
 
     def sets(self, scores: Callable[[str], Scores]) -> list[HeadSet]:
         return [
@@ -82,9 +87,10 @@ class HeadPlan:
     ) -> list[Head]:
         if name in self.files:
             return list(self.files[name][:k])
-        if name == CONSENSUS and self.wu:
-            agreed = set(scores(self.wu).top(k))
-            return [head for head in scores("locos").top(k) if head in agreed]
+        if name in _COMBINED:
+            first, second, in_both = _COMBINED[name]
+            own, other = (scores(self._as_published(each)).top(k) for each in (first, second))
+            return [head for head in own if (head in other) == in_both]
         if name not in CONTROLS:
             return scores(name).top(k)
         if name == "bottom":
@@ -93,8 +99,12 @@ class HeadPlan:
         shuffled = rng.sample(self.shape.heads, len(self.shape.heads))
         if name == "random":
             return shuffled[:k]
-        top = scores(self.reference).top(k)
+        top = self._heads(self.reference, k, rng, scores)
         # The top heads themselves are taken only once a layer has no others left.
         shuffled.sort(key=lambda head: head in top)
         pools = {at.layer: [head for head in shuffled if head.layer == at.layer] for at in top}
         return [pools[head.layer].pop(0) for head in top]
+
+    def _as_published(self, detector: str) -> str:
+        """The paper sets LOCOS beside Wu's detector on NIAH, so that is taken if the run has it."""
+        return "wu@niah" if detector == "wu" and "wu@niah" in self.detectors else detector

@@ -1,16 +1,19 @@
 """Finding out, on detection data, which built-in probes a model can do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import comb
 from statistics import fmean
-from typing import get_args
+from typing import Any
 
-from locos._experiments.lab import Lab
-from locos._experiments.material import Material
-from locos._probes.builtin import Design, Kind, Level
+from locos._errors import InputError
+from locos._experiments.runner import Runner
+from locos._experiments.sources import ProbeSource
+from locos._probes.builtin import Design
+from locos._probes.probe import Probe
 from locos._run.records import PilotResult
-from locos._settings import DetectSettings
-from locos._trials.encoding import Encoder, Trial
+from locos._trials.encoding import Encoder
+from locos._trials.grading import is_correct
 
 TRIALS = 16
 # A design is within a model's reach when it is right half the time, and not by luck.
@@ -18,43 +21,26 @@ _OFTEN = 0.5
 _LUCK = 0.01
 
 
-def is_needed(material: Material) -> bool:
-    settings = material.settings
-    return material.is_builtin and not settings.forced and not (settings.kinds and settings.level)
-
-
-def trials_for(material: Material, encoder: Encoder, design: Design) -> list[Trial]:
-    shortest = [min(material.settings.lengths)]
-    return encoder.encode_all(
-        material.probes("detection", encoder, [design], TRIALS, lengths=shortest, stream="pilot")
-    )
-
-
-def run_pilot(lab: Lab, material: Material) -> list[PilotResult]:
+def run_pilot(runner: Runner, source: ProbeSource, encoder: Encoder) -> list[PilotResult]:
     """Choose, for each kind, the hardest level within reach; failing all, the best design."""
-    settings, encoder = material.settings, lab.reader.encoder
-    if not is_needed(material):
-        return []
-    levels: list[Level] = [settings.level] if settings.level else ["hard", "easy"]
     results = []
-    for kind in settings.kinds or get_args(Kind):
-        for level in levels:
-            if level != levels[-1] and not material.can_build(encoder, Design(kind, level)):
-                continue
-            result = _try(lab, material, Design(kind, level))
-            results.append(result)
-            if result.chosen:
-                break
-    if not any(result.chosen for result in results):
+    for designs in source.designs_to_try:
+        for design in designs:
+            if design == designs[-1] or _can_be_built(_only(source, design), encoder):
+                results.append(_try(runner, source, encoder, design))
+                if results[-1].chosen:
+                    break
+    if results and not any(result.chosen for result in results):
         # Of equals the easier, which came later.
         min(reversed(results), key=_luck).chosen = True
     return results
 
 
-def designs_of(settings: DetectSettings, pilot: Sequence[PilotResult]) -> list[Design]:
-    if pilot:
-        return [Design(r.kind, r.level) for r in pilot if r.chosen]  # type: ignore[arg-type]
-    return [Design(kind, settings.level or "easy") for kind in settings.kinds or get_args(Kind)]
+def pilot_probes(source: ProbeSource, encoder: Encoder, design: Design) -> list[Probe]:
+    shortest = _only(source, design, stream="pilot").changed(
+        lengths=(min(source.settings.lengths),)
+    )
+    return shortest.probes("detection", encoder, TRIALS)
 
 
 def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
@@ -64,14 +50,29 @@ def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
     return [f"The model can do none of the built-in probes ({TRIALS} pilot trials each: {tried})."]
 
 
-def _try(lab: Lab, material: Material, design: Design) -> PilotResult:
-    trials = trials_for(material, lab.reader.encoder, design)
-    (outcomes,) = lab.answers(f"Pilot, {design.level} {design.kind}", trials)
+def _only(source: Any, design: Design, stream: str = "") -> ProbeSource:
+    return replace(source, designs=[design], stream=stream)
+
+
+def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:
+    """A side with few facts may have too few of any one relation for the hard level."""
+    try:
+        source.probes("detection", encoder, 1)
+        source.probes("evaluation", encoder, 1)
+    except InputError:
+        return False
+    return True
+
+
+def _try(runner: Runner, source: ProbeSource, encoder: Encoder, design: Design) -> PilotResult:
+    probes, label = pilot_probes(source, encoder, design), f"Pilot, {design.level} {design.kind}"
+    (replies,) = runner.answers(label, encoder.encode_all(probes), source.rules(encoder))
+    pairs = zip(replies, probes, strict=True)
     result = PilotResult(
         kind=design.kind,
         level=design.level,
-        accuracy=fmean(outcome.accuracy for outcome in outcomes),
-        chance=fmean(trial.probe.chance or 0 for trial in trials),
+        accuracy=fmean(is_correct(reply.output, p.answers, p.rivals) for reply, p in pairs),
+        chance=fmean(probe.chance or 0 for probe in probes),
         n=TRIALS,
         chosen=False,
     )

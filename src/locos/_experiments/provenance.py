@@ -1,39 +1,56 @@
 """What a run records about how it was made, and whether a command may carry it on."""
 
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from locos._experiments.material import Material, is_file
+import numpy as np
+
+from locos._detectors import DETECTORS
+from locos._errors import InputError
+from locos._experiments.detect import ROUND, Scorer
+from locos._experiments.panel import Panel
+from locos._experiments.runner import Runner
+from locos._experiments.sources import ProbeSource
 from locos._model.decoding.engine import Engine
 from locos._model.identity import describe, library_versions
 from locos._model.loading import Source
+from locos._presets import is_file
 from locos._run.claiming import require_same
 from locos._run.folder import Run
+from locos._run.journal import content_key
 from locos._run.records import Manifest, ModelInfo
-from locos._run.work import content_key
 from locos._settings import DetectSettings
 from locos._version import __version__
 
 # A run may move with its files, so these are compared by content; the others may grow.
 _NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors", "also"}
-_NOT_COMPARED |= {"also_trials", "preset"}
+_NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows"}
+_READ_OTHERWISE = (
+    "The run is of format 1, which misread some answers and lists. If your file is unchanged, that "
+    "is why its data differs: the run can still be reported and ablated, on the rows as they were."
+)
 
 
-def continuing(run: Run, material: Material) -> DetectSettings:
+def continuing(run: Run, source: ProbeSource) -> DetectSettings:
     """The settings with which to go on, unless they describe another run."""
-    asked, stored = material.settings, DetectSettings.of(**run.manifest.settings)
+    asked, stored = source.settings, run.settings
 
     def compared(settings: DetectSettings, data: str) -> dict[str, object]:
         values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)
         flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
         return flags | {"data (--probes or --filler)": data}
 
-    require_same(run, compared(stored, run.manifest.data_hash), compared(asked, material.hash))
+    if stored.format_1 and source.rows and source.hash != run.manifest.data_hash:
+        warnings.warn(_READ_OTHERWISE, stacklevel=2)
+    require_same(run, compared(stored, run.manifest.data_hash), compared(asked, source.hash))
     finished = run.manifest.detection
-    if finished is not None and material.trial_count < finished.trials:
+    if finished is not None and source.trial_count < finished.trials:
         name = "--trials (can only grow)"
-        require_same(run, {name: finished.trials}, {name: material.trial_count})
+        require_same(run, {name: finished.trials}, {name: source.trial_count})
     if not run.manifest.commands:
         # No command has finished, so there is nothing to keep; it may have failed on what it asked.
         return asked
@@ -47,7 +64,52 @@ def continuing(run: Run, material: Material) -> DetectSettings:
     return asked.model_copy(update=grown)
 
 
-def require_same_sets(run: Run, others: list[Material]) -> None:
+def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
+    """Format 1 hashed only a part of a model's config, and joined some prompts otherwise."""
+    settings, detection = source.settings, run.manifest.detection
+    plain = [
+        DETECTORS[d] for d in settings.detectors if d in DETECTORS and DETECTORS[d].readout == "raw"
+    ]
+    if detection is None or not plain or not runner.journal.section(""):
+        return
+    if source.rows and not settings.forced:
+        warnings.warn(
+            "This run was begun in format 1, where a line break ended a reply. It keeps that rule "
+            "for your probes; a new run folder reads on to the answer.",
+            stacklevel=2,
+        )
+    encoder, name = runner.encoder(thinks=settings.thinking), plain[0].name
+    trials = encoder.encode_all(source.probes("detection", encoder, min(detection.trials, ROUND)))
+    rules = runner.with_eos(source.rules(encoder))
+    scorer = Scorer(runner, Panel({name: plain[0]}), rules, settings.forced)
+    stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
+    if None in stored:
+        warnings.warn(
+            "This run's scores are from format 1, which tokenised some of its prompts or answers "
+            "otherwise than the tokenizer does, or from work that is no longer stored. New results "
+            "use the right tokens. Repeat its `locos detect` command to bring the scores in line.",
+            stacklevel=2,
+        )
+    scored = ((t, then) for t, then in zip(trials, stored, strict=True) if then and then.scores)
+    for trial, then in islice(scored, 1):
+        # The stored reply, read again by the model as it is now.
+        again = replace(scorer, runner=Runner(runner.engine, runner.tokenizer, runner.room))
+        key = scorer.key(trial.forcing if settings.forced else trial)
+        again.runner.journal.put(again.stored.records({key: replace(then, scores={})}))
+        (now,) = again.score([trial])
+        if not agree(now.scores.get(name, np.inf), then.scores[name], runner.engine):
+            raise InputError(
+                f"{run.path} holds another run.\n  model config: with the same weights, the model "
+                "no longer gives the stored scores\nRestore its config, or choose another folder."
+            )
+
+
+def agree(found: Any, stored: np.ndarray, engine: Engine) -> bool:
+    """Whether two vectors of scores differ by no more than rounding would leave."""
+    return bool(np.linalg.norm(found - stored) <= engine.anatomy.tolerance * np.linalg.norm(stored))
+
+
+def require_same_sets(run: Run, others: Sequence[ProbeSource]) -> None:
     """Ablations may rest on a further probe set's scores, so it must stay as it was."""
     stored = run.manifest.detection.other_sets if run.manifest.detection else {}
     for other in others:
@@ -56,12 +118,12 @@ def require_same_sets(run: Run, others: list[Material]) -> None:
             require_same(run, {label: stored[other.name].data_hash}, {label: other.hash})
 
 
-def new_manifest(material: Material, model: ModelInfo) -> Manifest:
+def new_manifest(source: ProbeSource, model: ModelInfo) -> Manifest:
     return Manifest(
-        seed=material.settings.seed,
-        settings=recorded(material.settings),
+        seed=source.settings.seed,
+        settings=recorded(source.settings),
         model=model,
-        data_hash=material.hash,
+        data_hash=source.hash,
         versions=_versions(),
     )
 

@@ -1,5 +1,6 @@
 """The smallest KV budget that holds accuracy, and whose ranking gives it."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from locos._run.records import INTACT, CompressionRow
@@ -10,6 +11,8 @@ def recommend(
 ) -> tuple[CompressionRow | None, str]:
     intact = {row.task: row for row in rows if row.heads == INTACT}
     judged = [task for task, row in intact.items() if row.ci_low > chances[task]]
+    if all(math.isnan(row.ci_low) for row in intact.values()):
+        return None, "The trials are all of one group, so no budget can be recommended."
     if not judged:
         return None, (
             "With its full cache the model is not clearly above chance, so no budget can be "

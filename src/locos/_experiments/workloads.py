@@ -1,105 +1,251 @@
-"""A sweep's tasks as trials, each with the way in which it is answered and marked."""
+"""What --tasks names: questions, with the way in which each is answered and graded."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from locos._errors import InputError
-from locos._experiments.material import EVALUATION_TRIALS, Material
-from locos._experiments.outcomes import Grade, names_the_answer
-from locos._experiments.task_sources import Sweep
+from locos._experiments import sources
+from locos._experiments.own_code import imported, is_reference
+from locos._experiments.sources import EVALUATION_TRIALS, ProbeSource
 from locos._model.decoding.sampling import Sampling
-from locos._probes.builtin import Design
+from locos._probes.needle_sets import is_needle_set
 from locos._probes.passages import passages
 from locos._probes.probe import Probe
-from locos._probes.splits import without_evidence
+from locos._probes.splits import sampled, without_evidence
+from locos._run.journal import content_key
 from locos._run.records import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
-from locos._settings import AblateSettings
+from locos._settings import AblateSettings, DetectSettings
+from locos._tasks import NAMES, Task, is_task, load_task, task_of_file, task_of_rows
 from locos._trials.encoding import Encoder
-from locos._trials.replies import ReplyRules
+from locos._trials.grading import is_correct
+from locos._trials.replies import ReplyRules, Stop
+
+Grade = Callable[[str, Probe], bool]
+Rows = Iterable[Mapping[str, Any]]
+
+
+def _names_the_answer(reply: str, probe: Probe) -> bool:
+    return is_correct(reply, probe.answers, probe.rivals)
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     probes: Sequence[Probe]
-    reader: ReplyRules
-    grade: Grade = names_the_answer
+    rules: ReplyRules
+    # None for a text, which has only a loss.
+    grade: Grade | None = _names_the_answer
     # A run for each; None is greedy.
     samplings: Sequence[Sampling | None] = (None,)
-    # False for a text, which has only a loss.
-    is_graded: bool = True
     # A control is answered by the intact model alone.
     is_control: bool = False
-    # What the name stands for, where the run does not settle that.
-    content: object = None
+    # Hashes of what the name stands for, where the run does not settle that. Any of them will do.
+    contents: Sequence[str] = ()
+    # The prompts to take means over, if they are not the run's calibration prompts.
+    calibration: Sequence[Probe] = ()
 
     @property
     def metrics(self) -> list[str]:
-        if not self.is_graded:
+        if self.grade is None:
             return ["loss"]
         # Where the model reasons first, the gold's chance straight after the prompt says nothing.
-        reasons = self.reader.encoder.thinks or self.reader.stop == "never"
+        reasons = self.rules.encoder.thinks or self.rules.stop == "never"
         return ["accuracy", "rouge_l", *["gold_logprob"] * (not reasons)]
 
 
-def workloads(
-    sweep: Sweep, material: Material, reader: ReplyRules, designs: Sequence[Design]
-) -> Iterator[Workload]:
-    """The tasks that were asked for, and after them the controls of the held-out probes."""
-    settings, encoder = sweep.settings, reader.encoder
-    limit = material.settings.max_new_tokens or material.settings.ablation_max_new_tokens
-    own = replace(reader, max_new_tokens=limit or reader.max_new_tokens)
+class Grader(NamedTuple):
+    """The user's ``grade(reply, row)``."""
 
-    def held_out(source: Material, *, literal: bool = False) -> list[Probe]:
-        if literal and not source.is_builtin:
-            raise InputError("Only the built-in probes have literal twins.")
-        return source.probes("evaluation", encoder, designs, settings.trials, literal=literal)
+    grade: Callable[[str, Mapping[str, Any]], object]
+    # What it adds to a task's name, so that rows of two graders never stand as one.
+    suffix: str = ""
+    code_hash: str = ""
 
-    for spec in settings.tasks:
+
+@dataclass(frozen=True)
+class History:
+    """What a run has of each task. A further command goes on in the same way."""
+
+    trials: Mapping[str, int] = field(default_factory=dict)
+    reply_limits: Mapping[str, int] = field(default_factory=dict)
+    ablated: Collection[str] = ()
+    format_1: Collection[str] = ()
+
+
+class Sweep:
+    """The tasks of one ablation command, read and checked before any tokenizer is loaded."""
+
+    def __init__(
+        self,
+        settings: AblateSettings,
+        detection: DetectSettings,
+        history: History | None = None,
+        grader: Grader | None = None,
+        given: Mapping[str, Rows] | None = None,
+    ) -> None:
+        self.settings, self.grader, self._detection = settings, grader, detection
+        self._history, self._given = history or History(), given or {}
+        # Whether some task is answered as the options for sampling and thinking say.
+        self.takes_sampling = False
+        self._makers = [self._read(spec) for spec in settings.tasks]
+
+    def workloads(self, source: ProbeSource, encoder: Encoder) -> list[Workload]:
+        """The tasks that were asked for, and after them the controls of the held-out probes."""
+        found = [make(source, encoder) for make in self._makers]
+        if (own := next((each for each in found if each.name == PROBES), None)) is None:
+            return found
+        control = replace(own, is_control=True)
+        if (twins := source.twins()) and LITERAL not in (
+            *self.settings.tasks,
+            *self._history.ablated,
+        ):
+            literal = twins.probes("evaluation", encoder, len(own.probes))
+            found.append(replace(control, name=LITERAL, probes=literal))
+        return [*found, replace(control, name=NO_NEEDLE, probes=without_evidence(own.probes))]
+
+    def _read(self, spec: str) -> Callable[[ProbeSource, Encoder], Workload]:
+        if spec in self._given:
+            return self._of_rows(task_of_rows(spec, self._given[spec]))
         if spec in (PROBES, LITERAL):
-            yield Workload(spec, held_out(material, literal=spec == LITERAL), own)
-        elif spec == TEXT:
-            texts = passages(settings.trials or EVALUATION_TRIALS)
-            silent = ReplyRules(_thinking(encoder, thinks=False), reader.eos, max_new_tokens=1)
-            yield Workload(TEXT, texts, silent, is_graded=False)
-        elif spec in sweep.needle_sets:
-            source = sweep.needle_sets[spec]
-            answering = replace(reader, max_new_tokens=limit or source.max_new_tokens)
-            yield Workload(source.name, held_out(source), answering, content=sweep.hashes[spec])
-        else:
-            yield _of_task(sweep, spec, reader, material.settings.seed)
-    if PROBES in settings.tasks:
-        if material.is_builtin and LITERAL not in settings.tasks:
-            yield Workload(LITERAL, held_out(material, literal=True), own, is_control=True)
-        yield Workload(NO_NEEDLE, without_evidence(held_out(material)), own, is_control=True)
+            return partial(self._of_source, spec)
+        if spec == TEXT:
+            return self._of_text
+        if is_needle_set(spec):
+            other = sources.whole_set(self._detection, spec)
+            return lambda own, encoder: self._of_source(
+                other.name, other.changed(lengths=own.settings.lengths), encoder, [other.hash]
+            )
+        if is_task(spec):
+            seed, family = self._detection.seed, spec.partition("=")[0]
+            task = load_task(spec, self._trials(self._name(family)), seed)
+            # More trials keep the first, so it stands for a pinned source. A copy may change.
+            known = load_task(spec, None, seed).probes if "=" in spec else task.probes[:1]
+            content = content_key([(p.text, p.question, p.answers) for p in known])
+            return self._of_task(task, content, "line")
+        if Path(spec).exists():
+            return self._of_rows(
+                replace(task_of_file(Path(spec), self.settings.reading), name=spec)
+            )
+        if is_reference(spec):
+            rows = imported(spec)
+            return self._of_rows(task_of_rows(spec, rows() if callable(rows) else rows))
+        raise InputError(
+            f"--tasks {spec} is neither a file, nor package.module:name, nor one of: {PROBES}, "
+            f"{LITERAL}, {TEXT}, {', '.join(NAMES)}, nolima, niah."
+        )
+
+    def _of_source(
+        self, name: str, source: ProbeSource, encoder: Encoder, content: Sequence[str] = ()
+    ) -> Workload:
+        if (asked := source.twins() if name == LITERAL else source) is None:
+            raise InputError("Only the built-in probes have literal twins.")
+        name, settings, rules = name + self._suffix, source.settings, source.rules(encoder)
+        usual = settings.max_new_tokens or settings.ablation_max_new_tokens or rules.max_new_tokens
+        return Workload(
+            name,
+            asked.probes("evaluation", encoder, self._trials(name)),
+            replace(rules, max_new_tokens=self._limit(name) or usual),
+            self._grade(_names_the_answer, {}),
+            contents=[content_key(each) for each in content],
+        )
+
+    def _of_text(self, _source: ProbeSource, encoder: Encoder) -> Workload:
+        texts = passages(self._trials(TEXT) or EVALUATION_TRIALS)
+        rules = ReplyRules(replace(encoder, thinks=False, plain_texts=True), (), max_new_tokens=1)
+        return Workload(TEXT, texts, rules, grade=None)
+
+    def _of_rows(self, task: Task) -> Callable[[ProbeSource, Encoder], Workload]:
+        name, rows = self._name(task.name), task.probes
+        trials, content = self._trials(name), content_key(list(map(asdict, rows)))
+        sources.warn_of_sample(task.name, len(rows), trials)
+        if name in self._history.format_1:
+            return self._of_task(replace(task, probes=rows[:trials]), content, "line")
+        chosen = sampled(rows, trials, self._detection.seed)
+        # Only the user's grader knows how much of a reply it needs.
+        return self._of_task(
+            replace(task, probes=chosen), content, "never" if self.grader else "answer"
+        )
+
+    def _of_task(
+        self, task: Task, content: str, stop: Stop
+    ) -> Callable[[ProbeSource, Encoder], Workload]:
+        name, settings, seed = self._name(task.name), self._manner(task.name), self._detection.seed
+        self.takes_sampling |= task.name not in PARAMETRIC_TASKS
+        limit = self._limit(name) or task.max_new_tokens
+        # A stored hash holds the limit too, which may since have been raised.
+        limits = limit, self._history.reply_limits.get(name), task.max_new_tokens
+        sampling = partial(Sampling, settings.temperature, settings.top_p, top_k=settings.top_k)
+        seeds = range(seed, seed + settings.seeds) if settings.temperature else ()
+        # The authors take each task's means over its own prompts.
+        own_means = self._detection.preset == "paper" and name not in self._history.format_1
+
+        def make(_source: ProbeSource, encoder: Encoder) -> Workload:
+            encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
+            sources.warn_of_missing_bos(task.probes, encoder)
+            return Workload(
+                name,
+                task.probes,
+                ReplyRules(encoder, (), limit, "never" if task.multiline else stop),
+                self._grade(task.grade, task.rows),
+                [sampling(each) for each in seeds] or [None],
+                contents=[content_key((content, each)) for each in limits],
+                calibration=task.probes[: sources.CALIBRATION_PROMPTS * own_means],
+            )
+
+        return make
+
+    def _manner(self, task: str) -> AblateSettings:
+        """Parametric tasks stand beside the probes in the dissociation score: answered alike."""
+        return AblateSettings() if task in PARAMETRIC_TASKS else self.settings
+
+    def _name(self, task: str) -> str:
+        settings = self._manner(task)
+        name = task + "+thinking" * settings.thinking
+        if settings.temperature:
+            name += f"+T{settings.temperature:g}" + f"+p{settings.top_p:g}" * (settings.top_p < 1)
+            name += f"+k{settings.top_k}" * bool(settings.top_k)
+        return name + self._suffix
+
+    @property
+    def _suffix(self) -> str:
+        return self.grader.suffix if self.grader else ""
+
+    def _trials(self, name: str) -> int | None:
+        return (
+            self.settings.trials or self._history.trials.get(name) or self.settings.default_trials
+        )
+
+    def _limit(self, name: str) -> int | None:
+        return self.settings.max_new_tokens or self._history.reply_limits.get(name)
+
+    def _grade(self, usual: Grade, rows: Mapping[str, Mapping[str, Any]]) -> Grade:
+        if (grader := self.grader) is None:
+            return usual
+        return lambda reply, probe: _verdict(grader.grade(reply, rows.get(probe.id) or _row(probe)))
 
 
-def _of_task(sweep: Sweep, spec: str, reader: ReplyRules, seed: int) -> Workload:
-    task, settings = sweep.tasks[spec], sweep.settings
-    if task.name in PARAMETRIC_TASKS:
-        # They stand beside the probes in the dissociation score, so they are answered alike.
-        settings = AblateSettings(max_new_tokens=settings.max_new_tokens)
-    encoder = _thinking(reader.encoder, thinks=settings.thinking or reader.encoder.thinks)
-    limit = settings.max_new_tokens or task.max_new_tokens
-    name = task.name + "+thinking" * settings.thinking
-    workload = Workload(
-        name=name,
-        probes=task.probes,
-        reader=ReplyRules(encoder, reader.eos, limit, "never" if task.multiline else "line"),
-        grade=task.grade,
-        content=(sweep.hashes[spec], limit),
+def _verdict(verdict: Any) -> bool:
+    # A grade of 0.3, or a grader that forgot to return, must not pass for right or wrong.
+    if verdict is None or verdict not in (True, False):
+        raise InputError(f"grade(reply, row) must return True or False, not {verdict!r}.")
+    return bool(verdict)
+
+
+def _row(probe: Probe) -> dict[str, Any]:
+    """A probe as a row of a probe file."""
+    text = (
+        {"context": probe.text, "question": probe.question}
+        if probe.question
+        else {"prompt": probe.text}
     )
-    if not settings.temperature:
-        return workload
-    seeds = range(seed, seed + settings.seeds)
-    return replace(
-        workload,
-        name=f"{name}+T{settings.temperature:g}" + f"+p{settings.top_p:g}" * (settings.top_p < 1),
-        samplings=[Sampling(settings.temperature, settings.top_p, each) for each in seeds],
-    )
-
-
-def _thinking(encoder: Encoder, *, thinks: bool) -> Encoder:
-    if encoder.thinks == thinks:
-        return encoder
-    return Encoder(encoder.tokenizer, thinks=thinks, limit=encoder.limit)
+    return text | {
+        "id": probe.id,
+        "answer": probe.answers[0],
+        "aliases": list(probe.answers[1:]),
+        "distractors": list(probe.rivals),
+        "evidence": [probe.text[start:end] for start, end in probe.evidence],
+        "group": probe.group,
+    }

@@ -1,10 +1,11 @@
 """Making sure that a folder is ours to write, and that it holds this run and no other."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock, SoftFileLock, Timeout
 
 from locos._errors import InputError
 from locos._files import PARTIAL
@@ -29,11 +30,21 @@ def claimed(path: Path) -> Iterator[Run | None]:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
+        # Without flock the lock is a mere file, which outlasts a process that is killed.
+        left = f" If none is, delete {path / _LOCK}." * isinstance(lock, SoftFileLock)
         raise InputError(
-            f"Another locos process is working on {path}. Wait for it, or choose another folder."
+            f"Another locos process is working on {path}. Wait for it, or choose another "
+            f"folder.{left}"
         ) from None
     except (PermissionError, NotADirectoryError) as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}.") from error
+    except OSError as error:
+        if error.errno != errno.ENOLCK:
+            raise
+        raise InputError(
+            f"The file system of {path} gives no locks, as on NFS without its lock service. Put "
+            "the run on another, or mount this one with local_lock=flock."
+        ) from error
     try:
         for torn in path.rglob(f".*{PARTIAL}"):
             if torn.is_file():

@@ -5,9 +5,10 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote, unquote
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -24,23 +25,22 @@ from locos._run.records import (
     CompressionRow,
     Detection,
     Manifest,
+    PilotResult,
     Record,
     TrialRecord,
 )
 from locos._scores import Scores
+from locos._settings import DetectSettings
 
 R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
-_CONCLUSIONS = (
-    "ablation.csv",
-    "ablation_outputs.jsonl",
-    "ablation_heads.jsonl",
-    "compression.csv",
-    "report.html",
-)
+TRIALS = "trials.jsonl"
+_ABLATION = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
+# What rests on a ranking.
+CONCLUSIONS = (*_ABLATION, "compression.csv", "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
-NAMES = {MANIFEST, "probes.jsonl", "trials.jsonl", "scores", "work", "superseded", *_CONCLUSIONS}
+NAMES = {MANIFEST, "probes.jsonl", TRIALS, "scores", "work", "superseded", *CONCLUSIONS}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
 _DAMAGE = (
     ValueError,
@@ -51,6 +51,10 @@ _DAMAGE = (
     SafetensorError,
     csv.Error,
 )
+
+
+class DamagedRunError(InputError):
+    """A result file cannot be read."""
 
 
 class Run:
@@ -73,9 +77,24 @@ class Run:
                     f"{path} has format version {stored['format_version']}, from a newer locos; "
                     f"this one reads up to version {FORMAT_VERSION}. Upgrade locos."
                 )
-            return cls(path, Manifest.model_validate(stored))
+            run = cls(path, Manifest.model_validate(stored))
+        if run.manifest.format_version == 1:
+            run._migrate()
+        return run
+
+    def _migrate(self) -> None:
+        """Fill in what format 1 did not record. No file changes until a command adds to the run."""
+        manifest = self.manifest
+        manifest.began_as, manifest.format_1_tasks = 1, list(manifest.ablation_files)
+        if manifest.detection is not None:
+            manifest.lines[TRIALS] = manifest.detection.trials
+        if any((self.path / name).exists() for name in _ABLATION):
+            manifest.lines |= dict.fromkeys(_ABLATION, 1)
+        if manifest.compression is not None:
+            manifest.lines["compression.csv"] = 1
 
     def save_manifest(self) -> None:
+        self.manifest.format_version = FORMAT_VERSION
         write_atomic(self.path / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
 
     @property
@@ -94,6 +113,14 @@ class Run:
         self.require_scores()
         return self.detection.main_detector or self.detection.detectors[0]
 
+    @property
+    def settings(self) -> DetectSettings:
+        return DetectSettings.of(**self.manifest.settings, format_1=self.manifest.began_as == 1)
+
+    @property
+    def pilot(self) -> list[PilotResult]:
+        return self.manifest.pilot
+
     def probes(self) -> list[Probe]:
         """The user's rows, kept so that later commands do not need their file."""
         file, reader = self.path / "probes.jsonl", TypeAdapter(Probe)
@@ -104,23 +131,26 @@ class Run:
         write_atomic(self.path / "probes.jsonl", (_line(asdict(probe)) for probe in probes))
 
     def trials(self) -> list[TrialRecord]:
-        return self._read_lines("trials.jsonl", TrialRecord)
+        return self._read_lines(TRIALS, TrialRecord)
 
     def save_trials(self, trials: Iterable[TrialRecord], other_set: str | None = None) -> None:
-        self._write_lines(
-            f"scores/trials@{other_set}.jsonl" if other_set else "trials.jsonl", trials
-        )
+        self._write_lines(f"scores/trials@{other_set}.jsonl" if other_set else TRIALS, trials)
 
     def scores(self, detector: str) -> Scores:
         if detector not in self.detection.detectors:
             held = ", ".join(self.detection.detectors) or "none, since no trial passed"
             raise InputError(f"{self.path} has no {detector!r} scores. It has: {held}.")
         folder = self.path / "scores"
-        kinds = {
-            file.parent.name: self._read_scores(file, {})
-            for file in sorted(folder.glob(f"*/{detector}.csv"))
-        }
-        return self._read_scores(folder / f"{detector}.csv", kinds)
+        tensors = folder / f"{detector}.safetensors"
+        with _readable(tensors), safe_open(tensors, "numpy") as stored:
+            counts = json.loads(stored.metadata()["trials"])
+        # Format 1 named a kind's folder as the user had typed it.
+        files = {unquote(file.parent.name): file for file in folder.glob(f"*/{detector}.csv")}
+        if self.manifest.began_as > 1:
+            files = {kind: self._scores_file(detector, kind) for kind in counts if kind}
+        by_kind = {k: self._read_scores(files[k], counts[k]) for k in sorted(files) if k in counts}
+        scores = self._read_scores(folder / f"{detector}.csv", counts[""])
+        return replace(scores, by_kind=by_kind, _origin=self)
 
     def trial_scores(self, detector: str) -> np.ndarray:
         """[passed trials, heads], in the order of trials.jsonl and of the scores' CSV."""
@@ -136,7 +166,7 @@ class Run:
         for kind, part in {"": scores, **scores.by_kind}.items():
             columns = np.stack([part.values, part.ci_low, part.ci_high], axis=1).tolist()
             rows = [(*head, *row) for head, row in zip(part.heads, columns, strict=True)]
-            write_csv(folder / kind / f"{scores.detector}.csv", _SCORE_COLUMNS, rows)
+            write_csv(self._scores_file(scores.detector, kind), _SCORE_COLUMNS, rows)
 
     def ablation(self) -> list[AblationRow]:
         return self._read_table("ablation.csv", AblationRow)
@@ -154,17 +184,24 @@ class Run:
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
         self._write_lines("ablation_heads.jsonl", sets)
 
+    def set_aside(self, name: str) -> Path:
+        """Move what rests on the ranking into a new folder under superseded/."""
+        kept = self.path / "superseded" / name
+        while any((kept / file).exists() and (self.path / file).exists() for file in CONCLUSIONS):
+            kept = kept.with_name(f"{kept.name}+")
+        for file in CONCLUSIONS:
+            self.manifest.lines.pop(file, None)
+            if (self.path / file).exists():
+                kept.mkdir(parents=True, exist_ok=True)
+                (self.path / file).replace(kept / file)
+        return kept
+
     def retract_detection(self) -> None:
-        """Make way for scores from other trials, keeping what the old ones led to."""
+        """Make way for other scores."""
         manifest = self.manifest
-        if manifest.detection is not None:
-            kept = self.path / "superseded" / f"{manifest.detection.trials}-trials"
-            for name in _CONCLUSIONS:
-                if (file := self.path / name).exists():
-                    kept.mkdir(parents=True, exist_ok=True)
-                    file.replace(kept / name)
         manifest.detection = manifest.compression = manifest.controls_follow = None
         manifest.ablation_files, manifest.ablation_warnings = {}, []
+        manifest.task_hashes, manifest.reply_limits, manifest.lines = {}, {}, {}
         # While the files are being replaced, nobody may read them as one result.
         self.save_manifest()
         if (self.path / "scores").exists():
@@ -176,40 +213,51 @@ class Run:
     def save_compression(self, rows: Sequence[CompressionRow]) -> None:
         self._write_table("compression.csv", CompressionRow, rows)
 
-    def _read_scores(self, file: Path, by_kind: dict[str, Scores]) -> Scores:
-        shape, folder = self.manifest.model.shape, self.path / "scores"
-        tensors = folder / f"{file.stem}.safetensors"
-        with _readable(tensors), safe_open(tensors, "numpy") as stored:
-            counts = json.loads(stored.metadata()["trials"])
+    def _scores_file(self, detector: str, kind: str) -> Path:
+        # A kind may be a user's text, which must not choose a path.
+        folder = quote(kind, safe="").replace(".", "%2E")
+        return self.path / "scores" / folder / f"{detector}.csv"
+
+    def _read_scores(self, file: Path, trials: int) -> Scores:
+        shape = self.manifest.model.shape
         with _readable(file):
             rows = {(int(row["layer"]), int(row["head"])): row for row in read_csv(file)}
-            values, low, high = (
+            values = np.array([float(rows[head]["score"]) for head in shape.heads])
+            low, high = (
                 np.array([float(rows[head][column] or "nan") for head in shape.heads])
-                for column in _SCORE_COLUMNS[2:]
+                for column in _SCORE_COLUMNS[3:]
             )
-            trials = counts["" if file.parent == folder else file.parent.name]
-        return Scores(file.stem, shape, values, low, high, trials, by_kind)
+        if self.manifest.began_as == 1 and values.any() and np.allclose(low, high, 1e-12, 0):
+            # Format 1 gave the trials of a single group an interval of no width.
+            low = high = np.full(len(values), np.nan)
+        return Scores(file.stem, shape, values, low, high, trials)
 
     def _read_lines(self, name: str, record: type[R]) -> list[R]:
-        file = self.path / name
-        if not file.exists():
-            return []
-        with _readable(file), file.open("rb") as lines:
-            return [record.model_validate_json(line) for line in lines]
+        with _readable(self.path / name):
+            return [record.model_validate_json(line) for line in self._whole(name)]
 
     def _write_lines(self, name: str, records: Iterable[Record]) -> None:
-        write_atomic(self.path / name, (_line(record.model_dump()) for record in records))
+        lines = [_line(record.model_dump()) for record in records]
+        write_atomic(self.path / name, lines)
+        self.manifest.lines[name] = len(lines)
 
     def _read_table(self, name: str, record: type[R]) -> list[R]:
-        file = self.path / name
-        if not file.exists():
-            return []
-        with _readable(file):
-            return [record.model_validate(row) for row in read_csv(file)]
+        with _readable(file := self.path / name):
+            rows = read_csv(file) if self._whole(name) else []
+            return [record.model_validate(row) for row in rows]
 
     def _write_table(self, name: str, record: type[R], rows: Sequence[R]) -> None:
         cells = (row.model_dump().values() for row in rows)
         write_csv(self.path / name, list(record.model_fields), cells)
+        self.manifest.lines[name] = len(rows) + 1
+
+    def _whole(self, name: str) -> list[bytes]:
+        """A file's lines, unless some are missing."""
+        file, written = self.path / name, self.manifest.lines.get(name, 0)
+        *lines, torn = (file.read_bytes() if written or file.exists() else b"").split(b"\n")
+        if torn or len(lines) < written:
+            raise ValueError("it is cut short")
+        return lines
 
 
 def _line(fields: dict[str, object]) -> bytes:
@@ -225,5 +273,9 @@ def _readable(file: Path) -> Iterator[None]:
         raise
     except _DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        remedy = "" if file.name == MANIFEST else " The command that made the run rebuilds it."
-        raise InputError(f"{file} is damaged or not from locos ({cause}).{remedy}") from error
+        if file.name == MANIFEST:
+            raise InputError(f"{file} is damaged or not from locos ({cause}).") from error
+        state = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({cause})"
+        raise DamagedRunError(
+            f"{file} {state}. Repeat the command that made the run: it rebuilds every result file."
+        ) from error

@@ -1,14 +1,14 @@
 """What a run folder stores. docs/run-folder.md describes the same fields for outside readers."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from locos._detectors import main_of
 from locos._heads import Shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 INTACT = "none"
 RANDOM_CONTROLS = ("random", "layer-random")
@@ -121,6 +121,8 @@ class Manifest(Record):
     """run.json"""
 
     format_version: int = FORMAT_VERSION
+    # The format that the run was begun in. One of format 1 keeps that format's rules for files.
+    began_as: int = FORMAT_VERSION
     seed: int
     settings: dict[str, Any]
     model: ModelInfo
@@ -135,8 +137,17 @@ class Manifest(Record):
     controls_follow: str | None = None
     # By name, the hash of each head file and task file that was ablated.
     ablation_files: dict[str, str] = {}
+    # The tasks among those that were first ablated in format 1.
+    format_1_tasks: list[str] = []
+    # By task, the limit on replies that was asked for, and a hash of all that its rows rest on.
+    reply_limits: dict[str, int] = {}
+    task_hashes: dict[str, str] = {}
     ablation_warnings: list[str] = []
     compression: Compression | None = None
+    # By name, what the scores of each of the user's own detectors are stored under.
+    own_detectors: dict[str, str] = {}
+    # The lines of each result file, so that one which is cut short or lost is noticed.
+    lines: dict[str, int] = {}
 
 
 class TrialRecord(Record):
@@ -163,6 +174,17 @@ class TrialRecord(Record):
     ending: str | None = None
 
 
+class Condition(NamedTuple):
+    """Which heads are ablated, and how."""
+
+    heads: str
+    k: int
+    mode: str
+
+
+NOTHING_ABLATED = Condition(INTACT, 0, INTACT)
+
+
 class AblationRow(Record):
     """A row of ablation.csv."""
 
@@ -175,6 +197,13 @@ class AblationRow(Record):
     ci_low: Bound
     ci_high: Bound
     n: int
+
+    @classmethod
+    def of(cls, task: str, condition: Condition, metric: str, interval: Any, n: int) -> Self:
+        numbers = dict(zip(("value", "ci_low", "ci_high"), map(float, interval), strict=True))
+        return cls.model_validate(
+            {"task": task, "metric": metric, "n": n, **numbers, **condition._asdict()}
+        )
 
 
 class AblationOutput(Record):

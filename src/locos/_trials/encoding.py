@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, cached_property, lru_cache
 from itertools import chain, cycle
@@ -14,13 +14,14 @@ from jinja2 import TemplateError
 from locos._errors import InputError
 from locos._probes.probe import Framing, Probe, Span
 from locos._trials import thinking
+from locos._trials.joining import gap
 
 # Some templates print today's date, which would change every prompt overnight.
 _TEMPLATE_DATE = date(2025, 1, 1)
 _TODAY = regex.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_NO_SPACE_AFTER = regex.compile(r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Ps}\p{Pi}：？。]$")
 _QUESTION = "{question}"
-_TAIL = 64
+# The characters of a prompt that are tokenised again with its answer.
+_TAIL = 200
 _LISTED = 5
 
 
@@ -42,18 +43,38 @@ class Trial:
     gold: tuple[int, ...]
     # Tokens before the question; 0 in a verbatim prompt.
     context: int
+    # The prompt's tokens where the answer follows, if they differ: it may take in a final space.
+    before_gold: tuple[int, ...] | None = None
+
+    @property
+    def forcing(self) -> "Trial":
+        """The trial whose tokens and gold together are the tokens of the joined text."""
+        if self.before_gold is None:
+            return self
+        last = len(self.before_gold) - 1
+        needle, phrase, question = (
+            tuple(sorted({min(at, last) for at in positions}))
+            for positions in (self.needle, self.phrase, self.question)
+        )
+        moved = replace(self, needle=needle, phrase=phrase, question=question, before_gold=None)
+        return replace(moved, tokens=self.before_gold, context=min(self.context, last))
 
 
+@dataclass
 class Encoder:
-    def __init__(self, tokenizer: Any, *, thinks: bool = False, limit: int | None = None) -> None:
-        if not getattr(tokenizer, "is_fast", False):
+    tokenizer: Any
+    thinks: bool = False
+    # The model's context, in tokens.
+    limit: int | None = None
+    # A prompt is tokenised as written. An ordinary text also gets BOS, where the tokenizer has one.
+    plain_texts: bool = False
+
+    def __post_init__(self) -> None:
+        if not getattr(self.tokenizer, "is_fast", False):
             raise InputError(
-                f"{type(tokenizer).__name__} gives no character offsets, so evidence cannot be "
-                "mapped to tokens. Load a fast tokenizer (tokenizer.json)."
+                f"{type(self.tokenizer).__name__} gives no character offsets, so evidence cannot "
+                "be mapped to tokens. Load a fast tokenizer (tokenizer.json)."
             )
-        self.tokenizer = tokenizer
-        self.thinks = thinks
-        self.limit = limit
         self.measure = lru_cache(maxsize=20_000)(lambda text: len(self._ids(text)))
         self.piece = cache(lambda token: self.decode([token], special=True))
         # One int object for each token id keeps thousands of long prompts small.
@@ -62,7 +83,13 @@ class Encoder:
     @cached_property
     def frame(self) -> str:
         """A prompt with no context and no question."""
-        return self._render("", "", "", Framing())[0]
+        prompt = self._render("", "", "", Framing())[0]
+        return self.missing_bos(prompt) + prompt
+
+    def missing_bos(self, prompt: str) -> str:
+        """The BOS token, if the tokenizer starts every text with it and this one lacks it."""
+        bos = self.tokenizer.bos_token
+        return bos if self._adds_bos and not prompt.startswith(bos) else ""
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         return self.tokenizer.decode(
@@ -87,15 +114,22 @@ class Encoder:
     def encode_with_offsets(self, probe: Probe) -> tuple[Trial, list[Span]]:
         """Also gives each token's character span in the prompt."""
         if probe.question is None:
-            prompt, shift, context = probe.text, 0, 0
-            first, last, asked = 0, len(prompt), []
-            tokens, offsets = self._tokenise(prompt, 0)
+            body = probe.text + gap(probe.text, probe.reply, typed=True) + probe.reply
+            bos = self.missing_bos(body) * self.plain_texts
+            typed, first, shift, size = list[Span](), 0, 0, len(probe.text)
         else:
             # Templates trim their content, so the offsets must not count on outer whitespace.
             text, question = probe.text.strip(), probe.question.strip()
-            prompt, content, first = self._render(text, question, probe.reply, probe.framing)
-            shift, last = first - probe.text.find(text), first + len(text)
-            tokens, offsets = self._tokenise_around(prompt, content)
+            body, typed, first = self._render(text, question, probe.reply, probe.framing)
+            bos, shift, size = self.missing_bos(body), first - probe.text.find(text), len(text)
+        # BOS is added as a token: spelt out, it would take the space from the first word.
+        tokens, offsets = self._tokenise(body, typed)
+        if bos:
+            tokens = [self.tokenizer.bos_token_id, *tokens]
+            offsets = [(0, len(bos)), *((a + len(bos), b + len(bos)) for a, b in offsets)]
+        first, shift, last = first + len(bos), shift + len(bos), first + len(bos) + size
+        context, asked = 0, []
+        if probe.question is not None:
             context = sum(end <= last for _, end in offsets[:-1])
             at = last + probe.framing.after.find(_QUESTION)
             asked = [(at, at + len(question))]
@@ -107,38 +141,37 @@ class Encoder:
         needle = _overlapping(offsets, evidence)
         if not tokens or (probe.evidence and not needle):
             raise InputError(f"Probe {probe.id}: the tokenizer drops all of its evidence.")
-        gold = self._continuation(prompt, tokens[-1], probe) if probe.answers else ()
+        before, gold = self._join(body, typed, tokens, probe) if probe.answers else (tokens, [])
         if probe.answers and not gold:
             raise InputError(f"Probe {probe.id}: the tokenizer drops all of its answer.")
         trial = Trial(
             probe=probe,
-            prompt=prompt,
+            prompt=bos + body,
             tokens=tuple(map(self._interned.setdefault, tokens, tokens)),
             shift=shift,
             evidence=evidence,
             needle=needle,
             phrase=_overlapping(offsets, in_prompt(probe.phrase)) or needle,
             question=_overlapping(offsets, asked),
-            gold=gold,
+            gold=tuple(gold),
             context=context,
+            before_gold=None if before == tokens else tuple(before),
         )
         return trial, offsets
 
     def _render(
         self, text: str, question: str, reply: str, framing: Framing
-    ) -> tuple[str, Span, int]:
-        """The prompt, where the user's last turn stands in it, and where the text starts."""
+    ) -> tuple[str, list[Span], int]:
+        """The prompt without BOS, the parts that the user wrote, and where the text starts."""
         content = framing.before + text + framing.after.replace(_QUESTION, question, 1)
-        if self.tokenizer.chat_template:
-            prompt = self._chat(content, framing)
-            # Words put in a model's mouth would leave it no room to think.
-            prompt = prompt if self.thinks else thinking.skip(prompt) + reply
-        else:
+        if not self.tokenizer.chat_template:
             shown = [f"{asked}\nAnswer: {answer}" for asked, answer in framing.examples]
-            turns = filter(None, [framing.system, *shown, f"{content}\nAnswer: {reply}"])
-            prompt = "\n\n".join(turns).rstrip()
-        if self._adds_bos and not prompt.startswith(self.tokenizer.bos_token):
-            prompt = self.tokenizer.bos_token + prompt
+            prompt = "\n\n".join(filter(None, [framing.system, *shown, f"{content}\nAnswer:"]))
+        elif self.thinks:
+            # Words put in a model's mouth would leave it no room to think.
+            prompt, reply = self._chat(content, framing), ""
+        else:
+            prompt = thinking.skip(self._chat(content, framing))
         start = prompt.rfind(content.strip())
         if start < 0:
             raise InputError(
@@ -146,7 +179,9 @@ class Encoder:
                 "located. Use probes of the `prompt` shape, which are tokenised as written."
             )
         lead = len(content) - len(content.lstrip())
-        return prompt, (start, start + len(content.strip())), start - lead + len(framing.before)
+        whole = prompt + self._gap(prompt, reply, typed=False) + reply
+        typed = [(start, start + len(content.strip())), (len(prompt), len(whole))]
+        return whole, typed, start - lead + len(framing.before)
 
     def _chat(self, content: str, framing: Framing) -> str:
         texts = [*chain.from_iterable(framing.examples), content]
@@ -184,40 +219,68 @@ class Encoder:
         return bool(with_special[:1] == bos and with_special != self._ids("a"))
 
     @cached_property
-    def _special(self) -> dict[int, str]:
+    def _controls(self) -> dict[str, int]:
         added = self.tokenizer.added_tokens_decoder
-        return {index: token.content for index, token in added.items() if token.special}
+        return {token.content: index for index, token in added.items() if token.special}
 
-    def _tokenise_around(self, prompt: str, content: Span) -> tuple[list[int], list[Span]]:
-        start, end = content
-        if not any(mark in prompt[start:end] for mark in self._special.values()):
-            return self._tokenise(prompt, 0)
-        # A control token spelt out in the user's text stays text.
-        parts = [
-            self._tokenise(prompt[:start], 0),
-            self._tokenise(prompt[start:end], start, split_special_tokens=True),
-            self._tokenise(prompt[end:], end),
-        ]
-        return [t for ids, _ in parts for t in ids], [s for _, spans in parts for s in spans]
+    def _gap(self, text: str, words: str, *, typed: bool) -> str:
+        return "" if text.endswith(tuple(self._controls)) else gap(text, words, typed=typed)
 
-    def _tokenise(self, text: str, at: int, **options: bool) -> tuple[list[int], list[Span]]:
+    def _join(
+        self, body: str, typed: list[Span], tokens: list[int], probe: Probe
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of the prompt followed by its answer, parted where the answer begins."""
+        answer = probe.answers[0]
+        words = self._gap(body, answer, typed=probe.question is None or bool(probe.reply)) + answer
+        # The end of a long prompt serves, if its last tokens are those of the whole.
+        for start in (max(len(body) - _TAIL, 0), 0):
+            tail, spans = body[start:], [(a - start, b - start) for a, b in typed]
+            alone = self._tokenise(tail, spans)[0]
+            own = len(alone) // 2 if start else len(alone)
+            if not start or (own > 4 and alone[-own:] == tokens[-own:]):
+                break
+        joined, offsets = self._tokenise(tail + words, [*spans, (len(tail), len(tail + words))])
+        if joined[: len(alone)] == alone:
+            return tokens, joined[len(alone) :]
+        first = next((i for i, (_, end) in enumerate(offsets) if end > len(tail)), len(joined))
+        before = tokens[: len(tokens) - own] + joined[len(alone) - own : first]
+        # Where the whole prompt and the answer make one token, no row is left to predict it.
+        return (before, joined[first:]) if before else (tokens, self._further_on(words)[0])
+
+    def _tokenise(self, text: str, typed: Sequence[Span]) -> tuple[list[int], list[Span]]:
+        """A control token that is spelt out in a part that the user typed stays text."""
+        parts = [text[max(start, 0) : max(end, 0)] for start, end in typed]
+        if not any(mark in part for part in parts for mark in self._controls):
+            return self._encoded(text)
+        # A tokenizer takes the stretches between control tokens one by one, and so does this.
+        marks = regex.finditer(r"\L<marks>", text, marks=self._controls)
+        real = [m for m in marks if not any(a < m.end() and m.start() < b for a, b in typed)]
+        tokens, offsets, at = [], [], 0
+        for mark in (*real, None):
+            stretch = text[at : mark.start() if mark else None]
+            ids, spans = self._further_on(stretch) if at else self._encoded(stretch, as_text=True)
+            tokens += ids + ([self._controls[mark[0]]] if mark else [])
+            offsets += [(a + at, b + at) for a, b in spans] + ([mark.span()] if mark else [])
+            at = mark.end() if mark else at
+        return tokens, offsets
+
+    def _further_on(self, text: str) -> tuple[list[int], list[Span]]:
+        """As text that starts nothing: SentencePiece puts a space before the start of a text."""
+        ids, spans = self._encoded(f"\n{text}", as_text=True)
+        own = sum(start < 1 for start, _ in spans)
+        if own and spans[own - 1][1] > 1:
+            return self._encoded(text, as_text=True)
+        return ids[own:], [(start - 1, end - 1) for start, end in spans[own:]]
+
+    def _encoded(self, text: str, *, as_text: bool = False) -> tuple[list[int], list[Span]]:
+        options = {"split_special_tokens": True} if as_text else {}
         encoded = self.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
         )
-        return encoded["input_ids"], [(a + at, b + at) for a, b in encoded["offset_mapping"]]
+        return encoded["input_ids"], encoded["offset_mapping"]
 
     def _ids(self, text: str) -> list[int]:
-        return self._tokenise(text, 0)[0]
-
-    def _continuation(self, prompt: str, last: int, probe: Probe) -> tuple[int, ...]:
-        answer, end = probe.answers[0], prompt[-1:]
-        joined = last in self._special or _NO_SPACE_AFTER.search(end) or answer[0].isspace()
-        # After the user's "key=", the answer follows as it does elsewhere in their prompt.
-        if probe.question is None and not end.isalnum() and f"{end} {answer}" not in prompt:
-            joined = joined or end + answer in prompt
-        spaced = answer if joined else f" {answer}"
-        before, after = self._ids(prompt[-_TAIL:]), self._ids(prompt[-_TAIL:] + spaced)
-        return tuple(after[len(before) :] if after[: len(before)] == before else self._ids(spaced))
+        return self._encoded(text)[0]
 
 
 def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, ...]:

@@ -1,0 +1,252 @@
+"""What the commands that run a model do, each as one function."""
+
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from locos._ablation import Ablation
+from locos._errors import InputError
+from locos._experiments import explain as explaining
+from locos._experiments import provenance, stages
+from locos._experiments.compress import CompressionStage
+from locos._experiments.head_sets import RESERVED, HeadPlan
+from locos._experiments.own_code import code_hash, imported
+from locos._experiments.panel import Panel
+from locos._experiments.plan import Plan, Planner
+from locos._experiments.sources import ProbeSource, fit_further, further_sets, read_source
+from locos._experiments.workloads import Grader, Sweep
+from locos._experiments.workspace import Workspace, workspace
+from locos._explanation import Explanation
+from locos._export.reading import load_heads
+from locos._heads import Head, Shape
+from locos._model.ablation import Means, site_of
+from locos._model.checkpoint import write_checkpoint
+from locos._presets import preset_named
+from locos._progress import visible
+from locos._run.claiming import require_same
+from locos._run.folder import MANIFEST, Run
+from locos._run.records import PARAMETRIC, PARAMETRIC_TASKS
+from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
+
+Options = Mapping[str, Any]
+_SAMPLING = ("temperature", "top_p", "top_k", "seeds")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What every command on a run folder is given."""
+
+    path: Path
+    # Fields of the model's Source.
+    loading: Options
+    # As the run records it.
+    words: list[str]
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Done:
+    run: Run
+    # The task, heads, k and mode of each point that the command measured.
+    measured: Collection[tuple[str, str, int, str]] = ()
+
+
+def study(
+    call: Invocation, preset: str | None, detection: Options, ablation: Options | None
+) -> Done | Plan:
+    """Detect; and, unless ``ablation`` is None, ablate and report. Refusals come before trials."""
+    panel, chosen = (
+        Panel.of(detection.get("detectors"), detection.get("lens")),
+        preset_named(preset),
+    )
+    source = read_source(chosen.detection({**detection, "detectors": list(panel.detectors)}))
+    panel.require_suited(source.settings, source.rows)
+    with workspace(
+        call.path, call.loading, visible, read_only=call.dry_run, model_of_run=False
+    ) as space:
+        if space.found is not None:
+            source = source.changed(format_1=space.run.settings.format_1)
+        sweeps = []
+        if ablation is not None:
+            shared = (*FileSettings.model_fields, "thinking", "max_new_tokens")
+            given = {name: detection[name] for name in shared if name in detection} | dict(ablation)
+            grader, history = _grader(given.pop("grade", None)), stages.history(space)
+            family = _model_type(space) if chosen.sampling else ""
+            each = chosen.ablations(given, source.settings.probes, family)
+            sweeps = [Sweep(settings, source.settings, history, grader) for settings in each]
+            _warn_of_idle(ablation, sweeps)
+        if call.dry_run:
+            planner = Planner(space, thinks=source.settings.thinking)
+            planner.add_study(panel, source, sweeps)
+            return planner.plan()
+
+        found = stages.store_detection(space, *_begin(space, panel, source, sweeps))
+        stages.finish(space, call.words)
+        found.require_scores()
+        for sweep in sweeps:
+            stages.AblationStage(space, sweep, _head_plan(sweep, space.run)).run()
+            stages.finish(space, call.words)
+        return _done(space, report=bool(sweeps))
+
+
+def ablate(call: Invocation, options: Options) -> Done | Plan:
+    given = dict(options)
+    grader = _grader(given.pop("grade", None))
+    settings = AblateSettings.of(**given)
+    with workspace(call.path, call.loading, visible, read_only=call.dry_run) as space:
+        sweep = Sweep(settings, space.run.settings, stages.history(space), grader)
+        plan = _head_plan(sweep, space.run)
+        _warn_of_idle(options, [sweep])
+        if call.dry_run:
+            planner = Planner(space, thinks=space.run.settings.thinking)
+            planner.add_ablation(stages.AblationStage(space, sweep, plan))
+            return planner.plan()
+        stages.restore_detection(space)
+        measured = stages.AblationStage(space, sweep, plan).run()
+        measured += [(PARAMETRIC, *point[1:]) for point in measured if point[0] in PARAMETRIC_TASKS]
+        stages.finish(space, call.words)
+        return _done(space, measured)
+
+
+def compress(call: Invocation, options: Options) -> Done | Plan:
+    settings = CompressSettings.of(**options)
+    with workspace(call.path, call.loading, visible, read_only=call.dry_run) as space:
+        if not call.dry_run:
+            stages.restore_detection(space)
+        run = space.run
+        files = _head_files(settings.heads, run.detection.detectors, run.manifest.model.shape)
+        stage = CompressionStage(space, settings, files)
+        if call.dry_run:
+            planner = Planner(space, thinks=run.settings.thinking)
+            planner.add_compression(stage)
+            return planner.plan()
+        stage.run()
+        stages.finish(space, call.words)
+        return _done(space)
+
+
+def export_checkpoint(path: Path, loading: Options, ablation: Ablation, output: Path) -> bool:
+    """Returns whether attention biases had to be switched on."""
+    with workspace(path, loading, visible) as space:
+        source, stored = space.source, space.run.manifest.model
+        runner, encoder = space.runner, space.encoder(thinks=source.settings.thinking)
+        note = {"model": stored.name, "revision": stored.revision}
+
+        def means() -> Means:
+            return runner.means(source.calibration(encoder), ablation)
+
+        return write_checkpoint(runner.engine, runner.tokenizer, ablation, means, note, output)
+
+
+def explain(
+    target: str, loading: Options, settings: DetectSettings, context: str, question: str, k: int
+) -> Explanation:
+    """With a run, its top heads are used. With a model, the answer picks its own."""
+    is_run = (Path(target) / MANIFEST).is_file()
+    with ExitStack() as stack:
+        if not is_run:
+            loading = {**loading, "name": loading["name"] or target}
+        found = Run.open(Path(target)) if is_run else None
+        heads = found.scores(found.main_detector).top()[:k] if found else k
+        space = Workspace(Path(target), found, loading, stack, read_only=True, model_of_run=is_run)
+        tokenizer = space.tokenizer
+        engine = space.runner.engine if found else space.engine
+        return explaining.explain(engine, tokenizer, settings, context, question, heads)
+
+
+def _begin(
+    space: Workspace, panel: Panel, source: ProbeSource, sweeps: Sequence[Sweep]
+) -> tuple[Panel, ProbeSource, list[ProbeSource]]:
+    """Refuse all that can be refused, the cheap first; then start the run, or join it."""
+    encoder = space.encoder(thinks=source.settings.thinking)
+    source = source.fitted(encoder)
+    if space.found is not None:
+        source = source.changed(**dict(provenance.continuing(space.run, source)))
+        panel = panel.with_stored(source.settings, space.run.manifest.own_detectors)
+    further = [fit_further(other, encoder) for other in further_sets(source)]
+    for workload in (w for sweep in sweeps for w in sweep.workloads(source, encoder)):
+        # Generated probes were made to fit.
+        if workload.contents or source.rows:
+            workload.rules.encoder.encode_all(workload.probes)
+    if source.rows and any(sweep.settings.template.needs_means for sweep in sweeps):
+        source.calibration(encoder)
+
+    panel.require_fit(space.engine)
+    anatomy, sets = space.engine.anatomy, ["", *(f"@{other.name}" for other in further)]
+    for settings in (sweep.settings for sweep in sweeps):
+        for layer in anatomy.layers:
+            site_of(layer, settings.template)
+        names = [name + at for at in sets for name in source.settings.detectors]
+        HeadPlan.of(
+            settings, anatomy.shape, names, _head_files(settings.heads, names, anatomy.shape)
+        )
+
+    info = space.model_info
+    if space.found is None:
+        space.found = Run(space.path, provenance.new_manifest(source, info))
+        space.save_manifest()
+    run = space.run
+    provenance.require_same_sets(run, further)
+    if run.manifest.lens_hash is not None:
+        require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": panel.lens_hash})
+    space.source = source.after(run.pilot)
+    run.manifest.model = info
+    if source.rows and space.writes:
+        run.save_probes(source.rows)
+    return panel, source, further
+
+
+def _done(
+    space: Workspace, measured: Collection[tuple[str, str, int, str]] = (), *, report: bool = False
+) -> Done:
+    """A page that is there must not go stale."""
+    page = space.path / "report.html"
+    if space.writes and (report or page.exists()):
+        from locos._report.page import write_report
+
+        write_report([space.run], page)
+        print(f"Report: {page}", file=sys.stderr)
+    return Done(space.run, measured)
+
+
+def _model_type(space: Workspace) -> str:
+    with suppress(InputError):  # It is said when the model is loaded, after faults in the tasks.
+        return getattr(space.model.config(), "model_type", "")
+    return ""
+
+
+def _grader(reference: str | None) -> Grader | None:
+    if reference is None:
+        return None
+    if not callable(grade := imported(reference)):
+        raise InputError(f"--grade {reference} is not a function of a reply and a row.")
+    return Grader(grade, "+" + reference.partition(":")[2], code_hash(reference, grade))
+
+
+def _head_plan(sweep: Sweep, run: Run) -> HeadPlan:
+    shape, detectors = run.manifest.model.shape, run.detection.detectors
+    files = _head_files(sweep.settings.heads, detectors, shape)
+    return HeadPlan.of(sweep.settings, shape, detectors, files)
+
+
+def _head_files(
+    names: Iterable[str] | None, detectors: Sequence[str], shape: Shape
+) -> dict[str, list[Head]]:
+    files = (n for n in names or () if n not in (*detectors, *RESERVED) and Path(n).exists())
+    return {name: load_heads(name, shape) for name in files}
+
+
+def _warn_of_idle(typed: Options, sweeps: Sequence[Sweep]) -> None:
+    free = [sweep.settings for sweep in sweeps if sweep.takes_sampling]
+    sampled = any(settings.temperature for settings in free)
+    for name in (name for name in (*_SAMPLING, "thinking") if name in typed):
+        if not (free if name in ("temperature", "thinking") else sampled):
+            warnings.warn(
+                f"--{name.replace('_', '-')} changes nothing here. The probes are answered as in "
+                "detection, and only musique, babilong and task files are sampled.",
+                stacklevel=2,
+            )

@@ -1,0 +1,186 @@
+"""Ablation curves from Python."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from locos._ablation import Mode, Scope
+from locos._api.editing import HeadLike, query_heads
+from locos._errors import InputError
+from locos._experiments.ablate import calibration_for, conditions_of, measure
+from locos._experiments.caveats import OVERLAP, reply_warnings
+from locos._experiments.head_sets import RESERVED, HeadPlan
+from locos._experiments.pilot import run_pilot
+from locos._experiments.runner import Runner
+from locos._experiments.sources import read_source
+from locos._experiments.workloads import Grader, Rows, Sweep
+from locos._heads import Head, Shape
+from locos._model.checks import verified
+from locos._presets import preset_named
+from locos._progress import silent, visible
+from locos._run.records import CONTROLS, INTACT, LITERAL, PROBES, AblationOutput, AblationRow
+from locos._scores import Scores
+from locos._settings import BUILTIN, AblateSettings, as_list
+
+Ranking = Scores | Iterable[HeadLike]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation:
+    """How a task fares with each ranking's top k heads ablated, and with the controls'."""
+
+    _rows: Sequence[AblationRow]
+    _outputs: Sequence[AblationOutput]
+    _seed: int
+
+    def to_table(self) -> list[dict[str, Any]]:
+        """The rows of ablation.csv; ``pandas.DataFrame`` takes them as they are."""
+        return [row.model_dump() for row in self._rows]
+
+    @property
+    def replies(self) -> list[dict[str, Any]]:
+        """Every reply with its marks, as in ablation_outputs.jsonl."""
+        return [output.model_dump() for output in self._outputs]
+
+    def difference(self, a: str, b: str, k: int, metric: str = "accuracy") -> dict[str, float]:
+        """``a`` minus ``b`` at ``k``, trial by trial. The intact model is called "none".
+
+        It has ``value``, ``ci_low``, ``ci_high``, ``p`` and ``n``.
+        """
+        from locos._report.notebook import paired_difference
+
+        first, second = ((name, 0 if name == INTACT else k) for name in (a, b))
+        task = self._rows[0].task
+        return paired_difference(self._outputs, task, first, second, metric, self._seed)._asdict()
+
+    def plot(self, metric: str = "accuracy") -> Any:
+        """The curves, as a matplotlib figure."""
+        from locos._report.notebook import curves_figure
+
+        return curves_figure(self._rows, metric)
+
+    def __repr__(self) -> str:
+        first = self._rows[0]
+        own = (row for row in self._rows if (row.task, row.metric) == (first.task, first.metric))
+        lines = (
+            f"  {row.heads:<16} k={row.k:<4} {row.value:.3f} [{row.ci_low:.3f}, {row.ci_high:.3f}]"
+            for row in own
+        )
+        return "\n".join([f"{first.metric} on {first.task}, {first.n} trials", *lines])
+
+    def _repr_html_(self) -> str:
+        from locos._report.notebook import curves_html
+
+        return curves_html(self._rows, self._outputs, self._seed)
+
+
+def evaluate(
+    model: Any,
+    tokenizer: Any,
+    heads: Mapping[str, Ranking] | Ranking,
+    task: str | os.PathLike[str] | Rows | None = None,
+    k: int | Sequence[int] | None = None,
+    mode: Mode = "query-mean",
+    grade: Callable[[str, Mapping[str, Any]], object] | None = None,
+    *,
+    controls: str | Sequence[str] | None = None,
+    trials: int | None = None,
+    lengths: int | Sequence[int] | None = None,
+    draws: int | None = None,
+    scope: Scope = "all",
+    isolate: bool = True,
+    thinking: bool = False,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Ablate the top ``k`` heads of each ranking, beside controls, and answer a task.
+
+    A ranking is a ``Scores`` or a list of heads, best first. ``task`` is what ``--tasks`` takes,
+    or rows; by default the held-out built-in probes, made as for the first ``Scores`` that was
+    found on them. ``grade(reply, row)`` says whether a reply is right. The controls follow the
+    first ranking.
+    """
+    named = heads if isinstance(heads, Mapping) else {getattr(heads, "detector", "heads"): heads}
+    scores = {name: each for name, each in named.items() if isinstance(each, Scores)}
+    lists = {
+        name: query_heads(each) for name, each in named.items() if not isinstance(each, Scores)
+    }
+    spec = (
+        os.fspath(task) if isinstance(task, str | os.PathLike) else PROBES if task is None else None
+    )
+    settings = AblateSettings.of(
+        heads=(*named, *_controls(named, controls)),
+        tasks=(spec or "rows",),
+        k=None
+        if k is None
+        else as_list([*k] if isinstance(k, Iterable) and not isinstance(k, str) else k),
+        mode=mode,
+        scope=scope,
+        isolate=isolate,
+        trials=trials,
+        draws=draws,
+        thinking=thinking,
+        max_new_tokens=max_new_tokens,
+    )
+    origins = (each._origin for each in scores.values() if each._origin)
+    origin = next((each for each in origins if each.settings.probes == BUILTIN), None)
+    typed = preset_named(None).detection(
+        {"lengths": lengths, "seed": seed, "thinking": thinking or None}
+    )
+    changes = {name: getattr(typed, name) for name in typed.model_fields_set}
+    source = read_source(origin.settings.model_copy(update=changes) if origin else typed)
+    source = source.changed(ablation_lengths=()) if lengths else source
+    given: Any = {} if spec else {"rows": task}
+    sweep = Sweep(settings, source.settings, grader=grade and Grader(grade), given=given)
+
+    with verified(model) as engine:
+        shape = engine.anatomy.shape
+        _require_fit(scores, lists, shape)
+        plan = replace(HeadPlan.of(settings, shape, [*scores], lists), reference=next(iter(named)))
+        conditions = conditions_of(plan.sets(scores.__getitem__), settings.template)
+        runner = Runner.of(engine, tokenizer, visible if progress else silent)
+        encoder = runner.encoder(thinks=source.settings.thinking)
+        if spec in (PROBES, LITERAL) or settings.template.needs_means:
+            source = source.fitted(encoder)
+        if origin or spec in (PROBES, LITERAL):
+            source = source.after(origin.pilot if origin else run_pilot(runner, source, encoder))
+        workload = sweep.workloads(source, encoder)[0]
+        encoded = workload.rules.encoder.encode_all(workload.probes)
+        calibration = calibration_for(workload, conditions, source, encoder)
+        points = measure(runner, workload, encoded, conditions, calibration, source.settings.seed)
+
+    rows = [row for point in points.values() for row in point.rows]
+    outputs = [output for point in points.values() for output in point.outputs]
+    notes = list(reply_warnings(rows, outputs))
+    if origin and spec in (PROBES, LITERAL) and not source.holds_out:
+        notes.append(OVERLAP)
+    for note in notes:
+        warnings.warn(note.replace("--max-new-tokens", "max_new_tokens"), stacklevel=2)
+    return Evaluation(rows, outputs, source.settings.seed)
+
+
+def _controls(named: Mapping[str, Ranking], asked: str | Sequence[str] | None) -> Sequence[str]:
+    if not named or (set(named) & set(RESERVED)):
+        raise InputError(f"Give at least one ranking, and call none of them {', '.join(RESERVED)}.")
+    # A list of heads need not reach down to the worst.
+    has_bottom = isinstance(next(iter(named.values())), Scores)
+    usable = [name for name in CONTROLS if has_bottom or name != "bottom"]
+    if unknown := set(as_list(asked) or ()) - set(usable):
+        raise InputError(f"No control {min(unknown)!r} here; choose among {', '.join(usable)}.")
+    return usable if asked is None else as_list(asked)
+
+
+def _require_fit(
+    scores: Mapping[str, Scores], lists: Mapping[str, list[Head]], shape: Shape
+) -> None:
+    for name, each in scores.items():
+        if each._shape != shape:
+            raise InputError(f"{name} is for a model of {each._shape}, but this one has {shape}.")
+    for name, heads in lists.items():
+        if not heads or len(set(heads)) < len(heads):
+            raise InputError(f"The ranking {name} is empty, or names a head twice.")
+        for head in heads:
+            shape.require(head)

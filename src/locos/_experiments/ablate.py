@@ -1,0 +1,140 @@
+"""The causal test: held-out accuracy with sets of heads ablated."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from locos._ablation import Ablation
+from locos._experiments.detected import chance_of, count_cut
+from locos._experiments.head_sets import HeadSet
+from locos._experiments.runner import Answered, Runner
+from locos._experiments.sources import ProbeSource
+from locos._experiments.workloads import Workload
+from locos._probes.probe import Probe
+from locos._run.records import (
+    CUT,
+    LITERAL,
+    NO_NEEDLE,
+    NOTHING_ABLATED,
+    AblationOutput,
+    AblationRow,
+    Condition,
+)
+from locos._run.tables import Point
+from locos._stats import mean_interval, proportion_interval
+from locos._trials.encoding import Encoder, Trial
+from locos._trials.grading import rouge_l
+
+# Under each condition, the ablation of each draw of its heads.
+Conditions = Mapping[Condition, Sequence[Ablation]]
+
+
+def conditions_of(sets: Iterable[HeadSet], template: Ablation) -> dict[Condition, list[Ablation]]:
+    """The intact model comes first."""
+    found = defaultdict(list, {NOTHING_ABLATED: [template]})
+    for each in sets:
+        ablation = replace(template, heads=tuple(each.heads))
+        found[Condition(each.name, each.k, template.label)].append(ablation)
+    return dict(found)
+
+
+def calibration_for(
+    workload: Workload, conditions: Conditions, source: ProbeSource, encoder: Encoder
+) -> list[Trial]:
+    """The prompts that a workload's means are taken over; none, if no condition needs means."""
+    if not any(each.heads and each.needs_means for draws in conditions.values() for each in draws):
+        return []
+    return workload.rules.encoder.encode_all(workload.calibration) or source.calibration(encoder)
+
+
+def measure(
+    runner: Runner,
+    workload: Workload,
+    trials: Sequence[Trial],
+    conditions: Conditions,
+    calibration: Sequence[Trial],
+    seed: int,
+) -> dict[Condition, Point]:
+    """Answer and grade a workload under each condition. Only what the journal lacks is computed."""
+    label = f"{'Control' if workload.is_control else 'Ablating'}, {workload.name}"
+    # Those of one mode share their means, and as many layers as they can.
+    by_mode = defaultdict(list)
+    for condition, draws in conditions.items():
+        for ablation in draws:
+            by_mode[ablation.label].append((condition, ablation))
+    replies = defaultdict(list)
+    for sampling in workload.samplings:
+        for asked in by_mode.values():
+            ablations = [ablation for _, ablation in asked]
+            found = runner.answers(label, trials, workload.rules, ablations, calibration, sampling)
+            for (condition, _), own in zip(asked, found, strict=True):
+                replies[condition].append(own)
+    return {each: _point(workload, each, trials, replies[each], seed) for each in conditions}
+
+
+def _point(
+    workload: Workload,
+    condition: Condition,
+    trials: Sequence[Trial],
+    draws: Sequence[Sequence[Answered]],
+    seed: int,
+) -> Point:
+    graded = [
+        [_graded(workload, condition, draw, t.probe, r) for t, r in zip(trials, own, strict=True)]
+        for draw, own in enumerate(draws)
+    ]
+    by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
+    parts = {workload.name: by_trial}
+    kinds = dict.fromkeys(trial.probe.kind for trial in trials)
+    for kind in kinds if workload.name not in (LITERAL, NO_NEEDLE) and len(kinds) > 1 else ():
+        parts[f"{workload.name}:{kind}"] = [pair for pair in by_trial if pair[0].probe.kind == kind]
+    rows = [row for name in parts for row in _means(workload, name, condition, parts[name], seed)]
+    return Point(rows, [output for draw in graded for output in draw])
+
+
+def _graded(
+    workload: Workload, condition: Condition, draw: int, probe: Probe, reply: Answered
+) -> AblationOutput:
+    return AblationOutput(
+        task=workload.name,
+        id=probe.id,
+        draw=draw,
+        group=probe.group,
+        kind=probe.kind,
+        question=probe.question,
+        evidence=" ".join(probe.text[start:end] for start, end in probe.evidence),
+        answer=probe.answers[0],
+        correct=bool(workload.grade and workload.grade(reply.output, probe)),
+        rouge_l=rouge_l(reply.output, probe.answers),
+        chance=probe.chance,
+        **reply._asdict(),
+        **condition._asdict(),
+    )
+
+
+def _means(
+    workload: Workload,
+    task: str,
+    condition: Condition,
+    by_trial: Sequence[tuple[Trial, Sequence[AblationOutput]]],
+    seed: int,
+) -> Iterator[AblationRow]:
+    """Each metric's mean over trials. A trial is averaged over the draws first."""
+    probes, n = [trial.probe for trial, _ in by_trial], len(by_trial)
+
+    def mark(metric: str, trial: Trial, output: AblationOutput) -> float:
+        if metric == "loss":
+            return -output.gold_logprob / len(trial.gold)
+        return getattr(output, "correct" if metric == "accuracy" else metric)
+
+    for metric in workload.metrics:
+        values = [fmean(mark(metric, trial, each) for each in own) for trial, own in by_trial]
+        interval = proportion_interval if metric == "accuracy" else mean_interval
+        found = interval(values, [probe.group for probe in probes], seed)
+        yield AblationRow.of(task, condition, metric, found, n)
+    endings = [output.ending for _, own in by_trial for output in own]
+    if workload.grade and (cut := count_cut(endings)) is not None:
+        yield AblationRow.of(task, condition, CUT, [cut * n / len(endings)] * 3, n)
+    if condition == NOTHING_ABLATED and (chance := chance_of(probes)) is not None:
+        yield AblationRow.of(task, condition, "chance", [chance] * 3, n)

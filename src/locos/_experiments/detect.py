@@ -1,0 +1,228 @@
+"""Detection, from top to bottom: prefill, answer, gate, score, aggregate."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from locos._detectors import Detector
+from locos._errors import LocosError
+from locos._experiments.detected import Detected, Tally
+from locos._experiments.panel import Panel
+from locos._experiments.passes import Reading, Said, score_corrupted, score_rows, unread_from
+from locos._experiments.pilot import run_pilot
+from locos._experiments.runner import Runner, reply_key, request_for
+from locos._experiments.sources import ProbeSource
+from locos._model.decoding.engine import Batch, Request
+from locos._model.decoding.stores import Prefix, Store
+from locos._probes.splits import without_evidence
+from locos._run.journal import content_key
+from locos._run.trial_store import Scored, TrialStore
+from locos._trials.encoding import Trial
+from locos._trials.grading import gate, locate
+from locos._trials.packing import trunks
+from locos._trials.replies import ReplyRules
+
+# Left to itself, detection goes on in rounds of this many trials until the ranking is stable.
+ROUND = 64
+CONTROL_TRIALS = 32
+
+
+def detect(
+    runner: Runner,
+    panel: Panel,
+    source: ProbeSource,
+    further: Sequence[ProbeSource] = (),
+    at_least: int = 0,
+) -> Detected:
+    """Score every head on a source's probes, and then on each further set."""
+    found = _tally(runner, panel, source, at_least, with_control=True).detected()
+    for other in further if found.detection.detectors else ():
+        found.add_set(_tally(runner, panel, other, 0, with_control=False))
+    return found
+
+
+def _tally(
+    runner: Runner, panel: Panel, source: ProbeSource, at_least: int, *, with_control: bool
+) -> Tally:
+    settings = source.settings
+    encoder = runner.encoder(thinks=settings.thinking)
+    pilot = run_pilot(runner, source, encoder)
+    source, rules = source.after(pilot), source.rules(encoder)
+    probes = source.probes("detection", encoder, source.trial_count)
+    scorer = Scorer(runner, panel, runner.with_eos(rules), settings.forced)
+    tally = Tally(source, panel, pilot, runner.engine.anatomy.shape, len(probes))
+
+    size = ROUND if source.stops_early else len(probes)
+    for first in range(0, len(probes), size):
+        trials = encoder.encode_all(probes[first : first + size])
+        tally.add(trials, scorer.score(trials))
+        if at_least <= first + size < len(probes) and tally.is_stable():
+            break
+
+    if with_control and tally.passed and not settings.forced:
+        bare = without_evidence(probes[: len(tally.records)])[:CONTROL_TRIALS]
+        (replies,) = runner.answers("No needle", encoder.encode_all(bare), rules)
+        tally.add_control(bare, [reply.output for reply in replies])
+    return tally
+
+
+@dataclass
+class _Open:
+    """A trial that is not finished."""
+
+    key: str
+    trial: Trial
+    lacking: list[Detector]
+    # The verdict, once there is one, and the scores that are yet to be stored.
+    result: Scored | None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    runner: Runner
+    panel: Panel
+    rules: ReplyRules
+    # The gold is supplied in place of a reply, and there is no gate.
+    forced: bool
+
+    def score(self, trials: Sequence[Trial]) -> list[Scored]:
+        """Each trial's verdict and scores. Only what the journal lacks is computed."""
+        trials = [trial.forcing for trial in trials] if self.forced else trials
+        keys = [self.key(trial) for trial in trials]
+        # Of equal trials, one is scored.
+        distinct = {key: index for index, key in enumerate(keys)}
+        packs = self.runner.packs(trials, self.rules)
+        # What a pack shares with the one before it stays in the store.
+        store, cuts = self.runner.engine.store(), trunks([t.tokens for t in trials], packs)
+
+        def lacks(index: int, _condition: str) -> bool:
+            return distinct[keys[index]] == index and bool(self._open(keys[index], trials[index]))
+
+        def work(pack: int, members: Sequence[int], _conditions: object) -> Iterator[Any]:
+            unfinished = filter(None, (self._open(keys[i], trials[i]) for i in members))
+            return self._score_pack(list(unfinished), store, cuts[pack])
+
+        self.runner.complete("Detecting", trials, packs, [""], lacks, work)
+        return [result for key in keys if (result := self.stored.get(key))]
+
+    def _score_pack(
+        self, pack: list[_Open], store: Store, cuts: Sequence[int]
+    ) -> Iterator[tuple[Mapping[str, Any], int]]:
+        engine, encoder = self.runner.engine, self.rules.encoder
+        slow = [each for each in pack if any(detector.causal for detector in each.lacking)]
+        unread = [e for e in pack if e.result is None or not all(d.causal for d in e.lacking)]
+
+        # Prefill.
+        requests = [self._request(each, store) for each in unread]
+        for batch in engine.read(requests, store=store, cuts=cuts) if unread else ():
+            own = [unread[index] for index in batch.indices]
+            roots = [
+                store.branch(read, each.trial.tokens[:-1])
+                for read, each in zip(batch.roots, own, strict=True)
+            ]
+            # Answer.
+            self._answer(own, store, roots)
+            # Gate: a detector of the reply's rows counts only a trial that passes.
+            readings = []
+            for each, read, root in zip(own, batch.roots, roots, strict=True):
+                said = self._gate(each)
+                detectors = [d for d in each.lacking if not d.causal and (said or not d.gated)]
+                readings.append(Reading(each.trial, said, detectors, read, root))
+            # Score.
+            found = score_rows(engine, store, encoder, readings, self.panel.lens)
+            for each, scores in zip(own, found, strict=True):
+                _note(each, scores)
+        if unread:
+            yield self._records(unread), len(pack) - len(slow)
+
+        for each in slow:
+            causal = [detector for detector in each.lacking if detector.causal]
+            _note(each, dict(score_corrupted(engine, encoder, each.trial, causal)))
+            yield self._records([each]), 1
+
+    def _request(self, each: _Open, store: Store) -> Request:
+        request = request_for(each.trial, self.rules)
+        if store.cuts_back:
+            return request
+        # Such a store is read only as far as the rows that are fed again.
+        cut = unread_from(each.lacking, self.rules.encoder, each.trial)
+        return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
+
+    def _answer(self, pack: list[_Open], store: Store, roots: list[Prefix]) -> None:
+        """A detector that is added later reads the stored reply, so some trials have one."""
+        fresh = [i for i, each in enumerate(pack) if each.result is None]
+        if self.forced:
+            for each in (pack[i] for i in fresh):
+                each.result = Scored(each.trial.probe.answers[0], None, tokens=[*each.trial.gold])
+        elif fresh:
+            requests = [request_for(pack[i].trial, self.rules) for i in fresh]
+            answers = Batch(store, fresh, requests, [roots[i] for i in fresh]).answer()
+            for i, answer in zip(fresh, answers, strict=True):
+                text = self.rules.text(pack[i].trial, answer.tokens)
+                pack[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
+
+    def _gate(self, each: _Open) -> Said | None:
+        """The reply with the steps of its answer; or None, and the result says why."""
+        result, answers = each.result, each.trial.probe.answers
+        assert result is not None
+        if self.forced:
+            result.answer_steps = len(result.tokens)
+            return Said((), result.tokens, range(len(result.tokens)))
+        reply = self.rules.parse(each.trial, result.tokens)
+        if reply.thought == len(result.tokens):
+            result.reason = "the model was still thinking at the token limit"
+        result.reason = result.reason or gate(reply.text, answers)
+        span = None if result.reason else locate(reply.text, answers)
+        if not (steps := reply.steps(span) if span else []):
+            result.reason = result.reason or "no output token overlaps the answer"
+            return None
+        result.answer_steps = len(steps)
+        return Said(result.tokens[: reply.thought], reply.tokens, steps)
+
+    # What the journal holds of a trial.
+
+    @cached_property
+    def stored(self) -> TrialStore:
+        return TrialStore(self.runner.journal, self.panel.labels)
+
+    def key(self, trial: Trial) -> str:
+        marked = trial.needle, trial.phrase, trial.question
+        return content_key(reply_key(trial, self.rules), marked, trial.probe.answers, self.forced)
+
+    def _open(self, key: str, trial: Trial) -> _Open | None:
+        detectors, known = list(self.panel.detectors.values()), self.stored.get(key)
+        if known is None:
+            return _Open(key, trial, detectors, None)
+        lacking = [
+            detector
+            for detector in detectors
+            if detector.name not in (*known.scores, *known.declined)
+            if not (detector.gated and known.reason)
+        ]
+        verdict = replace(known, scores={}, declined=set())
+        return _Open(key, trial, lacking, verdict) if lacking else None
+
+    def _records(self, pack: list[_Open]) -> Mapping[str, Any]:
+        results = {each.key: each.result for each in pack if each.result is not None}
+        records = self.stored.records(results)
+        for result in results.values():
+            result.scores = {}
+        return records
+
+
+def _note(each: _Open, found: Mapping[str, Tensor | None]) -> None:
+    assert each.result is not None
+    for name, scores in found.items():
+        if scores is None:
+            each.result.declined.add(name)
+        elif scores.isfinite().all():
+            each.result.scores[name] = scores.numpy()
+        else:
+            raise LocosError(
+                f"The detector {name} gave NaN or infinity on {each.trial.probe.id}, so nothing "
+                "was averaged in. Unless its formula is at fault, try --dtype bfloat16 or float32, "
+                "in a new run folder."
+            )

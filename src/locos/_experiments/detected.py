@@ -1,0 +1,258 @@
+"""From scored trials to a ranking of heads, with the evidence for trusting it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+import numpy as np
+
+from locos._errors import LocosError
+from locos._experiments.panel import Panel
+from locos._experiments.pilot import pilot_warnings
+from locos._experiments.sources import ProbeSource
+from locos._heads import Shape
+from locos._probes.probe import Probe
+from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
+from locos._run.trial_store import Scored
+from locos._scores import Scores
+from locos._settings import DetectSettings
+from locos._stats import mean_interval, proportion_interval, split_half_overlap
+from locos._trials.encoding import Trial
+from locos._trials.grading import is_correct
+
+_ENOUGH_GROUPS = 10
+_STABILITY_K = 20
+# The share of the top heads that two halves of the trials agree on: to stop at, to warn below.
+_SETTLED, _STABLE = 0.8, 0.5
+_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Detected:
+    """A detection in memory. It answers the same questions as a run folder."""
+
+    settings: DetectSettings
+    pilot: list[PilotResult]
+    detection: Detection
+    records: list[TrialRecord]
+    # By detector: its scores, and those by trial that passed, with NaN where it left one out.
+    found: dict[str, tuple[Scores, np.ndarray]]
+    # By further probe set.
+    other_records: dict[str, list[TrialRecord]] = field(default_factory=dict)
+
+    def trials(self) -> list[TrialRecord]:
+        return self.records
+
+    def scores(self, detector: str) -> Scores:
+        return replace(self.found[detector][0], _origin=self)
+
+    def trial_scores(self, detector: str) -> np.ndarray:
+        return self.found[detector][1]
+
+    def add_set(self, tally: "Tally") -> None:
+        """The same detectors on a further probe set, as in Wu/NIAH beside Wu/NoLiMa."""
+        other, label, summary = tally.detected(), tally.source.name, self.detection
+        own = other.detection
+        self.other_records[label] = other.records
+        summary.other_sets[label] = ProbeSet(
+            data_hash=tally.source.hash, trials=own.trials, passed=own.passed
+        )
+        for detector, (scores, by_trial) in other.found.items():
+            name = f"{detector}@{label}"
+            # Rows by trial stand for those of trials.jsonl, and it has none of these.
+            self.found[name] = replace(scores, detector=name, by_kind={}), by_trial[:0]
+            summary.detectors.append(name)
+        summary.stability |= {f"{name}@{label}": share for name, share in own.stability.items()}
+        empty = [f"0 of {own.trials} trials passed, so it has no scores."] * (not own.passed)
+        summary.warnings += [f"On {label}: {note}" for note in own.warnings + empty]
+
+    def require_scores(self) -> None:
+        summary = self.detection
+        if summary.detectors:
+            return
+        if summary.passed:
+            raise LocosError("\n".join(["There are no scores.", *summary.warnings]))
+        samples = [
+            f"  {t.id}: expected {t.answer!r}, got {t.output[:80]!r}; {t.reason}"
+            for t in self.records[:_SAMPLES]
+        ]
+        lines = [
+            f"0 of {summary.trials} passed the correctness gate, so there are no scores.",
+            *summary.warnings,
+            *samples,
+            "Try easier probes, shorter --lengths, a stronger model, or --forced, which supplies "
+            "the answer and applies no gate (in a new run folder).",
+        ]
+        raise LocosError("\n".join(lines))
+
+
+@dataclass
+class Tally:
+    """The trials of one probe set, as they come in."""
+
+    source: ProbeSource
+    panel: Panel
+    pilot: list[PilotResult]
+    shape: Shape
+    most_trials: int
+    records: list[TrialRecord] = field(default_factory=list)
+    _results: list[Scored] = field(default_factory=list)
+    _probes: list[Probe] = field(default_factory=list)
+    _no_needle: Estimate | None = None
+
+    @property
+    def passed(self) -> list[Scored]:
+        return [result for result in self._results if result.reason is None]
+
+    def add(self, trials: Sequence[Trial], results: Sequence[Scored]) -> None:
+        forced = self.source.settings.forced
+        self.records += [_record(t, r, forced) for t, r in zip(trials, results, strict=True)]
+        self._results += results
+        self._probes += [trial.probe for trial in trials]
+
+    def add_control(self, probes: Sequence[Probe], outputs: Sequence[str]) -> None:
+        self._no_needle = self._accuracy(probes, outputs)
+
+    def is_stable(self) -> bool:
+        first = next(iter(self.panel.detectors))
+        groups = {probe.group for probe in self._counted(first)[1]}
+        return len(groups) >= _ENOUGH_GROUPS and (self._overlap(first) or 0) >= _SETTLED
+
+    def detected(self) -> Detected:
+        settings, passed, panel = self.source.settings, self.passed, self.panel
+        # A detector whose code this command does not name stands only if no trial is new to it.
+        whole = [
+            name
+            for name in settings.detectors
+            if name in panel.detectors or all(name in (*r.scores, *r.declined) for r in passed)
+        ]
+        names = [name for name in whole if passed and self._counted(name)[1]]
+        summary = Detection(
+            detectors=names,
+            trials=len(self.records),
+            passed=len(passed),
+            forced=settings.forced,
+            chance=chance_of(self._probes),
+            stability={d: share for d in names if (share := self._overlap(d)) is not None},
+            stability_k=self._k,
+            stopped_early=len(self.records) < self.most_trials,
+            descriptions={
+                d: panel.detectors[d].description for d in {*panel.own} & {*panel.detectors}
+            },
+            no_needle=self._no_needle,
+        )
+        if not settings.forced:
+            summary.accuracy = self._accuracy(self._probes, [r.output for r in self.records])
+            summary.cut = count_cut([record.ending for record in self.records])
+        summary.warnings = pilot_warnings(self.pilot) + list(self._warnings(summary))
+        if passed and (empty := [name for name in whole if name not in names]):
+            summary.warnings.append(
+                f"No trial counted for {', '.join(empty)}, which has no scores."
+            )
+        absent = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
+        found = {
+            name: (self._aggregate(name), np.stack([r.scores.get(name, absent) for r in passed]))
+            for name in names
+        }
+        return Detected(settings, self.pilot, summary, self.records, found)
+
+    def _aggregate(self, detector: str) -> Scores:
+        """The mean over trials, with an interval from resampling their groups."""
+        values, probes = self._counted(detector)
+
+        def of(rows: Sequence[int], by_kind: dict[str, Scores]) -> Scores:
+            groups = [probes[i].group for i in rows]
+            interval = mean_interval(values[rows], groups, self.source.settings.seed)
+            return Scores(detector, self.shape, *interval, len(rows), by_kind)
+
+        kinds = dict.fromkeys(probe.kind for probe in probes if probe.kind not in ("", "custom"))
+        rows = {kind: [i for i, probe in enumerate(probes) if probe.kind == kind] for kind in kinds}
+        return of(list(range(len(probes))), {kind: of(own, {}) for kind, own in rows.items()})
+
+    @property
+    def _k(self) -> int:
+        return max(min(_STABILITY_K, len(self.shape.heads) // 4), 1)
+
+    def _counted(self, detector: str) -> tuple[np.ndarray, list[Probe]]:
+        rows = [i for i, result in enumerate(self._results) if detector in result.scores]
+        values = np.array([self._results[i].scores[detector] for i in rows])
+        return values, [self._probes[i] for i in rows]
+
+    def _overlap(self, detector: str) -> float | None:
+        values, probes = self._counted(detector)
+        groups, seed = [probe.group for probe in probes], self.source.settings.seed
+        return split_half_overlap(values, groups, self._k, seed) if probes else None
+
+    def _accuracy(self, probes: Sequence[Probe], outputs: Sequence[str]) -> Estimate:
+        right = [is_correct(o, p.answers, p.rivals) for o, p in zip(outputs, probes, strict=True)]
+        interval = proportion_interval(right, [p.group for p in probes], self.source.settings.seed)
+        value, low, high = map(float, interval)
+        return Estimate(value=value, ci_low=low, ci_high=high, n=len(probes))
+
+    def _warnings(self, summary: Detection) -> Iterator[str]:
+        if lost := sum(is_cut(record.ending) and not record.passed for record in self.records):
+            yield (
+                f"{lost} of {summary.trials} replies were cut at the token limit before they gave "
+                "the answer, and count as wrong. To let them finish, raise --max-new-tokens, in a "
+                "new run folder."
+            )
+        if not summary.detectors:
+            return
+        groups = len({record.group for record in self.records if record.passed})
+        if groups < _ENOUGH_GROUPS:
+            yield (
+                f"Too few trials to support a ranking: {summary.passed} passed, from {groups} "
+                f"independent facts or groups. Use more --trials, for at least {_ENOUGH_GROUPS}."
+            )
+        if groups == 1:
+            yield f"The scores have no interval: {ONE_GROUP}"
+        name = summary.detectors[0]
+        if (overlap := summary.stability.get(name, 1)) < _STABLE:
+            yield (
+                f"The {name} ranking is unstable: two halves of the trials share {overlap:.0%} of "
+                f"their top {summary.stability_k}. Use more --trials."
+            )
+        if summary.accuracy and summary.accuracy.ci_low <= (summary.chance or -1):
+            yield "Accuracy is not clearly above chance, so passing trials may be guesses."
+        blind = summary.no_needle.value if summary.no_needle else 0
+        if summary.accuracy and blind and blind >= summary.accuracy.ci_low:
+            yield "The model does about as well without the needle: it may not retrieve."
+
+
+ONE_GROUP = (
+    "the trials are all of one group, such as questions on one text, and so cannot show how far "
+    "another would differ."
+)
+
+
+def chance_of(probes: Sequence[Probe]) -> float | None:
+    known = [probe.chance for probe in probes if probe.chance is not None]
+    return fmean(known) if len(known) == len(probes) else None
+
+
+def count_cut(endings: Sequence[str | None]) -> int | None:
+    """None if some replies are from format 1, which did not record why they ended."""
+    return None if None in endings else sum(map(is_cut, endings))
+
+
+def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
+    probe = trial.probe
+    first, last = probe.evidence[0]
+    return TrialRecord(
+        id=probe.id,
+        prompt=trial.prompt,
+        answer=probe.answers[0],
+        output=result.output,
+        passed=result.reason is None,
+        reason=result.reason,
+        correct=None if forced else is_correct(result.output, probe.answers, probe.rivals),
+        aliases=list(probe.answers[1:]),
+        question=probe.question,
+        evidence=trial.evidence,
+        group=probe.group,
+        kind=probe.kind,
+        prompt_tokens=len(trial.tokens),
+        depth=first / max(len(probe.text) - (last - first), 1),
+        answer_steps=result.answer_steps,
+        ending=result.ending,
+    )

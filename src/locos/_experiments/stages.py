@@ -1,0 +1,283 @@
+"""Detection and ablation as stages of a run: what each adds to the folder, and what it replaces."""
+
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import astuple, replace
+
+import numpy as np
+
+from locos._ablation import Ablation
+from locos._errors import InputError
+from locos._experiments import provenance
+from locos._experiments.ablate import Conditions, calibration_for, conditions_of, measure
+from locos._experiments.caveats import ablation_warnings
+from locos._experiments.detect import detect
+from locos._experiments.detected import Detected
+from locos._experiments.head_sets import FOLLOWING, HeadPlan, HeadSet
+from locos._experiments.panel import Panel
+from locos._experiments.runner import reply_key
+from locos._experiments.sources import ProbeSource, fit_further, further_sets
+from locos._experiments.workloads import History, Sweep, Workload
+from locos._experiments.workspace import Workspace
+from locos._heads import as_head
+from locos._run.folder import CONCLUSIONS, DamagedRunError, Run
+from locos._run.journal import content_key
+from locos._run.records import NOTHING_ABLATED, PROBES, AblatedHeads, AblationRow, Condition
+from locos._run.tables import Point
+from locos._stats import mean_interval
+from locos._trials.encoding import Trial
+
+# The detector whose scores say how much a head writes towards or against the answer.
+_WRITTEN = "dla"
+
+
+def store_detection(
+    space: Workspace, panel: Panel, source: ProbeSource, further: Sequence[ProbeSource]
+) -> Detected:
+    run, earlier, tables = space.run, space.run.manifest.detection, space.tables
+    found = detect(space.runner, panel, source, further, earlier.trials if earlier else 0)
+    stands = _stands(space, found)
+    space.ranks.wait()
+    lost = [d for d in earlier.detectors if d not in found.detection.detectors] if earlier else []
+    if stands:
+        found.detection.detectors += lost
+    elif earlier:
+        _warn_of_retraction(found, earlier.trials, lost)
+    if earlier:
+        found.detection.descriptions = earlier.descriptions | found.detection.descriptions
+        if not stands and space.writes:
+            run.set_aside(f"{earlier.trials}-trials")
+    if not stands:
+        tables.clear()
+    if space.writes:
+        # Only now, so that run.json describes the results beside it, also after an interruption.
+        manifest = run.manifest
+        manifest.settings, manifest.pilot = provenance.recorded(source.settings), found.pilot
+        manifest.lens_hash, manifest.own_detectors = panel.lens_hash, dict(panel.own)
+        if not stands:
+            run.retract_detection()
+        run.save_trials(found.records)
+        for name, records in found.other_records.items():
+            run.save_trials(records, name)
+        for scores, by_trial in found.found.values():
+            run.save_scores(scores, by_trial)
+        manifest.detection = found.detection
+    space.source = source.after(found.pilot)
+    return found
+
+
+def restore_detection(space: Workspace) -> None:
+    """If a result file of detection is lost or damaged, write it again from the journal."""
+    run = space.run
+    try:
+        run.trials()
+        for name in run.detection.detectors:
+            run.scores(name)
+            run.trial_scores(name)
+    except DamagedRunError:
+        space.ranks.wait()
+        panel = Panel({}).with_stored(run.settings, run.manifest.own_detectors)
+        encoder = space.encoder(thinks=run.settings.thinking)
+        further = [fit_further(other, encoder) for other in further_sets(space.source)]
+        store_detection(space, panel, space.source, further)
+        space.save_manifest()
+    else:
+        space.ranks.wait()
+
+
+def _stands(space: Workspace, found: Detected) -> bool:
+    """Whether the earlier scores are all still these, and so what was built on them holds."""
+    run, now = space.run, found.detection
+    if (earlier := run.manifest.detection) is None or earlier.trials != now.trials:
+        return False
+    if any(now.other_sets.get(name) != then for name, then in earlier.other_sets.items()):
+        return False
+    for name in set(earlier.detectors) & set(now.detectors):
+        with suppress(DamagedRunError):
+            if not provenance.agree(
+                found.scores(name).values, run.scores(name).values, space.engine
+            ):
+                return False
+    return True
+
+
+def _warn_of_retraction(found: Detected, trials: int, lost: Sequence[str]) -> None:
+    if found.detection.trials == trials:
+        warnings.warn(
+            "The scores differ from the stored ones, as a detector or the tokens of some prompts "
+            f"have changed. What rested on the old ones moves to superseded/{trials}-trials.",
+            stacklevel=2,
+        )
+    if lost:
+        warnings.warn(
+            f"{', '.join(lost)} has no scores on these trials. To bring back a detector of your "
+            "own, name it in --detectors again.",
+            stacklevel=2,
+        )
+
+
+def history(space: Workspace) -> History:
+    if space.found is None:
+        return History()
+    measured, manifest = space.tables.conditions(), space.run.manifest
+    return History(
+        {task: own[NOTHING_ABLATED] for task, own in measured.items() if NOTHING_ABLATED in own},
+        manifest.reply_limits,
+        [task for task, own in measured.items() if len(own) > 1],
+        manifest.format_1_tasks,
+    )
+
+
+class AblationStage:
+    """Adds to a run's ablation results. All rows of one task rest on the same trials."""
+
+    def __init__(self, space: Workspace, sweep: Sweep, plan: HeadPlan) -> None:
+        self._space, self._sweep, run = space, sweep, space.run
+        self._encoder = space.encoder(thinks=run.settings.thinking)
+        self.workloads = sweep.workloads(space.source, self._encoder)
+        self.trials = {w.name: w.rules.encoder.encode_all(w.probes) for w in self.workloads}
+        contents = {name: [content_key(heads)] for name, heads in plan.files.items()}
+        _bind_names(run, contents | {w.name: w.contents for w in self.workloads if w.contents})
+        self._sets = _bind_controls(run, plan).sets(run.scores)
+        self._asked = conditions_of(self._sets, sweep.settings.template)
+
+    def asked(self, workload: Workload) -> Conditions:
+        return (
+            {NOTHING_ABLATED: self._asked[NOTHING_ABLATED]} if workload.is_control else self._asked
+        )
+
+    def conditions(self, workload: Workload) -> Conditions:
+        """Those asked for; and the earlier ones, if they rest on other trials or replies."""
+        space, asked = self._space, self.asked(workload)
+        if space.run.manifest.task_hashes.get(workload.name) == self._hash(workload):
+            return asked
+        earlier = space.tables.conditions().get(workload.name, {})
+        draws = space.tables.head_sets()
+        return dict(asked) | {
+            condition: [
+                Ablation.of_label(map(as_head, each.ablated), condition.mode)
+                for each in draws
+                if (each.heads, each.k) == condition[:2]
+            ]
+            for condition in earlier
+            if condition not in asked
+        }
+
+    def calibration(self, workload: Workload, conditions: Conditions) -> list[Trial]:
+        return calibration_for(workload, conditions, self._space.source, self._encoder)
+
+    def run(self) -> list[tuple[str, str, int, str]]:
+        """Gives the task, heads, k and mode of each point that was asked for."""
+        space, points = self._space, list[Point]()
+        manifest = space.run.manifest
+        for workload in self.workloads:
+            trials, conditions = self.trials[workload.name], self.conditions(workload)
+            self._say_what_changes(workload, conditions)
+            calibration = self.calibration(workload, conditions)
+            found = measure(space.runner, workload, trials, conditions, calibration, manifest.seed)
+            if workload.name == PROBES:
+                for condition, row in _contributions(space.run, conditions):
+                    found[condition].rows.append(row)
+            points += found.values()
+
+        # What the names stand for is stored before any row that uses them.
+        hashes = {workload.name: self._hash(workload) for workload in self.workloads}
+        manifest.task_hashes = {
+            k: v for k, v in manifest.task_hashes.items() if hashes.get(k, v) == v
+        }
+        if limit := self._sweep.settings.max_new_tokens:
+            manifest.reply_limits |= dict.fromkeys(hashes, limit)
+        space.save_manifest()
+        space.tables.add(points, [_stored(each) for each in self._sets])
+        space.run.manifest.task_hashes |= hashes
+        return [(w.name, *condition) for w in self.workloads for condition in self.asked(w)]
+
+    def _hash(self, workload: Workload) -> str:
+        keys = [reply_key(trial, workload.rules) for trial in self.trials[workload.name]]
+        samplings = [each and astuple(each) for each in workload.samplings]
+        return content_key(keys, samplings, self._sweep.grader and self._sweep.grader.code_hash)
+
+    def _say_what_changes(self, workload: Workload, conditions: Conditions) -> None:
+        space, task, trials = self._space, workload.name, self.trials[workload.name]
+        earlier = space.tables.conditions().get(task, {})
+        if not earlier or space.run.manifest.task_hashes.get(task) == self._hash(workload):
+            return
+        sizes, keys = (
+            {*earlier.values()},
+            (reply_key(t, workload.rules, workload.samplings[0]) for t in trials),
+        )
+        if task not in space.run.manifest.task_hashes:
+            if sizes == {len(trials)} and all(map(space.journal.get, keys)):
+                return
+            # Rows of format 1 may rest on tokens that nothing makes any more.
+            if space.writes and not (kept := space.path / "superseded" / "format-1").exists():
+                kept.mkdir(parents=True)
+                for file in filter(
+                    lambda file: file.exists(), (space.path / n for n in CONCLUSIONS)
+                ):
+                    shutil.copy(file, kept)
+        if len(conditions) > len(self.asked(workload)):
+            warnings.warn(
+                f"The run's earlier rows of {task} rest on other trials, tokens or limits "
+                f"({max(sizes)} trials; now {len(trials)}). So that none is mixed with the new, "
+                "they are all measured again. Stored replies are not computed twice.",
+                stacklevel=2,
+            )
+
+
+def finish(space: Workspace, command: list[str]) -> None:
+    """Write the result files from the journal, and record the command."""
+    run = space.run
+    space.tables.write_files()
+    if space.writes and run.manifest.detection:
+        run.manifest.ablation_warnings = ablation_warnings(run, holds_out=space.source.holds_out)
+    if command not in run.manifest.commands:
+        run.manifest.commands.append(command)
+    space.save_manifest()
+
+
+def _stored(each: HeadSet) -> AblatedHeads:
+    return AblatedHeads(heads=each.name, k=each.k, draw=each.draw, ablated=[*map(str, each.heads)])
+
+
+def _contributions(run: Run, conditions: Conditions) -> Iterator[tuple[Condition, AblationRow]]:
+    """How much the ablated heads wrote towards or against the answer, on the detection trials."""
+    if _WRITTEN not in run.detection.detectors:
+        return
+    sizes, heads = np.abs(run.trial_scores(_WRITTEN)), run.manifest.model.shape.heads
+    groups = [trial.group for trial in run.trials() if trial.passed]
+    for condition, draws in conditions.items():
+        if columns := [heads.index(head) for ablation in draws for head in ablation.heads]:
+            found = mean_interval(sizes[:, columns].mean(1), groups, run.manifest.seed)
+            yield condition, AblationRow.of(PROBES, condition, "contribution", found, len(groups))
+
+
+def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
+    """In one run's results, the name of a file or a task stands for one content."""
+    bound = run.manifest.ablation_files
+    for name, hashes in contents.items():
+        if bound.get(name, hashes[0]) not in hashes:
+            old = " Format 1 also read some files otherwise, and fixed --max-new-tokens."
+            raise InputError(
+                f"{name} has changed since {run.path} ablated with it, and the results would be "
+                f"mixed.{old * (name in run.manifest.format_1_tasks)} Give a new version of a file "
+                "another name."
+            )
+        bound[name] = hashes[0]
+
+
+def _bind_controls(run: Run, plan: HeadPlan) -> HeadPlan:
+    """In one run's results, the controls follow one detector."""
+    following = [name for name in plan.names if name in FOLLOWING]
+    if not following:
+        return plan
+    run.manifest.controls_follow = reference = run.manifest.controls_follow or plan.reference
+    if reference not in plan.names and plan.reference in plan.names:
+        warnings.warn(
+            f"As earlier in this run, {' and '.join(following)} will follow the {reference} "
+            f"ranking, not {plan.reference}.",
+            stacklevel=2,
+        )
+    return replace(plan, reference=reference)

@@ -1,0 +1,121 @@
+"""The results of ablation and compression. The journal holds them; their files are a view of it."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from locos._run.dissociation import parametric_rows
+from locos._run.folder import DamagedRunError, Run
+from locos._run.journal import Journal, content_key
+from locos._run.records import (
+    PARAMETRIC,
+    AblatedHeads,
+    AblationOutput,
+    AblationRow,
+    CompressionRow,
+    Condition,
+)
+
+_ALL, _POINTS, _HEADS, _COMPRESSION = "table/", "table/point/", "table/heads", "table/compression"
+
+
+class Point(NamedTuple):
+    """One task under one condition: every graded reply, and their means."""
+
+    rows: list[AblationRow]
+    outputs: list[AblationOutput]
+
+
+class Tables:
+    """Every process of a command has the same tables. ``writes`` is for the one that writes."""
+
+    def __init__(self, run: Run, journal: Journal, *, writes: bool) -> None:
+        self._run, self._journal, self._writes = run, journal, writes
+        self._adopt_files()
+
+    def conditions(self) -> dict[str, dict[Condition, int]]:
+        """By task, those that it was measured under, with their numbers of trials."""
+        found: dict[str, dict[Condition, int]] = defaultdict(dict)
+        for row in (point["rows"][0] for point in self._journal.section(_POINTS).values()):
+            found[row["task"]][Condition(row["heads"], row["k"], row["mode"])] = row["n"]
+        return dict(found)
+
+    def head_sets(self) -> list[AblatedHeads]:
+        return [AblatedHeads(**each) for each in self._journal.get(_HEADS) or ()]
+
+    def add(self, points: Iterable[Point], sets: Sequence[AblatedHeads]) -> None:
+        """What is measured again takes the place of the old; the rest comes last."""
+        merged = {(each.heads, each.k, each.draw): each for each in (*self.head_sets(), *sets)}
+        self._store(_records(points) | {_HEADS: _dumped(merged.values())})
+
+    def set_compression(self, rows: Sequence[CompressionRow]) -> None:
+        self._store({_COMPRESSION: _dumped(rows)})
+
+    def clear(self) -> None:
+        self._journal.learn(dict.fromkeys(self._journal.section(_ALL)))
+
+    def write_files(self) -> None:
+        run, journal = self._run, self._journal
+        if self._writes and (points := journal.section(_POINTS).values()):
+            rows = [AblationRow(**row) for point in points for row in point["rows"]]
+            outputs = [AblationOutput(**line) for point in points for line in point["outputs"]]
+            run.save_ablated_heads(self.head_sets())
+            run.save_ablation(rows + parametric_rows(outputs, run.manifest.seed), outputs)
+        if self._writes and (stored := journal.get(_COMPRESSION)):
+            run.save_compression([CompressionRow(**row) for row in stored])
+
+    def _store(self, records: dict[str, Any]) -> None:
+        # Compared by hash, since NaN equals nothing.
+        known = {key: content_key(self._journal.get(key)) for key in records}
+        self._journal.learn({k: v for k, v in records.items() if content_key(v) != known[k]})
+
+    def _adopt_files(self) -> None:
+        """Take in what only the files have: the run is of format 1, or its work/ was deleted."""
+        run, known = self._run, self._journal.section(_ALL)
+        try:
+            records = _records(_points(run.ablation(), run.ablation_outputs()))
+            records |= {
+                _HEADS: _dumped(run.ablated_heads()),
+                _COMPRESSION: _dumped(run.compression()),
+            }
+        except DamagedRunError:
+            if self._writes and not known:
+                kept, run.manifest.compression = run.set_aside("damaged"), None
+                run.save_manifest()
+                warnings.warn(
+                    f"Some result files were damaged and have no copy in work/, so they moved to "
+                    f"{kept}. Repeat the ablate and compress commands that run.json lists.",
+                    stacklevel=2,
+                )
+            return
+        self._store({key: each for key, each in records.items() if each and key not in known})
+
+
+def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> list[Point]:
+    found: dict[tuple[Any, ...], Point] = defaultdict(lambda: Point([], []))
+    for line in outputs:
+        found[line.task, line.heads, line.k, line.mode].outputs.append(line)
+    tasks = {task for task, *_ in found}
+    for row in rows:
+        if row.task != PARAMETRIC:
+            # The rows of one kind of question are called task:kind.
+            task = max(
+                (t for t in tasks if f"{row.task}:".startswith(f"{t}:")), key=len, default=""
+            )
+            found[task, row.heads, row.k, row.mode].rows.append(row)
+    return [point for point in found.values() if point.rows]
+
+
+def _records(points: Iterable[Point]) -> dict[str, Any]:
+    return {
+        _POINTS + content_key(rows[0].task, rows[0].heads, rows[0].k, rows[0].mode): {
+            "rows": _dumped(rows),
+            "outputs": _dumped(outputs),
+        }
+        for rows, outputs in points
+    }
+
+
+def _dumped(records: Iterable[Any]) -> list[dict[str, Any]]:
+    return [record.model_dump() for record in records]

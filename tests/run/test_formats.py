@@ -97,7 +97,8 @@ def test_where_tokens_were_corrected_old_and_new_are_not_mixed_in_silence(tmp_pa
     added = succeeds("ablate", run, *ABLATION, "--k", 3, "--model", INPUTS / "base")
     assert "scores are from format 1, which tokenised" in added.stderr
     assert "all measured again" in added.stderr
-    assert computed(added, "Ablating") == 5 * 2
+    # The intact model, k = 2 and k = 3: the random heads happen to be the top ones.
+    assert computed(added, "Ablating") == 3 * 2
     assert (run / "superseded/format-1/ablation.csv").read_bytes() == old
     assert "The scores differ from the stored ones" in resume(run, name).stderr
     assert (run / "superseded/3-trials/ablation.csv").exists()

@@ -13,7 +13,7 @@ from locos._experiments.detected import Detected, Tally
 from locos._experiments.panel import Panel
 from locos._experiments.passes import Reading, Said, score_corrupted, score_rows, unread_from
 from locos._experiments.pilot import run_pilot
-from locos._experiments.runner import Runner, reply_key, request_for
+from locos._experiments.runner import Runner, reply_key, request_for, typical_reply
 from locos._experiments.sources import ProbeSource
 from locos._model.decoding.engine import Batch, Request
 from locos._model.decoding.stores import Prefix, Store
@@ -22,7 +22,7 @@ from locos._run.journal import content_key
 from locos._run.trial_store import Scored, TrialStore
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
-from locos._trials.packing import trunks
+from locos._trials.packing import pack, trunks
 from locos._trials.replies import ReplyRules
 
 # Left to itself, detection goes on in rounds of this many trials until the ranking is stable.
@@ -94,26 +94,27 @@ class Scorer:
         keys = [self.key(trial) for trial in trials]
         # Of equal trials, one is scored.
         distinct = {key: index for index, key in enumerate(keys)}
-        packs = self.runner.packs(trials, self.rules)
+        prompts = [trial.tokens for trial in trials]
+        packs = pack(prompts, self.runner.room.answering(typical_reply(trials, self.rules)))
         # What a pack shares with the one before it stays in the store.
-        store, cuts = self.runner.engine.store(), trunks([t.tokens for t in trials], packs)
+        store, cuts = self.runner.engine.store(), trunks(prompts, packs)
 
         def lacks(index: int, _condition: str) -> bool:
             return distinct[keys[index]] == index and bool(self._open(keys[index], trials[index]))
 
-        def work(pack: int, members: Sequence[int], _conditions: object) -> Iterator[Any]:
+        def work(number: int, members: Sequence[int], _conditions: object) -> Iterator[Any]:
             unfinished = filter(None, (self._open(keys[i], trials[i]) for i in members))
-            return self._score_pack(list(unfinished), store, cuts[pack])
+            return self._score_pack(list(unfinished), store, cuts[number])
 
         self.runner.complete("Detecting", trials, packs, [""], lacks, work)
         return [result for key in keys if (result := self.stored.get(key))]
 
     def _score_pack(
-        self, pack: list[_Open], store: Store, cuts: Sequence[int]
+        self, members: list[_Open], store: Store, cuts: Sequence[int]
     ) -> Iterator[tuple[Mapping[str, Any], int]]:
         engine, encoder = self.runner.engine, self.rules.encoder
-        slow = [each for each in pack if any(detector.causal for detector in each.lacking)]
-        unread = [e for e in pack if e.result is None or not all(d.causal for d in e.lacking)]
+        slow = [each for each in members if any(detector.causal for detector in each.lacking)]
+        unread = [e for e in members if e.result is None or not all(d.causal for d in e.lacking)]
 
         # Prefill.
         requests = [self._request(each, store) for each in unread]
@@ -136,7 +137,7 @@ class Scorer:
             for each, scores in zip(own, found, strict=True):
                 _note(each, scores)
         if unread:
-            yield self._records(unread), len(pack) - len(slow)
+            yield self._records(unread), len(members) - len(slow)
 
         for each in slow:
             causal = [detector for detector in each.lacking if detector.causal]
@@ -151,18 +152,18 @@ class Scorer:
         cut = unread_from(each.lacking, self.rules.encoder, each.trial)
         return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
 
-    def _answer(self, pack: list[_Open], store: Store, roots: list[Prefix]) -> None:
+    def _answer(self, members: list[_Open], store: Store, roots: list[Prefix]) -> None:
         """A detector that is added later reads the stored reply, so some trials have one."""
-        fresh = [i for i, each in enumerate(pack) if each.result is None]
+        fresh = [i for i, each in enumerate(members) if each.result is None]
         if self.forced:
-            for each in (pack[i] for i in fresh):
+            for each in (members[i] for i in fresh):
                 each.result = Scored(each.trial.probe.answers[0], None, tokens=[*each.trial.gold])
         elif fresh:
-            requests = [request_for(pack[i].trial, self.rules) for i in fresh]
+            requests = [request_for(members[i].trial, self.rules) for i in fresh]
             answers = Batch(store, fresh, requests, [roots[i] for i in fresh]).answer()
             for i, answer in zip(fresh, answers, strict=True):
-                text = self.rules.text(pack[i].trial, answer.tokens)
-                pack[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
+                text = self.rules.text(members[i].trial, answer.tokens)
+                members[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
 
     def _gate(self, each: _Open) -> Said | None:
         """The reply with the steps of its answer; or None, and the result says why."""
@@ -205,8 +206,8 @@ class Scorer:
         verdict = replace(known, scores={}, declined=set())
         return _Open(key, trial, lacking, verdict) if lacking else None
 
-    def _records(self, pack: list[_Open]) -> Mapping[str, Any]:
-        results = {each.key: each.result for each in pack if each.result is not None}
+    def _records(self, members: list[_Open]) -> Mapping[str, Any]:
+        results = {each.key: each.result for each in members if each.result is not None}
         records = self.stored.records(results)
         for result in results.values():
             result.scores = {}

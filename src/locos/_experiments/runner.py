@@ -31,9 +31,6 @@ Intervention = Ablation | Streaming
 # journal's records as they are ready, each time with the number of trials that they finish.
 Work = Callable[[int, Sequence[int], Sequence[str]], Iterator[tuple[Mapping[str, Any], int]]]
 
-# Most replies end long before their limit.
-_LIMIT_OVER_TYPICAL = 8
-
 
 class Answered(NamedTuple):
     output: str
@@ -61,11 +58,6 @@ class Runner:
     def with_eos(self, rules: ReplyRules) -> ReplyRules:
         """Rules are made before the model is loaded, and only it knows all its end tokens."""
         return replace(rules, eos=eos_ids(self.engine.tap.model, self.tokenizer))
-
-    def packs(self, trials: Sequence[Trial], rules: ReplyRules) -> list[list[int]]:
-        golds = (len(trial.gold) for trial in trials)
-        reply = max(rules.token_limit // _LIMIT_OVER_TYPICAL, max(golds, default=0))
-        return pack([trial.tokens for trial in trials], self.room.answering(reply))
 
     def complete(
         self,
@@ -145,7 +137,10 @@ class Runner:
                 stored = (distinct_keys[i] + lacking[at] for i in members)
                 yield dict(zip(stored, _answered(own, found, rules), strict=True)), len(own)
 
-        self.complete(label, distinct, self.packs(distinct, rules), [*by_condition], lacks, work)
+        packs = pack(
+            [t.tokens for t in distinct], self.room.sweeping(typical_reply(distinct, rules))
+        )
+        self.complete(label, distinct, packs, [*by_condition], lacks, work)
         return [[Answered(*journal.get(key + each)) for key in keys] for each in conditions]
 
     def means(self, calibration: Sequence[Trial], ablation: Ablation) -> Means:
@@ -175,6 +170,11 @@ class Runner:
                     self.journal.learn(json.loads(sent))
             self.ranks.wait()
             self.journal.drop_own_journal()
+
+
+def typical_reply(trials: Sequence[Trial], rules: ReplyRules) -> int:
+    """The tokens to leave room for. Most replies end long before their limit."""
+    return max([rules.token_limit // 8, *(len(trial.gold) for trial in trials)])
 
 
 # Stored runs rest on these keys. What is added must leave the earlier keys as they are.

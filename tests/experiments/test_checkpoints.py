@@ -1,5 +1,6 @@
 """An exported checkpoint, loaded with plain transformers, is the ablated model."""
 
+import json
 import multiprocessing
 from contextlib import nullcontext
 from typing import get_args
@@ -82,6 +83,22 @@ def test_a_vision_wrapper_keeps_its_processor(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder)
     write(model, Ablation(HEADS, "output-zero"), tmp_path / "ablated")
     assert (tmp_path / "ablated/preprocessor_config.json").read_text() == '{"image_seq_length": 4}'
+
+
+@torch.no_grad()
+def test_the_command_bakes_the_runs_mean_into_olmos_raw_query(tmp_path):
+    folder, run, saved = save_tiny(tmp_path / "model", "olmo3"), tmp_path / "run", tmp_path / "out"
+    commands.succeeds("detect", folder, "-o", run, "--forced", "--trials", 4, "--lengths", 200)
+    export = ["export", run, "--format", "checkpoint", "--k", 3, "-o", saved]
+    assert "Add --raw-query" in commands.locos(*export).stderr
+    assert "vLLM may drop" in commands.succeeds(*export, "--raw-query").stderr
+    model, heads = AutoModelForCausalLM.from_pretrained(folder), locos.load_scores(run).top(3)
+    with locos.ablated(model, heads, calibration=run, isolate=False):
+        wanted = oracle.logits(model, TOKENS)
+    found = oracle.logits(AutoModelForCausalLM.from_pretrained(saved), TOKENS)
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+    assert json.loads((saved / "locos_ablation.json").read_text())["mode"] == "query-mean+raw"
+    assert (saved / "tokenizer.json").exists()
 
 
 def test_a_checkpoint_needs_a_selection_and_overwrites_nothing(tiny_folder, tiny_run, tmp_path):

@@ -8,12 +8,13 @@ from collections import Counter
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 import locos
 from locos._model import checks
 from locos._model.decoding.engine import Engine
 
-from support import by_hand, oracle
+from support import by_hand, commands, oracle
 from support.tiny import randomised, save_tiny, tiny_model, tiny_tokenizer
 
 HEAD, TEXTS, TOKENS = (2, 1), ["The road was long."], list(range(300, 310))
@@ -145,6 +146,24 @@ def test_means_stay_with_the_block_or_hook_that_they_were_taken_under(tokenizer)
         strength[0] = -1.0
         assert_right(model, tokenizer)
     assert_right(model, tokenizer)
+
+
+@torch.no_grad()
+def test_a_runs_means_are_reused_for_its_own_model_only(tiny_run, tmp_path, tokenizer, work):
+    commands.succeeds(*commands.ablation(tiny_run, "--mode", "output-mean"))
+    export = "--format", "checkpoint", "--k", 2, "--mode", "output-mean", "-o", tmp_path / "baked"
+    commands.succeeds("export", tiny_run, *export)
+    wanted = oracle.logits(AutoModelForCausalLM.from_pretrained(tmp_path / "baked"), TOKENS)
+    model, heads = tiny_model(), locos.load_scores(tiny_run).top(2)
+    options = {"tokenizer": tokenizer, "calibration": tiny_run}
+    work.clear()
+    with locos.ablated(model, heads, "output-mean", **options):
+        torch.testing.assert_close(oracle.logits(model, TOKENS), wanted, atol=1e-4, rtol=0)
+    assert not work["calibrate"]
+    values(model).weight.data[0, 0] += 1
+    refusal = pytest.raises(locos.InputError, match="model weights")
+    with refusal, locos.ablated(model, heads, "output-mean", **options):
+        pass
 
 
 def test_a_model_is_neither_kept_alive_nor_copied_with_its_memory(tokenizer, work):

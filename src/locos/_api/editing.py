@@ -1,6 +1,7 @@
 """Blocks within which a model runs with some of its heads changed."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from locos._ablation import Ablation, Mode, Scope
 from locos._errors import InputError
-from locos._experiments.calibration import calibration_means
+from locos._experiments.calibration import calibration_means, run_means
 from locos._heads import Head, as_head
 from locos._model.ablation import Edit, Means, ablation_edits, scaling_edits
 from locos._model.checks import verified
@@ -21,8 +22,10 @@ from locos._model.intervening import intervening
 from locos._model.loading import Source
 from locos._model.prompt_ends import reading_prompts
 from locos._model.remembering import remembered, remembered_means, tokenizer_key
+from locos._run.folder import Run
 
 HeadLike = Head | tuple[int, int] | str
+Calibration = Iterable[str] | os.PathLike[str] | None
 
 
 @contextmanager
@@ -33,13 +36,14 @@ def ablated(
     *,
     scope: Scope = "all",
     tokenizer: Any = None,
-    calibration: Iterable[str] | None = None,
+    calibration: Calibration = None,
     isolate: bool = True,
 ) -> Iterator[Any]:
     """Within the block, the model runs with these heads ablated.
 
     The mean modes average over ``calibration`` (texts, tokenised as written) or over the
-    built-in calibration prompts. They use ``tokenizer``, or else the one saved with the model.
+    built-in calibration prompts. Given a run's folder as a ``Path``, they take that run's means.
+    They use ``tokenizer``, or else the one saved with the model.
     With ``scope="decode"``, the heads are ablated from each prompt's last token on.
     """
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
@@ -74,11 +78,16 @@ def query_heads(heads: Iterable[HeadLike]) -> list[Head]:
 
 
 def means_for(
-    engine: Engine, ablation: Ablation, tokenizer: Any, calibration: Iterable[str] | None
+    engine: Engine, ablation: Ablation, tokenizer: Any, calibration: Calibration
 ) -> Means:
     """The means that these arguments of ``ablated`` ask for, computed once."""
     if tokenizer is None:
         tokenizer = _own_tokenizer(engine, ablation.mode)
+    if isinstance(calibration, os.PathLike):
+        run = Run.open(Path(calibration))
+        key = ablation.site, tokenizer_key(tokenizer), run.manifest.model_dump_json()
+        read = partial(run_means, engine, tokenizer, run.path, ablation)
+        return remembered_means(engine, key, read)
     texts = [calibration] if isinstance(calibration, str) else calibration
     texts = None if texts is None else tuple(texts)
     if texts is not None and not (texts and all(isinstance(x, str) and x for x in texts)):

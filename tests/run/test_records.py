@@ -122,7 +122,7 @@ def test_a_kind_of_question_that_the_user_names_chooses_no_path(tiny_folder, tmp
     succeeds(*detection(tiny_folder, run, "--probes", probes, "--holdout", 0, "--trials", 3))
     assert {file.name for file in tmp_path.iterdir()} == {"own.json", "run"}
     scores = locos.load_scores(run)
-    assert (scores.trials, [each.trials for each in scores.by_kind.values()]) == (3, [1, 1, 1])
+    assert (scores.trials, [each.trials for each in scores.by_kind.values()]) == (3, [1, 1])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, SoftFileLock, Timeout
+from filelock import FileLock, Timeout
 
 from locos._errors import InputError
 from locos._files import PARTIAL
@@ -30,11 +30,9 @@ def claimed(path: Path) -> Iterator[Run | None]:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except Timeout:
-        # Without flock the lock is a mere file, which outlasts a process that is killed.
-        left = f" If none is, delete {path / _LOCK}." * isinstance(lock, SoftFileLock)
         raise InputError(
-            f"Another locos process is working on {path}. Wait for it, or choose another "
-            f"folder.{left}"
+            f"Another locos process is working on {path}. Wait for it, or choose another folder.\n"
+            f"On a file system without flock, a killed job leaves {path / _LOCK}: delete it."
         ) from None
     except (PermissionError, NotADirectoryError) as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}.") from error

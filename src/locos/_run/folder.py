@@ -169,6 +169,7 @@ class Run:
             write_csv(self._scores_file(scores.detector, kind), _SCORE_COLUMNS, rows)
 
     def ablation(self) -> list[AblationRow]:
+        self.ablated_heads()  # Rows mean nothing without their heads, so a loss of those is said.
         return self._read_table("ablation.csv", AblationRow)
 
     def ablation_outputs(self) -> list[AblationOutput]:

@@ -1,7 +1,5 @@
 """Question sets that ablated models are graded on. A task is one loader and one grader."""
 
-from collections.abc import Callable
-
 from locos._errors import InputError
 from locos._probes.hub import Spec
 from locos._tasks import parametric, reading
@@ -10,13 +8,7 @@ from locos._tasks.task import Task
 
 __all__ = ["NAMES", "Task", "is_task", "load_task", "task_of_file", "task_of_rows"]
 
-_LOADERS: dict[str, Callable[[Spec, int | None, int], Task]] = {
-    "cities": parametric.cities,
-    "arithmetic": parametric.arithmetic,
-    "popqa": parametric.popqa,
-    "musique": reading.musique,
-    "babilong": reading.babilong,
-}
+_LOADERS = parametric.LOADERS | reading.LOADERS
 NAMES = tuple(_LOADERS)
 
 

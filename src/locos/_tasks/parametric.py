@@ -140,3 +140,6 @@ def _unasked(items: Iterable[_Item], asked: set[str]) -> Iterator[_Item]:
         if question not in asked:
             asked.add(question)
             yield question, answers
+
+
+LOADERS = {loader.__name__: loader for loader in (cities, arithmetic, popqa)}

@@ -131,3 +131,6 @@ def _task(spec: Spec, probes: list[Probe]) -> Task:
     if STEPS in spec.options:
         return Task(spec.name, probes, tagged, STEPS_TOKENS, multiline=True)
     return Task(spec.name, probes, contains, MAX_NEW_TOKENS, multiline=False)
+
+
+LOADERS = {loader.__name__: loader for loader in (musique, babilong)}

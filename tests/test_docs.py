@@ -1,6 +1,7 @@
 """The manual's examples run, and its links and options exist."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,24 +9,32 @@ import typer
 
 from locos._cli.main import app
 
-from support.shared import hub_model
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_python_examples_run(tmp_path, monkeypatch):
-    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    monkeypatch.chdir(tmp_path)
+def test_the_python_examples_run(tiny_folder, tiny_run, monkeypatch):
+    monkeypatch.chdir(tiny_run.parent)
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_folder))
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example, names)
     assert len(names["heads"]) == 10
     assert not names["intact"].equal(names["without"])
     assert names["explanation"].source_sentence in names["context"]
-    assert (tmp_path / "run/scores/wu.csv").exists()
+    assert names["trace"].by_step.mean() == pytest.approx(names["best"]["score"], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_example_takes_a_detector_to_a_plot(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["example", str(tiny_folder), "--trials", "4", "--forced"])
+    names = runpy.run_path(str(ROOT / "examples/own_detector.py"))
+    curves = {(row["heads"], row["k"]) for row in names["curves"].to_table()}
+    assert curves == {("none", 0)} | {(n, k) for n in ("locos", "peak", "random") for k in (3, 10)}
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

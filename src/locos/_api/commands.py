@@ -154,8 +154,9 @@ def explain(
         heads = found.scores(found.main_detector).top()[:k] if found else k
         space = Workspace(Path(target), found, loading, stack, read_only=True, model_of_run=is_run)
         tokenizer = space.tokenizer
-        engine = space.runner.engine if found else space.engine
-        return explaining.explain(engine, tokenizer, settings, context, question, heads)
+        if found:
+            _ = space.model_info
+        return explaining.explain(space.engine, tokenizer, settings, context, question, heads)
 
 
 def _begin(

@@ -114,7 +114,7 @@ class Tally:
         self._no_needle = self._accuracy(probes, outputs)
 
     def is_stable(self) -> bool:
-        first = next(iter(self.panel.detectors))
+        first = self.source.settings.detectors[0]
         groups = {probe.group for probe in self._counted(first)[1]}
         return len(groups) >= _ENOUGH_GROUPS and (self._overlap(first) or 0) >= _SETTLED
 

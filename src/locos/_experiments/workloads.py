@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -228,8 +229,8 @@ class Sweep:
 
 
 def _verdict(verdict: Any) -> bool:
-    # A grade of 0.3, or a grader that forgot to return, must not pass for right or wrong.
-    if verdict is None or verdict not in (True, False):
+    # A grade of 0.3, or the word "wrong", must not pass for right.
+    if verdict and isinstance(verdict, Real | str) and verdict != 1:
         raise InputError(f"grade(reply, row) must return True or False, not {verdict!r}.")
     return bool(verdict)
 

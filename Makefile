@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test bench lint wheel-test test-oldest
+.PHONY: demo test test-gpu bench lint wheel-test test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/locos study HuggingFaceTB/SmolLM2-360M-Instruct --preset quick -o runs/demo
@@ -16,7 +16,15 @@ test: $(VENV)/installed-dev
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/memory.py
+
+# Random weights, so no network. The benchmark needs a GPU of 24 GB.
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m cuda
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/engine.py --model qwen3-8b --device cuda \
+		--dtype bfloat16 --length 16384
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

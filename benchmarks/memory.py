@@ -1,23 +1,22 @@
-"""Peak memory beyond the weights, against the length of a context and the number of trials.
+"""Peak memory beyond the weights: of a detection, and of sliding layers against transformers'.
 
 Each point runs in a process of its own, and reads its resident memory from Linux's /proc.
 """
 
 import argparse
 import multiprocessing
-import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
-from locos._experiments.detection import detect
-from locos._experiments.job import make_lab
-from locos._run.work import Work
+import torch
 
+import locos
+from locos._ablation import Ablation
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
-from locos._progress import silent
 
-import workloads
+from shapes import model_of, prompts_of, request_of
 
 MIB = 2**20
 
@@ -27,42 +26,65 @@ def resident(name):
     return 1024 * int(next(line for line in lines if line.startswith(name)).split()[1])
 
 
-def measure(name, detectors, length, trials):
+def peak_of(work):
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+    before = resident("VmRSS")
+    work()
+    return resident("VmHWM") - before
+
+
+def detection(name, detectors, length, trials):
     """One context's KV cache, and the peak over what the loaded and checked model takes."""
     quieten()
     warnings.simplefilter("ignore")
     source = Source(name, device="cpu")
-    model = source.model()
+    model, tokenizer = source.model(), source.tokenizer()
     # Only memory is measured, so the model may run past the length that it was trained on.
     model.config.max_position_embeddings = length + 100
-    material = workloads.builtin(lengths=length, trials=trials, forced=True, detectors=detectors)
-    with verified(model) as engine, tempfile.TemporaryDirectory() as folder:
-        lab = make_lab(engine, source.tokenizer(), material, Work(Path(folder)), silent)
-        Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
-        before = resident("VmRSS")
-        detect(lab, material, [], None)
+    with verified(model) as engine:
         per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.anatomy.layers)
-    return per_token * length, resident("VmHWM") - before
+    chosen = {"detectors": detectors.split(",")} if detectors else {}
+    options = {"lengths": [length], "trials": trials, "forced": True, "progress": False}
+    return per_token * length, peak_of(partial(locos.detect, model, tokenizer, **chosen, **options))
+
+
+def sliding(length, is_ours):
+    """A prompt and a short reply. transformers gets the prompt in chunks of the same size."""
+    model, prompts = model_of("gemma-3"), prompts_of(1, length)
+    with verified(model) as engine:
+        chunk = engine.tap.rows
+        if is_ours:
+            return peak_of(lambda: list(engine.sweep([request_of(prompts[0], 4)], [Ablation()])))
+    options = {"max_new_tokens": 4, "do_sample": False, "prefill_chunk_size": chunk}
+    return peak_of(partial(model.generate, torch.tensor(prompts), **options))
+
+
+def apart(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--detectors")
-    parser.add_argument(
-        "points",
-        nargs="*",
-        metavar="TOKENSxTRIALS",
-        default=["2000x16", "2000x160", "5000x8", "10000x8", "20000x8"],
-    )
+    add = parser.add_argument
+    points = ["2000x16", "2000x160", "5000x8", "10000x8", "20000x8", "sliding"]
+    add("points", nargs="*", metavar="TOKENSxTRIALS|sliding", default=points)
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--detectors")
+    add("--sliding-length", type=int, default=8192, help="tokens; the window is 1,024")
     options = parser.parse_args()
     print("| tokens | trials | KV cache | peak | peak less 1.5 caches |\n|--:|--:|--:|--:|--:|")
-    for point in options.points:
+    for point in (point for point in options.points if point != "sliding"):
         length, trials = map(int, point.split("x"))
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            cache, peak = pool.apply(measure, (options.model, options.detectors, length, trials))
+        cache, peak = apart(detection, options.model, options.detectors, length, trials)
         sizes = " | ".join(f"{size / MIB:.0f} MiB" for size in (cache, peak, peak - 1.5 * cache))
         print(f"| {length:,} | {trials} | {sizes} |", flush=True)
+    if "sliding" in options.points:
+        ours, theirs = (apart(sliding, options.sliding_length, side) for side in (True, False))
+        sizes = f"{ours / MIB:.0f} MiB, and {theirs / MIB:.0f} MiB with transformers' own cache"
+        print(
+            f"\nGemma-3's shape at {options.sliding_length:,} tokens: {sizes} ({ours / theirs:.2f})"
+        )
 
 
 if __name__ == "__main__":

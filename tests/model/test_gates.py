@@ -10,7 +10,6 @@ from locos._ablation import Ablation
 from locos._model.ablation import ablating
 from locos._model.attention.gates import Gate, gate_gradients, gated, log_odds, objectives
 from locos._model.attention.observing import Watch
-from locos._model.attention.tap import explicit_mask
 from locos._model.checks import verified
 
 from support import by_hand, oracle
@@ -21,16 +20,6 @@ QUESTIONS = [[500, 501, 502], [600, 601, 602, 603]]
 TARGETS = [700, 701]
 # The context is four sentences of this length. A sliding layer sees only the last ones.
 SENTENCE = 6
-
-
-def with_bias(engine, call, bias):
-    """The call's output if ``bias(tile)`` is added to its scores."""
-
-    def biased(tile):
-        mask = explicit_mask(tile.mask, call.query[:, :, tile.rows], tile.of(call.key))
-        return replace(tile, mask=mask + bias(tile))
-
-    return engine.tap.output(call, [biased(tile) for tile in call.tiles])
 
 
 def blend(alternative):
@@ -48,23 +37,24 @@ def mean_query(engine, store, watches, means=None):
     listener = engine.tap.listening(lambda call: queries.update({call.module: call.query}))
     with ablating(engine.anatomy, every, means), listener:
         objectives(store, watches, log_odds)
-    return blend(
-        lambda at: engine.tap.output(replace(at.call, query=queries[at.call.module]), at.call.tiles)
-    )
+    return blend(lambda at: engine.tap.output(replace(at.call, query=queries[at.call.module])))
 
 
 def window(engine, *_):
-    def hidden(tile):
-        return -1e4 * ((tile.positions >= 2) & (tile.positions < len(CONTEXT) - 4))
+    def bias(tile):
+        dropped = (tile.positions >= 2) & (tile.positions < len(CONTEXT) - 4)
+        return dropped * torch.finfo().min
 
-    return blend(lambda at: with_bias(engine, at.call, hidden))
+    return blend(lambda at: engine.tap.output(at.call, bias))
 
 
 def sentence_bias(engine, *_):
-    def output(at, b):
-        return with_bias(engine, at.call, lambda t: b[t.rows][:, t.positions.flatten() // SENTENCE])
+    def biased(at, bias):
+        return engine.tap.output(
+            at.call, lambda tile: bias[tile.rows][:, tile.positions.flatten() // SENTENCE]
+        )
 
-    return Gate(lambda at: torch.zeros(at.call.output.shape[1], 5), output)
+    return Gate(lambda at: torch.zeros(at.call.output.shape[1], 5), biased)
 
 
 def log_probability(logits, targets):

@@ -7,7 +7,7 @@ held. No parameter is touched: the gradients are those of zeros added to the hea
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -111,8 +111,7 @@ class _Text:
             # Layers may share their keys, and a gradient would then be carried once for each.
             key, value = _alias(call.key), _alias(call.value)
             attended.extend((key, value))
-            with tap.listening(lambda _: None):
-                return tap.attend(call.module, call.query, key, value, call.mask, **call.options)[0]
+            return tap.output(replace(call, key=key, value=value))
 
         with tap.listening(attend_again):
             yield

@@ -125,7 +125,8 @@ class Tap:
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
         if top is not None:
-            mask = hiding(mask, query, key, _unselected(top, key.shape[2]))
+            mask = explicit_mask(mask, query, key)
+            mask = mask.masked_fill(_unselected(top, key.shape[2]), torch.finfo(mask.dtype).min)
         if isinstance(mask, Sight):
             tiles = mask.tiles(key)
         else:
@@ -133,21 +134,24 @@ class Tap:
             end = len(self.layout.positions) if self.layout else key.shape[2]
             tiles = [whole(query, key, mask, end, slice(None))]
         call = AttentionCall(module, query, key, value, mask, options, query, tiles)
-        call = replace(call, output=self.output(call, tiles))
+        call = replace(call, output=self.output(call))
         changed = self.listener(call) if self.listener else None
         return call.output if changed is None else changed, None
 
-    def output(self, call: AttentionCall, tiles: list[Tile]) -> Tensor:
-        """What a call gives if its rows see what the tiles say."""
+    def output(self, call: AttentionCall, bias: Callable[[Tile], Tensor] | None = None) -> Tensor:
+        """What a call gives, with the ``bias`` of each tile added to its scores."""
         parts = []
-        for tile in tiles:
+        for tile in call.tiles:
             query, key, value = call.query[:, :, tile.rows], tile.of(call.key), tile.of(call.value)
+            own = tile
+            if bias is not None:
+                own = replace(tile, mask=explicit_mask(tile.mask, query, key) + bias(tile))
             if self.fused:
-                mask = tile.grouped(query.shape[1] // key.shape[1])
+                mask = own.grouped(query.shape[1] // key.shape[1])
                 part = fused_attention(query, key, value, mask, call.options.get("scaling"))
                 parts.append(part.transpose(1, 2))
             else:
-                eager, mask = _own_eager(call.module), explicit_mask(tile.mask, query, key)
+                eager, mask = _own_eager(call.module), explicit_mask(own.mask, query, key)
                 parts.append(eager(call.module, query, key, value, mask, **call.options)[0])
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()
 
@@ -209,11 +213,6 @@ def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
     if mask is None:
         mask = torch.ones(1, 1, rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
     return additive(mask, query.dtype) if mask.dtype == torch.bool else mask
-
-
-def hiding(mask: Tensor | None, query: Tensor, key: Tensor, hidden: Tensor) -> Tensor:
-    mask = explicit_mask(mask, query, key)
-    return mask.masked_fill(hidden, torch.finfo(mask.dtype).min)
 
 
 def _unselected(top: Tensor, keys: int) -> Tensor:

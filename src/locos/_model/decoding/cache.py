@@ -28,6 +28,8 @@ class GrowingCache(DynamicCache):
         self.layer_class_to_replicate = _GrowingLayer
         self.windows, self.window = windows, max(filter(None, windows), default=0)
         self.sliding = {layer for layer, window in enumerate(windows) if window}
+        # The tokens that are about to be read. Room for all of them is made at once.
+        self.expected = 0
         self._kept: Callable[[torch.device], Tensor] | None = None
 
     @contextmanager
@@ -40,9 +42,10 @@ class GrowingCache(DynamicCache):
             self._kept = None
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: Any, **_kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        states = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        expected = 0 if layer_idx in self.sliding else self.expected
+        states = super().update(key_states, value_states, layer_idx, expected)
         if self._kept and layer_idx in self.sliding:
             layer: Any = self.layers[layer_idx]
             layer.buffers = [x.index_select(2, self._kept(x.device)) for x in states]
@@ -56,7 +59,12 @@ class _GrowingLayer(DynamicLayer):
     buffers: Sequence[Tensor] = ()
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+        self,
+        key_states: Tensor,
+        value_states: Tensor,
+        expected: int = 0,
+        *_args: Any,
+        **_kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
         keys, values = key_states, value_states
         if not self.is_initialized:
@@ -64,7 +72,8 @@ class _GrowingLayer(DynamicLayer):
         held = self.get_seq_length()
         end = held + keys.shape[-2]
         if not self.buffers or end > self.buffers[0].shape[-2]:
-            grown = [x.new_empty(*x.shape[:-2], capacity(end), x.shape[-1]) for x in (keys, values)]
+            size = capacity(max(end, expected))
+            grown = [x.new_empty(*x.shape[:-2], size, x.shape[-1]) for x in (keys, values)]
             for new, old in zip(grown, self.buffers, strict=False):
                 new[..., :held, :] = old[..., :held, :]
             self.buffers = grown

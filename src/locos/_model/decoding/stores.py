@@ -128,7 +128,7 @@ class TreeStore(Store):
         self, texts: Sequence[Tokens], contexts: Sequence[int], reuse: Reuse = _NOTHING
     ) -> Iterator[dict[int, Prefix]]:
         tokens, runs = _merge(texts)
-        self.size = len(tokens)
+        self.size = self._cache.expected = len(tokens)
         self.rewind()
         if reuse.start < len(self._blocks):
             lasting = self._lasting(runs, contexts, reuse.cuts)
@@ -198,7 +198,7 @@ class TreeStore(Store):
                     self._cache.keeping(is_kept),
                     _returning(self._blocks[:start], replayed[chunk] if start else None),
                 ):
-                    self.tap.forward(tokens[begin:end], self._cache, layout)
+                    self.tap.forward(tokens[begin:end], self._cache, layout, logits=[])
         self._trunk = trunk
 
     def _lasting(

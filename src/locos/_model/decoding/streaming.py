@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from locos._heads import Head
-from locos._model.attention.tap import AttentionCall, Tap, hiding
+from locos._model.attention.kernels import additive
+from locos._model.attention.tap import AttentionCall, Tap
 from locos._model.attention.tiles import Tile
 from locos._model.structure.anatomy import Anatomy
 
@@ -33,16 +34,15 @@ def streaming(tap: Tap, anatomy: Anatomy, budget: Streaming, context: int) -> It
         if any(own := [Head(layer.index, head) in heads for head in range(layer.heads)])
     }
 
-    def shortened(call: AttentionCall, tile: Tile) -> Tile:
-        dropped = (tile.positions >= budget.sink) & (tile.positions < context - budget.recent)
-        query, key = call.query[:, :, tile.rows], call.key[:, :, : tile.positions.shape[-1]]
-        return replace(tile, mask=hiding(tile.mask, query, key, dropped & (tile.asking >= context)))
+    def bias(dtype: torch.dtype, tile: Tile) -> Tensor:
+        kept = (tile.positions < budget.sink) | (tile.positions >= context - budget.recent)
+        return additive(kept | (tile.asking < context), dtype)
 
     def attend_again(call: AttentionCall) -> Tensor | None:
         assert tap.layout is not None
         if call.module not in streams or tap.layout.positions.max() < context:
             return None
-        short = tap.output(call, [shortened(call, tile) for tile in call.tiles])
+        short = tap.output(call, partial(bias, call.query.dtype))
         return short.where(streams[call.module](short.device), call.output)
 
     with tap.listening(attend_again):

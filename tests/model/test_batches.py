@@ -77,12 +77,12 @@ def test_a_finished_reply_makes_room_for_the_next():
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
 def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
     monkeypatch.setattr(cache, "_BLOCK", 16)
-    model, requests = tiny_model(family), unrelated([40] * 5)
+    model, requests = tiny_model(family), unrelated([40] * 9)
     requests = [replace(request, prompt=request.prompt[:2], context=0) for request in requests]
     with verified(model) as engine:
         engine.room = Room(prompts=4, reply_bytes=40_000)
         found, sizes = replies(engine, requests)
-    assert sizes.count(4) + sizes.count(3) < 32 < len(sizes)
+    assert 0 < sizes.count(4) + sizes.count(3) < 39
     assert max(sizes) > 2
     for request, tokens in zip(requests, found, strict=True):
         assert_greedy(model, request, tokens)

@@ -58,13 +58,13 @@ def test_detection(family, gpus, tokenizer):
 @pytest.mark.parametrize("family", ["gemma3", "gemma2", "qwen3.5"])
 def test_long_replies(family, gpus):
     block, spread = gpus
-    samplings = [None, Sampling(1, 1, 0), Sampling(0.8, 0.9, 1, 20), None]
-    requests = unrelated([14, 3, 8, 5], samplings.__getitem__)
+    samplings = [None, Sampling(1, 1, 0), Sampling(0.8, 0.9, 1, 20), None, None]
+    requests = unrelated([14, 3, 8, 5, 2], samplings.__getitem__)
 
     def answers(model):
         with verified(model) as engine:
             assert engine.batches
-            engine.room = Room(prompts=3)
+            engine.room = Room(prompts=2)
             ((_, found),) = engine.sweep(requests, [Ablation(HEADS, "query-zero")])
         return [answer.tokens for answer in found]
 
@@ -120,7 +120,7 @@ def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_bat
     model = devices.spread(tiny_model("gemma3", num_hidden_layers=6))
     with devices.pretending() as counts, verified(model) as engine:
         # Prompts that fill several packs go to a batch at once.
-        engine.room = Room(prompts=12, tokens=40 if in_batch else 1000)
+        engine.room = Room(prompts=12, tokens=20 if in_batch else 1000)
 
         def waits(steps):
             requests = unrelated([steps] * 12, lambda index: Sampling(1, 0.9, index, 5))

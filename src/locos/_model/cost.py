@@ -1,18 +1,24 @@
 """What a model's cache holds, and what its forward passes cost on this machine."""
 
+import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
+from transformers import DynamicCache
 
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.attention.kernels import wide_products
 from locos._model.attention.tap import Layout
+from locos._model.decoding.cache import capacity
 from locos._model.decoding.engine import Engine
-from locos._model.decoding.memory import ON_ACCELERATOR, ON_CPU
+from locos._model.decoding.memory import free_bytes, room_of
 from locos._model.loading import Source, auto_class
 from locos._model.structure.tracing import sample_tokens
-from locos._trials.packing import Room
+from locos._trials.packing import LONG_REPLY, Room, pack, unique_tokens
 
 # What a whole forward pass achieves, against a bare matrix product.
 _EFFICIENCY = 0.7
@@ -38,17 +44,54 @@ def windows(engine: Engine) -> dict[int, int | None]:
     return found
 
 
+class Effort(NamedTuple):
+    """What it takes to read some prompts once, and to answer them once."""
+
+    tokens: int
+    reading_seconds: float
+    answering_seconds: float
+    cache_bytes: int
+    # Whether a sweep can skip the layers below an ablation.
+    reuses_layers: bool
+
+
 @dataclass(frozen=True)
 class Cost:
     """Worked out from the config and a short timing of the device; no weights are loaded."""
 
     heads: int
     weight_bytes: int
-    cache_bytes_per_token: int
+    # For each layer that caches keys, the most tokens that it keeps.
+    windows: tuple[int, ...]
+    bytes_per_layer_token: int
     seconds_per_token: float
     seconds_per_token_pair: float
     seconds_per_step: float
+    seconds_per_byte: float
     room: Room
+
+    def effort(self, prompts: Sequence[tuple[int, ...]], reply: int, *, sweeps: bool) -> Effort:
+        """In a sweep, or else a pack at a time with the prefix that packs share kept."""
+        packs = pack(prompts, self.room if sweeps else self.room.answering(reply))
+        sizes = [unique_tokens([prompts[i] for i in members]) for members in packs]
+        fresh, lengths = sum(sizes) if sweeps else unique_tokens(prompts), [*map(len, prompts)]
+        # Where a prefix is shared, the rest stand late and see more keys.
+        keys = fmean(lengths) * (1 - fresh / sum(lengths) / 2)
+        per_token = self.seconds_per_token + keys * self.seconds_per_token_pair
+        held, is_long = self.cache_bytes(max(sizes)), reply >= LONG_REPLY
+        batches, read = float(len(packs)), sum(map(self.cache_bytes, sizes))
+        if is_long:
+            # Each has a row of a batch, as long as the longest.
+            row = self.cache_bytes(capacity(max(lengths) + reply))
+            rows = max(min(self.room.prompts, self.room.reply_bytes // row), 1)
+            batches = max(len(prompts) / rows, 1 if sweeps else batches)
+            held, read = held + min(rows, len(prompts)) * row, len(prompts) * row
+        step = batches * self.seconds_per_step + read * self.seconds_per_byte
+        step += len(prompts) * self.seconds_per_token
+        return Effort(fresh, fresh * per_token, reply * step, held, not (is_long and packs[1:]))
+
+    def cache_bytes(self, tokens: int) -> int:
+        return self.bytes_per_layer_token * sum(min(tokens, window) for window in self.windows)
 
     @classmethod
     def of(cls, source: Source) -> "Cost":
@@ -75,15 +118,35 @@ class Cost:
         )
         embeddings = model.get_input_embeddings().weight.numel()
         flops, bandwidth = _speeds(device, dtype)
+        limits = (
+            tuple(
+                getattr(layer, "sliding_window", sys.maxsize)
+                for layer in DynamicCache(config=config).layers
+                if hasattr(layer, "keys")
+            )
+            or (sys.maxsize,) * layers
+        )
+        weights, token = (
+            model.num_parameters() * dtype.itemsize,
+            2 * kv_heads * width * dtype.itemsize,
+        )
+        free = (_free_bytes(device) - weights) // (token * len(limits))
         return cls(
             heads=layers * heads,
-            weight_bytes=model.num_parameters() * dtype.itemsize,
-            cache_bytes_per_token=2 * layers * kv_heads * width * dtype.itemsize,
+            weight_bytes=weights,
+            windows=limits,
+            bytes_per_layer_token=token,
             seconds_per_token=2 * (active - embeddings) / flops,
             seconds_per_token_pair=4 * layers * heads * width / flops,
             seconds_per_step=active * dtype.itemsize / bandwidth + layers * _SECONDS_A_LAYER,
-            room=ON_CPU if device == "cpu" else ON_ACCELERATOR,
+            seconds_per_byte=1 / bandwidth,
+            room=room_of(free, token * len(limits), on_cpu=device == "cpu"),
         )
+
+
+def _free_bytes(device: str) -> int:
+    every = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or ["cpu"]
+    return sum(free_bytes(torch.device(each)) for each in (every if device == "auto" else [device]))
 
 
 def _speeds(device: str, dtype: torch.dtype) -> tuple[float, float]:

@@ -229,8 +229,11 @@ class Engine:
         intervention: Ablation | Streaming,
         means: Means | None,
     ) -> list[Answer]:
-        gold = max(len(request.gold) for request in requests)
-        packs = pack([request.prompt for request in requests], self.room.answering(gold))
+        prompts = [request.prompt for request in requests]
+        room = self.room.answering(max(len(request.gold) for request in requests))
+        # What is near the size of one pack stays whole, since only then can layers be reused.
+        packs = pack(prompts, Room(2 * room.tokens, 2 * room.prompts))
+        packs = pack(prompts, room) if packs[1:] else packs
         # The positions before this one are the prompt's. A store may read them again as it answers.
         answering = sys.maxsize
 

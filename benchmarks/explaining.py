@@ -5,12 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
-from locos._experiments.explaining import TOP_HEADS, explain
-from locos._experiments.job import reopened
-
+from locos._experiments.explain import TOP_HEADS, explain
+from locos._experiments.sources import read_source
+from locos._experiments.workspace import workspace
 from locos._model.loading import quieten
-from locos._probes.builtin import Design, Kind
-from locos._progress import silent
+from locos._probes.builtin import Kind
 from locos._settings import DetectSettings
 from locos._stats import proportion_interval
 from locos._trials.grading import is_correct
@@ -23,12 +22,13 @@ def main():
     options = parser.parse_args()
     quieten()
     hits, groups, settings = defaultdict(list), defaultdict(list), DetectSettings(max_new_tokens=16)
-    with reopened(options.run, {}, [], silent) as job:
-        encoder, designs = job.lab.reader.encoder, [Design(k, "easy") for k in get_args(Kind)]
-        for probe in job.material.probes("evaluation", encoder, designs, options.trials):
-            asked = job.lab.engine, encoder.tokenizer, settings, probe.text, probe.question
+    with workspace(options.run, {}, read_only=True) as space:
+        encoder, kinds = space.runner.encoder(), {"kinds": get_args(Kind), "level": "easy"}
+        source = read_source(space.run.settings.model_copy(update=kinds))
+        for probe in source.probes("evaluation", encoder, options.trials):
+            asked = space.engine, encoder.tokenizer, settings, probe.text, probe.question
             ours, theirs = (
-                explain(*asked, job.run.scores(name).top(TOP_HEADS))
+                explain(*asked, space.run.scores(name).top(TOP_HEADS))
                 for name in ("locos", "attention")
             )
             named = ours.source, ours.source_by_attention, theirs.source_by_attention

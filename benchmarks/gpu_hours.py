@@ -9,18 +9,13 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-from locos._experiments.planning import plan
-from locos._experiments.task_sources import Sweep
-from transformers import AutoTokenizer, Qwen3Config
+from transformers import AutoTokenizer
 
+from locos._api import commands
 from locos._model import cost
-from locos._model.loading import Source
-from locos._presets import PRESETS
+from locos._model.decoding import memory
 
-SHAPES = {
-    "Qwen3-8B": (36, 32, 4096, 12288),
-    "Qwen3-32B": (64, 64, 5120, 25600),
-}
+from shapes import config_of
 
 
 def main():
@@ -29,28 +24,24 @@ def main():
     parser.add_argument("--tasks", help="as for `locos study`, to give local paths")
     parser.add_argument("--teraflops", type=float, default=400)
     parser.add_argument("--terabytes", type=float, default=2, help="of weights read a second")
+    parser.add_argument("--gigabytes", type=float, default=80, help="of memory, over all devices")
     options = parser.parse_args()
-    preset, given = PRESETS["paper"], {"tasks": options.tasks} if options.tasks else {}
-    settings = preset.detection({"probes": options.probes}, has_own_rows=False)
-    sweeps = [Sweep.read(each, settings) for each in preset.ablations(given, has_own_rows=False)]
+    given = {"tasks": options.tasks} if options.tasks else {}
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     speeds = options.teraflops * 1e12, options.terabytes * 1e12
+    assumed = {"_speeds": lambda *_: speeds, "_free_bytes": lambda _: int(options.gigabytes * 1e9)}
     print("| model | stage | trials | runs | prompt tokens | computed | hours |")
-    for name, (layers, heads, hidden, inner) in SHAPES.items():
+    for name in ("qwen3-8b", "qwen3-32b"):
         with (
             tempfile.TemporaryDirectory() as folder,
-            mock.patch.multiple(cost, _speeds=lambda *_: speeds, ON_CPU=cost.ON_ACCELERATOR),
+            mock.patch.multiple(cost, **assumed),
+            mock.patch.object(memory, "ON_CPU", memory.ON_ACCELERATOR),
         ):
-            Qwen3Config(
-                num_hidden_layers=layers,
-                num_attention_heads=heads,
-                num_key_value_heads=8,
-                hidden_size=hidden,
-                intermediate_size=inner,
-                max_position_embeddings=40960,
-            ).save_pretrained(Path(folder))
+            config_of(name).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
-            stages = plan(Source(folder, device="cpu", dtype="bfloat16"), settings, sweeps).stages
+            loading = {"name": folder, "device": "cpu", "dtype": "bfloat16"}
+            call = commands.Invocation(Path(folder, "run"), loading, [], dry_run=True)
+            stages = commands.study(call, "paper", {"probes": options.probes}, given).stages
         for s in stages:
             sizes = f"{s.trials:,} | {s.runs} | {s.prompt_tokens:,} | {s.computed_tokens:,}"
             print(f"| {name} | {s.name} | {sizes} | {s.seconds / 3600:.2f} |")

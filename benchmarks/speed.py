@@ -12,27 +12,24 @@ import time
 import warnings
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
-from locos._experiments.ablation import ablate
-from locos._experiments.job import detected, make_lab
-from locos._experiments.scoring import Scorer
-from locos._experiments.task_sources import Sweep
-from locos._run.work import Work
 
-from locos._ablation import Ablation
-from locos._experiments.head_sets import HeadPlan
-from locos._experiments.pilot import designs_of
-from locos._experiments.workloads import workloads as task_workloads
+from locos._api import commands
+from locos._experiments.detect import Scorer
+from locos._experiments.panel import Panel
+from locos._experiments.runner import Runner
+from locos._experiments.workloads import Sweep
+from locos._experiments.workspace import workspace
 from locos._heads import as_head
 from locos._model.attention.kernels import wide_products
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
 from locos._presets import PRESETS
-from locos._progress import silent
 from locos._settings import AblateSettings
 
 import baseline
@@ -74,67 +71,68 @@ class Bench:
         return max(round(trials * self.options.scale), 1)
 
     def grid(self, seed, detectors=("locos",), trials=40):
-        material = workloads.grid(
+        source = workloads.grid(
             self.folder, lengths=self.lengths, trials=self.count(trials), seed=seed
         )
-        return self.detection(material, detectors)
+        return self.detection(source, detectors)
 
     def builtin(self, seed, needles=None, detectors=("locos",)):
         trials, length = self.count(4 * (needles or 8)), self.options.length
-        material = workloads.builtin(lengths=length, trials=trials, seed=seed, needles=needles)
-        return self.detection(material, detectors)
+        source = workloads.builtin(lengths=length, trials=trials, seed=seed, needles=needles)
+        return self.detection(source, detectors)
 
-    def detection(self, material, detectors):
+    def detection(self, source, detectors):
         timing = Timing()
         with verified(self.model) as engine:
-            lab = make_lab(engine, self.tokenizer, material, Work(), silent)
-            trials = self._trials(lab, material, designs_of(material.settings, []))
-            results = self._product(timing, Scorer(lab, detectors, forced=False).score, trials)
-        self._detect_plainly(timing, lab, trials, results, detectors)
+            scorer, trials = self._scorer(Runner.of(engine, self.tokenizer), source, detectors)
+            results = self._product(timing, scorer.score, trials)
+        self._detect_plainly(timing, scorer.rules, trials, results, detectors)
         return timing
 
     def sweep(self, seed):
         """LOCOS, Wu, bottom and random heads at five values of k, after an untimed detection."""
-        material = workloads.builtin(lengths=self.options.length, trials=self.count(16), seed=seed)
-        settings = AblateSettings.of(
-            heads="locos,wu,bottom,random", k=self.options.k, trials=self.count(8), draws=1
-        )
-        timing = Timing()
-        with self._detected(material.settings.model_copy(update={"forced": True})) as job:
-            job.lab.means(job.calibration(), settings.template)
-            self._ablation(timing, job, settings)
+        call, timing = self._invocation(), Timing()
+        sizes = {"lengths": self.options.length, "trials": self.count(16), "seed": seed}
+        commands.study(call, None, workloads.EASY | sizes | {"forced": True}, None)
+        options = {"heads": "locos,wu,bottom,random", "k": self.options.k, "draws": 1}
+        options["trials"] = self.count(8)
+        with workspace(call.path, call.loading) as space:
+            self._means(space)
+        self._product(timing, commands.ablate, call, options)
+        with workspace(call.path, call.loading) as space:
+            self._ablate_plainly(timing, space, AblateSettings.of(**options))
         return timing
 
     def standard(self, seed):
         """The preset, with every stage's trials cut to one share. Loading the model is left out."""
-        preset, share, timing = PRESETS["standard"], self.options.standard_share, Timing()
-        given = {"seed": seed, "most_trials": round(preset.detect["most_trials"] * share)}
-        settings = preset.detection(given, has_own_rows=False)
-        started = time.perf_counter()
-        with self._detected(settings) as job:
-            timing.product += time.perf_counter() - started
-            lab, material = job.lab, job.material
-            trials = self._trials(lab, material, job.designs)
-            done = trials[: job.run.detection.trials]
-            results = Scorer(lab, settings.detectors, settings.forced).score(done)
+
+        def cut(options, name):
+            return {**options, name: max(round(options[name] * self.options.standard_share), 1)}
+
+        whole, call, timing = PRESETS["standard"], self._invocation(), Timing()
+        sweeps = tuple(cut(sweep, "default_trials") for sweep in whole.sweeps)
+        preset = replace(whole, detect=cut(whole.detect, "most_trials"), sweeps=sweeps)
+        with mock.patch.dict(PRESETS, standard=preset):
+            self._product(timing, commands.study, call, "standard", {"seed": seed}, {})
+        with workspace(call.path, call.loading) as space:
+            detectors = space.run.settings.detectors
+            scorer, trials = self._scorer(space.runner, space.source, detectors)
+            done = trials[: space.run.detection.trials]
             # The plain loop cannot stop early, and is not charged for the pilot or calibration.
             repeats = len(trials) / len(done)
-            self._detect_plainly(timing, lab, done, results, settings.detectors, repeats)
-            for sweep in preset.ablations({}, has_own_rows=False):
-                trials = max(round(sweep.trials * share), 1)
-                self._ablation(timing, job, sweep.model_copy(update={"trials": trials}))
+            self._detect_plainly(timing, scorer.rules, done, scorer.score(done), detectors, repeats)
+            for settings in preset.ablations({}, space.run.settings.probes):
+                self._ablate_plainly(timing, space, settings)
         return timing
 
     def unrelated(self, seed, forced):
         """One question of each context, against a forward pass that only gives the last logits."""
-        material = workloads.builtin(
-            lengths=self.options.length, trials=4 * self.count(6), needles=4, seed=seed
-        )
-        timing = Timing()
+        sizes = {"lengths": self.options.length, "trials": 4 * self.count(6), "needles": 4}
+        source, timing = workloads.builtin(**sizes, seed=seed, forced=forced), Timing()
         with verified(self.model) as engine:
-            lab = make_lab(engine, self.tokenizer, material, Work(), silent)
-            trials = self._trials(lab, material, designs_of(material.settings, []))[::4]
-            self._product(timing, Scorer(lab, ["locos"], forced).score, trials)
+            scorer, trials = self._scorer(Runner.of(engine, self.tokenizer), source, ["locos"])
+            trials = trials[::4]
+            self._product(timing, scorer.score, trials)
         self.plain.set_attn_implementation("sdpa")
         started = time.perf_counter()
         for trial in trials:
@@ -146,22 +144,31 @@ class Bench:
 
     def total(self, seed):
         """locos-total against the product's own locos. Forced, so that every trial is scored."""
-        material = workloads.builtin(lengths=self.options.length, trials=self.count(32), seed=seed)
-        total, direct = Timing(), Timing()
+        sizes = {"lengths": self.options.length, "trials": self.count(32)}
+        source, total, direct = (
+            workloads.builtin(**sizes, seed=seed, forced=True),
+            Timing(),
+            Timing(),
+        )
         with verified(self.model) as engine:
             for timing, detector in ((total, "locos-total"), (direct, "locos")):
-                lab = make_lab(engine, self.tokenizer, material, Work(), silent)
-                trials = self._trials(lab, material, designs_of(material.settings, []))
-                self._product(timing, Scorer(lab, [detector], forced=True).score, trials)
+                scorer, trials = self._scorer(Runner.of(engine, self.tokenizer), source, [detector])
+                self._product(timing, scorer.score, trials)
         return Timing(total.product, direct.product, len(trials))
 
-    def _detected(self, settings):
-        source = _Loaded(self.source.name, loaded=self.model)
-        return detected(source, Path(tempfile.mkdtemp(dir=self.folder)), settings, [], silent)
+    def _invocation(self):
+        loading = {"name": self.source.name, "device": self.options.device}
+        return commands.Invocation(Path(tempfile.mkdtemp(dir=self.folder)), loading, [])
 
-    def _trials(self, lab, material, designs):
-        encoder = lab.reader.encoder
-        return encoder.encode_all(material.detection(encoder, designs))
+    def _scorer(self, runner, source, detectors):
+        encoder = runner.encoder()
+        rules = runner.with_eos(source.rules(encoder))
+        trials = encoder.encode_all(source.probes("detection", encoder, source.trial_count))
+        return Scorer(runner, Panel.of(detectors), rules, source.settings.forced), trials
+
+    def _means(self, space):
+        calibration = space.source.calibration(space.runner.encoder())
+        return space.runner.means(calibration, AblateSettings().template)
 
     def _product(self, timing, work, *arguments):
         started = time.perf_counter()
@@ -169,9 +176,9 @@ class Bench:
         timing.product += time.perf_counter() - started
         return result
 
-    def _detect_plainly(self, timing, lab, trials, results, detectors, repeats=1):
+    def _detect_plainly(self, timing, rules, trials, results, detectors, repeats=1):
         def check(trial, result, detector):
-            plain = baseline.detect(self.plain, lab.reader, trial, detector)
+            plain = baseline.detect(self.plain, rules, trial, detector)
             if plain is None or detector not in result.scores:
                 return "gates" if plain is None and detector not in result.scores else None
             off = (plain.cpu() - torch.tensor(result.scores[detector])).abs()
@@ -182,23 +189,21 @@ class Bench:
         groups = [[(t, partial(check, t, r, d)) for t, r in pairs] for d in detectors]
         self._plainly(timing, groups, repeats)
 
-    def _ablation(self, timing, job, settings):
-        run, sweep = job.run, Sweep.read(settings, job.material.settings)
-        plan = HeadPlan.of(settings, run.manifest.model.shape, run.detection.detectors, {})
-        self._product(timing, ablate, job, sweep, plan)
-        means = job.lab.means(job.calibration(), Ablation())
+    def _ablate_plainly(self, timing, space, settings):
+        run, means, groups = space.run, self._means(space), []
         sets = {(s.heads, s.k, s.draw): list(map(as_head, s.ablated)) for s in run.ablated_heads()}
-        outputs, groups = run.ablation_outputs(), []
+        outputs = run.ablation_outputs()
 
-        def check(load, trial, output):
+        def check(rules, trial, output):
             heads = sets.get((output.heads, output.k, output.draw), [])
-            plain = baseline.answer(self.plain, load.reader, trial, heads, means)
+            plain = baseline.answer(self.plain, rules, trial, heads, means)
             return "replies" if plain == output.output else None
 
-        for load in task_workloads(sweep, job.material, job.lab.reader, job.designs):
-            trials = {t.probe.id: t for t in load.reader.encoder.encode_all(load.probes)}
+        for load in Sweep(settings, run.settings).workloads(space.source, space.runner.encoder()):
+            rules = space.runner.with_eos(load.rules)
+            trials = {t.probe.id: t for t in rules.encoder.encode_all(load.probes)}
             own = [(trials[o.id], o) for o in outputs if o.task == load.name]
-            groups.append([(trial, partial(check, load, trial, o)) for trial, o in own])
+            groups.append([(trial, partial(check, rules, trial, o)) for trial, o in own])
         self._plainly(timing, groups)
 
     def _plainly(self, timing, groups, repeats=1):
@@ -212,14 +217,6 @@ class Bench:
             all_tokens, timed = (sum(len(t.tokens) for t, _ in each) for each in (jobs, sample))
             timing.baseline += (time.perf_counter() - started) * repeats * all_tokens / timed
             timing.jobs += round(len(jobs) * repeats)
-
-
-@dataclass(frozen=True)
-class _Loaded(Source):
-    loaded: object = None
-
-    def model(self):
-        return self.loaded
 
 
 ROWS = {
@@ -256,6 +253,7 @@ def main(arguments=None):
         bench = Bench(options, Path(held.enter_context(tempfile.TemporaryDirectory())))
         # The baseline gets the product's matrix kernel, so that a ratio counts saved work alone.
         held.enter_context(wide_products(bench.plain))
+        held.enter_context(mock.patch.object(Source, "model", lambda _: bench.model))
         threads = f"{torch.get_num_threads()} threads, {platform.machine()}"
         print(f"{options.model}, {bench.model.dtype} on {bench.model.device}, {threads}\n")
         print("| work | product | baseline | ratio | by round | plain jobs | found equal |")

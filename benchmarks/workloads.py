@@ -2,10 +2,11 @@
 
 import json
 
-from locos._experiments.material import Material
-
+from locos._experiments.sources import read_source
 from locos._probes.facts import facts, names
 from locos._settings import DetectSettings
+
+EASY = {"kinds": "what", "level": "easy"}
 
 
 def grid(folder, **settings):
@@ -23,8 +24,8 @@ def grid(folder, **settings):
     ]
     file = folder / "needles.json"
     file.write_text(json.dumps(entries))
-    return Material.read(DetectSettings.of(probes=f"nolima={file}", holdout=0, **settings))
+    return read_source(DetectSettings.of(probes=f"nolima={file}", holdout=0, **settings))
 
 
 def builtin(**settings):
-    return Material.read(DetectSettings.of(kinds="what", level="easy", **settings))
+    return read_source(DetectSettings.of(**EASY, **settings))

@@ -23,7 +23,6 @@ from locos._model.cost import Cost
 from locos._probes.probe import Probe
 from locos._run.records import CONTROLS, PROBES, RANDOM_CONTROLS
 from locos._trials.encoding import Trial
-from locos._trials.packing import pack, unique_tokens
 
 Kind = TypeVar("Kind", bound=Intervention)
 
@@ -194,22 +193,16 @@ class Planner:
         reply: int = _SHORT_REPLY,
         keeps_trunk: bool = False,
     ) -> Stage:
-        cost = self._cost
         prompts = [self._encoder.encode(probe).tokens for probe in probes[:_SAMPLE]]
         scale = len(probes) / len(prompts)
-        room = cost.room.answering(reply)
-        sizes = [unique_tokens([prompts[i] for i in members]) for members in pack(prompts, room)]
-        fresh = unique_tokens(prompts) if keeps_trunk else sum(sizes)
-        # Where a prefix is shared, the rest stand late and see more keys.
-        keys = fmean(map(len, prompts)) * (1 - fresh / sum(map(len, prompts)) / 2)
-        per_token = cost.seconds_per_token + keys * cost.seconds_per_token_pair
-        step = len(sizes) * cost.seconds_per_step + len(prompts) * per_token / 2
+        effort = self._cost.effort(prompts, reply, sweeps=not keeps_trunk)
+        prefills = prefills if effort.reuses_layers else max(prefills, runs)
         return Stage(
             name=name,
             trials=len(probes),
             runs=runs,
             prompt_tokens=round(scale * runs * sum(map(len, prompts))),
-            computed_tokens=round(scale * prefills * fresh),
-            seconds=scale * (prefills * fresh * per_token + runs * reply * step),
-            cache_bytes=max(sizes) * cost.cache_bytes_per_token,
+            computed_tokens=round(scale * prefills * effort.tokens),
+            seconds=scale * (prefills * effort.reading_seconds + runs * effort.answering_seconds),
+            cache_bytes=effort.cache_bytes,
         )

@@ -59,7 +59,7 @@ def replies(model, options, *, sampled=False, uneven=False):
 
     def generate():
         ids = torch.tensor(prompts, device=model.device)
-        manner = {"do_sample": sampled, "eos_token_id": None} | (SAMPLING if sampled else {})
+        manner = {"do_sample": sampled} | (SAMPLING if sampled else {})
         found = model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=max(lengths), **manner
         )
@@ -121,6 +121,7 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     quieten()
     model = model_of(options.model, options.device, options.dtype)
+    model.generation_config.eos_token_id = None  # Every reply runs to its set length.
     # A kernel's first call is slow, and so is the first request for memory.
     brief = argparse.Namespace(**vars(options) | {"tokens": 2})
     for side in (side for name in options.rows for side in ROWS[name](model, brief)):

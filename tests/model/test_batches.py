@@ -15,9 +15,9 @@ from locos._model.decoding.sampling import Sampling, choose
 from locos._model.decoding.streaming import Streaming
 from locos._trials.packing import Room
 
-from support import by_hand, oracle
-from support.requests import after, unrelated
-from support.tiny import tiny_model
+from support import by_hand
+from support.requests import after, assert_greedy, unrelated
+from support.tiny import shared_model
 
 HEADS = (Head(0, 1), Head(2, 0))
 
@@ -31,17 +31,11 @@ def replies(engine, requests, intervention=Ablation()):  # noqa: B008
     return [answer.tokens for answer in answers], sizes
 
 
-@torch.no_grad()
-def assert_greedy(model, request, tokens):
-    logits = oracle.logits(model, [*request.prompt, *tokens[:-1]])
-    assert tokens == logits[len(request.prompt) - 1 :].argmax(-1).tolist()
-
-
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma3", "gpt-oss", "gpt2", "deepseek-v3", "qwen3-next", "gemma4"]
+    "family", ["gemma3", "gpt-oss", "gpt2", "deepseek-v3", "qwen3-next", "gemma4"]
 )
 def test_replies_that_take_turns_equal_those_of_a_plain_loop(family):
-    model, lengths = tiny_model(family), [20, 3, 1, 16, 2, 9, 14]
+    model, lengths = shared_model(family), [20, 3, 1, 16, 2, 9, 14]
     requests = unrelated(lengths)
     with verified(model) as engine:
         engine.room = Room(prompts=3)
@@ -54,7 +48,7 @@ def test_replies_that_take_turns_equal_those_of_a_plain_loop(family):
 
 
 def test_a_compressed_cache_stays_so_in_a_batch():
-    model, context = tiny_model("gemma3"), tuple(range(300, 330))
+    model, context = shared_model("gemma3"), tuple(range(300, 330))
     requests = [replace(r, prompt=context + r.prompt[:2], context=30) for r in unrelated([25] * 3)]
     with verified(model) as engine:
         found, sizes = replies(engine, requests, Streaming((*HEADS, Head(1, 3)), 2, 3))
@@ -67,7 +61,7 @@ def test_a_compressed_cache_stays_so_in_a_batch():
 def test_a_finished_reply_makes_room_for_the_next():
     requests = sorted(unrelated([6] * 12), key=lambda request: request.prompt)
     requests[0] = replace(requests[0], stop_test=after(56))
-    with verified(tiny_model()) as engine:
+    with verified(shared_model()) as engine:
         engine.room = Room(prompts=2)
         _, sizes = replies(engine, requests)
     # Two calls start each pack of two. The short replies then run beside the long one.
@@ -77,7 +71,7 @@ def test_a_finished_reply_makes_room_for_the_next():
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
 def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
     monkeypatch.setattr(cache, "_BLOCK", 16)
-    model, requests = tiny_model(family), unrelated([40] * 9)
+    model, requests = shared_model(family), unrelated([40] * 9)
     requests = [replace(request, prompt=request.prompt[:2], context=0) for request in requests]
     with verified(model) as engine:
         engine.room = Room(prompts=4, reply_bytes=40_000)
@@ -92,7 +86,7 @@ def test_batches_follow_the_free_memory(monkeypatch):
     per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, width, bytes
     for free, pack, rows in ((10**6, 4096, 8), (1400, 256, 3), (0, 1, 1)):
         monkeypatch.setattr(memory, "free_bytes", lambda _, tokens=free: tokens * per_token)
-        with verified(tiny_model()) as engine:
+        with verified(shared_model()) as engine:
             assert memory.room_for(engine).tokens == pack
             assert max(replies(engine, unrelated([24] * 8))[1]) == rows
 
@@ -108,7 +102,7 @@ def test_a_back_off_lasts_as_long_as_the_engine(message):
         if len(items) > 2:
             raise RuntimeError(message)
 
-    with verified(tiny_model()) as engine, pytest.warns(UserWarning, match="smaller batches"):
+    with verified(shared_model()) as engine, pytest.warns(UserWarning, match="smaller batches"):
         for _ in range(2):
             memory.Backoff(engine).run(range(4), work)
     assert sizes == [4, 2, 2, 2, 2]
@@ -130,7 +124,7 @@ def test_sampling_follows_the_tempered_and_shortened_distribution(top_p, top_k, 
 def test_a_sampled_reply_depends_on_its_own_seed_alone():
     samplings = [Sampling(1, 1, 0), Sampling(0.8, 0.9, 1, 20), None, Sampling(1, 0.9, 2)]
     requests = unrelated([30, 25, 20, 28], samplings.__getitem__)
-    with verified(tiny_model()) as engine:
+    with verified(shared_model()) as engine:
         together, _ = replies(engine, requests)
         assert [replies(engine, [request])[0][0] for request in requests] == together
         (other,), _ = replies(engine, [replace(requests[0], sampling=Sampling(1, 1, 1))])

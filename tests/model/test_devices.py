@@ -12,7 +12,6 @@ from accelerate import dispatch_model
 import locos
 from locos._ablation import Ablation
 from locos._heads import Head
-from locos._model.attention.observing import Watch, observe
 from locos._model.checks import verified
 from locos._model.decoding.sampling import Sampling
 from locos._model.loading import Source
@@ -21,7 +20,7 @@ from locos._trials.packing import Room
 from support import devices
 from support.commands import ablation, detection, lines, succeeds, table
 from support.requests import unrelated
-from support.tiny import tiny_model
+from support.tiny import shared_model, tiny_model
 from support.tiny_trials import DETECTORS, assert_close, detect, rows
 
 HEADS = (Head(0, 1), Head(2, 0))
@@ -49,7 +48,10 @@ def test_detection(family, gpus, tokenizer):
     block, spread = gpus
     names = [*DETECTORS, "window", "locos-total", *["atp", "patching"] * (family == "llama")]
     probes = rows(filler=12)[:3]
-    wanted, model = detect(tiny_model(family), tokenizer, probes, names), spread(tiny_model(family))
+    wanted, model = (
+        detect(shared_model(family), tokenizer, probes, names),
+        spread(tiny_model(family)),
+    )
     with block():
         found = detect(model, tokenizer, probes, names)
     assert_close(found, wanted, 1e-3)
@@ -68,7 +70,7 @@ def test_long_replies(family, gpus):
             ((_, found),) = engine.sweep(requests, [Ablation(HEADS, "query-zero")])
         return [answer.tokens for answer in found]
 
-    wanted, model = answers(tiny_model(family)), spread(tiny_model(family))
+    wanted, model = answers(shared_model(family)), spread(tiny_model(family))
     with block():
         assert answers(model) == wanted
 
@@ -135,16 +137,17 @@ def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_bat
     assert step["sent"] <= 3 + (2 if in_batch else 3 * 2)
 
 
-def test_a_scored_pack_fetches_twice_however_many_layers_and_trials():
-    model = devices.spread(tiny_model(num_hidden_layers=6))
-    with devices.pretending() as counts, verified(model) as engine:
-        (batch,) = engine.read(unrelated([1] * 8))
-        watches = [Watch(root, [7, 8], [8, 9], lambda rows: rows.phi()) for root in batch.roots]
-        counts.clear()
-        observe(engine, batch.store, watches)
-    assert counts["fetched"] == 2
-    # A trial's columns go once to each device.
-    assert counts["sent"] <= 7 + 2 * len(watches)
+def test_a_scored_pack_makes_the_host_wait_for_no_layer(tokenizer):
+    def waits(layers):
+        model = devices.spread(tiny_model(num_hidden_layers=layers))
+        with devices.pretending() as counts:
+            with verified(model):
+                counts.clear()
+            detect(model, tokenizer, rows(), ["locos", "attention", "dla", "wu", "window"])
+        return counts
+
+    shallow, deep = waits(2), waits(4)
+    assert deep == shallow
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=cuda)])

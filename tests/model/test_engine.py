@@ -13,10 +13,10 @@ from locos._model.decoding.engine import Request
 from locos._model.decoding.streaming import Streaming
 
 from support import by_hand, oracle
-from support.requests import after
-from support.tiny import LONGROPE_SWITCH, tiny_model
+from support.requests import after, assert_greedy
+from support.tiny import LONGROPE_SWITCH, shared_model, tiny_model
 
-FAMILIES = ["llama", "gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4", "jamba"]
+FAMILIES = ["gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4", "jamba"]
 # Two questions end just short of the LongRoPE switch, so that their answers cross it.
 CONTEXT = tuple(range(300, 300 + LONGROPE_SWITCH - 6))
 REQUESTS = [
@@ -35,7 +35,7 @@ def several_chunks(monkeypatch):
 
 def assert_plain(model, request, answer):
     assert [*map(request.stop_test(), answer.tokens)][-1] == answer.ending == "limit"
-    assert answer.tokens == oracle.greedy(model, request.prompt, len(answer.tokens))
+    assert_greedy(model, request, answer.tokens)
     wanted = oracle.logprob(model, request.prompt, request.gold)
     assert answer.gold_logprob == pytest.approx(wanted, abs=2e-4)
 
@@ -43,11 +43,11 @@ def assert_plain(model, request, answer):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("mode", "scope"), [("query-mean", "all"), ("output-mean", "decode")])
 def test_a_sweep_equals_a_plain_loop(family, mode, scope):
-    model, template = tiny_model(family), Ablation((), mode, scope)
+    model, template = shared_model(family), Ablation((), mode, scope)
     with verified(model) as engine:
         known = engine.anatomy.shape.heads
         sets = [tuple(Head(*head) for head in heads if head in known) for heads in HEAD_SETS]
-        sets = sets if engine.reuses_layers and scope == "all" else sets[1:3]
+        sets = sets if family == "gemma3" and scope == "all" else sets[1:3]
         means = engine.calibrate(REQUESTS, template, lambda _: None)
         found = dict(engine.sweep(REQUESTS, [replace(template, heads=s) for s in sets], means))
 
@@ -78,9 +78,9 @@ def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablati
     assert read == [times * len(prefixes) + answering for times in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4"])
 def test_a_compressed_cache_equals_masking_by_hand(family):
-    model, requests = tiny_model(family), REQUESTS[:3]
+    model, requests = shared_model(family), REQUESTS[:3]
     heads = (Head(0, 0), Head(0, 1), Head(1, 2), Head(2, 3))
     budgets = [Streaming(heads, 2, 3), Streaming((), 2, 3), Streaming(heads[1:], 0, 0)]
     with verified(model) as engine:

@@ -52,7 +52,10 @@ class Devices(TorchFunctionMode):
         target = self._meet(name, args, given)
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
             target, kwargs["device"] = _numbered(kwargs["device"]), HOST
-            self.counts["sent"] += name in ("tensor", "as_tensor") and target != HOST
+            has_data = name in ("tensor", "as_tensor") and not (
+                isinstance(args[0], list) and not args[0]
+            )
+            self.counts["sent"] += has_data and target != HOST
         elif target != HOST and name in ("numpy", "__array__"):
             raise TypeError(f"A tensor on {target} is no array.")
         self.counts["fetched"] += target != HOST and name in _WAITS

@@ -2,7 +2,11 @@
 
 import random
 
+import torch
+
 from locos._model.decoding.engine import Request
+
+from support import oracle
 
 
 def after(count):
@@ -23,3 +27,9 @@ def unrelated(lengths, sampling=lambda _index: None):
         Request(prompt, (7, 8), after(length), len(prompt) // 2, sampling(index))
         for index, (prompt, length) in enumerate(zip(prompts, lengths, strict=True))
     ]
+
+
+@torch.no_grad()
+def assert_greedy(model, request, tokens):
+    logits = oracle.logits(model, [*request.prompt, *tokens[:-1]])
+    assert tokens == logits[len(request.prompt) - 1 :].argmax(-1).tolist()

@@ -36,8 +36,8 @@ class _Norm:
         signs = torch.ones(x.shape[-1], device=x.device)
         signs[1::2] = -1
         inputs = torch.stack([0 * signs, 100 * signs, 100 * signs.abs()]).to(x.dtype)
-        bias, signed, constant = step.module.forward(inputs[None])[0].float().cpu()
-        gain = (signed - bias) * signs.cpu()
+        bias, signed, constant = step.module.forward(inputs[None])[0].float()
+        gain = (signed - bias) * signs.to(bias)
         norm = cls(gain, bias, centres=bool((constant - bias).norm() < 0.5 * gain.norm()))
         rebuilt = norm._unscaled(x) * norm._scale(x, y) + bias
         if relative_error(rebuilt, y) > tolerance:
@@ -45,18 +45,18 @@ class _Norm:
         return norm
 
     def pull_back(self, direction: Tensor, step: Step) -> Tensor:
-        return self._centred(direction * self.gain) * self._scale(*_ends(step))
+        return self._centred(direction.to(self.gain) * self.gain) * self._scale(*_ends(step))
 
     def _centred(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centres else x
 
     def _unscaled(self, x: Tensor) -> Tensor:
-        return self.gain * self._centred(_rows(x))
+        return self.gain * self._centred(_rows(x).to(self.gain))
 
     def _scale(self, x: Tensor, y: Tensor) -> Tensor:
         # Fitted, since every family keeps its epsilon somewhere else.
         unscaled = self._unscaled(x)
-        product = (unscaled * (_rows(y) - self.bias)).sum(-1, keepdim=True)
+        product = (unscaled * (_rows(y).to(self.bias) - self.bias)).sum(-1, keepdim=True)
         return product / unscaled.square().sum(-1, keepdim=True).clamp(min=1e-30)
 
 
@@ -83,7 +83,7 @@ class DirectPath:
         def before(norm: nn.Module | None, direction: Tensor) -> Tensor:
             return direction if norm is None else self.norms[norm].pull_back(direction, calls[norm])
 
-        final = before(self._anatomy.ending.norm, unembedded.cpu() * self.logit_scale)
+        final = before(self._anatomy.ending.norm, unembedded * self.logit_scale)
         return lambda layer: before(layer.post_norm, final * self._multipliers[layer.index])
 
     def _logit_scale(self, model: nn.Module) -> float:
@@ -151,7 +151,7 @@ def _ends(step: Step) -> tuple[Tensor, Tensor]:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2).float().cpu()
+    return tensor.flatten(0, -2).float()
 
 
 def _no_exact_form(cause: str) -> UnsupportedModelError:

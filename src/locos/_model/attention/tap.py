@@ -107,7 +107,8 @@ class Tap:
         may_skip = self.fused and request.get("allow_is_causal_skip", True)
         if may_skip and self.layout and request["mask_function"] is causal_mask_function:
             return None
-        visible = sdpa_mask(**request | {"allow_is_causal_skip": may_skip})
+        request["allow_is_causal_skip"] = may_skip
+        visible = sdpa_mask(**request)
         return None if visible is None else additive(visible, request["dtype"])
 
     def attend(

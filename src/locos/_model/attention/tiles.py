@@ -173,7 +173,7 @@ def _cheapest(runs: list[Run], members: NDArray[np.bool_], a_call: int) -> Itera
 
     def cost(part: slice) -> int:
         rows = sum(len(run.rows) for run in runs[part])
-        return a_call + (rows + _A_KEY) * np.count_nonzero(members[part].any(0))
+        return a_call + (rows + _A_KEY) * int(np.count_nonzero(members[part].any(0)))
 
     halves = slice(len(runs) // 2), slice(len(runs) // 2, None)
     if len(runs) > 1 and sum(map(cost, halves)) < cost(slice(None)):

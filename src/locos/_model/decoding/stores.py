@@ -139,7 +139,7 @@ class TreeStore(Store):
         self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
     ) -> tuple[list[Prefix], list[Tensor]]:
         tokens: list[int] = []
-        grown, runs, added, kept = [], [], [], list[int]()
+        grown, runs, added, kept = [], [], list[int](), list[int]()
         for prefix, chunk, count in zip(prefixes, chunks, keep, strict=True):
             rows = range(len(tokens), len(tokens) + len(chunk))
             columns = np.append(prefix.columns, np.add(rows, len(self._positions)))

@@ -13,7 +13,7 @@ from locos._model.decoding.engine import Request
 from locos._model.decoding.streaming import Streaming
 
 from support import by_hand, oracle
-from support.requests import after, assert_greedy
+from support.requests import after
 from support.tiny import LONGROPE_SWITCH, shared_model, tiny_model
 
 FAMILIES = ["gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4", "jamba"]
@@ -35,7 +35,7 @@ def several_chunks(monkeypatch):
 
 def assert_plain(model, request, answer):
     assert [*map(request.stop_test(), answer.tokens)][-1] == answer.ending == "limit"
-    assert_greedy(model, request, answer.tokens)
+    assert answer.tokens == oracle.greedy(model, request.prompt, len(answer.tokens))
     wanted = oracle.logprob(model, request.prompt, request.gold)
     assert answer.gold_logprob == pytest.approx(wanted, abs=2e-4)
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from locos._experiments.head_sets import RESERVED, HeadPlan
 from locos._experiments.own_code import code_hash, imported
 from locos._experiments.panel import Panel
 from locos._experiments.plan import Plan, Planner
+from locos._experiments.serving.replies import serve_replies
+from locos._experiments.serving.server import command_words
 from locos._experiments.sources import ProbeSource, fit_further, further_sets, read_source
 from locos._experiments.workloads import Grader, Sweep
 from locos._experiments.workspace import Workspace, workspace
@@ -93,11 +96,16 @@ def study(
         return _done(space, report=bool(sweeps))
 
 
-def ablate(call: Invocation, options: Options) -> Done | Plan:
+def ablate(call: Invocation, options: Options, serve: str | None = None) -> Done | Plan:
     given = dict(options)
     grader = _grader(given.pop("grade", None))
     settings = AblateSettings.of(**given)
+    server = None if serve is None else command_words(serve)
+    if server and settings.template.scope == "decode":
+        raise InputError("Weights cannot hold --scope decode, so --serve cannot be used with it.")
     with workspace(call.path, call.loading, visible, read_only=call.dry_run) as space:
+        if server and space.ranks.size > 1:
+            raise InputError("--serve runs without torchrun. Let the server use the GPUs.")
         sweep = Sweep(settings, space.run.settings, stages.history(space), grader)
         plan = _head_plan(sweep, space.run)
         _warn_of_idle(options, [sweep])
@@ -106,7 +114,8 @@ def ablate(call: Invocation, options: Options) -> Done | Plan:
             planner.add_ablation(stages.AblationStage(space, sweep, plan))
             return planner.plan()
         stages.restore_detection(space)
-        measured = stages.AblationStage(space, sweep, plan).run()
+        serving = partial(serve_replies, server, space) if server else None
+        measured = stages.AblationStage(space, sweep, plan).run(serving)
         measured += [(PARAMETRIC, *point[1:]) for point in measured if point[0] in PARAMETRIC_TASKS]
         stages.finish(space, call.words)
         return _done(space, measured)

@@ -68,6 +68,14 @@ Mode = Annotated[
 HeldOutTrials = Annotated[
     int | None, _option("Ablation", "How many held-out trials.", default="as many as the run has")
 ]
+Serve = Annotated[
+    str | None,
+    _option(
+        "Ablation",
+        "Let a server write the replies: 'vllm serve {model} --port {port}'.",
+        metavar="COMMAND",
+    ),
+]
 RawQuery = Annotated[
     bool,
     _option("Ablation", "Replace q_proj even where that moves other heads (OLMo).", "--raw-query"),

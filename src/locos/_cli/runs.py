@@ -43,6 +43,7 @@ def ablate(
     *,
     ablation: o.Ablation,
     trials: o.HeldOutTrials = None,
+    serve: o.Serve = None,
     answering: o.Answering,
     files: o.Files,
     loading: o.Reloading,
@@ -54,7 +55,7 @@ def ablate(
     from locos._report import terminal
 
     options = ablation.options(trials) | o.typed(answering, files)
-    done = commands.ablate(_invocation(run, loading.changes(), dry_run), options)
+    done = commands.ablate(_invocation(run, loading.changes(), dry_run), options, serve)
     _show(done, lambda done: terminal.ablation_summary(done.run, done.measured), as_json)
 
 

@@ -125,10 +125,12 @@ def _means(
 
     def mark(metric: str, trial: Trial, output: AblationOutput) -> float:
         if metric == "loss":
+            assert output.gold_logprob is not None
             return -output.gold_logprob / len(trial.gold)
         return getattr(output, "correct" if metric == "accuracy" else metric)
 
-    for metric in workload.metrics:
+    served = any(output.gold_logprob is None for _, own in by_trial for output in own)
+    for metric in (m for m in workload.metrics if not (served and m == "gold_logprob")):
         values = [fmean(mark(metric, trial, each) for each in own) for trial, own in by_trial]
         interval = proportion_interval if metric == "accuracy" else mean_interval
         found = interval(values, [probe.group for probe in probes], seed)

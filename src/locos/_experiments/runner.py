@@ -34,7 +34,8 @@ Work = Callable[[int, Sequence[int], Sequence[str]], Iterator[tuple[Mapping[str,
 
 class Answered(NamedTuple):
     output: str
-    gold_logprob: float
+    # None in a reply from a server.
+    gold_logprob: float | None
     # None in a journal of format 1.
     ending: str | None = None
 

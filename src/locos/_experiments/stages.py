@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
 
@@ -168,13 +168,21 @@ class AblationStage:
     def calibration(self, workload: Workload, conditions: Conditions) -> list[Trial]:
         return calibration_for(workload, conditions, self._space.source, self._encoder)
 
-    def run(self) -> list[tuple[str, str, int, str]]:
-        """Gives the task, heads, k and mode of each point that was asked for."""
+    def run(
+        self, serve: Callable[["AblationStage"], None] | None = None
+    ) -> list[tuple[str, str, int, str]]:
+        """Gives the task, heads, k and mode of each point that was asked for.
+
+        ``serve`` may put replies in the journal first. The rest are computed here.
+        """
         space, points = self._space, list[Point]()
         manifest = space.run.manifest
         for workload in self.workloads:
+            self._say_what_changes(workload, self.conditions(workload))
+        if serve:
+            serve(self)
+        for workload in self.workloads:
             trials, conditions = self.trials[workload.name], self.conditions(workload)
-            self._say_what_changes(workload, conditions)
             calibration = self.calibration(workload, conditions)
             found = measure(space.runner, workload, trials, conditions, calibration, manifest.seed)
             if workload.name == PROBES:

@@ -14,7 +14,7 @@ from locos._experiments.runner import Runner
 from locos._experiments.sources import ProbeSource, stored_source
 from locos._model.checks import context_limit, verified
 from locos._model.decoding.engine import Engine
-from locos._model.loading import Source
+from locos._model.loading import Source, free_weights
 from locos._progress import Progress, silent
 from locos._run.claiming import claimed, require_same, require_same_model
 from locos._run.folder import MANIFEST, Run
@@ -39,6 +39,7 @@ class Workspace:
     read_only: bool = False
     # False where the command names its model in full, as detect does.
     model_of_run: bool = True
+    _tapping: ExitStack = field(default_factory=ExitStack, init=False)
 
     @property
     def run(self) -> Run:
@@ -73,7 +74,15 @@ class Workspace:
 
     @cached_property
     def engine(self) -> Engine:
-        return self.stack.enter_context(verified(self.model.model()))
+        return self.stack.enter_context(self._tapping).enter_context(verified(self.model.model()))
+
+    def unload(self) -> None:
+        """Give up the model and its memory. When next needed, it is loaded and identified anew."""
+        model = self.engine.tap.model
+        self._tapping.close()
+        for name in ("engine", "model_info", "runner"):
+            vars(self).pop(name, None)
+        free_weights(model)
 
     @cached_property
     def model_info(self) -> ModelInfo:

@@ -47,6 +47,10 @@ def require_free(path: Path) -> None:
         raise InputError(f"{path} already exists. Name a new or empty folder for the checkpoint.")
 
 
+def require_holdable(engine: Engine, ablation: Ablation) -> None:
+    _new_biases(engine, ablation)
+
+
 def write_checkpoint(
     engine: Engine,
     tokenizer: Any,

@@ -1,5 +1,6 @@
 """Loading a model as transformers would, and telling one model from another."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -171,6 +172,16 @@ def weights_hash(model: nn.Module) -> str:
                 for weight in _own_weights(module):
                     digest.update(repr((weight.shape, _checksums(weight.data))).encode())
     return digest.hexdigest()[:16]
+
+
+def free_weights(model: nn.Module) -> None:
+    """Give their memory back to the device, whoever may still refer to the model."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.new_empty(0)
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
 
 
 def library_versions() -> dict[str, str]:

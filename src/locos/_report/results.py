@@ -126,6 +126,8 @@ class ModeResults:
         columns = [self.outputs(task, *each) for each in sets]
         shared = [trial for trial in columns[0] if all(trial in column for column in columns)]
         field = "correct" if metric == "accuracy" else metric
+        if any(getattr(o, field) is None for c in columns for t in shared for o in c[t]):
+            return None
         values = np.array(
             [[sum(getattr(o, field) for o in c[t]) / len(c[t]) for c in columns] for t in shared]
         )

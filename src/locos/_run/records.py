@@ -223,7 +223,8 @@ class AblationOutput(Record):
     output: str
     correct: bool
     rouge_l: float
-    gold_logprob: float
+    # None in a reply from a server.
+    gold_logprob: float | None
     chance: float | None = None
     # Why the reply ended. None in format 1.
     ending: str | None = None

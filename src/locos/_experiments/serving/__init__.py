@@ -1,0 +1,1 @@
+"""Having a serving engine, such as vLLM, write the replies of ablated models."""

@@ -1,0 +1,275 @@
+"""`ablate --serve` gives what our own engine gives, or nothing, and leaves nothing behind."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import threading
+from contextlib import suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from locos._experiments.runner import Answered
+from locos._experiments.serving.client import Asked, Client, as_text
+from locos._model.loading import Source
+from locos._probes.probe import Probe
+from locos._trials.encoding import Encoder
+from locos._trials.replies import ReplyRules
+
+from support import mock_server
+from support.commands import detection, lines, locos, refused, succeeds, table, write_lines
+from support.tiny import save_tiny, tiny_tokenizer
+
+PLACES = ["Oslo", "Lima", "Kyiv", "Doha", "Bern", "Riga"]
+CHECKING = 1  # The check asks for one token, and the tasks for more.
+
+
+class Mock:
+    """Answers as vLLM does, by plain transformers. ``fault(path, body)`` may answer instead."""
+
+    def __init__(self):
+        self.starts, self.bodies, self.lock = [], [], threading.Lock()
+        self.fault, self.load = lambda path, body: None, AutoModelForCausalLM.from_pretrained
+        self.tokenizer, self.relay = tiny_tokenizer(), mock_server.serve(self.answer)
+        program = shlex.join([sys.executable, mock_server.__file__])
+        self.command = f"{program} {{model}} {{port}} {self.relay.server_port}"
+
+    def answer(self, path, body):
+        with self.lock:
+            if path == "/start":
+                self.starts.append(body)
+                self.model = self.load(body["model"])
+            if found := self.fault(path, body):
+                return found
+            if path != "/v1/completions":
+                return 200, {}
+            assert body["model"] == self.starts[-1]["model"]
+            self.bodies.append(body)
+            prompt, most = body["prompt"], body["max_tokens"]
+            whole = self.model.generate(torch.tensor([prompt]), max_new_tokens=most)
+            tokens = whole[0, len(prompt) :].tolist()
+            reason = "stop" if tokens[-1] == self.tokenizer.eos_token_id else "length"
+            text = self.tokenizer.decode(tokens)
+            choice = {"text": text, "token_ids": tokens, "finish_reason": reason}
+            return 200, {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
+
+    @property
+    def replies(self):
+        return [body for body in self.bodies if body["max_tokens"] > CHECKING]
+
+
+@pytest.fixture
+def server(tiny_run):
+    """Whatever a test does, no process and no checkpoint is left."""
+    mock = Mock()
+    threading.Thread(target=mock.relay.serve_forever, args=[0.01], daemon=True).start()
+    yield mock
+    mock.relay.shutdown()
+    mock.relay.server_close()
+    for pid in (pid for start in mock.starts for pid in start["pids"]):
+        with suppress(psutil.NoSuchProcess):
+            assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert not list(tiny_run.rglob("config.json"))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.fixture
+def task(tmp_path):
+    rows = [
+        {"context": f"The rain fell all day. Maya went to {p}.", "question": "Where?", "answer": p}
+        for p in PLACES
+    ]
+    return write_lines(tmp_path / "task.jsonl", rows)
+
+
+def ablation(run, task, *more):
+    sizes = "--heads", "locos", "--k", 6, "--trials", 6, "--max-new-tokens", 4
+    return "ablate", run, "--tasks", task, *sizes, "--mode", "output-mean", "--device", "cpu", *more
+
+
+def replies(run):
+    outputs = lines(run / "ablation_outputs.jsonl")
+    return {(o["task"], o["heads"], o["k"], o["id"]): (o["output"], o["ending"]) for o in outputs}
+
+
+def test_served_replies_are_our_own(server, tiny_run, task, tmp_path, monkeypatch):
+    own, more = shutil.copytree(tiny_run, tmp_path / "own"), ["--k", "4,6", "--trials", 3]
+    tasks, loaded, load = f"{task},arithmetic,text", [], Source.model
+    succeeds(*ablation(own, tasks, *more))
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    monkeypatch.setattr(Source, "model", lambda self: loaded.append(load(self)) or loaded[-1])
+    held = []
+    server.fault = lambda *_: held.append(sum(p.numel() for m in loaded for p in m.parameters()))
+    succeeds(*ablation(tiny_run, tasks, *more, "--serve", server.command + " '$HOME; {a}' *"))
+
+    assert replies(tiny_run) == replies(own)
+    assert len({output for output, _ in replies(own).values()}) > 10
+    assert (len(server.starts), len(server.replies)) == (3, 3 * 2 * 3)
+    assert server.starts[0]["more"] == ["$HOME; {a}", "*"]
+    assert set(held) == {0}
+    kept = [row for row in table(own / "ablation.csv") if row["metric"] != "gold_logprob"]
+    assert table(tiny_run / "ablation.csv") == kept
+    outputs = lines(tiny_run / "ablation_outputs.jsonl")
+    assert all((o["gold_logprob"] is None) == (o["task"] != "text") for o in outputs)
+
+    # Replies of our own engine, with their log-probabilities, can join those of a server.
+    succeeds(*ablation(tiny_run, task, *more, "--k", 2))
+    succeeds("report", tiny_run)
+    assert len(server.starts) == 3
+
+
+def test_each_sampled_reply_has_its_own_seed_under_every_ablation(server, tiny_run, task):
+    sampled = "--temperature", 0.6, "--top-p", 0.9, "--top-k", 20, "--seeds", 2
+    succeeds(*ablation(tiny_run, task, *sampled, "--serve", server.command))
+    assert {(b["temperature"], b["top_p"], b["top_k"]) for b in server.replies} == {(0.6, 0.9, 20)}
+    seeds = [body["seed"] for body in server.replies]
+    assert (len(server.starts), len(seeds), len({*seeds})) == (2, 24, 12)
+
+
+@pytest.mark.parametrize("fault", ["biases", "intact"])
+def test_a_server_that_runs_another_model_is_caught(server, tiny_run, tiny_folder, task, fault):
+    def load(path):
+        path = tiny_folder if fault == "intact" else path
+        return AutoModelForCausalLM.from_pretrained(path, attention_bias=False)
+
+    server.load = load
+    result = locos(*ablation(tiny_run, task, "--serve", server.command))
+    assert result.status == 1
+    assert "does not give the checkpoint's replies" in result.stderr
+    assert not server.replies
+
+
+def test_a_server_in_bfloat16_is_trusted(server, tiny_run, task):
+    server.load = lambda path: AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    succeeds(*ablation(tiny_run, task, "--serve", server.command))
+    assert len(server.replies) == 12
+
+
+def test_a_server_that_cannot_be_checked_is_not_used(server, tiny_run, task, monkeypatch):
+    monkeypatch.setattr("locos._experiments.serving.check._LEAD", 1000)
+    result = succeeds(*ablation(tiny_run, task, "--serve", server.command))
+    assert "could not be checked" in result.stderr
+    assert not server.starts
+    assert len(replies(tiny_run)) == 12
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_command_carries_on(server, tiny_run, task, number):
+    def interrupt(_path, body):
+        if len(server.starts) == 2 and body.get("max_tokens") == CHECKING:
+            server.fault = lambda *_: None
+            os.kill(os.getpid(), number)
+
+    server.fault, command = interrupt, ablation(tiny_run, task, "--serve", server.command)
+    assert "Interrupted" in locos(*command).stderr
+    (tiny_run / "work/served").mkdir()
+    (tiny_run / "work/served/config.json").write_text("As SIGKILL would leave it.")
+    succeeds(*command)
+    assert (len(server.starts), len(server.replies), len(replies(tiny_run))) == (3, 12, 12)
+
+
+def completion(reason="stop", read=1):
+    choice = {"text": "", "finish_reason": reason}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": read}}
+
+
+@pytest.mark.parametrize(
+    ("path", "answer", "message"),
+    [
+        ("/start", lambda _: (200, {"die": "No GPU"}), ["status 3 before it was ready", "No GPU"]),
+        ("/health", lambda _: (503, {}), ["was not ready"]),
+        ("/v1/completions", lambda _: (200, {"die": "Crash"}), ["stopped answering", "Crash"]),
+        ("/v1/completions", lambda _: (400, {"error": "Too long"}), ["400", "Too long"]),
+        ("/v1/completions", lambda n: completion(read=n + 1), ["tokens in a prompt of"]),
+        ("/v1/completions", lambda n: completion("abort", n), ["broke a reply off"]),
+    ],
+)
+def test_a_failing_server_is_reported(server, tiny_run, task, monkeypatch, path, answer, message):
+    def fault(at, body):
+        if at == "/health" == path:
+            late = SimpleNamespace(monotonic=lambda: float("inf"))
+            monkeypatch.setattr("locos._experiments.serving.server.time", late)
+        return at == path and answer(len(body.get("prompt", "")))
+
+    server.fault = fault
+    result = locos(*ablation(tiny_run, task, "--mode", "output-zero", "--serve", server.command))
+    assert result.status == 1
+    assert all(part in result.stderr for part in message), result.stderr
+
+
+def test_what_cannot_be_served_is_refused_before_a_server_starts(server, tiny_run, task, tmp_path):
+    def message(command, *more, run=tiny_run):
+        return refused(*ablation(run, task, "--serve", command, *more))
+
+    assert "{port}" in message("vllm serve {model}")
+    assert "split" in message("vllm serve '{model} {port}")
+    assert "no program A=1" in message("A=1 " + server.command)
+    assert "--scope decode" in message(server.command, "--scope", "decode")
+    model, run = save_tiny(tmp_path / "mistral", "mistral"), tmp_path / "other"
+    succeeds(*detection(model, run, "--trials", 4, "--lengths", 200))
+    said = message(server.command, run=run)
+    assert "needs a bias" in said
+    assert "Calibrating" not in said
+    assert not server.starts
+
+
+class Scripted:
+    """A server that knows only text, and always says the same."""
+
+    def __init__(self, text, reason):
+        self.choice = {"text": text, "finish_reason": reason}
+
+    def accepts(self, _body):
+        return False
+
+    def completions(self, bodies):
+        usage = {"prompt_tokens": len(tiny_tokenizer()(bodies[0]["prompt"]).input_ids)}
+        yield 0, {"choices": [self.choice], "usage": usage}
+
+
+@pytest.mark.parametrize(
+    ("text", "reason", "thinks", "output", "ending"),
+    [
+        (" Oslo", "stop", False, "Oslo", "end"),
+        (" Oslo\nLima", "length", False, "Oslo", "line"),
+        ("\ufffd" * 9, "length", False, "\ufffd" * 9, "limit"),
+        ("<think>Lima?\nNo.</think>\n\nOslo", "stop", True, "Oslo", "end"),
+        ("<think>" + " the" * 5000, "length", True, "", "thinking-limit"),
+        ("<think>Hm.</think>" + " the" * 20, "stop", True, " ".join(["the"] * 9), "limit"),
+    ],
+    ids=range(6),
+)
+def test_our_stop_rules_apply_to_a_served_text(text, reason, thinks, output, ending):
+    encoder = Encoder(tiny_tokenizer(), thinks)
+    trial = encoder.encode(Probe("1", "Maya went to Oslo.", "Where?", ("Oslo",), ((0, 4),), "g"))
+    asked = Asked(trial, ReplyRules(encoder, (), 9), None)
+    found = Client(Scripted(text, reason), encoder).answers([asked])
+    assert list(found) == [(0, Answered(output, None, ending))]
+
+
+def test_a_prompt_sent_as_text_gets_its_bos_once():
+    encoder = Encoder(tiny_tokenizer(bos=True))
+    tokens = tuple(encoder.tokenizer("The rain fell.").input_ids)
+    assert as_text(encoder, tokens) == "The rain fell."
+    assert as_text(encoder, tokens[1:]) is None
+
+
+def test_transformers_serve_gives_our_own_replies(tiny_run, task, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_UPDATE_CHECK", "1")
+    own = shutil.copytree(tiny_run, tmp_path / "own")
+    # The intact model's replies are stored first, so that one server is enough.
+    for run in (own, tiny_run):
+        succeeds(*ablation(run, task, "--k", 1))
+    succeeds(*ablation(own, task))
+    program = shlex.join([sys.executable, "-m", "transformers.cli.transformers", "serve"])
+    command = program + " {model} --port {port} --host 127.0.0.1 --device cpu"
+    succeeds(*ablation(tiny_run, task, "--serve", command))
+    assert replies(tiny_run) == replies(own)
+    outputs = lines(tiny_run / "ablation_outputs.jsonl")
+    assert [o["k"] for o in outputs if o["gold_logprob"] is None] == [6] * 6

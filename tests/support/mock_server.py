@@ -1,0 +1,56 @@
+"""A completions server for tests: `mock_server.py MODEL PORT RELAY`. It imports no torch.
+
+It hands each request to the test's process, which listens on the port RELAY and has the model. Like
+a real server it has a worker, and this one ignores SIGTERM.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def serve(answer, port=0):
+    """``answer(path, body)`` gives a status and a body."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = answer(self.path, json.loads(sent or "{}"))
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    return Server(("127.0.0.1", port), Handler)
+
+
+def relay(path, body):
+    connection = HTTPConnection("127.0.0.1", int(sys.argv[3]))
+    connection.request("POST", path, json.dumps(body))
+    response = connection.getresponse()
+    status, answer = response.status, json.loads(response.read())
+    if "die" in answer:
+        print(answer["die"], file=sys.stderr, flush=True)
+        os._exit(3)
+    return status, answer
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if not (worker := os.fork()):
+        time.sleep(600)
+        os._exit(0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    relay("/start", {"model": sys.argv[1], "pids": [os.getpid(), worker], "more": sys.argv[4:]})
+    serve(relay, int(sys.argv[2])).serve_forever()

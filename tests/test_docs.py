@@ -54,4 +54,5 @@ def test_commands_take_the_options_that_are_shown(page):
     text = page.read_text(encoding="utf-8").replace("\\\n", " ")
     for name, words in re.findall(rf"locos ({'|'.join(commands)}) ([^`#\n]*)", text):
         known = {flag for option in commands[name].params for flag in option.opts} | {"--help"}
-        assert set(re.findall(r"--[a-z-]+", words)) <= known, f"locos {name} {words}"
+        own = re.sub(r"--serve '.*?'", "--serve", words)
+        assert set(re.findall(r"--[a-z-]+", own)) <= known, f"locos {name} {words}"

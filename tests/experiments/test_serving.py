@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +14,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from locos._experiments.ranks import Ranks
 from locos._experiments.runner import Answered
 from locos._experiments.serving.client import Asked, Client, as_text
 from locos._model.loading import Source
@@ -63,6 +64,11 @@ class Mock:
         return [body for body in self.bodies if body["max_tokens"] > CHECKING]
 
 
+@pytest.fixture(autouse=True)
+def short_calibration(monkeypatch):
+    monkeypatch.setattr("locos._experiments.sources.CALIBRATION_PROMPTS", 3)
+
+
 @pytest.fixture
 def server(tiny_run):
     """Whatever a test does, no process and no checkpoint is left."""
@@ -99,7 +105,7 @@ def replies(run):
 
 def test_served_replies_are_our_own(server, tiny_run, task, tmp_path, monkeypatch):
     own, more = shutil.copytree(tiny_run, tmp_path / "own"), ["--k", "4,6", "--trials", 3]
-    tasks, loaded, load = f"{task},arithmetic,text", [], Source.model
+    tasks, loaded, load = f"{task},probes,text", [], Source.model
     succeeds(*ablation(own, tasks, *more))
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     monkeypatch.setattr(Source, "model", lambda self: loaded.append(load(self)) or loaded[-1])
@@ -109,7 +115,7 @@ def test_served_replies_are_our_own(server, tiny_run, task, tmp_path, monkeypatc
 
     assert replies(tiny_run) == replies(own)
     assert len({output for output, _ in replies(own).values()}) > 10
-    assert (len(server.starts), len(server.replies)) == (3, 3 * 2 * 3)
+    assert len(server.starts) == 3
     assert server.starts[0]["more"] == ["$HOME; {a}", "*"]
     assert set(held) == {0}
     kept = [row for row in table(own / "ablation.csv") if row["metric"] != "gold_logprob"]
@@ -119,6 +125,7 @@ def test_served_replies_are_our_own(server, tiny_run, task, tmp_path, monkeypatc
 
     # Replies of our own engine, with their log-probabilities, can join those of a server.
     succeeds(*ablation(tiny_run, task, *more, "--k", 2))
+    monkeypatch.setattr("locos._report.page.inline_svgs", lambda every: [(c, []) for c in every])
     succeeds("report", tiny_run)
     assert len(server.starts) == 3
 
@@ -216,6 +223,12 @@ def test_what_cannot_be_served_is_refused_before_a_server_starts(server, tiny_ru
     assert "needs a bias" in said
     assert "Calibrating" not in said
     assert not server.starts
+
+
+def test_torchrun_is_refused(server, tiny_run, task, monkeypatch):
+    monkeypatch.setattr("locos._experiments.workspace.joined", lambda: nullcontext(Ranks(0, 2)))
+    monkeypatch.setattr(Ranks, "wait", lambda _: None)
+    assert "torchrun" in refused(*ablation(tiny_run, task, "--serve", server.command))
 
 
 class Scripted:

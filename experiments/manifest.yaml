@@ -7,6 +7,12 @@ models:
   - google/gemma-3-27b-it
   - allenai/Olmo-3.1-32B-Instruct
 
+# By family, what SAMPLING stands for.
+sampling:
+  qwen3: --temperature 0.6 --top-p 0.95 --top-k 20
+  gemma3: --temperature 1.0 --top-p 0.95 --top-k 64
+  olmo3: --temperature 1.0 --top-p 0.95
+
 # For each model, with MODEL its Hub id and RUN a folder of its own. Every figure's commands use
 # the same RUN, and nothing that two of them share is computed twice. NEEDLES is Wu et al.'s
 # needles.jsonl, and LENS a tuned lens for the model.
@@ -15,6 +21,10 @@ figures:
     shows: Scores by layer and head, and where heads read against what they write.
     commands:
       - &detection locos detect MODEL -o RUN --preset paper --probes nolima,niah=NEEDLES
+  short-detection:
+    shows: The same, by the authors' short protocol of 200 trials.
+    commands:
+      - locos detect MODEL -o RUN-short --preset paper-short --probes nolima,niah=NEEDLES
   rq1:
     shows: NoLiMa ROUGE-L against k, for LOCOS, Wu/NIAH, Wu/NoLiMa and random heads.
     commands:
@@ -44,7 +54,7 @@ figures:
       - *detection
       - >-
         locos ablate RUN --raw-query --heads locos,wu@niah,random --k 50 --draws 1
-        --tasks musique:steps,babilong:steps --thinking --temperature 0.6 --top-p 0.95 --seeds 3
+        --tasks musique:steps,babilong:steps --thinking --seeds 3 SAMPLING
   overlap-and-kv-groups:
     shows: The detectors' top-k overlap, scores by KV group, and the non-answer share of the needle.
     commands:
@@ -52,10 +62,12 @@ figures:
         locos detect MODEL -o RUN --preset paper --probes nolima,niah=NEEDLES
         --detectors all,needle-phi,answer-phi
   consensus:
-    shows: Ablating the heads that LOCOS and Wu/NIAH agree on.
+    shows: Ablating the heads that LOCOS and Wu/NIAH agree on, and each one's own, on both sets.
     commands:
       - *detection
-      - locos ablate RUN --raw-query --trials 800 --heads locos,wu@niah,consensus --k 50
+      - >-
+        locos ablate RUN --raw-query --trials 800 --heads consensus,locos-only,wu-only
+        --k 10,20,50 --tasks probes,niah=NEEDLES
   literal-retrieval:
     shows: The same heads ablated on literal needles.
     commands:

@@ -1,6 +1,7 @@
 """The paper's protocol, scaled down, and the commands of its manifest."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -10,14 +11,19 @@ import yaml
 from safetensors.torch import save_file
 
 from locos._files import read_csv
+from locos._presets import preset_named
+from locos._report import figures
 
-from support.commands import refused, succeeds
+from support.commands import lines, refused, succeeds
 from support.shared import shared
 from support.tiny import save_tiny, tiny_config, tiny_tokenizer
 
 MANIFEST = yaml.safe_load((Path(__file__).parents[2] / "experiments/manifest.yaml").read_text())
 SMALL_DETECTION = ["--forced", "--trials", 6, "--lengths", 180, "--ablation-lengths", 200]
 SMALL_ANSWERS = ["--max-new-tokens", 2]
+SMALL_STUDY = [*SMALL_DETECTION, *SMALL_ANSWERS, "--preset", "paper"]
+SMALL_STUDY += ["--ablation-trials", 3, "--k", 2, "--draws", 1]
+COMBINED = ["consensus", "locos-only", "wu-only"]
 PLACES = ["Oslo", "Lima", "Kyiv", "Doha", "Bern", "Riga", "Baku", "Suva"]
 
 
@@ -75,12 +81,37 @@ def inputs(tmp_path, monkeypatch):
     return {"NEEDLES": "needles.jsonl", "LENS": "lens.safetensors"}
 
 
+@pytest.fixture(autouse=True)
+def short_calibration(monkeypatch):
+    monkeypatch.setattr("locos._experiments.sources.CALIBRATION_PROMPTS", 3)
+
+
+@pytest.fixture(autouse=True)
+def one_drawing(monkeypatch):
+    """Every chart is worked out, but only the first is drawn. tests/report draws them all."""
+    drawn = {}
+
+    def once(name, key):
+        real = getattr(figures, name)
+
+        def first(*args, **options):
+            if (name, key(args)) not in drawn:
+                drawn[name, key(args)] = real(*args, **options)
+            return drawn[name, key(args)]
+
+        monkeypatch.setattr(figures, name, first)
+
+    once("_figure", lambda _: None)
+    once("_saved", lambda args: args[1])
+
+
 def values(run, metric):
     rows = (row for row in read_csv(run / "ablation.csv") if row["metric"] == metric)
     return {(row["task"], row["heads"], int(row["k"])): float(row["value"]) for row in rows}
 
 
-def test_a_dry_run_plans_the_published_numbers_of_trials(tmp_path):
+def test_a_dry_run_plans_the_published_numbers_of_trials(tmp_path, monkeypatch):
+    monkeypatch.setattr("locos._experiments.plan._SAMPLE", 2)
     needles = shared("data/nolima/needle_set.json")
     probes = f"nolima={needles},niah={shared('data/niah/needles.jsonl')}"
     folder = tmp_path / "model"
@@ -96,13 +127,18 @@ def test_a_dry_run_plans_the_published_numbers_of_trials(tmp_path):
     assert "will be refused" in result.stderr
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma3", "olmo3"])
-def test_the_whole_preset_runs(family, inputs, tmp_path):
-    model, run = save_tiny(tmp_path / "model", family), tmp_path / "run"
-    small = [*SMALL_DETECTION, *SMALL_ANSWERS, "--ablation-trials", 3, "--k", 2, "--draws", 1]
-    result = succeeds("study", model, "-o", run, "--preset", "paper", *small, "--seeds", 2)
+def test_the_short_preset_is_the_authors_second_protocol():
+    settings = preset_named("paper-short").detection({})
+    assert (settings.trials, settings.names, settings.depths) == (200, 1, 10)
+    assert (len(settings.lengths), settings.lengths[0], settings.lengths[-1]) == (20, 1000, 50_000)
 
-    accuracy, sampled = values(run, "accuracy"), "+thinking+T0.6+p0.95"
+
+def test_the_whole_preset_runs(inputs, tmp_path):
+    model, run = save_tiny(tmp_path / "model", "qwen3"), tmp_path / "run"
+    probes = f"nolima,niah={inputs['NEEDLES']}"
+    result = succeeds("study", model, "-o", run, *SMALL_STUDY, "--seeds", 2, "--probes", probes)
+
+    accuracy, sampled = values(run, "accuracy"), "+thinking+T0.6+p0.95+k20"
     rq1 = ["locos", "attention", "wu", "wu@niah", "bottom", "random"]
     assert {heads for task, heads, _ in accuracy if task == "probes"} == {"none", *rq1}
     for task in ("cities", "popqa", "arithmetic", "parametric"):
@@ -113,30 +149,53 @@ def test_the_whole_preset_runs(family, inputs, tmp_path):
     assert ("probes", "bottom", 2) in values(run, "contribution")
     assert "Nothing was held out" in result.stdout
     assert "Qwen3-8B" in result.stdout
+    # The probes and the text share their means. Each of the five other tasks has its own.
+    assert len(re.findall(r"^Calibrating: (\d+)/\1 ", result.stderr, re.MULTILINE)) == 6
 
 
-def test_own_needles_for_wu_keep_the_published_figures(tiny_folder, inputs, tmp_path):
-    small = [*SMALL_DETECTION, *SMALL_ANSWERS, "--ablation-trials", 3, "--k", 5, "--heads", "locos"]
-    probes = ["--probes", f"nolima,niah={inputs['NEEDLES']}", "--tasks", "probes"]
-    result = succeeds("study", tiny_folder, "-o", "run", "--preset", "paper", *small, *probes)
-    assert "Qwen3-8B" in result.stdout
+@pytest.mark.parametrize(
+    ("family", "sampled"), [("gemma3", "+T1+p0.95+k64"), ("olmo3", "+T1+p0.95")]
+)
+def test_each_family_samples_as_the_authors_do(family, sampled, inputs, tmp_path):
+    model, run = save_tiny(tmp_path / "model", family), tmp_path / "run"
+    part = "--tasks", "babilong:steps", "--heads", "locos", "--seeds", 1
+    succeeds("study", model, "-o", run, *SMALL_STUDY, *part)
+    assert ("babilong:steps+thinking" + sampled, "locos", 2) in values(run, "accuracy")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "olmo3"])
+def test_the_manifest_samples_as_the_preset_does(family):
+    words = MANIFEST["sampling"][family].split()
+    given = {
+        f[2:].replace("-", "_"): float(v) for f, v in zip(words[::2], words[1::2], strict=True)
+    }
+    rq5 = preset_named("paper").ablations({}, "nolima", family)[-1]
+    assert {name: getattr(rq5, name) for name in ("temperature", "top_p", "top_k")} == {
+        "top_k": 0
+    } | given
 
 
 def test_every_command_of_the_manifest_runs(tiny_folder, inputs):
     commands = [c for figure in MANIFEST["figures"].values() for c in figure["commands"]]
+    names = inputs | {"MODEL": str(tiny_folder), "SAMPLING": MANIFEST["sampling"]["qwen3"]}
     for command in [*dict.fromkeys(commands), MANIFEST["draw"]]:
-        for name, value in (inputs | {"MODEL": str(tiny_folder)}).items():
+        for name, value in names.items():
             command = command.replace(name, value)
         _, *words = shlex.split(command)
         # Of an option given twice, the later counts.
         smaller = {
             "detect": [*SMALL_DETECTION, *SMALL_ANSWERS],
-            "ablate": ["--trials", 2, "--k", 2, "--draws", 1, *SMALL_ANSWERS],
+            "ablate": ["--trials", 2, "--k", 4, "--draws", 1, *SMALL_ANSWERS],
             "report": [],
         }
         succeeds(*words, *smaller[words[0]])
-    ablated = {heads for _, heads, _ in values(Path("RUN"), "accuracy")}
-    assert {"consensus", "locos-lens", "wu@niah"} < ablated
+    sets = {s["heads"]: set(s["ablated"]) for s in lines(Path("RUN/ablation_heads.jsonl"))}
+    ours, wu = sets["locos"], sets["wu@niah"]
+    assert ours & wu and ours != wu
+    assert [sets[name] for name in COMBINED] == [ours & wu, ours - wu, wu - ours]
+    accuracy = values(Path("RUN"), "accuracy")
+    assert all((task, name, 4) in accuracy for task in ("probes", "niah") for name in COMBINED)
+    assert ("probes", "locos-lens", 4) in accuracy
     assert Path("RUN-patching/scores/patching.csv").exists()
     assert list(Path("figures").glob("*.pdf"))
     assert len(MANIFEST["models"]) == 6

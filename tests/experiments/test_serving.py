@@ -125,7 +125,7 @@ def test_served_replies_are_our_own(server, tiny_run, task, tmp_path, monkeypatc
 
     # Replies of our own engine, with their log-probabilities, can join those of a server.
     succeeds(*ablation(tiny_run, task, *more, "--k", 2))
-    monkeypatch.setattr("locos._report.page.inline_svgs", lambda every: [(c, []) for c in every])
+    monkeypatch.setattr("locos._report.figures._saved", lambda *_: b"<svg/>")
     succeeds("report", tiny_run)
     assert len(server.starts) == 3
 

@@ -10,6 +10,7 @@ from support import oracle
 from support.commands import ablation, succeeds, table, write_lines
 from support.tiny import CHATML, tiny_model, tiny_tokenizer
 from support.tiny_trials import assert_close, encode, rows
+from support.tokenizers import small_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENIZER = tiny_tokenizer()
@@ -106,6 +107,13 @@ def test_a_heads_best_trial_can_be_traced_step_by_step(model, scores):
     assert len(trace.to_table()) == len(trace.tokens) > 1
 
 
+def test_a_trace_has_the_trials_tokens_where_bos_was_added(model):
+    tokenizer, options = small_tokenizer("sentencepiece", bos=True), {"forced": True}
+    (best,) = locos.detect(model, tokenizer, rows()[:1], "locos", **options).best_trials("1-2")
+    trace = locos.trace(model, tokenizer, best, ["1-2"], **options)
+    assert trace.by_step.mean() == pytest.approx(best["score"], abs=1e-5)
+
+
 def test_the_tokens_that_a_head_promotes(model):
     row, seen = rows()[0], []
     (trial,) = encode(TOKENIZER, [row])
@@ -176,6 +184,7 @@ def test_evaluate_takes_lists_rows_and_a_grader(model, scores):
         ({"heads": ["0-0"], "k": 2}, "has 1 heads"),
         ({"heads": ["0-0"], "controls": "bottom"}, "No control 'bottom'"),
         ({"heads": ["0-0"], "grade": lambda *_: 0.3}, "True or False"),
+        ({"heads": ["0-0"], "grade": lambda *_: (False, "no")}, "True or False"),
     ],
 )
 def test_evaluate_refuses_what_it_cannot_mean(options, said, model):

@@ -14,6 +14,7 @@ from support.commands import (
     refused,
     succeeds,
     table,
+    write_lines,
 )
 
 CODE = """
@@ -37,6 +38,7 @@ def odd(reply, row):
 @pytest.fixture
 def write_module(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def write(factor):
@@ -88,6 +90,16 @@ def test_a_task_and_a_grader(write_module, tiny_run):
     assert "my_study:rows+odd" in succeeds(*ablation(tiny_run, *own)).stdout
     intact = [o for o in lines(tiny_run / "ablation_outputs.jsonl") if o["heads"] == "none"]
     assert [output["correct"] for output in intact] == [False, True, False, True]
+
+
+def test_a_change_in_a_field_that_only_the_grader_reads_grades_every_row_again(
+    write_module, tiny_run
+):
+    for odd, heads in ((1, "locos"), (0, "random")):
+        row = {"context": "Day 1.", "question": "When?", "answer": 1, "odd": odd}
+        task = "--tasks", write_lines(Path("task.jsonl"), [row]), "--max-new-tokens", 2
+        succeeds(*ablation(tiny_run, *task, "--grade", "my_study:odd", "--heads", heads))
+    assert [line["correct"] for line in lines(tiny_run / "ablation_outputs.jsonl")] == [False] * 3
 
 
 @pytest.mark.parametrize(

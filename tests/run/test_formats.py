@@ -115,13 +115,18 @@ def test_a_setting_that_format_1_did_not_hash_is_noticed_by_its_effect(tmp_path)
     )
 
 
-def test_damaged_tables_of_format_1_are_rebuilt_from_its_replies(tmp_path):
+@pytest.mark.parametrize("lost", ["ablation_outputs.jsonl", "the last rows"])
+def test_damaged_tables_of_format_1_are_rebuilt_from_its_replies(lost, tmp_path):
     run = copied("format-1/file", tmp_path)
-    rows = table(run / "ablation.csv")
-    (run / "ablation_outputs.jsonl").unlink()
-    assert "ablation_outputs.jsonl is missing" in refused("report", run)
+    rows, text = table(run / "ablation.csv"), (run / "ablation.csv").read_text()
+    if lost == "the last rows":
+        (run / "ablation.csv").write_text("".join(text.splitlines(keepends=True)[:2]))
+    else:
+        (run / lost).unlink()
+        assert f"{lost} is missing" in refused("report", run)
     again = succeeds("ablate", run, *ABLATION, "--k", 2, "--trials", 2, "--model", INPUTS / "chat")
     assert computed(again, "Ablating") == 0
+    assert "results of ablate are damaged" in again.stderr
     assert sorted(map(str, table(run / "ablation.csv"))) == sorted(map(str, rows))
 
 

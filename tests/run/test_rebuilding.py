@@ -38,6 +38,7 @@ def cut_between_lines(file):
     ("name", "damage"),
     [(name, lambda file: file.unlink()) for name in FILES]
     + [(name, cut_mid_line) for name in FILES[:3]]
+    + [("scores/locos.csv", lambda file: file.write_bytes(file.read_bytes()[:-50]))]
     + [(name, cut_between_lines) for name in ("ablation.csv", "trials.jsonl")],
 )
 def test_a_damaged_file_is_named_and_then_rebuilt_with_all_its_rows(name, damage, whole, tmp_path):

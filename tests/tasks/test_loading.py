@@ -76,7 +76,7 @@ def test_a_parametric_prompt_is_a_system_line_four_examples_and_the_question():
     assert probe.framing.system in prompt
     assert prompt.count("What is") == 5
     assert f"user\n{probe.question}<" in prompt
-    assert (task.max_new_tokens, task.multiline) == (50, False)
+    assert (task.max_new_tokens, task.stop) == (50, "line")
     assert task.grade(f"{probe.answers[0]}.", probe)
     assert not task.grade(f"Maybe {probe.answers[0]}", probe)
 
@@ -100,8 +100,8 @@ def test_musique_keeps_its_paragraphs_in_order_and_only_answerable_rows(tmp_path
     assert probe.text == "Oak\nA tree.\n\nElm\nElms grow in Kent."
     assert [probe.text[a:b] for a, b in probe.evidence] == ["Elms grow in Kent."]
     assert probe.answers == ("Kent", "Kent, England")
-    assert (direct.name, direct.max_new_tokens, direct.multiline) == ("musique", 50, False)
-    assert (steps.name, steps.max_new_tokens, steps.multiline) == ("musique:steps", 8192, True)
+    assert (direct.name, direct.max_new_tokens, direct.stop) == ("musique", 50, "line")
+    assert (steps.name, steps.max_new_tokens, steps.stop) == ("musique:steps", 8192, "never")
     assert direct.grade("In Kent.", probe)
     assert not steps.grade("In Kent? <answer>Essex</answer>", stepwise)
     assert steps.grade("Elms...\n<answer>Kent</answer>", stepwise)

@@ -79,7 +79,8 @@ def test_control_tokens_in_a_context_stay_text():
 
 
 @pytest.mark.parametrize(
-    ("ending", "gold"), [("is", " Yuki"), ("is\n", "Yuki"), ("は", "Yuki"), (EOS, "Yuki")]
+    ("ending", "gold"),
+    [("is", " Yuki"), ("is\n", "Yuki"), ("は", "Yuki"), ("，", "Yuki"), (EOS, "Yuki")],
 )
 def test_the_gold_is_spaced_as_it_would_follow_the_prompt(ending, gold):
     encoder = ENCODERS["plain"]

@@ -10,9 +10,9 @@ from support.tiny import CHATML, EOS
 from support.tokenizers import STYLES, small_tokenizer
 
 
-def read(text, stop, answer="Noor", style="byte-level", limit=200, **options):
+def read(text, stop, answer="Noor", style="byte-level", limit=200, template=CHATML, **options):
     """What is kept of a text that the model would say, and why it stopped."""
-    encoder = Encoder(small_tokenizer(style, CHATML), **options)
+    encoder = Encoder(small_tokenizer(style, template), **options)
     trial = encoder.encode(Probe("p", "It rained.", "Who?", (answer,), (), "g", rivals=("Omar",)))
     rules = ReplyRules(encoder, {encoder.tokenizer.eos_token_id}, limit, stop)
     test, said = StopTest(rules, trial), []
@@ -37,6 +37,24 @@ def read(text, stop, answer="Noor", style="byte-level", limit=200, **options):
 )
 def test_on_a_users_probes_a_reply_is_read_on_to_its_answer(text, answer, kept, ending, style):
     assert read(text, "answer", answer, style) == (kept or text, ending)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "kept"),
+    [
+        (" Lena\nQ: What does Noor keep?", "Noor", "Lena"),
+        (" 9\npear=7 plum=4 fig=9", "4", "9"),
+        (
+            " The holders are:\n\n1. Lena\n2. Noor\nIt rained.\n",
+            "Noor",
+            "The holders are:\n\n1. Lena\n2. Noor",
+        ),
+        (" It is:\nLena\nNoor left.", "Noor", "It is:\nLena"),
+        (" Elm Road\nNorth Vale\nIt rained.", "Elm Road\nNorth Vale", "Elm Road\nNorth Vale"),
+    ],
+)
+def test_a_model_that_never_ends_its_turn_is_not_read_until_it_is_right(text, answer, kept):
+    assert read(text, "answer", answer, template=None) == (kept, "line")
 
 
 def test_the_papers_rule_ends_a_reply_at_its_first_line_break():

@@ -80,6 +80,10 @@ def study(
             grader, history = _grader(given.pop("grade", None)), stages.history(space)
             family = _model_type(space) if chosen.sampling else ""
             each = chosen.ablations(given, source.settings.probes, family)
+            if each and panel.own:
+                # Whoever brings a detector wants it tested.
+                usual = (*each[0].default_heads, *panel.own)
+                each[0] = each[0].model_copy(update={"default_heads": usual})
             sweeps = [Sweep(settings, source.settings, history, grader) for settings in each]
             _warn_of_idle(ablation, sweeps)
         if call.dry_run:

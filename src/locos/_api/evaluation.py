@@ -15,10 +15,11 @@ from locos._experiments.head_sets import RESERVED, HeadPlan
 from locos._experiments.pilot import run_pilot
 from locos._experiments.runner import Runner
 from locos._experiments.sources import read_source
-from locos._experiments.workloads import Grader, Rows, Sweep
+from locos._experiments.workloads import Grader, Sweep
 from locos._heads import Head, Shape
 from locos._model.checks import verified
 from locos._presets import preset_named
+from locos._probes.files import Rows
 from locos._progress import silent, visible
 from locos._run.records import CONTROLS, INTACT, LITERAL, PROBES, AblationOutput, AblationRow
 from locos._scores import Scores
@@ -94,6 +95,9 @@ def evaluate(
     thinking: bool = False,
     max_new_tokens: int | None = None,
     seed: int | None = None,
+    fields: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    skip_bad_rows: bool = False,
     progress: bool = True,
 ) -> Evaluation:
     """Ablate the top ``k`` heads of each ranking, beside controls, and answer a task.
@@ -124,6 +128,9 @@ def evaluate(
         draws=draws,
         thinking=thinking,
         max_new_tokens=max_new_tokens,
+        field=[f"{ours}={theirs}" for ours, theirs in (fields or {}).items()],
+        encoding=encoding,
+        skip_bad_rows=skip_bad_rows,
     )
     origins = (each._origin for each in scores.values() if each._origin)
     origin = next((each for each in origins if each.settings.probes == BUILTIN), None)

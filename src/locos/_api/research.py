@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from locos._api.editing import HeadLike, query_heads
@@ -121,7 +122,14 @@ def trace(
             engine.anatomy.shape.require(head)
         runner = Runner.of(engine, tokenizer)
         rules = runner.with_eos(OwnRows(settings, rows).rules(runner.encoder(thinks=thinking)))
-        (trial,) = rules.encoder.encode_all(rows)
+        encoder, (probe,) = rules.encoder, rows
+        if "prompt_tokens" in row and row.get("question") and (bos := encoder.added_bos):
+            # A stored prompt spells out the BOS that its trial was given as a token.
+            evidence = tuple((start - len(bos), end - len(bos)) for start, end in probe.evidence)
+            probe = replace(probe, text=probe.text.removeprefix(bos), evidence=evidence)
+            encoder = replace(encoder, plain_texts=True)
+            rules = replace(rules, encoder=encoder)
+        (trial,) = encoder.encode_all([probe])
         return tracing.trace(runner, rules, trial, chosen, forced=forced)
 
 

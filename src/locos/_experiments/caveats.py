@@ -26,7 +26,7 @@ OVERLAP = (
 
 def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
     rows = run.ablation()
-    overlaps = not holds_out and any(row.task == PROBES for row in rows)
+    overlaps = not holds_out and any(row.task.partition("+")[0] == PROBES for row in rows)
     return [
         *[OVERLAP] * overlaps,
         *reply_warnings(rows, run.ablation_outputs()),
@@ -38,7 +38,7 @@ def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
 
 
 def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> Iterator[str]:
-    graded = [line for line in outputs if line.task not in (TEXT, NO_NEEDLE)]
+    graded = [line for line in outputs if line.task.partition("+")[0] not in (TEXT, NO_NEEDLE)]
     totals = Counter(line.task for line in graded)
     lost = Counter(line.task for line in graded if is_cut(line.ending) and not line.correct)
     if lost:

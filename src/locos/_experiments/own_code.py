@@ -22,15 +22,12 @@ def imported(reference: str) -> Any:
     """What ``package.module:name`` names. The working directory is searched last."""
     if not is_reference(reference):
         raise InputError(f"{reference!r} names no code. Write package.module:name.")
-    sys.path.append(here := str(Path.cwd()))
+    # It stays there, for what the code imports once it runs.
+    sys.path.append(str(Path.cwd()))
     try:
         return pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise InputError(f"Cannot import {reference}: {error}.") from error
-    finally:
-        sys.path.reverse()
-        sys.path.remove(here)
-        sys.path.reverse()
 
 
 def code_hash(reference: str, function: Any) -> str:

@@ -31,7 +31,8 @@ _NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors
 _NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows"}
 _READ_OTHERWISE = (
     "The run is of format 1, which misread some answers and lists. If your file is unchanged, that "
-    "is why its data differs: the run can still be reported and ablated, on the rows as they were."
+    "is why its data differs: a finished run can still be reported and ablated, on the rows as "
+    "they were. For detection, use a new folder."
 )
 
 
@@ -70,7 +71,7 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
     plain = [
         DETECTORS[d] for d in settings.detectors if d in DETECTORS and DETECTORS[d].readout == "raw"
     ]
-    if detection is None or not plain or not runner.journal.section(""):
+    if not plain or not runner.journal.section(""):
         return
     if source.rows and not settings.forced:
         warnings.warn(
@@ -79,11 +80,15 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
             stacklevel=2,
         )
     encoder, name = runner.encoder(thinks=settings.thinking), plain[0].name
-    trials = encoder.encode_all(source.probes("detection", encoder, min(detection.trials, ROUND)))
+    trials = encoder.encode_all(
+        source.probes(
+            "detection", encoder, min(detection.trials if detection else source.trial_count, ROUND)
+        )
+    )
     rules = runner.with_eos(source.rules(encoder))
     scorer = Scorer(runner, Panel({name: plain[0]}), rules, settings.forced)
     stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
-    if None in stored:
+    if detection and None in stored:
         warnings.warn(
             "This run's scores are from format 1, which tokenised some of its prompts or answers "
             "otherwise than the tokenizer does, or from work that is no longer stored. New results "

@@ -205,7 +205,8 @@ class AblationStage:
     def _hash(self, workload: Workload) -> str:
         keys = [reply_key(trial, workload.rules) for trial in self.trials[workload.name]]
         samplings = [each and astuple(each) for each in workload.samplings]
-        return content_key(keys, samplings, self._sweep.grader and self._sweep.grader.code_hash)
+        grader = self._sweep.grader and (self._sweep.grader.code_hash, workload.graded_on)
+        return content_key(keys, samplings, grader)
 
     def _say_what_changes(self, workload: Workload, conditions: Conditions) -> None:
         space, task, trials = self._space, workload.name, self.trials[workload.name]

@@ -1,6 +1,6 @@
 """What --tasks names: questions, with the way in which each is answered and graded."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from numbers import Real
@@ -12,6 +12,7 @@ from locos._experiments import sources
 from locos._experiments.own_code import imported, is_reference
 from locos._experiments.sources import EVALUATION_TRIALS, ProbeSource
 from locos._model.decoding.sampling import Sampling
+from locos._probes.files import Rows
 from locos._probes.needle_sets import is_needle_set
 from locos._probes.passages import passages
 from locos._probes.probe import Probe
@@ -22,10 +23,9 @@ from locos._settings import AblateSettings, DetectSettings
 from locos._tasks import NAMES, Task, is_task, load_task, task_of_file, task_of_rows
 from locos._trials.encoding import Encoder
 from locos._trials.grading import is_correct
-from locos._trials.replies import ReplyRules, Stop
+from locos._trials.replies import ReplyRules
 
 Grade = Callable[[str, Probe], bool]
-Rows = Iterable[Mapping[str, Any]]
 
 
 def _names_the_answer(reply: str, probe: Probe) -> bool:
@@ -47,6 +47,8 @@ class Workload:
     contents: Sequence[str] = ()
     # The prompts to take means over, if they are not the run's calibration prompts.
     calibration: Sequence[Probe] = ()
+    # A hash of the user's rows, where their own grader may read any field of them.
+    graded_on: str = ""
 
     @property
     def metrics(self) -> list[str]:
@@ -96,20 +98,20 @@ class Sweep:
     def workloads(self, source: ProbeSource, encoder: Encoder) -> list[Workload]:
         """The tasks that were asked for, and after them the controls of the held-out probes."""
         found = [make(source, encoder) for make in self._makers]
-        if (own := next((each for each in found if each.name == PROBES), None)) is None:
+        suffix = self._suffix
+        if (own := next((each for each in found if each.name == PROBES + suffix), None)) is None:
             return found
         control = replace(own, is_control=True)
-        if (twins := source.twins()) and LITERAL not in (
-            *self.settings.tasks,
-            *self._history.ablated,
-        ):
+        is_ablated = LITERAL in self.settings.tasks or LITERAL + suffix in self._history.ablated
+        if (twins := source.twins()) and not is_ablated:
             literal = twins.probes("evaluation", encoder, len(own.probes))
-            found.append(replace(control, name=LITERAL, probes=literal))
-        return [*found, replace(control, name=NO_NEEDLE, probes=without_evidence(own.probes))]
+            found.append(replace(control, name=LITERAL + suffix, probes=literal))
+        bare = without_evidence(own.probes)
+        return [*found, replace(control, name=NO_NEEDLE + suffix, probes=bare)]
 
     def _read(self, spec: str) -> Callable[[ProbeSource, Encoder], Workload]:
         if spec in self._given:
-            return self._of_rows(task_of_rows(spec, self._given[spec]))
+            return self._of_rows(task_of_rows(spec, self._given[spec], self.settings.reading))
         if spec in (PROBES, LITERAL):
             return partial(self._of_source, spec)
         if spec == TEXT:
@@ -125,14 +127,16 @@ class Sweep:
             # More trials keep the first, so it stands for a pinned source. A copy may change.
             known = load_task(spec, None, seed).probes if "=" in spec else task.probes[:1]
             content = content_key([(p.text, p.question, p.answers) for p in known])
-            return self._of_task(task, content, "line")
+            return self._of_task(task, content)
         if Path(spec).exists():
             return self._of_rows(
                 replace(task_of_file(Path(spec), self.settings.reading), name=spec)
             )
         if is_reference(spec):
             rows = imported(spec)
-            return self._of_rows(task_of_rows(spec, rows() if callable(rows) else rows))
+            return self._of_rows(
+                task_of_rows(spec, rows() if callable(rows) else rows, self.settings.reading)
+            )
         raise InputError(
             f"--tasks {spec} is neither a file, nor package.module:name, nor one of: {PROBES}, "
             f"{LITERAL}, {TEXT}, {', '.join(NAMES)}, nolima, niah."
@@ -163,16 +167,13 @@ class Sweep:
         trials, content = self._trials(name), content_key(list(map(asdict, rows)))
         sources.warn_of_sample(task.name, len(rows), trials)
         if name in self._history.format_1:
-            return self._of_task(replace(task, probes=rows[:trials]), content, "line")
+            return self._of_task(replace(task, probes=rows[:trials], stop="line"), content)
         chosen = sampled(rows, trials, self._detection.seed)
         # Only the user's grader knows how much of a reply it needs.
-        return self._of_task(
-            replace(task, probes=chosen), content, "never" if self.grader else "answer"
-        )
+        stop = "never" if self.grader else task.stop
+        return self._of_task(replace(task, probes=chosen, stop=stop), content)
 
-    def _of_task(
-        self, task: Task, content: str, stop: Stop
-    ) -> Callable[[ProbeSource, Encoder], Workload]:
+    def _of_task(self, task: Task, content: str) -> Callable[[ProbeSource, Encoder], Workload]:
         name, settings, seed = self._name(task.name), self._manner(task.name), self._detection.seed
         self.takes_sampling |= task.name not in PARAMETRIC_TASKS
         limit = self._limit(name) or task.max_new_tokens
@@ -189,10 +190,11 @@ class Sweep:
             return Workload(
                 name,
                 task.probes,
-                ReplyRules(encoder, (), limit, "never" if task.multiline else stop),
+                ReplyRules(encoder, (), limit, task.stop),
                 self._grade(task.grade, task.rows),
                 [sampling(each) for each in seeds] or [None],
                 contents=[content_key((content, each)) for each in limits],
+                graded_on=content_key(repr(task.rows)) if self.grader else "",
                 calibration=task.probes[: sources.CALIBRATION_PROMPTS * own_means],
             )
 
@@ -215,9 +217,9 @@ class Sweep:
         return self.grader.suffix if self.grader else ""
 
     def _trials(self, name: str) -> int | None:
-        return (
-            self.settings.trials or self._history.trials.get(name) or self.settings.default_trials
-        )
+        known = self._history.trials
+        own = known.get(name) or known.get(name.removesuffix(self._suffix))
+        return self.settings.trials or own or self.settings.default_trials
 
     def _limit(self, name: str) -> int | None:
         return self.settings.max_new_tokens or self._history.reply_limits.get(name)
@@ -229,8 +231,8 @@ class Sweep:
 
 
 def _verdict(verdict: Any) -> bool:
-    # A grade of 0.3, or the word "wrong", must not pass for right.
-    if verdict and isinstance(verdict, Real | str) and verdict != 1:
+    # A grade of 0.3, the word "wrong" or (False, "why") must not pass for right.
+    if verdict and isinstance(verdict, Real | str | tuple | list | dict) and verdict != 1:
         raise InputError(f"grade(reply, row) must return True or False, not {verdict!r}.")
     return bool(verdict)
 

@@ -124,6 +124,7 @@ class Workspace:
         # All processes must make the same packs.
         rooms = self.ranks.gather(" ".join(map(str, runner.room)).encode())
         room = min(Room(*map(int, sent.split())) for sent in rooms)
+        self.engine.room = room
         runner = replace(runner, journal=self.journal, ranks=self.ranks, room=room)
         if self.run.settings.format_1:
             provenance.check_format_1(self.run, runner, self.source)

@@ -36,9 +36,9 @@ R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
 TRIALS = "trials.jsonl"
-_ABLATION = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
+ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
 # What rests on a ranking.
-CONCLUSIONS = (*_ABLATION, "compression.csv", "report.html")
+CONCLUSIONS = (*ABLATION_FILES, "compression.csv", "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
 NAMES = {MANIFEST, "probes.jsonl", TRIALS, "scores", "work", "superseded", *CONCLUSIONS}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
@@ -88,8 +88,8 @@ class Run:
         manifest.began_as, manifest.format_1_tasks = 1, list(manifest.ablation_files)
         if manifest.detection is not None:
             manifest.lines[TRIALS] = manifest.detection.trials
-        if any((self.path / name).exists() for name in _ABLATION):
-            manifest.lines |= dict.fromkeys(_ABLATION, 1)
+        if any((self.path / name).exists() for name in ABLATION_FILES):
+            manifest.lines |= dict.fromkeys(ABLATION_FILES, 1)
         if manifest.compression is not None:
             manifest.lines["compression.csv"] = 1
 
@@ -185,12 +185,12 @@ class Run:
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
         self._write_lines("ablation_heads.jsonl", sets)
 
-    def set_aside(self, name: str) -> Path:
+    def set_aside(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
         """Move what rests on the ranking into a new folder under superseded/."""
         kept = self.path / "superseded" / name
-        while any((kept / file).exists() and (self.path / file).exists() for file in CONCLUSIONS):
+        while any((kept / file).exists() and (self.path / file).exists() for file in files):
             kept = kept.with_name(f"{kept.name}+")
-        for file in CONCLUSIONS:
+        for file in files:
             self.manifest.lines.pop(file, None)
             if (self.path / file).exists():
                 kept.mkdir(parents=True, exist_ok=True)
@@ -223,6 +223,12 @@ class Run:
         shape = self.manifest.model.shape
         with _readable(file):
             rows = {(int(row["layer"]), int(row["head"])): row for row in read_csv(file)}
+            last = rows[shape.heads[-1]]
+            # An editor may drop the last line break. Then the last row must look whole.
+            if not file.read_bytes().endswith(b"\n") and float(last["ci_high"]) < float(
+                last["score"]
+            ):
+                raise ValueError("it is cut short")
             values = np.array([float(rows[head]["score"]) for head in shape.heads])
             low, high = (
                 np.array([float(rows[head][column] or "nan") for head in shape.heads])

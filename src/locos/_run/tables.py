@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from locos._run.dissociation import parametric_rows
-from locos._run.folder import DamagedRunError, Run
+from locos._run.folder import ABLATION_FILES, DamagedRunError, Run
 from locos._run.journal import Journal, content_key
 from locos._run.records import (
     PARAMETRIC,
@@ -73,23 +73,30 @@ class Tables:
     def _adopt_files(self) -> None:
         """Take in what only the files have: the run is of format 1, or its work/ was deleted."""
         run, known = self._run, self._journal.section(_ALL)
+        records: dict[str, Any] = {}
         try:
-            records = _records(_points(run.ablation(), run.ablation_outputs()))
-            records |= {
-                _HEADS: _dumped(run.ablated_heads()),
-                _COMPRESSION: _dumped(run.compression()),
-            }
+            records[_COMPRESSION] = _dumped(run.compression())
         except DamagedRunError:
-            if self._writes and not known:
-                kept, run.manifest.compression = run.set_aside("damaged"), None
-                run.save_manifest()
-                warnings.warn(
-                    f"Some result files were damaged and have no copy in work/, so they moved to "
-                    f"{kept}. Repeat the ablate and compress commands that run.json lists.",
-                    stacklevel=2,
-                )
-            return
+            if _COMPRESSION not in known:
+                run.manifest.compression = None
+                self._give_up(["compression.csv"], "compress")
+        try:
+            points = _points(run.ablation(), run.ablation_outputs())
+            records |= _records(points) | {_HEADS: _dumped(run.ablated_heads())}
+        except DamagedRunError:
+            if _HEADS not in known:
+                self._give_up(ABLATION_FILES, "ablate")
         self._store({key: each for key, each in records.items() if each and key not in known})
+
+    def _give_up(self, files: Sequence[str], command: str) -> None:
+        if self._writes:
+            kept = self._run.set_aside("damaged", files)
+            self._run.save_manifest()
+            warnings.warn(
+                f"The results of {command} are damaged and have no copy in work/. What is left of "
+                f"them is in {kept}. Repeat the {command} commands that run.json lists.",
+                stacklevel=2,
+            )
 
 
 def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> list[Point]:
@@ -104,7 +111,9 @@ def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> l
                 (t for t in tasks if f"{row.task}:".startswith(f"{t}:")), key=len, default=""
             )
             found[task, row.heads, row.k, row.mode].rows.append(row)
-    return [point for point in found.values() if point.rows]
+    if not all(point.rows and point.outputs for point in found.values()):
+        raise DamagedRunError("ablation.csv and its replies do not match.")
+    return list(found.values())
 
 
 def _records(points: Iterable[Point]) -> dict[str, Any]:

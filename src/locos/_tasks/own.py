@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from locos._probes.files import Rows, probes_with_rows
 from locos._probes.probe import Framing, Probe
@@ -13,18 +13,18 @@ from locos._probes.reading import NAMES, ReadOptions
 from locos._probes.rows import plain
 from locos._tasks.graders import choice, contains, contains_all, named, next_line, overlaps
 from locos._tasks.task import Task
-from locos._trials.replies import MAX_NEW_TOKENS
+from locos._trials.replies import MAX_NEW_TOKENS, Stop
 
 
 class _Rules(NamedTuple):
     grade: Callable[[str, Probe], bool]
     max_new_tokens: int
-    multiline: bool = True
+    stop: Stop = "never"
     # Follows the question in the chat.
     instruction: str = ""
 
 
-_PLAIN = _Rules(named, MAX_NEW_TOKENS, multiline=False)
+_PLAIN = _Rules(named, MAX_NEW_TOKENS, "answer")
 # A RULER row does not name its task, but its instruction gives it away.
 _RULER = {
     "special magic": _Rules(contains_all, 128),
@@ -49,9 +49,9 @@ _LONGBENCH = {
             instruction="Which paragraph does this sum up? Give only its label and number.",
         ),
         # With no instruction, the model continues the examples or the code, outside any chat.
-        "trec lsht": _Rules(named, 64, multiline=False),
-        "triviaqa": _Rules(overlaps, 32, multiline=False),
-        "samsum": _Rules(overlaps, 128, multiline=False),
+        "trec lsht": _Rules(named, 64, "line"),
+        "triviaqa": _Rules(overlaps, 32, "line"),
+        "samsum": _Rules(overlaps, 128, "line"),
         "lcc repobench-p": _Rules(next_line, 64),
     }.items()
     for name in names.split()
@@ -63,8 +63,8 @@ def task_of_file(path: Path, options: ReadOptions = ReadOptions()) -> Task:
     return _task(str(path), path, options)
 
 
-def task_of_rows(name: str, rows: Rows) -> Task:
-    return _task(name, rows, ReadOptions())
+def task_of_rows(name: str, rows: Rows, options: ReadOptions = ReadOptions()) -> Task:
+    return _task(name, rows, options)
 
 
 def _task(name: str, source: Path | Rows, options: ReadOptions) -> Task:
@@ -82,7 +82,7 @@ def _task(name: str, source: Path | Rows, options: ReadOptions) -> Task:
         probes,
         lambda reply, probe: rules[probe.id].grade(reply, probe),
         max(own.max_new_tokens for own in rules.values()),
-        any(own.multiline for own in rules.values()),
+        max((own.stop for own in rules.values()), key=get_args(Stop).index),
         rows,
     )
 

@@ -132,7 +132,7 @@ def _task(
     ]
     if not probes:
         raise InputError(f"{spec.path} has only the example questions. Give it others.")
-    return Task(spec.name, with_chance(probes)[:trials], exact, MAX_NEW_TOKENS, multiline=False)
+    return Task(spec.name, with_chance(probes)[:trials], exact, MAX_NEW_TOKENS, "line")
 
 
 def _unasked(items: Iterable[_Item], asked: set[str]) -> Iterator[_Item]:

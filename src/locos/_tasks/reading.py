@@ -129,8 +129,8 @@ def _framing(spec: Spec, before: str) -> Framing:
 
 def _task(spec: Spec, probes: list[Probe]) -> Task:
     if STEPS in spec.options:
-        return Task(spec.name, probes, tagged, STEPS_TOKENS, multiline=True)
-    return Task(spec.name, probes, contains, MAX_NEW_TOKENS, multiline=False)
+        return Task(spec.name, probes, tagged, STEPS_TOKENS, "never")
+    return Task(spec.name, probes, contains, MAX_NEW_TOKENS, "line")
 
 
 LOADERS = {loader.__name__: loader for loader in (musique, babilong)}

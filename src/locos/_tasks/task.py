@@ -7,6 +7,7 @@ from typing import Any
 
 from locos._probes.probe import Probe
 from locos._probes.words import fold
+from locos._trials.replies import Stop
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,7 @@ class Task:
     probes: list[Probe]
     grade: Callable[[str, Probe], bool]
     max_new_tokens: int
-    # A line break does not end the reply.
-    multiline: bool
+    stop: Stop
     # By probe id, the row as the user gave it, for a grader of their own.
     rows: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 

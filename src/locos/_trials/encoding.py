@@ -83,8 +83,12 @@ class Encoder:
     @cached_property
     def frame(self) -> str:
         """A prompt with no context and no question."""
-        prompt = self._render("", "", "", Framing())[0]
-        return self.missing_bos(prompt) + prompt
+        return self.added_bos + self._render("", "", "", Framing())[0]
+
+    @cached_property
+    def added_bos(self) -> str:
+        """The BOS token, if it is put before a context's prompt since the template has none."""
+        return self.missing_bos(self._render("", "", "", Framing())[0])
 
     def missing_bos(self, prompt: str) -> str:
         """The BOS token, if the tokenizer starts every text with it and this one lacks it."""

@@ -2,7 +2,9 @@
 
 import regex
 
-_NEVER_SPACED = regex.compile(r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Ps}\p{Pi}：？。]$")
+_NEVER_SPACED = regex.compile(
+    r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Ps}\p{Pi}：？。，、！；ー]$"
+)
 # key=, path/, <tag>, $, #, and the start of a quotation or of emphasis.
 _BINDS = regex.compile(r"""(?:\w[=/\\_>-]|[\p{Sc}#@]|(?<![^\s(\[{=:,])'|(?<!\S)\*\*?)$""")
 

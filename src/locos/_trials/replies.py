@@ -4,8 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import regex
+
 from locos._probes.probe import Probe, Span
-from locos._probes.words import mentions
+from locos._probes.words import fold, mentions
 from locos._trials import thinking
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import common_prefix
@@ -21,6 +23,8 @@ Ending = Literal["end", "line", "limit", "thinking-limit", "context-limit"]
 
 # Characters of a reply that the stop test looks back on, so that every step costs the same.
 _RECENT = 2000
+_LEAD_IN = regex.compile(r"[:：]\**\s*$|^\s*```\w*\s*$")
+_ITEM = regex.compile(r"\s*(?:[-*•]|\d+[.)])\s")
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,9 @@ class ReplyRules:
         return [token for token in tokens[thought:] if token not in self.eos], thought
 
     def _kept(self, probe: Probe, text: str) -> str:
-        lines, kept = _Lines(self.stop, probe), []
+        lines, kept = _Lines(self, probe), []
         for line in text.split("\n"):
-            if lines.starts_another_question(line):
+            if lines.excludes(line):
                 break
             kept.append(line)
             if lines.ends_with(line):
@@ -103,7 +107,7 @@ class StopTest:
     def __init__(self, rules: ReplyRules, trial: Trial) -> None:
         self._rules, self._prompt = rules, len(trial.tokens)
         self._tracker = thinking.Tracker(trial.prompt) if rules.encoder.thinks else None
-        self._lines = _Lines(rules.stop, trial.probe)
+        self._lines = _Lines(rules, trial.probe)
         self._count = 0
         # The line that is being written: its text so far, and the tokens after that.
         self._begun, self._unread = "", list[int]()
@@ -132,27 +136,40 @@ class StopTest:
             return False
         *whole, self._begun = (self._begun + encoder.decode(self._unread)).split("\n")
         self._unread = []
-        return any(lines.starts_another_question(line) or lines.ends_with(line) for line in whole)
+        return any(lines.excludes(line) or lines.ends_with(line) for line in whole)
 
 
 class _Lines:
     """The rule for line breaks, applied to a reply's lines in turn."""
 
-    def __init__(self, stop: Stop, probe: Probe) -> None:
-        self._stop, self._names = stop, (*probe.answers, *probe.rivals)
+    def __init__(self, rules: ReplyRules, probe: Probe) -> None:
+        self._stop, self._names = rules.stop, (*probe.answers, *probe.rivals)
+        # Outside a chat a model never ends its turn. It goes on to copy the text, answer and all.
+        self._in_chat = probe.question is not None and bool(rules.encoder.tokenizer.chat_template)
+        golds = [answer.split("\n") for answer in probe.answers]
+        starts = (fold(" ".join(gold[:n])) for gold in golds for n in range(1, len(gold)))
+        self._unfinished_golds = tuple(filter(None, starts))
         self.restart()
 
     def restart(self) -> None:
-        self._recent, self._has_answered = "", False
+        self._recent, self._has_answered, self._in_list = "", False, False
 
-    def starts_another_question(self, line: str) -> bool:
-        """A model without a chat template never ends its turn: it makes up the next one."""
-        return self._stop == "answer" and bool(self._recent) and line.startswith("Question:")
+    def excludes(self, line: str) -> bool:
+        """Whether the reply was over before this line."""
+        if self._stop != "answer" or not self._recent:
+            return False
+        return line.startswith("Question:") or (self._in_list and not _ITEM.match(line))
 
     def ends_with(self, line: str) -> bool:
         if self._stop == "never" or not (self._recent or line.strip()):
             return False
         is_first, self._recent = not self._recent, f"{self._recent}{line}\n"[-_RECENT:]
         self._has_answered = self._has_answered or mentions(self._recent, self._names)
-        # An answer further down may be one item of a list, so its paragraph is read to the end.
-        return self._stop == "line" or (self._has_answered and (is_first or not line.strip()))
+        if self._stop == "line" or (is_first and self._has_answered):
+            return True
+        if self._in_chat:
+            # An answer further down may be one item of a list, so its paragraph is read whole.
+            return self._has_answered and not line.strip()
+        self._in_list = not is_first and bool(_ITEM.match(line))
+        goes_on = self._in_list or not line.strip() or _LEAD_IN.search(line)
+        return not (goes_on or fold(self._recent).endswith(self._unfinished_golds))

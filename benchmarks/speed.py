@@ -21,7 +21,7 @@ import torch
 
 from locos._api import commands
 from locos._experiments.detect import Scorer
-from locos._experiments.panel import Panel
+from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
 from locos._experiments.workloads import Sweep
 from locos._experiments.workspace import workspace
@@ -164,7 +164,7 @@ class Bench:
         encoder = runner.encoder()
         rules = runner.with_eos(source.rules(encoder))
         trials = encoder.encode_all(source.probes("detection", encoder, source.trial_count))
-        return Scorer(runner, Panel.of(detectors), rules, source.settings.forced), trials
+        return Scorer(runner, Roster.of(detectors), rules, source.settings.forced), trials
 
     def _means(self, space):
         calibration = space.source.calibration(space.runner.encoder())

@@ -17,7 +17,7 @@ from locos._model.checks import verified
 from locos._model.decoding.sampling import Sampling
 from locos._run.journal import Journal
 from locos._settings import DetectSettings
-from locos._trials.packing import Room, common_prefix, pack, trunks, unique_tokens
+from locos._trials.packing import BatchLimits, common_prefix, pack, trunks, unique_tokens
 
 from support import oracle
 from support.scorers import scorer_of
@@ -26,7 +26,7 @@ from support.tiny import tiny_model, tiny_tokenizer
 GRID = DetectSettings.of(
     probes="niah", lengths="200,260", depths=4, trials=10, holdout=0, max_new_tokens=3
 )
-SMALL = Room(64, 2)
+SMALL = BatchLimits(64, 2)
 
 
 def grid_runner(engine, room=SMALL):
@@ -70,7 +70,7 @@ def test_a_kept_prefix_gives_the_scores_of_one_prompt_at_a_time(family):
 def test_a_prefix_is_read_about_once_however_many_packs_share_it():
     model = tiny_model()
     with verified(model) as engine:
-        runner, trials = grid_runner(engine, Room(64, 1))
+        runner, trials = grid_runner(engine, BatchLimits(64, 1))
         rows = count_rows(model)
         scores(runner, trials)
     prompts = [trial.tokens for trial in trials]
@@ -104,7 +104,7 @@ def test_packs_that_share_a_prefix_cut_it_alike(seed):
         (*stem[: rng.randrange(400)], *(rng.randrange(9) for _ in range(rng.randrange(1, 90))))
         for _ in range(30)
     ]
-    packs = pack(prompts, Room(rng.choice([1, 100]), rng.choice([1, 4])))
+    packs = pack(prompts, BatchLimits(rng.choice([1, 100]), rng.choice([1, 4])))
     assert sorted(i for members in packs for i in members) == list(range(30))
     cuts = trunks(prompts, packs)
     for members, own in zip(packs, cuts, strict=True):
@@ -119,7 +119,7 @@ def test_packs_that_share_a_prefix_cut_it_alike(seed):
 def test_running_out_of_memory_shrinks_the_batch_and_then_the_chunk():
     model, ablations = tiny_model(), [Ablation(), Ablation((Head(2, 1),), "output-zero")]
     with verified(model) as engine:
-        runner, trials = grid_runner(engine, Room())
+        runner, trials = grid_runner(engine, BatchLimits())
         wanted = scores(runner, trials), answers(runner, trials, ablations)
 
         def run_out(_module, args):
@@ -167,7 +167,7 @@ def test_detection_stops_once_the_ranking_is_stable(monkeypatch, trials, overlap
 def test_a_sampled_reply_depends_on_its_seed_and_not_on_its_batch():
     model = tiny_model()
     with verified(model) as engine:
-        runner, trials = grid_runner(engine, Room())
+        runner, trials = grid_runner(engine, BatchLimits())
 
         def replies(own, sampling):
             (found,) = answers(afresh(runner), own, sampling=sampling)

@@ -13,7 +13,7 @@ from locos._model.checks import verified
 from locos._model.decoding import cache, memory
 from locos._model.decoding.sampling import Sampling, choose
 from locos._model.decoding.streaming import Streaming
-from locos._trials.packing import Room
+from locos._trials.packing import BatchLimits
 
 from support import by_hand
 from support.requests import after, assert_greedy, unrelated
@@ -38,7 +38,7 @@ def test_replies_that_take_turns_equal_those_of_a_plain_loop(family):
     model, lengths = shared_model(family), [20, 3, 1, 16, 2, 9, 14]
     requests = unrelated(lengths)
     with verified(model) as engine:
-        engine.room = Room(prompts=3)
+        engine.room = BatchLimits(prompts=3)
         found, sizes = replies(engine, requests, Ablation(HEADS, "output-zero", "decode"))
     assert [*map(len, found)] == lengths
     assert max(sizes) == 3
@@ -62,7 +62,7 @@ def test_a_finished_reply_makes_room_for_the_next():
     requests = sorted(unrelated([6] * 12), key=lambda request: request.prompt)
     requests[0] = replace(requests[0], stop_test=after(56))
     with verified(shared_model()) as engine:
-        engine.room = Room(prompts=2)
+        engine.room = BatchLimits(prompts=2)
         _, sizes = replies(engine, requests)
     # Two calls start each pack of two. The short replies then run beside the long one.
     assert sorted(sizes) == [1] * 12 + [2] * 55
@@ -74,7 +74,7 @@ def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
     model, requests = shared_model(family), unrelated([40] * 9)
     requests = [replace(request, prompt=request.prompt[:2], context=0) for request in requests]
     with verified(model) as engine:
-        engine.room = Room(prompts=4, reply_bytes=40_000)
+        engine.room = BatchLimits(prompts=4, reply_bytes=40_000)
         found, sizes = replies(engine, requests)
     assert 0 < sizes.count(4) + sizes.count(3) < 39
     assert max(sizes) > 2

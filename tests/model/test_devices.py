@@ -15,7 +15,7 @@ from locos._heads import Head
 from locos._model.checks import verified
 from locos._model.decoding.sampling import Sampling
 from locos._model.loading import Source
-from locos._trials.packing import Room
+from locos._trials.packing import BatchLimits
 
 from support import devices
 from support.commands import ablation, detection, lines, succeeds, table
@@ -66,7 +66,7 @@ def test_long_replies(family, gpus):
     def answers(model):
         with verified(model) as engine:
             assert engine.batches
-            engine.room = Room(prompts=2)
+            engine.room = BatchLimits(prompts=2)
             ((_, found),) = engine.sweep(requests, [Ablation(HEADS, "query-zero")])
         return [answer.tokens for answer in found]
 
@@ -122,7 +122,7 @@ def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_bat
     model = devices.spread(tiny_model("gemma3", num_hidden_layers=6))
     with devices.pretending() as counts, verified(model) as engine:
         # Prompts that fill several packs go to a batch at once.
-        engine.room = Room(prompts=12, tokens=20 if in_batch else 1000)
+        engine.room = BatchLimits(prompts=12, tokens=20 if in_batch else 1000)
 
         def waits(steps):
             requests = unrelated([steps] * 12, lambda index: Sampling(1, 0.9, index, 5))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from locos._detectors import DETECTORS
 from locos._experiments.detect import Scorer
-from locos._experiments.panel import Panel
+from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
 from locos._model.checks import verified
 from locos._run.journal import Journal
@@ -28,8 +28,8 @@ def runner_of(model, tokenizer, folder=None):
 
 
 def scorer_of(runner, detectors, forced=True, lens=None):
-    panel = Panel({name: DETECTORS[name] for name in detectors}, lens)
-    return Scorer(runner, panel, ReplyRules(runner.encoder(), (), REPLY_TOKENS), forced)
+    roster = Roster({name: DETECTORS[name] for name in detectors}, lens)
+    return Scorer(runner, roster, ReplyRules(runner.encoder(), (), REPLY_TOKENS), forced)
 
 
 def scored(model, tokenizer, trials, detectors, forced=True):

@@ -11,7 +11,7 @@ from locos._probes.files import probes_from_rows
 from locos._probes.probe import Probe
 from locos._trials.encoding import Encoder
 from locos._trials.grading import gate, locate
-from locos._trials.packing import Room, pack, unique_tokens
+from locos._trials.packing import BatchLimits, pack, unique_tokens
 from locos._trials.replies import ReplyRules
 
 from support.tiny import BOS, CHATML, EOS, tiny_tokenizer
@@ -130,7 +130,7 @@ def test_packs_hold_every_prompt_once_within_their_budget(shapes):
     assert sorted(index for members in packs for index in members) == list(range(len(prompts)))
     for members in packs:
         held = [prompts[index] for index in members]
-        assert unique_tokens(held) <= max(map(len, held)) + Room().tokens
+        assert unique_tokens(held) <= max(map(len, held)) + BatchLimits().tokens
 
 
 @pytest.mark.parametrize(("shown", "gold"), [("key=Omar", "Omar"), ("key= Omar", " Omar")])

@@ -16,8 +16,8 @@ from locos._experiments import provenance, stages
 from locos._experiments.compress import CompressionStage
 from locos._experiments.head_sets import RESERVED, HeadPlan
 from locos._experiments.own_code import code_hash, imported
-from locos._experiments.panel import Panel
 from locos._experiments.plan import Plan, Planner
+from locos._experiments.roster import Roster
 from locos._experiments.serving.replies import serve_replies
 from locos._experiments.serving.server import command_words
 from locos._experiments.sources import ProbeSource, fit_further, further_sets, read_source
@@ -62,12 +62,12 @@ def study(
     call: Invocation, preset: str | None, detection: Options, ablation: Options | None
 ) -> Done | Plan:
     """Detect; and, unless ``ablation`` is None, ablate and report. Refusals come before trials."""
-    panel, chosen = (
-        Panel.of(detection.get("detectors"), detection.get("lens")),
+    roster, chosen = (
+        Roster.of(detection.get("detectors"), detection.get("lens")),
         preset_named(preset),
     )
-    source = read_source(chosen.detection({**detection, "detectors": list(panel.detectors)}))
-    panel.require_suited(source.settings, source.rows)
+    source = read_source(chosen.detection({**detection, "detectors": list(roster.detectors)}))
+    roster.require_suited(source.settings, source.rows)
     with workspace(
         call.path, call.loading, visible, read_only=call.dry_run, model_of_run=False
     ) as space:
@@ -80,18 +80,18 @@ def study(
             grader, history = _grader(given.pop("grade", None)), stages.history(space)
             family = _model_type(space) if chosen.sampling else ""
             each = chosen.ablations(given, source.settings.probes, family)
-            if each and panel.own:
+            if each and roster.own:
                 # Whoever brings a detector wants it tested.
-                usual = (*each[0].default_heads, *panel.own)
+                usual = (*each[0].default_heads, *roster.own)
                 each[0] = each[0].model_copy(update={"default_heads": usual})
             sweeps = [Sweep(settings, source.settings, history, grader) for settings in each]
             _warn_of_idle(ablation, sweeps)
         if call.dry_run:
             planner = Planner(space, thinks=source.settings.thinking)
-            planner.add_study(panel, source, sweeps)
+            planner.add_study(roster, source, sweeps)
             return planner.plan()
 
-        found = stages.store_detection(space, *_begin(space, panel, source, sweeps))
+        found = stages.store_detection(space, *_begin(space, roster, source, sweeps))
         stages.finish(space, call.words)
         found.require_scores()
         for sweep in sweeps:
@@ -173,14 +173,14 @@ def explain(
 
 
 def _begin(
-    space: Workspace, panel: Panel, source: ProbeSource, sweeps: Sequence[Sweep]
-) -> tuple[Panel, ProbeSource, list[ProbeSource]]:
+    space: Workspace, roster: Roster, source: ProbeSource, sweeps: Sequence[Sweep]
+) -> tuple[Roster, ProbeSource, list[ProbeSource]]:
     """Refuse all that can be refused, the cheap first; then start the run, or join it."""
     encoder = space.encoder(thinks=source.settings.thinking)
     source = source.fitted(encoder)
     if space.found is not None:
         source = source.changed(**dict(provenance.continuing(space.run, source)))
-        panel = panel.with_stored(source.settings, space.run.manifest.own_detectors)
+        roster = roster.with_stored(source.settings, space.run.manifest.own_detectors)
     further = [fit_further(other, encoder) for other in further_sets(source)]
     for workload in (w for sweep in sweeps for w in sweep.workloads(source, encoder)):
         # Generated probes were made to fit.
@@ -189,7 +189,7 @@ def _begin(
     if source.rows and any(sweep.settings.template.needs_means for sweep in sweeps):
         source.calibration(encoder)
 
-    panel.require_fit(space.engine)
+    roster.require_fit(space.engine)
     anatomy, sets = space.engine.anatomy, ["", *(f"@{other.name}" for other in further)]
     for settings in (sweep.settings for sweep in sweeps):
         for layer in anatomy.layers:
@@ -206,12 +206,12 @@ def _begin(
     run = space.run
     provenance.require_same_sets(run, further)
     if run.manifest.lens_hash is not None:
-        require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": panel.lens_hash})
+        require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": roster.lens_hash})
     space.source = source.after(run.pilot)
     run.manifest.model = info
     if source.rows and space.writes:
         run.save_probes(source.rows)
-    return panel, source, further
+    return roster, source, further
 
 
 def _done(

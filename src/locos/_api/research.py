@@ -12,7 +12,7 @@ from locos._errors import InputError
 from locos._experiments import detect as detection
 from locos._experiments import explain as explanation
 from locos._experiments import trace as tracing
-from locos._experiments.panel import Panel
+from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
 from locos._experiments.sources import OwnRows, fit_further, further_sets, read_source
 from locos._explanation import Explanation
@@ -58,10 +58,10 @@ def detect(
     ``locos detect``, except that only the built-in probes are held out without ``holdout``.
     """
     name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
-    panel = Panel.of(detectors, lens)
+    roster = Roster.of(detectors, lens)
     options = {
         "probes": name,
-        "detectors": list(panel.detectors),
+        "detectors": list(roster.detectors),
         "trials": trials,
         "lengths": lengths,
         "holdout": 0 if holdout is None and name != BUILTIN else holdout,
@@ -84,14 +84,14 @@ def detect(
         else probes_from_rows(probes, settings.reading)
     )
     source = read_source(settings, rows)
-    panel.require_suited(settings, source.rows)
+    roster.require_suited(settings, source.rows)
     with verified(model) as engine:
-        panel.require_fit(engine)
+        roster.require_fit(engine)
         runner = Runner.of(engine, tokenizer, visible if progress else silent)
         encoder = runner.encoder(thinks=thinking)
         source = source.fitted(encoder)
         further = [fit_further(other, encoder) for other in further_sets(source)]
-        found = detection.detect(runner, panel, source, further)
+        found = detection.detect(runner, roster, source, further)
     found.require_scores()
     for warning in found.detection.warnings:
         warnings.warn(warning, stacklevel=2)

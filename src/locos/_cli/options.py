@@ -126,7 +126,7 @@ class Files:
 
 
 @dataclass
-class Detection:
+class DetectionOptions:
     probes: Annotated[
         str | None,
         _probes(
@@ -169,7 +169,7 @@ class Detection:
 
 
 @dataclass
-class Ablation:
+class AblationOptions:
     heads: Annotated[
         str | None,
         _ablation(
@@ -206,7 +206,7 @@ class Ablation:
 
 
 @dataclass
-class Compression:
+class CompressionOptions:
     heads: Annotated[
         str | None, _compression("Detectors, random, or head files.", default="all, and random")
     ] = None

@@ -10,9 +10,9 @@ from torch import Tensor
 from locos._detectors import Detector
 from locos._errors import LocosError
 from locos._experiments.detected import Detected, Tally
-from locos._experiments.panel import Panel
 from locos._experiments.passes import Reading, Said, score_corrupted, score_rows, unread_from
 from locos._experiments.pilot import run_pilot
+from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner, reply_key, request_for, typical_reply
 from locos._experiments.sources import ProbeSource
 from locos._model.decoding.engine import Batch, Request
@@ -32,28 +32,28 @@ CONTROL_TRIALS = 32
 
 def detect(
     runner: Runner,
-    panel: Panel,
+    roster: Roster,
     source: ProbeSource,
     further: Sequence[ProbeSource] = (),
     at_least: int = 0,
 ) -> Detected:
     """Score every head on a source's probes, and then on each further set."""
-    found = _tally(runner, panel, source, at_least, with_control=True).detected()
+    found = _tally(runner, roster, source, at_least, with_control=True).detected()
     for other in further if found.detection.detectors else ():
-        found.add_set(_tally(runner, panel, other, 0, with_control=False))
+        found.add_set(_tally(runner, roster, other, 0, with_control=False))
     return found
 
 
 def _tally(
-    runner: Runner, panel: Panel, source: ProbeSource, at_least: int, *, with_control: bool
+    runner: Runner, roster: Roster, source: ProbeSource, at_least: int, *, with_control: bool
 ) -> Tally:
     settings = source.settings
     encoder = runner.encoder(thinks=settings.thinking)
     pilot = run_pilot(runner, source, encoder)
     source, rules = source.after(pilot), source.rules(encoder)
     probes = source.probes("detection", encoder, source.trial_count)
-    scorer = Scorer(runner, panel, runner.with_eos(rules), settings.forced)
-    tally = Tally(source, panel, pilot, runner.engine.anatomy.shape, len(probes))
+    scorer = Scorer(runner, roster, runner.with_eos(rules), settings.forced)
+    tally = Tally(source, roster, pilot, runner.engine.anatomy.shape, len(probes))
 
     size = ROUND if source.stops_early else len(probes)
     for first in range(0, len(probes), size):
@@ -83,7 +83,7 @@ class _Open:
 @dataclass(frozen=True)
 class Scorer:
     runner: Runner
-    panel: Panel
+    roster: Roster
     rules: ReplyRules
     # The gold is supplied in place of a reply, and there is no gate.
     forced: bool
@@ -133,7 +133,7 @@ class Scorer:
                 detectors = [d for d in each.lacking if not d.causal and (said or not d.gated)]
                 readings.append(Reading(each.trial, said, detectors, read, root))
             # Score.
-            found = score_rows(engine, store, encoder, readings, self.panel.lens)
+            found = score_rows(engine, store, encoder, readings, self.roster.lens)
             for each, scores in zip(own, found, strict=True):
                 _note(each, scores)
         if unread:
@@ -187,14 +187,14 @@ class Scorer:
 
     @cached_property
     def stored(self) -> TrialStore:
-        return TrialStore(self.runner.journal, self.panel.labels)
+        return TrialStore(self.runner.journal, self.roster.labels)
 
     def key(self, trial: Trial) -> str:
         marked = trial.needle, trial.phrase, trial.question
         return content_key(reply_key(trial, self.rules), marked, trial.probe.answers, self.forced)
 
     def _open(self, key: str, trial: Trial) -> _Open | None:
-        detectors, known = list(self.panel.detectors.values()), self.stored.get(key)
+        detectors, known = list(self.roster.detectors.values()), self.stored.get(key)
         if known is None:
             return _Open(key, trial, detectors, None)
         lacking = [

@@ -7,8 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from locos._errors import LocosError
-from locos._experiments.panel import Panel
 from locos._experiments.pilot import pilot_warnings
+from locos._experiments.roster import Roster
 from locos._experiments.sources import ProbeSource
 from locos._heads import Shape
 from locos._probes.probe import Probe
@@ -91,7 +91,7 @@ class Tally:
     """The trials of one probe set, as they come in."""
 
     source: ProbeSource
-    panel: Panel
+    roster: Roster
     pilot: list[PilotResult]
     shape: Shape
     most_trials: int
@@ -119,12 +119,12 @@ class Tally:
         return len(groups) >= _ENOUGH_GROUPS and (self._overlap(first) or 0) >= _SETTLED
 
     def detected(self) -> Detected:
-        settings, passed, panel = self.source.settings, self.passed, self.panel
+        settings, passed, roster = self.source.settings, self.passed, self.roster
         # A detector whose code this command does not name stands only if no trial is new to it.
         whole = [
             name
             for name in settings.detectors
-            if name in panel.detectors or all(name in (*r.scores, *r.declined) for r in passed)
+            if name in roster.detectors or all(name in (*r.scores, *r.declined) for r in passed)
         ]
         names = [name for name in whole if passed and self._counted(name)[1]]
         summary = Detection(
@@ -137,7 +137,7 @@ class Tally:
             stability_k=self._k,
             stopped_early=len(self.records) < self.most_trials,
             descriptions={
-                d: panel.detectors[d].description for d in {*panel.own} & {*panel.detectors}
+                d: roster.detectors[d].description for d in {*roster.own} & {*roster.detectors}
             },
             no_needle=self._no_needle,
         )

@@ -12,8 +12,8 @@ from locos._errors import InputError
 from locos._experiments.compress import CompressionStage
 from locos._experiments.detect import CONTROL_TRIALS
 from locos._experiments.head_sets import FOLLOWING
-from locos._experiments.panel import Panel
 from locos._experiments.pilot import pilot_probes
+from locos._experiments.roster import Roster
 from locos._experiments.runner import Intervention, condition_keys, means_key, reply_key
 from locos._experiments.sources import ProbeSource, fit_further, further_sets
 from locos._experiments.stages import AblationStage
@@ -67,7 +67,7 @@ class Planner:
         cache = max((stage.cache_bytes for stage in self._stages), default=0)
         return Plan(self._stages, self._cost.weight_bytes, cache)
 
-    def add_study(self, panel: Panel, source: ProbeSource, sweeps: Sequence[Sweep]) -> None:
+    def add_study(self, roster: Roster, source: ProbeSource, sweeps: Sequence[Sweep]) -> None:
         encoder, settings = self._encoder, source.settings
         if max(settings.ablation_lengths, default=0) > (encoder.limit or float("inf")):
             warnings.warn(
@@ -77,9 +77,9 @@ class Planner:
             )
         fitted = source.changed(ablation_lengths=()).fitted(encoder)
         source = fitted.changed(ablation_lengths=settings.ablation_lengths)
-        self._stages += self._detection(panel, source, "")
+        self._stages += self._detection(roster, source, "")
         for other in further_sets(source):
-            self._stages += self._detection(panel, fit_further(other, encoder), f", {other.name}")
+            self._stages += self._detection(roster, fit_further(other, encoder), f", {other.name}")
         if any(sweep.settings.template.needs_means for sweep in sweeps):
             self._add_calibration("", source.calibration(encoder))
         for sweep in sweeps:
@@ -136,7 +136,7 @@ class Planner:
         )
         return [each for each, condition in pairs if not all(stored(k + condition) for k in keys)]
 
-    def _detection(self, panel: Panel, source: ProbeSource, suffix: str) -> Iterator[Stage]:
+    def _detection(self, roster: Roster, source: ProbeSource, suffix: str) -> Iterator[Stage]:
         encoder, settings = self._encoder, source.settings
         if designs := [design for own in source.designs_to_try for design in own]:
             tried = pilot_probes(source, encoder, designs[-1])
@@ -145,7 +145,7 @@ class Planner:
         name = "detection" + suffix + ", at most" * source.stops_early
         reply = _LONG_REPLY if settings.thinking else _SHORT_REPLY
         yield self._stage(name, probes, reply=1 if settings.forced else reply, keeps_trunk=True)
-        for name, detector in panel.detectors.items():
+        for name, detector in roster.detectors.items():
             if detector.readout == "total":
                 yield self._stage(name + suffix, probes, prefills=0, reply=_TOTAL_STEPS)
             if detector.cost is not None:

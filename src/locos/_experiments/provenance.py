@@ -12,7 +12,7 @@ import numpy as np
 from locos._detectors import DETECTORS
 from locos._errors import InputError
 from locos._experiments.detect import ROUND, Scorer
-from locos._experiments.panel import Panel
+from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
 from locos._experiments.sources import ProbeSource
 from locos._model.decoding.engine import Engine
@@ -86,7 +86,7 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
         )
     )
     rules = runner.with_eos(source.rules(encoder))
-    scorer = Scorer(runner, Panel({name: plain[0]}), rules, settings.forced)
+    scorer = Scorer(runner, Roster({name: plain[0]}), rules, settings.forced)
     stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
     if detection and None in stored:
         warnings.warn(

@@ -23,7 +23,7 @@ from locos._model.remembering import remembered_means
 from locos._progress import Progress, silent
 from locos._run.journal import Journal, content_key
 from locos._trials.encoding import Encoder, Trial
-from locos._trials.packing import Room, pack, unique_tokens
+from locos._trials.packing import BatchLimits, pack, unique_tokens
 from locos._trials.replies import ReplyRules, StopTest
 
 Intervention = Ablation | Streaming
@@ -44,7 +44,7 @@ class Answered(NamedTuple):
 class Runner:
     engine: Engine
     tokenizer: Any
-    room: Room
+    room: BatchLimits
     progress: Progress = silent
     journal: Journal = field(default_factory=Journal)
     ranks: Ranks = field(default_factory=Ranks)

@@ -16,7 +16,7 @@ from locos._experiments.caveats import ablation_warnings
 from locos._experiments.detect import detect
 from locos._experiments.detected import Detected
 from locos._experiments.head_sets import FOLLOWING, HeadPlan, HeadSet
-from locos._experiments.panel import Panel
+from locos._experiments.roster import Roster
 from locos._experiments.runner import reply_key
 from locos._experiments.sources import ProbeSource, fit_further, further_sets
 from locos._experiments.workloads import History, Sweep, Workload
@@ -34,10 +34,10 @@ _WRITTEN = "dla"
 
 
 def store_detection(
-    space: Workspace, panel: Panel, source: ProbeSource, further: Sequence[ProbeSource]
+    space: Workspace, roster: Roster, source: ProbeSource, further: Sequence[ProbeSource]
 ) -> Detected:
     run, earlier, tables = space.run, space.run.manifest.detection, space.tables
-    found = detect(space.runner, panel, source, further, earlier.trials if earlier else 0)
+    found = detect(space.runner, roster, source, further, earlier.trials if earlier else 0)
     stands = _stands(space, found)
     space.ranks.wait()
     lost = [d for d in earlier.detectors if d not in found.detection.detectors] if earlier else []
@@ -55,7 +55,7 @@ def store_detection(
         # Only now, so that run.json describes the results beside it, also after an interruption.
         manifest = run.manifest
         manifest.settings, manifest.pilot = provenance.recorded(source.settings), found.pilot
-        manifest.lens_hash, manifest.own_detectors = panel.lens_hash, dict(panel.own)
+        manifest.lens_hash, manifest.own_detectors = roster.lens_hash, dict(roster.own)
         if not stands:
             run.retract_detection()
         run.save_trials(found.records)
@@ -78,10 +78,10 @@ def restore_detection(space: Workspace) -> None:
             run.trial_scores(name)
     except DamagedRunError:
         space.ranks.wait()
-        panel = Panel({}).with_stored(run.settings, run.manifest.own_detectors)
+        roster = Roster({}).with_stored(run.settings, run.manifest.own_detectors)
         encoder = space.encoder(thinks=run.settings.thinking)
         further = [fit_further(other, encoder) for other in further_sets(space.source)]
-        store_detection(space, panel, space.source, further)
+        store_detection(space, roster, space.source, further)
         space.save_manifest()
     else:
         space.ranks.wait()

@@ -22,7 +22,7 @@ from locos._run.journal import Journal
 from locos._run.records import ModelInfo
 from locos._run.tables import Tables
 from locos._trials.encoding import Encoder
-from locos._trials.packing import Room
+from locos._trials.packing import BatchLimits
 
 
 @dataclass
@@ -123,7 +123,7 @@ class Workspace:
         )
         # All processes must make the same packs.
         rooms = self.ranks.gather(" ".join(map(str, runner.room)).encode())
-        room = min(Room(*map(int, sent.split())) for sent in rooms)
+        room = min(BatchLimits(*map(int, sent.split())) for sent in rooms)
         self.engine.room = room
         runner = replace(runner, journal=self.journal, ranks=self.ranks, room=room)
         if self.run.settings.format_1:

@@ -27,7 +27,7 @@ from locos._model.structure import linear
 from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
 from locos._model.structure.rope import context_limit, forgetting_lengths
 from locos._model.structure.tracing import recording, relative_error, sample_tokens
-from locos._trials.packing import Room
+from locos._trials.packing import BatchLimits
 
 __all__ = ["Check", "context_limit", "verified"]
 
@@ -185,7 +185,7 @@ class _Checks:
     def _batch_error(self) -> float:
         store, batch = self._engine.store(), BatchCache(self._engine.windows)
         for prefix in store.prefill([self._tokens[:2], self._tokens[:-2]]):
-            batch.put(store.past(prefix), Room(prompts=2, reply_bytes=_FAR**2))
+            batch.put(store.past(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
         logits = [batch.step(self._tap, [token] * 2)[1] for token in self._tokens[-2:]]
         return relative_error(torch.stack(logits), self._plain[-2:])
 

@@ -18,7 +18,7 @@ from locos._model.decoding.engine import Engine
 from locos._model.decoding.memory import free_bytes, room_of
 from locos._model.loading import Source, auto_class
 from locos._model.structure.tracing import sample_tokens
-from locos._trials.packing import LONG_REPLY, Room, pack, unique_tokens
+from locos._trials.packing import LONG_REPLY, BatchLimits, pack, unique_tokens
 
 # What a whole forward pass achieves, against a bare matrix product.
 _EFFICIENCY = 0.7
@@ -68,7 +68,7 @@ class Cost:
     seconds_per_token_pair: float
     seconds_per_step: float
     seconds_per_byte: float
-    room: Room
+    room: BatchLimits
 
     def effort(self, prompts: Sequence[tuple[int, ...]], reply: int, *, sweeps: bool) -> Effort:
         """In a sweep, or else a pack at a time with the prefix that packs share kept."""

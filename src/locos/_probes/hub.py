@@ -40,7 +40,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Source:
+class HubDataset:
     repo: str
     # A full commit hash, so that the data cannot change under a result.
     revision: str
@@ -77,13 +77,13 @@ class Source:
             ) from error
 
 
-class Record(BaseModel):
+class PublishedRow(BaseModel):
     """The fields that are used of a published row."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=PublishedRow)
 
 
 def read_records(path: Path, shape: type[R], title: str) -> Sequence[R]:

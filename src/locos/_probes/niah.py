@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import model_validator
 
 from locos._probes.grid import Needle
-from locos._probes.hub import Record, Spec, Text, read_records
+from locos._probes.hub import PublishedRow, Spec, Text, read_records
 from locos._probes.probe import Framing
 from locos._probes.words import find, fold
 
@@ -16,7 +16,7 @@ FRAMING = Framing(
 )
 
 
-class _Row(Record):
+class _Row(PublishedRow):
     needle: Text
     question: Text
     real_needle: Text

@@ -10,11 +10,11 @@ from pydantic import Field, model_validator
 from locos._errors import InputError
 from locos._probes.filler import read_filler
 from locos._probes.grid import NAME, Needle
-from locos._probes.hub import Record, Source, Spec, Text, read_records
+from locos._probes.hub import HubDataset, PublishedRow, Spec, Text, read_records
 from locos._probes.probe import Framing
 
 NAMES = ("nolima", "nolima:twohop", "nolima:hard")
-SOURCE = Source("amodaresi/NoLiMa", "378115b1f136b6ba78f90f78682bc55f70ec3ddd")
+SOURCE = HubDataset("amodaresi/NoLiMa", "378115b1f136b6ba78f90f78682bc55f70ec3ddd")
 NOTICE = (
     "NoLiMa (Modarressi et al. 2025) is under the Adobe Research License: "
     "non-commercial research use only."
@@ -24,14 +24,14 @@ _BOOKS = [f"haystack/rand_shuffle/rand_book_{number}.txt" for number in range(1,
 _ARGUMENT = re.compile(r"\{(\d{1,4})\}")
 
 
-class _Test(Record):
+class _Test(PublishedRow):
     input_args: list[str]
 
     def fill(self, template: str) -> str:
         return _ARGUMENT.sub(lambda mark: self.input_args[int(mark[1]) - 1], template)
 
 
-class _Entry(Record):
+class _Entry(PublishedRow):
     id: Text
     needle: Text
     questions: dict[str, Text]

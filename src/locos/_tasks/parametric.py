@@ -9,7 +9,7 @@ from operator import add, mul, sub
 from pydantic import Json
 
 from locos._errors import InputError
-from locos._probes.hub import Record, Source, Spec, Text, read_records
+from locos._probes.hub import HubDataset, PublishedRow, Spec, Text, read_records
 from locos._probes.probe import Framing, Probe
 from locos._probes.splits import scrambled
 from locos._probes.words import mentions
@@ -18,7 +18,7 @@ from locos._tasks.task import Task, with_chance
 from locos._trials.replies import MAX_NEW_TOKENS
 
 TRIALS = 200
-POPQA = Source("akariasai/PopQA", "098765c79ea10a2cb19c828324e33281b8336ec0")
+POPQA = HubDataset("akariasai/PopQA", "098765c79ea10a2cb19c828324e33281b8336ec0")
 SYSTEM = "Reply with the answer alone: a name, a number or a few words. Do not write a sentence."
 
 # The question, then the gold and its aliases.
@@ -57,7 +57,7 @@ _POPQA_EXAMPLES = (
 )
 
 
-class _PopQA(Record):
+class _PopQA(PublishedRow):
     question: Text
     subj: str = ""
     obj: Text

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from locos._errors import InputError
-from locos._probes.hub import Record, Source, Spec, Text, read_records
+from locos._probes.hub import HubDataset, PublishedRow, Spec, Text, read_records
 from locos._probes.layouts import passages
 from locos._probes.probe import Framing, Probe
 from locos._probes.splits import scrambled
@@ -15,8 +15,8 @@ from locos._tasks.graders import contains, tagged
 from locos._tasks.task import Task, with_chance
 from locos._trials.replies import MAX_NEW_TOKENS
 
-MUSIQUE = Source("dgslibisey/MuSiQue", "c8f4f8c9465fb69d31a8eae894c3fd509c4ca321")
-BABILONG = Source("RMT-team/babilong", "ee0d588794c7ac098062ee0d247c733d62e94fe2")
+MUSIQUE = HubDataset("dgslibisey/MuSiQue", "c8f4f8c9465fb69d31a8eae894c3fd509c4ca321")
+BABILONG = HubDataset("RMT-team/babilong", "ee0d588794c7ac098062ee0d247c733d62e94fe2")
 STEPS = "steps"
 STEPS_TOKENS = 8192
 
@@ -31,13 +31,13 @@ _QA = re.compile(r"qa(?:[1-9]|1[0-9]|20)")
 _BUCKET = re.compile(r"[0-9]+[kM]")
 
 
-class _Paragraph(Record):
+class _Paragraph(PublishedRow):
     title: str
     paragraph_text: str
     is_supporting: bool = False
 
 
-class _Musique(Record):
+class _Musique(PublishedRow):
     id: Text
     paragraphs: list[_Paragraph] = Field(min_length=1)
     question: Text
@@ -46,7 +46,7 @@ class _Musique(Record):
     answerable: bool = True
 
 
-class _Babilong(Record):
+class _Babilong(PublishedRow):
     input: Text
     question: Text
     target: Text

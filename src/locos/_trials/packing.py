@@ -15,7 +15,7 @@ LONG_REPLY = 64
 _BATCHES = 8
 
 
-class Room(NamedTuple):
+class BatchLimits(NamedTuple):
     """What a pack may hold."""
 
     # Tokens in its cache beyond those of its longest prompt.
@@ -24,11 +24,11 @@ class Room(NamedTuple):
     # For the cache of a batch of long replies.
     reply_bytes: int = 1 << 30
 
-    def answering(self, reply_tokens: int) -> "Room":
+    def answering(self, reply_tokens: int) -> "BatchLimits":
         """Long replies fill the cache too, so fewer prompts fit."""
         return self._replace(prompts=min(self.prompts, self.tokens // max(reply_tokens, 1)) or 1)
 
-    def sweeping(self, reply_tokens: int) -> "Room":
+    def sweeping(self, reply_tokens: int) -> "BatchLimits":
         """For a sweep, which keeps a batch of long replies full from one pack to the next."""
         if reply_tokens < LONG_REPLY:
             return self.answering(reply_tokens)
@@ -45,9 +45,9 @@ def unique_tokens(prompts: Sequence[tuple[int, ...]]) -> int:
     return sum(len(b) - common_prefix(a, b) for a, b in pairwise([(), *sorted(prompts)]))
 
 
-def pack(prompts: Sequence[tuple[int, ...]], room: Room | None = None) -> list[list[int]]:
+def pack(prompts: Sequence[tuple[int, ...]], room: BatchLimits | None = None) -> list[list[int]]:
     """Indices in groups, with prompts that share a prefix side by side."""
-    room = room or Room()
+    room = room or BatchLimits()
     packs: list[list[int]] = []
     held = longest = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):

@@ -22,7 +22,7 @@ Columns = NDArray[np.int64]
 _A_CALL_ON_CPU, _A_CALL, _A_KEY = 6000, 1 << 22, 16
 
 
-class Run(NamedTuple):
+class TextRows(NamedTuple):
     """Consecutive rows of a call that continue one text, and its columns up to the last of them."""
 
     rows: range
@@ -40,7 +40,7 @@ class Layout:
 class Tree(Layout):
     """Many texts in one row of a cache."""
 
-    runs: Sequence[Run]
+    runs: Sequence[TextRows]
     # The columns that the sliding layers have kept.
     held: Columns
 
@@ -130,7 +130,7 @@ class Sight:
                 parts = _cheapest(runs, self._members(runs, count), a_call)
                 yield from (self._tile(part, count, device, exact=False) for part in parts)
 
-    def _members(self, runs: Sequence[Run], count: int) -> NDArray[np.bool_]:
+    def _members(self, runs: Sequence[TextRows], count: int) -> NDArray[np.bool_]:
         """[runs, keys]: whether a key is of the run's text, and within its window."""
         members = np.zeros((len(runs), count), dtype=bool)
         is_sliding = count < len(self._layout.positions)
@@ -139,7 +139,9 @@ class Sight:
             own[self._layout.held.searchsorted(columns) if is_sliding else columns] = True
         return members
 
-    def _tile(self, runs: Sequence[Run], count: int, device: torch.device, *, exact: bool) -> Tile:
+    def _tile(
+        self, runs: Sequence[TextRows], count: int, device: torch.device, *, exact: bool
+    ) -> Tile:
         members, everywhere = self._members(runs, count), self._layout.positions.numpy()
         rows = slice(runs[0].rows.start, runs[-1].rows.stop)
         seen = np.flatnonzero(members.any(0))
@@ -168,7 +170,9 @@ class Sight:
         return additive(self._rule(first, first, asking, positions) & related, self._dtype)
 
 
-def _cheapest(runs: list[Run], members: NDArray[np.bool_], a_call: int) -> Iterator[list[Run]]:
+def _cheapest(
+    runs: list[TextRows], members: NDArray[np.bool_], a_call: int
+) -> Iterator[list[TextRows]]:
     """Halve the runs for as long as two tiles cost less than one."""
 
     def cost(part: slice) -> int:

@@ -15,7 +15,7 @@ from locos._model.attention.tap import Tap
 from locos._model.attention.tiles import Abreast
 from locos._model.decoding.cache import capacity
 from locos._model.decoding.sampling import Sampling, choose
-from locos._trials.packing import Room
+from locos._trials.packing import BatchLimits
 
 # A layer of the cache, and one of its tensors: "keys", "values", or a numbered recurrent state.
 Part = tuple[int, str, int | None]
@@ -54,7 +54,7 @@ def write(drafts: Sequence[Draft], logits: Tensor) -> None:
 class Batcher:
     """Finishes drafts, as many at a time as ``room`` allows at the length of the longest."""
 
-    def __init__(self, tap: Tap, windows: Sequence[int | None], room: Room) -> None:
+    def __init__(self, tap: Tap, windows: Sequence[int | None], room: BatchLimits) -> None:
         self._tap, self._room, self._rows = tap, room, BatchCache(windows)
         self._drafts: list[Draft] = []
         self._waiting: deque[tuple[Draft, Past]] = deque()
@@ -98,7 +98,7 @@ class BatchCache(DynamicCache):
         self._buffers: dict[Part, Tensor] = {}
         self._size = self._capacity = 0
 
-    def put(self, past: Past, room: Room) -> bool:
+    def put(self, past: Past, room: BatchLimits) -> bool:
         """Give a text the next row, if there is room."""
         if not self._buffers:
             self._buffers = {part: x[:0] for part, x in past.parts.items()}
@@ -131,7 +131,7 @@ class BatchCache(DynamicCache):
         self.lengths[row] = self.lengths[last]
         self.lengths.pop()
 
-    def make_room(self, lengths: Sequence[int], room: Room) -> bool:
+    def make_room(self, lengths: Sequence[int], room: BatchLimits) -> bool:
         """Whether texts of these lengths can take another token. One always can."""
         if len(lengths) <= self._size and max(lengths) < self._capacity:
             return True

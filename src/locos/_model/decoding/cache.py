@@ -28,7 +28,7 @@ class GrowingCache(DynamicCache):
         self.layer_class_to_replicate = _GrowingLayer
         self.windows, self.window = windows, max(filter(None, windows), default=0)
         self.sliding = {layer for layer, window in enumerate(windows) if window}
-        # The tokens that are about to be read. Room for all of them is made at once.
+        # The tokens that are about to be read. BatchLimits for all of them is made at once.
         self.expected = 0
         self._kept: Callable[[torch.device], Tensor] | None = None
 

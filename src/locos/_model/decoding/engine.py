@@ -23,7 +23,7 @@ from locos._model.decoding.stores import ChainStore, Prefix, Reuse, Store, TreeS
 from locos._model.decoding.streaming import Streaming, streaming
 from locos._model.structure.anatomy import Anatomy, require_finite
 from locos._model.structure.rope import switching_length
-from locos._trials.packing import Room, common_prefix, pack
+from locos._trials.packing import BatchLimits, common_prefix, pack
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Engine:
         return switching_length(self.tap.model.config)
 
     @cached_property
-    def room(self) -> Room:
+    def room(self) -> BatchLimits:
         return room_for(self)
 
     def store(self) -> Store:
@@ -232,7 +232,7 @@ class Engine:
         prompts = [request.prompt for request in requests]
         room = self.room.answering(max(len(request.gold) for request in requests))
         # What is near the size of one pack stays whole, since only then can layers be reused.
-        packs = pack(prompts, Room(2 * room.tokens, 2 * room.prompts))
+        packs = pack(prompts, BatchLimits(2 * room.tokens, 2 * room.prompts))
         packs = pack(prompts, room) if packs[1:] else packs
         # The positions before this one are the prompt's. A store may read them again as it answers.
         answering = sys.maxsize

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import psutil
 import torch
 
-from locos._trials.packing import Room
+from locos._trials.packing import BatchLimits
 
 if TYPE_CHECKING:
     from locos._model.decoding.engine import Engine
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Larger packs would decode little faster, and hold more memory.
-ON_CPU, ON_ACCELERATOR = Room(4096, 64, 1 << 32), Room(8192, 128, 1 << 40)
+ON_CPU, ON_ACCELERATOR = BatchLimits(4096, 64, 1 << 32), BatchLimits(8192, 128, 1 << 40)
 # Of the free memory: a pack's tokens beyond its longest prompt, and a batch of long replies.
 _FOR_A_PACK, _FOR_REPLIES = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = (
 )
 
 
-def room_for(engine: "Engine") -> Room:
+def room_for(engine: "Engine") -> BatchLimits:
     per_token = Counter[torch.device]()
     for layer in engine.anatomy.layers:
         device = engine.anatomy.input_of(layer.output.module).device
@@ -40,7 +40,7 @@ def room_for(engine: "Engine") -> Room:
     return room_of(tokens, per_token.total(), all(device.type == "cpu" for device in per_token))
 
 
-def room_of(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> Room:
+def room_of(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> BatchLimits:
     """In coarse steps, so that a little more or less free memory changes no batch."""
 
     def coarse(share: float, bits: int) -> int:
@@ -50,7 +50,7 @@ def room_of(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> Room:
 
     most = ON_CPU if on_cpu else ON_ACCELERATOR
     replies = min(most.reply_bytes, coarse(_FOR_REPLIES, 2) * bytes_per_token)
-    return Room(min(most.tokens, coarse(_FOR_A_PACK, 1)), most.prompts, replies)
+    return BatchLimits(min(most.tokens, coarse(_FOR_A_PACK, 1)), most.prompts, replies)
 
 
 class Backoff:

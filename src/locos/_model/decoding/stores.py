@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from locos._model.attention.tap import Tap
-from locos._model.attention.tiles import Columns, Layout, Run, Tree
+from locos._model.attention.tiles import Columns, Layout, TextRows, Tree
 from locos._model.decoding.batching import Part, Past
 from locos._model.decoding.cache import GrowingCache
 from locos._model.structure.rope import is_dynamic
 from locos._model.structure.tracing import hooked
-from locos._trials.packing import Room, common_prefix
+from locos._trials.packing import BatchLimits, common_prefix
 
 Tokens = Sequence[int]
 
@@ -69,7 +69,7 @@ class Store(ABC):
     tap: Tap
     windows: Sequence[int | None]
     # For replies in batches; None where the model takes none.
-    room: Room | None
+    room: BatchLimits | None
     # The tokens that it holds for several texts together.
     size = 0
 
@@ -112,7 +112,7 @@ class TreeStore(Store):
     cuts_back = True
 
     def __init__(
-        self, tap: Tap, blocks: list[nn.Module], cache: Any = None, room: Room | None = None
+        self, tap: Tap, blocks: list[nn.Module], cache: Any = None, room: BatchLimits | None = None
     ) -> None:
         self.tap, self.room, self._blocks = tap, room, blocks
         self._cache: Any = GrowingCache() if cache is None else cache
@@ -144,7 +144,7 @@ class TreeStore(Store):
             rows = range(len(tokens), len(tokens) + len(chunk))
             columns = np.append(prefix.columns, np.add(rows, len(self._positions)))
             grown.append(Prefix((*prefix.tokens, *chunk), columns))
-            runs.append(Run(rows, columns))
+            runs.append(TextRows(rows, columns))
             added += range(len(prefix), len(columns))
             kept += rows[-count:]
             tokens += chunk
@@ -176,7 +176,9 @@ class TreeStore(Store):
                 parts[index, name, None] = states.index_select(2, own(states.device))
         return Past(len(prefix), parts)
 
-    def _prefill(self, tokens: list[int], runs: list[Run], lasting: Columns, reuse: Reuse) -> None:
+    def _prefill(
+        self, tokens: list[int], runs: list[TextRows], lasting: Columns, reuse: Reuse
+    ) -> None:
         start, trunk = reuse.start, [tokens[a:b] for a, b in pairwise([0, *reuse.cuts])]
         bounds = [0, *reuse.cuts, len(tokens)][common_prefix(trunk, self._trunk) :]
         self._trunk = []
@@ -202,7 +204,7 @@ class TreeStore(Store):
         self._trunk = trunk
 
     def _lasting(
-        self, runs: dict[int, Run], contexts: Sequence[int], cuts: Sequence[int]
+        self, runs: dict[int, TextRows], contexts: Sequence[int], cuts: Sequence[int]
     ) -> Columns:
         """The columns that sliding layers keep: a window before each place where a text goes on."""
         reach, parts = self._cache.window + _CUT_BACK, [_NO_COLUMNS]
@@ -214,7 +216,7 @@ class TreeStore(Store):
     def _in_window(self, columns: Columns) -> Columns:
         return columns[max(len(columns) - self._cache.window, 0) :]
 
-    def _appended(self, positions: Any, runs: Sequence[Run]) -> Tree:
+    def _appended(self, positions: Any, runs: Sequence[TextRows]) -> Tree:
         self._held = np.append(self._held, np.arange(len(positions)) + len(self._positions))
         self._positions = np.append(self._positions, positions)
         return Tree(torch.from_numpy(self._positions), runs, self._held)
@@ -244,7 +246,7 @@ class ChainStore(Store):
         rope_switch: int | None,
         rereads: bool = False,
         windows: Sequence[int | None] = (),
-        room: Room | None = None,
+        room: BatchLimits | None = None,
     ) -> None:
         self.tap, self.windows, self.room = tap, windows, room
         # LongRoPE changes frequencies past this length, which voids what was cached before it.
@@ -328,26 +330,26 @@ def _chunks(bounds: Sequence[int], size: int) -> Iterator[tuple[int, int]]:
             yield from pairwise(begin + (end - begin) * i // parts for i in range(parts + 1))
 
 
-def _merge(texts: Sequence[Tokens]) -> tuple[list[int], dict[int, Run]]:
+def _merge(texts: Sequence[Tokens]) -> tuple[list[int], dict[int, TextRows]]:
     """A prefix tree laid out flat: its tokens, and by text, in their order, those that it adds."""
     tokens: list[int] = []
-    runs: dict[int, Run] = {}
+    runs: dict[int, TextRows] = {}
     previous: Tokens = ()
     columns = _NO_COLUMNS
     for index in sorted(range(len(texts)), key=lambda i: tuple(texts[i])):
         shared, previous = common_prefix(texts[index], previous), texts[index]
         rows = range(len(tokens), len(tokens) + len(previous) - shared)
         columns = np.append(columns[:shared], np.arange(rows.start, rows.stop))
-        runs[index] = Run(rows, columns)
+        runs[index] = TextRows(rows, columns)
         tokens += previous[shared:]
     return tokens, runs
 
 
-def _within(runs: Sequence[Run], begin: int, end: int) -> Iterator[Run]:
+def _within(runs: Sequence[TextRows], begin: int, end: int) -> Iterator[TextRows]:
     """The runs as a call on just these rows has them."""
     for rows, columns in runs:
         if own := range(max(rows.start, begin) - begin, min(rows.stop, end) - begin):
-            yield Run(own, columns[: len(columns) - max(rows.stop - end, 0)])
+            yield TextRows(own, columns[: len(columns) - max(rows.stop - end, 0)])
 
 
 @contextmanager

@@ -23,7 +23,7 @@ ALL = "all"
 
 
 @dataclass(frozen=True)
-class Panel:
+class Roster:
     detectors: Mapping[str, Detector]
     lens_file: Path | None = None
     # What the scores of the user's own are stored under. A run may have scores of one whose code
@@ -33,7 +33,7 @@ class Panel:
     is_all: bool = False
 
     @classmethod
-    def of(cls, asked: Any = None, lens: Any = None) -> "Panel":
+    def of(cls, asked: Any = None, lens: Any = None) -> "Roster":
         """``asked`` holds names, ``package.module:name``, functions or ``Detector`` objects."""
         if asked is None or callable(asked) or isinstance(asked, Detector):
             asked = DEFAULT_DETECTORS if asked is None else [asked]
@@ -58,7 +58,7 @@ class Panel:
             raise InputError("The detector locos-lens and --lens PATH go together.")
         return cls(detectors, lens and Path(lens), own, is_all)
 
-    def with_stored(self, settings: DetectSettings, own: Mapping[str, str]) -> "Panel":
+    def with_stored(self, settings: DetectSettings, own: Mapping[str, str]) -> "Roster":
         """With a run's earlier detectors, in the run's order."""
         known = {**DETECTORS, **self.detectors}
         detectors = {name: known[name] for name in settings.detectors if name in known}

@@ -10,7 +10,7 @@ from locos._errors import UnsupportedModelError
 from locos._model.attention.gradients import head_gradients
 
 from support import by_hand, oracle
-from support.scorers import lab_of, scored
+from support.scorers import runner_of, scored
 from support.tiny import FAMILIES, UNUSUAL, tiny_model
 from support.tiny_trials import assert_close, encode, rows
 
@@ -115,8 +115,8 @@ def test_the_gradient_of_any_metric_at_chosen_rows(family, model, tokenizer):
 
     logits, outputs = run(model, tokens)
     wanted = torch.stack(torch.autograd.grad(metric(logits), outputs))[:, 0, first:]
-    with lab_of(model.requires_grad_(False), tokenizer) as lab:
-        parts = list(head_gradients(lab.engine, tokens, metric, first, logits=3))[::-1]
+    with runner_of(model.requires_grad_(False), tokenizer) as runner:
+        parts = list(head_gradients(runner.engine, tokens, metric, first, logits=3))[::-1]
     assert parts[0].first == first
     found = torch.cat([torch.stack(part.slopes) for part in parts], dim=1)
     assert_close({"slopes": found.numpy()}, {"slopes": wanted.numpy()})

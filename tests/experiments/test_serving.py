@@ -166,7 +166,11 @@ def test_a_server_that_cannot_be_checked_is_not_used(server, tiny_run, task, mon
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_command_carries_on(server, tiny_run, task, number):
+def test_an_interrupted_command_carries_on(server, tiny_run, task, number, request):
+    # A shell starts a background job with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt(_path, body):
         if len(server.starts) == 2 and body.get("max_tokens") == CHECKING:
             server.fault = lambda *_: None

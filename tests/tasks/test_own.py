@@ -21,7 +21,7 @@ def test_a_probe_file_is_a_task_that_keeps_the_users_rows(tmp_path):
     (tmp_path / "rows").write_text(json.dumps(rows))
     task = task_of_file(tmp_path / "rows")
     assert task.probes == read_probes(tmp_path / "rows")
-    assert (task.rows, task.max_new_tokens, task.multiline) == ({"row-1": rows[0]}, 50, False)
+    assert (task.rows, task.max_new_tokens, task.stop) == ({"row-1": rows[0]}, 50, "answer")
     assert [task.grade(reply, task.probes[0]) for reply in ("Al.", "Al or Bo")] == [True, False]
 
 
@@ -47,7 +47,7 @@ def test_ruler_needs_all_outputs_except_in_its_questions(text, tokens, one_is_en
         task = task_of_rows("ruler", [row | shared])
         [probe] = task.probes
         assert (probe.text, probe.reply) == (text, " They are")
-        assert (task.max_new_tokens, task.multiline) == (tokens, True)
+        assert (task.max_new_tokens, task.stop) == (tokens, "never")
         assert task.grade(":\n1. 907\n2. 412", probe)
         assert task.grade("907", probe) is one_is_enough
 
@@ -74,7 +74,7 @@ def test_longbench(row, tokens, right, wrong):
 def test_a_summary_gets_room_and_a_word_on_its_grade():
     with pytest.warns(UserWarning, match="ROUGE-L"):
         task, probe = longbench("gov_report", "", "All is well.")
-    assert (task.max_new_tokens, task.multiline, probe.text) == (512, True, "Text.")
+    assert (task.max_new_tokens, task.stop, probe.text) == (512, "never", "Text.")
 
 
 def test_longbench_2_shows_its_choices():

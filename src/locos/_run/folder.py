@@ -229,10 +229,9 @@ class Run:
                 last["score"]
             ):
                 raise ValueError("it is cut short")
-            values = np.array([float(rows[head]["score"]) for head in shape.heads])
-            low, high = (
+            values, low, high = (
                 np.array([float(rows[head][column] or "nan") for head in shape.heads])
-                for column in _SCORE_COLUMNS[3:]
+                for column in _SCORE_COLUMNS[2:]
             )
         if self.manifest.began_as == 1 and values.any() and np.allclose(low, high, 1e-12, 0):
             # Format 1 gave the trials of a single group an interval of no width.

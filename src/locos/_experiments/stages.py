@@ -138,6 +138,7 @@ class AblationStage:
         self._encoder = space.encoder(thinks=run.settings.thinking)
         self.workloads = sweep.workloads(space.source, self._encoder)
         self.trials = {w.name: w.rules.encoder.encode_all(w.probes) for w in self.workloads}
+        self._hashes = {workload.name: self._hash(workload) for workload in self.workloads}
         contents = {name: [content_key(heads)] for name, heads in plan.files.items()}
         _bind_names(run, contents | {w.name: w.contents for w in self.workloads if w.contents})
         self._sets = _bind_controls(run, plan).sets(run.scores)
@@ -151,7 +152,7 @@ class AblationStage:
     def conditions(self, workload: Workload) -> Conditions:
         """Those asked for; and the earlier ones, if they rest on other trials or replies."""
         space, asked = self._space, self.asked(workload)
-        if space.run.manifest.task_hashes.get(workload.name) == self._hash(workload):
+        if space.run.manifest.task_hashes.get(workload.name) == self._hashes[workload.name]:
             return asked
         earlier = space.tables.conditions().get(workload.name, {})
         draws = space.tables.head_sets()
@@ -191,7 +192,7 @@ class AblationStage:
             points += found.values()
 
         # What the names stand for is stored before any row that uses them.
-        hashes = {workload.name: self._hash(workload) for workload in self.workloads}
+        hashes = self._hashes
         manifest.task_hashes = {
             k: v for k, v in manifest.task_hashes.items() if hashes.get(k, v) == v
         }
@@ -211,7 +212,7 @@ class AblationStage:
     def _say_what_changes(self, workload: Workload, conditions: Conditions) -> None:
         space, task, trials = self._space, workload.name, self.trials[workload.name]
         earlier = space.tables.conditions().get(task, {})
-        if not earlier or space.run.manifest.task_hashes.get(task) == self._hash(workload):
+        if not earlier or space.run.manifest.task_hashes.get(task) == self._hashes[workload.name]:
             return
         sizes, keys = (
             {*earlier.values()},

@@ -21,15 +21,11 @@ from locos._run.journal import content_key
 from locos._run.records import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
 from locos._settings import AblateSettings, DetectSettings
 from locos._tasks import NAMES, Task, is_task, load_task, task_of_file, task_of_rows
+from locos._tasks.graders import named
 from locos._trials.encoding import Encoder
-from locos._trials.grading import is_correct
 from locos._trials.replies import ReplyRules
 
 Grade = Callable[[str, Probe], bool]
-
-
-def _names_the_answer(reply: str, probe: Probe) -> bool:
-    return is_correct(reply, probe.answers, probe.rivals)
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Workload:
     probes: Sequence[Probe]
     rules: ReplyRules
     # None for a text, which has only a loss.
-    grade: Grade | None = _names_the_answer
+    grade: Grade | None = named
     # A run for each; None is greedy.
     samplings: Sequence[Sampling | None] = (None,)
     # A control is answered by the intact model alone.
@@ -153,7 +149,7 @@ class Sweep:
             name,
             asked.probes("evaluation", encoder, self._trials(name)),
             replace(rules, max_new_tokens=self._limit(name) or usual),
-            self._grade(_names_the_answer, {}),
+            self._grade(named, {}),
             contents=[content_key(each) for each in content],
         )
 

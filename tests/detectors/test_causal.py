@@ -107,8 +107,8 @@ def test_the_parameters_are_left_as_they_were(frozen, tokenizer):
 
 @pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
-def test_the_gradient_of_any_metric_at_chosen_rows(family, model, tokenizer):
-    tokens, first = encode(tokenizer, rows())[0].tokens, 9
+def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
+    model, tokens, first = tiny_model(family), encode(tokenizer, rows())[0].tokens, 9
 
     def metric(logits):
         return logits[-3:].logsumexp(-1).square().sum()

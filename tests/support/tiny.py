@@ -245,6 +245,7 @@ def family_model(family):
     before = memory_of(shared)
     yield shared
     assert memory_of(shared) is before, "This test changed a model that others share."
+    assert all(p.requires_grad for p in shared.parameters()), "This test froze a shared model."
 
 
 def randomised(model, seed=0):

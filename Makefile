@@ -18,6 +18,7 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/cache.py
 
 # Random weights, so no network. The benchmark needs a GPU of 24 GB.
 test-gpu: $(VENV)/installed-dev
@@ -25,6 +26,8 @@ test-gpu: $(VENV)/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m cuda
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/engine.py --model qwen3-8b --device cuda \
 		--dtype bfloat16 --length 16384
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/cache.py --model qwen3-8b --device cuda \
+		--dtype bfloat16 --length 16384 --calibration 0
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
+    from locos._api.compression import CompressionResult, compress, compressed
     from locos._api.editing import ablated, scaled
     from locos._api.evaluation import Evaluation, evaluate
     from locos._api.research import detect, explain, trace
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from locos._trace import Trace
 
 __all__ = [
+    "CompressionResult",
     "Detector",
     "Evaluation",
     "Explanation",
@@ -30,6 +32,8 @@ __all__ = [
     "__version__",
     "ablated",
     "compare",
+    "compress",
+    "compressed",
     "detect",
     "evaluate",
     "explain",
@@ -41,12 +45,15 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
+    "CompressionResult": "_api.compression",
     "Evaluation": "_api.evaluation",
     "Explanation": "_explanation",
     "Scores": "_scores",
     "Trace": "_trace",
     "ablated": "_api.editing",
     "compare": "_loaders",
+    "compress": "_api.compression",
+    "compressed": "_api.compression",
     "detect": "_api.research",
     "evaluate": "_api.evaluation",
     "explain": "_api.research",

@@ -43,6 +43,11 @@ class Shape:
         """Every head, layer by layer: the order of all score vectors."""
         return [Head(layer, h) for layer, n in enumerate(self.query_heads) for h in range(n)]
 
+    @cached_property
+    def kv(self) -> "Shape":
+        """The grid of the KV heads."""
+        return Shape(self.kv_heads, self.kv_heads)
+
     def kv_head(self, head: Head) -> int:
         return head.head // (self.query_heads[head.layer] // self.kv_heads[head.layer])
 

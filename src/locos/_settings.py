@@ -160,9 +160,13 @@ class AblateSettings(FileSettings):
         return Ablation((), self.mode, self.scope, self.isolate)
 
 
-class CompressSettings(Settings):
-    # None: every detector of the run, and random.
+class CompressSettings(FileSettings):
+    # None: fisher, every detector of the run, and random.
     heads: Names | None = None
+    prompts: Path | None = None
+    calibration_trials: Positive = 64
+    # Beside the probes.
+    tasks: Annotated[tuple[str, ...], Listed] = ()
     # Shares of the KV heads that keep a full cache.
     budgets: Annotated[
         tuple[Annotated[float, Field(gt=0, lt=1)], ...], Listed, Field(min_length=1)
@@ -171,6 +175,10 @@ class CompressSettings(Settings):
     recent: Annotated[int, Field(ge=0)] = RECENT
     # None: 2048 tokens, or the model's limit.
     length: Positive | None = None
-    trials: Positive = 48
+    trials: Positive = 160
     max_new_tokens: Positive | None = None
     hold: Annotated[float, Field(gt=0, le=1)] = 0.95
+    long_reply: Positive = 256
+    # None: 32,768 tokens, or the model's limit.
+    project_length: Positive | None = None
+    project_batch: Positive = 1

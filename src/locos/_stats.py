@@ -81,6 +81,21 @@ def paired_mean(differences: np.ndarray, groups: Sequence[str], seed: int = 0) -
     return Difference(mean, low, high, sign_flip_p(differences, groups, seed), len(differences))
 
 
+def loss_bound(
+    full: ArrayLike, reduced: ArrayLike, groups: Sequence[str], seed: int = 0, times: float = 1
+) -> float:
+    """A one-sided 95% bound on 1 - mean(reduced) / mean(full), from paired marks of 0 or 1.
+
+    The groups get random weights, beside one made-up trial that is lost. Without that, a few
+    trials that all agree would seem to prove no loss. Where trials are independent and none is
+    gained, this is the Clopper-Pearson bound. ``times`` asks what that many times the trials give.
+    """
+    sums, _ = _group_totals(np.stack([full, reduced], axis=1), groups)
+    rng = np.random.default_rng(seed)
+    had, kept = (rng.gamma(times, size=(4 * RESAMPLES, len(sums))) @ sums).T
+    return float(np.quantile(1 - kept / (had + rng.exponential(size=len(had))), 1 - ALPHA))
+
+
 def groups_needed(looks: int) -> int:
     """With fewer, not even a loss in every group is clear: its p is 2 / 2**groups."""
     return int(np.log2(2 * looks / ALPHA)) + 1

@@ -96,6 +96,7 @@ def test_each_command_ends_well_and_prints_its_result(
     text.write_text("It rained all day. Yuki keeps the key.")
     question = "--context", text, "--question", "Who?", "--max-new-tokens", 2
     budget = "--heads", "locos", "--budgets", 0.5, "--length", 500, "--trials", 2
+    budget += "--long-reply", 2
     args, words, key = {
         "detect": (detection(tiny_folder, tiny_run), "Top heads by locos", "top_heads"),
         "ablate": (ablation(tiny_run), "Ablation on", "ablation"),

@@ -135,7 +135,8 @@ def test_no_text_in_any_csv_is_a_formula(tiny_run, tmp_path, monkeypatch):
     write_lines(tmp_path / "=task", [rows()[3] | {"id": "=id", "answer": "=2"}])
     heads = f"--heads={','.join(FORMULAS)}"
     succeeds(*ablation(tiny_run, heads, "--tasks", "=task"))
-    succeeds("compress", tiny_run, heads, "--budgets", 0.3, "--length", 500, "--trials", 1)
+    short = "--length", 500, "--trials", 1, "--long-reply", 2
+    succeeds("compress", tiny_run, heads, "--budgets", 0.3, *short)
     (summary,) = succeeds("report", tiny_run, "--figures", "figures", "--json").json()["runs"]
     assert {row["heads"] for row in summary["ablation"]} == {"none", *FORMULAS}
     files = list(tmp_path.rglob("*.csv"))

@@ -44,6 +44,7 @@ def test_a_dry_run_of_ablate_counts_only_what_the_run_lacks(tiny_run):
 
 def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):
     command = "compress", tiny_run, "--trials", 2, "--budgets", 0.5, "--heads", "locos"
+    command += "--long-reply", 3
     with monkeypatch.context() as patch:
         patch.delattr("locos._model.loading.Source.model")
         assert "Nothing would be saved" in refused(*command, "--length", 300)
@@ -51,4 +52,4 @@ def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):
         assert "neither a file" in refused(*command, "--heads", "absent")
         stages = succeeds(*command, "--length", 450, "--dry-run", "--json").json()["stages"]
     done = commands.computed(succeeds(*command, "--length", 450), "Compressing")
-    assert sum(stage["trials"] * stage["runs"] for stage in stages) == done == 2 * 2 * 3
+    assert sum(stage["trials"] * stage["runs"] for stage in stages) == done == (2 + 2 + 1) * 3

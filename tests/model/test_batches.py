@@ -12,7 +12,6 @@ from locos._heads import Head
 from locos._model.checks import verified
 from locos._model.decoding import cache, memory
 from locos._model.decoding.sampling import Sampling, choose
-from locos._model.decoding.streaming import Streaming
 from locos._trials.packing import BatchLimits
 
 from support import by_hand
@@ -44,17 +43,6 @@ def test_replies_that_take_turns_equal_those_of_a_plain_loop(family):
     assert max(sizes) == 3
     for request, tokens in zip(requests, found, strict=True):
         with by_hand.ablated(model, family, HEADS, "output-zero", None, len(request.prompt) - 1):
-            assert_greedy(model, request, tokens)
-
-
-def test_a_compressed_cache_stays_so_in_a_batch():
-    model, context = shared_model("gemma3"), tuple(range(300, 330))
-    requests = [replace(r, prompt=context + r.prompt[:2], context=30) for r in unrelated([25] * 3)]
-    with verified(model) as engine:
-        found, sizes = replies(engine, requests, Streaming((*HEADS, Head(1, 3)), 2, 3))
-    assert max(sizes) == 3
-    with by_hand.streaming(model, (*HEADS, Head(1, 3)), 2, 3, 30):
-        for request, tokens in zip(requests, found, strict=True):
             assert_greedy(model, request, tokens)
 
 

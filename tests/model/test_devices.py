@@ -19,6 +19,7 @@ from locos._trials.packing import BatchLimits
 
 from support import devices
 from support.commands import ablation, detection, lines, succeeds, table
+from support.patterns import pattern
 from support.requests import unrelated
 from support.tiny import shared_model, tiny_model
 from support.tiny_trials import DETECTORS, assert_close, detect, rows
@@ -92,13 +93,28 @@ def test_generation_and_explanation(gpus, tokenizer):
         assert results(model) == wanted
 
 
+def test_a_compressed_cache(gpus, tmp_path):
+    (block, spread), folder = gpus, pattern(tmp_path, tiny_model("gemma3"))
+
+    def generated(model):
+        ids = torch.arange(100, 140, device=model.device).view(2, -1)
+        with locos.compressed(model, folder, keep=0.5):
+            mask = ids >= 103
+            return model.generate(ids, attention_mask=mask, max_new_tokens=3).tolist()
+
+    wanted, model = generated(shared_model("gemma3")), spread(tiny_model("gemma3"))
+    with block():
+        assert generated(model) == wanted
+
+
 def test_ablation_and_compression_commands(gpus, tiny_folder, tmp_path, monkeypatch):
     block, spread = gpus
 
     def results(run):
         succeeds(*detection(tiny_folder, run, "--trials", 4, "--lengths", 260))
         succeeds(*ablation(run, "--mode", "query-mean", "--trials", 2))
-        short = "--length", 260, "--sink", 4, "--recent", 8, "--heads", "locos", "--budgets", 0.5
+        short = "--length", 260, "--sink", 4, "--recent", 8, "--budgets", 0.5, "--long-reply", 3
+        short += "--heads", "fisher,locos", "--calibration-trials", 1
         succeeds("compress", run, "--trials", 2, "--device", "cpu", *short)
         outputs = [line["output"] for line in lines(run / "ablation_outputs.jsonl")]
         return outputs, table(run / "compression.csv")

@@ -10,7 +10,6 @@ from locos._heads import Head
 from locos._model.checks import verified
 from locos._model.decoding import stores
 from locos._model.decoding.engine import Request
-from locos._model.decoding.streaming import Streaming
 
 from support import by_hand, oracle
 from support.requests import after
@@ -76,17 +75,3 @@ def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablati
     prefixes = {r.prompt[:end] for r in requests for end in range(1, len(r.prompt))}
     answering = len(ablations) * len(requests)
     assert read == [times * len(prefixes) + answering for times in (1, 2, 3)]
-
-
-@pytest.mark.parametrize("family", ["gemma3", "gpt-oss", "qwen3-next", "phi3-longrope", "gemma4"])
-def test_a_compressed_cache_equals_masking_by_hand(family):
-    model, requests = shared_model(family), REQUESTS[:3]
-    heads = (Head(0, 0), Head(0, 1), Head(1, 2), Head(2, 3))
-    budgets = [Streaming(heads, 2, 3), Streaming((), 2, 3), Streaming(heads[1:], 0, 0)]
-    with verified(model) as engine:
-        found = [answers for _, answers in engine.sweep(requests, budgets)]
-    assert found[0][0].gold_logprob != pytest.approx(found[1][0].gold_logprob, abs=1e-3)
-    for budget, answers in zip(budgets, found, strict=True):
-        with by_hand.streaming(model, budget.heads, budget.sink, budget.recent, len(CONTEXT)):
-            for request, answer in zip(requests, answers, strict=True):
-                assert_plain(model, request, answer)

@@ -11,6 +11,7 @@ FILES = [
     "ablation_outputs.jsonl",
     "ablation_heads.jsonl",
     "compression.csv",
+    "divergence.csv",
     "trials.jsonl",
     "scores/wu.safetensors",
     "scores/what/locos.csv",
@@ -21,7 +22,8 @@ FILES = [
 def whole(tiny_original, tmp_path_factory):
     run = shutil.copytree(tiny_original, tmp_path_factory.mktemp("whole") / "run")
     succeeds(*ablation(run, "--tasks", "text,arithmetic", "--k", 1, "--max-new-tokens", 1))
-    succeeds("compress", run, "--length", 450, "--trials", 2, "--budgets", 0.5, "--heads", "locos")
+    short = "--length", 450, "--trials", 2, "--long-reply", 2
+    succeeds("compress", run, *short, "--budgets", 0.5, "--heads", "locos")
     succeeds(*ablation(run))
     return run
 

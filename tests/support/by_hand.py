@@ -61,15 +61,22 @@ def means(model, family, mode, texts):
 
 
 @contextmanager
-def streaming(model, heads, sink, recent, context):
-    """After the context, the heads see only its first ``sink`` and last ``recent`` tokens."""
+def streaming(model, kv_heads, sink, recent, *turns):
+    """Each turn is a range of rows that are read in one call; every other row has its own call.
+
+    A row of these KV heads sees the first ``sink`` tokens, the ``recent`` ones before its call,
+    and those of its call.
+    """
     layers = {module: layer for layer, module in attentions(model).items()}
+    config = model.config.get_text_config(decoder=True)
+    size = HEADS // (getattr(config, "num_key_value_heads", None) or HEADS)
 
     def hide(module, args, kwargs):
         mask = kwargs["attention_mask"].repeat(1, HEADS, 1, 1)
-        for layer, head in heads:
-            if layer == layers[module]:
-                mask[0, head, context:, sink : max(context - recent, 0)] = -torch.inf
+        heads = [head for head in range(HEADS) if (layers[module], head // size) in kv_heads]
+        for row in range(mask.shape[2]):
+            call = next((turn.start for turn in turns if row in turn), row)
+            mask[0, heads, row, sink : max(call - recent, 0)] = -torch.inf
         return args, kwargs | {"attention_mask": mask}
 
     with oracle.eager(model), ExitStack() as hooks:

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from locos._ablation import Ablation
+from locos._detectors import rankers
 from locos._errors import InputError
 from locos._experiments import explain as explaining
 from locos._experiments import provenance, stages
-from locos._experiments.compress import CompressionStage
+from locos._experiments.compression.prompts import Prompts, default_source
+from locos._experiments.compression.study import OWN_RANKINGS, CompressionStudy
 from locos._experiments.head_sets import RESERVED, HeadPlan
 from locos._experiments.own_code import code_hash, imported
 from locos._experiments.plan import Plan, Planner
@@ -24,15 +26,18 @@ from locos._experiments.sources import ProbeSource, fit_further, further_sets, r
 from locos._experiments.workloads import Grader, Sweep
 from locos._experiments.workspace import Workspace, workspace
 from locos._explanation import Explanation
+from locos._export.patterns import ranked_kv_heads
 from locos._export.reading import load_heads
 from locos._heads import Head, Shape
+from locos._kv import kv_order
 from locos._model.ablation import Means, site_of
 from locos._model.checkpoint import write_checkpoint
+from locos._model.compression.block import checked_layers
 from locos._presets import preset_named
 from locos._progress import visible
 from locos._run.claiming import require_same
 from locos._run.folder import MANIFEST, Run
-from locos._run.records import PARAMETRIC, PARAMETRIC_TASKS
+from locos._run.records import FISHER, INTACT, PARAMETRIC, PARAMETRIC_TASKS
 from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
 
 Options = Mapping[str, Any]
@@ -125,19 +130,39 @@ def ablate(call: Invocation, options: Options, serve: str | None = None) -> Done
         return _done(space, measured)
 
 
-def compress(call: Invocation, options: Options) -> Done | Plan:
+def compress(call: Invocation, options: Options, *, names_model: bool = False) -> Done | Plan:
+    """On the run's own model; or on one that the call names, in a run that may be new."""
     settings = CompressSettings.of(**options)
-    with workspace(call.path, call.loading, visible, read_only=call.dry_run) as space:
-        if not call.dry_run:
+    with workspace(
+        call.path,
+        call.loading,
+        visible,
+        read_only=call.dry_run,
+        model_of_run=not names_model,
+        needs_scores=False,
+    ) as space:
+        if space.found and not call.dry_run:
             stages.restore_detection(space)
-        run = space.run
-        files = _head_files(settings.heads, run.detection.detectors, run.manifest.model.shape)
-        stage = CompressionStage(space, settings, files)
+        source = space.source if space.found else default_source(settings)
+        thinks, seed = source.settings.thinking, source.settings.seed
+        prompts = Prompts.of(settings, source, space.encoder(thinks=thinks), settings.prompts)
+        study = CompressionStudy(
+            settings, prompts, _kv_rankings(space, settings, call.dry_run), seed
+        )
+        if settings.prompts and FISHER not in study.given:
+            warnings.warn(f"--prompts calibrates {FISHER}, which --heads leaves out.", stacklevel=2)
         if call.dry_run:
-            planner = Planner(space, thinks=run.settings.thinking)
-            planner.add_compression(stage)
+            planner = Planner(space, thinks=thinks)
+            planner.add_compression(study)
             return planner.plan()
-        stage.run()
+        if space.found is None:
+            checked_layers(space.engine)
+            space.found = Run(space.path, provenance.new_manifest(source, space.model_info))
+            space.save_manifest()
+        summary, accuracy, divergence = study.run(space.runner)
+        summary.recommendation += "" if source.holds_out else " Nothing was held out."
+        space.tables.set_compression(accuracy, divergence)
+        space.run.manifest.compression = summary
         stages.finish(space, call.words)
         return _done(space)
 
@@ -245,6 +270,28 @@ def _head_plan(sweep: Sweep, run: Run) -> HeadPlan:
     shape, detectors = run.manifest.model.shape, run.detection.detectors
     files = _head_files(sweep.settings.heads, detectors, shape)
     return HeadPlan.of(sweep.settings, shape, detectors, files)
+
+
+def _kv_rankings(
+    space: Workspace, settings: CompressSettings, dry_run: bool
+) -> dict[str, list[Head] | None]:
+    run = space.found
+    detectors = run.manifest.detection.detectors if run and run.manifest.detection else []
+    found: dict[str, list[Head] | None] = {}
+    for name in settings.heads or (FISHER, *rankers(detectors), "random"):
+        if name in OWN_RANKINGS:
+            found[name] = None
+        elif name in detectors:
+            found[name] = ranked_kv_heads(space.run.scores(name))
+        elif name == INTACT or not Path(name).exists():
+            known = ", ".join([*OWN_RANKINGS, *detectors])
+            raise InputError(f"--heads {name} is neither a file nor one of: {known}.")
+        elif run or not dry_run:
+            shape = run.manifest.model.shape if run else space.engine.anatomy.shape
+            found[name] = kv_order(load_heads(name, shape), shape)
+        else:
+            found[name] = []
+    return found
 
 
 def _head_files(

@@ -32,7 +32,11 @@ def export(
         ),
     ],
     detector: Annotated[
-        str | None, typer.Option(help="Whose scores to export.", show_default="locos")
+        str | None,
+        typer.Option(
+            help="Whose scores to export.",
+            show_default="locos; for KV heads, as compress recommends",
+        ),
     ] = None,
     k: Annotated[
         int | None,
@@ -68,6 +72,7 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a run's heads in the format that another tool reads."""
+    from locos._export.formats import KV_FORMATS
     from locos._export.writing import export_heads
     from locos._run.folder import Run
     from locos._selection import select
@@ -105,7 +110,8 @@ def export(
     if as_json:
         print(json.dumps({**vars(result), "path": str(result.path), "selected": names}))
         return
-    unit = f"KV heads (the {result.reducer} of their query heads)" if result.reducer else "heads"
+    unit = "KV heads" if result.format in KV_FORMATS else "heads"
+    unit += f" (the {result.reducer} of their query heads)" if result.reducer else ""
     print(f"Wrote {typer.format_filename(result.path)} as {result.format}.")
     print(f"{len(names)} of {result.total} {unit} by {result.detector}: {_first(names)}")
     print(result.advice)

@@ -208,7 +208,20 @@ class AblationOptions:
 @dataclass
 class CompressionOptions:
     heads: Annotated[
-        str | None, _compression("Detectors, random, or head files.", default="all, and random")
+        str | None,
+        _compression(
+            "fisher, random, the run's detectors, or head files.", default="all but files"
+        ),
+    ] = None
+    prompts: Annotated[
+        Path | None,
+        _compression("Your own prompts to calibrate on; no answers.", default="probes and prose"),
+    ] = None
+    calibration_trials: Annotated[
+        int | None, _compression("The most prompts to calibrate on.", default="64")
+    ] = None
+    tasks: Annotated[
+        str | None, _compression("Further tasks whose accuracy must hold, as for ablate.")
     ] = None
     budgets: Annotated[
         str | None,
@@ -223,9 +236,16 @@ class CompressionOptions:
     length: Annotated[int | None, _compression("Tokens in a built-in prompt.", default="2048")] = (
         None
     )
-    trials: Annotated[int | None, _compression("Held-out trials a task.", default="48")] = None
+    trials: Annotated[int | None, _compression("Held-out trials a task.", default="160")] = None
     hold: Annotated[
         float | None, _compression("The share of the accuracy to hold.", default="0.95")
+    ] = None
+    long_reply: Annotated[int | None, _compression("Tokens in a long reply.", default="256")] = None
+    project_length: Annotated[
+        int | None, _compression("Give the cache's size at this many tokens.", default="32768")
+    ] = None
+    project_batch: Annotated[
+        int | None, _compression("And for this many texts at once.", default="1")
     ] = None
     max_new_tokens: MaxNewTokens = None
 

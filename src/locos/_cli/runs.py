@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from locos._cli import common
 from locos._cli import options as o
+from locos._errors import InputError
 
 if TYPE_CHECKING:
     from locos._api.commands import Done, Invocation
@@ -86,18 +89,36 @@ def study(
 
 @o.flattened
 def compress(
-    run: o.RunIn,
+    target: Annotated[
+        str, typer.Argument(metavar="MODEL|RUN", help="A model, with -o; or a run folder.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="RUN", help="The run folder for MODEL.")
+    ] = None,
     *,
     compression: o.CompressionOptions,
-    loading: o.Reloading,
+    files: o.Files,
+    model: o.MovedModel = None,
+    loading: o.Loading,
     dry_run: o.DryRun = False,
     as_json: o.Json = False,
 ) -> None:
-    """Measure accuracy against the KV cache kept, and recommend a budget."""
+    """Find the KV heads that need the whole context, and recommend a smaller cache."""
+    from locos._run.folder import MANIFEST
+
+    is_run = (Path(target) / MANIFEST).exists()
+    if is_run and (output or loading.revision or loading.dtype):
+        raise InputError(f"{target} is a run, so leave out -o, --revision and --dtype.")
+    if not is_run and (model or not output):
+        raise InputError(
+            f"{target} is not a run folder. For a model, write `locos compress MODEL -o RUN`."
+        )
     from locos._api import commands
     from locos._report import terminal
 
-    done = commands.compress(_invocation(run, loading.changes(), dry_run), o.typed(compression))
+    name = model if is_run else target
+    call = _invocation(output or Path(target), {"name": name, **asdict(loading)}, dry_run)
+    done = commands.compress(call, o.typed(compression, files), names_model=not is_run)
     _show(done, lambda done: terminal.compression_summary(done.run), as_json)
 
 

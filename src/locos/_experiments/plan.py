@@ -4,27 +4,29 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TypeVar
+
+import numpy as np
 
 from locos._ablation import Ablation
 from locos._detectors import main_of
 from locos._errors import InputError
-from locos._experiments.compress import CompressionStage
+from locos._experiments.compression import work
+from locos._experiments.compression.prompts import Questions
+from locos._experiments.compression.study import CompressionStudy
 from locos._experiments.detect import CONTROL_TRIALS
 from locos._experiments.head_sets import FOLLOWING
 from locos._experiments.pilot import pilot_probes
 from locos._experiments.roster import Roster
-from locos._experiments.runner import Intervention, condition_keys, means_key, reply_key
+from locos._experiments.runner import condition_keys, means_key, reply_key
 from locos._experiments.sources import ProbeSource, fit_further, further_sets
 from locos._experiments.stages import AblationStage
 from locos._experiments.workloads import Sweep, Workload
 from locos._experiments.workspace import Workspace
 from locos._model.cost import Cost
 from locos._probes.probe import Probe
-from locos._run.records import CONTROLS, PROBES, RANDOM_CONTROLS
+from locos._run.journal import Journal
+from locos._run.records import CONTROLS, FISHER, PROBES, RANDOM_CONTROLS
 from locos._trials.encoding import Trial
-
-Kind = TypeVar("Kind", bound=Intervention)
 
 # Generated probes come in a balanced order, so the first stand for all.
 _SAMPLE = 128
@@ -33,6 +35,8 @@ _SAMPLE = 128
 _SHORT_REPLY, _LONG_REPLY = 10, 300
 # Some 30 rows, forward and backward, cost as much as this many steps of a reply.
 _TOTAL_STEPS = 60
+# A forward and a backward pass cost as much as this many forward ones.
+_FISHER_PASSES = 3
 _RERUN_LATE, _RERUN = 0.25, 0.7
 
 
@@ -118,18 +122,48 @@ class Planner:
             if due:
                 self._add_workload(workload, [1.0, *shares[:-1]])
 
-    def add_compression(self, stage: CompressionStage) -> None:
-        for task, trials in stage.tasks.items():
-            keys = [reply_key(trial, stage.rules) for trial in trials]
-            if due := self._due(list(set(stage.budgets)), [], keys):
-                # A context is read once, and its questions once for each budget.
-                asking = fmean(1 - trial.context / len(trial.tokens) for trial in trials)
-                probes, prefills = [t.probe for t in trials], 1 + asking * (len(due) - 1)
-                self._stages.append(self._stage(f"compression, {task}", probes, len(due), prefills))
+    def add_compression(self, study: CompressionStudy) -> None:
+        settings, found, calibration = study.settings, self._space.found, study.prompts.calibration
+        journal = self._space.journal if found else Journal()
+        scores = work.stored_scores(journal, calibration, settings.sink, settings.recent)
+        if scores is None and FISHER in study.given:
+            self._add_questions("calibration", calibration, _FISHER_PASSES)
+        keys = [*map(str, range(2 + len(study.given) * len(settings.budgets)))]
+        if found:
+            shape = found.manifest.model.shape
+            # Until it is known, any order stands for the ranking.
+            scores = np.zeros(sum(shape.kv_heads)) if scores is None else scores
+            keys = [
+                *map(
+                    work.budget_key, {*study.budgets(shape, study.rankings(shape, scores)).values()}
+                )
+            ]
+        for name, task in study.prompts.tasks.items():
+            trials = work.trial_keys(task)
+            if due := sum(not all(journal.get(trial + key) for trial in trials) for key in keys):
+                self._add_questions(f"compression, {name}", task, due, runs=due)
+
+    def _add_questions(self, name: str, questions: Questions, passes: int, runs: int = 1) -> None:
+        """A context is read once, and a question with its reply in each of the passes."""
+        trials, rules, _ = questions
+        reply = rules.max_new_tokens if rules.stop == "never" else _SHORT_REPLY
+        stage = self._stage(name, [trial.probe for trial in trials], reply=min(reply, _LONG_REPLY))
+        rows = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
+        keys, cost = fmean(trial.context for trial in trials), self._cost
+        seconds = rows * (cost.seconds_per_token + keys * cost.seconds_per_token_pair)
+        self._stages.append(
+            replace(
+                stage,
+                runs=runs,
+                prompt_tokens=runs * stage.prompt_tokens,
+                computed_tokens=stage.computed_tokens + rows,
+                seconds=stage.seconds + seconds,
+            )
+        )
 
     def _due(
-        self, asked: Sequence[Kind], calibration: Sequence[Trial], keys: Sequence[str]
-    ) -> list[Kind]:
+        self, asked: Sequence[Ablation], calibration: Sequence[Trial], keys: Sequence[str]
+    ) -> list[Ablation]:
         stored, pairs = (
             self._space.journal.get,
             zip(asked, condition_keys(asked, calibration), strict=True),

@@ -38,7 +38,15 @@ _READ_OTHERWISE = (
 
 def continuing(run: Run, source: ProbeSource) -> DetectSettings:
     """The settings with which to go on, unless they describe another run."""
-    asked, stored = source.settings, run.settings
+    asked, stored, manifest = source.settings, run.settings, run.manifest
+    if run.is_only_compressed:
+        # Nobody chose its probes, so the first detection may.
+        manifest.settings, manifest.data_hash, manifest.seed = (
+            recorded(asked),
+            source.hash,
+            asked.seed,
+        )
+        return asked
 
     def compared(settings: DetectSettings, data: str) -> dict[str, object]:
         values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)

@@ -17,7 +17,6 @@ from locos._model.checks import context_limit
 from locos._model.decoding.engine import Answer, Engine, Request
 from locos._model.decoding.memory import Backoff, room_for
 from locos._model.decoding.sampling import Sampling
-from locos._model.decoding.streaming import Streaming
 from locos._model.loading import eos_ids
 from locos._model.remembering import remembered_means
 from locos._progress import Progress, silent
@@ -26,7 +25,6 @@ from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import BatchLimits, pack, unique_tokens
 from locos._trials.replies import ReplyRules, StopTest
 
-Intervention = Ablation | Streaming
 # Given a pack's number, some of its trials and the conditions that they lack, it yields the
 # journal's records as they are ready, each time with the number of trials that they finish.
 Work = Callable[[int, Sequence[int], Sequence[str]], Iterator[tuple[Mapping[str, Any], int]]]
@@ -103,18 +101,18 @@ class Runner:
         label: str,
         trials: Sequence[Trial],
         rules: ReplyRules,
-        interventions: Sequence[Intervention] = (Ablation(),),
+        ablations: Sequence[Ablation] = (Ablation(),),
         calibration: Sequence[Trial] = (),
         sampling: Sampling | None = None,
     ) -> list[list[Answered]]:
-        """Under each intervention, each trial's reply. Ablations must be of one mode."""
+        """Under each ablation, each trial's reply. They must be of one mode."""
         rules, journal = self.with_eos(rules), self.journal
         keys = [reply_key(trial, rules, sampling) for trial in trials]
-        conditions = condition_keys(interventions, calibration)
-        # Of equal trials, and of equal interventions, one is computed.
+        conditions = condition_keys(ablations, calibration)
+        # Of equal trials, and of equal ablations, one is computed.
         by_key = dict(zip(keys, trials, strict=True))
         distinct, distinct_keys = list(by_key.values()), list(by_key)
-        by_condition = dict(zip(conditions, interventions, strict=True))
+        by_condition = dict(zip(conditions, ablations, strict=True))
 
         def lacks(index: int, condition: str) -> bool:
             return not journal.get(distinct_keys[index] + condition)
@@ -122,7 +120,7 @@ class Runner:
         averaged = [
             each
             for condition, each in by_condition.items()
-            if isinstance(each, Ablation) and each.heads and each.needs_means
+            if each.heads and each.needs_means
             if any(lacks(index, condition) for index in range(len(distinct)))
         ]
         means = self.means(calibration, averaged[0]) if averaged else None
@@ -131,7 +129,7 @@ class Runner:
             _pack: int, members: Sequence[int], lacking: Sequence[str]
         ) -> Iterator[tuple[dict[str, Answered], int]]:
             own = [distinct[i] for i in members]
-            asked: Any = [by_condition[condition] for condition in lacking]
+            asked = [by_condition[condition] for condition in lacking]
             requests = [request_for(trial, rules, sampling) for trial in own]
             requests += [_gold_request(trial.forcing) for trial in own if trial.before_gold]
             for at, found in self.engine.sweep(requests, asked, means):
@@ -189,15 +187,11 @@ def reply_key(trial: Trial, rules: ReplyRules, sampling: Sampling | None = None)
     return content_key(trial.tokens, gold, manner, drawn)
 
 
-def condition_keys(
-    interventions: Sequence[Intervention], calibration: Sequence[Trial]
-) -> list[str]:
+def condition_keys(ablations: Sequence[Ablation], calibration: Sequence[Trial]) -> list[str]:
     prompts = content_key([trial.tokens for trial in calibration])
     return [
-        content_key("streaming", each.heads, each.sink, each.recent)
-        if isinstance(each, Streaming)
-        else content_key(each.heads, each.label, each.needs_means and prompts) * bool(each.heads)
-        for each in interventions
+        content_key(each.heads, each.label, each.needs_means and prompts) * bool(each.heads)
+        for each in ablations
     ]
 
 
@@ -207,7 +201,7 @@ def means_key(calibration: Sequence[Trial], ablation: Ablation) -> str:
 
 
 def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = None) -> Request:
-    # Each trial has random numbers of its own, the same under every intervention.
+    # Each trial has random numbers of its own, the same under every ablation.
     if sampling is not None:
         sampling = replace(sampling, seed=int(reply_key(trial, rules, sampling)[:12], 16))
     stop_test = partial(StopTest, rules, trial)

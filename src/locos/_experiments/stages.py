@@ -38,7 +38,8 @@ def store_detection(
 ) -> Detected:
     run, earlier, tables = space.run, space.run.manifest.detection, space.tables
     found = detect(space.runner, roster, source, further, earlier.trials if earlier else 0)
-    stands = _stands(space, found)
+    # A compression study that came first rests on no detector.
+    stands = run.is_only_compressed or _stands(space, found)
     space.ranks.wait()
     lost = [d for d in earlier.detectors if d not in found.detection.detectors] if earlier else []
     if stands:
@@ -71,6 +72,8 @@ def store_detection(
 def restore_detection(space: Workspace) -> None:
     """If a result file of detection is lost or damaged, write it again from the journal."""
     run = space.run
+    if run.manifest.detection is None:
+        return
     try:
         run.trials()
         for name in run.detection.detectors:

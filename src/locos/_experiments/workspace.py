@@ -148,10 +148,13 @@ def workspace(
     *,
     read_only: bool = False,
     model_of_run: bool = True,
+    needs_scores: bool = True,
 ) -> Iterator[Workspace]:
     """The folder, claimed by the leader for all processes."""
     if model_of_run:
-        Run.open(path).require_scores()
+        run = Run.open(path)
+        if needs_scores or (run.manifest.detection is None and not run.is_only_compressed):
+            run.require_scores()
     with ExitStack() as stack:
         ranks = Ranks() if read_only else stack.enter_context(joined())
         stack.enter_context(claimed(path) if ranks.leads and not read_only else nullcontext())

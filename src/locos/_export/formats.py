@@ -108,13 +108,13 @@ def compresskv(run: Run, selection: Selection) -> tuple[str, str]:
 
 
 def duoattention(
-    run: Run, selection: Selection, reducer: str, sink: int, recent: int
+    model: str, selection: Selection, reducer: str | None, sink: int, recent: int
 ) -> tuple[dict[str, str], str]:
     """``selection`` is of KV heads."""
-    model, values = run.manifest.model, selection.standing
+    values = selection.standing
     if selection.cut:
         values = np.where(selection.mask, 0.6, 0.0) + 0.4 * values
-    grid = layer_grid(selection.scores, values, model.shape.layers, 0)
+    grid = layer_grid(selection.scores, values, selection.scores._shape.layers, 0)
     sparsity = 1 - len(selection.heads) / grid.size if selection.cut else None
     config = {
         "sink_size": sink,
@@ -123,7 +123,7 @@ def duoattention(
         "threshold": 0.5,
         "reducer": reducer,
         "detector": selection.scores.detector,
-        "model_name": model.name,
+        "model_name": model,
         **SIGNATURE,
     }
     files = {
@@ -136,9 +136,9 @@ def duoattention(
 
 
 def kvpress(
-    run: Run, selection: Selection, reducer: str, sink: int, recent: int
+    model: str, selection: Selection, reducer: str | None, sink: int, recent: int
 ) -> tuple[dict[str, str], str]:
-    files, _ = duoattention(run, selection, reducer, sink, recent)
+    files, _ = duoattention(model, selection, reducer, sink, recent)
     files[PRESS_FILE] = resources.files(__package__).joinpath(f"{PRESS_FILE}.txt").read_text()
     if selection.cut:
         return files, f"LocosPress() from {PRESS_FILE} keeps a full cache for exactly these."

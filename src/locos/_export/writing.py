@@ -1,14 +1,16 @@
 """Exporting a run's heads for another tool."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from locos._errors import InputError
 from locos._export.destination import save
 from locos._export.formats import FILE_FORMATS, KV_FORMATS
-from locos._heads import Head
+from locos._export.patterns import as_scores, ranking_of_study
+from locos._heads import Head, Shape
+from locos._kv import KVRanking
 from locos._run.folder import Run
-from locos._selection import kv_scores, select
+from locos._selection import Selection, kv_scores, select
 from locos._settings import RECENT, SINK
 
 FORMATS = (*FILE_FORMATS, *KV_FORMATS)
@@ -16,7 +18,7 @@ FORMATS = (*FILE_FORMATS, *KV_FORMATS)
 
 @dataclass(frozen=True)
 class Export:
-    """What was written. With a ``reducer``, ``selected`` and ``total`` count KV heads."""
+    """What was written. In a KV format, ``selected`` and ``total`` count KV heads."""
 
     path: Path
     format: str
@@ -43,19 +45,30 @@ def export_heads(
     """Write one detector's heads, by default those of ``locos`` or else of the run's first.
 
     In a KV format, ``k`` and ``fraction`` count KV heads, and ``sink`` and ``recent`` default to
-    the sizes that the run's compression was measured with.
+    the sizes that the run's compression was measured with. Its recommendation is the default.
     """
     if format not in FORMATS:
         raise InputError(f"There is no format {format!r}; choose one of {', '.join(FORMATS)}.")
+    model, study = run.manifest.model, run.manifest.compression
+    if format in KV_FORMATS and study and reducer is None and not significant:
+        name = detector or study.default_ranking
+        if name in study.rankings and detector not in run.detection.detectors:
+            ranking = ranking_of_study(study, name)
+            if (window := _window(run, sink, recent)) != (study.sink, study.recent):
+                # The recommendation holds for the window that it was measured with.
+                ranking = replace(ranking, sink=window[0], recent=window[1], recommended=None)
+            return export_ranking(model.name, model.shape, ranking, format, path, k, fraction)
     detector = detector or run.main_detector
     scores = run.scores(detector)
 
     content: str | dict[str, str]
     if format in KV_FORMATS:
         reducer = "max" if reducer is None else reducer
-        scores = kv_scores(scores, run.manifest.model.shape, reducer)
+        scores = kv_scores(scores, model.shape, reducer)
         selection = select(scores, k, fraction, significant, unit="KV heads")
-        content, advice = KV_FORMATS[format](run, selection, reducer, *_window(run, sink, recent))
+        content, advice = KV_FORMATS[format](
+            model.name, selection, reducer, *_window(run, sink, recent)
+        )
     elif (reducer, sink, recent) == (None, None, None):
         selection = select(scores, k, fraction, significant)
         content, advice = FILE_FORMATS[format](run, selection)
@@ -66,6 +79,26 @@ def export_heads(
         )
     save(path, content)
     return Export(path, format, detector, selection.heads, len(scores.values), reducer, advice)
+
+
+def export_ranking(
+    model: str,
+    shape: Shape,
+    ranking: KVRanking,
+    format: str,
+    path: Path,
+    k: int | None = None,
+    fraction: float | None = None,
+) -> Export:
+    """Without ``k`` or ``fraction``, the heads that it recommends are selected."""
+    scores = as_scores(ranking, shape)
+    if k is None and fraction is None and ranking.recommended is not None:
+        selection = Selection(scores, scores.top(ranking.recommended), cut=True)
+    else:
+        selection = select(scores, k, fraction, significant=False, unit="KV heads")
+    content, advice = KV_FORMATS[format](model, selection, None, ranking.sink, ranking.recent)
+    save(path, content)
+    return Export(path, format, ranking.name, selection.heads, len(scores.values), None, advice)
 
 
 def _window(run: Run, sink: int | None, recent: int | None) -> tuple[int, int]:

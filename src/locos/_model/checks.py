@@ -86,11 +86,11 @@ def _verify(
     """An engine that holds no part of the model, and whether its attention may be fused."""
     require_sound_device(input_device(inner).type)
     tokens = sample_tokens(inner, _check_length(inner, thorough))
-    with evaluating(model), _refusing_crashes("runs on plain text"):
+    with evaluating(model), refusing_crashes("runs on plain text"):
         plain = _last_logits(model, tokens, input_device(inner))
     require_finite(plain, "logits")
     loaded_with = inner.config.get_text_config(decoder=True)._attn_implementation
-    with tapped(inner) as tap, _refusing_crashes("runs through transformers' attention interface"):
+    with tapped(inner) as tap, refusing_crashes("runs through transformers' attention interface"):
         engine = Engine(tap, discover(tap))
         if loaded_with == "sdpa" and not tap.fused:
             # Older releases let sdpa drop a soft-cap. The model is what eager computes.
@@ -272,7 +272,7 @@ def _last_logits(model: nn.Module, tokens: list[int], device: torch.device) -> T
 
 
 @contextmanager
-def _refusing_crashes(ability: str) -> Iterator[None]:
+def refusing_crashes(ability: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

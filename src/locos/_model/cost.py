@@ -1,4 +1,4 @@
-"""What a model's cache holds, and what its forward passes cost on this machine."""
+"""What a model's forward passes cost on this machine."""
 
 import sys
 import time
@@ -12,36 +12,14 @@ from transformers import DynamicCache
 
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.attention.kernels import wide_products
-from locos._model.attention.tap import Layout
 from locos._model.decoding.cache import capacity
-from locos._model.decoding.engine import Engine
 from locos._model.decoding.memory import free_bytes, room_of
 from locos._model.loading import Source, auto_class
-from locos._model.structure.tracing import sample_tokens
 from locos._trials.packing import LONG_REPLY, BatchLimits, pack, unique_tokens
 
 # What a whole forward pass achieves, against a bare matrix product.
 _EFFICIENCY = 0.7
 _SECONDS_A_LAYER = 4e-4
-
-
-def windows(engine: Engine) -> dict[int, int | None]:
-    """For each attention layer, the most tokens that its cache keeps; None for no limit."""
-    tokens = sample_tokens(engine.tap.model, 2)
-    _, cache = engine.tap.forward(tokens, None, Layout(torch.arange(len(tokens))))
-    found = {}
-    for layer in engine.anatomy.layers:
-        held = cache.layers[layer.index] if layer.index < len(cache.layers) else None
-        keys, values = getattr(held, "keys", None), getattr(held, "values", None)
-        per_token = layer.kv_heads * layer.kv_bytes
-        if keys is None or values is None or keys.nbytes + values.nbytes != per_token * len(tokens):
-            raise UnsupportedModelError(
-                f"In layer {layer.index} the heads share what is cached (latent attention, or "
-                "another layer's cache), so shortening one head's cache would save nothing."
-            )
-        window = getattr(held, "sliding_window", None)
-        found[layer.index] = window and window - 1
-    return found
 
 
 class Effort(NamedTuple):

@@ -37,7 +37,9 @@ _PLAIN = {
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["clear effect", "unclear", "no effect shown", "no conclusion", "not tested"]
+    verdict: Literal[
+        "clear effect", "unclear", "no effect shown", "no conclusion", "not tested", "KV cache"
+    ]
     sentence: str
     # The trials and the paired difference behind the sentence.
     basis: str = ""

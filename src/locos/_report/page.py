@@ -72,6 +72,8 @@ def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
     """Each finding, with the ablation mode that it holds for."""
     if subject.modes:
         return [(finding(results), words.mode_name(results.mode)) for results in subject.modes]
+    if subject.run.is_only_compressed and (study := subject.run.manifest.compression):
+        return [(Finding("KV cache", study.recommendation), "")]
     if subject.scores:
         sentence = "The heads are ranked, but no ablation has tested whether the model needs them."
         return [(Finding("not tested", sentence), "")]

@@ -1,14 +1,15 @@
 """The runs of one report, each read once and given a name of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 
 from locos._detectors import DETECTORS, rankers
 from locos._errors import InputError
+from locos._report import compression
 from locos._report.results import ModeResults, by_mode
-from locos._report.tables import Table, compression_table
+from locos._report.tables import Table
 from locos._report.words import printable
 from locos._run.folder import Run
 from locos._run.records import TrialRecord
@@ -60,15 +61,9 @@ class Subject:
         return [*self.run.detection.warnings, *self.run.manifest.ablation_warnings]
 
     @cached_property
-    def compression(self) -> Table | None:
-        rows, setup = self.run.compression(), self.run.manifest.compression
-        if not rows or setup is None:
-            return None
-        title = (
-            f"KV cache at {setup.context_tokens:,} tokens; other heads keep {setup.sink} sink and "
-            f"{setup.recent} recent tokens (accuracy, 95% intervals)"
-        )
-        return replace(compression_table(rows, title), note=setup.recommendation)
+    def compression(self) -> list[Table]:
+        run, study = self.run, self.run.manifest.compression
+        return compression.tables(study, run.compression(), run.divergence()) if study else []
 
 
 def load(runs: Sequence[Run]) -> list[Subject]:

@@ -1,13 +1,12 @@
 """Tables of results as text cells, shared by the terminal and the pages."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from locos._report import words
 from locos._report.results import ModeResults
-from locos._report.words import estimate, heads_name, number, tally
-from locos._run.records import CUT, INTACT, LITERAL, NO_NEEDLE, PROBES, AblationRow, CompressionRow
+from locos._report.words import estimate, number, tally
+from locos._run.records import CUT, INTACT, LITERAL, NO_NEEDLE, PROBES, AblationRow
 
 # Numbers for JSON and CSV, a dict a row.
 Data = list[dict[str, Any]]
@@ -74,24 +73,3 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
     title = f"Ablation on {words.task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
     header = ["heads", "k", words.metric_name(first), CUT, *map(words.metric_name, others)]
     return Table(title, header, rows)
-
-
-def compression_table(rows: Sequence[CompressionRow], title: str) -> Table:
-    """A row a budget, and a column of accuracy for each task."""
-    tasks = list(dict.fromkeys(row.task for row in rows))
-    found = {(row.heads, row.full_kv_heads, row.task): row for row in rows}
-    lines: dict[tuple[str, int], list[str]] = {}
-    for row in rows:
-        name = "full cache" if row.heads == INTACT else heads_name(row.heads)
-        line = [name, str(row.full_kv_heads), f"{row.kv_fraction:.0%}", words.size(row.kv_bytes)]
-        for task in tasks:
-            r = found.get((row.heads, row.full_kv_heads, task))
-            line += (
-                [f"{number(r.accuracy)} {words.interval(r.ci_low, r.ci_high)}", tally(r.cut)]
-                if r
-                else ["", ""]
-            )
-        lines.setdefault((row.heads, row.full_kv_heads), line)
-    scores = (name for task in tasks for name in (task, CUT))
-    header = ["ranking", "full KV heads", "cache kept", "size", *scores]
-    return Table(title, header, list(lines.values()))

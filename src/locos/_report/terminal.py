@@ -36,6 +36,8 @@ def summary(run: Run) -> str:
 def detection_summary(run: Run) -> str:
     (subject,) = load([run])
     detection, model = run.detection, run.manifest.model
+    if run.is_only_compressed:
+        return _prose(f"{model.name}: {model.shape}")
     pilot = findings.pilot_choice(run.manifest.pilot)
     title = _prose(f"{model.name}: {model.shape}", _trust(detection), *filter(None, [pilot]))
     warned = _warnings(detection.warnings)
@@ -57,7 +59,11 @@ def ablation_summary(
 
 def compression_summary(run: Run) -> str:
     """Empty where the run has no compression results."""
-    return _text(load([run])[0].compression)
+    return tables_text(load([run])[0].compression)
+
+
+def tables_text(tables: Sequence[Table]) -> str:
+    return _blocks(*map(_text, tables))
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:
@@ -69,7 +75,10 @@ def as_json(run: Run) -> dict[str, Any]:
     """The summary as strict JSON data: a number that is not finite becomes None."""
     (subject,) = load([run])
     setup = run.manifest.compression
-    budgets = [row.model_dump() for row in run.compression()]
+    budgets = {
+        "rows": [row.model_dump() for row in run.compression()],
+        "divergence": [row.model_dump() for row in run.divergence()],
+    }
     return _finite(
         {
             "run": str(run.path),
@@ -83,7 +92,7 @@ def as_json(run: Run) -> dict[str, Any]:
                 for each in subject.modes
             ],
             "statistics": analyses.by_key(analyses.of_run(subject)),
-            "compression": {**setup.model_dump(), "rows": budgets} if setup else None,
+            "compression": setup.model_dump() | budgets if setup else None,
             "warnings": subject.warnings,
         }
     )

@@ -24,6 +24,7 @@ from locos._run.records import (
     AblationRow,
     CompressionRow,
     Detection,
+    DivergenceRow,
     Manifest,
     PilotResult,
     Record,
@@ -37,8 +38,9 @@ R = TypeVar("R", bound=Record)
 MANIFEST = "run.json"
 TRIALS = "trials.jsonl"
 ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
+COMPRESSION_FILES = ("compression.csv", "divergence.csv")
 # What rests on a ranking.
-CONCLUSIONS = (*ABLATION_FILES, "compression.csv", "report.html")
+CONCLUSIONS = (*ABLATION_FILES, *COMPRESSION_FILES, "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
 NAMES = {MANIFEST, "probes.jsonl", TRIALS, "scores", "work", "superseded", *CONCLUSIONS}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
@@ -98,13 +100,24 @@ class Run:
         write_atomic(self.path / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
 
     @property
+    def is_only_compressed(self) -> bool:
+        return self.manifest.detection is None and self.manifest.compression is not None
+
+    @property
     def detection(self) -> Detection:
         detection = self.manifest.detection
+        if self.is_only_compressed:
+            return Detection(detectors=[], trials=0, passed=0, forced=False)
         if detection is None:
             raise InputError(f"Detection in {self.path} is unfinished. Run its command again.")
         return detection
 
     def require_scores(self) -> None:
+        if self.is_only_compressed:
+            raise InputError(
+                f"{self.path} ranks only KV heads, for a cache. Score its query heads with "
+                f"`locos detect MODEL -o {self.path}`."
+            )
         if not self.detection.detectors:
             raise InputError(f"{self.path} has no scores: none of its trials passed the gate.")
 
@@ -138,6 +151,8 @@ class Run:
 
     def scores(self, detector: str) -> Scores:
         if detector not in self.detection.detectors:
+            if self.is_only_compressed:
+                self.require_scores()
             held = ", ".join(self.detection.detectors) or "none, since no trial passed"
             raise InputError(f"{self.path} has no {detector!r} scores. It has: {held}.")
         folder = self.path / "scores"
@@ -213,6 +228,12 @@ class Run:
 
     def save_compression(self, rows: Sequence[CompressionRow]) -> None:
         self._write_table("compression.csv", CompressionRow, rows)
+
+    def divergence(self) -> list[DivergenceRow]:
+        return self._read_table("divergence.csv", DivergenceRow)
+
+    def save_divergence(self, rows: Sequence[DivergenceRow]) -> None:
+        self._write_table("divergence.csv", DivergenceRow, rows)
 
     def _scores_file(self, detector: str, kind: str) -> Path:
         # A kind may be a user's text, which must not choose a path.

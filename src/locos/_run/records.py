@@ -21,11 +21,14 @@ LITERAL = "probes:literal"
 PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic")
 PARAMETRIC = "parametric"
 TEXT = "text"
+# The ranking of KV heads that compress finds, and its tasks that have no right answer.
+FISHER, LONG_REPLIES, OWN_PROMPTS = "fisher", "long replies", "your prompts"
 # The metric that counts the replies which a limit on tokens cut short.
 CUT = "cut"
 
 # An end of a 95% interval. Trials of a single group give none: NaN, stored as null or as no text.
 Bound = Annotated[float, BeforeValidator(lambda end: math.nan if end in (None, "") else end)]
+_Blank = BeforeValidator(lambda cell: None if cell == "" else cell)
 
 
 def is_cut(ending: str | None) -> bool:
@@ -115,6 +118,15 @@ class Compression(Record):
     best_heads: str | None
     best_kv_fraction: float | None
     recommendation: str
+    # Format 1 has none of the rest, and its recommendation is a point estimate.
+    best_full_kv_heads: int | None = None
+    projected_tokens: int | None = None
+    projected_batch: int = 1
+    # That of the recommendation; or else the one with the least divergence.
+    default_ranking: str | None = None
+    # KV heads, best first.
+    rankings: dict[str, list[str]] = {}
+    fisher: dict[str, float] = {}
 
 
 class Manifest(Record):
@@ -251,5 +263,30 @@ class CompressionRow(Record):
     ci_low: Bound
     ci_high: Bound
     n: int
-    # How many of the n replies a limit cut short. None in format 1.
-    cut: Annotated[int | None, BeforeValidator(lambda cell: None if cell == "" else cell)] = None
+    # How many of the n replies a limit cut short. From here on, format 1 has none.
+    cut: Annotated[int | None, _Blank] = None
+    # The share of the full cache's accuracy that is lost, and its one-sided 95% bound.
+    loss: Annotated[float | None, _Blank] = None
+    loss_bound: Annotated[float | None, _Blank] = None
+    # With about so many trials the bound would meet hold. None if no number would do.
+    trials_needed: Annotated[int | None, _Blank] = None
+    projected_bytes: Annotated[int | None, _Blank] = None
+
+
+class DivergenceRow(Record):
+    """A row of divergence.csv: how far a budget's predictions are from the full cache's."""
+
+    task: str
+    heads: str
+    full_kv_heads: int
+    # Nats a token of the full cache's reply.
+    kl: float
+    ci_low: Bound
+    ci_high: Bound
+    agreement: float
+    # The KL minus that of the study's first ranking at this budget, trial by trial.
+    gap: Bound
+    gap_low: Bound
+    gap_high: Bound
+    n: int
+    reply_tokens: float

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from locos._run.dissociation import parametric_rows
-from locos._run.folder import ABLATION_FILES, DamagedRunError, Run
+from locos._run.folder import ABLATION_FILES, COMPRESSION_FILES, DamagedRunError, Run
 from locos._run.journal import Journal, content_key
 from locos._run.records import (
     PARAMETRIC,
@@ -15,9 +15,11 @@ from locos._run.records import (
     AblationRow,
     CompressionRow,
     Condition,
+    DivergenceRow,
 )
 
-_ALL, _POINTS, _HEADS, _COMPRESSION = "table/", "table/point/", "table/heads", "table/compression"
+_ALL, _POINTS, _HEADS = "table/", "table/point/", "table/heads"
+_COMPRESSION, _DIVERGENCE = "table/compression", "table/divergence"
 
 
 class Point(NamedTuple):
@@ -49,8 +51,10 @@ class Tables:
         merged = {(each.heads, each.k, each.draw): each for each in (*self.head_sets(), *sets)}
         self._store(_records(points) | {_HEADS: _dumped(merged.values())})
 
-    def set_compression(self, rows: Sequence[CompressionRow]) -> None:
-        self._store({_COMPRESSION: _dumped(rows)})
+    def set_compression(
+        self, rows: Sequence[CompressionRow], divergence: Sequence[DivergenceRow]
+    ) -> None:
+        self._store({_COMPRESSION: _dumped(rows), _DIVERGENCE: _dumped(divergence)})
 
     def clear(self) -> None:
         self._journal.learn(dict.fromkeys(self._journal.section(_ALL)))
@@ -64,6 +68,8 @@ class Tables:
             run.save_ablation(rows + parametric_rows(outputs, run.manifest.seed), outputs)
         if self._writes and (stored := journal.get(_COMPRESSION)):
             run.save_compression([CompressionRow(**row) for row in stored])
+        if self._writes and (stored := journal.get(_DIVERGENCE)):
+            run.save_divergence([DivergenceRow(**row) for row in stored])
 
     def _store(self, records: dict[str, Any]) -> None:
         # Compared by hash, since NaN equals nothing.
@@ -75,11 +81,14 @@ class Tables:
         run, known = self._run, self._journal.section(_ALL)
         records: dict[str, Any] = {}
         try:
-            records[_COMPRESSION] = _dumped(run.compression())
+            records = {
+                _COMPRESSION: _dumped(run.compression()),
+                _DIVERGENCE: _dumped(run.divergence()),
+            }
         except DamagedRunError:
             if _COMPRESSION not in known:
                 run.manifest.compression = None
-                self._give_up(["compression.csv"], "compress")
+                self._give_up(COMPRESSION_FILES, "compress")
         try:
             points = _points(run.ablation(), run.ablation_outputs())
             records |= _records(points) | {_HEADS: _dumped(run.ablated_heads())}

@@ -28,7 +28,7 @@ class Watch:
     # Empty, in all the watches of a call, if only the attention weights are read.
     targets: Sequence[int]
     # Called once for each attention layer, in order.
-    read: Callable[[Rows], None]
+    read: Callable[[Rows], None] = lambda _rows: None
 
 
 def observe(

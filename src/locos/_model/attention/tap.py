@@ -54,6 +54,8 @@ class Tap:
         self.device = input_device(model)
         # Sees every attention call, and may return another output for it.
         self.listener: Callable[[AttentionCall], Tensor | None] | None = None
+        # Computes a call's output in place of the model's own attention.
+        self.attention: Callable[[AttentionCall], Tensor] | None = None
         # The position of the first token in the latest call of forward.
         self.first_position = 0
         self.fused = bool(model._supports_sdpa)
@@ -62,7 +64,7 @@ class Tap:
         self.layout: Layout | None = None
         # The argument was renamed, and a wrong name is swallowed without an error.
         arguments = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        self.cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
     def forward(
         self, tokens: list[int], cache: Any, layout: Layout, logits: int | list[int] = 1
@@ -83,14 +85,14 @@ class Tap:
                 use_cache=True,
                 logits_to_keep=rows,
                 return_dict=True,
-                **{self._cache_argument: cache},
+                **{self.cache_argument: cache},
             )
         finally:
             self.layout = None
         kept = result.logits
         if kept.shape[1] > len(rows):  # Some models ignore logits_to_keep.
             kept = kept[:, rows]
-        return kept.flatten(0, 1).float(), result.get(self._cache_argument)
+        return kept.flatten(0, 1).float(), result.get(self.cache_argument)
 
     @contextmanager
     def listening(self, listener: Callable[[AttentionCall], Tensor | None]) -> Iterator[None]:
@@ -121,7 +123,7 @@ class Tap:
         **options: Any,
     ) -> tuple[Tensor, None]:
         mask, top = attention_mask, options.pop("indices", None)
-        _refuse_unknown(options)
+        refuse_unknown(options)
         # sdpa raises on a soft-cap, but silently drops sinks.
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
@@ -135,7 +137,7 @@ class Tap:
             end = len(self.layout.positions) if self.layout else key.shape[2]
             tiles = [whole(query, key, mask, end, slice(None))]
         call = AttentionCall(module, query, key, value, mask, options, query, tiles)
-        call = replace(call, output=self.output(call))
+        call = replace(call, output=(self.attention or self.output)(call))
         changed = self.listener(call) if self.listener else None
         return call.output if changed is None else changed, None
 
@@ -161,20 +163,29 @@ class Tap:
 def tapped(model: PreTrainedModel) -> Iterator[Tap]:
     """Route the text model's attention through a Tap, and leave no trace afterwards."""
     tap = Tap(model)
-    name = f"locos{id(tap)}"
+    with (
+        attending_as(model, f"locos{id(tap)}", tap.attend, tap.make_mask),
+        evaluating(model),
+        wide_products(model),
+        without_cudnn_attention(),
+    ):
+        yield tap
+
+
+@contextmanager
+def attending_as(
+    model: PreTrainedModel, name: str, attend: Callable[..., Any], make_mask: Callable[..., Any]
+) -> Iterator[None]:
     with ExitStack() as undo:
         # A name that the mask interface does not know gets no mask at all, without a warning.
         for interface, function in (
-            (AttentionInterface, tap.attend),
-            (AttentionMaskInterface, tap.make_mask),
+            (AttentionInterface, attend),
+            (AttentionMaskInterface, make_mask),
         ):
             interface.register(name, function)
             undo.callback(interface._global_mapping.pop, name)
         undo.enter_context(attending_with(model, name))
-        undo.enter_context(evaluating(model))
-        undo.enter_context(wide_products(model))
-        undo.enter_context(without_cudnn_attention())
-        yield tap
+        yield
 
 
 @contextmanager
@@ -223,7 +234,7 @@ def _unselected(top: Tensor, keys: int) -> Tensor:
     return unselected.scatter_(-1, chosen, False)[..., :keys]
 
 
-def _refuse_unknown(options: dict[str, Any]) -> None:
+def refuse_unknown(options: dict[str, Any]) -> None:
     for name, option in options.items():
         if name not in _UNDERSTOOD and isinstance(option, Tensor | float):
             raise UnsupportedModelError(

@@ -1,4 +1,4 @@
-"""Answering prompts: intact, under ablations, or from a compressed cache."""
+"""Answering prompts: intact or under ablations."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +20,6 @@ from locos._model.decoding.cache import GrowingCache
 from locos._model.decoding.memory import room_for
 from locos._model.decoding.sampling import Sampling
 from locos._model.decoding.stores import ChainStore, Prefix, Reuse, Store, TreeStore
-from locos._model.decoding.streaming import Streaming, streaming
 from locos._model.structure.anatomy import Anatomy, require_finite
 from locos._model.structure.rope import switching_length
 from locos._trials.packing import BatchLimits, common_prefix, pack
@@ -152,34 +151,20 @@ class Engine:
         return self._read(requests, store or self.store(), Reuse(cuts))
 
     def sweep(
-        self,
-        requests: Sequence[Request],
-        interventions: Sequence[Ablation] | Sequence[Streaming],
-        means: Means | None = None,
+        self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None = None
     ) -> Iterator[tuple[int, list[Answer]]]:
-        """The answers under each intervention, with its index, in the order that is cheapest."""
-        # Up to the first layer where two interventions differ, their prefills are equal.
-        signatures = [self._prefill_signature(each) for each in interventions]
-        order = sorted(range(len(interventions)), key=signatures.__getitem__)
+        """The answers under each ablation, with its index, in the order that is cheapest."""
+        # Up to the first layer where two ablations differ, their prefills are equal.
+        signatures = [self._prefill_signature(each) for each in ablations]
+        order = sorted(range(len(ablations)), key=signatures.__getitem__)
         starts = [0] + [common_prefix(signatures[a], signatures[b]) for a, b in pairwise(order)]
-        # Streaming leaves the context alone, so each is read once, with its questions.
-        streams = any(isinstance(each, Streaming) for each in interventions)
-        if streams or not self.reuses_layers:
+        if not self.reuses_layers:
             starts = [0] * len(order)
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for i, request in enumerate(requests):
-            groups.setdefault(request.prompt[: request.context * streams], []).append(i)
-        answers: list[dict[int, Answer]] = [{} for _ in order]
-        for context, members in groups.items():
-            store, own = self.store(), [requests[i] for i in members]
-            cuts = [min(len(context), *(len(r.prompt) - 1 for r in own))] if context else []
-            for step, index in enumerate(order):
-                # A later start is of no use once an earlier one has recomputed its layer.
-                reuse = Reuse(cuts, starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
-                found = self._answer(own, store, reuse, interventions[index], means)
-                answers[index].update(zip(members, found, strict=True))
-                if len(answers[index]) == len(requests):
-                    yield index, [answers[index].pop(i) for i in range(len(requests))]
+        store = self.store()
+        for step, index in enumerate(order if requests else ()):
+            # A later start is of no use once an earlier one has recomputed its layer.
+            reuse = Reuse((), starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
+            yield index, self._answer(requests, store, reuse, ablations[index], means)
 
     def calibrate(
         self, requests: Sequence[Request], ablation: Ablation, done: Callable[[int], None]
@@ -226,7 +211,7 @@ class Engine:
         requests: Sequence[Request],
         store: Store,
         reuse: Reuse,
-        intervention: Ablation | Streaming,
+        ablation: Ablation,
         means: Means | None,
     ) -> list[Answer]:
         prompts = [request.prompt for request in requests]
@@ -244,28 +229,22 @@ class Engine:
             nonlocal answering
             for members in packs:
                 own = [requests[i] for i in members]
-                for batch in self._read(own, store, Reuse(reuse.cuts) if packs[1:] else reuse):
+                for batch in self._read(own, store, Reuse() if packs[1:] else reuse):
                     answering = len(batch.roots[0]) if self.rereads or self.rope_switch else 0
                     yield batch
                     answering = sys.maxsize
             answering = 0
 
-        acting: Any
-        if isinstance(intervention, Streaming):
-            acting = streaming(self.tap, self.anatomy, intervention, requests[0].context)
-        else:
-            rows = in_scope if intervention.scope == "decode" else slice(None)
-            acting = ablating(self.anatomy, intervention, means, rows)
-        with acting:
+        rows = in_scope if ablation.scope == "decode" else slice(None)
+        with ablating(self.anatomy, ablation, means, rows):
             answers = _answered(store, batches(), len(requests))
         placed = dict(zip(chain(*packs), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
 
-    def _prefill_signature(self, intervention: Ablation | Streaming) -> list[list[tuple[int, str]]]:
+    def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
         signature: list[list[tuple[int, str]]] = [[] for _ in self.anatomy.blocks]
-        if isinstance(intervention, Ablation) and intervention.scope == "all":
-            for head in intervention.heads:
-                signature[head.layer].append((head.head, intervention.label))
+        for head in ablation.heads if ablation.scope == "all" else ():
+            signature[head.layer].append((head.head, ablation.label))
         return signature
 
 

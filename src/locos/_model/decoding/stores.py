@@ -266,7 +266,7 @@ class ChainStore(Store):
             yield {index: self.advance(self._context, text[context:])}
 
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
-        read = read if text[: len(read)] == read.tokens else Prefix()
+        read = next(x for x in (read, self._context, Prefix()) if text[: len(x)] == x.tokens)
         return self.advance(read, text[len(read) :])
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:

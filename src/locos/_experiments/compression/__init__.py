@@ -1,0 +1,1 @@
+"""Which KV heads need the whole context, and what it costs to shorten the others' cache."""

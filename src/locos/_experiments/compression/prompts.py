@@ -1,0 +1,197 @@
+"""What a cache is calibrated and tested on. Every trial has a place from which heads stream."""
+
+import random
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from locos._errors import InputError
+from locos._experiments.sources import ProbeSource, read_source
+from locos._experiments.workloads import Grade, Sweep
+from locos._probes.files import Rows, probes_with_rows
+from locos._probes.probe import Framing, Probe
+from locos._probes.reading import NAMES
+from locos._probes.rows import plain
+from locos._probes.sentences import sentence_spans
+from locos._probes.splits import sampled, split_rows
+from locos._run.records import LITERAL, LONG_REPLIES, OWN_PROMPTS, PROBES
+from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
+from locos._trials.encoding import Encoder, Trial
+from locos._trials.replies import ReplyRules
+
+_LENGTH = 2048
+# Where a prompt has no separate question, this many of its last tokens stand for one.
+_QUESTION_TOKENS = 32
+_CALIBRATION_REPLY = 16
+_HELD_OUT_PROMPTS = 0.25
+_TRIALS_FOR_A_LONG_REPLY = 32
+_CUE_WORDS = 5
+_SUM_UP = "What is the text about?"
+_RETELL = "Retell the whole text in your own words, with every detail."
+
+
+class Questions(NamedTuple):
+    trials: Sequence[Trial]
+    rules: ReplyRules
+    # None where there is no right answer, and only the divergence is measured.
+    grade: Grade | None = None
+
+
+@dataclass(frozen=True)
+class Prompts:
+    calibration: Questions
+    # Held out from it, by task.
+    tasks: dict[str, Questions]
+
+    @classmethod
+    def of(
+        cls,
+        settings: CompressSettings,
+        source: ProbeSource,
+        encoder: Encoder,
+        traffic: Path | Rows | None = None,
+    ) -> "Prompts":
+        if source.rows and settings.length:
+            raise InputError("--length applies to generated probes; this run has your own.")
+        length = (settings.length or min(_LENGTH, encoder.limit or _LENGTH),)
+        source = source.changed(lengths=length, ablation_lengths=length)
+        tasks = _graded(settings, source, encoder)
+        # A few tokens of thinking would say nothing about the answer.
+        direct = replace(encoder, thinks=False)
+        contexts = _by_context([trial.probe for trial in tasks[PROBES].trials])
+        count = settings.trials // _TRIALS_FOR_A_LONG_REPLY + 2
+        long = ReplyRules(direct, (), settings.long_reply, "never")
+        if retold := _fitting(direct, [_asking(probe, _RETELL) for probe in contexts[:count]]):
+            tasks[LONG_REPLIES] = Questions(retold, long)
+        if traffic is None:
+            calibration = _fitting(direct, _probes_and_prose(source, direct, settings))
+        else:
+            direct = replace(direct, plain_texts=True)
+            calibration, held_out = _own_prompts(traffic, direct, settings)
+            tasks |= {OWN_PROMPTS: Questions(held_out, long)} if held_out else {}
+        brief = ReplyRules(direct, (), _CALIBRATION_REPLY, "never")
+        return cls(Questions(_past_the_window("calibration", calibration, settings), brief), tasks)
+
+
+def default_source(settings: CompressSettings) -> ProbeSource:
+    """The probes of a study that has no detection: those that most models can do."""
+    length = settings.length or _LENGTH
+    return read_source(DetectSettings.of(kinds="what", level="easy", lengths=length))
+
+
+def _graded(
+    settings: CompressSettings, source: ProbeSource, encoder: Encoder
+) -> dict[str, Questions]:
+    shared = settings.model_dump(include={*FileSettings.model_fields, "trials", "max_new_tokens"})
+    names = (PROBES, *[LITERAL] * bool(source.twins()), *settings.tasks)
+    sweep, tasks = Sweep(AblateSettings.of(tasks=names, **shared), source.settings), {}
+    for task in (each for each in sweep.workloads(source, encoder) if not each.is_control):
+        trials = [*map(_with_cut, task.rules.encoder.encode_all(task.probes))]
+        _past_the_window(task.name, trials, settings)
+        tasks[task.name] = Questions(trials, task.rules, task.grade)
+    return tasks
+
+
+def _probes_and_prose(
+    source: ProbeSource, encoder: Encoder, settings: CompressSettings
+) -> list[Probe]:
+    """Questions on needles, half of them literal; and two on the prose of each context."""
+    probes = source.probes("detection", encoder, settings.calibration_trials)
+    if twins := source.twins():
+        half = (len(probes) + 1) // 2
+        probes[half:] = twins.probes("detection", encoder, len(probes))[half:]
+    for probe in _by_context(probes):
+        sentences = [probe.text[start:end].split() for start, end in sentence_spans(probe.text)]
+        middle = sentences[len(sentences) // 8 : len(sentences) * 3 // 4]
+        probes.append(_asking(probe, _SUM_UP))
+        if long := [words for words in middle if len(words) > 2 * _CUE_WORDS]:
+            cue = " ".join(random.Random(probe.id).choice(long)[:_CUE_WORDS])
+            probes.append(_asking(probe, f'Quote the sentence that begins "{cue}".', cue))
+    return probes
+
+
+def _own_prompts(
+    traffic: Path | Rows, encoder: Encoder, settings: CompressSettings
+) -> tuple[list[Trial], list[Trial]]:
+    """Those to calibrate on, and those held out. Prompts on one text stay together."""
+    rows = probes_with_rows(traffic, settings.reading, partial(_unlabelled, encoder.tokenizer))
+    probes = [replace(probe, answers=(), rivals=()) for probe in rows]
+    trials = _past_the_window("--prompts", [*map(_with_cut, encoder.encode_all(probes))], settings)
+    if len(trials) < len(probes):
+        warnings.warn(
+            f"{len(probes) - len(trials)} of the {len(probes)} prompts are left out: every head "
+            "keeps all of so short a text.",
+            stacklevel=2,
+        )
+    by_id = {trial.probe.id: trial for trial in trials}
+    held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_PROMPTS, 0).evaluation
+    is_held_out = {probe.id for probe in held_out}
+    kept = [trial.probe for trial in trials if trial.probe.id not in is_held_out]
+    sides = sampled(kept, settings.calibration_trials, 0), sampled(held_out, settings.trials, 0)
+    calibration, evaluation = ([by_id[probe.id] for probe in side] for side in sides)
+    return calibration, evaluation
+
+
+def _unlabelled(tokenizer: Any, row: dict[str, Any]) -> dict[str, Any]:
+    """A row of traffic as a probe's row, whose answer is never looked at."""
+    labels = {name for field in ("answer", "answer_start", "evidence") for name in NAMES[field]}
+    row = {name: value for name, value in row.items() if name not in labels} | {"answer": "-"}
+    if (messages := plain(row.get("messages"))) is not None:
+        return {name: row.get(name) for name in ("id", "group", "answer")} | {
+            "prompt": _conversation(tokenizer, messages)
+        }
+    texts = [name for name in NAMES["context"] if name in row]
+    if texts and not row.keys() & {*NAMES["question"], "prompt", "input"}:
+        row["prompt"] = row[texts[0]]
+        return {name: value for name, value in row.items() if name not in texts}
+    return row
+
+
+def _conversation(tokenizer: Any, messages: Any) -> str:
+    try:
+        # A log may end with the reply, which the model is to write itself.
+        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        return tokenizer.apply_chat_template(
+            asked, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+    except (TemplateError, TypeError, LookupError, ValueError) as error:
+        raise InputError(
+            f"the chat template cannot take these `messages` ({str(error)[:80]}). Give a list of "
+            "objects, each with a role and a content."
+        ) from error
+
+
+def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
+    if past := [trial for trial in trials if trial.context > settings.sink + settings.recent]:
+        return past
+    longest = max((trial.context for trial in trials), default=0)
+    raise InputError(
+        f"Nothing would be saved on {name}: its contexts have at most {longest} tokens, and every "
+        f"head keeps {settings.sink} + {settings.recent}. Use longer contexts, or lower --sink "
+        "and --recent."
+    )
+
+
+def _by_context(probes: Sequence[Probe]) -> list[Probe]:
+    return [*{probe.text: probe for probe in probes if probe.question is not None}.values()]
+
+
+def _asking(probe: Probe, question: str, reply: str = "") -> Probe:
+    framing = replace(probe.framing, after=Framing.after)
+    name = f"{probe.id}: {question}"
+    return Probe(name, probe.text, question, (), (), probe.id, reply=reply, framing=framing)
+
+
+def _fitting(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
+    """Another question may not fit where a probe's own just did."""
+    trials = (_with_cut(encoder.encode(probe)) for probe in probes)
+    return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
+
+
+def _with_cut(trial: Trial) -> Trial:
+    return replace(trial, context=trial.context or max(len(trial.tokens) - _QUESTION_TOKENS, 0))

@@ -61,6 +61,7 @@ class Timing:
 class Bench:
     def __init__(self, options, folder):
         self.options, self.folder = options, folder
+        self.clock = time.process_time if options.cpu_time else time.perf_counter
         self.source = Source(options.model, device=options.device)
         self.tokenizer = self.source.tokenizer()
         self.model, self.plain = self.source.model(), self.source.model()
@@ -134,12 +135,12 @@ class Bench:
             trials = trials[::4]
             self._product(timing, scorer.score, trials)
         self.plain.set_attn_implementation("sdpa")
-        started = time.perf_counter()
+        started = self.clock()
         for trial in trials:
             ids = torch.tensor([trial.tokens], device=self.plain.device)
             with torch.inference_mode():
                 float(self.plain(ids, use_cache=False, logits_to_keep=1).logits[0, 0, 0])
-        timing.baseline, timing.jobs = time.perf_counter() - started, len(trials)
+        timing.baseline, timing.jobs = self.clock() - started, len(trials)
         return timing
 
     def total(self, seed):
@@ -171,9 +172,9 @@ class Bench:
         return space.runner.means(calibration, AblateSettings().template)
 
     def _product(self, timing, work, *arguments):
-        started = time.perf_counter()
+        started = self.clock()
         result = work(*arguments)
-        timing.product += time.perf_counter() - started
+        timing.product += self.clock() - started
         return result
 
     def _detect_plainly(self, timing, rules, trials, results, detectors, repeats=1):
@@ -212,10 +213,10 @@ class Bench:
         for jobs in groups:
             size = min(max(self.options.sample * len(jobs) // every, 1), len(jobs))
             sample = random.Random(len(timing.checks) + timing.jobs).sample(jobs, size)
-            started = time.perf_counter()
+            started = self.clock()
             timing.checks.update(check() or "DIFFERENT" for _, check in sample)
             all_tokens, timed = (sum(len(t.tokens) for t, _ in each) for each in (jobs, sample))
-            timing.baseline += (time.perf_counter() - started) * repeats * all_tokens / timed
+            timing.baseline += (self.clock() - started) * repeats * all_tokens / timed
             timing.jobs += round(len(jobs) * repeats)
 
 
@@ -246,6 +247,7 @@ def main(arguments=None):
     add("--standard-share", type=float, default=0.2, help="of the preset's trials, in one round")
     add("--sample", type=int, default=9, help="plain jobs that are run in a turn")
     add("--tolerance", type=float, default=1e-3, help="as a share of the largest score")
+    add("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options = parser.parse_args(arguments)
     quieten()
     differing = 0

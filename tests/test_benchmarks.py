@@ -35,6 +35,6 @@ def test_generate_gives_the_products_long_replies(script, capsys, monkeypatch):
         engine.main(["greedy", *brief])
 
 
-@pytest.mark.parametrize("name", ["explaining", "gpu_hours", "memory"])
+@pytest.mark.parametrize("name", ["cache", "explaining", "gpu_hours", "memory"])
 def test_the_other_scripts_still_find_what_they_use(script, name):
     assert callable(script(name).main)

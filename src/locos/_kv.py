@@ -45,6 +45,8 @@ class KVRanking:
     # How many should keep a full cache, if that is known; and what to tell the user if not.
     recommended: int | None = None
     advice: str = ""
+    # The model that it was measured on, if that is known.
+    model: str = ""
 
     def budget(self, shape: Shape, keep: float | None = None) -> Budget:
         if keep is None and self.recommended is None:

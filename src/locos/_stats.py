@@ -86,14 +86,15 @@ def loss_bound(
 ) -> float:
     """A one-sided 95% bound on 1 - mean(reduced) / mean(full), from paired marks of 0 or 1.
 
-    The groups get random weights, beside one made-up trial that is lost. Without that, a few
-    trials that all agree would seem to prove no loss. Where trials are independent and none is
-    gained, this is the Clopper-Pearson bound. ``times`` asks what that many times the trials give.
+    The groups get random weights, beside a made-up one that is lost whole. Without that, a few
+    groups that all agree would seem to prove no loss. Where trials are independent and none is
+    gained, this is the Clopper-Pearson bound. ``times`` asks what that many times the groups give.
     """
     sums, _ = _group_totals(np.stack([full, reduced], axis=1), groups)
     rng = np.random.default_rng(seed)
     had, kept = (rng.gamma(times, size=(4 * RESAMPLES, len(sums))) @ sums).T
-    return float(np.quantile(1 - kept / (had + rng.exponential(size=len(had))), 1 - ALPHA))
+    lost = rng.exponential(sums[:, 0].sum() / max(np.count_nonzero(sums[:, 0]), 1), len(had))
+    return float(np.quantile(1 - kept / (had + lost), 1 - ALPHA))
 
 
 def groups_needed(looks: int) -> int:

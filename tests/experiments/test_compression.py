@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -14,6 +15,7 @@ from locos._run.records import CompressionRow
 from locos._stats import loss_bound
 
 from support.commands import computed, detection, refused, succeeds, table, write_lines
+from support.commands import locos as command
 from support.tiny import save_tiny, shared_model, tiny_tokenizer
 
 SMALL = {"length": 260, "sink": 4, "recent": 8, "trials": 3, "budgets": 0.5, "long_reply": 4}
@@ -41,6 +43,11 @@ def test_the_bound_covers_the_true_loss_where_trials_come_in_groups():
         full = rng.random(120) < 0.7
         misses += loss_bound(full, full & ~(is_fragile & (rng.random(120) < 0.5)), groups) < 0.1
     assert misses <= 9
+
+
+def test_many_questions_on_a_few_texts_prove_no_more_than_the_texts_do():
+    bound = loss_bound(np.ones(160), np.ones(160), np.repeat(np.arange(5), 32).astype(str))
+    assert bound == pytest.approx(beta.ppf(0.95, 1, 5), rel=0.05)
 
 
 def test_it_says_how_many_trials_a_bound_would_take():
@@ -148,6 +155,22 @@ def test_such_a_run_is_reported_and_can_take_a_detection(run, tiny_folder):
     assert [*Run.open(run).manifest.compression.rankings] == ["fisher", "locos", "random"]
 
 
+def test_an_interrupted_command_carries_on_from_its_run(
+    tiny_folder, original, tmp_path, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("locos._experiments.compression.work.compare", interrupt)
+        assert command("compress", tiny_folder, "-o", tmp_path, *FLAGS).status
+    assert "Compression in" in refused(
+        "export", tmp_path, "--format", "kvpress", "-o", tmp_path / "x"
+    )
+    assert computed(succeeds("compress", tmp_path, *FLAGS), "Calibrating") == 0
+    assert table(tmp_path / "divergence.csv") == table(original[0] / "divergence.csv")
+
+
 def full_heads(model, source, keep=None):
     with locos.compressed(model, source, keep):
         result = model(torch.arange(100, 130)[None], use_cache=True)
@@ -179,21 +202,24 @@ def test_the_recommendation_is_what_is_exported_and_loaded(run, tmp_path):
 def test_own_prompts_need_no_answers_and_some_are_held_out(run, tmp_path):
     chat = [{"role": "user", "content": f"3 {LONG}"}, {"role": "assistant", "content": "No."}]
     rows = [{"prompt": f"1 {LONG}"}, {"context": f"2 {LONG}", "question": "Who?"}]
-    rows += [{"messages": chat}, {"text": f"4 {LONG}"}, {"prompt": "Too short."}]
+    rows += [{"messages": chat}, {"text": f"4 {LONG}", "question": None}, {"prompt": "Too short."}]
+    rows += [{"messages": json.dumps(chat).replace("3", "5")}, {"prompt": LONG * 50}]
     file = write_lines(tmp_path / "traffic.jsonl", rows)
     task = write_lines(
-        tmp_path / "qa.jsonl", [{"context": LONG, "question": "Who?", "answer": "x"}]
+        tmp_path / "qa.jsonl",
+        [{"context": text, "question": "Who?", "answer": "x"} for text in (LONG, "A")],
     )
     before = Run.open(run).manifest.compression.fisher
     result = succeeds(
         "compress", run, *FLAGS, "--calibration-trials", 9, "--prompts", file, "--tasks", task
     )
-    assert "1 of the 5 prompts are left out" in result.stderr
+    assert all(f"1 of {n} prompts are left out" in result.stderr for n in (7, 6, 2))
     stored = Run.open(run)
-    assert computed(result, "Calibrating") == 3
+    assert computed(result, "Calibrating") == 4
     assert {row.n for row in stored.divergence() if row.task == "your prompts"} == {1}
-    assert str(task) in {row.task for row in stored.compression()}
+    assert {row.n for row in stored.compression() if row.task == str(task)} == {1}
     assert stored.manifest.compression.fisher != before
+    assert f"calibrated on {file}" in succeeds("compress", run, *FLAGS, "--dry-run").stderr
     write_lines(file, [{"messages": "Hello"}])
     assert "a role and a content" in refused("compress", run, *FLAGS, "--prompts", file)
 

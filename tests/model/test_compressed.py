@@ -171,7 +171,7 @@ def test_what_it_cannot_serve_is_refused(model, tmp_path):
             ({"prefill_chunk_size": 8}, "whole prompt"),
             ({"use_cache": False}, "no cache"),
             ({"cache_implementation": "static"}, "static cache"),
-            ({[*cache_argument(inside)][0]: StaticCache(model.config, 64)}, "StaticCache"),
+            ({next(iter(cache_argument(inside))): StaticCache(model.config, 64)}, "StaticCache"),
             (cache_argument(outside), "filled outside"),
         ):
             with pytest.raises(locos.InputError, match=cause):
@@ -180,6 +180,8 @@ def test_what_it_cannot_serve_is_refused(model, tmp_path):
             cache_of(inside).crop(-1)
         with pytest.raises(locos.InputError, match=r"\[batch, tokens\]"):
             model(torch.tensor([[300]]), attention_mask=torch.zeros(1, 1, 1, 1))
+        with pytest.raises(locos.InputError, match="already"), locos.compressed(model, folder, 1):
+            pass
     with pytest.raises(locos.InputError, match="only within"):
         generate(model, text, **cache_argument(inside))
     with (
@@ -229,3 +231,27 @@ def test_a_budget_must_be_given_and_fit(model, tmp_path):
     assert "sink_size" in refusal(folder, 0.5)
     pattern(folder, tiny_model(num_hidden_layers=2))
     assert "is for a model of 2 layers" in refusal(folder, 0.5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt-oss"])
+def test_sixteen_bits_and_autocast(family, tmp_path):
+    model = tiny_model(family)
+    with locos.compressed(model, pattern(tmp_path, model), keep=0.5):
+        wanted = generate(model, [PROMPT], 2).logits[0]
+        with torch.autocast("cpu", torch.bfloat16):
+            cast = generate(model, [PROMPT], 2).logits[0]
+    with locos.compressed(model.bfloat16(), tmp_path, keep=0.5):
+        halved = generate(model, [PROMPT], 2).logits[0]
+    assert all((found - wanted).norm() < 0.15 * wanted.norm() for found in (cast, halved))
+
+
+def test_another_models_ranking_is_named(tmp_path):
+    model = tiny_model()
+    model.name_or_path = "models/mine"
+    config = pattern(tmp_path, model) / "config.json"
+    config.write_text('{"sink_size": 1, "recent_size": 2, "model_name": "org/theirs"}')
+    with (
+        pytest.warns(UserWarning, match="that of org/theirs"),
+        locos.compressed(model, tmp_path, 0),
+    ):
+        pass

@@ -149,8 +149,7 @@ def compress(call: Invocation, options: Options, *, names_model: bool = False) -
         study = CompressionStudy(
             settings, prompts, _kv_rankings(space, settings, call.dry_run), seed
         )
-        if settings.prompts and FISHER not in study.given:
-            warnings.warn(f"--prompts calibrates {FISHER}, which --heads leaves out.", stacklevel=2)
+        _warn_of_calibration(study, space.found)
         if call.dry_run:
             planner = Planner(space, thinks=thinks)
             planner.add_compression(study)
@@ -158,6 +157,7 @@ def compress(call: Invocation, options: Options, *, names_model: bool = False) -
         if space.found is None:
             checked_layers(space.engine)
             space.found = Run(space.path, provenance.new_manifest(source, space.model_info))
+            space.run.manifest.only_compress = True
             space.save_manifest()
         summary, accuracy, divergence = study.run(space.runner)
         summary.recommendation += "" if source.holds_out else " Nothing was held out."
@@ -270,6 +270,18 @@ def _head_plan(sweep: Sweep, run: Run) -> HeadPlan:
     shape, detectors = run.manifest.model.shape, run.detection.detectors
     files = _head_files(sweep.settings.heads, detectors, shape)
     return HeadPlan.of(sweep.settings, shape, detectors, files)
+
+
+def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:
+    earlier, prompts = run and run.manifest.compression, study.settings.prompts
+    if prompts and FISHER not in study.given:
+        warnings.warn(f"--prompts calibrates {FISHER}, which --heads leaves out.", stacklevel=2)
+    if earlier and earlier.prompts and not prompts:
+        warnings.warn(
+            f"This replaces a study that was calibrated on {earlier.prompts}. To keep to your own "
+            "prompts, give --prompts again; nothing is computed twice.",
+            stacklevel=2,
+        )
 
 
 def _kv_rankings(

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -24,7 +24,7 @@ from locos._export.writing import export_ranking
 from locos._heads import Head, Shape
 from locos._kv import KVRanking, kv_order
 from locos._model.checks import verified
-from locos._model.compression.block import checked_layers, compressing
+from locos._model.compression.block import checked_layers, compressing, only_block
 from locos._model.prompt_ends import reading_prompts
 from locos._probes.files import Rows
 from locos._progress import silent, visible
@@ -129,34 +129,34 @@ def compressed(
     the share of the KV heads with a full cache; by default, what the source recommends.
     A prompt is read with full attention, and its cache is then trimmed.
     """
-    with reading_prompts(), verified(model) as engine:
-        inner, anatomy = engine.tap.model, engine.anatomy
-        budget = _ranking(source, anatomy.shape, inner.name_or_path).budget(anatomy.shape, keep)
-        cached = checked_layers(engine)
-    with compressing(inner, anatomy.layers, cached, budget):
-        yield model
+    with only_block(model):
+        with reading_prompts(), verified(model) as engine:
+            inner, anatomy = engine.tap.model, engine.anatomy
+            ranking, name = _ranking(source, anatomy.shape), inner.name_or_path
+            budget, cached = ranking.budget(anatomy.shape, keep), checked_layers(engine)
+        if name and ranking.model and PurePath(name).name != PurePath(ranking.model).name:
+            warnings.warn(f"The ranking is that of {ranking.model}, not of {name}.", stacklevel=3)
+        with compressing(inner, anatomy.layers, cached, budget):
+            yield model
 
 
-def _ranking(source: Any, shape: Shape, name: str) -> KVRanking:
+def _ranking(source: Any, shape: Shape) -> KVRanking:
     if isinstance(source, CompressionResult):
-        ranking = ranking_of_study(source._findings.summary)
-        own_shape, own_name = source._shape, source._model
+        ranking, name, own = (
+            ranking_of_study(source._findings.summary),
+            source._model,
+            source._shape,
+        )
     elif not isinstance(source, str | os.PathLike):
         raise InputError("Give a run, a DuoAttention folder, or the result of locos.compress.")
     elif (Path(source) / MANIFEST).exists():
         run = Run.open(Path(source))
-        ranking, own_shape, own_name = (
-            ranking_of_run(run),
-            run.manifest.model.shape,
-            run.manifest.model.name,
-        )
+        ranking, name, own = ranking_of_run(run), run.manifest.model.name, run.manifest.model.shape
     else:
         return ranking_of_folder(Path(source), shape)
-    if own_shape != shape:
-        raise InputError(f"The ranking is for a model of {own_shape}, but this one has {shape}.")
-    if name and own_name and PurePath(name).name != PurePath(own_name).name:
-        warnings.warn(f"The ranking was measured on {own_name}, not on {name}.", stacklevel=4)
-    return ranking
+    if own != shape:
+        raise InputError(f"The ranking is for a model of {own}, but this one has {shape}.")
+    return replace(ranking, model=name)
 
 
 def _kv_heads(name: str, ranking: Ranking, shape: Shape) -> list[Head]:

@@ -64,7 +64,7 @@ def store_detection(
             run.save_trials(records, name)
         for scores, by_trial in found.found.values():
             run.save_scores(scores, by_trial)
-        manifest.detection = found.detection
+        manifest.detection, manifest.only_compress = found.detection, False
     space.source = source.after(found.pilot)
     return found
 

@@ -23,9 +23,10 @@ from locos._stats import best_first
 class _PatternConfig(BaseModel):
     sink_size: int = Field(ge=0)
     recent_size: int = Field(ge=0)
-    # Only our own exports have these two.
+    # Only our own exports have a sparsity to go by.
     sparsity: float | None = Field(default=None, ge=0, le=1)
     exported_by: str = ""
+    model_name: str | None = None
 
 
 def ranking_of_study(study: Compression, name: str | None = None) -> KVRanking:
@@ -63,7 +64,8 @@ def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:
         # The sparsity counts the places of layers without attention too.
         count = round((1 - config.sparsity) * shape.layers * max(shape.kv_heads))
     advice = f"{folder} does not say how many KV heads to keep."
-    return KVRanking(str(folder), heads, config.sink_size, config.recent_size, count, advice)
+    window = config.sink_size, config.recent_size
+    return KVRanking(str(folder), heads, *window, count, advice, config.model_name or "")
 
 
 def ranked_kv_heads(scores: Scores) -> list[Head]:

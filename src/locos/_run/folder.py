@@ -101,7 +101,8 @@ class Run:
 
     @property
     def is_only_compressed(self) -> bool:
-        return self.manifest.detection is None and self.manifest.compression is not None
+        manifest = self.manifest
+        return manifest.detection is None and (manifest.only_compress or bool(manifest.compression))
 
     @property
     def detection(self) -> Detection:
@@ -113,6 +114,8 @@ class Run:
         return detection
 
     def require_scores(self) -> None:
+        if self.is_only_compressed and not self.manifest.compression:
+            raise InputError(f"Compression in {self.path} is unfinished. Run its command again.")
         if self.is_only_compressed:
             raise InputError(
                 f"{self.path} ranks only KV heads, for a cache. Score its query heads with "

@@ -120,6 +120,8 @@ class Compression(Record):
     recommendation: str
     # Format 1 has none of the rest, and its recommendation is a point estimate.
     best_full_kv_heads: int | None = None
+    # The file that fisher was calibrated on, if any.
+    prompts: str | None = None
     projected_tokens: int | None = None
     projected_batch: int = 1
     # That of the recommendation; or else the one with the least divergence.
@@ -156,6 +158,8 @@ class Manifest(Record):
     task_hashes: dict[str, str] = {}
     ablation_warnings: list[str] = []
     compression: Compression | None = None
+    # compress began the run, and no detection has followed.
+    only_compress: bool = False
     # By name, what the scores of each of the user's own detectors are stored under.
     own_detectors: dict[str, str] = {}
     # The lines of each result file, so that one which is cut short or lost is noticed.

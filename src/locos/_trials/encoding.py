@@ -1,6 +1,6 @@
 """The one way in which a probe becomes tokens, for detection, calibration and ablation alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -163,6 +163,15 @@ class Encoder:
         )
         return trial, offsets
 
+    def conversation(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages,
+            chat_template=self._template,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=self.thinks,
+        )
+
     def _render(
         self, text: str, question: str, reply: str, framing: Framing
     ) -> tuple[str, list[Span], int]:
@@ -192,13 +201,7 @@ class Encoder:
 
         def rendered(first: list[dict[str, str]]) -> str:
             turns = zip(cycle(["user", "assistant"]), texts)
-            return self.tokenizer.apply_chat_template(
-                [*first, *({"role": role, "content": text} for role, text in turns)],
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=self.thinks,
-            )
+            return self.conversation([*first, *({"role": r, "content": text} for r, text in turns)])
 
         if framing.system:
             with suppress(TemplateError):

@@ -1,11 +1,13 @@
 """What a cache is calibrated and tested on. Every trial has a place from which heads stream."""
 
+import json
 import random
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -21,6 +23,7 @@ from locos._probes.sentences import sentence_spans
 from locos._probes.splits import sampled, split_rows
 from locos._run.records import LITERAL, LONG_REPLIES, OWN_PROMPTS, PROBES
 from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
+from locos._trials import thinking
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.replies import ReplyRules
 
@@ -31,6 +34,7 @@ _CALIBRATION_REPLY = 16
 _HELD_OUT_PROMPTS = 0.25
 _TRIALS_FOR_A_LONG_REPLY = 32
 _CUE_WORDS = 5
+_SPARE = 8
 _SUM_UP = "What is the text about?"
 _RETELL = "Retell the whole text in your own words, with every detail."
 
@@ -74,6 +78,7 @@ class Prompts:
             direct = replace(direct, plain_texts=True)
             calibration, held_out = _own_prompts(traffic, direct, settings)
             tasks |= {OWN_PROMPTS: Questions(held_out, long)} if held_out else {}
+            _warn_of_longer_traffic(calibration, tasks[PROBES].trials)
         brief = ReplyRules(direct, (), _CALIBRATION_REPLY, "never")
         return cls(Questions(_past_the_window("calibration", calibration, settings), brief), tasks)
 
@@ -92,8 +97,9 @@ def _graded(
     sweep, tasks = Sweep(AblateSettings.of(tasks=names, **shared), source.settings), {}
     for task in (each for each in sweep.workloads(source, encoder) if not each.is_control):
         trials = [*map(_with_cut, task.rules.encoder.encode_all(task.probes))]
-        _past_the_window(task.name, trials, settings)
-        tasks[task.name] = Questions(trials, task.rules, task.grade)
+        tasks[task.name] = Questions(
+            _past_the_window(task.name, trials, settings), task.rules, task.grade
+        )
     return tasks
 
 
@@ -119,15 +125,19 @@ def _own_prompts(
     traffic: Path | Rows, encoder: Encoder, settings: CompressSettings
 ) -> tuple[list[Trial], list[Trial]]:
     """Those to calibrate on, and those held out. Prompts on one text stay together."""
-    rows = probes_with_rows(traffic, settings.reading, partial(_unlabelled, encoder.tokenizer))
-    probes = [replace(probe, answers=(), rivals=()) for probe in rows]
-    trials = _past_the_window("--prompts", [*map(_with_cut, encoder.encode_all(probes))], settings)
-    if len(trials) < len(probes):
+    rows = probes_with_rows(traffic, settings.reading, partial(_unlabelled, encoder))
+    # A log may be huge, so only a sample is tokenised. Some of that will be too short or too long.
+    chosen = sampled([*rows], _SPARE * (settings.calibration_trials + settings.trials), 0)
+    fitting = _fitting(encoder, [replace(probe, answers=(), rivals=()) for probe in chosen])
+    if not fitting:
+        raise InputError(f"Every prompt is longer than the model's {encoder.limit} tokens.")
+    if len(fitting) < len(chosen):
         warnings.warn(
-            f"{len(probes) - len(trials)} of the {len(probes)} prompts are left out: every head "
-            "keeps all of so short a text.",
+            f"{len(chosen) - len(fitting)} of {len(chosen)} prompts are left out, as they are "
+            f"longer than the model's {encoder.limit} tokens.",
             stacklevel=2,
         )
+    trials = _past_the_window("--prompts", fitting, settings)
     by_id = {trial.probe.id: trial for trial in trials}
     held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_PROMPTS, 0).evaluation
     is_held_out = {probe.id for probe in held_out}
@@ -137,44 +147,59 @@ def _own_prompts(
     return calibration, evaluation
 
 
-def _unlabelled(tokenizer: Any, row: dict[str, Any]) -> dict[str, Any]:
+def _warn_of_longer_traffic(traffic: Sequence[Trial], probes: Sequence[Trial]) -> None:
+    usual, tested = (round(median(trial.context for trial in own)) for own in (traffic, probes))
+    if usual > 2 * tested:
+        warnings.warn(
+            f"Your prompts have about {usual:,} tokens, but accuracy is tested at {tested:,}. "
+            "Raise --length, so that the recommendation holds for yours.",
+            stacklevel=2,
+        )
+
+
+def _unlabelled(encoder: Encoder, row: dict[str, Any]) -> dict[str, Any]:
     """A row of traffic as a probe's row, whose answer is never looked at."""
     labels = {name for field in ("answer", "answer_start", "evidence") for name in NAMES[field]}
-    row = {name: value for name, value in row.items() if name not in labels} | {"answer": "-"}
-    if (messages := plain(row.get("messages"))) is not None:
-        return {name: row.get(name) for name in ("id", "group", "answer")} | {
-            "prompt": _conversation(tokenizer, messages)
-        }
-    texts = [name for name in NAMES["context"] if name in row]
+    row = {k: v for k, v in row.items() if k not in labels and plain(v) is not None}
+    named = {name: row.get(name) for name in ("id", "group")} | {"answer": "-"}
+    if "messages" in row:
+        return named | {"prompt": _conversation(encoder, plain(row["messages"]))}
+    texts = [row[name] for name in NAMES["context"] if name in row]
     if texts and not row.keys() & {*NAMES["question"], "prompt", "input"}:
-        row["prompt"] = row[texts[0]]
-        return {name: value for name, value in row.items() if name not in texts}
-    return row
+        return named | {"prompt": texts[0]}
+    return row | named
 
 
-def _conversation(tokenizer: Any, messages: Any) -> str:
+def _conversation(encoder: Encoder, messages: Any) -> str:
     try:
+        # A spreadsheet's cell holds them as text.
+        turns = json.loads(messages) if isinstance(messages, str) else messages
         # A log may end with the reply, which the model is to write itself.
-        asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        return tokenizer.apply_chat_template(
-            asked, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
+        asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+        return thinking.skip(encoder.conversation(asked))
     except (TemplateError, TypeError, LookupError, ValueError) as error:
         raise InputError(
-            f"the chat template cannot take these `messages` ({str(error)[:80]}). Give a list of "
-            "objects, each with a role and a content."
+            f"the chat template cannot take these `messages` ({str(error)[:80]}). Give a JSON "
+            "list of objects, each with a role and a content."
         ) from error
 
 
 def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
-    if past := [trial for trial in trials if trial.context > settings.sink + settings.recent]:
-        return past
-    longest = max((trial.context for trial in trials), default=0)
-    raise InputError(
-        f"Nothing would be saved on {name}: its contexts have at most {longest} tokens, and every "
-        f"head keeps {settings.sink} + {settings.recent}. Use longer contexts, or lower --sink "
-        "and --recent."
-    )
+    """The others can lose nothing, and would pass for evidence that a budget is safe."""
+    past = [trial for trial in trials if trial.context > settings.sink + settings.recent]
+    window = f"every head keeps {settings.sink} + {settings.recent} tokens"
+    if not past:
+        longest = max((trial.context for trial in trials), default=0)
+        raise InputError(
+            f"Nothing would be saved on {name}: its contexts have at most {longest} tokens, and "
+            f"{window}. Use longer contexts, or lower --sink and --recent."
+        )
+    if short := len(trials) - len(past):
+        warnings.warn(
+            f"{name}: {short} of {len(trials)} prompts are left out as too short, since {window}.",
+            stacklevel=2,
+        )
+    return past
 
 
 def _by_context(probes: Sequence[Probe]) -> list[Probe]:
@@ -188,7 +213,7 @@ def _asking(probe: Probe, question: str, reply: str = "") -> Probe:
 
 
 def _fitting(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
-    """Another question may not fit where a probe's own just did."""
+    """Those that leave the model room to reply."""
     trials = (_with_cut(encoder.encode(probe)) for probe in probes)
     return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
 

@@ -52,8 +52,8 @@ def recommend(
         needed = max(r.trials_needed or 0 for r in steps if r.full_kv_heads >= likely.full_kv_heads)
         advice += (
             f" A full cache in {_named(likely)} ({likely.kv_fraction:.0%} of the bytes) held it "
-            f"here, but the trials are too few to be sure: that takes about {needed:,} a task "
-            "(--trials)."
+            f"here, but the trials are too few to be sure: that takes about {needed:,} a task, "
+            "spread as widely over facts or texts. Repeat the command with more --trials."
         )
     if left_out := [task for task in intact if task not in judged]:
         advice += (

@@ -24,7 +24,7 @@ from locos._model.compression.layer import Groups, SplitLayer, attend_in_tiles
 from locos._model.compression.masking import masked
 from locos._model.decoding.engine import Engine
 from locos._model.remembering import remembered
-from locos._model.structure.anatomy import Layer
+from locos._model.structure.anatomy import Layer, unwrap
 from locos._model.structure.tracing import hooked, relative_error, replaced, sample_tokens
 
 _USE_DEFAULT = "Leave generate its default cache."
@@ -35,6 +35,21 @@ _REFUSED = {
     "assistant_early_exit": _GOES_BACK,
     "prefill_chunk_size": "would trim the cache before the whole prompt is read",
 }
+
+
+_BLOCKS: dict[int, object] = {}
+
+
+@contextmanager
+def only_block(model: nn.Module) -> Iterator[None]:
+    """Blocks that overlap, as in two threads, would restore each other's attention."""
+    key, mine = id(unwrap(model)), object()
+    if _BLOCKS.setdefault(key, mine) is not mine:
+        raise InputError("This model is compressed already. Put one block around all its threads.")
+    try:
+        yield
+    finally:
+        del _BLOCKS[key]
 
 
 @contextmanager

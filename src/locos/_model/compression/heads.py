@@ -58,7 +58,8 @@ class HeadGroup:
 
     def place(self, part: Tensor, output: Tensor) -> None:
         """Write what it attended into the layer's [batch, rows, heads, Dv]."""
-        output.index_copy_(2, self._queries(output.device), part.transpose(1, 2))
+        # Under autocast, attention gives another dtype than its queries have.
+        output.index_copy_(2, self._queries(output.device), part.transpose(1, 2).to(output.dtype))
 
 
 def cached_layers(engine: Engine) -> dict[int, Cached]:

@@ -18,7 +18,7 @@ from locos._model.attention.tiles import Columns, Layout, TextRows, Tree
 from locos._model.decoding.batching import Part, Past
 from locos._model.decoding.cache import GrowingCache
 from locos._model.structure.rope import is_dynamic
-from locos._model.structure.tracing import hooked
+from locos._model.structure.tracing import hooked, replaced
 from locos._trials.packing import BatchLimits, common_prefix
 
 Tokens = Sequence[int]
@@ -357,10 +357,5 @@ def _returning(blocks: Sequence[nn.Module], result: Any) -> Iterator[None]:
     """Make the blocks skip their work and return a stored result."""
     with ExitStack() as undo:
         for block in blocks:
-            # accelerate puts a forward of its own on the instance.
-            if "forward" in vars(block):
-                undo.callback(setattr, block, "forward", block.forward)
-            else:
-                undo.callback(delattr, block, "forward")
-            block.forward = lambda *_args, **_kwargs: result
+            undo.enter_context(replaced(block, "forward", lambda *_args, **_kwargs: result))
         yield

@@ -1,6 +1,7 @@
 """Filling the templates in assets/. Every value is escaped unless it is marked as markup."""
 
 import re
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -9,6 +10,14 @@ from markupsafe import Markup
 
 
 def render(template: str, **values: Any) -> str:
+    page = _environment().get_template(template).render(asset=_asset, **values)
+    # Half of a surrogate pair cannot be written as UTF-8.
+    return re.sub(r"[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", page)
+
+
+@cache
+def _environment() -> Environment:
+    """It keeps the templates that it has compiled."""
     environment = Environment(
         loader=PackageLoader("locos._report", "assets"),
         autoescape=True,
@@ -21,9 +30,7 @@ def render(template: str, **values: Any) -> str:
         "allow_nan": False,
         "separators": (",", ":"),
     }
-    page = environment.get_template(template).render(asset=_asset, **values)
-    # Half of a surrogate pair cannot be written as UTF-8.
-    return re.sub(r"[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", page)
+    return environment
 
 
 def _asset(name: str) -> Markup:

@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -9,12 +11,35 @@ os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lasts to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def independence():
+    """No test's random weights follow from the tests before it, and none spoils a shared model."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+    yield
+    if tiny := sys.modules.get("support.tiny"):
+        assert not tiny.discard_changed_models(), "This test changed a model that others share."
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A saved random Llama of 3 layers x 4 heads (2 KV), with its tokenizer. Leave it unchanged."""
-    from support.tiny import save_tiny
+    from support.tiny import save_tiny, verified_once
 
-    return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+    folder = save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+    with verified_once(folder):
+        yield folder
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from locos._model.decoding.engine import Batch
 from locos._model.structure.tracing import recording
 
 from support.scorers import runner_of, scored, scorer_of
-from support.tiny import tiny_model
+from support.tiny import shared_model
 from support.tiny_trials import assert_close, encode, rows
 
 NAMES = ["locos", "contrastive", "window", "qr", "atp"]
@@ -17,7 +17,7 @@ NAMES = ["locos", "contrastive", "window", "qr", "atp"]
 
 def resumed(folder, tokenizer, detectors, forced=True, lens=None):
     """The results from a newly opened folder, and the forward calls that they took."""
-    model = tiny_model()
+    model = shared_model()
     with runner_of(model, tokenizer, folder) as runner, recording([model]) as calls:
         return scorer_of(runner, detectors, forced, lens).score(encode(tokenizer, rows())), len(
             calls
@@ -34,7 +34,7 @@ def test_resuming_computes_nothing(forced, tmp_path, tokenizer):
 
 
 def test_an_added_detector_computes_only_what_it_needs(tmp_path, tokenizer, monkeypatch):
-    whole = scored(tiny_model(), tokenizer, encode(tokenizer, rows()), NAMES, forced=False)
+    whole = scored(shared_model(), tokenizer, encode(tokenizer, rows()), NAMES, forced=False)
     resumed(tmp_path, tokenizer, ["locos"], forced=False)
     monkeypatch.delattr(Batch, "answer")
     assert all(result.reason for result in whole)

@@ -9,7 +9,7 @@ from locos._trials.encoding import Encoder
 from locos._trials.replies import ReplyRules
 
 from support import oracle
-from support.tiny import CHATML, EOS, VOCAB, tiny_model, tiny_tokenizer
+from support.tiny import CHATML, EOS, VOCAB, shared_model, tiny_model, tiny_tokenizer
 from support.tiny_trials import assert_close, detect, encode, rows
 
 NO_SYSTEM = (
@@ -57,7 +57,7 @@ def saying(model, prompt, reply):
     ids=["base", "base with BOS", "no system turn", "switch", "always thinks", "harmony"],
 )
 def test_the_prompt_suits_the_template_and_thinking_is_off(template, bos, prompt):
-    model, tokenizer = tiny_model(), tiny_tokenizer(template, bos)
+    model, tokenizer = shared_model(), tiny_tokenizer(template, bos)
     encoded = tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True)
     start = prompt.index(ROW["evidence"])
     spans = enumerate(encoded.offset_mapping)

@@ -24,8 +24,8 @@ def peak_bytes(job):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tapped_attention_equals_the_models_own(family):
-    model, tapped = tiny_model(family), []
+def test_tapped_attention_equals_the_models_own(family, model):
+    tapped = []
     with verified(model) as engine:
         store = engine.store()
         (root,) = store.prefill([tuple(PROMPT[:-1])])

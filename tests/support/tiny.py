@@ -2,16 +2,19 @@
 
 import copy
 import json
+from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
+from unittest import mock
 
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
-from locos._model.loading import auto_class
-from locos._model.remembering import memory_of
+from locos._model.checks import verified
+from locos._model.loading import Source, auto_class
+from locos._model.remembering import _fingerprint, memory_of
 
 VOCAB = 4096
 WINDOW = 12
@@ -230,22 +233,38 @@ def tiny_model(family="llama", seed=0, **config_overrides):
     return randomised(model, seed)
 
 
+# By family, the model and its state when it was built; and the families that this test has taken.
+_SHARED, _TAKEN = {}, set()
+
+
 def shared_model(family="llama"):
     """One model a family for the whole suite, so that it is verified once. Leave it unchanged."""
-    return _built_once(family)
-
-
-_built_once = cache(tiny_model)
+    if family not in _SHARED:
+        with torch.inference_mode(False):
+            model = tiny_model(family)
+        _SHARED[family] = model, _state(model)
+    _TAKEN.add(family)
+    return _SHARED[family][0]
 
 
 @pytest.fixture(name="model")
 def family_model(family):
-    """The shared model of the test's family. A test that changes it fails."""
-    shared = shared_model(family)
-    before = memory_of(shared)
-    yield shared
-    assert memory_of(shared) is before, "This test changed a model that others share."
-    assert all(p.requires_grad for p in shared.parameters()), "This test froze a shared model."
+    return shared_model(family)
+
+
+def discard_changed_models():
+    """Of the shared models taken since the last call, forget and name those that have changed."""
+    taken = {family: _SHARED[family] for family in _TAKEN}
+    _TAKEN.clear()
+    changed = [family for family, (model, before) in taken.items() if _state(model) != before]
+    for family in changed:
+        del _SHARED[family]
+    return changed
+
+
+def _state(model):
+    gradients = [(each.requires_grad, each.grad is None) for each in model.parameters()]
+    return _fingerprint(model), gradients, [module.training for module in model.modules()]
 
 
 def randomised(model, seed=0):
@@ -269,6 +288,24 @@ def save_tiny(folder, family="llama", seed=0):
     tiny_model(family, seed).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@contextmanager
+def verified_once(folder):
+    """In the block, commands find this folder's model verified. Any other is verified as usual."""
+    load = Source.model
+    first = load(Source(str(folder), device="cpu"))
+    with verified(first) as engine:
+        known = dict(engine.memory)
+
+    def load_as_verified(source):
+        model = load(source)
+        if (source.name, model.dtype, model.device) == (str(folder), first.dtype, first.device):
+            memory_of(model).update(known)
+        return model
+
+    with mock.patch.object(Source, "model", load_as_verified):
+        yield
 
 
 @cache

@@ -9,16 +9,19 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
+    from locos._api.citing import cite
     from locos._api.compression import CompressionResult, compress, compressed
     from locos._api.editing import ablated, scaled
     from locos._api.evaluation import Evaluation, evaluate
     from locos._api.research import detect, explain, trace
+    from locos._citations import Citations
     from locos._explanation import Explanation
     from locos._loaders import compare, load_heads, load_scores
     from locos._scores import Scores
     from locos._trace import Trace
 
 __all__ = [
+    "Citations",
     "CompressionResult",
     "Detector",
     "Evaluation",
@@ -31,6 +34,7 @@ __all__ = [
     "UnsupportedModelError",
     "__version__",
     "ablated",
+    "cite",
     "compare",
     "compress",
     "compressed",
@@ -45,12 +49,14 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
+    "Citations": "_citations",
     "CompressionResult": "_api.compression",
     "Evaluation": "_api.evaluation",
     "Explanation": "_explanation",
     "Scores": "_scores",
     "Trace": "_trace",
     "ablated": "_api.editing",
+    "cite": "_api.citing",
     "compare": "_loaders",
     "compress": "_api.compression",
     "compressed": "_api.compression",

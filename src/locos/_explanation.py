@@ -1,7 +1,6 @@
 """Where in its context one answer came from."""
 
 from dataclasses import dataclass
-from html import escape
 
 import numpy as np
 
@@ -61,9 +60,6 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         from locos._report.explanation import explanation_html
+        from locos._report.templates import framed
 
-        # The sandbox keeps the page's script and styles apart from the notebook's.
-        return (
-            f'<iframe sandbox="allow-scripts" srcdoc="{escape(explanation_html(self))}" '
-            'title="Where the answer came from" style="width:100%;height:760px;border:0"></iframe>'
-        )
+        return framed(explanation_html(self), "Where the answer came from")

@@ -11,7 +11,7 @@ from locos import __version__
 
 from support.commands import succeeds
 
-COMMANDS = ("study", "detect", "ablate", "report", "explain", "export", "compress", "check")
+COMMANDS = ("study", "detect", "ablate", "report", "cite", "explain", "export", "compress", "check")
 
 
 def shell(*args, python=(), stdout=subprocess.PIPE, **variables):

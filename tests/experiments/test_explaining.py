@@ -46,6 +46,19 @@ def test_the_source_is_the_sentence_that_the_planted_head_read(place):
     assert not found.phi[found.heads.index(DECOY)].any()
 
 
+def test_a_given_answer_is_explained_as_if_the_model_had_written_it():
+    tokenizer = planted_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }} ask"
+    model, one, other = planted_model(), "rain on pyramid roads", "quiet tower today"
+
+    def explained(context, answer=None):
+        return locos.explain(model, tokenizer, context, "today", [PLANTED], answer=answer)
+
+    np.testing.assert_allclose(explained(one, " egypt\n").phi, explained(one).phi, atol=1e-6)
+    assert explained(f"{one}\n\n{other}", "egypt").source_sentence == one
+    assert explained(f"{one}\n\n{other}", "france").source_sentence == other
+
+
 def test_the_command_takes_a_run_or_a_model(tiny_folder, tmp_path):
     run, context = tmp_path / "run", tmp_path / "context.txt"
     context.write_text(CONTEXT, encoding="utf-16")
@@ -59,6 +72,8 @@ def test_the_command_takes_a_run_or_a_model(tiny_folder, tmp_path):
     assert results[0]["answer"] == results[1]["answer"]
     assert all(result["source"] in CONTEXT for result in results)
     assert "Where?" in (tmp_path / "b.html").read_text()
+    given = ["-o", tmp_path / "c.html", "--answer", "To Reno.", "--json"]
+    assert commands.succeeds("explain", run, *asked, *given).json()["answer"] == "To Reno."
 
 
 def test_a_context_that_does_not_fit_is_refused():

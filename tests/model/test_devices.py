@@ -107,6 +107,21 @@ def test_a_compressed_cache(gpus, tmp_path):
         assert generated(model) == wanted
 
 
+def test_citations(gpus, tokenizer):
+    block, spread = gpus
+    # Of six sentences, one keeps its estimate.
+    passages = ["Rain fell. Yuki left. It is far.", "Noor sails. We wait. So be it."]
+    asked = tokenizer, passages, "Who?", "Yuki did. Noor too."
+
+    def numbers(model):
+        found = locos.cite(model, *asked, precise=True)
+        return found["passage_scores"] + [each["support"] for each in found["statements"]]
+
+    wanted, model = numbers(shared_model("gemma3")), spread(tiny_model("gemma3"))
+    with block():
+        assert numbers(model) == pytest.approx(wanted, abs=1e-3)
+
+
 def test_ablation_and_compression_commands(gpus, tiny_folder, tmp_path, monkeypatch):
     block, spread = gpus
 

@@ -58,3 +58,12 @@ def visit(tab):
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     assert problems == []
+
+
+@pytest.fixture
+def show(visit, tmp_path):
+    def open_html(html, **options):
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
+        return visit(tmp_path / "page.html", **options)
+
+    return open_html

@@ -32,15 +32,6 @@ EXPLANATION = Explanation(
 )
 
 
-@pytest.fixture
-def show(visit, tmp_path):
-    def open_html(html, **options):
-        (tmp_path / "page.html").write_text(html, encoding="utf-8")
-        return visit(tmp_path / "page.html", **options)
-
-    return open_html
-
-
 def shown(page, side):
     titles = page.locator(f"#{side} span").evaluate_all("all => all.map(span => span.title)")
     return pytest.approx([float(title.replace("−", "-")) for title in titles], abs=1e-3)

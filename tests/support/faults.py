@@ -10,8 +10,10 @@ import multiprocessing
 import os
 import resource
 import signal
+import socket
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -64,6 +66,21 @@ def paused(args, run, moment):
         released.set()
         result, _ = _finish(*started)
     assert result.status == 0, result.stderr
+
+
+def as_torchrun(args, run, processes):
+    """Each process's result. They are forked with torchrun's variables, which is quicker."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
+    shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    started = []
+    for rank in map(str, range(processes)):
+        with mock.patch.dict(
+            os.environ, shared, TORCHELASTIC_RUN_ID="", RANK=rank, LOCAL_RANK=rank
+        ):
+            started.append(_start(args, run, None, None))
+    return [_finish(*each)[0] for each in started]
 
 
 def _start(args, run, moment, strike):

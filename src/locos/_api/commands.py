@@ -24,7 +24,7 @@ from locos._experiments.serving.replies import serve_replies
 from locos._experiments.serving.server import command_words
 from locos._experiments.sources import ProbeSource, fit_further, further_sets, read_source
 from locos._experiments.workloads import Grader, Sweep
-from locos._experiments.workspace import Workspace, workspace
+from locos._experiments.workspace import Workspace, model_or_run, workspace
 from locos._explanation import Explanation
 from locos._export.patterns import ranked_kv_heads
 from locos._export.reading import load_heads
@@ -36,7 +36,7 @@ from locos._model.compression.block import checked_layers
 from locos._presets import preset_named
 from locos._progress import visible
 from locos._run.claiming import require_same
-from locos._run.folder import MANIFEST, Run
+from locos._run.folder import Run
 from locos._run.records import FISHER, INTACT, PARAMETRIC, PARAMETRIC_TASKS
 from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
 
@@ -181,20 +181,23 @@ def export_checkpoint(path: Path, loading: Options, ablation: Ablation, output: 
 
 
 def explain(
-    target: str, loading: Options, settings: DetectSettings, context: str, question: str, k: int
+    target: str,
+    loading: Options,
+    settings: DetectSettings,
+    context: str,
+    question: str,
+    k: int,
+    answer: str | None,
 ) -> Explanation:
     """With a run, its top heads are used. With a model, the answer picks its own."""
-    is_run = (Path(target) / MANIFEST).is_file()
     with ExitStack() as stack:
-        if not is_run:
-            loading = {**loading, "name": loading["name"] or target}
-        found = Run.open(Path(target)) if is_run else None
-        heads = found.scores(found.main_detector).top()[:k] if found else k
-        space = Workspace(Path(target), found, loading, stack, read_only=True, model_of_run=is_run)
+        space = model_or_run(target, loading, stack)
+        heads = run.scores(run.main_detector).top()[:k] if (run := space.found) else k
         tokenizer = space.tokenizer
-        if found:
+        if run:
             _ = space.model_info
-        return explaining.explain(space.engine, tokenizer, settings, context, question, heads)
+        asked = context, question, heads, answer
+        return explaining.explain(space.engine, tokenizer, settings, *asked)
 
 
 def _begin(

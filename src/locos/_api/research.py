@@ -140,19 +140,21 @@ def explain(
     question: str,
     heads: Iterable[HeadLike] | None = None,
     *,
+    answer: str | None = None,
     thinking: bool = False,
     max_new_tokens: int | None = None,
 ) -> Explanation:
     """Answer the question, and show where in the context each answer token came from.
 
-    Give ``heads=scores.top(10)``, or let this one answer choose its own top heads.
+    Give ``heads=scores.top(10)``, or let this one answer choose its own top heads. With
+    ``answer``, that is explained in place of the model's own.
     """
     chosen = explanation.TOP_HEADS if heads is None else query_heads(heads)
     if chosen == []:
         raise InputError("An explanation needs at least one head.")
     settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
     with verified(model) as engine:
-        return explanation.explain(engine, tokenizer, settings, context, question, chosen)
+        return explanation.explain(engine, tokenizer, settings, context, question, chosen, answer)
 
 
 def shape_of(model: Any) -> Shape:

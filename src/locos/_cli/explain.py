@@ -23,6 +23,9 @@ def explain(
     context: Annotated[Path, typer.Option(metavar="FILE", help="A text file.")],
     question: Annotated[str, typer.Option(help="What to ask about it.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="The HTML page.")],
+    answer: Annotated[
+        str | None, typer.Option(help="An answer to explain.", show_default="the model's own")
+    ] = None,
     k: Annotated[int, typer.Option(min=1, help="How many top heads.")] = 10,
     encoding: o.Encoding = None,
     thinking: o.Thinking = False,
@@ -45,6 +48,8 @@ def explain(
     text = read_text(context, encoding)
     if not text.strip() or not question.strip():
         raise InputError(f"{'--question' if text.strip() else context} is empty.")
+    if answer is not None and not answer.strip():
+        raise InputError("--answer is empty. Leave it out, and the model writes one.")
     settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
 
     from locos._api import commands
@@ -53,7 +58,7 @@ def explain(
         "revision": revision,
         "dtype": dtype,
     }
-    found = commands.explain(target, loading, settings, text, question, k)
+    found = commands.explain(target, loading, settings, text, question, k, answer)
     write_atomic(output, explanation_html(found))
     names = [str(head) for head in found.heads]
     if as_json:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from locos._cli import check, explain, export, report, runs
+from locos._cli import check, cite, explain, export, report, runs
 from locos._errors import InputError, LocosError
 from locos._version import __version__
 
@@ -26,6 +26,7 @@ for _command in (
     runs.detect,
     runs.ablate,
     report.report,
+    cite.cite,
     explain.explain,
     export.export,
     runs.compress,

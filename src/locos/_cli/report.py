@@ -54,11 +54,11 @@ def report(
         typer.echo(printable(f"Figures: {count(len(files), 'file')} in {figures}"))
 
 
-def check_targets(page: Path, figures: Path | None) -> None:
+def check_targets(page: Path, figures: Path | None, flag: str = "-o") -> None:
     if page.is_dir():
-        raise InputError(f"{page} is a folder. Give -o a file, such as {page / 'report.html'}.")
+        raise InputError(f"{page} is a folder. Give {flag} a file, such as {page / 'report.html'}.")
     if page.exists() and page.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{page} exists and is not a page. Give -o a name that ends in .html.")
+        raise InputError(f"{page} exists and is not a page. Give {flag} a name that ends in .html.")
     for folder in (*page.parents, *((figures, *figures.parents) if figures else ())):
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is a file, so nothing can go in it. Choose another folder.")

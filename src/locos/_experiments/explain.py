@@ -15,11 +15,13 @@ from locos._heads import Head
 from locos._model.attention.observing import Watch, observe
 from locos._model.attention.rows import Rows
 from locos._model.decoding.engine import Engine
-from locos._probes.probe import Probe, Span
-from locos._probes.sentences import sentence_spans
+from locos._model.decoding.stores import Prefix, Store
+from locos._probes.probe import Span
+from locos._probes.queries import Query
 from locos._run.records import is_cut
 from locos._settings import DetectSettings
-from locos._trials.replies import MAX_NEW_TOKENS, ReplyRules
+from locos._trials.citing import Tokenised, tokenised
+from locos._trials.replies import MAX_NEW_TOKENS, Reply, ReplyRules
 
 TOP_HEADS = 10
 
@@ -30,6 +32,12 @@ class _Sentences:
     # The prompt positions of the context's tokens, and the sentence that each belongs to.
     positions: Tensor
     owners: Tensor
+
+    @classmethod
+    def of(cls, text: Tokenised) -> "_Sentences":
+        owners = [index for index, each in enumerate(text.sentences) for _ in each.positions]
+        positions = [at for each in text.sentences for at in each.positions]
+        return cls([s.span for s in text.sentences], torch.tensor(positions), torch.tensor(owners))
 
     def contrast(self, phi: Tensor) -> Tensor:
         """LOCOS's contrast with each sentence as the needle: [..., tokens] -> [..., sentences]."""
@@ -50,6 +58,7 @@ def explain(
     context: str,
     question: str,
     heads: Sequence[Head] | int = TOP_HEADS,
+    answer: str | None = None,
 ) -> Explanation:
     """Given a number for ``heads``, take those that most single out a sentence for this answer."""
     if not (isinstance(context, str) and isinstance(question, str)):
@@ -60,33 +69,20 @@ def explain(
     if not context.strip() or not question.strip():
         raise InputError("An explanation needs a context and a question; one of them is empty.")
     runner, shape = Runner.of(engine, tokenizer), engine.anatomy.shape
-    encoder = runner.encoder(thinks=settings.thinking)
+    encoder = runner.encoder(thinks=settings.thinking and answer is None)
     rules = runner.with_eos(
         ReplyRules(encoder, (), settings.max_new_tokens or MAX_NEW_TOKENS, "answer")
     )
     for head in () if isinstance(heads, int) else heads:
         shape.require(head)
-    probe = Probe("the context", context, question, (), ((0, len(context)),), "")
-    encoder.encode_all([probe])
-    trial, offsets = encoder.encode_with_offsets(probe)
-    spans = [
-        (max(offsets[at][0] - trial.shift, 0), min(offsets[at][1] - trial.shift, len(context)))
-        for at in trial.needle
-    ]
-    sentences = _sentences(context, spans, trial.needle)
-
-    batch = next(engine.read([request_for(trial, rules)]))
-    (answer,) = batch.answer()
-    tokens, reply = answer.tokens, rules.parse(trial, answer.tokens)
-    if is_cut(answer.ending):
-        warnings.warn(
-            "The answer was cut at the token limit. Raise --max-new-tokens.", stacklevel=3
-        )
-    if not reply.text:
+    try:
+        text = tokenised(encoder, Query.of(context, question, answer))
+    except InputError as error:
+        raise InputError(f"Cannot explain this: {error}") from None
+    sentences, store = _Sentences.of(text), engine.store()
+    branch, fed, reply = _given(store, text) if answer else _written(engine, store, text, rules)
+    if not (steps := reply.steps((0, len(reply.text)))):
         raise LocosError("The model gave an empty answer, so there is nothing to explain.")
-    steps = reply.steps((0, len(reply.text)))
-    fed = [trial.tokens[-1], *tokens]
-    branch = batch.store.advance(batch.roots[0], fed[: reply.thought])
 
     def watch(read: Callable[[int, Tensor, Tensor], None]) -> None:
         def on_context(rows: Rows) -> None:
@@ -95,8 +91,7 @@ def explain(
             )
             read(rows.layer.index, phi, alpha)
 
-        said = fed[reply.thought :][: len(reply.tokens)]
-        observe(engine, batch.store, [Watch(branch, said, reply.tokens, on_context)])
+        observe(engine, store, [Watch(branch, fed, reply.tokens, on_context)])
 
     if isinstance(heads, int):
         peaks: list[Tensor] = []
@@ -116,7 +111,7 @@ def explain(
         question=question,
         answer=reply.text,
         answer_tokens=[reply.text[max(reply.spans[i][0], 0) : reply.spans[i][1]] for i in steps],
-        spans=spans,
+        spans=text.spans,
         heads=chosen,
         phi=phi.numpy(),
         attention=alpha.numpy(),
@@ -125,9 +120,23 @@ def explain(
     )
 
 
-def _sentences(context: str, tokens: list[Span], positions: Sequence[int]) -> _Sentences:
-    spans = sentence_spans(context) or [(0, len(context))]
-    starts = torch.tensor([start for start, _ in spans])
-    # By its last character: a token often begins with the space before its sentence.
-    owners = torch.searchsorted(starts, torch.tensor([end - 1 for _, end in tokens]), right=True)
-    return _Sentences(spans, torch.tensor(positions), (owners - 1).clamp(min=0))
+def _given(store: Store, text: Tokenised) -> tuple[Prefix, Sequence[int], Reply]:
+    """The prompt but for its last token, the rows that predict the answer, and the answer."""
+    tokens, start = text.trial.tokens, text.answer_start
+    reply = Reply(text.query.answer or "", 0, list(tokens[start:]), text.answer_spans)
+    return store.prefill([tokens[: start - 1]])[0], tokens[start - 1 : -1], reply
+
+
+def _written(
+    engine: Engine, store: Store, text: Tokenised, rules: ReplyRules
+) -> tuple[Prefix, Sequence[int], Reply]:
+    """As ``_given``, for the model's own answer. The prefix holds its thinking too."""
+    batch = next(engine.read([request_for(text.trial, rules)], store))
+    (answer,) = batch.answer()
+    if is_cut(answer.ending):
+        warnings.warn(
+            "The answer was cut at the token limit. Raise --max-new-tokens.", stacklevel=4
+        )
+    reply, fed = rules.parse(text.trial, answer.tokens), [text.trial.tokens[-1], *answer.tokens]
+    branch = store.advance(batch.roots[0], fed[: reply.thought])
+    return branch, fed[reply.thought :][: len(reply.tokens)], reply

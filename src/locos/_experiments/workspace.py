@@ -101,11 +101,7 @@ class Workspace:
 
     @cached_property
     def journal(self) -> Journal:
-        """All processes start from the same records: the leader's first takes in the others'."""
-        folder = self.path / "work"
-        first = Journal(folder, read_only=self.read_only) if self.ranks.leads else None
-        self.ranks.wait()
-        return first or Journal(folder, self.ranks.rank)
+        return shared_journal(self.path / "work", self.ranks, read_only=self.read_only)
 
     @cached_property
     def tables(self) -> Tables:
@@ -118,6 +114,12 @@ class Workspace:
     def runner(self) -> Runner:
         _ = self.model_info
         provenance.warn_of_other_versions(self.run)
+        runner = self.runner_on(self.journal)
+        if self.run.settings.format_1:
+            provenance.check_format_1(self.run, runner, self.source)
+        return runner
+
+    def runner_on(self, journal: Journal) -> Runner:
         runner = Runner.of(
             self.engine, self.tokenizer, self.progress if self.ranks.leads else silent
         )
@@ -125,10 +127,7 @@ class Workspace:
         rooms = self.ranks.gather(" ".join(map(str, runner.room)).encode())
         room = min(BatchLimits(*map(int, sent.split())) for sent in rooms)
         self.engine.room = room
-        runner = replace(runner, journal=self.journal, ranks=self.ranks, room=room)
-        if self.run.settings.format_1:
-            provenance.check_format_1(self.run, runner, self.source)
-        return runner
+        return replace(runner, journal=journal, ranks=self.ranks, room=room)
 
     def save_manifest(self) -> None:
         """Afterwards every process sees the run as the leader left it."""
@@ -138,6 +137,20 @@ class Workspace:
         leaders, *_ = self.ranks.gather(run.manifest.model_dump_json().encode())
         if not self.ranks.leads:
             run.manifest = run.manifest.model_validate_json(leaders)
+
+
+def shared_journal(folder: Path, ranks: Ranks, *, read_only: bool = False) -> Journal:
+    """All processes start from the same records: the leader's first takes in the others'."""
+    first = Journal(folder, read_only=read_only) if ranks.leads else None
+    ranks.wait()
+    return first or Journal(folder, ranks.rank)
+
+
+def model_or_run(target: str, loading: Mapping[str, Any], stack: ExitStack) -> Workspace:
+    """For a command that takes either, and changes no run."""
+    found = Run.open(Path(target)) if (Path(target) / MANIFEST).is_file() else None
+    given = loading if found else {**loading, "name": loading["name"] or target}
+    return Workspace(Path(target), found, given, stack, read_only=True, model_of_run=bool(found))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import hashlib
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -43,16 +43,7 @@ def probes_with_rows(
     as_task: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> dict[Probe, Row]:
     """A task's rows need no evidence, and pass through ``as_task`` first."""
-    steps = [step for path in options.fields.values() for step in (path, path.split(".")[0])]
-    columns = {"outputs", *chain(*NAMES.values()), *map(field_name, steps)}
-    if isinstance(source, Path):
-        name, rows = str(source), read_rows(source, columns, options.encoding)
-    else:
-        found = (rows_in(row, f"row {n}", columns) for n, row in enumerate(source, 1))
-        name, rows = "probes", [row for inner in found for row in inner]
-    for path in options.fields.values():
-        if rows and all(at(row.named, path) is None for row in rows):
-            raise InputError(f"{name}: no row has `{path}`. {_has(rows[0])} Correct --field.")
+    name, rows = source_rows(source, options.fields.values(), options.encoding, ["outputs"])
     good: dict[str, tuple[Probe, Row]] = {}
     bad, notes = [], Counter[str]()
     for number, row in enumerate(rows, 1):
@@ -73,16 +64,34 @@ def probes_with_rows(
         warnings.warn(f"{name}: {note}: {count:,}.", stacklevel=1)
     if bad and not (good and options.skip_bad_rows):
         way_on = f"\nTo go on with the other {len(good):,}, give --skip-bad-rows." if good else ""
-        raise InputError(_report(name, bad) + way_on)
+        raise InputError(problem_list(name, bad) + way_on)
     if bad:
-        warnings.warn(f"Bad rows left out: {len(bad):,}.\n{_report(name, bad)}", stacklevel=1)
+        warnings.warn(f"Bad rows left out: {len(bad):,}.\n{problem_list(name, bad)}", stacklevel=1)
     if not good:
         raise InputError(f"{name}: there are no rows to answer, under a header. Add a probe.")
     probes, kept = zip(*good.values(), strict=True)
     return dict(zip(_related(list(probes)), kept, strict=True))
 
 
-def _report(source: str, bad: list[tuple[str, str]]) -> str:
+def source_rows(
+    source: Path | Rows, paths: Collection[str], encoding: str | None, more: Iterable[str]
+) -> tuple[str, list[Row]]:
+    """The source's name and its rows. ``paths`` are what --field names; ``more``, known columns."""
+    steps = [step for path in paths for step in (path, path.split(".")[0])]
+    columns = {*more, *chain(*NAMES.values()), *map(field_name, steps)}
+    if isinstance(source, Path):
+        name, rows = str(source), read_rows(source, columns, encoding)
+    else:
+        found = (rows_in(row, f"row {n}", columns) for n, row in enumerate(source, 1))
+        name, rows = "probes", [row for inner in found for row in inner]
+    for path in paths:
+        if rows and all(at(row.named, path) is None for row in rows):
+            has = listed_fields(rows[0])
+            raise InputError(f"{name}: no row has `{path}`. {has} Correct --field.")
+    return name, rows
+
+
+def problem_list(source: str, bad: list[tuple[str, str]]) -> str:
     """A line for each fault. Its fields and its remedy tell a fault, whatever values it quotes."""
     faults = defaultdict(list)
     for place, problem in bad:
@@ -98,10 +107,10 @@ def _report(source: str, bad: list[tuple[str, str]]) -> str:
 
 def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool) -> Probe:
     fields = Fields.of(given, row.has_cells)
-    text, question = _text_and_question(fields, given)
+    text, question = text_and_question(fields, given)
     if not text or question == "" or not fields.answer:
         name = "context" if not text else "question" if question == "" else "answer"
-        raise InputError(f"there is no {name}. {_has(row)} Add `{name}`, or give --field.")
+        raise InputError(f"there is no {name}. {listed_fields(row)} Add `{name}`, or give --field.")
     gold, *aliases = *fields.answer, *fields.aliases
     spans = [span_of(text, evidence) for evidence in fields.evidence]
     if not spans and fields.answer_start:
@@ -125,7 +134,7 @@ def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool
     )
 
 
-def _text_and_question(fields: Fields, given: Mapping[str, Any]) -> tuple[str, str | None]:
+def text_and_question(fields: Fields, given: Mapping[str, Any]) -> tuple[str, str | None]:
     context, question = fields.context, fields.question
     if fields.prompt and (question or str(given.get("context") or "").strip()):
         cause = "there is a `prompt` as well as a context or a question."
@@ -140,7 +149,7 @@ def _text_and_question(fields: Fields, given: Mapping[str, Any]) -> tuple[str, s
     return context, question.strip()
 
 
-def _has(row: Row) -> str:
+def listed_fields(row: Row) -> str:
     return f"The row's fields are: {', '.join([name[:30] for name in row.named if name][:12])}."
 
 

@@ -1,7 +1,8 @@
 """Rows of published data sets, and rows with names of their own, in the fields of a probe file."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from locos._errors import InputError
@@ -10,6 +11,8 @@ from locos._probes.reading import NAMES
 from locos._probes.rows import field_name, plain
 
 _Fields = dict[str, Any]
+# A title, and the parts of its passage, each with whether it is evidence.
+_Titled = tuple[str, Iterable[tuple[str, bool]]]
 
 
 def usual_fields(row: _Fields, renamed: Mapping[str, str], notes: Counter[str]) -> _Fields | None:
@@ -20,10 +23,11 @@ def usual_fields(row: _Fields, renamed: Mapping[str, str], notes: Counter[str]) 
     if is_blank or row.get("is_impossible") is True or row.get("answerable") is False:
         notes["unanswerable questions left out"] += 1
         return None
-    try:
-        fields = row | _published(row, notes)
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise InputError("the paragraphs are malformed. Give `context` as one string.") from None
+    return renamed_fields(row | _published(row, notes), row, renamed)
+
+
+def renamed_fields(fields: _Fields, row: _Fields, renamed: Mapping[str, str]) -> _Fields:
+    """The fields, with those that are renamed taken from the row."""
     # The aliases and the offset of the file's own answer do not describe another.
     is_other = "answer" in renamed and row.keys() & NAMES["answer"]
     stale = [*renamed, "aliases", "answer_start"] if is_other else renamed
@@ -44,7 +48,7 @@ def at(row: _Fields, path: str) -> Any:
     return value
 
 
-def passages(titled: Iterable[tuple[str, Iterable[tuple[str, bool]]]]) -> tuple[str, list[Span]]:
+def passages(titled: Iterable[_Titled]) -> tuple[str, list[Span]]:
     """One text of titled passages, and the spans of those of their parts that are evidence."""
     text, evidence = "", []
     for title, parts in titled:
@@ -56,23 +60,53 @@ def passages(titled: Iterable[tuple[str, Iterable[tuple[str, bool]]]]) -> tuple[
     return text.rstrip(), evidence
 
 
+def published_passages(row: _Fields) -> list[str]:
+    """The paragraphs of a published data set's row, each under its title. Other rows have none."""
+    with _well_formed():
+        return [passages([each])[0] for each in _paragraphs(row) or ()]
+
+
 def _published(row: _Fields, notes: Counter[str]) -> _Fields:
-    if "supporting_facts" in row and not isinstance(row.get("context", ""), str):  # HotpotQA
-        facts = set(_records(row["supporting_facts"], "title", "sent_id"))
-        text, evidence = passages(
+    with _well_formed():
+        if (titled := _paragraphs(row)) is None:
+            is_ruler = "outputs" in row and not row.keys() & NAMES["answer"]
+            return {"answers": row["outputs"]} if is_ruler else {}
+        text, evidence = passages(titled)
+    if not _is_hotpot(row):
+        return {"context": text, "evidence": evidence}
+    notes["supporting facts ignored, as they name no sentence"] += len(_facts(row)) - len(evidence)
+    # "Yes and no" would be right whatever the question.
+    opposite = {"yes": "no", "no": "yes"}.get(str(row.get("answer")).lower())
+    return {"context": text, "evidence": evidence, "distractors": opposite}
+
+
+def _paragraphs(row: _Fields) -> list[_Titled] | None:
+    if _is_hotpot(row):
+        facts = _facts(row)
+        return [
             (title, [(sentence, (title, n) in facts) for n, sentence in enumerate(sentences)])
             for title, sentences in _records(row["context"], "title", "sentences")
-        )
-        notes["supporting facts ignored, as they name no sentence"] += len(facts) - len(evidence)
-        # "Yes and no" would be right whatever the question.
-        opposite = {"yes": "no", "no": "yes"}.get(str(row.get("answer")).lower())
-        return {"context": text, "evidence": evidence, "distractors": opposite}
+        ]
     if isinstance(plain(row.get("paragraphs")), list | dict) and not row.keys() & NAMES["context"]:
         found = _records(row["paragraphs"], "title", "paragraph_text", "is_supporting")  # MuSiQue
-        text, evidence = passages((title, [(part, supports)]) for title, part, supports in found)
-        return {"context": text, "evidence": evidence}
-    is_ruler = "outputs" in row and not row.keys() & NAMES["answer"]
-    return {"answers": row["outputs"]} if is_ruler else {}
+        return [(title, [(part, supports)]) for title, part, supports in found]
+    return None
+
+
+def _is_hotpot(row: _Fields) -> bool:
+    return "supporting_facts" in row and not isinstance(row.get("context", ""), str)
+
+
+def _facts(row: _Fields) -> set[tuple[Any, ...]]:
+    return set(_records(row["supporting_facts"], "title", "sent_id"))
+
+
+@contextmanager
+def _well_formed() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InputError("the paragraphs are malformed. Give `context` as one string.") from None
 
 
 def _records(table: Any, *names: str) -> list[tuple[Any, ...]]:

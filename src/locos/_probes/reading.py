@@ -25,7 +25,7 @@ def quote(value: object) -> str:
     return shown if len(shown) <= 60 else f"{shown[:45]}...{shown[-12:]}"
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | date | time):
         raise ValueError(f"is {quote(value)}, which is not text. Give it as a string.")
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -47,10 +47,10 @@ def _evidence(items: list[Any]) -> list[object]:
         items = [items]
     if any(isinstance(item, list | tuple) and len(item) != 2 for item in items):
         raise ValueError(f"has {quote(items)} as offsets. Give [start, end].")
-    return [[*map(_offset, i)] if isinstance(i, list | tuple) else _text(i) for i in items]
+    return [[*map(_offset, i)] if isinstance(i, list | tuple) else cell_text(i) for i in items]
 
 
-_Text = Annotated[str, BeforeValidator(_text)]
+_Text = Annotated[str, BeforeValidator(cell_text)]
 _Offset = Annotated[int, BeforeValidator(_offset)]
 
 
@@ -78,7 +78,7 @@ class Fields(BaseModel):
             given[field] = _items(given.get(field), field, text, is_text and field == "answer")
         answers, given["answer"] = given["answer"], []
         for item in answers:
-            if isinstance(item, date | time) and _text(item) not in text:
+            if isinstance(item, date | time) and cell_text(item) not in text:
                 raise InputError("`answer` is a date, whose spelling is lost. Enter it as text.")
             squad = item if isinstance(item, Mapping) and "text" in item else {"text": [item]}
             given["answer"] += _items(squad["text"], "answer", text, is_text=True)
@@ -132,12 +132,12 @@ def _items(value: Any, field: str, text: str, is_text: bool = False) -> list[Any
     """The items of a list, or of one written as a string, or a single value as the only item."""
     # What the probe's own text holds is quoted from it, however much it looks like a list.
     if isinstance(value := plain(value), str) and not is_text and value.strip() not in text:
-        value = _written_list(value.strip(), field) if value.lstrip()[0] in "[({" else value
+        value = written_list(value.strip(), field) if value.lstrip()[0] in "[({" else value
     items = value if isinstance(value, list | tuple) else [value]
     return [item for item in map(plain, items) if item is not None]
 
 
-def _written_list(cell: str, field: str) -> object:
+def written_list(cell: str, field: str) -> object:
     """JSON, or the Python notation that pandas writes. Anything else is the text that was typed."""
     # NumPy prints ['a' 'b'], which Python would read as ['ab'].
     is_python = len(cell) < 100_000 and not re.search(r"""['"]\s+['"]""", cell)

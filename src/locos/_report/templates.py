@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from html import escape
 from importlib.resources import files
 from typing import Any
 
@@ -31,6 +32,14 @@ def _environment() -> Environment:
         "separators": (",", ":"),
     }
     return environment
+
+
+def framed(page: str, title: str) -> str:
+    """For a notebook. The sandbox keeps the page's script and styles apart from its own."""
+    return (
+        f'<iframe sandbox="allow-scripts" srcdoc="{escape(page)}" title="{escape(title)}" '
+        'style="width:100%;height:760px;border:0"></iframe>'
+    )
 
 
 def _asset(name: str) -> Markup:

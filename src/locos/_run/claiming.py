@@ -24,6 +24,13 @@ def claimed(path: Path) -> Iterator[Run | None]:
         Run.open(path)
     elif path.exists() and any(map(_is_content, path.iterdir())):
         raise InputError(f"{path} is not empty and is not a locos run. Choose another folder.")
+    with locked(path):
+        yield Run.open(path) if (path / MANIFEST).exists() else None
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a folder for this process. A new one that stays empty is removed again."""
     is_new = not path.exists()
     lock = FileLock(path / _LOCK, blocking=False)
     try:
@@ -47,7 +54,7 @@ def claimed(path: Path) -> Iterator[Run | None]:
         for torn in path.rglob(f".*{PARTIAL}"):
             if torn.is_file():
                 torn.unlink()
-        yield Run.open(path) if (path / MANIFEST).exists() else None
+        yield
     finally:
         lock.release()
         if is_new and not any(map(_is_content, path.iterdir())):

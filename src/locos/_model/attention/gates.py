@@ -46,9 +46,12 @@ class Gate:
 
 def log_odds(logits: Tensor, targets: Sequence[int]) -> Tensor:
     """The mean of log p / (1 - p), whose gradient does not vanish where the model is sure."""
+    return token_log_odds(logits, targets).mean()
+
+
+def token_log_odds(logits: Tensor, targets: Sequence[int]) -> Tensor:
     picked = torch.tensor(targets, device=logits.device)[:, None]
-    others = logits.scatter(1, picked, -torch.inf).logsumexp(1, keepdim=True)
-    return (logits.gather(1, picked) - others).mean()
+    return logits.gather(1, picked)[:, 0] - logits.scatter(1, picked, -torch.inf).logsumexp(1)
 
 
 def gate_gradients(

@@ -1,0 +1,100 @@
+"""locos cite"""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from locos._cli import common
+from locos._cli import options as o
+from locos._cli.report import check_targets
+from locos._errors import InputError
+
+
+@o.flattened
+def cite(
+    target: Annotated[
+        str, typer.Argument(metavar="MODEL|RUN", help="A model, or a run whose model is used.")
+    ],
+    rows: Annotated[
+        Path,
+        typer.Argument(
+            metavar="ROWS", help="A file with a question, passages and perhaps an answer a row."
+        ),
+    ],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="OUT", help="JSON Lines; unfinished work resumes."),
+    ],
+    files: o.Files,
+    loading: o.Loading,
+    html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Also write a page.")] = None,
+    precise: Annotated[
+        bool, typer.Option("--precise", help="Check the best sources by hiding each of them.")
+    ] = False,
+    thinking: o.Thinking = False,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest answer that the model writes.", show_default="512"),
+    ] = None,
+    model: o.MovedModel = None,
+    as_json: o.Json = False,
+) -> None:
+    """Find the sources of each statement in some answers, and whether they support it."""
+    from locos._files import write_atomic
+    from locos._probes.files import problem_list
+    from locos._probes.queries import Query, read_queries
+    from locos._report.citations import citations_html
+    from locos._report.words import count, printable
+    from locos._run.citations import CitationFile
+    from locos._settings import FileSettings
+
+    paths = [path.resolve() for path in (rows, output, html) if path]
+    if len(set(paths)) < len(paths):
+        raise InputError("ROWS, -o and --html must be different files.")
+    written = CitationFile(output)
+    written.require_ours()
+    if html:
+        check_targets(html, None, "--html")
+    # Probes have no such field, so the settings do not know it.
+    own = [pair for pair in files.field or () if pair.startswith("passages=")]
+    others = [pair for pair in files.field or () if pair not in own]
+    reading = FileSettings.of(field=others, encoding=files.encoding).reading
+    given = read_queries(rows, reading, own[-1].partition("=")[2] if own else None)
+    if not any(isinstance(row.query, Query) for row in given):
+        raise InputError(problem_list(str(rows), [(row.place, str(row.query)) for row in given]))
+
+    from locos._api.citing import cite_rows
+
+    changes = vars(loading) | common.changes(model, loading.device, loading.trust_remote_code)
+    options = {"precise": precise, "thinking": thinking, "max_new_tokens": max_new_tokens}
+    found = cite_rows(target, changes, given, written, skip_bad_rows=files.skip_bad_rows, **options)
+    if not common.leads():
+        return
+    cited, bad = [], []
+    for row, each in zip(given, found, strict=True):
+        if isinstance(each, InputError):
+            bad.append((row.place, str(each)))
+        else:
+            cited.append({"id": row.id} | vars(row.query) | each)
+    if html and cited:
+        write_atomic(html, citations_html(cited))
+    verdicts = [statement["supported"] for row in cited for statement in row["statements"]]
+    unsupported, page = verdicts.count(False), str(html) if html and cited else None
+    if as_json:
+        counts = {"rows": len(cited), "bad_rows": len(bad), "statements": len(verdicts)}
+        print(
+            json.dumps(counts | {"unsupported": unsupported, "output": str(output), "page": page})
+        )
+    else:
+        said = f"{count(len(cited), 'row')}, {count(len(verdicts), 'statement')}"
+        print(printable(f"Cited {said}, {unsupported:,} of them unsupported: {output}"))
+        if page:
+            print(printable(f"Page: {page}"))
+    problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
+    if bad and not (cited and files.skip_bad_rows):
+        raise InputError(f"{problems}\nMend them and run this again: the other rows are kept.")
+    if bad:
+        warnings.warn(problems, stacklevel=1)

@@ -1,0 +1,279 @@
+"""Citing answers: read the passages once, then weigh each statement's sources and support."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from locos._errors import InputError
+from locos._experiments.runner import Runner, request_for, typical_reply
+from locos._model.attention.influence import estimated_falls, odds_without, read_on
+from locos._model.attention.kernels import FEW_ROWS
+from locos._model.attention.observing import Watch
+from locos._model.decoding.engine import Batch, Engine
+from locos._model.decoding.stores import Prefix, Reuse, Store, chunk_size
+from locos._probes.queries import Query
+from locos._run.journal import content_key
+from locos._run.records import is_cut
+from locos._trials.citing import Tokenised, prompt_for, tokenised
+from locos._trials.encoding import Encoder, Trial
+from locos._trials.packing import pack, trunks
+from locos._trials.replies import ReplyRules
+from locos._trials.support import THRESHOLD, support
+from locos._version import __version__
+
+SOURCES = 5
+ANSWER_TOKENS = 512
+
+Cited = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Citer:
+    runner: Runner
+    precise: bool = False
+    # For the answers that the model writes.
+    thinking: bool = False
+    max_new_tokens: int | None = None
+    # The model's identity, where the journal outlasts it.
+    model: str = ""
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return self.runner.encoder()
+
+    @cached_property
+    def rules(self) -> ReplyRules:
+        encoder = self.runner.encoder(thinks=True) if self.thinking else self.encoder
+        limit = self.max_new_tokens or ANSWER_TOKENS
+        return self.runner.with_eos(ReplyRules(encoder, (), limit, "answer"))
+
+    def cite(self, queries: Sequence[Query]) -> list[Cited | InputError]:
+        """Each query's citations, or why it has none. Only what the journal lacks is computed."""
+        runner, journal = self.runner, self.runner.journal
+        asked: dict[Query, Trial] = {}
+        found: dict[Query, Cited | InputError] = {}
+        for query in dict.fromkeys(queries):
+            try:
+                encoder = self.encoder if query.answer else self.rules.encoder
+                asked[query] = prompt_for(encoder, query)[0]
+            except InputError as error:
+                found[query] = error
+        fit, trials, keys = [*asked], [*asked.values()], [*map(self._key, asked)]
+        reply = 1 if all(query.answer for query in fit) else typical_reply(trials, self.rules)
+        packs = pack([trial.tokens for trial in trials], runner.room.answering(reply))
+        # Passages that a pack shares with the one before it stay in the store.
+        store = runner.engine.store()
+        cuts = trunks([trial.tokens[: trial.context + 1] for trial in trials], packs)
+
+        def work(number: int, members: Sequence[int], _conditions: object) -> Iterator[Any]:
+            own = self._pack(store, [(fit[i], trials[i]) for i in members], cuts[number])
+            yield {keys[members[at]]: record for at, record in own}, len(members)
+
+        runner.complete("Citing", trials, packs, [""], lambda i, _: not journal.get(keys[i]), work)
+        records = [journal.get(key) for key in keys]
+        if cut := sum(is_cut(record.get("ending")) for record in records) * runner.ranks.leads:
+            warnings.warn(
+                f"Answers cut at the token limit: {cut:,}. Raise --max-new-tokens.", stacklevel=3
+            )
+        for query, record in zip(fit, records, strict=True):
+            found[query] = record.get("cited") or InputError(record["error"])
+        return [found[query] for query in queries]
+
+    def _key(self, query: Query) -> str:
+        writing = None if query.answer else (self.thinking, self.rules.max_new_tokens)
+        return content_key(__version__, self.model, astuple(query), self.precise, writing)
+
+    def _pack(
+        self, store: Store, members: Sequence[tuple[Query, Trial]], cuts: Sequence[int]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        engine, trials = self.runner.engine, [trial for _, trial in members]
+        for roots in read_passages(store, trials, cuts):
+            unanswered = {at: root for at, root in roots.items() if not members[at][0].answer}
+            written, texts = self._write(store, trials, unanswered), {}
+            for at in roots:
+                answer, ending = written.get(at, (members[at][0].answer, None))
+                try:
+                    texts[at] = tokenised(self.encoder, replace(members[at][0], answer=answer))
+                except InputError as error:  # As text, an answer may take more tokens.
+                    yield at, {"error": str(error), "ending": ending}
+            for group in _together(texts, chunk_size(engine.tap)):
+                own = [texts[at] for at in group]
+                grown, odds = read_answers(store, [roots[at] for at in group], own)
+                scores = source_scores(engine, store, grown, own, odds, precise=self.precise)
+                store.rewind()
+                bare = odds_without_passages(engine, self.encoder, own)
+                for at, cited in zip(group, map(_cited, own, scores, odds, bare), strict=True):
+                    yield at, {"cited": cited, "ending": written.get(at, ("", None))[1]}
+
+    def _write(
+        self, store: Store, trials: Sequence[Trial], roots: dict[int, Prefix]
+    ) -> dict[int, tuple[str, str]]:
+        """The model's own answers, and how each ended."""
+        requests = [request_for(trials[at], self.rules) for at in roots]
+        prompts = [store.branch(root, trials[at].tokens[:-1]) for at, root in roots.items()]
+        answers = Batch(store, [*roots], requests, prompts).answer() if roots else []
+        return {
+            at: (self.rules.text(trials[at], answer.tokens), answer.ending)
+            for at, answer in zip(roots, answers, strict=True)
+        }
+
+
+class Weighed(NamedTuple):
+    """The sources of one statement."""
+
+    # By sentence of the passages.
+    scores: list[float]
+    # The sentences to list, best first.
+    best: list[int]
+
+
+def read_passages(
+    store: Store, trials: Sequence[Trial], cuts: Sequence[int] = ()
+) -> Iterator[dict[int, Prefix]]:
+    """By index, each trial up to its question, as many at a time as can be continued together."""
+    contexts = [trial.context for trial in trials]
+    reuse = Reuse([cut for cut in cuts if cut <= min(contexts)])
+    return store.read([trial.tokens[: trial.context] for trial in trials], contexts, reuse)
+
+
+def read_answers(
+    store: Store, roots: Sequence[Prefix], texts: Sequence[Tokenised]
+) -> tuple[list[Prefix], list[Tensor]]:
+    """The prefixes that statements can branch from, and the log-odds of each answer's tokens."""
+    tokens = [text.trial.tokens for text in texts]
+    roots = [
+        store.branch(r, t.trial.tokens[: t.trial.context])
+        for r, t in zip(roots, texts, strict=True)
+    ]
+    grown, odds = read_on(store, roots, tokens)
+    said = [own[len(own) - len(text.answer_spans) :] for own, text in zip(odds, texts, strict=True)]
+    return grown if store.cuts_back else roots, said
+
+
+def odds_without_passages(
+    engine: Engine, encoder: Encoder, texts: Sequence[Tokenised]
+) -> list[Tensor]:
+    """The log-odds of each answer's tokens after the question alone."""
+    trials = []
+    for text in texts:
+        trial, offsets = prompt_for(encoder, replace(text.query, passages=()))
+        asking = sum(end <= len(trial.prompt) - len(trial.probe.reply) for _, end in offsets)
+        tokens = trial.tokens[:asking] + text.trial.tokens[text.answer_start :]
+        trials.append(replace(trial, tokens=tokens))
+    store, found = engine.store(), dict[int, Tensor]()
+    for roots in read_passages(store, trials):
+        own = [replace(texts[at], trial=trials[at]) for at in roots]
+        found.update(zip(roots, read_answers(store, [*roots.values()], own)[1], strict=True))
+    return [found[at] for at in range(len(texts))]
+
+
+def source_scores(
+    engine: Engine,
+    store: Store,
+    prefixes: Sequence[Prefix],
+    texts: Sequence[Tokenised],
+    odds: Sequence[Tensor],
+    *,
+    precise: bool,
+) -> list[list[Weighed]]:
+    """For each text and statement. ``prefixes`` and ``odds`` are those of ``read_answers``."""
+    claims = chain(*map(partial(_claims, store), prefixes, texts, odds))
+    # A store that cannot cut back has a copy of the cache for each branch, so few may exist.
+    batches = [[*claims]] if store.cuts_back else ([claim] for claim in claims)
+    found = (each for batch in batches for each in _weigh(engine, store, batch, precise))
+    return [[*islice(found, len(text.statements))] for text in texts]
+
+
+class _Claim(NamedTuple):
+    """A statement, as the rows that predict it."""
+
+    # The positions at which the passages' sentences begin, and the last one ends.
+    edges: list[int]
+    # A long statement is cut in parts, so that the memory of a part's rows has a bound.
+    parts: list[Watch]
+    # The mean log-odds of its tokens.
+    odds: float
+
+    def mean(self, by_part: Iterator[Any]) -> Any:
+        """Takes the next value for each part."""
+        sizes = [len(part.targets) for part in self.parts]
+        return sum(next(by_part) * (size / sum(sizes)) for size in sizes)
+
+
+def _claims(store: Store, prefix: Prefix, text: Tokenised, odds: Tensor) -> Iterator[_Claim]:
+    tokens, asking = text.trial.tokens, text.sentences[-1].positions.stop
+    # Position 0 draws attention whatever it holds, and a model fails without it.
+    edges = [*(max(sentence.positions.start, 1) for sentence in text.sentences), asking]
+    for _, positions in text.statements:
+        parts = []
+        for start in positions[::FEW_ROWS]:
+            stop, first = min(start + FEW_ROWS, positions.stop), start - 1
+            if start == text.answer_start:
+                # A short answer is looked up while the question is still being read.
+                first = max(asking, stop - 1 - FEW_ROWS)
+            branch = store.branch(prefix, tokens[:first])
+            prefix = prefix if store.cuts_back else branch
+            parts.append(Watch(branch, tokens[first : stop - 1], tokens[start:stop]))
+        own = odds[positions.start - text.answer_start :][: len(positions)]
+        yield _Claim(edges, parts, float(own.mean()))
+
+
+def _weigh(engine: Engine, store: Store, claims: list[_Claim], precise: bool) -> list[Weighed]:
+    parts = [(part, claim.edges) for claim in claims for part in claim.parts]
+    falls = iter(estimated_falls(engine, store, [p[0] for p in parts], [p[1] for p in parts]))
+    found = []
+    for claim in claims:
+        scores = torch.zeros(len(claim.edges) - 1) + claim.mean(falls)
+        order = scores.argsort(descending=True, stable=True)
+        found.append(Weighed(scores.tolist(), order[:SOURCES].tolist()))
+    if not precise:
+        return found
+    checks = [
+        (part, range(*claim.edges[index : index + 2]))
+        for claim, (_, best) in zip(claims, found, strict=True)
+        for index in best
+        for part in claim.parts
+    ]
+    without = iter(odds_without(engine, store, [c[0] for c in checks], [c[1] for c in checks]))
+    for claim, (exact, best) in zip(claims, found, strict=True):
+        for index in best if claim.parts else ():
+            exact[index] = claim.odds - claim.mean(without)
+        best.sort(key=exact.__getitem__, reverse=True)
+    return found
+
+
+def _together(texts: dict[int, Tokenised], most_rows: int) -> Iterator[list[int]]:
+    """Groups whose rows after the passages fill about one forward call, to bound the cache."""
+    group, rows = list[int](), 0
+    for at, text in texts.items():
+        own = len(text.trial.tokens) - text.trial.context
+        if group and rows + own > most_rows:
+            yield group
+            group, rows = [], 0
+        group.append(at)
+        rows += own
+    if group:
+        yield group
+
+
+def _cited(text: Tokenised, weighed: list[Weighed], odds: Tensor, bare: Tensor) -> Cited:
+    passages, answer = text.query.passages, text.query.answer or ""
+    totals, statements = [0.0] * len(passages), []
+    supports = support(text, odds.tolist(), bare.tolist())
+    for (span, _), (scores, best), value in zip(text.statements, weighed, supports, strict=True):
+        sources = []
+        for sentence, score in zip(text.sentences, scores, strict=True):
+            totals[sentence.passage] += score
+        for index in best:
+            passage, (start, end), _ = text.sentences[index]
+            place = {"passage": passage, "start": start, "end": end}
+            sources.append(place | {"text": passages[passage][start:end], "score": scores[index]})
+        verdict = {"support": value, "supported": value >= THRESHOLD}
+        statements.append({"text": answer[slice(*span)], **verdict, "sources": sources})
+    return {"answer": answer, "passage_scores": totals, "statements": statements}

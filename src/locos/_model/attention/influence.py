@@ -1,0 +1,120 @@
+"""How much some tokens' log-odds rest on each stretch of the context.
+
+A head outputs z = sum_j alpha_j v_j. Let g be the gradient of the log-odds with respect to z, and
+phi_j = alpha_j g . v_j. A stretch s has the attention m. Hiding it from the head spreads m over the
+other positions, so that the log-odds fall, to first order in z, by
+
+    sum_{j in s} phi_j  -  m / (1 - m) * sum_{j not in s} phi_j.
+
+Times 1 - m, this is the gradient of a bias on the attention scores of s. That gradient vanishes in
+a head that attends to nothing else, which is the head that matters most.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from locos._model.attention.effects import observe_effects
+from locos._model.attention.gates import (
+    Crossing,
+    Gate,
+    gated,
+    log_odds,
+    objectives,
+    token_log_odds,
+)
+from locos._model.attention.kernels import additive
+from locos._model.attention.observing import Watch, groups, slices
+from locos._model.attention.rows import Rows
+from locos._model.attention.tiles import Tile
+from locos._model.decoding.engine import Engine
+from locos._model.decoding.stores import Prefix, Store, chunk_size
+from locos._model.structure.anatomy import require_finite
+
+# Below this, the attention that is left for the other positions is mostly rounding.
+_LEAST_MASS = 1e-4
+
+
+def read_on(
+    store: Store, prefixes: Sequence[Prefix], texts: Sequence[tuple[int, ...]]
+) -> tuple[list[Prefix], list[Tensor]]:
+    """Continue each prefix up to its text's last token.
+
+    Also gives the log-odds of each token that the new rows predict, which are the text's last.
+    """
+    grown, found = list(prefixes), [[torch.zeros(0)] for _ in texts]
+    while unread := [i for i, text in enumerate(texts) if len(grown[i]) < len(text) - 1]:
+        # Every row has logits, which take more memory than its other activations.
+        room, parts = chunk_size(store.tap) // 2, dict[int, tuple[int, ...]]()
+        for i in unread:
+            if room:
+                parts[i] = texts[i][len(grown[i]) :][: room + 1]
+                room -= len(parts[i]) - 1
+        chunks = [part[:-1] for part in parts.values()]
+        longer, logits = store.extend([grown[i] for i in parts], chunks, [*map(len, chunks)])
+        odds = torch.cat([*map(token_log_odds, logits, (p[1:] for p in parts.values()))]).cpu()
+        require_finite(odds, "logits")
+        for i, prefix, own in zip(parts, longer, odds.split([*map(len, chunks)]), strict=True):
+            grown[i] = prefix
+            found[i].append(own)
+    return grown, [torch.cat(own) for own in found]
+
+
+def estimated_falls(
+    engine: Engine, store: Store, watches: Sequence[Watch], edges: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """For each watch, the fall in its mean log-odds without each stretch between two of its edges.
+
+    One backward pass gives them all, and its graph holds no attention weights. No edge is 0.
+    """
+    sums: dict[int, Tensor] = {}
+    before_edges = [cache((torch.tensor(own) - 1).to) for own in edges]
+
+    def add(index: int, rows: Rows) -> None:
+        phi, places = rows.phi("total"), before_edges[index](rows.alpha.device)
+        own, mass = (x.cumsum(-1).index_select(-1, places).diff() for x in (phi, rows.alpha))
+        others = (phi.sum(-1, keepdim=True) - own) / (1 - mass).clamp(min=_LEAST_MASS)
+        fall = (own - mass * others).sum((0, 1))
+        sums[index] = fall + sums[index].to(fall.device) if index in sums else fall
+
+    observe_effects(
+        engine, store, [replace(watch, read=partial(add, i)) for i, watch in enumerate(watches)]
+    )
+    falls = [sums[index].cpu() for index in range(len(watches))]
+    for fall in falls:
+        require_finite(fall, "gradients")
+    return falls
+
+
+def odds_without(
+    engine: Engine, store: Store, watches: Sequence[Watch], hidden: Sequence[range]
+) -> list[float]:
+    """Each watch's mean log-odds when its rows cannot see its own ``hidden`` positions."""
+    found: list[float] = []
+    for group in groups(watches, chunk_size(engine.tap) // 2 if store.cuts_back else 0):
+        with gated(engine, group, _hiding(engine, group, hidden[len(found) :][: len(group)])):
+            found += objectives(store, group, log_odds).tolist()
+    return found
+
+
+def _hiding(engine: Engine, watches: Sequence[Watch], hidden: Sequence[range]) -> Gate:
+    @cache
+    def bounds(count: int, device: torch.device) -> Tensor:
+        """For each row of a call, its first hidden position and the one after its last."""
+        by_row = torch.zeros(count, 2)
+        for rows, positions in zip(slices(watches), hidden, strict=True):
+            by_row[rows] = torch.tensor([positions.start, positions.stop])
+        return by_row.to(device)
+
+    def output(at: Crossing, by_row: Tensor) -> Tensor:
+        def bias(tile: Tile) -> Tensor:
+            start, stop = by_row[tile.rows].split(1, dim=1)
+            is_hidden = (tile.positions >= start) & (tile.positions < stop)
+            return additive(~is_hidden, at.call.query.dtype)
+
+        return engine.tap.output(at.call, bias)
+
+    return Gate(lambda at: bounds(at.call.query.shape[2], at.call.query.device), output)

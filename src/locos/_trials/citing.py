@@ -1,0 +1,97 @@
+"""A query as tokens: which of them are each sentence of its passages and of its answer."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from locos._errors import InputError
+from locos._probes.probe import Probe, Span
+from locos._probes.queries import Query
+from locos._probes.sentences import sentence_spans
+from locos._trials.encoding import Encoder, Trial
+
+BETWEEN_PASSAGES = "\n\n"
+
+
+class Sentence(NamedTuple):
+    passage: int
+    # Character offsets into that passage.
+    span: Span
+    positions: range
+
+
+class Statement(NamedTuple):
+    # Character offsets into the answer.
+    span: Span
+    positions: range
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    query: Query
+    # Its tokens end with those of the answer, if the query has one.
+    trial: Trial
+    # For each token of the passages, its characters in their joined text.
+    spans: list[Span]
+    sentences: list[Sentence]
+    # Likewise for each token of the answer.
+    answer_spans: list[Span]
+    statements: list[Statement]
+
+    @property
+    def answer_start(self) -> int:
+        return len(self.trial.tokens) - len(self.answer_spans)
+
+
+def prompt_for(encoder: Encoder, query: Query) -> tuple[Trial, list[Span]]:
+    """The trial, and each token's characters in its prompt. A given answer needs no thinking."""
+    assert not (encoder.thinks and query.answer)
+    text, reply = BETWEEN_PASSAGES.join(query.passages), (query.answer or "").strip()
+    evidence = ((0, len(text)),) if text else ()
+    trial, offsets = encoder.encode_with_offsets(
+        Probe("the passages", text, query.question, (), evidence, "", reply=reply)
+    )
+    if encoder.limit and (size := len(trial.tokens) + (not reply)) > encoder.limit:
+        raise InputError(
+            f"with its answer, the prompt is longer than the model's context: {size:,} tokens "
+            f"against {encoder.limit:,}. Nothing is truncated: shorten it, or use another model."
+        )
+    return trial, offsets
+
+
+def tokenised(encoder: Encoder, query: Query) -> Tokenised:
+    trial, offsets = prompt_for(encoder, query)
+    passages = offsets[trial.needle[0] : trial.needle[-1] + 1]
+    spans = _within(passages, trial.shift, len(trial.probe.text))
+    answer, begins = query.answer or "", len(trial.prompt) - len(trial.probe.reply)
+    first = bisect_right(offsets, begins, key=_end) if answer else len(offsets)
+    said = _within(offsets[first:], begins - (len(answer) - len(answer.lstrip())), len(answer))
+    statements = [
+        Statement(
+            (start, end),
+            range(
+                first + bisect_right(said, start, key=_end),
+                first + bisect_left(said, end, key=lambda span: span[0]),
+            ),
+        )
+        for start, end in sentence_spans(answer)
+    ]
+    return Tokenised(query, trial, spans, _sentences(query, trial, spans), said, statements)
+
+
+def _sentences(query: Query, trial: Trial, tokens: list[Span]) -> list[Sentence]:
+    origins = [0, *accumulate(len(text) + len(BETWEEN_PASSAGES) for text in query.passages)]
+    found = [(n, span) for n, text in enumerate(query.passages) for span in sentence_spans(text)]
+    # By its last character: a token often begins with the space before its sentence.
+    starts = [bisect_right(tokens, origins[n] + span[0], key=_end) for n, span in found[1:]]
+    bounds = [trial.needle[0] + at for at in (0, *starts, len(tokens))]
+    return [Sentence(n, span, range(*bounds[i : i + 2])) for i, (n, span) in enumerate(found)]
+
+
+def _within(offsets: list[Span], origin: int, size: int) -> list[Span]:
+    return [(max(start - origin, 0), min(end - origin, size)) for start, end in offsets]
+
+
+def _end(span: Span) -> int:
+    return span[1]

@@ -176,7 +176,8 @@ def test_decode_scope_finds_the_last_token_of_each_padded_prompt(family, side):
     ids=str,
 )
 def test_decode_scope_in_every_way_of_generating(options):
-    with decoding(shared_model()) as model, torch.random.fork_rng():
+    # A static cache leaves state on the model.
+    with decoding(tiny_model()) as model, torch.random.fork_rng():
         torch.manual_seed(0)
         found = model.generate(**padded("left"), **GREEDY | options)
     each = options.get("num_return_sequences", 1)

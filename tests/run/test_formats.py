@@ -90,6 +90,23 @@ def test_it_resumes_without_computing_and_takes_a_new_k(name, tmp_path):
     assert manifest(run)["format_version"] == FORMAT_VERSION
 
 
+def test_a_run_that_only_compressed_opens_resumes_and_exports(tmp_path):
+    run = copied("format-2/without-detection/compressed", tmp_path)
+    (found,) = succeeds("report", run, "--json", "-o", tmp_path / "page.html").json()["runs"]
+    rows, study = table(run / "divergence.csv"), found["compression"]
+    assert [row["kl"] for row in study["divergence"]] == [float(row["kl"]) for row in rows]
+    assert len(study["rows"]) == len(table(run / "compression.csv")) > 0
+    options = "--length", 450, "--trials", 2, "--calibration-trials", 2, "--long-reply", 2
+    options += "--sink", 4, "--recent", 8
+    again = succeeds("compress", run, "--model", INPUTS / "chat", *options, "--budgets", 0.5)
+    assert computed(again, "Calibrating") == computed(again, "Compressing") == 0
+    assert table(run / "divergence.csv") == rows
+    exported = succeeds(
+        "export", run, "--format", "kvpress", "--k", 2, "-o", tmp_path / "p", "--json"
+    )
+    assert exported.json()["selected"] == study["rankings"][study["default_ranking"]][:2]
+
+
 def test_where_tokens_were_corrected_old_and_new_are_not_mixed_in_silence(tmp_path):
     name = "format-1/no-template"
     run = copied(name, tmp_path)

@@ -93,7 +93,7 @@ def compress(
     """
     named = [tasks] if isinstance(tasks, str | os.PathLike) else tasks or ()
     settings = CompressSettings.of(
-        tasks=[*map(os.fspath, named)],
+        tasks=[os.fspath(task) for task in named],
         budgets=[budgets] if isinstance(budgets, float) else budgets,
         sink=sink,
         recent=recent,
@@ -116,7 +116,7 @@ def compress(
         given = {name: _kv_heads(name, each, shape) for name, each in (rivals or {}).items()}
         asked = Prompts.of(settings, default_source(settings), runner.encoder(), _traffic(prompts))
         study = CompressionStudy(settings, asked, {FISHER: None, **given, "random": None})
-        return CompressionResult(study.run(runner), engine.tap.model.name_or_path, shape)
+        return CompressionResult(study.run(runner), engine.tap.model.name_or_path or "", shape)
 
 
 @contextmanager

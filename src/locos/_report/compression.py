@@ -28,7 +28,7 @@ def _accuracy(study: Compression, rows: Sequence[CompressionRow]) -> Table:
     """A row a budget, and columns for each task."""
     tasks = list(dict.fromkeys(row.task for row in rows))
     found = {(row.heads, row.full_kv_heads, row.task): row for row in rows}
-    lines = []
+    lines: list[list[str]] = []
     for row in (row for row in rows if row.task == tasks[0]):
         if row.full_kv_heads == 0 and any(line[1] == "0" for line in lines):
             continue

@@ -73,7 +73,7 @@ class CompressionStudy:
             best_kv_fraction=best.kv_fraction if best else None,
             best_full_kv_heads=best.full_kv_heads if best else None,
             recommendation=f"{advice} The probes' contexts had {tokens:,} tokens.",
-            prompts=settings.prompts and str(settings.prompts),
+            prompts=str(settings.prompts) if settings.prompts else None,
             projected_tokens=projected,
             projected_batch=settings.project_batch,
             default_ranking=best.heads if best and best.full_kv_heads else _closest(divergence),

@@ -97,7 +97,7 @@ class _Attention:
         _require_dynamic(cache)
         index = self._layers[module].index
         cache.layers += [DynamicLayer() for _ in range(len(cache.layers), index + 1)]
-        held = cache.layers[index]
+        held: Any = cache.layers[index]
         if type(held) not in (DynamicLayer, DynamicSlidingWindowLayer, SplitLayer):
             raise UnsupportedModelError(f"Its {type(held).__name__} holds more than attention.")
         if not held.get_seq_length():

@@ -37,11 +37,12 @@ class Masking:
         for tile in call.tiles:
             query, states = call.query[:, :, tile.rows], (call.key, call.value)
             for group, streams in self._groups[call.module]:
+                mask = tile.mask
                 if streams:
                     keys, mask = self._narrow(call, tile)
                     key, value = (group.cached(x.index_select(2, keys)) for x in states)
                 else:
-                    mask, (key, value) = tile.mask, (tile.of(group.cached(x)) for x in states)
+                    key, value = (tile.of(group.cached(x)) for x in states)
                 part = group.attend(query, key, value, mask, call.options)
                 group.place(part, output[:, tile.rows])
         return output

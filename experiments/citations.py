@@ -35,7 +35,7 @@ from locos._run.journal import Journal, content_key
 from locos._settings import DetectSettings
 from locos._stats import RESAMPLES, mean_interval, paired_mean
 from locos._trials import support
-from locos._trials.citing import tokenised
+from locos._trials.citing import tokenised, without_passages
 from locos._trials.encoding import Encoder
 
 TOP_HEADS = 10
@@ -265,13 +265,14 @@ def bm25(texts, query, k1=1.5, b=0.75):
 
 def likelihoods(bench, queries):
     """By query, the log-odds of its answer's tokens with the passages and without."""
-    texts, odds = [tokenised(bench.encoder, query) for query in queries], []
+    texts, found = [tokenised(bench.encoder, query) for query in queries], []
     with verified(bench.model) as engine:
         store = engine.store()
         for roots in cite.read_passages(store, [text.trial for text in texts]):
-            odds += cite.read_answers(store, [*roots.values()], [texts[at] for at in roots])[1]
-        bare = cite.odds_without_passages(engine, bench.encoder, texts)
-    return [[a.tolist(), b.tolist()] for a, b in zip(odds, bare, strict=True)]
+            for at, root in roots.items():
+                both = [texts[at], without_passages(bench.encoder, texts[at])]
+                found.append([x.tolist() for x in cite.read_answers(store, [root] * 2, both)[1]])
+    return found
 
 
 def deletions(bench, queries, heads, rivals):

@@ -20,7 +20,7 @@ from locos._model.decoding.stores import Prefix, Reuse, Store, chunk_size
 from locos._probes.queries import Query
 from locos._run.journal import content_key
 from locos._run.records import is_cut
-from locos._trials.citing import Tokenised, prompt_for, tokenised
+from locos._trials.citing import Tokenised, prompt_for, tokenised, without_passages
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import pack, trunks
 from locos._trials.replies import ReplyRules
@@ -92,7 +92,7 @@ class Citer:
     def _pack(
         self, store: Store, members: Sequence[tuple[Query, Trial]], cuts: Sequence[int]
     ) -> Iterator[tuple[int, dict[str, Any]]]:
-        engine, trials = self.runner.engine, [trial for _, trial in members]
+        trials = [trial for _, trial in members]
         for roots in read_passages(store, trials, cuts):
             unanswered = {at: root for at, root in roots.items() if not members[at][0].answer}
             written, texts = self._write(store, trials, unanswered), {}
@@ -102,14 +102,20 @@ class Citer:
                     texts[at] = tokenised(self.encoder, replace(members[at][0], answer=answer))
                 except InputError as error:  # As text, an answer may take more tokens.
                     yield at, {"error": str(error), "ending": ending}
-            for group in _together(texts, chunk_size(engine.tap)):
-                own = [texts[at] for at in group]
-                grown, odds = read_answers(store, [roots[at] for at in group], own)
-                scores = source_scores(engine, store, grown, own, odds, precise=self.precise)
-                store.rewind()
-                bare = odds_without_passages(engine, self.encoder, own)
-                for at, cited in zip(group, map(_cited, own, scores, odds, bare), strict=True):
+            for group in _together(texts, chunk_size(store.tap)):
+                found = self._group(store, [roots[at] for at in group], [texts[at] for at in group])
+                for at, cited in zip(group, found, strict=True):
                     yield at, {"cited": cited, "ending": written.get(at, ("", None))[1]}
+
+    def _group(self, store: Store, roots: list[Prefix], texts: list[Tokenised]) -> list[Cited]:
+        # Each answer is also read after its question alone, in the same forward calls.
+        bare, count = [without_passages(self.encoder, text) for text in texts], len(texts)
+        grown, odds = read_answers(store, roots * 2, texts + bare)
+        scores = source_scores(
+            self.runner.engine, store, grown[:count], texts, odds[:count], precise=self.precise
+        )
+        store.rewind()
+        return [*map(_cited, texts, scores, odds[:count], odds[count:])]
 
     def _write(
         self, store: Store, trials: Sequence[Trial], roots: dict[int, Prefix]
@@ -151,26 +157,8 @@ def read_answers(
         store.branch(r, t.trial.tokens[: t.trial.context])
         for r, t in zip(roots, texts, strict=True)
     ]
-    grown, odds = read_on(store, roots, tokens)
-    said = [own[len(own) - len(text.answer_spans) :] for own, text in zip(odds, texts, strict=True)]
-    return grown if store.cuts_back else roots, said
-
-
-def odds_without_passages(
-    engine: Engine, encoder: Encoder, texts: Sequence[Tokenised]
-) -> list[Tensor]:
-    """The log-odds of each answer's tokens after the question alone."""
-    trials = []
-    for text in texts:
-        trial, offsets = prompt_for(encoder, replace(text.query, passages=()))
-        asking = sum(end <= len(trial.prompt) - len(trial.probe.reply) for _, end in offsets)
-        tokens = trial.tokens[:asking] + text.trial.tokens[text.answer_start :]
-        trials.append(replace(trial, tokens=tokens))
-    store, found = engine.store(), dict[int, Tensor]()
-    for roots in read_passages(store, trials):
-        own = [replace(texts[at], trial=trials[at]) for at in roots]
-        found.update(zip(roots, read_answers(store, [*roots.values()], own)[1], strict=True))
-    return [found[at] for at in range(len(texts))]
+    grown, odds = read_on(store, roots, tokens, [len(text.answer_spans) for text in texts])
+    return grown if store.cuts_back else roots, odds
 
 
 def source_scores(

@@ -1,7 +1,7 @@
 """A query as tokens: which of them are each sentence of its passages and of its answer."""
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def tokenised(encoder: Encoder, query: Query) -> Tokenised:
     passages = offsets[trial.needle[0] : trial.needle[-1] + 1]
     spans = _within(passages, trial.shift, len(trial.probe.text))
     answer, begins = query.answer or "", len(trial.prompt) - len(trial.probe.reply)
-    first = bisect_right(offsets, begins, key=_end) if answer else len(offsets)
+    first = _answer_start(trial, offsets)
     said = _within(offsets[first:], begins - (len(answer) - len(answer.lstrip())), len(answer))
     statements = [
         Statement(
@@ -78,6 +78,18 @@ def tokenised(encoder: Encoder, query: Query) -> Tokenised:
         for start, end in sentence_spans(answer)
     ]
     return Tokenised(query, trial, spans, _sentences(query, trial, spans), said, statements)
+
+
+def without_passages(encoder: Encoder, text: Tokenised) -> Tokenised:
+    """The same tokens of the answer, after the question alone. No statements are marked."""
+    query = replace(text.query, passages=())
+    trial, offsets = prompt_for(encoder, query)
+    tokens = trial.tokens[: _answer_start(trial, offsets)] + text.trial.tokens[text.answer_start :]
+    return Tokenised(query, replace(trial, tokens=tokens), [], [], text.answer_spans, [])
+
+
+def _answer_start(trial: Trial, offsets: list[Span]) -> int:
+    return bisect_right(offsets, len(trial.prompt) - len(trial.probe.reply), key=_end)
 
 
 def _sentences(query: Query, trial: Trial, tokens: list[Span]) -> list[Sentence]:

@@ -39,28 +39,29 @@ _LEAST_MASS = 1e-4
 
 
 def read_on(
-    store: Store, prefixes: Sequence[Prefix], texts: Sequence[tuple[int, ...]]
+    store: Store, prefixes: Sequence[Prefix], texts: Sequence[tuple[int, ...]], last: Sequence[int]
 ) -> tuple[list[Prefix], list[Tensor]]:
-    """Continue each prefix up to its text's last token.
-
-    Also gives the log-odds of each token that the new rows predict, which are the text's last.
-    """
+    """Continue each prefix up to its text's last token; and the log-odds of the ``last`` tokens."""
     grown, found = list(prefixes), [[torch.zeros(0)] for _ in texts]
     while unread := [i for i, text in enumerate(texts) if len(grown[i]) < len(text) - 1]:
-        # Every row has logits, which take more memory than its other activations.
-        room, parts = chunk_size(store.tap) // 2, dict[int, tuple[int, ...]]()
+        # A row's logits take more memory than its other activations.
+        room, chunks, targets = chunk_size(store.tap) // 2, [], []
         for i in unread:
             if room:
-                parts[i] = texts[i][len(grown[i]) :][: room + 1]
-                room -= len(parts[i]) - 1
-        chunks = [part[:-1] for part in parts.values()]
-        longer, logits = store.extend([grown[i] for i in parts], chunks, [*map(len, chunks)])
-        odds = torch.cat([*map(token_log_odds, logits, (p[1:] for p in parts.values()))]).cpu()
-        require_finite(odds, "logits")
-        for i, prefix, own in zip(parts, longer, odds.split([*map(len, chunks)]), strict=True):
+                begin = len(grown[i])
+                chunks.append(texts[i][begin:-1][:room])
+                first = max(begin + 1, len(texts[i]) - last[i])
+                targets.append(texts[i][first : begin + 1 + len(chunks[-1])])
+                room -= len(chunks[-1])
+        taken, keep = unread[: len(chunks)], [len(own) or 1 for own in targets]
+        longer, logits = store.extend([grown[i] for i in taken], chunks, keep)
+        for i, prefix, rows, own in zip(taken, longer, logits, targets, strict=True):
             grown[i] = prefix
-            found[i].append(own)
-    return grown, [torch.cat(own) for own in found]
+            found[i] += [token_log_odds(rows, own).cpu()] if own else []
+    odds = [torch.cat(own) for own in found]
+    for own in odds:
+        require_finite(own, "logits")
+    return grown, odds
 
 
 def estimated_falls(

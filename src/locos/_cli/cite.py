@@ -3,7 +3,7 @@
 import json
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -73,7 +73,7 @@ def cite(
     found = cite_rows(target, changes, given, written, skip_bad_rows=files.skip_bad_rows, **options)
     if not common.leads():
         return
-    cited, bad = [], []
+    cited, bad = list[dict[str, Any]](), []
     for row, each in zip(given, found, strict=True):
         if isinstance(each, InputError):
             bad.append((row.place, str(each)))

@@ -58,9 +58,8 @@ def read_on(
         for i, prefix, rows, own in zip(taken, longer, logits, targets, strict=True):
             grown[i] = prefix
             found[i] += [token_log_odds(rows, own).cpu()] if own else []
-    odds = [torch.cat(own) for own in found]
-    for own in odds:
-        require_finite(own, "logits")
+    odds = [torch.cat(parts) for parts in found]
+    require_finite(torch.cat(odds), "logits")
     return grown, odds
 
 

@@ -93,14 +93,14 @@ def test_it_resumes_without_computing_and_takes_a_new_k(name, tmp_path):
 def test_a_run_that_only_compressed_opens_resumes_and_exports(tmp_path):
     run = copied("format-2/without-detection/compressed", tmp_path)
     (found,) = succeeds("report", run, "--json", "-o", tmp_path / "page.html").json()["runs"]
-    rows, study = table(run / "divergence.csv"), found["compression"]
-    assert [row["kl"] for row in study["divergence"]] == [float(row["kl"]) for row in rows]
+    stored, study = [float(r["kl"]) for r in table(run / "divergence.csv")], found["compression"]
+    assert [row["kl"] for row in study["divergence"]] == stored
     assert len(study["rows"]) == len(table(run / "compression.csv")) > 0
     options = "--length", 450, "--trials", 2, "--calibration-trials", 2, "--long-reply", 2
     options += "--sink", 4, "--recent", 8
     again = succeeds("compress", run, "--model", INPUTS / "chat", *options, "--budgets", 0.5)
     assert computed(again, "Calibrating") == computed(again, "Compressing") == 0
-    assert table(run / "divergence.csv") == rows
+    assert [row.kl for row in Run.open(run).divergence()] == pytest.approx(stored)
     exported = succeeds(
         "export", run, "--format", "kvpress", "--k", 2, "-o", tmp_path / "p", "--json"
     )

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import beta
 
 import locos
-from locos._experiments.compression.recommendation import recommend, trials_needed
+from locos._experiments.compression.recommendation import Advice, recommend, trials_needed
 from locos._heads import Head
 from locos._kv import Budget, Cached, cache_bytes
 from locos._run.folder import Run
@@ -80,22 +80,22 @@ def curves(**bounds):
 
 def test_the_smallest_budget_whose_bound_holds_is_recommended():
     rows = curves(locos=[0.9, 0.6, 0.3, 0.01], fisher=[0.9, 0.15, 0.04, 0.01])
-    best, advice = recommend(rows, {"probes": 0.1}, 0.95)
-    assert (best.heads, best.full_kv_heads) == ("fisher", 2)
+    advice, best, likely = recommend(rows, {"probes": 0.1}, 0.95)
+    assert (best.heads, best.full_kv_heads, likely.full_kv_heads) == ("fisher", 2, 1)
     assert "top 1 KV heads by fisher (40% of the bytes) held it here" in advice
     assert "about 300 a task" in advice
 
 
 def test_a_budget_that_holds_by_luck_below_one_that_fails_is_passed_over():
-    best, _ = recommend(curves(locos=[0.9, 0.01, 0.5, 0.01]), {"probes": 0.1}, 0.95)
+    _, best, _ = recommend(curves(locos=[0.9, 0.01, 0.5, 0.01]), {"probes": 0.1}, 0.95)
     assert best.full_kv_heads == 3
 
 
 def test_nothing_is_recommended_on_an_estimate_alone_or_when_the_model_guesses():
-    best, advice = recommend(curves(locos=[0.9, 0.1, 0.1, 0.1]), {"probes": 0.1}, 0.95)
-    assert best is None
+    advice, best, likely = recommend(curves(locos=[0.9, 0.1, 0.1, 0.1]), {"probes": 0.1}, 0.95)
+    assert (best, likely.heads) == (None, "locos")
     assert advice.startswith("Keep the full cache") and "about 200 a task" in advice
-    assert recommend(curves(locos=[0.01] * 4), {"probes": 0.75}, 0.95)[0] is None
+    assert recommend(curves(locos=[0.01] * 4), {"probes": 0.75}, 0.95).best is None
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +197,16 @@ def test_the_recommendation_is_what_is_exported_and_loaded(run, tmp_path):
     assert len(succeeds(*export, "--recent", 5, "--json").json()["selected"]) == 6
     with pytest.raises(locos.InputError, match="is for a model of 3 layers x 4 heads"):
         full_heads(shared_model("gpt2"), run, 0.5)
+
+
+def test_the_ranking_that_the_advice_names_is_the_default(run, monkeypatch):
+    for row in (row for row in Run.open(run).compression()[:5] if row.full_kv_heads == 3):
+        advice = Advice("More trials.", likely=row)
+        monkeypatch.setattr(
+            "locos._experiments.compression.study.recommend", lambda *_, a=advice: a
+        )
+        found = succeeds("compress", run, *FLAGS, "--json").json()["compression"]
+        assert (found["default_ranking"], found["best_full_kv_heads"]) == (row.heads, None)
 
 
 def test_own_prompts_need_no_answers_and_some_are_held_out(run, tmp_path):

@@ -124,7 +124,7 @@ class Compression(Record):
     prompts: str | None = None
     projected_tokens: int | None = None
     projected_batch: int = 1
-    # That of the recommendation; or else the one with the least divergence.
+    # The one that the recommendation names first; or else the one with the least divergence.
     default_ranking: str | None = None
     # KV heads, best first.
     rankings: dict[str, list[str]] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +23,20 @@ def trials_needed(
     return next((math.ceil(times * len(groups)) for times in enough), None)
 
 
-def recommend(
-    rows: Sequence[CompressionRow], chances: Mapping[str, float], hold: float
-) -> tuple[CompressionRow | None, str]:
+class Advice(NamedTuple):
+    text: str
+    # The smallest budget that is shown to hold; and the smallest that more trials might show to.
+    best: CompressionRow | None = None
+    likely: CompressionRow | None = None
+
+
+def recommend(rows: Sequence[CompressionRow], chances: Mapping[str, float], hold: float) -> Advice:
     intact = {row.task: row for row in rows if row.heads == INTACT}
     judged = [task for task, row in intact.items() if row.ci_low > chances[task]]
     if all(math.isnan(row.ci_low) for row in intact.values()):
-        return None, "The trials are all of one group, so no budget can be recommended."
+        return Advice("The trials are all of one group, so no budget can be recommended.")
     if not judged:
-        return None, (
+        return Advice(
             "With its full cache the model is not clearly above chance, so no budget can be "
             "recommended. Try shorter contexts or more trials."
         )
@@ -60,7 +66,7 @@ def recommend(
             f" On {' and '.join(left_out)} the model is not clearly above chance, so that was "
             "left out."
         )
-    return best, advice
+    return Advice(advice, best, likely)
 
 
 def _named(row: CompressionRow) -> str:

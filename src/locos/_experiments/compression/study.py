@@ -62,7 +62,8 @@ class CompressionStudy:
             divergence += self._divergence(name, budgets, outcomes)
             accuracy += self._accuracy(name, budgets, outcomes, layers, projected)
         chances = {name: chance_of([t.probe for t in tasks[name].trials]) or 0 for name in tasks}
-        best, advice = recommend(accuracy, chances, settings.hold)
+        advice, best, likely = recommend(accuracy, chances, settings.hold)
+        named = best or likely
         tokens = round(fmean(trial.context for trial in tasks[PROBES].trials))
         summary = Compression(
             sink=settings.sink,
@@ -76,7 +77,7 @@ class CompressionStudy:
             prompts=str(settings.prompts) if settings.prompts else None,
             projected_tokens=projected,
             projected_batch=settings.project_batch,
-            default_ranking=best.heads if best and best.full_kv_heads else _closest(divergence),
+            default_ranking=named.heads if named and named.full_kv_heads else _closest(divergence),
             rankings={name: [*map(str, heads)] for name, heads in rankings.items()},
             fisher=dict(zip(map(str, shape.kv.heads), scores.tolist(), strict=False)),
         )

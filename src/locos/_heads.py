@@ -1,5 +1,6 @@
 """Names for attention heads and for a model's grid of them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +26,11 @@ def as_head(value: object) -> Head:
     except (TypeError, ValueError):
         raise InputError(f"{value!r} is not a head; write '3-7' or (3, 7).") from None
     return Head(layer, head)
+
+
+def share_of(total: int, share: float) -> int:
+    """The nearest number of heads, and at least one unless the share is 0."""
+    return max(math.floor(share * total + 0.5), int(share > 0))
 
 
 @dataclass(frozen=True)

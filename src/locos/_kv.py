@@ -1,13 +1,12 @@
 """Which KV heads keep a whole text, and how many bytes that leaves in the cache."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
 
 from locos._errors import InputError
-from locos._heads import Head, Shape
+from locos._heads import Head, Shape, share_of
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ class KVRanking:
 
 
 def count_of(share: float, shape: Shape) -> int:
-    """Rounded as ``Scores.top`` does, so that an export holds the heads that were measured."""
-    return max(math.floor(share * sum(shape.kv_heads) + 0.5), share > 0)
+    return share_of(sum(shape.kv_heads), share)
 
 
 def kv_order(query_heads: Iterable[Head], shape: Shape) -> list[Head]:

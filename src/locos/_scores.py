@@ -1,6 +1,5 @@
 """A detector's score for every head."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from locos._errors import InputError
-from locos._heads import Head, Shape, as_head
+from locos._heads import Head, Shape, as_head, share_of
 from locos._stats import best_first
 
 if TYPE_CHECKING:
@@ -140,7 +139,7 @@ class Scores:
                 raise InputError("Select heads by k or by fraction, not both.")
             if not 0 < fraction <= 1:
                 raise InputError(f"The fraction of heads must lie in (0, 1], not {fraction}.")
-            k = max(1, math.floor(fraction * total + 0.5))
+            k = share_of(total, fraction)
         if k is None:
             return order
         if not 0 <= k <= total:

@@ -1,7 +1,7 @@
 """Selecting heads, and how query heads' scores become KV heads' scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -86,7 +86,7 @@ def kv_scores(scores: Scores, shape: Shape, reducer: str) -> Scores:
 
     return Scores(
         scores.detector,
-        replace(shape, query_heads=shape.kv_heads),
+        shape.kv,
         reduced(scores.values, REDUCERS[reducer]),
         reduced(scores.ci_low, np.max),
         reduced(scores.ci_high, np.max),

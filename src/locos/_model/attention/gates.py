@@ -16,7 +16,7 @@ from locos._model.attention.gradients import differentiating
 from locos._model.attention.observing import Watch, groups, slices
 from locos._model.attention.tap import AttentionCall
 from locos._model.decoding.engine import Engine
-from locos._model.decoding.stores import Store, chunk_size
+from locos._model.decoding.stores import Store
 from locos._model.structure.anatomy import Layer, require_finite
 
 # A row's graph takes several times the memory of a row that is only run forward.
@@ -62,10 +62,9 @@ def gate_gradients(
     objective: Objective = log_odds,
 ) -> Iterator[tuple[Crossing, Tensor]]:
     """Layer by layer, the gradient of each watch's objective, shaped like the gate's setting."""
-    most = chunk_size(engine.tap) // _GRAPH_OVER_FORWARD if store.cuts_back else 0
     # A recurrent layer overwrites the state that its gradient needs.
     guard = nullcontext if store.cuts_back else allow_mutation_on_saved_tensors
-    for group in groups(watches, most):
+    for group in groups(store, watches, _GRAPH_OVER_FORWARD):
         with differentiating(), guard(), gated(engine, group, gate) as settings:
             # The texts do not see each other, so one backward pass gives each its own gradient.
             total = objectives(store, group, objective).sum()

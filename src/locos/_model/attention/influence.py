@@ -94,7 +94,7 @@ def odds_without(
 ) -> list[float]:
     """Each watch's mean log-odds when its rows cannot see its own ``hidden`` positions."""
     found: list[float] = []
-    for group in groups(watches, chunk_size(engine.tap) // 2 if store.cuts_back else 0):
+    for group in groups(store, watches, weight=2):
         with gated(engine, group, _hiding(engine, group, hidden[len(found) :][: len(group)])):
             found += objectives(store, group, log_odds).tolist()
     return found

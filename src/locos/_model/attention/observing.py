@@ -42,12 +42,13 @@ def observe(
 
     The readout "raw" is always there, "lens" with a lens, and "exact" when it is asked for.
     """
-    most = chunk_size(engine.tap) if store.cuts_back else 0
-    errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(watches, most))
+    errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(store, watches))
     return max(errors, default=0.0)
 
 
-def groups(watches: Sequence[Watch], most_rows: int) -> Iterator[list[Watch]]:
+def groups(store: Store, watches: Sequence[Watch], weight: int = 1) -> Iterator[list[Watch]]:
+    """As many as one forward call takes, if a row needs the memory of ``weight`` plain ones."""
+    most_rows = chunk_size(store.tap) // weight if store.cuts_back else 0
     group: list[Watch] = []
     for watch in watches:
         if group and sum(len(each.fed) for each in [*group, watch]) > most_rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,16 +46,24 @@ def rebuild(
     """The call's ``rows``, which end a text of ``length`` tokens."""
     tile = call.text(rows, length)
     query, key = call.query[0, :, rows].float(), tile.of(call.key)[0].float()
-    scaling, softcap, sinks = (call.options.get(name) for name in ("scaling", "softcap", "s_aux"))
-    scores = _grouped_product(query, key.mT) * (scaling or query.shape[-1] ** -0.5)
+    mask = explicit_mask(tile.mask, query[None], key[None])[0]
+    alpha = attention_weights(_grouped_product(query, key.mT), query.shape[-1], mask, call.options)
+    return Rows(layer, _pad_left(alpha, length), tile.of(call.value)[0].float(), directions)
+
+
+def attention_weights(
+    products: Tensor, width: int, mask: Tensor, options: Mapping[str, Any]
+) -> Tensor:
+    """From the products of queries and keys of this ``width``: [..., heads, rows, keys]."""
+    scaling, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    scores = products * (scaling or width**-0.5)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    scores += explicit_mask(tile.mask, query[None], key[None])[0]
+    scores += mask
     if sinks is not None:
-        sink_scores = sinks.to(scores).view(-1, 1, 1).expand(-1, scores.shape[1], 1)
+        sink_scores = sinks.to(scores).view(-1, 1, 1).expand_as(scores[..., :1])
         scores = torch.cat([scores, sink_scores], dim=-1)
-    alpha = scores.softmax(-1)[..., : key.shape[1]]
-    return Rows(layer, _pad_left(alpha, length), tile.of(call.value)[0].float(), directions)
+    return scores.softmax(-1)[..., : products.shape[-1]]
 
 
 def gate(call: AttentionCall, projected: Tensor) -> Tensor:

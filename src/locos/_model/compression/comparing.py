@@ -12,7 +12,7 @@ from locos._kv import Budget
 from locos._model.attention.observing import Watch, groups
 from locos._model.compression.masking import masked
 from locos._model.decoding.engine import Answer, Batch, Engine, Request
-from locos._model.decoding.stores import Prefix, Store, chunk_size
+from locos._model.decoding.stores import Prefix, Store
 from locos._model.structure.anatomy import require_finite
 
 # Of a reply. It bounds the logits that are held.
@@ -50,8 +50,7 @@ def compare(
     found: list[dict[int, Compared]] = [{} for _ in budgets]
     for batch in engine.read(requests):
         store, cases = batch.store, {id(case.watch): case for case in _cases(batch)}
-        most = chunk_size(engine.tap) if store.cuts_back else 0
-        for watches in groups([case.watch for case in cases.values()], most):
+        for watches in groups(store, [case.watch for case in cases.values()]):
             own = [cases[id(watch)] for watch in watches]
             full = _along(store, [case.reply for case in own])[1]
             store.rewind()

@@ -10,6 +10,7 @@ from torch import Tensor
 from locos._errors import UnsupportedModelError
 from locos._kv import Cached
 from locos._model.attention.kernels import fused_attention, grouped
+from locos._model.attention.rows import attention_weights
 from locos._model.attention.tap import Layout, explicit_mask
 from locos._model.decoding.engine import Engine
 from locos._model.structure.anatomy import Layer
@@ -46,13 +47,13 @@ class HeadGroup:
         scale, softcap, size = options.get("scaling"), options.get("softcap"), query.shape[1]
         if softcap is None and sinks is None:
             return fused_attention(query, key, value, grouped(mask, size // key.shape[1]), scale)
-        scores = query.reshape(*key.shape[:2], -1, query.shape[-1]) @ key.mT
-        scores = scores.view(*query.shape[:3], -1).float() * (scale or query.shape[-1] ** -0.5)
-        scores = scores if softcap is None else softcap * (scores / softcap).tanh()
-        scores = scores + explicit_mask(mask, query, key)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.view(-1, 1, 1).expand_as(scores[..., :1])], dim=-1)
-        weights = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype)
+        products = query.reshape(*key.shape[:2], -1, query.shape[-1]) @ key.mT
+        products, mask = (
+            products.view(*query.shape[:3], -1).float(),
+            explicit_mask(mask, query, key),
+        )
+        own_options = {**options, "s_aux": sinks}
+        weights = attention_weights(products, query.shape[-1], mask, own_options).to(value.dtype)
         output = weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value
         return output.view(*query.shape[:3], -1)
 

@@ -32,11 +32,6 @@ class SplitLayer(DynamicLayer):
         # Set just before a compressed model's attention runs.
         self.is_expected = False
 
-    @property
-    def nbytes(self) -> int:
-        parts = (getattr(self, name) for name in _PARTS[:4])
-        return sum(part.untyped_storage().nbytes() for part in parts if part is not None)
-
     def update(
         self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any
     ) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,55 @@
+"""python -m experiments.citations TABLE... --data DIR"""
+
+import argparse
+import math
+from pathlib import Path
+
+from experiments import citations
+from experiments.citations.bench import Bench
+from experiments.citations.cases import quotesum, ragtruth, what_probes, with_wrong_passages, xquad
+from experiments.citations.cost import cost_table
+from experiments.citations.deletion import deletion_table, speed_table
+from experiments.citations.sources import passage_table
+from experiments.citations.support import fit_table, support_table
+from locos._model.loading import quieten
+
+TABLES = {
+    "deletion": deletion_table,
+    "speed": speed_table,
+    "quotes": lambda bench: passage_table(bench, quotesum(bench)),
+    "probes": lambda bench: passage_table(bench, what_probes(bench)),
+    "ragtruth": lambda bench: support_table(bench, "RAGTruth", ragtruth(bench)),
+    "wrong-xquad": lambda bench: support_table(bench, "XQuAD", with_wrong_passages(xquad(bench))),
+    "wrong-probes": lambda bench: support_table(
+        bench, "Probes", with_wrong_passages(what_probes(bench))
+    ),
+    "cost": cost_table,
+    "fit": fit_table,
+}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=citations.__doc__)
+    add = parser.add_argument
+    add("tables", nargs="+", choices=TABLES)
+    add("--data", type=Path, required=True, help="holds hotpotqa/, quotesum/, ragtruth/, xquad/")
+    add("--work", type=Path, default=Path("runs/citations"))
+    add("--model", default="ibm-granite/granite-4.0-350m")
+    add("--device")
+    add("--half", choices=["first", "second"], default="second")
+    add("--questions", type=int, help="of each table; for cost, the rounds")
+    add("--seconds", type=float, default=math.inf, help="of new work on each table")
+    add("--clean", type=float, default=1.0, help="the share of RAGTruth's unflagged replies")
+    add("--paragraphs", type=int, default=4, help="of a HotpotQA row")
+    add("--precise", action="store_true", help="in quotes and probes too")
+    add("--trials", type=int, default=32, help="that find the heads of the attention rivals")
+    add("--length", type=int, default=1000, help="of the prompt in cost")
+    quieten()
+    bench = Bench(parser.parse_args(arguments))
+    for name in bench.options.tables:
+        bench.spent = 0.0
+        TABLES[name](bench)
+
+
+if __name__ == "__main__":
+    main()

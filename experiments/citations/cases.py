@@ -1,0 +1,109 @@
+"""The data sets, as batches of cases that share their passages."""
+
+import random
+import re
+from collections import defaultdict
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from locos._experiments.sources import read_source
+from locos._probes.queries import Query
+from locos._probes.sentences import sentence_spans
+from locos._settings import DetectSettings
+
+_QUOTE = re.compile(r"\[ (\d) (.*?) ?\]", re.DOTALL)
+
+
+class Case(NamedTuple):
+    query: Query
+    # Cases of one group are resampled together.
+    group: str
+    # Spans of the answer, each with its passage if it is a quotation, or None if it is unfounded.
+    marks: tuple = ()
+
+
+def hotpot(bench):
+    """A row keeps the paragraphs that it needs, and then its shortest."""
+    batches = []
+    for row in bench.half(bench.rows("hotpotqa/dev_sample.json")):
+        needed = {title for title, _ in row["supporting_facts"]}
+        texts = {title: f"{title}\n{''.join(sentences)}" for title, sentences in row["context"]}
+        kept = sorted(texts, key=lambda title: (title not in needed, len(texts[title])))
+        passages = tuple(
+            texts[title] for title in texts if title in kept[: bench.options.paragraphs]
+        )
+        batches.append([Case(Query(passages, row["question"]), row["_id"])])
+    return batches
+
+
+def quotesum(bench):
+    """Each question's first answer."""
+    first, batches = {}, []
+    for row in bench.rows("quotesum/dev.jsonl"):
+        first.setdefault(row["qid"], row)
+    for row in bench.half([*first.values()]):
+        numbers = [n for n in "12345678" if row[f"source{n}"]]
+        answer, marks, done = "", [], 0
+        for quote in _QUOTE.finditer(row["summary"]):
+            answer += row["summary"][done : quote.start()]
+            marks.append((len(answer), len(answer + quote[2]), numbers.index(quote[1])))
+            answer, done = answer + quote[2], quote.end()
+        passages = tuple(f"{row[f'title{n}']}: {row[f'source{n}']}" for n in numbers)
+        query = Query(passages, row["question"], answer + row["summary"][done:])
+        batches.append([Case(query, row["qid"], tuple(marks))])
+    return batches
+
+
+def what_probes(bench):
+    """Each sentence is a passage, and the answer is the bare value. The second half is held out."""
+    side = "detection" if bench.options.half == "first" else "evaluation"
+    settings = DetectSettings(kinds=("what",), level="hard", lengths=(160,))
+    source, batches = read_source(settings).fitted(bench.encoder), defaultdict(list)
+    for probe in source.probes(side, bench.encoder, 240):
+        spans, answer = sentence_spans(probe.text), probe.answers[0]
+        needle = next(n for n, (_, end) in enumerate(spans) if end > probe.evidence[0][0])
+        query = Query(tuple(probe.text[a:b] for a, b in spans), probe.question, answer)
+        batches[probe.text].append(Case(query, probe.group, ((0, len(answer), needle),)))
+    return [*batches.values()]
+
+
+def xquad(bench):
+    """Two questions on each paragraph."""
+    articles = bench.rows("xquad/xquad.en.json")["data"]
+    return [
+        [
+            Case(Query((part["context"],), qa["question"], qa["answers"][0]["text"]), str(n))
+            for qa in part["qas"][:2]
+        ]
+        for n, part in enumerate(bench.half([p for a in articles for p in a["paragraphs"]]))
+    ]
+
+
+def ragtruth(bench):
+    """Every flagged reply, and a random share of the others."""
+    batches, rng = defaultdict(list), random.Random(0)
+    for row in bench.rows("ragtruth/qa_test.jsonl"):
+        question, text = row["context"]["question"], row["context"]["passages"]
+        passages = tuple(filter(None, map(str.strip, re.split(r"(?m)^(?=passage \d:)", text))))
+        marks = tuple((span["start"], span["end"], None) for span in row["hall_info"])
+        is_kept = rng.random() < bench.options.clean or bool(marks)
+        batches[question] += [
+            Case(Query(passages, question, row["output"]), question, marks)
+        ] * is_kept
+    return [cases for cases in bench.half([*batches.values()]) if cases]
+
+
+def with_wrong_passages(batches):
+    """Each batch keeps two of its own answers, and gets two of the next one's."""
+    mixed = []
+    for own, other in pairwise(batches):
+        passages = own[0].query.passages
+        answers = {case.query.answer for case in own}
+        wrong = [
+            Case(replace(query, passages=passages), group, ((0, len(query.answer), None),))
+            for query, group, _ in other
+            if query.answer not in answers
+        ]
+        mixed.append([case._replace(marks=()) for case in own[:2]] + wrong[:2])
+    return mixed

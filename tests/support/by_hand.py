@@ -34,6 +34,10 @@ def attentions(model):
     }
 
 
+def output_projection(attention, family):
+    return getattr(attention, _OUTPUTS.get(family, "o_proj"))
+
+
 @contextmanager
 def ablated(model, family, heads, mode, means=None, first=0):
     """Ablate from position ``first`` on, in forward calls over whole texts."""
@@ -108,6 +112,6 @@ def _visiting(model, family, mode, visit):
             if mode.startswith("query"):
                 hooks.enter_context(getattr(attention, name).register_forward_hook(on_query))
             else:
-                projection = getattr(attention, _OUTPUTS.get(family, "o_proj"))
+                projection = output_projection(attention, family)
                 hooks.enter_context(projection.register_forward_pre_hook(on_output))
         yield

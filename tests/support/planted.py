@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from locos import Head
 
 DECOY, COPIER, PLANTED, IDLE = (Head(0, head) for head in range(4))
+HELPER, BACKUP = DECOY, Head(1, PLANTED.head)
 CUES = ["tower", "pyramid", "opera", "wall"]
 VALUES = ["france", "egypt", "australia", "china"]
 FILLER = ["rain", "falls", "on", "quiet", "roads", "today"]
@@ -88,6 +89,34 @@ def two_step_model():
         mlp.gate_proj.weight[slot, held] = 1
         mlp.up_proj.weight[slot, READ["ask"]] = 2 / HIDDEN
         mlp.down_proj.weight[SAID[value], slot] = 2
+    return model
+
+
+@torch.no_grad()
+def backed_up_model():
+    """Three layers. BACKUP does PLANTED's job, but is heard only when that falls silent.
+
+    DECOY's place is taken by a head that helps a little, and cannot answer alone.
+    """
+    one = planted_model()
+    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": 3, "layer_types": None})
+    model = LlamaForCausalLM(config).eval()
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.load_state_dict(one.state_dict(), strict=False)
+    first, second = (layer.self_attn for layer in model.model.layers[:2])
+    mlp, eye = model.model.layers[1].mlp, torch.eye(HIDDEN)
+    for name in ("q_proj", "k_proj", "v_proj"):
+        own = slice(BACKUP.head * WIDTH, (BACKUP.head + 1) * WIDTH)
+        getattr(second, name).weight[own] = 2 * getattr(first, name).weight[own]
+    for slot, value in enumerate(VALUES):
+        held = JUNK + 1 + slot
+        first.o_proj.weight[JUNK, PLANTED.head * WIDTH + slot] = 1
+        first.o_proj.weight[:, HELPER.head * WIDTH + slot] = 0.1 * eye[SAID[value]]
+        second.o_proj.weight[held, BACKUP.head * WIDTH + slot] = 0.1
+        mlp.gate_proj.weight[slot] = 5 * (eye[READ["ask"]] - 2 * eye[JUNK])
+        mlp.up_proj.weight[slot, held] = 0.05
+        mlp.down_proj.weight[SAID[value], slot] = 1
     return model
 
 

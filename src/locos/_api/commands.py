@@ -23,7 +23,7 @@ from locos._experiments.roster import Roster
 from locos._experiments.serving.replies import serve_replies
 from locos._experiments.serving.server import command_words
 from locos._experiments.sources import ProbeSource, fit_further, further_sets, read_source
-from locos._experiments.workloads import Grader, Sweep
+from locos._experiments.workloads import Grader, Sweep, recall_beside
 from locos._experiments.workspace import Workspace, model_or_run, workspace
 from locos._explanation import Explanation
 from locos._export.patterns import ranked_kv_heads
@@ -85,10 +85,7 @@ def study(
             grader, history = _grader(given.pop("grade", None)), stages.history(space)
             family = _model_type(space) if chosen.sampling else ""
             each = chosen.ablations(given, source.settings.probes, family)
-            if each and roster.own:
-                # Whoever brings a detector wants it tested.
-                usual = (*each[0].default_heads, *roster.own)
-                each[0] = each[0].model_copy(update={"default_heads": usual})
+            each = _testing(each, roster) if each else []
             sweeps = [Sweep(settings, source.settings, history, grader) for settings in each]
             _warn_of_idle(ablation, sweeps)
         if call.dry_run:
@@ -116,15 +113,22 @@ def ablate(call: Invocation, options: Options, serve: str | None = None) -> Done
         if server and space.ranks.size > 1:
             raise InputError("--serve runs without torchrun. Let the server use the GPUs.")
         sweep = Sweep(settings, space.run.settings, stages.history(space), grader)
-        plan = _head_plan(sweep, space.run)
         _warn_of_idle(options, [sweep])
+        recall = recall_beside([settings], _head_plan(sweep, space.run).names)
+        sweeps = [
+            sweep,
+            *(Sweep(s, space.run.settings, stages.history(space), grader) for s in recall),
+        ]
+        # A stage reads the run as the one before it has left it.
+        due = (stages.AblationStage(space, each, _head_plan(each, space.run)) for each in sweeps)
         if call.dry_run:
             planner = Planner(space, thinks=space.run.settings.thinking)
-            planner.add_ablation(stages.AblationStage(space, sweep, plan))
+            for stage in due:
+                planner.add_ablation(stage)
             return planner.plan()
         stages.restore_detection(space)
         serving = partial(serve_replies, server, space) if server else None
-        measured = stages.AblationStage(space, sweep, plan).run(serving)
+        measured = [point for stage in due for point in stage.run(serving)]
         measured += [(PARAMETRIC, *point[1:]) for point in measured if point[0] in PARAMETRIC_TASKS]
         stages.finish(space, call.words)
         return _done(space, measured)
@@ -198,6 +202,16 @@ def explain(
             _ = space.model_info
         asked = context, question, heads, answer
         return explaining.explain(space.engine, tokenizer, settings, *asked)
+
+
+def _testing(asked: Sequence[AblateSettings], roster: Roster) -> list[AblateSettings]:
+    """Whoever brings a detector, or pays for a joint one, wants it tested."""
+    joint, each = [detector.name for detector in roster.joint], []
+    for settings in asked:
+        own = [*joint, *roster.own] if settings is asked[0] else joint
+        usual = tuple(dict.fromkeys([*settings.default_heads, *own]))
+        each.append(settings.model_copy(update={"default_heads": usual}))
+    return each + recall_beside(each, each[0].heads or joint)
 
 
 def _begin(

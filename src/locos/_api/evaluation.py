@@ -8,6 +8,7 @@ from typing import Any
 
 from locos._ablation import Mode, Scope
 from locos._api.editing import HeadLike, query_heads
+from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._experiments.ablate import calibration_for, conditions_of, measure
 from locos._experiments.caveats import OVERLAP, reply_warnings
@@ -164,6 +165,11 @@ def evaluate(
     notes = list(reply_warnings(rows, outputs))
     if origin and spec in (PROBES, LITERAL) and not source.holds_out:
         notes.append(OVERLAP)
+    if spec in (PROBES, LITERAL) and any(is_joint(each.detector) for each in scores.values()):
+        notes.append(
+            "Joint heads are fitted to the ablation. To see that they leave the rest of the model "
+            'whole, also evaluate them with task="cities" or task="arithmetic".'
+        )
     for note in notes:
         warnings.warn(note.replace("--max-new-tokens", "max_new_tokens"), stacklevel=2)
     return Evaluation(rows, outputs, source.settings.seed)

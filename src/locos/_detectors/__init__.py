@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 
-from locos._detectors import baselines, causal, locos
+from locos._detectors import baselines, causal, joint, locos
 from locos._detectors.detector import Detector
 
-__all__ = ["DEFAULT_DETECTORS", "DETECTORS", "Detector", "main_of", "rankers"]
+__all__ = ["DEFAULT_DETECTORS", "DETECTORS", "Detector", "is_joint", "main_of", "rankers"]
 
-DETECTORS = {each.name: each for each in (*locos.FAMILY, *baselines.FAMILY, *causal.FAMILY)}
+_FAMILIES = locos.FAMILY, baselines.FAMILY, causal.FAMILY, joint.FAMILY
+DETECTORS: dict[str, Detector] = {each.name: each for family in _FAMILIES for each in family}
 DEFAULT_DETECTORS = ("locos", "attention", "dla", "wu")
+
+
+def is_joint(name: str) -> bool:
+    return isinstance(DETECTORS.get(name.partition("@")[0]), joint.Joint)
 
 
 def rankers(names: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from locos._detectors import Detector
 from locos._errors import LocosError
 from locos._experiments.detected import Detected, Tally
+from locos._experiments.joint import measure_round
 from locos._experiments.passes import Reading, Said, score_corrupted, score_rows, unread_from
 from locos._experiments.pilot import run_pilot
 from locos._experiments.roster import Roster
@@ -62,6 +63,12 @@ def _tally(
         if at_least <= first + size < len(probes) and tally.is_stable():
             break
 
+    for joint in roster.joint if tally.passed else ():
+        scored = encoder.encode_all(probes[: len(tally.records)])
+        calibration = source.calibration(encoder) if joint.ablation.needs_means else []
+        measure = partial(measure_round, runner, scored, joint.ablation, calibration)
+        tally.add_joint(joint.name, *joint.score(measure))
+
     if with_control and tally.passed and not settings.forced:
         bare = without_evidence(probes[: len(tally.records)])[:CONTROL_TRIALS]
         (replies,) = runner.answers("No needle", encoder.encode_all(bare), rules)
@@ -87,6 +94,7 @@ class Scorer:
     rules: ReplyRules
     # The gold is supplied in place of a reply, and there is no gate.
     forced: bool
+    label: str = "Detecting"
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
         """Each trial's verdict and scores. Only what the journal lacks is computed."""
@@ -106,7 +114,7 @@ class Scorer:
             unfinished = filter(None, (self._open(keys[i], trials[i]) for i in members))
             return self._score_pack(list(unfinished), store, cuts[number])
 
-        self.runner.complete("Detecting", trials, packs, [""], lacks, work)
+        self.runner.complete(self.label, trials, packs, [""], lacks, work)
         return [result for key in keys if (result := self.stored.get(key))]
 
     def _score_pack(
@@ -194,7 +202,7 @@ class Scorer:
         return content_key(reply_key(trial, self.rules), marked, trial.probe.answers, self.forced)
 
     def _open(self, key: str, trial: Trial) -> _Open | None:
-        detectors, known = list(self.roster.detectors.values()), self.stored.get(key)
+        detectors, known = self.roster.by_trial, self.stored.get(key)
         if known is None:
             return _Open(key, trial, detectors, None)
         lacking = [

@@ -99,6 +99,8 @@ class Tally:
     _results: list[Scored] = field(default_factory=list)
     _probes: list[Probe] = field(default_factory=list)
     _no_needle: Estimate | None = None
+    # By joint detector, its first round's effects on each trial.
+    _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def passed(self) -> list[Scored]:
@@ -110,11 +112,19 @@ class Tally:
         self._results += results
         self._probes += [trial.probe for trial in trials]
 
+    def add_joint(self, detector: str, scores: np.ndarray, first_round: np.ndarray) -> None:
+        self._first_rounds[detector] = first_round
+        for result, own in zip(self._results, scores, strict=True):
+            result.scores[detector] = own
+
     def add_control(self, probes: Sequence[Probe], outputs: Sequence[str]) -> None:
         self._no_needle = self._accuracy(probes, outputs)
 
     def is_stable(self) -> bool:
-        first = self.source.settings.detectors[0]
+        joint = [each.name for each in self.roster.joint]
+        first = next((d for d in self.source.settings.detectors if d not in joint), None)
+        if first is None:  # A joint choice comes after the last trial.
+            return True
         groups = {probe.group for probe in self._counted(first)[1]}
         return len(groups) >= _ENOUGH_GROUPS and (self._overlap(first) or 0) >= _SETTLED
 
@@ -180,14 +190,15 @@ class Tally:
 
     def _overlap(self, detector: str) -> float | None:
         values, probes = self._counted(detector)
+        # A joint choice was made on both halves, so they would agree on its scores.
+        values = self._first_rounds.get(detector, values)
         groups, seed = [probe.group for probe in probes], self.source.settings.seed
         return split_half_overlap(values, groups, self._k, seed) if probes else None
 
     def _accuracy(self, probes: Sequence[Probe], outputs: Sequence[str]) -> Estimate:
         right = [is_correct(o, p.answers, p.rivals) for o, p in zip(outputs, probes, strict=True)]
         interval = proportion_interval(right, [p.group for p in probes], self.source.settings.seed)
-        value, low, high = map(float, interval)
-        return Estimate(value=value, ci_low=low, ci_high=high, n=len(probes))
+        return Estimate.of(interval, len(probes))
 
     def _warnings(self, summary: Detection) -> Iterator[str]:
         if lost := sum(is_cut(record.ending) and not record.passed for record in self.records):

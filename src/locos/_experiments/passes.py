@@ -124,9 +124,13 @@ def stretches(
         return [of(trial, text, len(text) - len(said.tokens), said.tokens, said.steps)]
     answer = said.tokens[said.steps[0] : said.steps[-1] + 1]
     text = (*trial.tokens, *said.thinking, *said.tokens[: said.steps[-1]])
-    answering = len(text) - len(answer)
-    first = min(max(answering - LEAD, trial.context, trial.needle[-1] + 1), answering)
+    first = lead_up_start(trial, len(text) - len(answer))
     return [of(trial, text, first, answer, range(len(answer)))]
+
+
+def lead_up_start(trial: Trial, answering: int) -> int:
+    """Its first row, given the row that predicts the answer's first token."""
+    return min(max(answering - LEAD, trial.context, trial.needle[-1] + 1), answering)
 
 
 def unread_from(detectors: Sequence[Detector], encoder: Encoder, trial: Trial) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from locos._ablation import Ablation
 from locos._detectors import main_of
+from locos._detectors.joint import Joint, round_sizes
 from locos._errors import InputError
 from locos._experiments.compression import work
 from locos._experiments.compression.prompts import Questions
@@ -84,7 +85,8 @@ class Planner:
         self._stages += self._detection(roster, source, "")
         for other in further_sets(source):
             self._stages += self._detection(roster, fit_further(other, encoder), f", {other.name}")
-        if any(sweep.settings.template.needs_means for sweep in sweeps):
+        ablations = [s.settings.template for s in sweeps] + [d.ablation for d in roster.joint]
+        if any(ablation.needs_means for ablation in ablations):
             self._add_calibration("", source.calibration(encoder))
         for sweep in sweeps:
             shares = self._guessed_shares(sweep, source)
@@ -121,6 +123,9 @@ class Planner:
             )
             if due:
                 self._add_workload(workload, [1.0, *shares[:-1]])
+            if due and stage.relay and workload.name == PROBES:
+                runs = 2 + stage.relay.draws
+                self._stages.append(self._stage("attention", workload.probes, runs, runs, reply=1))
 
     def add_compression(self, study: CompressionStudy) -> None:
         settings, found, calibration = study.settings, self._space.found, study.prompts.calibration
@@ -180,7 +185,10 @@ class Planner:
         reply = _LONG_REPLY if settings.thinking else _SHORT_REPLY
         yield self._stage(name, probes, reply=1 if settings.forced else reply, keeps_trunk=True)
         for name, detector in roster.detectors.items():
-            if detector.readout == "total":
+            if isinstance(detector, Joint):
+                rounds = len(round_sizes(self._cost.heads))
+                yield self._stage(name + suffix, probes, rounds, rounds, reply=_TOTAL_STEPS)
+            elif detector.readout == "total":
                 yield self._stage(name + suffix, probes, prefills=0, reply=_TOTAL_STEPS)
             if detector.cost is not None:
                 passes = detector.cost(self._cost.heads) * len(probes)

@@ -4,15 +4,18 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS, Detector
+from locos._detectors.joint import Joint
 from locos._errors import InputError
 from locos._experiments.head_sets import RESERVED
 from locos._experiments.own_code import code_hash, imported, is_reference
+from locos._model.ablation import site_of
 from locos._model.attention.lens import read_lens, require_fit
 from locos._model.decoding.engine import Engine
 from locos._probes.probe import Probe
@@ -64,6 +67,15 @@ class Roster:
         detectors = {name: known[name] for name in settings.detectors if name in known}
         return replace(self, detectors=detectors, lens_file=settings.lens, own={**own, **self.own})
 
+    @property
+    def joint(self) -> list[Joint]:
+        return [each for each in self.detectors.values() if isinstance(each, Joint)]
+
+    @property
+    def by_trial(self) -> list[Detector]:
+        """Those that score each trial by itself."""
+        return [each for each in self.detectors.values() if not isinstance(each, Joint)]
+
     @cached_property
     def lens(self) -> list[Tensor] | None:
         return read_lens(self.lens_file) if self.lens_file else None
@@ -81,8 +93,9 @@ class Roster:
         return labels | {name: f"{labels[name]}-{self.lens_hash}" for name in with_lens}
 
     def require_suited(self, settings: DetectSettings, rows: Sequence[Probe]) -> None:
-        if settings.thinking and (causal := self._named(d.causal for d in self.detectors.values())):
-            raise InputError(f"{causal} must read the first token, which rules out --thinking.")
+        at_once = self._named(d.causal or isinstance(d, Joint) for d in self.detectors.values())
+        if settings.thinking and at_once:
+            raise InputError(f"{at_once} must read the first token, which rules out --thinking.")
         asking = self._named(each.rows == "question" for each in self.detectors.values())
         if asking and rows and not self.is_all and all(row.question is None for row in rows):
             raise InputError(
@@ -96,6 +109,8 @@ class Roster:
         anatomy = engine.anatomy
         if any(each.readout == "exact" for each in self.detectors.values()):
             _ = engine.direct_path
+        for joint, layer in product(self.joint, anatomy.layers):
+            site_of(layer, joint.ablation)
         if self.lens is not None:
             hidden = anatomy.input_of(anatomy.unembedding).shape[-1]
             require_fit(self.lens, len(anatomy.blocks), hidden)

@@ -16,6 +16,7 @@ from locos._experiments.caveats import ablation_warnings
 from locos._experiments.detect import detect
 from locos._experiments.detected import Detected
 from locos._experiments.head_sets import FOLLOWING, HeadPlan, HeadSet
+from locos._experiments.relay import measure_relay, relay_plan
 from locos._experiments.roster import Roster
 from locos._experiments.runner import reply_key
 from locos._experiments.sources import ProbeSource, fit_further, further_sets
@@ -146,6 +147,8 @@ class AblationStage:
         _bind_names(run, contents | {w.name: w.contents for w in self.workloads if w.contents})
         self._sets = _bind_controls(run, plan).sets(run.scores)
         self._asked = conditions_of(self._sets, sweep.settings.template)
+        # A forced answer cannot follow thinking.
+        self.relay = None if run.settings.thinking else relay_plan(plan, sweep.settings.template)
 
     def asked(self, workload: Workload) -> Conditions:
         return (
@@ -192,6 +195,11 @@ class AblationStage:
             if workload.name == PROBES:
                 for condition, row in _contributions(space.run, conditions):
                     found[condition].rows.append(row)
+                if self.relay:
+                    asked = trials, workload.rules, self._sweep.settings.template, calibration
+                    manifest.relay = measure_relay(
+                        space.runner, self.relay, space.run.scores, *asked, manifest.seed
+                    )
             points += found.values()
 
         # What the names stand for is stored before any row that uses them.

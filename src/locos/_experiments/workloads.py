@@ -7,6 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._experiments import sources
 from locos._experiments.own_code import imported, is_reference
@@ -26,6 +27,8 @@ from locos._trials.encoding import Encoder
 from locos._trials.replies import ReplyRules
 
 Grade = Callable[[str, Probe], bool]
+# The parametric tasks that need no download.
+_RECALL, _RECALL_TRIALS = ("cities", "arithmetic"), 60
 
 
 @dataclass(frozen=True)
@@ -224,6 +227,16 @@ class Sweep:
         if (grader := self.grader) is None:
             return usual
         return lambda reply, probe: _verdict(grader.grade(reply, rows.get(probe.id) or _row(probe)))
+
+
+def recall_beside(asked: Sequence[AblateSettings], heads: Sequence[str]) -> list[AblateSettings]:
+    """Joint heads are fitted to the ablation, so a test of them also asks what the model knows."""
+    tasks = {task.partition("=")[0] for settings in asked for task in settings.tasks}
+    joint = tuple(filter(is_joint, heads))
+    if not joint or PROBES not in asked[0].tasks or tasks & {*PARAMETRIC_TASKS}:
+        return []
+    sizes = {"trials": None, "default_trials": _RECALL_TRIALS, "max_new_tokens": None}
+    return [asked[0].model_copy(update={"tasks": _RECALL, "heads": joint, **sizes})]
 
 
 def _verdict(verdict: Any) -> bool:

@@ -56,7 +56,8 @@ def questions(rankings: list[str]) -> dict[str, list[str]]:
 
 
 def appendix(subject: Subject) -> list[Table]:
-    return [*filter(None, [_causal_agreement(subject), _non_literal_share(subject)])]
+    tables = _causal_agreement(subject), _non_literal_share(subject), _relay(subject)
+    return [*filter(None, tables)]
 
 
 def agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
@@ -131,6 +132,31 @@ def _non_literal_share(subject: Subject) -> Table | None:
             [str(k), f"{needle:#.3g}", f"{answer:#.3g}", estimate(share) or "undefined"]
         )
     return table
+
+
+def _relay(subject: Subject) -> Table | None:
+    if (relay := subject.run.manifest.relay) is None:
+        return None
+    top, others = f"the top {relay.k} of {relay.heads}", "random heads of the same layers"
+    rows = {
+        "none": relay.intact,
+        top: relay.ablated,
+        others: relay.matched,
+        "the top minus the random": relay.difference,
+    }
+    verdict = "They are not shown to"
+    if relay.difference.ci_high < 0 and relay.ablated.value < relay.intact.value:
+        verdict = "They do"
+    return Table(
+        f"Do the {relay.heads} heads lead the {WRITES} heads to the needle?",
+        ["heads ablated", "attention on the needle"],
+        [[name, estimate(found)] for name, found in rows.items()],
+        f"{verdict}. The mean of {WRITES} heads {', '.join(relay.watched)}, in the rows that "
+        f"predict the gold, on {relay.intact.n:,} held-out trials. Ablation: "
+        f"{mode_name(relay.mode)}. Random draws: {relay.draws}.",
+        key="relay",
+        data=[{"ablated": name, **found.model_dump()} for name, found in rows.items()],
+    )
 
 
 def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table]:

@@ -218,7 +218,7 @@ class Run:
     def retract_detection(self) -> None:
         """Make way for other scores."""
         manifest = self.manifest
-        manifest.detection = manifest.compression = manifest.controls_follow = None
+        manifest.detection = manifest.compression = manifest.controls_follow = manifest.relay = None
         manifest.ablation_files, manifest.ablation_warnings = {}, []
         manifest.task_hashes, manifest.reply_limits, manifest.lines = {}, {}, {}
         # While the files are being replaced, nobody may read them as one result.

@@ -45,6 +45,11 @@ class Estimate(Record):
     ci_high: Bound
     n: int
 
+    @classmethod
+    def of(cls, interval: Any, n: int) -> Self:
+        value, low, high = map(float, interval)
+        return cls(value=value, ci_low=low, ci_high=high, n=n)
+
 
 class ModelInfo(Record):
     name: str
@@ -131,6 +136,23 @@ class Compression(Record):
     fisher: dict[str, float] = {}
 
 
+class Relay(Record):
+    """The attention that the ``watched`` LOCOS heads give the needle as the gold is written."""
+
+    # The ranking whose top k were ablated.
+    heads: str
+    k: int
+    mode: str
+    # Of the random heads that are matched to those by layer.
+    draws: int
+    watched: list[str]
+    intact: Estimate
+    ablated: Estimate
+    matched: Estimate
+    # ablated minus matched, trial by trial.
+    difference: Estimate
+
+
 class Manifest(Record):
     """run.json"""
 
@@ -157,6 +179,7 @@ class Manifest(Record):
     reply_limits: dict[str, int] = {}
     task_hashes: dict[str, str] = {}
     ablation_warnings: list[str] = []
+    relay: Relay | None = None
     compression: Compression | None = None
     # compress began the run, and no detection has followed.
     only_compress: bool = False

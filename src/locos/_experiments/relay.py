@@ -1,0 +1,82 @@
+"""Do the jointly chosen heads find the needle for LOCOS's heads?
+
+If so, ablating the first takes the second's attention off the needle, and ablating other heads of
+the same layers does not.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from locos._ablation import Ablation
+from locos._detectors import Detector, is_joint
+from locos._detectors.view import mean, total
+from locos._experiments.detect import Scorer
+from locos._experiments.head_sets import HeadPlan
+from locos._experiments.roster import Roster
+from locos._experiments.runner import Runner, condition_keys
+from locos._model.ablation import ablating
+from locos._run.records import Estimate, Relay
+from locos._scores import Scores
+from locos._stats import mean_interval
+from locos._trials.encoding import Trial
+from locos._trials.replies import ReplyRules
+
+_WRITERS, _WATCHED, _ABLATED = "locos", 10, 5
+_ON_NEEDLE = Detector(lambda view: mean(total(view.alpha, view.needle), view.answer), "on-needle")
+
+
+def relay_plan(asked: HeadPlan, template: Ablation) -> HeadPlan | None:
+    """The heads to ablate, if the command compares a joint ranking with LOCOS's."""
+    joint = [*filter(is_joint, asked.names)]
+    ks = [k for k in asked.ks if k]
+    if not (joint and ks and _WRITERS in asked.names and template.scope == "all"):
+        return None
+    k = min(ks, key=lambda k: abs(k - _ABLATED))
+    return replace(asked, names=[joint[0], "layer-random"], ks=[k], reference=joint[0])
+
+
+def measure_relay(
+    runner: Runner,
+    plan: HeadPlan,
+    scores: Callable[[str], Scores],
+    trials: Sequence[Trial],
+    rules: ReplyRules,
+    template: Ablation,
+    calibration: Sequence[Trial],
+    seed: int,
+) -> Relay | None:
+    """None if every head that could be watched is ablated in some condition."""
+    sets = [each.heads for each in plan.sets(scores)]
+    watched = [h for h in scores(_WRITERS).top()[:_WATCHED] if not any(h in own for own in sets)]
+    if not watched:
+        return None
+    columns, engine = [plan.shape.heads.index(head) for head in watched], runner.engine
+    means = runner.means(calibration, template) if template.needs_means else None
+
+    def on_needle(ablation: Ablation) -> np.ndarray:
+        (condition,), name = condition_keys([ablation], calibration), _ON_NEEDLE.name
+        roster = Roster({name: _ON_NEEDLE}, own={name: f"{name}-{condition}"})
+        scorer = Scorer(runner, roster, runner.with_eos(rules), forced=True, label="Watching")
+        with ablating(engine.anatomy, ablation, means):
+            return np.array([each.scores[name][columns].mean() for each in scorer.score(trials)])
+
+    def estimate(values: np.ndarray) -> Estimate:
+        return Estimate.of(
+            mean_interval(values, [t.probe.group for t in trials], seed), len(trials)
+        )
+
+    intact, chosen, *draws = (on_needle(replace(template, heads=tuple(h))) for h in ([], *sets))
+    matched = np.mean(draws, axis=0)
+    return Relay(
+        heads=plan.reference,
+        k=plan.ks[0],
+        mode=template.label,
+        draws=len(draws),
+        watched=[*map(str, watched)],
+        intact=estimate(intact),
+        ablated=estimate(chosen),
+        matched=estimate(matched),
+        difference=estimate(chosen - matched),
+    )

@@ -1,0 +1,93 @@
+"""A joint ranking through the commands, with its parametric accuracy and its test of attention."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import locos
+from locos._experiments.sources import stored_source
+from locos._run.folder import Run
+from locos._trials.encoding import Encoder
+
+from support import commands, oracle
+from support.commands import ablation, computed, detection, manifest, refused, succeeds, table
+from support.tiny import tiny_model, tiny_tokenizer
+
+JOINT = "locos-joint-output-zero"
+DETECTORS = "--detectors", f"locos,{JOINT}", "--trials", 8
+HEADS = "--heads", f"locos,{JOINT}"
+
+
+@pytest.fixture(scope="module")
+def studied(tiny_folder, tmp_path_factory):
+    run = tmp_path_factory.mktemp("joint") / "run"
+    assert computed(succeeds(*detection(tiny_folder, run, *DETECTORS)), "Choosing head 1") == 8
+    succeeds(
+        *ablation(run, "--tasks", "cities,arithmetic", "--heads", "locos", "--max-new-tokens", 1)
+    )
+    return run, succeeds(*ablation(run, *HEADS))
+
+
+def test_its_parametric_accuracy_is_measured_unasked(studied):
+    run, result = studied
+    rows = [row for row in table(run / "ablation.csv") if row["task"] == "parametric"]
+    assert [row["k"] for row in rows if (row["heads"], row["metric"]) == (JOINT, "accuracy")] == [
+        "2"
+    ]
+    assert "parametric" in result.stdout
+
+
+def test_the_attention_of_the_locos_heads_equals_the_plain_one(studied):
+    run, model = Run.open(studied[0]), tiny_model()
+    relay, encoder = run.manifest.relay, Encoder(tiny_tokenizer())
+    trials = encoder.encode_all(stored_source(run).probes("evaluation", encoder, 4))
+    watched = [locos.Head(*map(int, head.split("-"))) for head in relay.watched]
+
+    def plain(heads):
+        found = []
+        for trial in trials:
+            with locos.ablated(model, heads, mode="output-zero"), torch.no_grad():
+                seen = [*oracle.attend(model, [*trial.tokens, *trial.gold[:-1]])[1].values()]
+            rows = [seen[h.layer][1][0, h.head, -len(trial.gold) :] for h in watched]
+            found.append(torch.stack(rows)[..., list(trial.needle)].sum(-1).mean())
+        return np.mean(found)
+
+    top = run.scores(JOINT).top()[:2]
+    assert not {*top} & {*watched}
+    assert relay.intact.value == pytest.approx(plain([]), rel=1e-3)
+    assert relay.ablated.value == pytest.approx(plain(top), rel=1e-3)
+    assert relay.difference.value == pytest.approx(relay.ablated.value - relay.matched.value)
+
+
+def test_the_report_has_the_test_and_new_scores_retract_it(studied, tiny_folder, tmp_path):
+    run = shutil.copytree(studied[0], tmp_path / "run")
+    succeeds("report", run)
+    assert f"Do the {JOINT} heads lead the locos heads" in (run / "report.html").read_text("utf-8")
+    succeeds(*detection(tiny_folder, run, *DETECTORS, "--trials", 9))
+    assert manifest(run)["relay"] is None
+
+
+def test_lost_scores_come_back_from_the_journal(studied, tmp_path):
+    run = shutil.copytree(studied[0], tmp_path / "run")
+    shutil.rmtree(run / "scores")
+    again = succeeds(*ablation(run, *HEADS))
+    assert not computed(again, "Choosing") + computed(again, "Watching")
+    assert (
+        commands.results(run)[f"scores/{JOINT}.csv"]
+        == (studied[0] / f"scores/{JOINT}.csv").read_bytes()
+    )
+
+
+def test_a_study_plans_its_rounds_and_its_parametric_tasks(tiny_folder, tmp_path):
+    words = "study", tiny_folder, "-o", tmp_path / "run", "--preset", "quick", "--dry-run", "--json"
+    stages = succeeds(*words, "--detectors", "locos,locos-joint").json()["stages"]
+    runs = {stage["name"]: stage["runs"] for stage in stages}
+    assert runs["locos-joint"] == 5
+    assert runs["ablation, cities"] == runs["ablation, arithmetic"] == 3
+
+
+def test_thinking_is_refused(tiny_folder, tmp_path):
+    words = "detect", tiny_folder, "-o", tmp_path / "run", "--detectors", "locos-joint"
+    assert "rules out --thinking" in refused(*words, "--thinking")

@@ -9,6 +9,7 @@ from experiments.citations.sources import bm25
 from experiments.citations.support import auroc
 
 from support.shared import shared
+from support.tiny import shared_model
 
 
 def test_the_area_counts_the_pairs_in_order_and_ties_as_half():
@@ -20,7 +21,8 @@ def test_bm25_prefers_the_rare_word_and_the_short_text():
     assert np.argsort(scores).tolist() == [0, 2, 1]
 
 
-def test_texts_that_begin_alike_get_the_logits_of_a_plain_pass(model):
+def test_texts_that_begin_alike_get_the_logits_of_a_plain_pass():
+    model = shared_model()
     texts = [[5, 6, 7, 8, 20, 21], [5, 9, 20, 21], [5, 6, 7, 8, 20, 21], [5, 6, 8, 20, 21]]
     with torch.no_grad():
         plain = torch.stack([model(torch.tensor([text])).logits[0, -3:-1] for text in texts])

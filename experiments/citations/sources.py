@@ -63,8 +63,8 @@ def rankings(bench, queries, heads, precise):
 
 
 def _listed_first(weighed):
-    scores = np.array(weighed.scores)
-    scores[weighed.best] += scores.max() - scores.min()
+    scores, listed = np.array(weighed.scores), np.array([*weighed.best.values()])
+    scores[[*weighed.best]] = listed + max(scores.max() - listed.min(), 0)
     return scores.tolist()
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 from unittest import mock
 
 import pytest
@@ -79,17 +80,19 @@ def plain_scores(model, parts, precise):
         def nudged(attend, mask):
             """Each head's output moves a little way from what it would be without a sentence."""
             seen = attend(mask)
-            away = ((seen - attend(mask + bias)).detach() for bias in hiding)
-            return seen + sum(step * each for step, each in zip(steps, away, strict=True))
+            away = torch.stack([(seen - attend(mask + bias)).detach() for bias in hiding])
+            steps.append(torch.zeros(*away.shape[:-1], 1, requires_grad=True))
+            return seen + (steps[-1] * away).sum(0)
 
-        steps = torch.zeros(4, requires_grad=True)
+        steps = []
         if not precise:
-            return torch.autograd.grad(odds(nudged), steps)[0]
+            slopes = torch.autograd.grad(odds(nudged), steps)
+            return sum(slope.square().flatten(1).sum(1) for slope in slopes)
         with torch.no_grad():
             hidden = [odds(lambda attend, mask, bias=bias: attend(mask + bias)) for bias in hiding]
             return odds(nudged) - torch.stack(hidden)
 
-    scores = sum(of_part(*part) for part in parts)
+    scores = sum(of_part(*part) for part in parts) ** (1 if precise else 0.5)
     return dict(zip(sentences, scores.tolist(), strict=True))
 
 
@@ -116,7 +119,8 @@ def test_the_scores_equal_a_plain_computation(family, precise):
         assert max(map(abs, scores.values())) > 0.005
         assert scores_of(statement) == pytest.approx(scores, abs=1e-4, rel=1e-3)
         assert [*scores_of(statement)] == sorted(scores, key=scores.get, reverse=True)
-    totals = [sum(scores[text] for scores in wanted for text in own) for own in SENTENCES]
+    estimates = [plain_scores(model, parts, False) for parts in PARTS] if precise else wanted
+    totals = [sum(math.hypot(*map(each.get, own)) for each in estimates) for own in SENTENCES]
     assert found["passage_scores"] == pytest.approx(totals, abs=1e-3)
     assert all(parameter.grad is None for parameter in model.parameters())
 

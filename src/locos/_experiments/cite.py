@@ -12,7 +12,7 @@ from torch import Tensor
 
 from locos._errors import InputError
 from locos._experiments.runner import Runner, request_for, typical_reply
-from locos._model.attention.influence import estimated_falls, odds_without, read_on
+from locos._model.attention.influence import odds_without, read_on, squared_falls
 from locos._model.attention.kernels import FEW_ROWS
 from locos._model.attention.observing import Watch
 from locos._model.decoding.engine import Batch, Engine
@@ -28,6 +28,8 @@ from locos._trials.support import THRESHOLD, support
 from locos._version import __version__
 
 SOURCES = 5
+# Stored citations are keyed by it.
+SCORE = "root sum of squares"
 ANSWER_TOKENS = 512
 
 Cited = dict[str, Any]
@@ -87,7 +89,7 @@ class Citer:
 
     def _key(self, query: Query) -> str:
         writing = None if query.answer else (self.thinking, self.rules.max_new_tokens)
-        return content_key(__version__, self.model, astuple(query), self.precise, writing)
+        return content_key(__version__, SCORE, self.model, astuple(query), self.precise, writing)
 
     def _pack(
         self, store: Store, members: Sequence[tuple[Query, Trial]], cuts: Sequence[int]
@@ -133,10 +135,10 @@ class Citer:
 class Weighed(NamedTuple):
     """The sources of one statement."""
 
-    # By sentence of the passages.
+    # By sentence of the passages: the root of the sum of its squared falls.
     scores: list[float]
-    # The sentences to list, best first.
-    best: list[int]
+    # The sentences to list, best first, each with that score or with its measured fall.
+    best: dict[int, float]
 
 
 def read_passages(
@@ -188,10 +190,11 @@ class _Claim(NamedTuple):
     # The mean log-odds of its tokens.
     odds: float
 
-    def mean(self, by_part: Iterator[Any]) -> Any:
-        """Takes the next value for each part."""
+    @property
+    def shares(self) -> list[float]:
+        """Of its tokens, by part."""
         sizes = [len(part.targets) for part in self.parts]
-        return sum(next(by_part) * (size / sum(sizes)) for size in sizes)
+        return [size / sum(sizes) for size in sizes]
 
 
 def _claims(store: Store, prefix: Prefix, text: Tokenised, odds: Tensor) -> Iterator[_Claim]:
@@ -214,12 +217,13 @@ def _claims(store: Store, prefix: Prefix, text: Tokenised, odds: Tensor) -> Iter
 
 def _weigh(engine: Engine, store: Store, claims: list[_Claim], precise: bool) -> list[Weighed]:
     parts = [(part, claim.edges) for claim in claims for part in claim.parts]
-    falls = iter(estimated_falls(engine, store, [p[0] for p in parts], [p[1] for p in parts]))
+    falls = iter(squared_falls(engine, store, [p[0] for p in parts], [p[1] for p in parts]))
     found = []
     for claim in claims:
-        scores = torch.zeros(len(claim.edges) - 1) + claim.mean(falls)
-        order = scores.argsort(descending=True, stable=True)
-        found.append(Weighed(scores.tolist(), order[:SOURCES].tolist()))
+        squares = (next(falls) * share**2 for share in claim.shares)
+        scores = sum(squares, torch.zeros(len(claim.edges) - 1)).sqrt()
+        best = scores.argsort(descending=True, stable=True)[:SOURCES].tolist()
+        found.append(Weighed(scores.tolist(), {index: float(scores[index]) for index in best}))
     if not precise:
         return found
     checks = [
@@ -229,11 +233,12 @@ def _weigh(engine: Engine, store: Store, claims: list[_Claim], precise: bool) ->
         for part in claim.parts
     ]
     without = iter(odds_without(engine, store, [c[0] for c in checks], [c[1] for c in checks]))
-    for claim, (exact, best) in zip(claims, found, strict=True):
-        for index in best if claim.parts else ():
-            exact[index] = claim.odds - claim.mean(without)
-        best.sort(key=exact.__getitem__, reverse=True)
-    return found
+    checked = []
+    for claim, (estimates, listed) in zip(claims, found, strict=True):
+        for index in listed if claim.parts else ():
+            listed[index] = claim.odds - sum(next(without) * share for share in claim.shares)
+        checked.append(Weighed(estimates, dict(sorted(listed.items(), key=lambda x: -x[1]))))
+    return checked
 
 
 def _together(texts: dict[int, Tokenised], most_rows: int) -> Iterator[list[int]]:
@@ -255,13 +260,14 @@ def _cited(text: Tokenised, weighed: list[Weighed], odds: Tensor, bare: Tensor) 
     totals, statements = [0.0] * len(passages), []
     supports = support(text, odds.tolist(), bare.tolist())
     for (span, _), (scores, best), value in zip(text.statements, weighed, supports, strict=True):
-        sources = []
+        sources, squares = [], [0.0] * len(passages)
         for sentence, score in zip(text.sentences, scores, strict=True):
-            totals[sentence.passage] += score
-        for index in best:
+            squares[sentence.passage] += score**2
+        totals = [total + own**0.5 for total, own in zip(totals, squares, strict=True)]
+        for index, score in best.items():
             passage, (start, end), _ = text.sentences[index]
             place = {"passage": passage, "start": start, "end": end}
-            sources.append(place | {"text": passages[passage][start:end], "score": scores[index]})
+            sources.append(place | {"text": passages[passage][start:end], "score": score})
         verdict = {"support": value, "supported": value >= THRESHOLD}
         statements.append({"text": answer[slice(*span)], **verdict, "sources": sources})
     return {"answer": answer, "passage_scores": totals, "statements": statements}

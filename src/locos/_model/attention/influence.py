@@ -8,6 +8,9 @@ other positions, so that the log-odds fall, to first order in z, by
 
 Times 1 - m, this is the gradient of a bias on the attention scores of s. That gradient vanishes in
 a head that attends to nothing else, which is the head that matters most.
+
+The falls of all heads and rows are squared and summed. In their plain sum, the few large ones that
+fetch an answer are lost among thousands of small ones, and large ones of opposite sign cancel.
 """
 
 from collections.abc import Sequence
@@ -63,10 +66,10 @@ def read_on(
     return grown, odds
 
 
-def estimated_falls(
+def squared_falls(
     engine: Engine, store: Store, watches: Sequence[Watch], edges: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """For each watch, the fall in its mean log-odds without each stretch between two of its edges.
+    """For each watch, the squared falls in its mean log-odds, by stretch between two edges.
 
     One backward pass gives them all, and its graph holds no attention weights. No edge is 0.
     """
@@ -77,7 +80,7 @@ def estimated_falls(
         phi, places = rows.phi("total"), before_edges[index](rows.alpha.device)
         own, mass = (x.cumsum(-1).index_select(-1, places).diff() for x in (phi, rows.alpha))
         others = (phi.sum(-1, keepdim=True) - own) / (1 - mass).clamp(min=_LEAST_MASS)
-        fall = (own - mass * others).sum((0, 1))
+        fall = (own - mass * others).square().sum((0, 1))
         sums[index] = fall + sums[index].to(fall.device) if index in sums else fall
 
     observe_effects(

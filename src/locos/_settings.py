@@ -37,6 +37,7 @@ def split_probe_sets(probes: str) -> tuple[str, tuple[str, ...]]:
 
 Listed = BeforeValidator(as_list)
 Positive = Annotated[int, Field(gt=0)]
+Needles = Annotated[int, Field(ge=2, le=10)]
 Names = Annotated[tuple[str, ...], Listed, Field(min_length=1)]
 
 
@@ -94,7 +95,7 @@ class DetectSettings(FileSettings):
     lens: Path | None = None
 
     # In each built-in context. None: 4, or 8 where every length has the room.
-    needles: Annotated[int, Field(ge=2, le=10)] | None = None
+    needles: Needles | None = None
     # The grid of a public needle set.
     depths: Positive = 10
     names: Positive = 3
@@ -104,6 +105,7 @@ class DetectSettings(FileSettings):
     also_trials: Positive | None = None
     # The held-out probes, where they differ from those of detection.
     ablation_lengths: Annotated[tuple[Positive, ...], Listed] = ()
+    ablation_needles: Needles | None = None
     ablation_depths: Positive | None = None
     ablation_names: Positive | None = None
     ablation_max_new_tokens: Positive | None = None

@@ -140,7 +140,7 @@ def evaluate(
     )
     changes = {name: getattr(typed, name) for name in typed.model_fields_set}
     source = read_source(origin.settings.model_copy(update=changes) if origin else typed)
-    source = source.changed(ablation_lengths=()) if lengths else source
+    source = source.changed(ablation_lengths=(), ablation_needles=None) if lengths else source
     given: Any = {} if spec else {"rows": task}
     sweep = Sweep(settings, source.settings, grader=grade and Grader(grade), given=given)
 

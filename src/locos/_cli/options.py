@@ -164,6 +164,9 @@ class DetectionOptions:
     needles: Annotated[
         int | None, _probes("Needles in a built-in context.", default="4; 8 from 500 tokens")
     ] = None
+    ablation_needles: Annotated[
+        int | None, _probes("Those of the held-out probes.", default="the same")
+    ] = None
     depths: Annotated[int | None, _probes("Depths of a nolima or niah grid.", default="10")] = None
     names: Annotated[int | None, _probes("Names for each NoLiMa needle.", default="3")] = None
 

@@ -229,6 +229,8 @@ class Builtin(_Generated):
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
         settings, designs, needles = self.settings, self.designs, self.needles
         pool = Pool.of(side if self.holds_out else "detection", self.filler, settings.holdout)
+        if side == "evaluation":
+            needles = settings.ablation_needles or needles
         if side == "calibration":
             # It has too few facts of any one relation for the hard level.
             designs = [Design(design.kind, "easy") for design in designs]
@@ -278,17 +280,20 @@ class Needles(_Generated):
 
 
 def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -> ProbeSource:
-    shaped = settings.kinds or settings.level or settings.needles
+    shaped = settings.kinds or settings.level or settings.needles or settings.ablation_needles
     if rows is not None or is_file(settings.probes):
         if shaped or settings.filler:
             raise InputError(
-                "--filler, --kinds, --level and --needles do not apply to your own probes."
+                "--filler, --kinds, --level, --needles and --ablation-needles do not apply to your "
+                "own probes."
             )
         return OwnRows(settings, rows or read_probes(Path(settings.probes), settings.reading))
     if settings.probes == BUILTIN:
         return Builtin.of(settings)
     if shaped:
-        raise InputError("--kinds, --level and --needles apply to the built-in probes only.")
+        raise InputError(
+            "--kinds, --level, --needles and --ablation-needles apply to the built-in probes only."
+        )
     needles = NeedleSet.read(settings.probes, settings.filler, settings.encoding)
     if needles.notice:
         warnings.warn(needles.notice, stacklevel=2)
@@ -313,7 +318,7 @@ def whole_set(settings: DetectSettings, probes: str, **changes: Any) -> ProbeSou
     """Other probes than a run's own, in the run's manner and with nothing held out."""
     changes |= {"probes": probes, "also": (), "holdout": 0}
     if probes != BUILTIN:
-        changes |= {"kinds": (), "level": None, "needles": None}
+        changes |= {"kinds": (), "level": None, "needles": None, "ablation_needles": None}
     if is_file(probes):
         changes["filler"] = None
     return read_source(settings.model_copy(update=changes))

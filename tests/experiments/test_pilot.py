@@ -5,23 +5,28 @@ from types import SimpleNamespace
 from locos._experiments.pilot import pilot_warnings, run_pilot
 from locos._experiments.runner import Answered
 from locos._experiments.sources import read_source
+from locos._run.records import PilotResult
 from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder
 
 from support.tiny import tiny_tokenizer
 
 
-def pilot(skills, **options):
-    """``skills`` gives, by "kind-level", how many of the 16 trials come out right."""
+def pilot(skills, longest=10_000, earlier=(), **options):
+    """``skills`` gives, by "kind-level", how many of the 16 trials come out right.
+
+    Hard probes of more than ``longest`` tokens all fail.
+    """
     seen = []
 
     def answers(_label, trials, _rules):
         side, kind, level, *_ = trials[0].probe.id.split("-")
         seen.append(side)
-        right = skills.get(f"{kind}-{level}", 0)
+        is_beyond = level == "hard" and len(trials[0].tokens) > longest
+        right = 0 if is_beyond else skills.get(f"{kind}-{level}", 0)
         return [[Answered(t.probe.answers[0] * (i < right), 0) for i, t in enumerate(trials)]]
 
-    source = read_source(DetectSettings.of(**options))
+    source = read_source(DetectSettings.of(**options)).after(earlier)
     results = run_pilot(SimpleNamespace(answers=answers), source, Encoder(tiny_tokenizer()))
     assert set(seen) <= {"detection"}
     return source.after(results).designs, pilot_warnings(results)
@@ -53,3 +58,14 @@ def test_the_users_choice_needs_no_pilot():
 def test_a_level_that_the_held_out_facts_cannot_fill_is_not_tried():
     skills = {"what-easy": 16, "what-hard": 16}
     assert pilot(skills, kinds="what", holdout=0.1) == ([("what", "easy")], [])
+
+
+def test_a_level_must_be_within_reach_at_the_held_out_length():
+    skills, options = {"what-easy": 16, "what-hard": 16}, {"kinds": "what", "lengths": 400}
+    assert pilot(skills, 500, **options)[0] == [("what", "hard")]
+    assert pilot(skills, 500, **options, ablation_lengths=800)[0] == [("what", "easy")]
+
+
+def test_a_run_keeps_the_choice_that_it_made():
+    made = PilotResult(kind="who", level="easy", accuracy=1, chance=0.25, n=16, chosen=True)
+    assert pilot({"what-hard": 16}, earlier=[made]) == ([("who", "easy")], [])

@@ -249,7 +249,7 @@ def _begin(
     provenance.require_same_sets(run, further)
     if run.manifest.lens_hash is not None:
         require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": roster.lens_hash})
-    space.source = source.after(run.pilot)
+    space.source = source = source.after(run.pilot)
     run.manifest.model = info
     if source.rows and space.writes:
         run.save_probes(source.rows)

@@ -23,7 +23,7 @@ _LUCK = 0.01
 
 def run_pilot(runner: Runner, source: ProbeSource, encoder: Encoder) -> list[PilotResult]:
     """Choose, for each kind, the hardest level within reach; failing all, the best design."""
-    results = []
+    results = [*source.pilot]
     for designs in source.designs_to_try:
         for design in designs:
             if design == designs[-1] or _can_be_built(_only(source, design), encoder):
@@ -37,8 +37,10 @@ def run_pilot(runner: Runner, source: ProbeSource, encoder: Encoder) -> list[Pil
 
 
 def pilot_probes(source: ProbeSource, encoder: Encoder, design: Design) -> list[Probe]:
-    shortest = _only(source, design, stream="pilot").changed(
-        lengths=(min(source.settings.lengths),)
+    """Detection facts, in contexts like the shortest held-out ones: there the proof is made."""
+    settings = source.settings
+    shortest = _only(source, design, stream="pilot", needles=settings.ablation_needles).changed(
+        lengths=(min(settings.ablation_lengths or settings.lengths),)
     )
     return shortest.probes("detection", encoder, TRIALS)
 
@@ -50,8 +52,8 @@ def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
     return [f"The model can do none of the built-in probes ({TRIALS} pilot trials each: {tried})."]
 
 
-def _only(source: Any, design: Design, stream: str = "") -> ProbeSource:
-    return replace(source, designs=[design], stream=stream)
+def _only(source: Any, design: Design, stream: str = "", needles: int | None = None) -> ProbeSource:
+    return replace(source, designs=[design], stream=stream, needles=needles or source.needles)
 
 
 def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:

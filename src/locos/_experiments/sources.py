@@ -75,6 +75,11 @@ class ProbeSource(ABC):
         return bool(self.settings.holdout)
 
     @property
+    def pilot(self) -> Sequence[PilotResult]:
+        """The one that has already chosen its probes."""
+        return ()
+
+    @property
     def designs_to_try(self) -> list[list[Design]]:
         """What a pilot has to choose among: for each kind of probe, its levels, hardest first."""
         return []
@@ -192,6 +197,7 @@ class Builtin(_Generated):
     literal: bool = False
     # Probes of another stream are drawn afresh from the same facts.
     stream: str = ""
+    piloted: Sequence[PilotResult] = ()
 
     @classmethod
     def of(cls, settings: DetectSettings) -> Self:
@@ -207,16 +213,20 @@ class Builtin(_Generated):
         return content_key(facts.source(), self.filler.paragraphs)
 
     @property
+    def pilot(self) -> Sequence[PilotResult]:
+        return self.piloted
+
+    @property
     def designs_to_try(self) -> list[list[Design]]:
         settings = self.settings
-        if settings.forced or (settings.kinds and settings.level):
+        if self.piloted or settings.forced or (settings.kinds and settings.level):
             return []
         levels: Any = [settings.level] if settings.level else ["hard", "easy"]
         return [[Design(kind, level) for level in levels] for kind, _ in self.designs]
 
     def after(self, pilot: Sequence[PilotResult]) -> Self:
         chosen = [Design(r.kind, r.level) for r in pilot if r.chosen]  # type: ignore[arg-type]
-        return replace(self, designs=chosen or self.designs)
+        return replace(self, designs=chosen or self.designs, piloted=pilot)
 
     def twins(self) -> Self:
         return replace(self, literal=True)

@@ -14,6 +14,7 @@ from transformers import Cache
 
 from locos._errors import InputError
 from locos._model.ablation import Chosen
+from locos._model.generate_options import options_in_force
 from locos._model.structure.tracing import replaced
 
 _PROMPTS_ONLY = ContextVar("prompts_only", default=False)
@@ -80,9 +81,7 @@ class PromptEnds(threading.local):
         return torch.arange(width, device=real.device) == _last(real)[:, None]
 
     def _ends_of(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Tensor:
-        options = vars(self._model.generation_config).copy()
-        options |= {k: v for k, v in getattr(generation_config, "__dict__", {}).items() if v}
-        options |= kwargs
+        options = options_in_force(self._model, generation_config, kwargs)
         if options.get("guidance_scale") not in (None, 1) or options.get("token_healing"):
             raise _refusal("with guidance_scale or token_healing, which run other prompts")
         given = kwargs | {"inputs": inputs, "bos": torch.ones(1, 1)}

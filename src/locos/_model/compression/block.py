@@ -23,6 +23,7 @@ from locos._model.compression.heads import HeadGroup, cached_layers
 from locos._model.compression.layer import Groups, SplitLayer, attend_in_tiles
 from locos._model.compression.masking import masked
 from locos._model.decoding.engine import Engine
+from locos._model.generate_options import options_in_force
 from locos._model.remembering import remembered
 from locos._model.structure.anatomy import Layer, unwrap
 from locos._model.structure.tracing import hooked, relative_error, replaced, sample_tokens
@@ -138,9 +139,7 @@ def _guarded(generate: Callable[..., Any], model: Any) -> Callable[..., Any]:
     @wraps(generate)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(generate).bind_partial(*args).arguments | kwargs
-        own = getattr(given.get("generation_config"), "__dict__", {})
-        options = vars(model.generation_config) | {k: v for k, v in own.items() if v is not None}
-        options |= given
+        options = options_in_force(model, given.get("generation_config"), given)
         for name, reason in _REFUSED.items():
             if options.get(name) is not None:
                 raise InputError(f"{name} {reason}. Leave it out within locos.compressed.")

@@ -33,7 +33,7 @@ def hotpot(bench):
         passages = tuple(
             texts[title] for title in texts if title in kept[: bench.options.paragraphs]
         )
-        batches.append([Case(Query(passages, row["question"]), row["_id"])])
+        batches.append([Case(Query(passages, row["question"].strip()), row["_id"])])
     return batches
 
 

@@ -12,7 +12,7 @@ import torch
 import locos
 from experiments.citations.bench import print_means
 from experiments.citations.cases import hotpot
-from experiments.citations.sources import rankings, retrieval_heads
+from experiments.citations.sources import rankings, top_heads
 from locos._model.checks import verified
 from locos._trials.citing import tokenised
 
@@ -21,7 +21,7 @@ REPLY_TOKENS = 24
 
 
 def deletion_table(bench):
-    heads, falls, groups = bench.stored(retrieval_heads), defaultdict(list), []
+    heads, falls, groups = top_heads(bench), defaultdict(list), []
     for case, query in answered(bench):
         if (own := falls_by_method(bench, query, heads)) is None:
             break

@@ -20,7 +20,7 @@ TOP_HEADS = 10
 
 def passage_table(bench, batches):
     """A statement is right if its best sentence lies in a passage that is marked for it."""
-    hits, groups, heads = defaultdict(list), [], bench.stored(retrieval_heads)
+    hits, groups, heads = defaultdict(list), [], top_heads(bench)
     for case, by_method in bench.measured(rankings, batches, heads, bench.options.precise):
         text = tokenised(bench.encoder, case.query)
         for number, ((start, end), _) in enumerate(text.statements):
@@ -33,6 +33,12 @@ def passage_table(bench, batches):
                         is_right[np.equal(scores[number], max(scores[number]))].mean()
                     )
     print_means("right passage", hits, groups)
+
+
+def top_heads(bench):
+    """They go into the keys of other results, so must not change on being read back from JSON."""
+    found = bench.stored(retrieval_heads) or {}
+    return {name: [*map(tuple, own)] for name, own in found.items()}
 
 
 def retrieval_heads(bench):

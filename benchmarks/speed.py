@@ -105,14 +105,15 @@ class Bench:
         return timing
 
     def standard(self, seed):
-        """The preset, with every stage's trials cut to one share. Loading the model is left out."""
+        """The preset at its full lengths, with a share of the trials. Loading is left out."""
 
         def cut(options, name):
             return {**options, name: max(round(options[name] * self.options.standard_share), 1)}
 
         whole, call, timing = PRESETS["standard"], self._invocation(), Timing()
         sweeps = tuple(cut(sweep, "default_trials") for sweep in whole.sweeps)
-        preset = replace(whole, detect=cut(whole.detect, "most_trials"), sweeps=sweeps)
+        detect = cut(whole.detect, "most_trials")
+        preset = replace(whole, detect=detect, sweeps=sweeps, short_length=None)
         with mock.patch.dict(PRESETS, standard=preset):
             self._product(timing, commands.study, call, "standard", {"seed": seed}, {})
         with workspace(call.path, call.loading) as space:

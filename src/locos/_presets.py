@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from locos._errors import InputError
+from locos._probes.builtin import needles_for
 from locos._probes.needle_sets import is_needle_set
 from locos._settings import BUILTIN, AblateSettings, DetectSettings, as_list, split_probe_sets
 
@@ -22,6 +23,8 @@ class Preset:
 
     # By the start of a model's type, the sampling of the sweeps that sample.
     sampling: Mapping[str, Options] = field(default_factory=dict)
+    # Built-in probes are detected on at this length, and only tested at the preset's own.
+    short_length: int | None = None
 
     def detection(self, given: Options) -> DetectSettings:
         """``given`` holds what the user typed. A preset sizes generated probes, not a file's."""
@@ -39,7 +42,10 @@ class Preset:
                 own.pop("also", None)
             if is_other_set:
                 own.pop("preset", None)
-        return DetectSettings.of(**own | given, exact_lengths="lengths" in given)
+        exact = {f"exact_{name}": name in given for name in ("lengths", "ablation_lengths")}
+        settings = DetectSettings.of(**own | given, **exact)
+        is_shaped = first != BUILTIN or others or {"lengths", "needles"} & {*given}
+        return settings if is_shaped else self._shortened(settings)
 
     def ablations(self, given: Options, probes: str, model_type: str = "") -> list[AblateSettings]:
         """A task that is asked for joins the sweep that knows it, or else the first."""
@@ -59,6 +65,17 @@ class Preset:
             for sweep, own in zip(sweeps, tasks, strict=True)
             if own
         ]
+
+    def _shortened(self, settings: DetectSettings) -> DetectSettings:
+        if self.short_length is None:
+            return settings
+        held_out = settings.ablation_lengths or settings.lengths
+        changes = {
+            "lengths": (self.short_length,),
+            "ablation_lengths": held_out,
+            "ablation_needles": settings.ablation_needles or needles_for(held_out),
+        }
+        return settings.model_copy(update=changes)
 
 
 def preset_named(name: str | None) -> Preset:
@@ -86,6 +103,7 @@ PRESETS = {
     ),
     "standard": Preset(
         detect={"most_trials": 640, "lengths": (500, 1000)},
+        short_length=160,
         sweeps=(
             {
                 "default_trials": 120,

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -71,12 +71,15 @@ def study(
         Roster.of(detection.get("detectors"), detection.get("lens")),
         preset_named(preset),
     )
-    source = read_source(chosen.detection({**detection, "detectors": list(roster.detectors)}))
+    detection = {**detection, "detectors": list(roster.detectors)}
+    source = read_source(chosen.detection(detection))
     roster.require_suited(source.settings, source.rows)
     with workspace(
         call.path, call.loading, visible, read_only=call.dry_run, model_of_run=False
     ) as space:
         if space.found is not None:
+            if chosen.short_length and _detects_at_full_length(space.run):
+                source = read_source(replace(chosen, short_length=None).detection(detection))
             source = source.changed(format_1=space.run.settings.format_1)
         sweeps = []
         if ablation is not None:
@@ -202,6 +205,11 @@ def explain(
             _ = space.model_info
         asked = context, question, heads, answer
         return explaining.explain(space.engine, tokenizer, settings, *asked)
+
+
+def _detects_at_full_length(run: Run) -> bool:
+    """Such a run goes on as it began, whichever way its preset takes for new ones."""
+    return run.settings.ablation_needles is None and not run.is_only_compressed
 
 
 def _testing(asked: Sequence[AblateSettings], roster: Roster) -> list[AblateSettings]:

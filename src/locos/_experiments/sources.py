@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 
 EVALUATION_TRIALS = 120
 CALIBRATION_PROMPTS = 50
-# From this length a context has room for twice the needles, and one prefill serves them all.
-_ROOMY = 500
 
 
 @dataclass(frozen=True)
@@ -164,9 +162,9 @@ class _Generated(ProbeSource):
                 raise
         # Lengths that the user did not choose make room for a long chat template.
         template = encoder.measure(encoder.frame)
-        return self.changed(lengths=tuple(n + template for n in self.settings.lengths))._tried(
-            encoder
-        )
+        names = ["lengths", *["ablation_lengths"] * (not self.settings.exact_ablation_lengths)]
+        grown = {name: tuple(n + template for n in getattr(self.settings, name)) for name in names}
+        return self.changed(**grown)._tried(encoder)
 
     def _tried(self, encoder: Encoder) -> Self:
         for side in get_args(Side):
@@ -203,8 +201,9 @@ class Builtin(_Generated):
     def of(cls, settings: DetectSettings) -> Self:
         paragraphs = read_filler(settings.filler, settings.encoding)
         designs = [Design(k, settings.level or "easy") for k in settings.kinds or get_args(Kind)]
-        roomy = min(settings.lengths + settings.ablation_lengths) >= _ROOMY
-        needles = settings.needles or builtin.NEEDLES * (2 if roomy else 1)
+        needles = settings.needles or builtin.needles_for(
+            settings.lengths + settings.ablation_lengths
+        )
         filler = Filler.of(paragraphs, continuous=bool(settings.filler))
         return cls(settings, filler, designs, needles)
 

@@ -19,9 +19,15 @@ Level = Literal["easy", "hard"]
 Side = Literal["detection", "calibration", "evaluation"]
 
 NEEDLES = 4
+# From this length a context has room for twice the needles, and one prefill serves them all.
+_ROOMY = 500
 # Answers are a word or two, and come first.
 REPLY_TOKENS = 10
 WHO_INSTRUCTION = "Answer with the name only."
+
+
+def needles_for(lengths: Sequence[int]) -> int:
+    return NEEDLES * (2 if min(lengths) >= _ROOMY else 1)
 
 
 class Design(NamedTuple):

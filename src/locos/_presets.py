@@ -44,8 +44,13 @@ class Preset:
                 own.pop("preset", None)
         exact = {f"exact_{name}": name in given for name in ("lengths", "ablation_lengths")}
         settings = DetectSettings.of(**own | given, **exact)
-        is_shaped = first != BUILTIN or others or {"lengths", "needles"} & {*given}
-        return settings if is_shaped else self._shortened(settings)
+        return self._shortened(settings) if self.shortens(given) else settings
+
+    def shortens(self, given: Options) -> bool:
+        """Only built-in probes, and only those whose size the user left open."""
+        is_sized = any(given.get(name) is not None for name in ("lengths", "needles"))
+        first, others = split_probe_sets(given.get("probes") or BUILTIN)
+        return bool(self.short_length) and first == BUILTIN and not (others or is_sized)
 
     def ablations(self, given: Options, probes: str, model_type: str = "") -> list[AblateSettings]:
         """A task that is asked for joins the sweep that knows it, or else the first."""
@@ -67,8 +72,6 @@ class Preset:
         ]
 
     def _shortened(self, settings: DetectSettings) -> DetectSettings:
-        if self.short_length is None:
-            return settings
         held_out = settings.ablation_lengths or settings.lengths
         changes = {
             "lengths": (self.short_length,),

@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 import pytest
+from accelerate import disk_offload
 
+from locos._api.commands import _detecting
 from locos._experiments.sources import read_source
+from locos._model.loading import Source
 from locos._presets import PRESETS
 from locos._trials.encoding import Encoder
 
-from support.commands import computed, manifest, succeeds
+from support.commands import computed, manifest, succeeds, table
 from support.tiny import CHATML, tiny_tokenizer
 
-STANDARD = PRESETS["standard"]
+STANDARD, JOINT = PRESETS["standard"], "locos-joint"
 
 
 @pytest.mark.parametrize(
@@ -45,3 +48,52 @@ def test_a_run_that_was_begun_at_full_length_goes_on(tiny_folder, tmp_path, monk
         assert computed(succeeds(*words), "Detecting") == 2
     assert computed(succeeds(*words), "Detecting") == 0
     assert manifest(tmp_path)["settings"]["lengths"] == [500, 1000]
+    assert JOINT not in manifest(tmp_path)["settings"]["detectors"]
+
+
+def study(model, run, *more):
+    few = "--trials", 2, "--ablation-trials", 2, "--k", 1, "--draws", 1, "--max-new-tokens", 1
+    short = "--forced", "--ablation-lengths", 400, "--tasks", "probes"
+    return succeeds("study", model, "-o", run, "--preset", "standard", *few, *short, *more)
+
+
+def ablated(run):
+    return {(row["task"], row["heads"]) for row in table(run / "ablation.csv")}
+
+
+def offload(monkeypatch, tmp_path):
+    load = Source.model
+    monkeypatch.setattr(Source, "model", lambda self: disk_offload(load(self), tmp_path / "disk"))
+
+
+def test_it_chooses_heads_jointly_and_tests_them(tiny_folder, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    study(tiny_folder, run)
+    assert {("probes", "locos"), ("probes", JOINT), ("parametric", JOINT)} <= ablated(run)
+    offload(monkeypatch, tmp_path)
+    assert "left out" not in study(tiny_folder, run).stderr
+    assert JOINT in manifest(run)["detection"]["detectors"]
+
+
+def test_an_offloaded_model_is_studied_without_it(tiny_folder, tmp_path, monkeypatch):
+    offload(monkeypatch, tmp_path)
+    assert f"{JOINT} is left out" in study(tiny_folder, tmp_path / "run").stderr
+    heads = {heads for _, heads in ablated(tmp_path / "run")}
+    assert "locos" in heads
+    assert JOINT not in heads
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, True),
+        ({"ablation_lengths": "32000"}, True),
+        ({"detectors": "locos"}, False),
+        ({"thinking": True}, False),
+        ({"lengths": "32000"}, False),
+        ({"probes": "niah"}, False),
+    ],
+)
+def test_the_joint_ranking_comes_unasked_only_where_it_is_cheap(given, expected):
+    assert (JOINT in _detecting(STANDARD, given)[0].detectors) == expected
+    assert JOINT not in _detecting(PRESETS["quick"], given)[0].detectors

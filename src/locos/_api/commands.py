@@ -33,7 +33,7 @@ from locos._kv import kv_order
 from locos._model.ablation import Means, site_of
 from locos._model.checkpoint import write_checkpoint
 from locos._model.compression.block import checked_layers
-from locos._presets import preset_named
+from locos._presets import Preset, preset_named
 from locos._progress import visible
 from locos._run.claiming import require_same
 from locos._run.folder import Run
@@ -67,19 +67,14 @@ def study(
     call: Invocation, preset: str | None, detection: Options, ablation: Options | None
 ) -> Done | Plan:
     """Detect; and, unless ``ablation`` is None, ablate and report. Refusals come before trials."""
-    roster, chosen = (
-        Roster.of(detection.get("detectors"), detection.get("lens")),
-        preset_named(preset),
-    )
-    detection = {**detection, "detectors": list(roster.detectors)}
-    source = read_source(chosen.detection(detection))
-    roster.require_suited(source.settings, source.rows)
+    chosen = preset_named(preset)
+    roster, source = _detecting(chosen, detection)
     with workspace(
         call.path, call.loading, visible, read_only=call.dry_run, model_of_run=False
     ) as space:
         if space.found is not None:
             if chosen.short_length and _detects_at_full_length(space.run):
-                source = read_source(replace(chosen, short_length=None).detection(detection))
+                roster, source = _detecting(replace(chosen, short_length=None), detection)
             source = source.changed(format_1=space.run.settings.format_1)
         sweeps = []
         if ablation is not None:
@@ -207,6 +202,16 @@ def explain(
         return explaining.explain(space.engine, tokenizer, settings, *asked)
 
 
+def _detecting(preset: Preset, given: Options) -> tuple[Roster, ProbeSource]:
+    roster = Roster.of(given.get("detectors"), given.get("lens"))
+    # Each of its rounds reads the probes again, so it comes unasked only where they are short.
+    if preset.shortens(given) and not (given.get("detectors") or given.get("thinking")):
+        roster = roster.offering_joint()
+    source = read_source(preset.detection({**given, "detectors": list(roster.detectors)}))
+    roster.require_suited(source.settings, source.rows)
+    return roster, source
+
+
 def _detects_at_full_length(run: Run) -> bool:
     """Such a run goes on as it began, whichever way its preset takes for new ones."""
     return run.settings.ablation_needles is None and not run.is_only_compressed
@@ -239,6 +244,11 @@ def _begin(
     if source.rows and any(sweep.settings.template.needs_means for sweep in sweeps):
         source.calibration(encoder)
 
+    if spared := roster.spared(space.engine, space.run.settings.detectors if space.found else ()):
+        source = source.changed(
+            detectors=tuple(d for d in source.settings.detectors if d != spared)
+        )
+        roster = roster.with_stored(source.settings, {})
     roster.require_fit(space.engine)
     anatomy, sets = space.engine.anatomy, ["", *(f"@{other.name}" for other in further)]
     for settings in (sweep.settings for sweep in sweeps):

@@ -1,6 +1,7 @@
 """The detectors that one detection uses, built-in and the user's own alike."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS, Detector
+from locos._detectors.joint import NAME as JOINT
 from locos._detectors.joint import Joint
 from locos._errors import InputError
 from locos._experiments.head_sets import RESERVED
@@ -34,6 +36,8 @@ class Roster:
     own: Mapping[str, str] = field(default_factory=dict)
     # Whoever asks for all detectors means those that apply.
     is_all: bool = False
+    # Nobody asked for locos-joint, so it must not stop a study of a model that it does not suit.
+    offers_joint: bool = False
 
     @classmethod
     def of(cls, asked: Any = None, lens: Any = None) -> "Roster":
@@ -60,6 +64,17 @@ class Roster:
         if any(each.readout == "lens" for each in detectors.values()) != (lens is not None):
             raise InputError("The detector locos-lens and --lens PATH go together.")
         return cls(detectors, lens and Path(lens), own, is_all)
+
+    def offering_joint(self) -> "Roster":
+        detectors = {**self.detectors, JOINT: DETECTORS[JOINT]}
+        return replace(self, detectors=detectors, offers_joint=True)
+
+    def spared(self, engine: Engine, stored: Sequence[str]) -> str | None:
+        """The detector to leave out for this model, if any. What a run has is never taken away."""
+        if not self.offers_joint or JOINT in stored or not (why := _bar_to_joint(engine)):
+            return None
+        warnings.warn(f"{JOINT} is left out, because {why}.", stacklevel=2)
+        return JOINT
 
     def with_stored(self, settings: DetectSettings, own: Mapping[str, str]) -> "Roster":
         """With a run's earlier detectors, in the run's order."""
@@ -117,6 +132,17 @@ class Roster:
 
     def _named(self, chosen: Iterable[bool]) -> str:
         return " and ".join(name for name, one in zip(self.detectors, chosen, strict=True) if one)
+
+
+def _bar_to_joint(engine: Engine) -> str | None:
+    model = engine.tap.model
+    if getattr(model.config, "quantization_config", None):
+        return "a quantised model may have no gradients"
+    if any(weight.is_meta for weight in model.parameters()):
+        return "its gradients would hold all offloaded weights on the device"
+    if any(layer.query is None for layer in engine.anatomy.layers):
+        return "one head's query cannot be singled out in this model"
+    return None
 
 
 def _resolved(item: Any) -> tuple[Detector, str]:

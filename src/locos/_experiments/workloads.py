@@ -236,7 +236,9 @@ def recall_beside(asked: Sequence[AblateSettings], heads: Sequence[str]) -> list
     if not joint or PROBES not in asked[0].tasks or tasks & {*PARAMETRIC_TASKS}:
         return []
     sizes = {"trials": None, "default_trials": _RECALL_TRIALS, "max_new_tokens": None}
-    return [asked[0].model_copy(update={"tasks": _RECALL, "heads": joint, **sizes})]
+    # As a default, a ranking that the run turns out to lack is passed over.
+    rankings = {"heads": None, "default_heads": joint}
+    return [asked[0].model_copy(update={"tasks": _RECALL, **rankings, **sizes})]
 
 
 def _verdict(verdict: Any) -> bool:

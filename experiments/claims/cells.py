@@ -1,0 +1,164 @@
+"""What the run folders put in the page's tables. Each function gives (table, row, text)."""
+
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from experiments.claims.verdicts import above_zero, hurts_more
+from locos._report.results import is_downstream
+from locos._report.subjects import Subject
+from locos._report.words import estimate, number, signed, tally
+from locos._run.folder import Run
+from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
+from locos._stats import paired_mean
+
+RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}
+LENGTHS = (2000, 8000)
+K, TOP = 10, 20
+# The values of k at which locos-joint meets locos-total, and locos with twice as many heads.
+FEW = (5, 10)
+RIVALS = {
+    "random": "RQ1: LOCOS's heads matter more than random ones",
+    "wu": "RQ1: and more than Wu's",
+    "attention": "RQ2: and more than those that attention alone finds",
+    "bottom": "RQ3: the bottom heads matter less",
+}
+TASKS = {"xquad": "XQuAD", "babilong": "BABILong", "dev_sample": "HotpotQA"}
+METRICS = {"accuracy": "accuracy", "gold_logprob": "gold log-probability"}
+
+
+def all_cells(folder):
+    """By table, row and column, from whichever runs are there."""
+    found = {n: s for n in RUNS if (s := _opened(folder / n)) and s.modes}
+    for name, subject in found.items():
+        results = subject.modes[0]
+        longer = {n: s for n in LENGTHS if (s := _opened(folder / f"{name}-{n}"))}
+        parts = [downstream(results), lengths(subject, longer)]
+        if PROBES in results.tasks:
+            parts += [setting(subject), retrieval(results), recall(results), halving(results)]
+            parts += [relay(subject.run.manifest.relay), choice([results])]
+        for table, row, text in (cell for part in parts for cell in part):
+            yield table, row, RUNS[name], text
+    if len(both := [s.modes[0] for s in found.values()]) == len(RUNS):
+        for table, row, text in choice(both):
+            yield table, row, "both", text
+
+
+def setting(subject):
+    results, detection = subject.modes[0], subject.run.detection
+    rows = {
+        "heads": str(len(subject.run.manifest.model.shape.heads)),
+        "detection trials passed": f"{detection.passed} of {detection.trials}",
+        "held-out trials, and their facts": f"{results.intact(PROBES).n}, {results.facts(PROBES)}",
+        "intact accuracy": _accuracy(results, PROBES, INTACT, 0),
+        "chance": number(results.chance(PROBES)),
+        "without the needle": _accuracy(results, NO_NEEDLE, INTACT, 0),
+        "on the literal twins": _accuracy(results, LITERAL, INTACT, 0),
+    }
+    return (("setting", *row) for row in rows.items())
+
+
+def retrieval(results):
+    for heads in filter(_is_named, results.rankings(PROBES)):
+        for k in results.ks(PROBES, heads):
+            yield "retrieval", f"`{heads}`, {k}", _accuracy(results, PROBES, heads, k)
+        if heads != "locos" and (lead := results.difference(PROBES, ("locos", K), (heads, K))):
+            yield "leads", f"`{heads}`", signed(lead)
+    for heads, claim in RIVALS.items():
+        if results.get(PROBES, heads, K):
+            yield "claims", claim, hurts_more(results, PROBES, ("locos", K), (heads, K))
+
+
+def recall(results):
+    yield "recall", "intact", estimate(results.intact(PARAMETRIC))
+    for heads in results.rankings(PARAMETRIC):
+        for row in results.curve(PARAMETRIC, heads):
+            yield "recall", f"`{heads}`, {row.k}", estimate(row)
+        for row in results.curve(PARAMETRIC, heads, "dissociation"):
+            yield "dissociation", f"`{heads}`, {row.k}", estimate(row, "dissociation")
+    if score := results.get(PARAMETRIC, "locos", K, "dissociation"):
+        yield "claims", "RQ4: the damage is specific to retrieval", above_zero(score)
+
+
+def downstream(results):
+    for task in results.tasks:
+        if not is_downstream(task) or results.is_part(task):
+            continue
+        name, k = next(TASKS[key] for key in TASKS if key in task), results.ks(task, "locos")[-1]
+        yield "downstream", f"{name}, intact", _accuracy(results, task, INTACT, 0)
+        for heads in ("locos", "random"):
+            yield "downstream", f"{name}, `{heads}`", _accuracy(results, task, heads, k)
+        sets = ("locos", k), ("random", k)
+        yield "downstream", f"{name}, the difference", signed(results.difference(task, *sets))
+        yield "claims", f"RQ5: {name} suffers too", hurts_more(results, task, *sets)
+
+
+def halving(results):
+    for k in FEW:
+        if not (lead := results.difference(PROBES, ("locos-joint", k), ("locos", 2 * k))):
+            return
+        lost = results.get(PARAMETRIC, "locos-joint", k).value - results.intact(PARAMETRIC).value
+        yield "halving", f"accuracy: `locos-joint`, {k}, minus `locos`, {2 * k}", signed(lead)
+        yield (
+            "halving",
+            f"parametric accuracy: `locos-joint`, {k}, minus intact",
+            f"{100 * lost:+z.0f}",
+        )
+
+
+def choice(runs):
+    """A trial's difference is its mean over k. A fact is one group, in whichever run."""
+    sets = [(heads, k) for heads in ("locos-joint", "locos-total") for k in FEW]
+    weights = np.repeat([1, -1], len(FEW)) / len(FEW)
+    for metric, name in METRICS.items():
+        if all(paired := [results.paired(PROBES, sets, metric) for results in runs]):
+            differences = np.concatenate([each.values @ weights for each in paired])
+            found = paired_mean(differences, [group for each in paired for group in each.groups])
+            yield "choice", name, signed(found, metric, looks=len(METRICS))
+
+
+def relay(found):
+    rows = {
+        "intact": "intact",
+        "ablated": "without the top 5 `locos-joint` heads",
+        "matched": "without 5 random heads of the same layers",
+        "difference": "the second minus the third",
+    }
+    for field, row in rows.items() if found else ():
+        yield "relay", row, estimate(getattr(found, field), "attention")
+
+
+def lengths(subject, longer):
+    if not longer:
+        return
+    subjects = {subject.run.settings.lengths[0]: subject} | longer
+    for length, each in subjects.items():
+        detection = each.run.detection
+        yield "lengths", f"passed at {length:,}", f"{detection.passed} of {detection.trials}"
+        halves = round(TOP * detection.stability["locos"], 1)
+        yield "lengths", f"shared by two halves of the facts at {length:,}", str(halves)
+    for a, b in combinations(subjects, 2):
+        shared = {*subjects[a].best("locos", TOP)} & {*subjects[b].best("locos", TOP)}
+        yield "lengths", f"shared by {a:,} and {b:,}", str(len(shared))
+    results = subject.modes[0]
+    for heads in (heads for heads in results.rankings(PROBES) if not _is_named(heads)):
+        for k in results.ks(PROBES, heads):
+            found = results.difference(PROBES, ("locos", k), (heads, k))
+            yield "transfer", f"found at 160, k = {k}", _accuracy(results, PROBES, "locos", k)
+            yield "transfer", f"found at 2,000, k = {k}", _accuracy(results, PROBES, heads, k)
+            yield "transfer", f"the difference, k = {k}", signed(found)
+
+
+def _accuracy(results, task, heads, k):
+    row = results.get(task, heads, k)
+    return estimate(row) + (f", {tally(cut)} cut" if (cut := results.cut(row)) else "")
+
+
+def _is_named(heads):
+    """Or else it is a file of heads, from another run."""
+    return not Path(heads).suffix
+
+
+def _opened(path):
+    return Subject(path.name, Run.open(path)) if (path / "trials.jsonl").exists() else None

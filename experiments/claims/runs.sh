@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# The runs behind docs/results.md, made in the current folder. A run that was stopped goes on.
+# Usage: runs.sh DATA smol|granite|smol3 STAGE...
+set -euo pipefail
+data=$1 run=$2
+
+case $run in
+smol) model=HuggingFaceTB/SmolLM2-360M-Instruct most=20 ;;
+granite) model=ibm-granite/granite-4.0-350m most=19 ;;
+smol3) model=HuggingFaceTB/SmolLM3-3B most=24 ;;
+*) echo "There is no run called $run." >&2 && exit 2 ;;
+esac
+# Of the built-in probes, these models can do only easy "what" probes at 2,000 tokens.
+probes=(--kinds what --level easy --max-new-tokens 50)
+
+ablate() { locos ablate "$run" --trials 100 "$@"; }
+
+heads() {
+    locos detect "$model" -o "$run" "${probes[@]}" --trials 100 --lengths 160 \
+        --ablation-lengths 2000 --ablation-needles 10 \
+        --detectors locos,dla,locos-total,wu,attention,qr,locos-joint
+}
+
+retrieval() {
+    ablate --heads locos-joint,locos-total --k 5,10 --tasks cities,arithmetic --trials 60
+    ablate --heads locos --k 10,20 --tasks cities,arithmetic --trials 60
+    ablate --heads locos --k 10,20
+    ablate --heads locos-joint,locos-total,locos --k 5,10
+    ablate --heads wu,attention,qr,bottom,random --k 10
+}
+
+downstream() {
+    ablate --heads locos,random --k $most --max-new-tokens 128 --tasks "$1"
+}
+xquad() { downstream "$data/xquad/xquad.en.json"; }
+babilong() { downstream "babilong:qa1:qa2=$data/babilong"; }
+hotpotqa() { downstream "$data/hotpotqa/dev_sample.json"; }
+
+at_length() {
+    locos detect "$model" -o "$run-$1" "${probes[@]}" --trials "$2" --lengths "$1" --needles 10 \
+        --detectors locos,wu,attention
+}
+at-2000() {
+    at_length 2000 160
+    ablate --heads "$run-2000/scores/locos.csv" --k 10,20
+}
+at-8000() { at_length 8000 200; }
+
+thinking() {
+    locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \
+        --lengths 400 --detectors locos,wu,attention
+}
+
+for stage in "${@:3}"; do "$stage"; done

@@ -29,8 +29,13 @@ retrieval() {
     ablate --heads wu,attention,qr,bottom,random --k 10
 }
 
+# Lets the few cut replies finish.
+longer() { ablate --heads locos --k 10 --max-new-tokens 400; }
+
 downstream() {
-    ablate --heads locos,random --k $most --max-new-tokens 128 --tasks "$1"
+    for limit in 128 400; do
+        ablate --heads locos,random --k $most --max-new-tokens $limit --tasks "$1"
+    done
 }
 xquad() { downstream "$data/xquad/xquad.en.json"; }
 babilong() { downstream "babilong:qa1:qa2=$data/babilong"; }

@@ -89,12 +89,24 @@ def test_cut_replies_are_counted_and_the_limit_can_be_raised(tiny_folder, tmp_pa
         assert "--max-new-tokens" in first.stdout
         assert values(run, "cut") == {("none", 0): (4, 8), ("locos", 1): (4, 8)}
         assert values(run, "accuracy")["none", 0] == (0.5, 8)
-        # The earlier k is measured again, and the limit stays for the next.
-        succeeds("ablate", run, *quick, "--k", 2, "--max-new-tokens", 70)
+        # The earlier cut replies are written again, and the limit stays for the next k.
+        raised = succeeds("ablate", run, *quick, "--k", 2, "--max-new-tokens", 70)
+        assert computed(raised, "Ablating") == 4 + 4 + 8
         succeeds("ablate", run, *quick, "--k", 3)
     assert list(values(run, "accuracy").values()) == [(1, 8)] * 4
     assert list(values(run, "cut").values()) == [(0, 8)] * 4
     assert "cut" not in str(manifest(run)["ablation_warnings"])
+
+
+def test_a_lower_limit_cuts_replies_that_had_finished(tiny_folder, tmp_path):
+    run, probes = tmp_path / "run", write_lines(tmp_path / "probes.jsonl", keys(4))
+    quick = "--heads", "locos", "--mode", "output-zero", "--k", 1
+    with replying(tiny_tokenizer(), lambda _asked: " the" * 5 + " Noor"):
+        succeeds("detect", tiny_folder, "-o", run, "--probes", probes, "--holdout", 0)
+        succeeds("ablate", run, *quick)
+        assert values(run, "accuracy")["none", 0] == (1, 4)
+        succeeds("ablate", run, *quick, "--max-new-tokens", 3)
+    assert values(run, "accuracy")["none", 0] == (0, 4)
 
 
 def test_an_answer_after_a_line_break_counts_in_a_users_file(tiny_folder, tmp_path):

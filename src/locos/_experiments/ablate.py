@@ -8,10 +8,11 @@ from statistics import fmean
 from locos._ablation import Ablation
 from locos._experiments.detected import chance_of, count_cut
 from locos._experiments.head_sets import HeadSet
-from locos._experiments.runner import Answered, Runner
+from locos._experiments.runner import Answered, Runner, condition_keys, reply_key
 from locos._experiments.sources import ProbeSource
 from locos._experiments.workloads import Workload
 from locos._probes.probe import Probe
+from locos._run.journal import Journal
 from locos._run.records import (
     CUT,
     LITERAL,
@@ -20,6 +21,7 @@ from locos._run.records import (
     AblationOutput,
     AblationRow,
     Condition,
+    is_cut,
 )
 from locos._run.tables import Point
 from locos._stats import mean_interval, proportion_interval
@@ -46,6 +48,31 @@ def calibration_for(
     if not any(each.heads and each.needs_means for draws in conditions.values() for each in draws):
         return []
     return workload.rules.encoder.encode_all(workload.calibration) or source.calibration(encoder)
+
+
+def keep_finished_replies(
+    journal: Journal,
+    workload: Workload,
+    trials: Sequence[Trial],
+    conditions: Conditions,
+    calibration: Sequence[Trial],
+) -> None:
+    """A greedy reply that ended by itself is the same under any higher limit."""
+    rules, earlier = workload.rules, workload.earlier_limit
+    if earlier is None or earlier >= rules.max_new_tokens or any(workload.samplings):
+        return
+    before = replace(rules, max_new_tokens=earlier)
+    keys = [(reply_key(trial, before), reply_key(trial, rules)) for trial in trials]
+    ablations = [ablation for draws in conditions.values() for ablation in draws]
+    for condition in condition_keys(ablations, calibration):
+        stored = {new + condition: journal.get(old + condition) for old, new in keys}
+        if finished := {
+            key: reply
+            for key, reply in stored.items()
+            if reply and not journal.get(key)
+            if (ending := Answered(*reply).ending) and not is_cut(ending)
+        }:
+            journal.put(finished)
 
 
 def measure(

@@ -99,6 +99,7 @@ class Planner:
 
     def add_ablation(self, stage: AblationStage) -> None:
         layers, calibrated = self._space.run.manifest.model.shape.layers, []
+        stage.reuse_replies()
         for workload in stage.workloads:
             conditions, trials = stage.conditions(workload), stage.trials[workload.name]
             calibration = stage.calibration(workload, conditions)

@@ -11,7 +11,13 @@ import numpy as np
 from locos._ablation import Ablation
 from locos._errors import InputError
 from locos._experiments import provenance
-from locos._experiments.ablate import Conditions, calibration_for, conditions_of, measure
+from locos._experiments.ablate import (
+    Conditions,
+    calibration_for,
+    conditions_of,
+    keep_finished_replies,
+    measure,
+)
 from locos._experiments.caveats import ablation_warnings
 from locos._experiments.detect import detect
 from locos._experiments.detected import Detected
@@ -175,6 +181,12 @@ class AblationStage:
     def calibration(self, workload: Workload, conditions: Conditions) -> list[Trial]:
         return calibration_for(workload, conditions, self._space.source, self._encoder)
 
+    def reuse_replies(self) -> None:
+        for workload in self.workloads:
+            trials, conditions = self.trials[workload.name], self.conditions(workload)
+            calibration = self.calibration(workload, conditions)
+            keep_finished_replies(self._space.journal, workload, trials, conditions, calibration)
+
     def run(
         self, serve: Callable[["AblationStage"], None] | None = None
     ) -> list[tuple[str, str, int, str]]:
@@ -186,6 +198,7 @@ class AblationStage:
         manifest = space.run.manifest
         for workload in self.workloads:
             self._say_what_changes(workload, self.conditions(workload))
+        self.reuse_replies()
         if serve:
             serve(self)
         for workload in self.workloads:

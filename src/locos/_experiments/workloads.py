@@ -48,6 +48,8 @@ class Workload:
     calibration: Sequence[Probe] = ()
     # A hash of the user's rows, where their own grader may read any field of them.
     graded_on: str = ""
+    # The limit on a reply that the run had for it before this command.
+    earlier_limit: int | None = None
 
     @property
     def metrics(self) -> list[str]:
@@ -154,6 +156,7 @@ class Sweep:
             replace(rules, max_new_tokens=self._limit(name) or usual),
             self._grade(named, {}),
             contents=[content_key(each) for each in content],
+            earlier_limit=self._history.reply_limits.get(name, usual),
         )
 
     def _of_text(self, _source: ProbeSource, encoder: Encoder) -> Workload:
@@ -195,6 +198,7 @@ class Sweep:
                 contents=[content_key((content, each)) for each in limits],
                 graded_on=content_key(repr(task.rows)) if self.grader else "",
                 calibration=task.probes[: sources.CALIBRATION_PROMPTS * own_means],
+                earlier_limit=self._history.reply_limits.get(name, task.max_new_tokens),
             )
 
         return make

@@ -16,11 +16,11 @@ def shared(relative):
 
 
 def hub_model(name):
-    """Its name, once its files are in the cache."""
-    from huggingface_hub import errors, snapshot_download
+    """Its name, once its weights are in the cache. By file, as some mirrors list no folders."""
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        hf_hub_download(name, "model.safetensors")
     except errors.LocalEntryNotFoundError:
         pytest.skip(f"needs {name}, and the Hub cannot be reached")
     return name

@@ -5,16 +5,18 @@ gradient of the gold's log-odds with respect to g: to first order, what ablating
 The head with the largest effect is chosen and really ablated, and the effects are measured again.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple, get_args
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from locos._ablation import Ablation, Mode
 from locos._detectors.detector import Detector
-from locos._stats import best_first
+
+if TYPE_CHECKING:
+    import numpy as np
 
 NAME = "locos-joint"
 # Only the heads that attend most to the needle may be chosen. Others would break the model too.
@@ -45,6 +47,11 @@ def choose(measure: Callable[[Sequence[int]], Round]) -> tuple[np.ndarray, np.nd
     A chosen head's score is its effect plus those of the heads chosen after it. So the mean scores
     give the order of choice, although a backup's effect may exceed that of the head it backs up.
     """
+    # Here, since `import locos` lists the detectors and must stay quick.
+    import numpy as np
+
+    from locos._stats import best_first
+
     first, attention = measure([])
     heads = first.shape[1]
     is_open = np.isin(range(heads), best_first(attention.mean(0))[: ceil(heads * _CANDIDATES)])

@@ -21,6 +21,6 @@ def hub_model(name):
 
     try:
         hf_hub_download(name, "model.safetensors")
-    except errors.LocalEntryNotFoundError:
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
         pytest.skip(f"needs {name}, and the Hub cannot be reached")
     return name

@@ -49,7 +49,7 @@ at-2000() {
     at_length 2000 160
     ablate --heads "$run-2000/scores/locos.csv" --k 10,20
 }
-at-8000() { at_length 8000 200; }
+at-8000() { at_length 8000 280; }
 
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \

@@ -98,6 +98,21 @@ def test_cut_replies_are_counted_and_the_limit_can_be_raised(tiny_folder, tmp_pa
     assert "cut" not in str(manifest(run)["ablation_warnings"])
 
 
+@pytest.mark.parametrize(("words", "cut"), [(60, 2), (3, 0)])
+def test_the_control_says_if_its_replies_were_cut(tiny_folder, tmp_path, words, cut):
+    def reply(asked):
+        return " Noor" if "Noor" in asked else " the" * words * ("now" in asked) + " key"
+
+    run, probes = tmp_path / "run", write_lines(tmp_path / "probes.jsonl", keys(4, " now"))
+    with replying(tiny_tokenizer(), reply):
+        detected = succeeds("detect", tiny_folder, "-o", run, "--probes", probes, "--holdout", 0)
+    succeeds("report", run)
+    detection = manifest(run)["detection"]
+    assert (detection["cut"], detection["no_needle_cut"]) == (0, cut)
+    for shown in (detected.stdout, (run / "report.html").read_text(encoding="utf-8")):
+        assert (f", with {cut} of 4 replies cut" in " ".join(shown.split())) == bool(cut)
+
+
 def test_a_lower_limit_cuts_replies_that_had_finished(tiny_folder, tmp_path):
     run, probes = tmp_path / "run", write_lines(tmp_path / "probes.jsonl", keys(4))
     quick = "--heads", "locos", "--mode", "output-zero", "--k", 1

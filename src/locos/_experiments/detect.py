@@ -72,7 +72,7 @@ def _tally(
     if with_control and tally.passed and not settings.forced:
         bare = without_evidence(probes[: len(tally.records)])[:CONTROL_TRIALS]
         (replies,) = runner.answers("No needle", encoder.encode_all(bare), rules)
-        tally.add_control(bare, [reply.output for reply in replies])
+        tally.add_control(bare, replies)
     return tally
 
 

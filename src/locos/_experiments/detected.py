@@ -9,6 +9,7 @@ import numpy as np
 from locos._errors import LocosError
 from locos._experiments.pilot import pilot_warnings
 from locos._experiments.roster import Roster
+from locos._experiments.runner import Answered
 from locos._experiments.sources import ProbeSource
 from locos._heads import Shape
 from locos._probes.probe import Probe
@@ -99,6 +100,7 @@ class Tally:
     _results: list[Scored] = field(default_factory=list)
     _probes: list[Probe] = field(default_factory=list)
     _no_needle: Estimate | None = None
+    _no_needle_cut: int | None = None
     # By joint detector, its first round's effects on each trial.
     _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -117,8 +119,9 @@ class Tally:
         for result, own in zip(self._results, scores, strict=True):
             result.scores[detector] = own
 
-    def add_control(self, probes: Sequence[Probe], outputs: Sequence[str]) -> None:
-        self._no_needle = self._accuracy(probes, outputs)
+    def add_control(self, probes: Sequence[Probe], replies: Sequence[Answered]) -> None:
+        self._no_needle = self._accuracy(probes, [reply.output for reply in replies])
+        self._no_needle_cut = count_cut([reply.ending for reply in replies])
 
     def is_stable(self) -> bool:
         joint = [each.name for each in self.roster.joint]
@@ -150,6 +153,7 @@ class Tally:
                 d: roster.detectors[d].description for d in {*roster.own} & {*roster.detectors}
             },
             no_needle=self._no_needle,
+            no_needle_cut=self._no_needle_cut,
         )
         if not settings.forced:
             summary.accuracy = self._accuracy(self._probes, [r.output for r in self.records])

@@ -114,7 +114,8 @@ def _trust(detection: Detection) -> str:
     if detection.chance is not None:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
-        parts.append(f"without the needle {estimate(detection.no_needle)}")
+        blind = estimate(detection.no_needle) + words.control_cut(detection)
+        parts.append(f"without the needle {blind}")
     if (stable := detection.stability.get(detection.main_detector or "")) is not None:
         parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
     return "; ".join(parts) + "."

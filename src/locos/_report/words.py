@@ -10,6 +10,7 @@ from locos._run.records import (
     PROBES,
     RANDOM_CONTROLS,
     AblationRow,
+    Detection,
     Estimate,
 )
 from locos._stats import Difference
@@ -77,6 +78,12 @@ def signed(found: Difference | None, metric: str = "accuracy", looks: int = 1) -
 def tally(cut: float | None) -> str:
     """A count that may be a mean over draws, or may not have been recorded."""
     return "" if cut is None else f"{cut:.1f}".removesuffix(".0")
+
+
+def control_cut(detection: Detection) -> str:
+    """To follow the accuracy without the needle, which cut replies may have lowered."""
+    control, cut = detection.no_needle, detection.no_needle_cut
+    return f", with {cut} of {control.n} replies cut" if control and cut else ""
 
 
 def count(n: int, noun: str) -> str:

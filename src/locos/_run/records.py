@@ -98,6 +98,8 @@ class Detection(Record):
     # Greedy accuracy on the detection trials, and on the same questions without their needle.
     accuracy: Estimate | None = None
     no_needle: Estimate | None = None
+    # How many replies without the needle were cut, where that was recorded.
+    no_needle_cut: int | None = None
     chance: float | None = None
     # Per detector, the share of its top stability_k heads that two halves of the facts agree on.
     stability: dict[str, float] = {}

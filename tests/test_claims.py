@@ -1,13 +1,16 @@
 """The results page is what its script makes, and the verdicts follow their rule."""
 
 import json
+import subprocess
 
 import pytest
 
-from experiments.claims.__main__ import CELLS, PAGE, page
+from experiments.claims.__main__ import CELLS, HERE, PAGE, page, updated
 from experiments.claims.verdicts import FAILS, HOLDS, UNTOLD, above_zero, hurts_more
 from locos._report.results import ModeResults
 
+from support.commands import succeeds
+from support.shared import shared
 from support.synthetic_runs import output, row
 
 TRIALS = 100
@@ -56,3 +59,29 @@ def test_a_score_is_judged_by_its_interval():
 def test_the_page_is_what_the_script_makes():
     cells = json.loads(CELLS.read_text(encoding="utf-8"))
     assert PAGE.read_text(encoding="utf-8") == page(cells)
+
+
+def commands(*arguments):
+    """What runs.sh would ask of locos."""
+    script = 'locos() { printf "%s\\t" "$@"; echo; }; source "$0"'
+    printed = subprocess.check_output(
+        ["bash", "-c", script, HERE / "runs.sh", *arguments], text=True
+    )
+    return [line.split("\t")[:-1] for line in printed.splitlines()]
+
+
+def test_the_larger_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (_, _, *detect), *ablations = commands(shared("data"), "smol3", "hard-heads", "hard", "nolima")
+    succeeds("detect", tiny_folder, *detect, "--trials", 8, "--forced", "--ablation-lengths", 700)
+    for ablate in ablations:
+        succeeds(*ablate, "--trials", 3, "--k", 10, "--draws", 1, "--max-new-tokens", 1)
+    cells = updated(json.loads(CELLS.read_text(encoding="utf-8")) | {"larger": {}}, tmp_path)
+    section = page(cells).partition("## SmolLM3-3B")[2].partition("##")[0]
+    assert "|  | hard probes | NoLiMa |" in section
+    assert "| held-out trials, and their facts | 3, 3 | 3, 3 |" in section
+    assert all(
+        f"| `{heads}`, 10 |" in section for heads in ("locos", "locos-joint", "wu", "random")
+    )
+    assert f"| RQ1: and more than Wu's | {UNTOLD} | {UNTOLD} |" in section
+    assert "not run" not in section

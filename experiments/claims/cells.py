@@ -14,6 +14,8 @@ from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
 from locos._stats import paired_mean
 
 RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}
+# The run of the larger model, and its tasks.
+LARGER, LARGER_TASKS = "smol3", {PROBES: "hard probes", "nolima": "NoLiMa"}
 LENGTHS = (2000, 8000)
 K, TOP = 10, 20
 # The values of k at which locos-joint meets locos-total, and locos with twice as many heads.
@@ -43,6 +45,10 @@ def all_cells(folder):
     if len(both := [s.modes[0] for s in found.values()]) == len(RUNS):
         for table, row, text in choice(both):
             yield table, row, "both", text
+    if (subject := _opened(folder / LARGER)) and subject.modes:
+        for task in (task for task in LARGER_TASKS if task in subject.modes[0].tasks):
+            for row, text in larger(subject, task):
+                yield "larger", row, LARGER_TASKS[task], text
 
 
 def setting(subject):
@@ -92,6 +98,20 @@ def downstream(results):
         sets = ("locos", k), ("random", k)
         yield "downstream", f"{name}, the difference", signed(results.difference(task, *sets))
         yield "claims", f"RQ5: {name} suffers too", hurts_more(results, task, *sets)
+
+
+def larger(subject, task):
+    """RQ1 on one task, with whichever rankings and values of k were run."""
+    results, detection = subject.modes[0], subject.run.detection
+    yield "detection trials passed", f"{detection.passed} of {detection.trials}"
+    yield "held-out trials, and their facts", f"{results.intact(task).n}, {results.facts(task)}"
+    yield "intact", _accuracy(results, task, INTACT, 0)
+    for heads in results.rankings(task):
+        for k in results.ks(task, heads):
+            yield f"`{heads}`, {k}", _accuracy(results, task, heads, k)
+    for heads in ("random", "wu"):
+        if results.get(task, heads, K):
+            yield RIVALS[heads], hurts_more(results, task, ("locos", K), (heads, K))
 
 
 def halving(results):

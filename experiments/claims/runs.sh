@@ -7,10 +7,10 @@ data=$1 run=$2
 case $run in
 smol) model=HuggingFaceTB/SmolLM2-360M-Instruct most=20 ;;
 granite) model=ibm-granite/granite-4.0-350m most=19 ;;
-smol3) model=HuggingFaceTB/SmolLM3-3B most=24 ;;
+smol3) model=HuggingFaceTB/SmolLM3-3B most=25 ;;
 *) echo "There is no run called $run." >&2 && exit 2 ;;
 esac
-# Of the built-in probes, these models can do only easy "what" probes at 2,000 tokens.
+# Of the built-in probes, the two small models can do only easy "what" probes at 2,000 tokens.
 probes=(--kinds what --level easy --max-new-tokens 50)
 
 ablate() { locos ablate "$run" --trials 100 "$@"; }
@@ -39,7 +39,11 @@ downstream() {
 }
 xquad() { downstream "$data/xquad/xquad.en.json"; }
 babilong() { downstream "babilong:qa1:qa2=$data/babilong"; }
-hotpotqa() { downstream "$data/hotpotqa/dev_sample.json"; }
+# From a limit of 512 tokens, replies to different long prompts are written side by side.
+hotpotqa() {
+    ablate --heads locos,random --k $most --max-new-tokens 512 \
+        --tasks "$data/hotpotqa/dev_sample.json"
+}
 
 at_length() {
     locos detect "$model" -o "$run-$1" "${probes[@]}" --trials "$2" --lengths "$1" --needles 10 \
@@ -50,6 +54,15 @@ at-2000() {
     ablate --heads "$run-2000/scores/locos.csv" --k 10,20
 }
 at-8000() { at_length 8000 280; }
+
+# One ranking serves both tests. NoLiMa has too few facts to split, and this way all are held out.
+hard-heads() {
+    locos detect "$model" -o "$run" --kinds who --level hard --trials 64 \
+        --lengths 500 --ablation-lengths 500 --detectors locos,wu,locos-joint
+}
+rq1() { ablate --heads locos,locos-joint,wu,random --k 10,$most --max-new-tokens 400 --tasks "$1"; }
+hard() { rq1 probes; }
+nolima() { rq1 "nolima=$data/nolima/needle_set.json"; }
 
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \

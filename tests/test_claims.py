@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from experiments.claims.__main__ import CELLS, HERE, PAGE, page, updated
+from experiments.claims.cells import RIVALS
 from experiments.claims.verdicts import FAILS, HOLDS, UNTOLD, above_zero, hurts_more
 from locos._report.results import ModeResults
 
@@ -75,13 +76,11 @@ def test_the_larger_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, 
     (_, _, *detect), *ablations = commands(shared("data"), "smol3", "hard-heads", "hard", "nolima")
     succeeds("detect", tiny_folder, *detect, "--trials", 8, "--forced", "--ablation-lengths", 700)
     for ablate in ablations:
-        succeeds(*ablate, "--trials", 3, "--k", 10, "--draws", 1, "--max-new-tokens", 1)
+        succeeds(*ablate, "--trials", 3, "--draws", 1, "--max-new-tokens", 1)
     cells = updated(json.loads(CELLS.read_text(encoding="utf-8")) | {"larger": {}}, tmp_path)
     section = page(cells).partition("## SmolLM3-3B")[2].partition("##")[0]
     assert "|  | hard probes | NoLiMa |" in section
     assert "| held-out trials, and their facts | 3, 3 | 3, 3 |" in section
-    assert all(
-        f"| `{heads}`, 10 |" in section for heads in ("locos", "locos-joint", "wu", "random")
-    )
-    assert f"| RQ1: and more than Wu's | {UNTOLD} | {UNTOLD} |" in section
-    assert "not run" not in section
+    assert all(f"| `{heads}`, 10 |" in section for heads in ("locos", "wu", "random"))
+    assert f"| {RIVALS['random']} | {UNTOLD} | {UNTOLD} |" in section
+    assert f"| {RIVALS['wu']} | {UNTOLD} | not run |" in section

@@ -32,7 +32,7 @@ def page(cells):
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     text = (HERE / "page.md").read_text(encoding="utf-8")
-    return jinja2.Template(text, keep_trailing_newline=True).render(table=table, measured=cells)
+    return jinja2.Template(text, keep_trailing_newline=True).render(table=table)
 
 
 def main():

@@ -110,8 +110,12 @@ def larger(subject, task):
         for k in results.ks(task, heads):
             yield f"`{heads}`, {k}", _accuracy(results, task, heads, k)
     for heads in ("random", "wu"):
+        sets = ("locos", K), (heads, K)
         if results.get(task, heads, K):
-            yield RIVALS[heads], hurts_more(results, task, ("locos", K), (heads, K))
+            for metric, name in METRICS.items():
+                lead = results.difference(task, *sets, metric)
+                yield f"{name}: `locos` minus `{heads}`", signed(lead, metric)
+            yield RIVALS[heads], hurts_more(results, task, *sets)
 
 
 def halving(results):

@@ -7,7 +7,7 @@ data=$1 run=$2
 case $run in
 smol) model=HuggingFaceTB/SmolLM2-360M-Instruct most=20 ;;
 granite) model=ibm-granite/granite-4.0-350m most=19 ;;
-smol3) model=HuggingFaceTB/SmolLM3-3B most=25 ;;
+smol3) model=HuggingFaceTB/SmolLM3-3B ;;
 *) echo "There is no run called $run." >&2 && exit 2 ;;
 esac
 # Of the built-in probes, the two small models can do only easy "what" probes at 2,000 tokens.
@@ -57,12 +57,12 @@ at-8000() { at_length 8000 280; }
 
 # One ranking serves both tests. NoLiMa has too few facts to split, and this way all are held out.
 hard-heads() {
-    locos detect "$model" -o "$run" --kinds who --level hard --trials 64 \
-        --lengths 500 --ablation-lengths 500 --detectors locos,wu,locos-joint
+    locos detect "$model" -o "$run" --kinds who --level hard --trials 96 --max-new-tokens 50 \
+        --lengths 500 --ablation-lengths 500 --detectors locos,wu
 }
-rq1() { ablate --heads locos,locos-joint,wu,random --k 10,$most --max-new-tokens 400 --tasks "$1"; }
-hard() { rq1 probes; }
-nolima() { rq1 "nolima=$data/nolima/needle_set.json"; }
+rq1() { ablate --heads "$1" --k 10 --max-new-tokens 512 --tasks "$2"; }
+hard() { rq1 locos,wu,random probes; }
+nolima() { rq1 locos,random "nolima=$data/nolima/needle_set.json"; }
 
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \

@@ -73,14 +73,20 @@ def commands(*arguments):
 
 def test_the_larger_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, _, *detect), *ablations = commands(shared("data"), "smol3", "hard-heads", "hard", "nolima")
-    succeeds("detect", tiny_folder, *detect, "--trials", 8, "--forced", "--ablation-lengths", 700)
-    for ablate in ablations:
-        succeeds(*ablate, "--trials", 3, "--draws", 1, "--max-new-tokens", 1)
-    cells = updated(json.loads(CELLS.read_text(encoding="utf-8")) | {"larger": {}}, tmp_path)
-    section = page(cells).partition("## SmolLM3-3B")[2].partition("##")[0]
+    for _, _, *detect in commands("", "smol3", "hard-heads", "hard-joint"):
+        small = ["--trials", 8, "--forced", "--ablation-lengths", 700]
+        succeeds("detect", tiny_folder, *detect, *small)
+    for ablate in commands(shared("data"), "smol3", "hard", "nolima", "recall"):
+        succeeds(*ablate, "--trials", 3, "--draws", 1, "--max-new-tokens", 1, "--k", 10)
+    stored = json.loads(CELLS.read_text(encoding="utf-8"))
+    cells = updated({name: rows for name, rows in stored.items() if "larger" not in name}, tmp_path)
+    section = page(cells).partition("## SmolLM3-3B")[2].partition("\n## ")[0]
     assert "|  | hard probes | NoLiMa |" in section
     assert "| held-out trials, and their facts | 3, 3 | 3, 3 |" in section
     assert all(f"| `{heads}`, 10 |" in section for heads in ("locos", "wu", "random"))
-    assert f"| {RIVALS['random']} | {UNTOLD} | {UNTOLD} |" in section
-    assert f"| {RIVALS['wu']} | {UNTOLD} | not run |" in section
+    assert all(
+        f"| {RIVALS[heads]} | {UNTOLD} | {UNTOLD} |" in section for heads in ("wu", "random")
+    )
+    assert "| accuracy: `locos-joint`, 10, minus `locos`, 10 |" in section
+    assert section.count("| `locos-joint`, 10 |") == 2
+    assert "not run |" not in section

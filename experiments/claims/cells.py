@@ -16,6 +16,8 @@ from locos._stats import paired_mean
 RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}
 # The run of the larger model, and its tasks.
 LARGER, LARGER_TASKS = "smol3", {PROBES: "hard probes", "nolima": "NoLiMa"}
+LARGER_JOINT = f"{LARGER}-joint/scores/locos-joint.csv"
+LARGER_RECALL = {"cities": "cities", "arithmetic": "sums", PARAMETRIC: "both"}
 LENGTHS = (2000, 8000)
 K, TOP = 10, 20
 # The values of k at which locos-joint meets locos-total, and locos with twice as many heads.
@@ -46,9 +48,7 @@ def all_cells(folder):
         for table, row, text in choice(both):
             yield table, row, "both", text
     if (subject := _opened(folder / LARGER)) and subject.modes:
-        for task in (task for task in LARGER_TASKS if task in subject.modes[0].tasks):
-            for row, text in larger(subject, task):
-                yield "larger", row, LARGER_TASKS[task], text
+        yield from larger(subject)
 
 
 def setting(subject):
@@ -100,22 +100,43 @@ def downstream(results):
         yield "claims", f"RQ5: {name} suffers too", hurts_more(results, task, *sets)
 
 
-def larger(subject, task):
-    """RQ1 on one task, with whichever rankings and values of k were run."""
+def larger(subject):
+    """By table, row and column, with whichever tasks, rankings and values of k were run."""
     results, detection = subject.modes[0], subject.run.detection
-    yield "detection trials passed", f"{detection.passed} of {detection.trials}"
-    yield "held-out trials, and their facts", f"{results.intact(task).n}, {results.facts(task)}"
+    for task, column in LARGER_TASKS.items():
+        if task in results.tasks:
+            sizes = f"{results.intact(task).n}, {results.facts(task)}"
+            passed = f"{detection.passed} of {detection.trials}"
+            yield "larger", "detection trials passed", column, passed
+            yield "larger", "held-out trials, and their facts", column, sizes
+            yield from (("larger", row, column, text) for row, text in accuracies(results, task))
+            yield from ((table, row, column, text) for table, row, text in leads(results, task))
+    for task, column in LARGER_RECALL.items():
+        if task in results.tasks:
+            for row, text in accuracies(results, task):
+                yield "larger recall", row, column, text
+
+
+def accuracies(results, task):
     yield "intact", _accuracy(results, task, INTACT, 0)
     for heads in results.rankings(task):
         for k in results.ks(task, heads):
-            yield f"`{heads}`, {k}", _accuracy(results, task, heads, k)
+            yield f"`{Path(heads).stem}`, {k}", _accuracy(results, task, heads, k)
+
+
+def leads(results, task):
     for heads in ("random", "wu"):
         sets = ("locos", K), (heads, K)
         if results.get(task, heads, K):
             for metric, name in METRICS.items():
-                lead = results.difference(task, *sets, metric)
-                yield f"{name}: `locos` minus `{heads}`", signed(lead, metric)
-            yield RIVALS[heads], hurts_more(results, task, *sets)
+                lead = signed(results.difference(task, *sets, metric), metric)
+                yield "larger leads", f"{name}: `locos` minus `{heads}`", lead
+            yield "larger leads", RIVALS[heads], hurts_more(results, task, *sets)
+    for k in (K, 2 * K):
+        for metric, name in METRICS.items():
+            if lead := results.difference(task, (LARGER_JOINT, K), ("locos", k), metric):
+                row = f"{name}: `locos-joint`, {K}, minus `locos`, {k}"
+                yield "larger halving", row, signed(lead, metric)
 
 
 def halving(results):

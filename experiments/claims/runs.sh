@@ -55,14 +55,25 @@ at-2000() {
 }
 at-8000() { at_length 8000 280; }
 
-# One ranking serves both tests. NoLiMa has too few facts to split, and this way all are held out.
-hard-heads() {
-    locos detect "$model" -o "$run" --kinds who --level hard --trials 96 --max-new-tokens 50 \
-        --lengths 500 --ablation-lengths 500 --detectors locos,wu
+hard_detect() {
+    locos detect "$model" -o "$1" --kinds who --level hard --trials "$2" --max-new-tokens 50 \
+        --lengths 500 --ablation-lengths 500 --detectors "$3"
 }
-rq1() { ablate --heads "$1" --k 10 --max-new-tokens 512 --tasks "$2"; }
-hard() { rq1 locos,wu,random probes; }
-nolima() { rq1 locos,random "nolima=$data/nolima/needle_set.json"; }
+# One ranking serves both tests. NoLiMa has too few facts to split, and this way all are held out.
+hard-heads() { hard_detect "$run" 96 locos,wu; }
+# It reads every trial once a round, and counts the failed ones too, so it is given the first half.
+hard-joint() { hard_detect "$run-joint" 48 locos-joint; }
+joint=$run-joint/scores/locos-joint.csv
+
+rq1() {
+    ablate --heads "locos,wu,random,$joint" --k 10 --max-new-tokens 512 --tasks "$1"
+    ablate --heads locos --k 20 --max-new-tokens 512 --tasks "$1"
+}
+hard() { rq1 probes; }
+nolima() { rq1 "nolima=$data/nolima/needle_set.json"; }
+recall() {
+    ablate --heads "locos,$joint" --k 10 --max-new-tokens 128 --tasks cities,arithmetic --trials 60
+}
 
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \

@@ -1,0 +1,2 @@
+def grade(reply, row):
+    return row["answer"] in reply

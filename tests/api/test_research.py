@@ -64,9 +64,8 @@ def test_a_gradient_detector_is_one_line(model):
 @pytest.mark.parametrize(
     ("detector", "said"),
     [
-        (lambda view: view.alpha.sum(-1), "a score for each of a layer's 4 heads"),
+        (lambda view: view.alpha.sum(-1), "a score for each of 4 heads"),
         (lambda view: None, "gave NoneType"),
-        (lambda view: view.alpha.mul_(2).sum((1, 2)), "in place"),
         (lambda view: view.alpha.sum((1, 2)) * torch.nan, "NaN"),
         (locos.Detector(mine, rows="question"), "have no phi"),
         (locos.Detector(mine, "random"), "is taken"),

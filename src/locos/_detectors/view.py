@@ -16,12 +16,17 @@ if TYPE_CHECKING:
 class View:
     """One layer of one trial. A row is a step of attention; a position is a token of the text."""
 
-    def __init__(self, rows: Rows, readout: str | None, marks: Callable[[str], Tensor]) -> None:
-        self._rows, self._readout, self._find_marks = rows, readout, marks
-        self._versions: list[tuple[Tensor, int]] = []
+    def __init__(
+        self,
+        rows: Rows,
+        readout: str | None,
+        marks: Callable[[str], Tensor],
+        shown: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> None:
+        self._rows, self._readout, self._find_marks, self._shown = rows, readout, marks, shown
         self.layer = rows.layer.index
         # [heads, rows, positions]: the attention weights.
-        self.alpha = self._shown(rows.alpha)
+        self.alpha = shown(rows.alpha)
 
     @property
     def phi(self) -> Tensor:
@@ -64,13 +69,6 @@ class View:
 
     def _marks(self, name: str) -> Tensor:
         return self._shown(self._find_marks(name))
-
-    def _shown(self, tensor: Tensor) -> Tensor:
-        self._versions.append((tensor, tensor._version))
-        return tensor
-
-    def _was_changed(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._versions)
 
 
 def total(values: Tensor, chosen: Tensor) -> Tensor:

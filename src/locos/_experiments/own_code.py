@@ -1,14 +1,26 @@
-"""The user's own detectors, tasks and graders. Only what a command itself names is imported."""
+"""The user's own detectors, tasks and graders. Only what a command itself names is imported.
 
+They are all called here. Each is given copies, and what it returns is checked and copied.
+"""
+
+import ast
 import inspect
 import pkgutil
 import re
 import sys
-from contextlib import suppress
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from locos._errors import InputError
+from locos._model.decoding.memory import is_out_of_memory
 from locos._run.journal import content_key
 
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -24,16 +36,100 @@ def imported(reference: str) -> Any:
         raise InputError(f"{reference!r} names no code. Write package.module:name.")
     # It stays there, for what the code imports once it runs.
     sys.path.append(str(Path.cwd()))
-    try:
+    with reported(f"Cannot import {reference}"):
         return pkgutil.resolve_name(reference)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise InputError(f"Cannot import {reference}: {error}.") from error
+
+
+@contextmanager
+def reported(failure: str) -> Iterator[None]:
+    """Say whose code failed. Running out of memory is left to the retry with smaller batches."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, Exception) and is_out_of_memory(error):
+            raise
+        raise InputError(f"{failure}: {type(error).__name__}: {error}") from error
+
+
+def checked_scores(scores: Any, heads: int) -> Tensor:
+    if isinstance(_not_async(scores), list | tuple) or hasattr(scores, "shape"):
+        scores = torch.as_tensor(scores)
+        if scores.shape == (heads,) and not scores.is_complex():
+            return scores.detach().to(torch.float32, copy=True)
+    gave = f"{scores.dtype} {[*scores.shape]}" if torch.is_tensor(scores) else type(scores).__name__
+    raise TypeError(f"it must give a score for each of {heads} heads, and gave {gave}.")
+
+
+def verdict(grade: Callable[..., Any], reply: str, row: Mapping[str, Any], trial: str) -> bool:
+    with reported(f"The grader {getattr(grade, '__name__', grade)} failed on {trial}"):
+        given = _not_async(grade(reply, deepcopy(row)))
+        value = given.tolist() if hasattr(given, "tolist") else given
+        # A grade of 0.3, the word "wrong" or a forgotten return is no verdict.
+        if value not in (0, 1, [0], [1]):
+            raise TypeError(f"it must return True or False, not {given!r}.")
+    return value in (1, [1])
+
+
+def task_rows(reference: str) -> Any:
+    """The rows that are named, or that a function of that name gives."""
+    named = imported(reference)
+    with reported(f"The task {reference} failed"):
+        rows = _not_async(named() if callable(named) else named)
+        if not isinstance(rows, Iterable) or isinstance(rows, str | Mapping):
+            raise TypeError(f"it must give a list of rows, not {type(rows).__name__}.")
+        # A generator may fill one dictionary again and again.
+        return [*map(deepcopy, rows)] if isinstance(rows, Iterator) else rows
+
+
+def _not_async(result: Any) -> Any:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError("it is async. Wrap it in a plain function that calls asyncio.run.")
+    return result
 
 
 def code_hash(reference: str, function: Any) -> str:
-    """It changes with the file that is named, and with the one that defines the function."""
-    sources = []
-    for module in (sys.modules[reference.partition(":")[0]], inspect.getmodule(function)):
+    """Of the file that is named, the one that defines the function, and what those import."""
+    name, files = reference.partition(":")[0], []
+    for module in (sys.modules[name], inspect.getmodule(function)):
         with suppress(OSError, TypeError):
-            sources.append(Path(inspect.getfile(module)).read_bytes().hex())  # type: ignore[arg-type]
-    return content_key(reference, sources)
+            files.append(Path(inspect.getfile(module)).resolve(strict=True))  # type: ignore[arg-type]
+    package = name.partition(".")[0]
+    unread = [*_files_of(name, package)]
+    for file in unread:
+        unread += [new for new in dict.fromkeys(_imports(file, package)) if new not in unread]
+    files += [file for file in unread if file not in files and file.stat().st_size]
+    return content_key(reference, [file.read_bytes().hex() for file in files])
+
+
+def _imports(file: Path, package: str) -> Iterator[Path]:
+    """Read from the source, since an import inside a function has not run yet."""
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            match node:
+                case ast.Import(names):
+                    for alias in names:
+                        yield from _files_of(alias.name, package)
+                case ast.ImportFrom(module, names, level):
+                    for alias in names:
+                        name = f"{module}.{alias.name}" if module else alias.name
+                        yield from _files_of(name, package, level and file.parents[level - 1])
+                case ast.Call(called, [ast.Constant(str(name))]) if "import" in ast.unparse(called):
+                    yield from _files_of(name, package)
+
+
+def _files_of(name: str, package: str, folder: Any = None) -> Iterator[Path]:
+    """The files that importing a name runs, unless it is a library's. Nothing is imported."""
+    parts, folders = name.split("."), [folder] if folder else []
+    with suppress(ValueError):
+        if not folder and parts[0] != "locos" and (spec := find_spec(parts[0])):
+            places = spec.submodule_search_locations or [spec.origin] * spec.has_location
+            folders = [Path(at).parent for at in places if parts[0] == package or _is_own(at)]
+    for path in (Path(at, *parts[: n + 1]) for at in folders for n in range(len(parts))):
+        files = Path(f"{path}.py"), path / "__init__.py"
+        yield from (file.resolve() for file in files if file.is_file())
+
+
+def _is_own(path: Any) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & {*Path(path).parts}
+    return not (is_installed or Path(path).is_relative_to(sysconfig.get_path("stdlib")))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from locos._detectors import Detector
+from locos._detectors import DETECTORS, Detector
 from locos._detectors.view import View
-from locos._errors import InputError
+from locos._experiments.own_code import checked_scores, reported
 from locos._model.attention.corruption import Corruption
 from locos._model.attention.effects import observe_effects
 from locos._model.attention.observing import Watch, observe
@@ -202,27 +202,16 @@ class _Collector:
         return Watch(before, text[first:], self._stretch.targets, self._read)
 
     def _read(self, rows: Rows) -> None:
-        marks = partial(self._stretch.marks, device=rows.alpha.device)
+        marks, trial = partial(self._stretch.marks, device=rows.alpha.device), self._stretch.trial
         for detector in self._detectors:
-            self.layers[detector.name].append(
-                _scored(detector, View(rows, detector.readout, marks))
-            )
-
-
-def _scored(detector: Detector, view: View) -> Tensor:
-    scores = detector.score(view)
-    if view._was_changed():
-        raise InputError(
-            f"The detector {detector.name} changes its view in place, and other detectors read "
-            "the same. Work on a clone."
-        )
-    if getattr(scores, "shape", None) != view.alpha.shape[:1]:
-        shape = tuple(scores.shape) if hasattr(scores, "shape") else type(scores).__name__
-        raise InputError(
-            f"The detector {detector.name} must give a score for each of a layer's "
-            f"{len(view.alpha)} heads, and gave {shape}."
-        )
-    return torch.as_tensor(scores)
+            if DETECTORS.get(detector.name) is detector:
+                scores = detector.score(View(rows, detector.readout, marks))
+            else:
+                # Other detectors read the same tensors, so this one gets copies.
+                view = View(rows, detector.readout, marks, cache(torch.clone))
+                with reported(f"The detector {detector.name} failed on {trial.probe.id}"):
+                    scores = checked_scores(detector.score(view), len(rows.alpha))
+            self.layers[detector.name].append(scores)
 
 
 def _pass_of(detector: Detector) -> tuple[str, bool, str | None]:
@@ -230,8 +219,10 @@ def _pass_of(detector: Detector) -> tuple[str, bool, str | None]:
 
 
 def _finished(detector: Detector, trial: Trial, scores: Tensor) -> Tensor | None:
-    chance = len(trial.needle) / len(trial.tokens)
-    return detector.finish(scores, chance) if detector.finish else scores
+    chance, heads = len(trial.needle) / len(trial.tokens), len(scores)
+    with reported(f"The detector {detector.name} failed on {trial.probe.id}, in finish"):
+        finished = detector.finish(scores, chance) if detector.finish else scores
+        return None if finished is None else checked_scores(finished, heads).cpu()
 
 
 def _joined(layers: Sequence[Tensor]) -> Tensor:

@@ -60,6 +60,8 @@ class Roster:
             if DETECTORS.get(name) is not detector:
                 if name.lower() in (*DETECTORS, *RESERVED, ALL):
                     raise InputError(f"The name {name} is taken. Give your detector another.")
+                if detector.causal:
+                    raise InputError(f'{name}: only built-in detectors can have rows="corrupted".')
                 own[name] = f"{name}-{code}"
         if any(each.readout == "lens" for each in detectors.values()) != (lens is not None):
             raise InputError("The detector locos-lens and --lens PATH go together.")

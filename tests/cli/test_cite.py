@@ -122,12 +122,12 @@ def test_nothing_else_is_overwritten(command, tmp_path):
     (tmp_path / "new.jsonl.work" / "citations.json").write_text(json.dumps({"format_version": 2}))
     command()
     before = {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
-    assert "different files" in refused(*command(output="rows.jsonl"))
-    assert "not a file of citations" in refused(*command(output="notes.jsonl"))
+    assert "is used by this command" in refused(*command(output="rows.jsonl"))
+    assert "did not write it" in refused(*command(output="notes.jsonl"))
     assert "is a file" in refused(*command(output="notes.txt/out.jsonl"))
     assert "holds something else" in refused(*command(output="mine.jsonl"))
     assert "newer locos" in refused(*command(output="new.jsonl"))
-    assert "Give --html a name" in refused(*command(ROWS, "--html", tmp_path / "notes.txt"))
+    assert "did not write it" in refused(*command(ROWS, "--html", tmp_path / "notes.txt"))
     assert "no model folder" in refused(*command(model=tmp_path / "absent"))
     assert "no row has `said`" in refused(*command(ROWS, "--field", "answer=said"))
     with locked(tmp_path / "out.jsonl.work"):

@@ -105,7 +105,7 @@ def test_a_checkpoint_needs_a_selection_and_overwrites_nothing(tiny_folder, tiny
     weights = (tiny_folder / "model.safetensors").read_bytes()
     export = ["export", tiny_run, "--format", "checkpoint"]
     assert "--k" in commands.refused(*export, "-o", tmp_path / "new")
-    assert "already exists" in commands.refused(*export, "--k", 1, "-o", tiny_folder)
+    assert "is used by this command" in commands.refused(*export, "--k", 1, "-o", tiny_folder)
     assert (tiny_folder / "model.safetensors").read_bytes() == weights
 
 

@@ -33,7 +33,7 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
     printed = json.loads(locos_report(run.path, "--figures", folder, "--json"))
     assert matplotlib.rcParams.copy() == settings
     assert printed["page"] == str(run.path / "report.html")
-    assert sorted(printed["figures"]) == sorted(map(str, folder.iterdir()))
+    assert sorted(printed["figures"]) == sorted(map(str, folder.glob("[!.]*")))
     for name in ("heatmap-locos", "heatmap-locos-kv", "rq1-accuracy"):
         for form, start in (("pdf", b"%PDF"), ("svg", b"<?xml"), ("png", b"\x89PNG")):
             assert (folder / f"{name}.{form}").read_bytes().startswith(start)
@@ -79,16 +79,16 @@ def test_a_method_keeps_its_colour_and_no_two_look_alike():
     assert len({chosen[name].colour for name in ("wu", "locos", "a.json", "b.json")}) == 4
 
 
-def test_several_runs_go_to_the_first_runs_page_and_those_of_one_shape_are_compared(tmp_path):
+def test_several_runs_get_a_page_of_their_own_and_those_of_one_shape_are_compared(tmp_path):
     one, two = (
         detected_run(tmp_path / n, name=n, detectors=["wu"], seed=len(n)) for n in ("one", "next")
     )
     other = detected_run(tmp_path / "wide", name="wide", detectors=["wu"], query_heads=(4,) * 12)
     printed = locos_report(one.path, other.path, two.path)
-    assert printed.endswith(f"Report: {tmp_path / 'one' / 'report.html'}\n")
-    page = (one.path / "report.html").read_text("utf-8")
+    assert printed.endswith(f"Report: {tmp_path / 'one' / 'comparison.html'}\n")
+    page = (one.path / "comparison.html").read_text("utf-8")
     assert "<title>Retrieval heads: one, wide, next<" in page
-    assert not (two.path / "report.html").exists()
+    assert not list(tmp_path.glob("*/report.html"))
 
     expected = locos.compare(one.path, two.path, k=9)
     for text in (printed, page):
@@ -106,17 +106,12 @@ def test_no_detectors_name_takes_anothers_figure(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "target", "words"),
-    [
-        ("-o", "scores", "is a folder"),
-        ("-o", "run.json", "is not a page"),
-        ("-o", "run.json/page.html", "is a file"),
-        ("--figures", "run.json", "is a file"),
-    ],
+    ("option", "target"),
+    [("-o", "scores"), ("-o", "run.json"), ("-o", "run.json/page.html"), ("--figures", "run.json")],
 )
-def test_a_wrong_target_is_refused_and_nothing_is_lost(run, option, target, words):
+def test_a_wrong_target_is_refused_and_nothing_is_lost(run, option, target):
     before = (run.path / "run.json").read_bytes()
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match="belongs to the run"):
         locos_report(run.path, option, run.path / target)
     assert (run.path / "run.json").read_bytes() == before
 

@@ -57,11 +57,9 @@ def cite_rows(
     loading: Mapping[str, Any],
     rows: Sequence[QueryRow],
     output: CitationFile,
-    *,
-    skip_bad_rows: bool,
     **options: Any,
 ) -> list[Cited | InputError]:
-    """Each row's citations or fault, which go to the file too. ``options`` are a ``Citer``'s."""
+    """Each row's citations or fault. ``options`` are a ``Citer``'s."""
     with ExitStack() as stack:
         ranks = stack.enter_context(joined())
         space = replace(model_or_run(target, loading, stack), ranks=ranks, progress=visible)
@@ -76,12 +74,4 @@ def cite_rows(
             output.begin()
         citer = Citer(space.runner_on(shared_journal(output.work, ranks)), model=model, **options)
         cited = iter(citer.cite([row.query for row in rows if isinstance(row.query, Query)]))
-        found = [next(cited) if isinstance(row.query, Query) else row.query for row in rows]
-        if ranks.leads:
-            output.write(
-                {"id": row.id}
-                | (each if isinstance(each, dict) else {"error": f"{row.place}: {each}"})
-                for row, each in zip(rows, found, strict=True)
-                if isinstance(each, dict) or not skip_bad_rows
-            )
-        return found
+        return [next(cited) if isinstance(row.query, Query) else row.query for row in rows]

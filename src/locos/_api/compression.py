@@ -54,10 +54,10 @@ class CompressionResult:
         """The rows of divergence.csv: KL and top-token agreement with the full cache."""
         return [row.model_dump() for row in self._findings.divergence]
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the ranking and its recommendation as a DuoAttention folder."""
-        ranking = ranking_of_study(self._findings.summary)
-        export_ranking(self._model, self._shape, ranking, "duoattention", Path(folder))
+        ranking, path = ranking_of_study(self._findings.summary), Path(folder)
+        export_ranking(self._model, self._shape, ranking, "duoattention", path, overwrite=overwrite)
 
     def __repr__(self) -> str:
         from locos._report.compression import tables

@@ -9,7 +9,7 @@ import typer
 
 from locos._cli import common
 from locos._cli import options as o
-from locos._cli.report import check_targets
+from locos._cli.report import Overwrite
 from locos._errors import InputError
 
 
@@ -40,6 +40,7 @@ def cite(
         typer.Option(min=1, help="The longest answer that the model writes.", show_default="512"),
     ] = None,
     model: o.MovedModel = None,
+    overwrite: Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Find the sources of each statement in some answers, and whether they support it."""
@@ -48,16 +49,16 @@ def cite(
     from locos._probes.queries import Query, read_queries
     from locos._report.citations import citations_html
     from locos._report.words import count, printable
-    from locos._run.citations import CitationFile
+    from locos._run.citations import CitationFile, holds_citations
+    from locos._run.claiming import is_page, require_replaceable
     from locos._settings import FileSettings
 
-    paths = [path.resolve() for path in (rows, output, html) if path]
-    if len(set(paths)) < len(paths):
-        raise InputError("ROWS, -o and --html must be different files.")
-    written = CitationFile(output)
-    written.require_ours()
+    inputs = [rows, target, model]
+    require_replaceable(output, holds_citations, overwrite, inputs)
     if html:
-        check_targets(html, None, "--html")
+        require_replaceable(html, is_page, overwrite, [*inputs, output])
+    written = CitationFile(output)
+    written.require_work_folder()
     # Probes have no such field, so the settings do not know it.
     own = [pair for pair in files.field or () if pair.startswith("passages=")]
     others = [pair for pair in files.field or () if pair not in own]
@@ -70,15 +71,25 @@ def cite(
 
     changes = vars(loading) | common.changes(model, loading.device, loading.trust_remote_code)
     options = {"precise": precise, "thinking": thinking, "max_new_tokens": max_new_tokens}
-    found = cite_rows(target, changes, given, written, skip_bad_rows=files.skip_bad_rows, **options)
+    found = cite_rows(target, changes, given, written, **options)
     if not common.leads():
         return
-    cited, bad = list[dict[str, Any]](), []
+    cited, lines, bad = list[dict[str, Any]](), list[dict[str, Any]](), []
     for row, each in zip(given, found, strict=True):
         if isinstance(each, InputError):
             bad.append((row.place, str(each)))
+            if not files.skip_bad_rows:
+                lines.append({"id": row.id, "error": f"{row.place}: {each}"})
         else:
             cited.append({"id": row.id} | vars(row.query) | each)
+            lines.append({"id": row.id} | each)
+    problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
+    fails = bad and not (cited and files.skip_bad_rows)
+    require_replaceable(output, holds_citations, overwrite)  # Hours may have passed.
+    if fails and len(cited) < written.cited_rows():
+        raise InputError(f"{problems}\n{output} has more, so it is left as it was. Mend the rows.")
+    if lines:
+        written.write(lines)
     if html and cited:
         write_atomic(html, citations_html(cited))
     verdicts = [statement["supported"] for row in cited for statement in row["statements"]]
@@ -93,8 +104,7 @@ def cite(
         print(printable(f"Cited {said}, {unsupported:,} of them unsupported: {output}"))
         if page:
             print(printable(f"Page: {page}"))
-    problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
-    if bad and not (cited and files.skip_bad_rows):
+    if fails:
         raise InputError(f"{problems}\nMend them and run this again: the other rows are kept.")
     if bad:
         warnings.warn(problems, stacklevel=1)

@@ -8,7 +8,7 @@ import typer
 
 from locos._cli import common
 from locos._cli import options as o
-from locos._cli.report import check_targets
+from locos._cli.report import Overwrite
 from locos._errors import InputError
 
 
@@ -35,6 +35,7 @@ def explain(
     device: o.Device = None,
     dtype: o.Dtype = None,
     trust_remote_code: o.Trust = False,
+    overwrite: Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Answer a question about your own text, and show where the answer came from."""
@@ -42,9 +43,10 @@ def explain(
     from locos._probes.text import read_text
     from locos._report.explanation import explanation_html
     from locos._report.words import printable
+    from locos._run.claiming import is_page, require_replaceable
     from locos._settings import DetectSettings
 
-    check_targets(output, None)
+    require_replaceable(output, is_page, overwrite, [context, target, model])
     text = read_text(context, encoding)
     if not text.strip() or not question.strip():
         raise InputError(f"{'--question' if text.strip() else context} is empty.")

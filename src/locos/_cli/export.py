@@ -9,8 +9,8 @@ import typer
 from locos._ablation import Ablation
 from locos._cli import common
 from locos._cli import options as o
+from locos._cli.report import Overwrite
 from locos._errors import InputError
-from locos._heads import Head
 
 _SHOWN = 10
 
@@ -69,15 +69,20 @@ def export(
     model: o.MovedModel = None,
     device: o.Device = None,
     trust_remote_code: o.Trust = False,
+    overwrite: Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Write a run's heads in the format that another tool reads."""
     from locos._export.formats import KV_FORMATS
     from locos._export.writing import export_heads
+    from locos._run.claiming import require_replaceable
     from locos._run.folder import Run
     from locos._selection import select
 
     if format == "checkpoint":
+        from locos._api.commands import export_checkpoint
+        from locos._model.checkpoint import is_checkpoint
+
         if (reducer, sink, recent) != (None, None, None):
             raise InputError("--reducer, --sink and --recent do not apply to a checkpoint.")
         opened = Run.open(run)
@@ -85,10 +90,12 @@ def export(
         selection = select(scores, k, fraction, significant)
         if not selection.cut:
             raise InputError("Say which heads to ablate: --k, --fraction or --significant.")
-        loading = model, device, trust_remote_code
         chosen: Any = mode or "query-mean"
         ablation = Ablation(tuple(selection.heads), chosen, isolate=not raw_query)
-        _export_checkpoint(run, selection.heads, ablation, output, loading, as_json)
+        require_replaceable(output, is_checkpoint, overwrite, [run, model], folder=True)
+        loading = common.changes(model, device, trust_remote_code)
+        biased = export_checkpoint(run, loading, ablation, output)
+        _show_checkpoint(output, ablation.label, [*map(str, selection.heads)], biased, as_json)
         return
     if mode or raw_query or model or device or trust_remote_code:
         raise InputError(
@@ -105,6 +112,7 @@ def export(
         reducer=reducer,
         sink=sink,
         recent=recent,
+        overwrite=overwrite,
     )
     names = [str(head) for head in result.selected]
     if as_json:
@@ -117,29 +125,16 @@ def export(
     print(result.advice)
 
 
-def _export_checkpoint(
-    run: Path,
-    heads: list[Head],
-    ablation: Ablation,
-    output: Path,
-    loading: tuple[str | None, str | None, bool],
-    as_json: bool,
+def _show_checkpoint(
+    output: Path, mode: str, names: list[str], biased: bool, as_json: bool
 ) -> None:
-    from locos._api.commands import export_checkpoint
-    from locos._export.destination import spare_runs
-    from locos._model.checkpoint import require_free
-
-    spare_runs(output, output.resolve())
-    require_free(output)
-    added_biases = export_checkpoint(run, common.changes(*loading), ablation, output)
-    names = [str(head) for head in heads]
     if as_json:
-        result = {"format": "checkpoint", "path": str(output), "mode": ablation.label}
-        print(json.dumps(result | {"selected": names, "added_biases": added_biases}))
+        result = {"format": "checkpoint", "path": str(output), "mode": mode}
+        print(json.dumps(result | {"selected": names, "added_biases": biased}))
         return
     print(f"Wrote {typer.format_filename(output)} as a checkpoint.")
-    print(f"{len(names)} heads are ablated by {ablation.label}: {_first(names)}")
-    if added_biases:
+    print(f"{len(names)} heads are ablated by {mode}: {_first(names)}")
+    if biased:
         print("A mean needs a bias, so attention_bias is now true in its config.")
 
 

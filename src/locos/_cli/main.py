@@ -9,11 +9,13 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from locos._cli import check, cite, explain, export, report, runs
+from locos._cli import check, cite, common, explain, export, report, runs
 from locos._errors import InputError, LocosError
 from locos._version import __version__
 
 _RESUME = "Finished work is kept: the same command carries on."
+# The commands whose work torchrun's processes share.
+_SHARED = ("study", "detect", "ablate", "compress", "cite")
 
 app = typer.Typer(
     help="Find a language model's retrieval heads, prove them by ablation, and put them to use.",
@@ -58,6 +60,11 @@ def main() -> None:
     _spin_briefly()
     debug = "--debug" in sys.argv
     words = [word for word in sys.argv[1:] if word != "--debug"]
+    if not (words and words[0] in _SHARED) or {"--dry-run", "-h", "--help"} & set(words):
+        if not common.leads():
+            return
+        # The first process runs as if it were alone, and has every GPU.
+        os.environ.pop("TORCHELASTIC_RUN_ID", None)
     # Help comes in panels. A usage error, like any other, is a few plain lines.
     app.rich_markup_mode = "rich" if not words or {"-h", "--help"} & set(words) else None
     for stream in (sys.stdout, sys.stderr):
@@ -115,7 +122,8 @@ def _describe(error: Exception) -> str:
 
 
 def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
-    print(f"Warning: {_defused(str(message))}", file=sys.stderr)
+    if common.leads():
+        print(f"Warning: {_defused(str(message))}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from locos._errors import InputError
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace a file that locos did not write.")
+]
 
 
 def report(
@@ -20,13 +22,14 @@ def report(
             "-o",
             metavar="PAGE",
             help="The page to write.",
-            show_default="report.html in the first RUN",
+            show_default="RUN/report.html; for several, comparison.html in the first",
         ),
     ] = None,
     figures: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Also write each figure as PDF, SVG, PNG and CSV."),
     ] = None,
+    overwrite: Overwrite = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
     """Write the results as one HTML page that needs no network."""
@@ -34,13 +37,15 @@ def report(
     from locos._report.figures import write_figures
     from locos._report.page import write_report
     from locos._report.words import count, printable
+    from locos._run.claiming import is_page, require_replaceable
     from locos._run.folder import Run
 
     opened = [Run.open(path) for path in runs]
-    page = output or runs[0] / "report.html"
-    check_targets(page, figures)
+    page = output or runs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
+    own = runs[0].resolve() / "report.html" if len(runs) == 1 else None
+    require_replaceable(page, is_page, overwrite, runs, own=own)
+    files = write_figures(opened, figures, overwrite, page) if figures else []
     write_report(opened, page)
-    files = write_figures(opened, figures) if figures else []
     if as_json:
         results = {"runs": list(map(terminal.as_json, opened))}
         between = {"comparison": terminal.comparison_json(opened)} if len(runs) > 1 else {}
@@ -52,13 +57,3 @@ def report(
     typer.echo(printable(f"Report: {page}"))
     if figures:
         typer.echo(printable(f"Figures: {count(len(files), 'file')} in {figures}"))
-
-
-def check_targets(page: Path, figures: Path | None, flag: str = "-o") -> None:
-    if page.is_dir():
-        raise InputError(f"{page} is a folder. Give {flag} a file, such as {page / 'report.html'}.")
-    if page.exists() and page.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{page} exists and is not a page. Give {flag} a name that ends in .html.")
-    for folder in (*page.parents, *((figures, *figures.parents) if figures else ())):
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file, so nothing can go in it. Choose another folder.")

@@ -17,8 +17,6 @@ from locos._stats import best_first
 
 CONFIG_FILE = "config.json"
 PRESS_FILE = "locos_press.py"
-# The entry of config.json by which a folder is known as an earlier export.
-SIGNATURE = {"exported_by": "locos"}
 
 # Relative to the largest score: above the rounding of a float64 mean, below any real difference.
 _NEGLIGIBLE = 1e-9
@@ -124,7 +122,7 @@ def duoattention(
         "reducer": reducer,
         "detector": selection.scores.detector,
         "model_name": model,
-        **SIGNATURE,
+        "exported_by": "locos",
     }
     files = {
         CONFIG_FILE: json.dumps(config, indent=2) + "\n",

@@ -1,14 +1,19 @@
 """Exporting a run's heads for another tool."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from locos._errors import InputError
-from locos._export.destination import save
-from locos._export.formats import FILE_FORMATS, KV_FORMATS
+from locos._export.formats import CONFIG_FILE, FILE_FORMATS, KV_FORMATS
+from locos._export.parsing import parse
 from locos._export.patterns import as_scores, ranking_of_study
+from locos._files import first_bytes, has_checksum, staged_folder, write_atomic, write_with_checksum
 from locos._heads import Head, Shape
 from locos._kv import KVRanking
+from locos._probes.text import read_text
+from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
 from locos._selection import Selection, kv_scores, select
 from locos._settings import RECENT, SINK
@@ -41,6 +46,7 @@ def export_heads(
     reducer: str | None = None,
     sink: int | None = None,
     recent: int | None = None,
+    overwrite: bool = False,
 ) -> Export:
     """Write one detector's heads, by default those of ``locos`` or else of the run's first.
 
@@ -49,7 +55,7 @@ def export_heads(
     """
     if format not in FORMATS:
         raise InputError(f"There is no format {format!r}; choose one of {', '.join(FORMATS)}.")
-    model, study = run.manifest.model, run.manifest.compression
+    model, shape, study = run.manifest.model, run.manifest.model.shape, run.manifest.compression
     if format in KV_FORMATS and study and reducer is None and not significant:
         name = detector or study.default_ranking
         if name in study.rankings and detector not in run.detection.detectors:
@@ -57,27 +63,28 @@ def export_heads(
             if (window := _window(run, sink, recent)) != (study.sink, study.recent):
                 # The recommendation holds for the window that it was measured with.
                 ranking = replace(ranking, sink=window[0], recent=window[1], recommended=None)
-            return export_ranking(model.name, model.shape, ranking, format, path, k, fraction)
+            return export_ranking(model.name, shape, ranking, format, path, k, fraction, overwrite)
     detector = detector or run.main_detector
     scores = run.scores(detector)
 
-    content: str | dict[str, str]
     if format in KV_FORMATS:
         reducer = "max" if reducer is None else reducer
-        scores = kv_scores(scores, model.shape, reducer)
+        scores = kv_scores(scores, shape, reducer)
         selection = select(scores, k, fraction, significant, unit="KV heads")
-        content, advice = KV_FORMATS[format](
+        files, advice = KV_FORMATS[format](
             model.name, selection, reducer, *_window(run, sink, recent)
         )
+        _save_folder(path, files, overwrite, model.name)
     elif (reducer, sink, recent) == (None, None, None):
         selection = select(scores, k, fraction, significant)
         content, advice = FILE_FORMATS[format](run, selection)
+        require_replaceable(path, lambda f: _is_export(f, run, content), overwrite, [model.name])
+        write_with_checksum(path, content.encode())
     else:
         raise InputError(
             f"A reducer, sink or recent size applies to {' and '.join(KV_FORMATS)}, "
             f"not to {format}. Leave it out."
         )
-    save(path, content)
     return Export(path, format, detector, selection.heads, len(scores.values), reducer, advice)
 
 
@@ -89,6 +96,7 @@ def export_ranking(
     path: Path,
     k: int | None = None,
     fraction: float | None = None,
+    overwrite: bool = False,
 ) -> Export:
     """Without ``k`` or ``fraction``, the heads that it recommends are selected."""
     scores = as_scores(ranking, shape)
@@ -96,9 +104,38 @@ def export_ranking(
         selection = Selection(scores, scores.top(ranking.recommended), cut=True)
     else:
         selection = select(scores, k, fraction, significant=False, unit="KV heads")
-    content, advice = KV_FORMATS[format](model, selection, None, ranking.sink, ranking.recent)
-    save(path, content)
+    files, advice = KV_FORMATS[format](model, selection, None, ranking.sink, ranking.recent)
+    _save_folder(path, files, overwrite, model)
     return Export(path, format, ranking.name, selection.heads, len(scores.values), None, advice)
+
+
+def _save_folder(path: Path, files: dict[str, str], overwrite: bool, model: str) -> None:
+    def is_export(folder: Path) -> bool:
+        return b'"exported_by": "locos"' in first_bytes(folder / CONFIG_FILE)
+
+    require_replaceable(path, is_export, overwrite, [model], folder=True)
+    with staged_folder(path) as staged:
+        for name, text in files.items():
+            write_atomic(staged / name, text)
+
+
+def _is_export(file: Path, run: Run, content: str) -> bool:
+    """A format proves nothing. Without our checksum, a file must be what the run gives anyway."""
+    checked = has_checksum(file)
+    if checked or (checked is None and b'"scores_hold": ' in first_bytes(file)):
+        return True
+    with suppress(InputError):
+        if (text := read_text(file)) == content:
+            return True
+        found = parse(text)
+        # A HeadKV file reads as retrieval-head, and gives 0 to the heads that were not selected.
+        sizes = {None, len(found.best_first), len(found.best_first) - len(found.zeros)}
+        formats = {found.format, "headkv"} & FILE_FORMATS.keys()
+        for name, k, format in product(run.detection.detectors, sizes, formats):
+            with suppress(InputError):
+                if FILE_FORMATS[format](run, select(run.scores(name), k, None, False))[0] == text:
+                    return True
+    return False
 
 
 def _window(run: Run, sink: int | None, recent: int | None) -> tuple[int, int]:

@@ -2,23 +2,20 @@
 
 import copy
 import json
-import shutil
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from locos._ablation import Ablation
 from locos._errors import InputError
-from locos._files import PARTIAL
+from locos._files import staged_folder
 from locos._model.ablation import Edit, Means, ablation_edits, editing, site_of
 from locos._model.decoding.engine import Engine
 from locos._model.loading import auto_class
@@ -39,12 +36,12 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "chat_template.json",
 )
-_STAGED, _LOCK = "checkpoint", "lock"
+_NOTE = "locos_ablation.json"
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
-def require_free(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists. Name a new or empty folder for the checkpoint.")
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _NOTE).is_file()
 
 
 def require_holdable(engine: Engine, ablation: Ablation) -> None:
@@ -77,7 +74,7 @@ def write_checkpoint(
     if not relative_error(_logits(engine), expected) <= engine.anatomy.tolerance:
         raise _refusal(engine, ablation, "the edited weights do not give the ablated logits")
     note = note | {"mode": ablation.label, "heads": list(map(str, ablation.heads))}
-    with _staged(path.resolve()) as folder:
+    with staged_folder(path) as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         for name in _PROCESSOR_FILES if config is not model.config else ():
@@ -85,29 +82,14 @@ def write_checkpoint(
                 file = cached_file(model.name_or_path, name, revision=note.get("revision"))
                 if file:
                     (folder / name).write_bytes(Path(file).read_bytes())
-        (folder / "locos_ablation.json").write_text(json.dumps(note, indent=2) + "\n")
+        (folder / _NOTE).write_text(json.dumps(note, indent=2) + "\n")
+        # Earlier weights under other names could be loaded in place of these.
+        for old in [file for name in _WEIGHTS for file in path.glob(name)]:
+            if not (folder / old.name).exists():
+                old.unlink()
     if ablation.needs_means and (new_biases or config.model_type in _VLLM_BIASES):
         _warn_of_other_engines(config.model_type, ablation)
     return bool(new_biases)
-
-
-@contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    """A hidden folder, which becomes ``path`` once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    for left in list(path.parent.glob(f".*{PARTIAL}/{_STAGED}")):
-        # An export that was killed left it, unless one still holds the lock.
-        with suppress(Timeout, OSError):
-            with FileLock(left.with_name(_LOCK), blocking=False):
-                shutil.rmtree(left)
-            left.with_name(_LOCK).unlink(missing_ok=True)
-            left.parent.rmdir()
-    with (
-        tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL, dir=path.parent) as scratch,
-        FileLock(Path(scratch) / _LOCK),
-    ):
-        yield Path(scratch) / _STAGED
-        (Path(scratch) / _STAGED).replace(path)
 
 
 def _new_biases(engine: Engine, ablation: Ablation) -> list[Any]:

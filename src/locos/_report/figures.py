@@ -14,12 +14,13 @@ from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
 
-from locos._files import write_atomic, write_csv
+from locos._files import csv_bytes, first_bytes, has_checksum, write_with_checksum
 from locos._report import analyses
 from locos._report.charts import Chart, charts, heat_maps
 from locos._report.panels import INK, Looks, Panel, looks
 from locos._report.subjects import load
 from locos._report.tables import Data
+from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
 
 _COLUMNS = 3
@@ -54,28 +55,39 @@ _METADATA: dict[str, dict[str, Any]] = {
 }
 
 
-def write_figures(runs: Sequence[Run], folder: Path) -> list[Path]:
+def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path) -> list[Path]:
     """Write each figure as PDF, SVG and PNG, with its data and the statistics as CSV."""
     subjects = load(runs)
     every = [*heat_maps(subjects), *charts(subjects)]
     chosen = looks(name for chart in every for name in chart.methods)
-    files = []
     tables: dict[str, Data] = analyses.by_key(analyses.between_runs(subjects))
     for chart in every:
-        figure = paper_figure(chart, chosen)
-        for form in _METADATA:
-            files.append(folder / f"{chart.name}.{form}")
-            write_atomic(files[-1], _saved(figure, form))
-            figure.set_layout_engine("none")
         titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in chart.panels]
         tables[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
     for subject in subjects:
         for name, rows in analyses.by_key(analyses.of_run(subject)).items():
             tables.setdefault(name, []).extend({"run": subject.label, **row} for row in rows)
+    headers = {name: [*{c: None for row in rows for c in row}] for name, rows in tables.items()}
+
+    def is_ours(file: Path) -> bool:
+        """Where there is no checksum, a figure is known by the first columns of its data."""
+        if (checked := has_checksum(file)) is not None:
+            return checked
+        columns = ",".join(headers.get(file.stem, [file.name])[:2])
+        return first_bytes(file.with_suffix(".csv")).startswith(columns.encode())
+
+    files = [folder / f"{chart.name}.{form}" for chart in every for form in _METADATA]
+    files += [folder / f"{name}.csv" for name in tables]
+    for file in files:
+        require_replaceable(file, is_ours, overwrite, [page])
+    for chart in every:
+        figure = paper_figure(chart, chosen)
+        for form in _METADATA:
+            write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
+            figure.set_layout_engine("none")
     for name, rows in tables.items():
-        files.append(folder / f"{name}.csv")
-        header = list(dict.fromkeys(column for row in rows for column in row))
-        write_csv(files[-1], header, ([row.get(column) for column in header] for row in rows))
+        cells = ([row.get(column) for column in headers[name]] for row in rows)
+        write_with_checksum(folder / f"{name}.csv", csv_bytes(headers[name], cells))
     return files
 
 

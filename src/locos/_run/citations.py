@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,7 @@ class CitationFile:
     def work(self) -> Path:
         return self.path.with_name(f"{self.path.name}.work")
 
-    def require_ours(self) -> None:
-        """Nothing is replaced but what an earlier command wrote, and no other folder is used."""
-        if self.path.exists() and not (self.path.is_file() and self._holds_citations()):
-            raise InputError(
-                f"{self.path} exists and is not a file of citations. Give -o another name."
-            )
-        if blocked := next((p for p in self.path.parents if p.exists() and not p.is_dir()), None):
-            raise InputError(f"{blocked} is a file, so nothing can go in it. Give -o another name.")
+    def require_work_folder(self) -> None:
         if not self.work.exists() or (self.work.is_dir() and not any(self.work.glob("[!.]*"))):
             return
         try:
@@ -46,14 +40,24 @@ class CitationFile:
             )
 
     def begin(self) -> None:
+        if self.path.exists():
+            # The work holds what the file does, so nobody else may read it either.
+            readers = self.path.stat().st_mode & 0o044
+            with suppress(OSError):
+                self.work.chmod(self.work.stat().st_mode & (0o7722 | readers | readers >> 2))
         write_atomic(self.work / _MARKER, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
 
     def write(self, rows: Iterable[Mapping[str, Any]]) -> None:
         write_atomic(self.path, (json.dumps(row).encode() + b"\n" for row in rows))
 
-    def _holds_citations(self) -> bool:
-        with self.path.open("rb") as lines:
-            try:
-                return all(json.loads(line).keys() in _SHAPES for line in lines if line.strip())
-            except (ValueError, AttributeError, RecursionError):
-                return False
+    def cited_rows(self) -> int:
+        lines = self.path.read_bytes().splitlines() if self.path.exists() else []
+        return sum(b', "error": "' not in line for line in lines)
+
+
+def holds_citations(file: Path) -> bool:
+    with file.open("rb") as lines:
+        try:
+            return all(json.loads(line).keys() in _SHAPES for line in lines if line.strip())
+        except (ValueError, AttributeError, RecursionError):
+            return False

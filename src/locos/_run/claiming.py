@@ -1,18 +1,77 @@
-"""Making sure that a folder is ours to write, and that it holds this run and no other."""
+"""Making sure that a path is ours to write, and that a run folder holds this run and no other."""
 
 import errno
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from locos._errors import InputError
-from locos._files import PARTIAL
-from locos._run.folder import MANIFEST, Run
+from locos._files import PARTIAL, first_bytes
+from locos._run.folder import MANIFEST, NAMES, Run
 from locos._run.records import ModelInfo
 
 _LOCK = ".lock"
+# From the head of base.html, which every page has.
+_PAGE_SIGNATURE = b"""script-src 'unsafe-inline'">\n<link rel="icon" href="data:,">\n<title>"""
+
+
+def require_replaceable(
+    path: Path,
+    is_ours: Callable[[Path], bool],
+    overwrite: bool = False,
+    inputs: Iterable[str | Path | None] = (),
+    *,
+    folder: bool = False,
+    own: Path | None = None,
+) -> None:
+    """The rule for every output: it replaces only what locos wrote, unless ``overwrite``.
+
+    It never replaces one of ``inputs``, among which a run stands for its model, or a file of a
+    run, except for the one that is its ``own``.
+    """
+
+    def refuse_if(holds: object, fault: str, remedy: str = "") -> None:
+        if holds:
+            raise InputError(f"{path} {fault}. Choose another path{remedy}.")
+
+    target = Path(os.path.realpath(path))
+    for place in (Path(os.path.realpath(path.parent), path.name), target):
+        for run in filter(_is_run, place.parents if place != own else ()):
+            # Some file systems ignore case.
+            refuse_if(place.relative_to(run).parts[0].lower() in NAMES, f"belongs to the run {run}")
+    exists = path.exists() or target.is_symlink()
+    refuse_if(exists and folder and not path.is_dir(), "is not a folder")
+    refuse_if(path.is_dir() and not folder, "is a folder, and this output is one file")
+    refuse_if(exists and not (folder or path.is_file()), "is not an ordinary file")
+    home = target if path.is_dir() else next(filter(os.path.lexists, target.parents))
+    refuse_if(not home.is_dir(), f"cannot be written, as {home} is a file")
+    refuse_if(not os.access(home, os.W_OK), f"cannot be written, as {home} is read-only")
+
+    held = [e for e in target.glob("*") if e.suffix != PARTIAL] if folder else [target]
+    held = [entry for entry in held if entry.exists()]
+    foreign = bool(held) and (folder or target.stat().st_size > 0) and not is_ours(target)
+    read = [Path(each) for each in inputs if each]
+    read = [Path(Run.open(each).manifest.model.name) if _is_run(each) else each for each in read]
+    read += [file for each in read for file in each.glob("*") if foreign]
+    used = any(each.exists() and each.samefile(entry) for each in read for entry in held)
+    used |= any(each.resolve() == target for each in read)
+    refuse_if(used, "is used by this command")
+    if not overwrite:
+        remedy = ", or give --overwrite (in Python, overwrite=True)"
+        refuse_if(foreign, "exists, and locos did not write it as this kind of output", remedy)
+        writable = all(e.stat().st_mode & 0o222 and os.access(e, os.W_OK) for e in held)
+        refuse_if(not writable, "holds read-only files" if folder else "is read-only", remedy)
+
+
+def is_page(file: Path) -> bool:
+    return _PAGE_SIGNATURE in first_bytes(file)
+
+
+def _is_run(folder: Path) -> bool:
+    return b'"format_version"' in first_bytes(folder / MANIFEST)
 
 
 @contextmanager

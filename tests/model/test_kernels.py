@@ -33,6 +33,24 @@ def test_attention_equals_the_plain_product(rows, dtype, error):
         assert (fused_attention(*given, 0.3) - plain).abs().max() < error
 
 
+@pytest.mark.parametrize("kv_heads", [1, 2, 6])
+@pytest.mark.parametrize("rows", [1, 5, FEW_ROWS + 1, 200])
+def test_keys_are_neither_copied_nor_given_a_head_stride_of_zero(rows, kv_heads, monkeypatch):
+    """With that stride, CUDA's memory-efficient kernel can read the wrong row of a mask."""
+    attend, given = torch.nn.functional.scaled_dot_product_attention, []
+
+    def noting(query, key, value, *rest, **options):
+        given.extend((key, value))
+        return attend(query, key, value, *rest, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    query, key = torch.randn(1, 6, rows, 8, requires_grad=True), torch.randn(1, kv_heads, 200, 8)
+    for mask in None, torch.randn(1, 1, rows, 200), torch.randn(1, 6, rows, 200):
+        fused_attention(query, key, key, grouped(mask, 6 // kv_heads), None)
+    assert len(given) == 6
+    assert all(x.stride(1) and x.data_ptr() == key.data_ptr() for x in given)
+
+
 @needs_avx512
 @pytest.mark.parametrize("bias", [False, True])
 def test_products_and_gradients_equal_the_plain_ones(bias):

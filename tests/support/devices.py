@@ -1,7 +1,8 @@
 """Two pretended GPUs. The numbers are the CPU's; each tensor only carries a label that says where
 it would be, and torch's calls are held to CUDA's rules for mixing them.
 
-It says nothing about kernels or speed, and a backward pass is not held to the rules.
+One fault of a CUDA kernel is imitated. Beyond that it says nothing about kernels or speed, and a
+backward pass is not held to the rules.
 """
 
 from collections import Counter
@@ -28,7 +29,10 @@ def place(tensor):
 
 
 class Devices(TorchFunctionMode):
-    """Counts what makes the host wait: results that it fetches, and tensors that it sends."""
+    """Counts what makes the host wait: results that it fetches, and tensors that it sends.
+
+    It also counts the calls of fused attention.
+    """
 
     def __init__(self):
         super().__init__()
@@ -50,6 +54,9 @@ class Devices(TorchFunctionMode):
             slopes = func(*args, **kwargs)
             return tuple(_label(x, place(y)) for x, y in zip(slopes, args[1], strict=True))
         target = self._meet(name, args, given)
+        if name == "scaled_dot_product_attention" and target != HOST and len(args) > 3:
+            args = *args[:3], _mask_as_read(*args[:4]), *args[4:]
+            self.counts["attended"] += 1
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
             target, kwargs["device"] = _numbered(kwargs["device"]), HOST
             has_data = name in ("tensor", "as_tensor") and not (
@@ -128,6 +135,20 @@ def spread(model):
         hook.init_hook = lambda module: module  # The weights are already there.
         add_hook_to_module(part, hook)
     return model
+
+
+def _mask_as_read(query, key, value, mask):
+    """As in ``advance_to_block`` of torch's memory-efficient kernel, in kernel_forward.h.
+
+    If a block has one row and the heads share their keys, the mask's head stride replaces its row
+    stride. For a mask that the heads share too, that is 0, so the row reads the first row's mask.
+    """
+    block = 32 if value.shape[-1] > 64 else 64
+    is_alone = query.shape[2] % block == 1 and key.stride(1) == value.stride(1) == 0
+    needs_gradient = any(x.requires_grad for x in (query, key, value))
+    if mask is None or isinstance(mask, CausalBias) or needs_gradient or not is_alone:
+        return mask
+    return torch.cat([mask[..., :-1, :], mask[..., :1, :]], dim=-2)
 
 
 def _numbered(device):

@@ -31,24 +31,22 @@ def fused_attention(
             mask = causal_lower_right(rows, keys)
         else:
             mask = query.new_ones(rows, keys, dtype=torch.bool).tril_(keys - rows)
+    attend = partial(nn.functional.scaled_dot_product_attention, scale=scale)
     if is_causal or rows > FEW_ROWS:
-        query, key, value = _by_kv_head(query, key, value)
+        output = attend(*_by_group(query, key, value), mask, is_causal=mask is None).transpose(0, 1)
     else:
-        query = query.reshape(batch, key.shape[1], -1, width)
-    output = nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=is_causal and mask is None, scale=scale
-    )
+        output = attend(query.reshape(batch, key.shape[1], -1, width), key, value, mask)
     return output.reshape(batch, heads, rows, -1)
 
 
 def grouped(mask: Tensor | None, group: int) -> Tensor | None:
-    """The mask for ``fused_attention``, with ``group`` query heads to a KV head."""
+    """The mask, with ``group`` query heads to a KV head. Many rows are one text's."""
     if mask is None:
         return None
     batch, masks, rows, keys = mask.shape
     by_group = mask.reshape(batch, -1, min(masks, group), rows, keys)
     if rows > FEW_ROWS:
-        return by_group.flatten(0, 1)
+        return by_group.flatten(0, 1).transpose(0, 1)
     return by_group.expand(-1, -1, group, -1, -1).flatten(2, 3)
 
 
@@ -56,11 +54,15 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
 
 
-def _by_kv_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The KV heads become the batch, so that no key is copied for a query head."""
+def _by_group(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A KV head's query heads become the batch, so that they share its keys without a copy.
+
+    They must not share them as heads: given a head stride of 0, CUDA's memory-efficient kernel
+    reads the wrong row of a mask for a row that is alone in its block.
+    """
     group = query.shape[1] // key.shape[1]
-    key, value = (x.flatten(0, 1)[:, None].expand(-1, group, -1, -1) for x in (key, value))
-    return query.reshape(-1, group, *query.shape[2:]), key, value
+    key, value = (x.flatten(0, 1).expand(group, -1, -1, -1) for x in (key, value))
+    return query.reshape(-1, group, *query.shape[2:]).transpose(0, 1), key, value
 
 
 def _can_merge(*states: Tensor) -> bool:
@@ -73,7 +75,8 @@ def _merged_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | 
     flash = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=scale)
     rows, stacked = query.shape[2], query.reshape(*key.shape[:2], -1, query.shape[-1])
     past, past_mass = flash(stacked, key[:, :, :-rows], value[:, :, :-rows])
-    own, own_mass = flash(*_by_kv_head(query, key[:, :, -rows:], value[:, :, -rows:]), 0.0, True)
+    latest = _by_group(query, key[:, :, -rows:], value[:, :, -rows:])
+    own, own_mass = (x.transpose(0, 1) for x in flash(*latest, 0.0, True))
     share = (own_mass - past_mass.reshape_as(own_mass)).sigmoid()[..., None]
     return past.reshape_as(own).lerp(own, share.to(own.dtype)).reshape_as(query)
 

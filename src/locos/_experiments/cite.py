@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +29,9 @@ from locos._trials.support import THRESHOLD, support
 from locos._version import __version__
 
 SOURCES = 5
-# Stored citations are keyed by it.
-SCORE = "root sum of squares"
 ANSWER_TOKENS = 512
+# Stored citations are keyed by the package's source, which changes more often than its version.
+_CODE = content_key([f.read_text("utf-8") for f in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 Cited = dict[str, Any]
 
@@ -89,7 +90,7 @@ class Citer:
 
     def _key(self, query: Query) -> str:
         writing = None if query.answer else (self.thinking, self.rules.max_new_tokens)
-        return content_key(__version__, SCORE, self.model, astuple(query), self.precise, writing)
+        return content_key(__version__, _CODE, self.model, astuple(query), self.precise, writing)
 
     def _pack(
         self, store: Store, members: Sequence[tuple[Query, Trial]], cuts: Sequence[int]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from locos._kv import Budget
+from locos._model.attention.kernels import FEW_ROWS
 from locos._model.attention.observing import Watch, groups
 from locos._model.compression.masking import masked
 from locos._model.decoding.engine import Answer, Batch, Engine, Request
@@ -34,8 +35,7 @@ class _Case:
     index: int
     request: Request
     full: Answer
-    # The full cache's reply after the prompt; and with its question, after the context.
-    reply: Watch
+    # The question and the full cache's reply, after the context.
     watch: Watch
 
 
@@ -50,14 +50,17 @@ def compare(
     found: list[dict[int, Compared]] = [{} for _ in budgets]
     for batch in engine.read(requests):
         store, cases = batch.store, {id(case.watch): case for case in _cases(batch)}
-        for watches in groups(store, [case.watch for case in cases.values()]):
+        # Two sets of logits are held: the full cache's and a budget's.
+        for watches in groups(store, [case.watch for case in cases.values()], weight=2):
             own = [cases[id(watch)] for watch in watches]
-            full = _along(store, [case.reply for case in own])[1]
+            # The same call as under a budget, since one of another shape would round otherwise.
+            full = _along(store, watches)[1]
             store.rewind()
             for budget, results in zip(budgets, found, strict=True):
                 # Only a store that holds one text at a time ever reads a context again.
                 with masked(engine, budget, 0 if store.cuts_back else own[0].request.context):
                     results.update(_beside(store, own, full, budget, answered))
+            del full  # Before the next group's are made.
     return [[results[index] for index in range(len(requests))] for results in found]
 
 
@@ -66,32 +69,40 @@ def _cases(batch: Batch) -> Iterator[_Case]:
         batch.indices, batch.requests, batch.roots, batch.answer(), strict=True
     ):
         prompt, reply = request.prompt, full.tokens[:_COMPARED_TOKENS]
-        watches = (
-            Watch(before, (*prompt[len(before) :], *reply[:-1]), reply)
-            for before in (root, batch.store.branch(root, prompt[: request.context]))
-        )
-        yield _Case(index, request, full, *watches)
+        context = batch.store.branch(root, prompt[: request.context])
+        watch = Watch(context, (*prompt[len(context) :], *reply[:-1]), reply)
+        yield _Case(index, request, full, watch)
 
 
-def _along(store: Store, watches: Sequence[Watch]) -> tuple[list[Prefix], Tensor]:
-    """The texts with their replies, and the log-probabilities at each token of those."""
+def _along(store: Store, watches: Sequence[Watch]) -> tuple[list[Prefix], list[Tensor]]:
+    """The texts with their replies, and views of the replies' logits, a few rows each."""
     kept = [len(watch.targets) for watch in watches]
     texts, logits = store.extend([w.branch for w in watches], [w.fed for w in watches], kept)
-    return texts, torch.cat(logits).log_softmax(-1)
+    return texts, [part for reply in logits for part in reply.split(FEW_ROWS)]
+
+
+def _divergence(full: Tensor, own: Tensor) -> Tensor:
+    """[2, rows]: the KL divergence between two sets of logits, and whether they agree."""
+    full, own = full.log_softmax(-1), own.log_softmax(-1)
+    # A token that the model rules out has a log-probability of minus infinity under both.
+    kl = (full.exp() * (full - own)).masked_fill_(full.isneginf(), 0).sum(-1)
+    return torch.stack([kl, own.argmax(-1) == full.argmax(-1)])
 
 
 def _beside(
-    store: Store, cases: Sequence[_Case], full: Tensor, budget: Budget, answered: Sequence[bool]
+    store: Store,
+    cases: Sequence[_Case],
+    full: list[Tensor],
+    budget: Budget,
+    answered: Sequence[bool],
 ) -> dict[int, Compared]:
     sizes = [len(case.watch.targets) for case in cases]
     if budget.streaming:
         texts, own = _along(store, [case.watch for case in cases])
-        # A token that the model rules out has a log-probability of minus infinity under both.
-        kl = (full.exp() * (full - own)).masked_fill_(full.isneginf(), 0).sum(-1)
-        by_token = torch.stack([kl, own.argmax(-1) == full.argmax(-1)]).cpu()
+        by_token = torch.cat([*map(_divergence, full, own)], dim=1).cpu()
         require_finite(by_token, "logits")
     else:
-        texts, by_token = [], torch.tensor([[0.0], [1.0]]).expand(2, len(full))
+        texts, by_token = [], torch.tensor([[0.0], [1.0]]).expand(2, sum(sizes))
     found, parted = {}, {}
     for at, (case, (kl, agrees)) in enumerate(zip(cases, by_token.split(sizes, 1), strict=True)):
         answer = case.full if answered[case.index] else None

@@ -29,9 +29,13 @@ class Masking:
         }
         # The layers of one forward call share their tiles.
         self._layout = self._tap.layout
-        self._narrowed: dict[int, tuple[Tile, Tensor, Tensor]] = {}
+        self._narrowed: dict[int, tuple[Tile, Tensor, Tensor, bool]] = {}
 
     def output(self, call: AttentionCall) -> Tensor:
+        has_streaming = any(streams for _, streams in self._groups[call.module])
+        if not (has_streaming and any(self._narrow(call, tile)[2] for tile in call.tiles)):
+            # The full cache's own call, so that not even the rounding differs.
+            return self._tap.output(call)
         batch, heads, rows, _ = call.query.shape
         output = call.query.new_empty(batch, rows, heads, call.value.shape[-1])
         for tile in call.tiles:
@@ -39,7 +43,7 @@ class Masking:
             for group, streams in self._groups[call.module]:
                 mask = tile.mask
                 if streams:
-                    keys, mask = self._narrow(call, tile)
+                    keys, mask, _ = self._narrow(call, tile)
                     key, value = (group.cached(x.index_select(2, keys)) for x in states)
                 else:
                     key, value = (tile.of(group.cached(x)) for x in states)
@@ -47,8 +51,8 @@ class Masking:
                 group.place(part, output[:, tile.rows])
         return output
 
-    def _narrow(self, call: AttentionCall, tile: Tile) -> tuple[Tensor, Tensor]:
-        """The call's keys that some row of the tile still sees, and the mask over just those."""
+    def _narrow(self, call: AttentionCall, tile: Tile) -> tuple[Tensor, Tensor, bool]:
+        """The keys that some row of the tile still sees, their mask, and whether any is hidden."""
         if self._layout is not self._tap.layout or len(self._narrowed) > 2 * len(call.tiles):
             self._layout, self._narrowed = self._tap.layout, {}
         if id(tile) not in self._narrowed:
@@ -56,9 +60,11 @@ class Masking:
             keys = torch.arange(call.key.shape[2], device=query.device)[tile.keys]
             seen = explicit_mask(tile.mask, query, keys.view(1, 1, -1)) == 0
             kept = (tile.positions < budget.sink) | (tile.positions >= tile.asking - budget.recent)
-            seen = seen & (kept | (tile.asking < self._first))
+            kept = kept | (tile.asking < self._first)
+            seen, hides = seen & kept, bool((seen & ~kept).any())
             (needed,) = seen.flatten(0, -2).any(0).nonzero(as_tuple=True)
-            self._narrowed[id(tile)] = tile, keys[needed], additive(seen[..., needed], query.dtype)
+            mask = additive(seen[..., needed], query.dtype)
+            self._narrowed[id(tile)] = tile, keys[needed], mask, hides
         return self._narrowed[id(tile)][1:]
 
 

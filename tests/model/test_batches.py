@@ -92,7 +92,7 @@ def test_a_back_off_lasts_as_long_as_the_engine(message):
 
     with verified(shared_model()) as engine, pytest.warns(UserWarning, match="smaller batches"):
         for _ in range(2):
-            memory.Backoff(engine).run(range(4), work)
+            memory.Backoff(engine).run(range(4), work, lambda _: 10)
     assert sizes == [4, 2, 2, 2, 2]
 
 

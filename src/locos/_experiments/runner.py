@@ -92,8 +92,8 @@ class Runner:
 
         with self.progress(label, sum(len(unit[1]) for unit in own)) as advance:
             for (number, batch), same in groupby(own, lambda unit: unit[:2]):
-                wanted = [unit[2] for unit in same]
-                Backoff(self.engine).run(batch, partial(attempt, number, wanted))
+                on_part = partial(attempt, number, [unit[2] for unit in same])
+                Backoff(self.engine).run(batch, on_part, lambda i: len(trials[i].tokens))
         self._exchange()
 
     def answers(
@@ -153,7 +153,7 @@ class Runner:
                 means.update(self.engine.calibrate(requests, ablation, advance))
 
         def compute() -> Means:
-            Backoff(self.engine).run([requests], calibrate)
+            Backoff(self.engine).run([requests], calibrate, len)
             return means
 
         found = remembered_means(self.engine, key, compute)

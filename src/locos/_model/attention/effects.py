@@ -16,12 +16,16 @@ _SHIFT = Gate(
 )
 
 
-def observe_effects(engine: Engine, store: Store, watches: Sequence[Watch]) -> None:
+def observe_effects(
+    engine: Engine, store: Store, watches: Sequence[Watch], most_rows: int = 1 << 30
+) -> None:
     """As ``observe``, with the readout "total": the gradient of the targets' mean log-odds.
 
-    Here the targets belong to a watch's last rows.
+    Here the targets belong to a watch's last rows, and it reads ``most_rows`` at a time.
     """
     for at, slope in gate_gradients(engine, store, watches, _SHIFT):
         for watch, rows in at.watches:
-            total = {"total": slope[rows].float}
-            watch.read(rows_of(watch, at.layer, at.call, rows, total))
+            for first in range(0, len(watch.fed), most_rows):
+                part = slice(first, first + most_rows)
+                total = {"total": slope[rows][part].float}
+                watch.read(rows_of(watch, at.layer, at.call, rows, total, part))

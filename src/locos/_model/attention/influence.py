@@ -83,9 +83,9 @@ def squared_falls(
         fall = (own - mass * others).square().sum((0, 1))
         sums[index] = fall + sums[index].to(fall.device) if index in sums else fall
 
-    observe_effects(
-        engine, store, [replace(watch, read=partial(add, i)) for i, watch in enumerate(watches)]
-    )
+    adding = [replace(watch, read=partial(add, i)) for i, watch in enumerate(watches)]
+    # A rebuilt row holds several floats for each head and key, far more than a plain one.
+    observe_effects(engine, store, adding, max(engine.tap.rows // 16, 1))
     falls = [sums[index].cpu() for index in range(len(watches))]
     for fall in falls:
         require_finite(fall, "gradients")

@@ -72,8 +72,9 @@ def rows_of(
     call: AttentionCall,
     rows: slice,
     directions: Mapping[str, Callable[[], Tensor]],
+    part: slice = slice(None),
 ) -> Rows:
-    return rebuild(layer, call, rows, len(watch.branch) + len(watch.fed), directions)
+    return rebuild(layer, call, rows, len(watch.branch) + len(watch.fed), directions, part)
 
 
 class _Pass:

@@ -42,11 +42,12 @@ def rebuild(
     rows: slice,
     length: int,
     directions: Mapping[str, Callable[[], Tensor]],
+    part: slice = slice(None),
 ) -> Rows:
-    """The call's ``rows``, which end a text of ``length`` tokens."""
+    """A ``part`` of the call's ``rows``, which end a text of ``length`` tokens."""
     tile = call.text(rows, length)
     query, key = call.query[0, :, rows].float(), tile.of(call.key)[0].float()
-    mask = explicit_mask(tile.mask, query[None], key[None])[0]
+    query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
     alpha = attention_weights(_grouped_product(query, key.mT), query.shape[-1], mask, call.options)
     return Rows(layer, _pad_left(alpha, length), tile.of(call.value)[0].float(), directions)
 

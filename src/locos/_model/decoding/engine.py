@@ -118,8 +118,8 @@ class Engine:
     batches: bool = False
     # By layer of the cache, how many tokens a row sees, where that is limited.
     windows: tuple[int | None, ...] = ()
-    # Not a finding about the model: the most items in a batch, once memory has run out.
-    most_items: int | None = field(default=None, init=False)
+    # Not a finding about the model: the most prompt tokens in a batch, once memory has run out.
+    most_tokens: int | None = field(default=None, init=False)
     # Results that hold for as long as the model stays as it is.
     memory: dict[Any, Any] = field(default_factory=dict)
 

@@ -2,8 +2,10 @@
 
 import gc
 import warnings
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 import psutil
@@ -54,22 +56,25 @@ def room_of(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> BatchLimits
 
 
 class Backoff:
-    """Out of memory, it halves the batch, and then the rows of a forward call. The engine
-    remembers both.
+    """Out of memory, it halves the tokens of a batch, and then the rows of a forward call. The
+    engine remembers both.
     """
 
     def __init__(self, engine: "Engine") -> None:
         self._engine, self._tap = engine, engine.tap
 
-    def run(self, items: Sequence[T], work: Callable[[Sequence[T]], None]) -> None:
+    def run(
+        self, items: Sequence[T], work: Callable[[Sequence[T]], None], tokens: Callable[[T], int]
+    ) -> None:
         while items:
-            batch = items[: self._engine.most_items]
+            totals = [*accumulate(map(tokens, items))]
+            batch = items[: bisect_right(totals, self._engine.most_tokens or totals[-1]) or 1]
             try:
                 work(batch)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if not self._shrink(len(batch)):
+                if not self._shrink(len(batch), totals[len(batch) - 1]):
                     raise MemoryError(str(error)) from error
             else:
                 items = items[len(batch) :]
@@ -78,10 +83,10 @@ class Backoff:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _shrink(self, failed: int) -> bool:
-        if failed > 1:
+    def _shrink(self, items: int, tokens: int) -> bool:
+        if items > 1:
             engine = self._engine
-            engine.most_items = failed // 2
+            engine.most_tokens = tokens // 2
             engine.room = engine.room._replace(reply_bytes=engine.room.reply_bytes // 2)
         elif self._tap.rows > _FEWEST_ROWS:
             self._tap.rows //= 2

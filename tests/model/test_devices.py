@@ -1,8 +1,10 @@
 """A model on two GPUs gives the CPU's results, and seldom makes the host wait.
 
-Each test runs on pretended GPUs, and again on real ones where there are some.
+Each test runs on pretended GPUs, and again on real ones where there are some. `make test-gpu`
+runs those marked cuda, where only the product's dependencies and pytest can be imported.
 """
 
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -12,28 +14,37 @@ from accelerate import dispatch_model
 import locos
 from locos._ablation import Ablation
 from locos._heads import Head
+from locos._kv import Budget
+from locos._model.attention.kernels import fused_attention, grouped
 from locos._model.checks import verified
+from locos._model.compression.comparing import compare
+from locos._model.decoding.engine import Request
 from locos._model.decoding.sampling import Sampling
 from locos._model.loading import Source
 from locos._trials.packing import BatchLimits
 
-from support import devices
+from support import devices, oracle
 from support.commands import ablation, detection, lines, succeeds, table
 from support.patterns import pattern
-from support.requests import unrelated
+from support.requests import after, unrelated
 from support.tiny import shared_model, tiny_model
 from support.tiny_trials import DETECTORS, assert_close, detect, rows
 
 HEADS = (Head(0, 1), Head(2, 0))
-cuda = pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+# `make test-gpu DEVICE=cpu` tries the tests marked cuda where there is no GPU.
+DEVICE = os.environ.get("LOCOS_TEST_DEVICE", "cuda")
+is_absent = DEVICE == "cuda" and not torch.cuda.is_available()
+cuda = pytest.mark.cuda, pytest.mark.skipif(is_absent, reason="no CUDA device")
+# Kernels take rows in blocks of 32 or 64. These leave none, one or two in the last.
+LENGTHS = [128, 129, 130, 161, 193, 256, 257, 258]
 
 
 def dispatched(model):
-    last = torch.cuda.device_count() - 1
-    places = {f"model.layers.{i}": last * (i > 0) for i in range(len(model.model.layers))}
-    places |= {"model.embed_tokens": 0, "model.norm": last, "model.rotary_emb": last}
+    first, last = (0, torch.cuda.device_count() - 1) if DEVICE == "cuda" else (DEVICE, DEVICE)
+    places = {f"model.layers.{i}": last if i else first for i in range(len(model.model.layers))}
+    places |= {"model.embed_tokens": first, "model.norm": last, "model.rotary_emb": last}
     return dispatch_model(
-        model, places | {"lm_head": 0 if model.config.tie_word_embeddings else last}
+        model, places | {"lm_head": first if model.config.tie_word_embeddings else last}
     )
 
 
@@ -76,6 +87,44 @@ def test_long_replies(family, gpus):
         assert answers(model) == wanted
 
 
+@pytest.mark.parametrize(
+    ("family", "width"), [("gemma3", 64), ("gemma3", 256), ("mistral", 128), ("qwen3.5", 256)]
+)
+def test_prompts_of_any_length_give_the_logits_of_eager_attention(family, width, gpus):
+    block, spread = gpus
+    model, text = tiny_model(family, head_dim=width), torch.randint(100, 4000, [700]).tolist()
+    with torch.no_grad(), oracle.eager(model):
+        wanted = oracle.logits(model, text)
+    # The longest take two calls, the second of which follows a cache.
+    lengths = [*(range(120, 330) if spread is dispatched else LENGTHS), 513, 514, 642]
+    model, wrong = spread(model), []
+    with block(), verified(model) as engine:
+        engine.tap.rows = 352
+        for length in lengths:
+            store = engine.store()
+            _, (logits,) = store.extend(store.prefill([text[:length]]), [[text[length]]], [1])
+            if (logits[0].cpu() - wanted[length]).abs().max() > 3e-3:
+                wrong.append(length)
+    assert not wrong
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=cuda)])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_every_row_is_attended_rightly_in_sixteen_bits(width, dtype):
+    """A whole model's rounding would hide one wrong row."""
+    key, value = torch.randn(2, 1, 2, 400, width, device=DEVICE).to(dtype)
+    keys, values = (x.float().repeat_interleave(4, dim=1) for x in (key, value))
+    for count in [1, 2, 17, *LENGTHS, 400]:
+        query = torch.randn(1, 8, count, width, device=DEVICE).to(dtype)
+        causal = torch.ones(1, 1, count, 400, device=DEVICE).tril(400 - count)
+        sliding = causal.triu(390 - count).log()
+        for mask, given in ((causal.log(), None), (sliding, grouped(sliding.to(dtype), 4))):
+            wanted = (query.float() @ keys.mT / width**0.5 + mask).softmax(-1) @ values
+            with torch.no_grad():
+                found = fused_attention(query, key, value, given, None)
+            assert ((found - wanted).norm(dim=-1) < 0.05 * wanted.norm(dim=-1)).all(), count
+
+
 def test_generation_and_explanation(gpus, tokenizer):
     block, spread = gpus
     row = rows()[0]
@@ -107,10 +156,54 @@ def test_a_compressed_cache(gpus, tmp_path):
         assert generated(model) == wanted
 
 
-def test_citations(gpus, tokenizer):
+@pytest.mark.parametrize(("family", "width"), [("gemma3", 256), ("llama", 64)])
+def test_a_compressed_cache_reads_padded_prompts_of_any_length(family, width, gpus, tmp_path):
+    block, spread = gpus
+    model, text = tiny_model(family, head_dim=width), torch.randint(100, 4000, [2177]).tolist()
+    with torch.no_grad(), oracle.eager(model):
+        wanted = oracle.logits(model, text)
+    folder, model = pattern(tmp_path, model), spread(model)
+    with block(), locos.compressed(model, folder, keep=0.5), torch.no_grad():
+        for length in [*LENGTHS, len(text)]:
+            ids = torch.tensor([text[:length], [0] * 7 + text[: length - 7]], device=model.device)
+            positions = ((ids != 0).cumsum(1) - 1).clamp(min=0)
+            logits = model(ids, ids != 0, positions, logits_to_keep=1).logits[:, 0].cpu()
+            assert (logits - wanted[[length - 1, length - 8]]).abs().max() < 3e-3, length
+
+
+@pytest.mark.parametrize(("family", "texts"), [("mistral", 1), ("llama", 2)])
+def test_a_compressed_cache_reads_a_long_prompt_in_few_calls(family, texts, tmp_path):
+    model = tiny_model(family)
+    folder, model = pattern(tmp_path, model), devices.spread(model)
+    with devices.pretending() as counts, locos.compressed(model, folder, keep=1), torch.no_grad():
+        ids = torch.arange(2100 * texts, device=model.device).view(texts, -1) % 4000
+        counts.clear()
+        model(ids, ids >= texts - 1, logits_to_keep=1)
+    assert counts["attended"] == 3 * 2 * texts  # layers, and tiles of 2,048 rows
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mistral", "qwen3.5"])
+def test_a_budget_that_hides_nothing_does_not_diverge_in_sixteen_bits(family, gpus):
+    block, spread = gpus
+    model, context = spread(tiny_model(family).bfloat16()), tuple(range(300, 500))
+    requests = [Request((*context, *range(7, 7 + n)), (), after(8), len(context)) for n in (3, 9)]
+    streaming = frozenset([Head(0, 0), Head(2, 0), Head(2, 1)])
+    # Mistral's layers see no further back than 11 tokens anyway.
+    budgets = Budget(streaming, 2, 11 if family == "mistral" else 300), Budget(streaming, 2, 4)
+    with block(), verified(model) as engine:
+        harmless, harmful = compare(engine, requests, budgets, [False, False])
+    assert [(each.kl, each.agreement) for each in harmless] == [(0, 1)] * 2
+    assert all(each.kl > 0.001 for each in harmful)
+
+
+@pytest.mark.parametrize("length", [0, 129, 257])
+def test_citations(length, gpus, tokenizer):
     block, spread = gpus
     # Of six sentences, one keeps its estimate.
     passages = ["Rain fell. Yuki left. It is far.", "Noor sails. We wait. So be it."]
+    # The passages are read in one call, which is given this many rows.
+    while len(tokenizer.encode("<|im_start|>user\n" + "\n\n".join(passages))) < length:
+        passages[0] = "the " + passages[0]
     asked = tokenizer, passages, "Who?", "Yuki did. Noor too."
 
     def numbers(model):
@@ -175,7 +268,7 @@ def test_a_scored_pack_makes_the_host_wait_for_no_layer(tokenizer):
             with verified(model):
                 counts.clear()
             detect(model, tokenizer, rows(), ["locos", "attention", "dla", "wu", "window"])
-        return counts
+        return counts["fetched"], counts["sent"]
 
     shallow, deep = waits(2), waits(4)
     assert deep == shallow
@@ -183,7 +276,7 @@ def test_a_scored_pack_makes_the_host_wait_for_no_layer(tokenizer):
 
 @pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=cuda)])
 def test_a_long_prefill_needs_no_kernel_but_flash(dtype):
-    model = tiny_model("qwen3", head_dim=64).to("cuda", dtype)
+    model = tiny_model("qwen3", head_dim=64).to(DEVICE, dtype)
     texts = [(*range(100, 1500), *range(first, first + 300)) for first in (2000, 3000)]
     with verified(model) as engine:
         engine.tap.rows, store = 850, engine.store()
@@ -191,5 +284,5 @@ def test_a_long_prefill_needs_no_kernel_but_flash(dtype):
             _, prefix = store.prefill(texts)
             _, (logits,) = store.extend([store.prefill([prefix.tokens])[0]], [[7]], [1])
     with torch.no_grad():
-        plain = model(torch.tensor([[*prefix.tokens, 7]], device="cuda")).logits[0, -1:].float()
+        plain = model(torch.tensor([[*prefix.tokens, 7]], device=DEVICE)).logits[0, -1:].float()
     assert (logits - plain).norm() < 0.15 * plain.norm()

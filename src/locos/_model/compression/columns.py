@@ -5,6 +5,7 @@ A *column* is a place in the attention mask of a batch, so padding has columns t
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from locos._model.attention.kernels import FEW_ROWS, additive
 
 # A slot that holds no token, in a text that is shorter than the others.
 EMPTY = -1
+# Of a masked tile on an accelerator, where a call costs more than the keys that it hides.
+_MANY_ROWS = 2048
+_ALL = slice(None)
 
 
 class Step:
@@ -61,14 +65,17 @@ class View:
         self._is_held = self._at_columns(self._is_token) & (self._columns != EMPTY)
         self._kept: tuple[Tensor | None, Tensor] | None = None
 
-    def tiles(self, fused: bool) -> Iterator[tuple[slice, slice, Tensor | None]]:
-        """Rows, the keys that they need, and their mask. No mask has both sides long."""
+    def tiles(self, fused: bool) -> Iterator[tuple[slice, slice, slice, Tensor | None]]:
+        """Texts, rows, the keys that they need, and their mask. No mask has both sides long."""
         if self._needs_no_mask and fused:
-            yield slice(None), slice(None), None
+            yield _ALL, _ALL, _ALL, None
         elif self._rows <= FEW_ROWS:
             yield self._only_tile
+        elif self._columns.is_cpu or not fused:
+            yield from (self._tile(_ALL, at, FEW_ROWS) for at in range(0, self._rows, FEW_ROWS))
         else:
-            yield from map(self._tile, range(0, self._rows, FEW_ROWS))
+            for text, at in product(range(len(self._columns)), range(0, self._rows, _MANY_ROWS)):
+                yield self._tile(slice(text, text + 1), at, _MANY_ROWS)
 
     def kept(self, sink: int, recent: int, most: int | None) -> tuple[Tensor | None, Tensor]:
         """The slots that a streaming head keeps (None for all), and their columns."""
@@ -87,20 +94,25 @@ class View:
         return self._is_causal and self._end <= self._window and bool(self._is_held.all())
 
     @cached_property
-    def _only_tile(self) -> tuple[slice, slice, Tensor]:
-        return self._tile(0)
+    def _only_tile(self) -> tuple[slice, slice, slice, Tensor]:
+        return self._tile(_ALL, 0, FEW_ROWS)
 
-    def _tile(self, first: int) -> tuple[slice, slice, Tensor]:
-        rows = slice(first, min(first + FEW_ROWS, self._rows))
-        held, keys = self._columns.shape[1] - self._rows, slice(None)
+    def _tile(self, texts: slice, first: int, size: int) -> tuple[slice, slice, slice, Tensor]:
+        rows = slice(first, min(first + size, self._rows))
+        held, keys = self._columns.shape[1] - self._rows, _ALL
         if self._is_causal:
             # Slots are in order, so a key lies at least as far back as its slot does.
             keys = slice(max(held + first + 1 - self._window, 0), held + rows.stop)
-        columns = self._columns[:, None, None]
-        texts = torch.arange(len(columns), device=columns.device).view(-1, 1, 1, 1)
+        columns = self._columns[texts, None, None]
+        index = torch.arange(len(self._columns), device=columns.device).view(-1, 1, 1, 1)
         asking = columns[..., held:][..., rows].mT
-        seen = self._request["mask_function"](texts, texts[:1], asking, columns[..., keys])
-        return rows, keys, additive(seen & self._is_held[:, None, None, keys], self._dtype)
+        seen = self._request["mask_function"](index[texts], index[:1], asking, columns[..., keys])
+        return (
+            texts,
+            rows,
+            keys,
+            additive(seen & self._is_held[texts, None, None, keys], self._dtype),
+        )
 
     def _at_columns(self, by_column: Tensor) -> Tensor:
         return by_column.gather(1, self._columns.clamp(min=0))

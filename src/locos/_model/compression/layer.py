@@ -120,9 +120,10 @@ def attend_in_tiles(
     output: Tensor,
 ) -> None:
     fused = options.get("softcap") is None and options.get("s_aux") is None
-    for rows, keys, mask in view.tiles(fused):
-        key, value = (x[:, :, keys] for x in states)
-        group.place(group.attend(query[:, :, rows], key, value, mask, options), output[:, rows])
+    for texts, rows, keys, mask in view.tiles(fused):
+        key, value = (x[texts, :, keys] for x in states)
+        part = group.attend(query[texts, :, rows], key, value, mask, options)
+        group.place(part, output[texts, rows])
 
 
 def _joined(

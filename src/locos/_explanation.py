@@ -14,8 +14,9 @@ class Explanation:
     context: str
     question: str
     answer: str
+    # Joined, they give the answer. A split character goes to the first of its tokens.
     answer_tokens: list[str]
-    # Character offsets into context, one pair for each of its tokens.
+    # Character offsets into context, one pair for each of its tokens, in order.
     spans: list[tuple[int, int]]
     # The top heads, best first.
     heads: list[Head]

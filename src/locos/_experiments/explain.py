@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -106,11 +107,12 @@ def explain(
         )
     )
     phi, alpha = torch.stack([kept[head] for head in chosen], dim=1)
+    ends = [0, *(reply.spans[step][1] for step in steps)]
     return Explanation(
         context=context,
         question=question,
         answer=reply.text,
-        answer_tokens=[reply.text[max(reply.spans[i][0], 0) : reply.spans[i][1]] for i in steps],
+        answer_tokens=[reply.text[start:end] for start, end in pairwise(ends)],
         spans=text.spans,
         heads=chosen,
         phi=phi.numpy(),

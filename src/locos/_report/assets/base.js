@@ -24,3 +24,39 @@ function shade(share, middle) {
   const end = share < 0 ? "--negative" : "--positive";
   return `color-mix(in srgb, var(${end}) ${(100 * Math.abs(share || 0)).toFixed(1)}%, ${middle})`;
 }
+
+// The reader's choices are kept in the address, as in #section=heads&head=9-4.
+const inAddress = () => new URLSearchParams(location.hash.includes("=") ? location.hash.slice(1) : "");
+const choices = inAddress();
+
+function remember(changes) {
+  for (const [name, value] of Object.entries(changes)) {
+    if (value === undefined) choices.delete(name);
+    else choices.set(name, value);
+  }
+  // A notebook's frame has no address of its own.
+  if (location.protocol !== "about:") history.replaceState(null, "", `#${choices}`);
+}
+
+// Sets a menu or a checkbox as the address says, and keeps its changes there.
+function control(id, show) {
+  const node = byId(id);
+  if (!node.options) node.checked = choices.get(id) === "true";
+  else if ([...node.options].some(({ value }) => value === choices.get(id))) node.value = choices.get(id);
+  node.onchange = () => {
+    show();
+    remember({ section: node.closest("section")?.id, [id]: node.options ? node.value : node.checked });
+  };
+}
+
+addEventListener("hashchange", () => {
+  if (location.hash.includes("=")) {
+    const asked = inAddress();
+    const differs = (name) => name !== "section" && asked.get(name) !== choices.get(name);
+    if ([...asked.keys(), ...choices.keys()].some(differs)) location.reload();
+  } else if (choices.size) {
+    // A link to a section has taken the place of the choices.
+    remember({ section: location.hash.slice(1) || undefined });
+  }
+});
+addEventListener("load", () => byId(choices.get("section"))?.scrollIntoView());

@@ -1,51 +1,70 @@
 // Text must stay legible on the strongest shade.
 const STRONGEST = 0.7;
-let token = "all";
+const buttons = [...byId("tokens").querySelectorAll("button")];
+const sides = ["phi", "attention"].map((id) => ({ id, box: byId(id), spans: [...byId(id).children], shown: new Map() }));
+// 0 stands for all the words, as it does for all the heads.
+let word = buttons[choices.get("word")] ? Number(choices.get("word")) : 0;
 
-const sides = ["phi", "attention"].map((id) => {
-  const bytes = Uint8Array.from(atob(data[id].levels), (character) => character.charCodeAt(0));
-  return { id, scales: data[id].scales, levels: new DataView(bytes.buffer), spans: [...byId(id).children] };
-});
+// By the token's place. A long text has only its strongest tokens.
+function values(id, head) {
+  const bytes = new DataView(Uint8Array.from(atob(data[id][head][word]), (character) => character.charCodeAt(0)).buffer);
+  const tokens = word ? data.tokens[word - 1] : data.tokens.reduce((a, b) => a + b, 0);
+  const rows = id === "attention" ? tokens * (head ? 1 : data[id].length - 1) : 1;
+  const found = new Map();
+  for (let at = 0; at < bytes.byteLength; at += 8) found.set(bytes.getUint32(at, true), bytes.getFloat32(at + 4, true) / (rows || 1));
+  return found;
+}
 
-const chosen = (choice, items) => (choice === "all" ? [...items.keys()] : [Number(choice)]);
-
-function values({ id, scales, levels, spans }) {
-  const sums = new Float64Array(spans.length);
-  let rows = 0;
-  for (const head of chosen(byId("head").value, scales)) {
-    for (const step of chosen(token, scales[head])) {
-      const start = (head * scales[head].length + step) * spans.length;
-      for (let i = 0; i < sums.length; i++) sums[i] += scales[head][step] * levels.getInt16(2 * (start + i), true);
-      rows++;
-    }
-  }
-  return id === "attention" ? sums.map((sum) => sum / (rows || 1)) : sums;
+function read(side, place) {
+  const { id, box, spans, shown } = side;
+  if (!spans[place]) return;
+  box.querySelector(".chosen")?.classList.remove("chosen");
+  spans[place].classList.add("chosen");
+  side.place = place;
+  const least = [...shown.values()].reduce((a, b) => Math.min(a, Math.abs(b)), Infinity);
+  const value = shown.has(place) ? figure(shown.get(place)) : `within ±${figure(least)}`;
+  byId(`${id}-value`).replaceChildren(element("b", {}, value), " for ", element("bdi", {}, `“${spans[place].textContent}”`));
 }
 
 function paint() {
+  const head = byId("head").selectedIndex;
+  buttons.forEach((button, i) => (button.ariaPressed = String(i === word)));
   for (const side of sides) {
-    const shown = values(side);
-    const end = peak(shown);
-    side.spans.forEach((span, i) => {
-      span.style.background = shade((STRONGEST * shown[i]) / end, "transparent");
-      span.title = figure(shown[i]);
-    });
-    byId(`${side.id}-scale`).replaceChildren(figure(side.id === "phi" ? -end : 0), element("i"), figure(end));
+    const { id, box, spans } = side;
+    for (const span of box.querySelectorAll("[title]")) span.style.background = span.title = "";
+    const shown = (side.shown = values(id, head));
+    const end = peak([...shown.values()]);
+    let strongest;
+    for (const [place, value] of shown) {
+      spans[place].title = figure(value);
+      // Shading what nobody could see would slow a long text down.
+      if (Math.abs(value) > end / 100) spans[place].style.background = shade((STRONGEST * value) / end, "transparent");
+      if (!(value <= shown.get(strongest))) strongest = place;
+    }
+    byId(`${id}-scale`).replaceChildren(figure(id === "phi" ? -end : 0), element("i"), figure(end));
     // In a long context, each side shows its own source: the named sentence, or the strongest token.
-    const whole = token === "all" && byId("head").value === "all";
-    const box = byId(side.id);
-    const source = whole ? box.querySelector(".source") : side.spans[shown.indexOf(shown.reduce((a, b) => Math.max(a, b), -Infinity))];
+    const source = head || word ? spans[strongest] : box.querySelector(".source");
+    read(side, spans.indexOf(source));
     if (source) box.scrollTop = source.offsetTop - box.clientHeight / 3;
   }
 }
 
-const buttons = [...byId("tokens").querySelectorAll("button")];
-for (const button of buttons) {
-  button.onclick = () => {
-    token = button.value;
-    for (const other of buttons) other.ariaPressed = String(other === button);
-    paint();
+for (const side of sides) {
+  side.box.onclick = ({ target }) => read(side, side.spans.indexOf(target));
+  side.box.onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!step || event.altKey) return;
+    event.preventDefault();
+    read(side, (side.place ?? 0) + step);
+    side.spans[side.place]?.scrollIntoView({ block: "nearest" });
   };
 }
-byId("head").onchange = paint;
+buttons.forEach((button, i) => {
+  button.onclick = () => {
+    word = i;
+    paint();
+    remember({ word });
+  };
+});
+control("head", paint);
 paint();

@@ -67,7 +67,7 @@ def test_the_heads_that_halve_accuracy():
     results = results_of(curves(locos=[31, 16, 0], wu=[32, 30, 17], random=[32, 32, 32]))
     analysis = curve_summaries(results, "probes")
     cells = [line[-1] for line in analysis.rows]
-    assert cells == ["3 [3, 15]", "more than 15 [15 or more]", "more than 15"]
+    assert cells == ["3 [3, 15]", "probably more than 15", "more than 15"]
     assert [found["k_to_halve"] for found in analysis.data] == [3, None, None]
 
 

@@ -119,13 +119,126 @@ def test_the_keyboard_moves_through_the_map_and_the_table_with_a_stop_at_each(vi
     assert page.locator("#head-table :focus").count() == 0
 
 
-def test_on_a_phone_a_tapped_heads_card_comes_into_view(visit, report):
+def in_table_view(page, selector):
+    """Whether something lies whole between the table's sticky header and its lower edge."""
+    box, header, found = (
+        page.locator(each).first.bounding_box()
+        for each in ("#head-scroll", "#head-table th", selector)
+    )
+    top, bottom = header["y"] + header["height"], box["y"] + box["height"]
+    return top - 1 <= found["y"] and found["y"] + found["height"] <= bottom + 1
+
+
+def test_the_focused_row_never_lies_under_the_header(visit, report):
+    page = visit(report)
+    page.locator(HEAD_NAMES).nth(40).click()
+    for _ in range(20):
+        page.keyboard.press("ArrowUp")
+        assert in_table_view(page, "#head-table :focus")
+    page.evaluate("document.getElementById('head-scroll').scrollTop += 30")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Shift+Tab")
+    assert in_table_view(page, "#head-table tbody :focus")
+
+
+def test_show_all_hands_the_focus_to_the_first_new_row(visit, tmp_path):
+    run = detected_run(tmp_path, detectors=["locos"], query_heads=(16,) * 12)
+    page = visit(written([run], tmp_path))
+    page.press("#all-heads", "Enter")
+    assert page.evaluate("document.activeElement.textContent") == str(
+        run.scores("locos").top()[100]
+    )
+    assert in_table_view(page, ":focus")
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_tap_on_the_map_moves_the_table_and_not_the_page(visit, report, run, width):
+    page = visit(report, width=width)
+    for rank in (60, 3):
+        head = run.scores("locos").top()[rank - 1]
+        page.locator(".map").evaluate("node => node.scrollIntoView({block: 'end'})")
+        before = page.locator(".map").bounding_box()
+        page.tap(f".cell[title^='head {head}:']")
+        assert page.locator(".map").bounding_box() == before
+        assert in_table_view(page, "#head-table tr.chosen")
+        said = page.inner_text(".readout")
+        assert said.startswith(f"Head {head}: ") and said.endswith(f"rank {rank}")
+        assert page.locator(".readout").bounding_box()["y"] < 800 - 15
+
+
+def test_on_a_phone_a_tapped_rows_card_comes_into_view(visit, report):
     page = visit(report, width=360)
-    for target in (".cell[title^='head 9-7:']", f"{HEAD_ROWS} >> nth=30"):
-        page.locator(target).evaluate("node => node.scrollIntoView({block: 'end'})")
-        page.tap(target)
-        card = page.locator("#head-summary").bounding_box()
-        assert 0 <= card["y"] <= 800 - card["height"]
+    page.tap(f"{HEAD_ROWS} >> nth=30")
+    card = page.locator("#head-summary").bounding_box()
+    assert 0 <= card["y"] <= 800 - card["height"]
+
+
+def test_every_choice_survives_a_reload_a_return_and_a_link(visit, report):
+    def shown():
+        parts = "#head-table, #head-detail, #answer-table, figure:visible figcaption"
+        menus = page.locator("select").evaluate_all("all => all.map(menu => menu.value)")
+        return menus, page.is_checked("#changed"), page.locator(parts).all_text_contents()
+
+    page = visit(report)
+    first = shown()
+    for menu, label in (
+        ("#detector", "wu"),
+        ("#grouping", "KV groups (mean)"),
+        ("#metric", "ROUGE-L"),
+        ("#condition", "5 random heads"),
+    ):
+        page.select_option(menu, label=label)
+    page.check("#changed")
+    page.click("th[data-key=index]")
+    page.click(".cell[title^='layer 3, KV group 1:']")
+    chosen, link = shown(), page.url
+    page.click("nav a[href='#failures']")
+    page.wait_for_function("() => location.hash.includes('section=failures')")
+    page.reload()
+    assert shown() == chosen != first
+    page.goto("about:blank")
+    page.go_back()
+    assert shown() == chosen
+    page.goto("about:blank")
+    page.goto(link)
+    assert shown() == chosen
+    assert 0 <= page.locator(".map").bounding_box()["y"] < 800
+
+
+def test_a_link_names_a_head_and_what_it_cannot_use_is_passed_over(visit, report, run):
+    page = visit(report)
+    with page.expect_event("load"):
+        page.evaluate("location.hash = 'head=3-7&detector=gone&sort=constructor&run=7&section=x'")
+    assert page.inner_text("#head-detail h3") == "Head 3-7"
+    assert page.input_value("#detector") == "locos"
+    assert in_table_view(page, "#head-table tr.chosen")
+
+
+def test_a_kv_group_has_one_rank_in_the_table_and_on_its_card(visit, report):
+    page = visit(report)
+    page.select_option("#grouping", "kv")
+    page.locator(HEAD_NAMES).nth(6).click()
+    rank, name, _ = page.inner_text("#head-table tr.chosen").split()
+    assert rank == "7"
+    assert page.inner_text("#head-summary").startswith(f"KV group {name}\n\nRank 7 of 24 groups.")
+
+
+def test_cut_replies_are_told_from_those_that_lost_their_answer(visit, tmp_path):
+    run = detected_run(tmp_path, detectors=["locos"])
+    trials = run.trials()
+    run.save_trials([t.model_copy(update={"ending": "limit"}) for t in trials[:4]] + trials[4:])
+    run.detection.cut = 4
+    tile = visit(written([run], tmp_path)).inner_text(".tiles div:has-text('Replies cut')")
+    assert tile.split("\n")[1:] == ["4", "ended by a limit on tokens, 1 of them before the answer"]
+
+
+def test_each_runs_commands_write_to_a_folder_of_their_own(visit, tmp_path):
+    runs = [detected_run(tmp_path / name, detectors=["locos"]) for name in "ab"]
+    for run in runs:
+        run.manifest.commands = [["locos", "detect", "M", "-o", "RUN"], ["locos", "ablate", "RUN"]]
+    assert visit(written(runs, tmp_path)).locator(".commands").all_inner_texts() == [
+        f"locos detect M -o {folder}\nlocos ablate {folder}" for folder in ("RUN1", "RUN2")
+    ]
 
 
 def test_a_failed_trial_shows_its_evidence_and_a_plain_reason(visit, report):

@@ -24,7 +24,7 @@ def of_run(subject: Subject) -> Iterator[Table]:
     yield from paper.appendix(subject)
     for results in subject.modes:
         for task in results.tasks:
-            for metric in GRADED if task == results.main_task else GRADED[:1]:
+            for metric in GRADED if task in results.main_tasks else GRADED[:1]:
                 yield from of_task(results, task, metric)
         yield from paper.beside_published(subject.run.manifest, results)
 
@@ -55,9 +55,10 @@ def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Ta
     unit = "In percentage points. " if metric == "accuracy" else ""
     table = Table(
         f"Paired differences in {metric_name(metric)} on {task_name(task)}",
-        [f"{leader} minus", *(f"k = {k}" for k in ks)],
+        [f"{leader} compared with", *(f"k = {k}" for k in ks)],
         [],
-        f"{unit}Below 0, ablating {leader} hurts more. {_CLEAR}, corrected for the number of k.",
+        f"{unit}Below 0, ablating {leader} does more damage. {_CLEAR}, "
+        "corrected for the number of k.",
         key="paired-differences",
     )
     about = {"mode": results.mode, "task": task, "metric": metric, "heads": leader}
@@ -81,10 +82,11 @@ def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -
     ks = [k for k in results.ks(task, leader) if k]
     table = Table(
         f"Area under each {name} curve on {task_name(task)}",
-        ["heads", "area", f"{leader} minus this", f"heads to halve {name}"],
+        ["heads", "area", "difference", f"heads to halve {name}"],
         [],
         f"Area is the curve's mean height over log(1 + k), k = 0 to {max(ks, default=0)}; lower is "
-        f"more damage. {_CLEAR}.",
+        f"more damage. A difference below 0 means that ablating {leader} does more damage than "
+        f"the row's heads. {_CLEAR}.",
         key="curve-summaries",
     )
     # The trapezoid rule, scaled to sum to 1.
@@ -167,10 +169,10 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
 
 
 def _needed(found: float, low: float, high: float, largest: int) -> str:
-    text = f"{found}" if found < math.inf else f"more than {largest}"
-    if low == high:
-        return text
-    return f"{text} [{low}, {high}]" if high < math.inf else f"{text} [{low} or more]"
+    if found == math.inf:
+        return f"more than {largest}" if low == high else f"probably more than {largest}"
+    upper = high if high < math.inf else f"over {largest}"
+    return f"{found}" if low == high else f"{found} [{low}, {upper}]"
 
 
 def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | None]:

@@ -11,6 +11,7 @@ from locos._report.results import GRADED, ModeResults, is_downstream, is_probe_k
 from locos._report.subjects import Subject
 from locos._report.tables import Data
 from locos._report.words import mode_name, printable, task_name
+from locos._run.dissociation import base
 from locos._run.records import CUT, INTACT, PARAMETRIC, PROBES, TEXT
 from locos._selection import kv_scores, layer_grid
 
@@ -90,12 +91,12 @@ def _detectors(subjects: Sequence[Subject]) -> Iterator[Chart]:
 def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
     titled = [(f"{s.label}\n{mode_name(r.mode)}", r) for s in subjects for r in s.modes]
 
-    def panels(task: str | None, metric: str, question: str = "") -> list[Panel]:
+    def panels(name: str | None, metric: str, question: str = "") -> list[Panel]:
         found = []
         for title, results in titled:
-            if not task and results.main_task != PROBES:
-                title += f", on {printable(task_name(results.main_task))}"
-            found += curves(title, results, task or results.main_task, metric, question)
+            for task in results.named(name) if name else results.main_tasks:
+                on = "" if task == (name or PROBES) else f", on {printable(task_name(task))}"
+                found += curves(title + on, results, task, metric, question)
         return found
 
     for metric in GRADED:
@@ -103,7 +104,7 @@ def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
             yield Chart(f"{name}-{metric}", "ablation", title, panels(None, metric, name), metric)
     sizes = panels(PROBES, "contribution", "rq3")
     yield Chart("rq3-contribution", "ablation", "How much the ablated heads write (RQ3)", sizes)
-    tasks = dict.fromkeys(task for _, results in titled for task in results.tasks)
+    tasks = dict.fromkeys(base(task) for _, results in titled for task in results.tasks)
     for index, task in enumerate(filter(is_probe_kind, tasks)):
         kind = task.removeprefix(f"{PROBES}:")
         name = f"probes-{kind if kind.isascii() and kind.isalpha() else index}"

@@ -10,7 +10,8 @@ from locos._report.findings import evidence
 from locos._report.results import ModeResults
 from locos._report.subjects import Subject
 from locos._report.words import WHY_NO_INTERVAL, clipped, count, mode_name, selection
-from locos._run.records import INTACT, TEXT, AblationOutput, TrialRecord, is_cut
+from locos._run.dissociation import base
+from locos._run.records import INTACT, PARAMETRIC, TEXT, AblationOutput, TrialRecord, is_cut
 from locos._selection import kv_scores
 from locos._stats import best_first, ranks
 
@@ -87,7 +88,8 @@ def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
     tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
     for results in subject.modes:
         for task in results.tasks:
-            if task != TEXT and not results.is_part(task) and results.outputs(task, INTACT, 0):
+            shown = base(task) not in (TEXT, PARAMETRIC) and not results.is_part(task)
+            if shown and results.outputs(task, INTACT, 0):
                 sets = [
                     (heads, k) for heads in results.rankings(task) for k in results.ks(task, heads)
                 ]

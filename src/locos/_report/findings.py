@@ -11,16 +11,17 @@ from typing import Literal
 
 from locos._report.results import ModeResults
 from locos._report.words import count, estimate, interval, number, selection, tally, task_name
+from locos._run.dissociation import probes_beside
 from locos._run.records import (
     CONTROLS,
     INTACT,
-    NO_NEEDLE,
     PARAMETRIC,
     PROBES,
     RANDOM_CONTROLS,
     TEXT,
     AblationRow,
     Detection,
+    Estimate,
     PilotResult,
     TrialRecord,
     is_cut,
@@ -80,6 +81,12 @@ def why_failed(trial: TrialRecord) -> str:
     return "the reply has no word of the answer"
 
 
+def cut_early(trials: Sequence[TrialRecord]) -> str:
+    """To follow the count of all cut replies, since a warning counts only these."""
+    cut = [trial for trial in trials if is_cut(trial.ending)]
+    return f", {sum(not trial.passed for trial in cut):,} of them before the answer" if cut else ""
+
+
 def evidence(trial: TrialRecord) -> str:
     return " … ".join(trial.prompt[start:end] for start, end in trial.evidence)
 
@@ -95,7 +102,7 @@ def obstacle(results: ModeResults, task: str) -> str | None:
     if intact.ci_low <= (chance or 0):
         floor = f"chance ({number(chance)})" if chance else "0"
         return f"{scored} is not clearly above {floor}"
-    blind = results.intact(NO_NEEDLE) if task == PROBES else None
+    blind = results.without_needle(task)
     if blind and not _apart(blind, intact):
         return f"{scored} is not clearly above its {estimate(blind)} without the needle"
     if intact.n < MIN_TRIALS:
@@ -111,7 +118,7 @@ def obstacle(results: ModeResults, task: str) -> str | None:
 
 def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = False) -> Finding:
     """Whether ablating the leading ranking hurts a task, and more than random heads do."""
-    task = task or results.main_task
+    task = task or results.main_tasks[0]
     if cause := obstacle(results, task):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     name, intact = task_name(task), results.intact(task)
@@ -177,22 +184,21 @@ def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
     return text + "."
 
 
-def dissociation_finding(results: ModeResults) -> Finding | None:
+def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Finding | None:
     """Whether retrieval suffers more than what the model knows, at the largest k."""
-    curves = (
-        results.curve(PARAMETRIC, heads, "dissociation") for heads in results.rankings(PARAMETRIC)
-    )
+    curves = (results.curve(task, heads, "dissociation") for heads in results.rankings(task))
     curve = next(filter(None, curves), None)
     if curve is None:
         return None
-    if cause := obstacle(results, PROBES) or obstacle(results, PARAMETRIC):
-        return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     row = curve[-1]
-    clear = row.ci_low > 0
+    probes = probes_beside(task, (t for t in results.tasks if results.get(t, row.heads, row.k)))
+    if cause := obstacle(results, probes or PROBES) or obstacle(results, task):
+        return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
+    clear, recall = row.ci_low > 0, "parametric recall" if task == PARAMETRIC else task_name(task)
     return Finding(
         "clear effect" if clear else "no effect shown",
         f"Ablating {selection(row.heads, row.k)} {'hurts' if clear else 'does not clearly hurt'} "
-        f"retrieval more than parametric recall (dissociation score {estimate(row, row.metric)}).",
+        f"retrieval more than {recall} (dissociation score {estimate(row, row.metric)}).",
     )
 
 
@@ -202,5 +208,5 @@ def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
     return [found for heads in RANDOM_CONTROLS if (found := results.get(row.task, heads, row.k))]
 
 
-def _apart(lower: AblationRow, upper: AblationRow) -> bool:
+def _apart(lower: AblationRow | Estimate, upper: AblationRow) -> bool:
     return lower.ci_high < upper.ci_low

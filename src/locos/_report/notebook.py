@@ -32,12 +32,13 @@ def curves_html(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], 
     return render("notebook.html", sections=zip(parts, drawn, strict=True))
 
 
-def curves_figure(rows: Sequence[AblationRow], metric: str = "accuracy") -> Figure:
-    """A panel for each task and mode."""
+def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Figure:
+    """A panel for each task and mode, by default in the task's first metric."""
     panels = []
     for results, task in _tasks(by_mode(rows)):
         title = f"{printable(task_name(task))}\n{mode_name(results.mode)}"
-        panels += curves(title, results, task, metric) if metric in results.metrics(task) else []
+        for each in [m for m in results.metrics(task) if metric in (m, None)][:1]:
+            panels += curves(title, results, task, each)
     if not panels:
         held = dict.fromkeys(m for r, task in _tasks(by_mode(rows)) for m in r.metrics(task))
         raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(held)}.")

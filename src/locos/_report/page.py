@@ -13,11 +13,12 @@ from locos._report.charts import charts
 from locos._report.explorer import answers_data, heads_data
 from locos._report.figures import inline_svgs
 from locos._report.findings import Finding, finding
-from locos._report.results import GRADED, RECALL_TASKS, ModeResults, is_downstream, is_probe_kind
+from locos._report.results import GRADED, ModeResults, is_downstream, is_probe_kind, is_recall
 from locos._report.subjects import Subject, load
 from locos._report.tables import ablation_table
 from locos._report.templates import render
 from locos._run.folder import Run
+from locos._run.records import PARAMETRIC
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
@@ -28,7 +29,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         sections.setdefault(chart.section, []).append((chart, drawn))
     page = render(
         "report.html",
-        runs=list(map(_run_view, subjects)),
+        runs=[_run_view(s, f"RUN{n}" if runs[1:] else "RUN") for n, s in enumerate(subjects, 1)],
         compared=list(analyses.between_runs(subjects)),
         sections=sections,
         metrics=list(dict.fromkeys(chart.metric for chart in every if chart.metric)),
@@ -42,11 +43,11 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     write_atomic(path, page)
 
 
-def _run_view(subject: Subject) -> dict[str, Any]:
+def _run_view(subject: Subject, folder: str) -> dict[str, Any]:
     manifest, detection, modes = subject.run.manifest, subject.run.detection, subject.modes
     failed = [trial for trial in subject.trials if not trial.passed]
     main = detection.main_detector
-    ablated = (name for results in modes for name in results.rankings(results.main_task))
+    ablated = (name for each in modes for task in each.main_tasks for name in each.rankings(task))
     return {
         "label": subject.label,
         "manifest": manifest,
@@ -62,8 +63,9 @@ def _run_view(subject: Subject) -> dict[str, Any]:
         "appendix": paper.appendix(subject),
         "compression": subject.compression,
         "failed": failed,
+        "cut_early": findings.cut_early(subject.trials),
         "reasons": Counter(map(findings.why_failed, failed)).most_common(8),
-        "commands": [shlex.join(command) for command in manifest.commands],
+        "commands": [shlex.join(folder if w == "RUN" else w for w in c) for c in manifest.commands],
         "settings": json.dumps(manifest.settings, indent=2, ensure_ascii=False),
     }
 
@@ -71,7 +73,9 @@ def _run_view(subject: Subject) -> dict[str, Any]:
 def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
     """Each finding, with the ablation mode that it holds for."""
     if subject.modes:
-        return [(finding(results), words.mode_name(results.mode)) for results in subject.modes]
+        return [
+            (finding(r, t), words.mode_name(r.mode)) for r in subject.modes for t in r.main_tasks
+        ]
     if subject.run.is_only_compressed and (study := subject.run.manifest.compression):
         return [(Finding("KV cache", study.recommendation), "")]
     if subject.scores:
@@ -81,22 +85,21 @@ def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
 
 
 def _mode_view(results: ModeResults) -> dict[str, Any]:
-    tasks, main = results.tasks, results.main_task
-    blocked = [
-        finding(results, t) for t in tasks if t in RECALL_TASKS and findings.obstacle(results, t)
-    ]
+    tasks, main = results.tasks, results.main_tasks
+    blocked = [finding(results, t) for t in tasks if is_recall(t) and findings.obstacle(results, t)]
+    specific = [findings.dissociation_finding(results, t) for t in results.named(PARAMETRIC)]
     downstream = [task for task in tasks if is_downstream(task) and not results.is_part(task)]
     numbers = []
     for task in tasks:
         numbers.append(ablation_table(results, task))
-        numbers += analyses.of_task(results, task)[-1:] if task != main else []
+        numbers += analyses.of_task(results, task)[-1:] if task not in main else []
     return {
         "mode": words.mode_name(results.mode),
         "kinds": [finding(results, task) for task in tasks if is_probe_kind(task)],
-        "dissociation": dict.fromkeys(
-            filter(None, [findings.dissociation_finding(results), *blocked])
-        ),
+        "dissociation": dict.fromkeys(filter(None, specific + blocked)),
         "downstream": [finding(results, task, largest_k=True) for task in downstream],
-        "statistics": [(m, table) for m in GRADED for table in analyses.of_task(results, main, m)],
+        "statistics": [
+            (m, t) for m in GRADED for n in main for t in analyses.of_task(results, n, m)
+        ],
         "numbers": numbers,
     }

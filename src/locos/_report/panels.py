@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS
 from locos._report.tables import Data
 from locos._report.words import heads_name, metric_name, printable
+from locos._run.dissociation import split_name
 from locos._run.records import CUT, INTACT
 from locos._scores import Scores
 from locos._stats import best_first, peak, top_set
@@ -317,9 +318,8 @@ def _paint(heads: str, look: Look) -> dict[str, Any]:
 
 def _task_lines(task: str) -> list[str]:
     """babilong:steps+thinking+T0.6:qa2 as the task with its kind, and then its options."""
-    name, _, rest = task.partition("+")
-    options, colon, kind = rest.partition(":")
-    return [short(name + colon + kind), *textwrap.wrap(printable(options).replace("+", " "), 16)]
+    base, suffix = split_name(task)
+    return [short(base), *textwrap.wrap(printable(suffix).replace("+", " "), 16)]
 
 
 def short(name: str, limit: int = 18) -> str:

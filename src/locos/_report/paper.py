@@ -15,6 +15,7 @@ from locos._report.results import ModeResults
 from locos._report.subjects import Subject
 from locos._report.tables import Data, Table
 from locos._report.words import estimate, mode_name, number, tally
+from locos._run.dissociation import base
 from locos._run.records import CONTROLS, CUT, INTACT, PROBES, RANDOM_CONTROLS, Estimate, Manifest
 from locos._stats import best_first, resampled_means
 
@@ -162,7 +163,7 @@ def _relay(subject: Subject) -> Table | None:
 def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
     """One table, if the run followed the paper's protocol."""
     paper_mode = results.mode.removesuffix("+raw") == "query-mean"
-    if manifest.settings.get("preset") != "paper" or not paper_mode or PROBES not in results.tasks:
+    if manifest.settings.get("preset") != "paper" or not paper_mode or not results.named(PROBES):
         return
     name = PurePath(manifest.model.name).name.lower()
     matched = [model for model in _ROUGE_L if model.lower() == name]
@@ -202,12 +203,12 @@ def _published(
     models: list[str], results: ModeResults
 ) -> Iterator[tuple[str, str, str, str, int, list[float]]]:
     for place, (label, heads, k) in enumerate(_CONDITIONS):
-        yield label, PROBES, "rouge_l", heads, k, [_ROUGE_L[model][place] for model in models]
+        figures = [_ROUGE_L[model][place] for model in models]
+        yield label, results.main_tasks[0], "rouge_l", heads, k, figures
     tasks = _DOWNSTREAM.get(models[0], {}) if len(models) == 1 else {}
     for task in results.tasks:
-        # After a plus come the sampling options.
-        if (name := task.partition("+")[0]) not in tasks or results.is_part(task):
+        if base(task) not in tasks:
             continue
-        intact, ablated = tasks[name]
+        intact, ablated = tasks[base(task)]
         yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
         yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]

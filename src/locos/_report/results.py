@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from locos._detectors import main_of
+from locos._run.dissociation import base, pooled, split_name
 from locos._run.records import (
     CONTROLS,
     CUT,
@@ -19,22 +20,26 @@ from locos._run.records import (
     TEXT,
     AblationOutput,
     AblationRow,
+    Estimate,
 )
-from locos._stats import Difference, paired_mean
+from locos._stats import Difference, paired_mean, proportion_interval
 
 GRADED = ("accuracy", "rouge_l", "gold_logprob")
-RECALL_TASKS = (*PARAMETRIC_TASKS, PARAMETRIC)
 _NEEDLE_SET = re.compile(rf"({PROBES}|niah|nolima)(:|$)")
 # A ranking, and how many of its heads were ablated.
 TopK = tuple[str, int]
 
 
 def is_probe_kind(task: str) -> bool:
-    return task != PROBES and bool(_NEEDLE_SET.match(task))
+    return base(task) != PROBES and bool(_NEEDLE_SET.match(base(task)))
+
+
+def is_recall(task: str) -> bool:
+    return base(task) in (*PARAMETRIC_TASKS, PARAMETRIC)
 
 
 def is_downstream(task: str) -> bool:
-    return not _NEEDLE_SET.match(task) and task.partition(":")[0] not in (*RECALL_TASKS, TEXT)
+    return not (_NEEDLE_SET.match(base(task)) or is_recall(task) or task == TEXT)
 
 
 class Paired(NamedTuple):
@@ -61,26 +66,44 @@ class ModeResults:
         for row in sorted(self.rows, key=lambda row: row.k):
             self._curves[row.task, row.heads, row.metric][row.k] = row
         self._draws: dict[tuple[str, str, int], dict[str, list[AblationOutput]]] = defaultdict(dict)
-        tasks = {output.task for output in outputs}
-        for output in (o for o in outputs if o.mode == mode or o.heads == INTACT):
-            # Rows for one kind have no outputs of their own.
-            for task in {output.task} | ({f"{output.task}:{output.kind}"} - tasks):
+        self._answered = {output.task for output in outputs}
+        outputs = [o for o in outputs if o.mode == mode or o.heads == INTACT]
+        # Rows for one kind, and those that pool tasks, have no outputs of their own.
+        for output in (*outputs, *(o for o in pooled(outputs) if self.get(o.task, o.heads, o.k))):
+            for task in {output.task} | ({f"{output.task}:{output.kind}"} - self._answered):
                 self._draws[task, output.heads, output.k].setdefault(output.id, []).append(output)
 
     @property
     def tasks(self) -> list[str]:
         """The tasks that this mode was run on, the pooled probes first."""
         tasks = _unique(row.task for row in self.rows if row.mode == self.mode)
-        return sorted((task for task in tasks if task != NO_NEEDLE), key=lambda t: t != PROBES)
+        tasks = [task for task in tasks if not task.startswith(NO_NEEDLE)]
+        return sorted(tasks, key=lambda task: (task != PROBES, base(task) != PROBES))
 
     @property
-    def main_task(self) -> str:
-        return min(self.tasks, key=lambda t: (t != PROBES, t == TEXT, t in RECALL_TASKS))
+    def main_tasks(self) -> list[str]:
+        """The probes under each grader, or else one other task."""
+        return self.named(PROBES) or [min(self.tasks, key=lambda t: (t == TEXT, is_recall(t)))]
+
+    def named(self, name: str) -> list[str]:
+        return [task for task in self.tasks if base(task) == name]
 
     def is_part(self, task: str) -> bool:
         """Whether a task is one kind of another's questions, as babilong:qa2 is."""
         whole, _, kind = task.rpartition(":")
-        return kind.partition("+")[0] != "steps" and whole in self.tasks
+        own = task in self._answered or kind == "steps" or "+" in kind
+        return not own and whole in self.tasks
+
+    def without_needle(self, task: str) -> AblationRow | Estimate | None:
+        """The intact model's accuracy on the probes, or on one kind of them, with no needle."""
+        name, suffix = split_name(task)
+        if name == PROBES:
+            return self.intact(NO_NEEDLE + suffix)
+        kind = self.outputs(NO_NEEDLE + suffix + name.removeprefix(PROBES), INTACT, 0)
+        if not (name.startswith(f"{PROBES}:") and kind):
+            return None
+        right, groups = zip(*((own[0].correct, own[0].group) for own in kind.values()), strict=True)
+        return Estimate.of(proportion_interval(right, groups, self._seed), len(right))
 
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""

@@ -11,6 +11,7 @@ from locos._report import compression
 from locos._report.results import ModeResults, by_mode
 from locos._report.tables import Table
 from locos._report.words import printable
+from locos._run.dissociation import parametric_rows
 from locos._run.folder import Run
 from locos._run.records import TrialRecord
 from locos._scores import Scores
@@ -36,7 +37,12 @@ class Subject:
 
     @cached_property
     def modes(self) -> list[ModeResults]:
-        return by_mode(self.run.ablation(), self.run.ablation_outputs(), self.run.manifest.seed)
+        run, seed = self.run, self.run.manifest.seed
+        rows, outputs = run.ablation(), run.ablation_outputs()
+        # A stored run may lack the pooled rows of a grader.
+        stored = {row.task for row in rows}
+        rows = rows + [row for row in parametric_rows(outputs, seed) if row.task not in stored]
+        return by_mode(rows, outputs, seed)
 
     def best(self, detector: str, k: int) -> list[str]:
         """The top heads, without those that never scored and are there by a tie alone."""

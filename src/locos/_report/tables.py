@@ -6,6 +6,7 @@ from typing import Any
 from locos._report import words
 from locos._report.results import ModeResults
 from locos._report.words import estimate, number, tally
+from locos._run.dissociation import split_name
 from locos._run.records import CUT, INTACT, LITERAL, NO_NEEDLE, PROBES, AblationRow
 
 # Numbers for JSON and CSV, a dict a row.
@@ -60,10 +61,10 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
         rest = (estimate(results.get(task, heads, k, metric), metric) for metric in others)
         return [label, str(k), *with_cut(results, results.get(task, heads, k, first)), *rest]
 
-    rows = [line("intact", task, INTACT, 0)]
+    rows, (base, suffix) = [line("intact", task, INTACT, 0)], split_name(task)
     for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
-        if task == PROBES and results.intact(control):
-            rows.append(line(label, control, INTACT, 0))
+        if base == PROBES and results.intact(control + suffix):
+            rows.append(line(label, control + suffix, INTACT, 0))
     if (chance := results.chance(task)) is not None:
         rows.append(["chance", "", number(chance), "", *[""] * len(others)])
     rankings, intact = results.rankings(task), results.intact(task, first)

@@ -15,8 +15,9 @@ from locos._report.results import ModeResults, by_mode
 from locos._report.subjects import Subject, load
 from locos._report.tables import Table, ablation_table, with_cut
 from locos._report.words import count, estimate, number, printable
+from locos._run.dissociation import base
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, CUT, INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, Detection
+from locos._run.records import CONTROLS, CUT, INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT
 from locos._scores import Scores
 from locos._selection import layer_grid
 from locos._stats import peak
@@ -39,7 +40,7 @@ def detection_summary(run: Run) -> str:
     if run.is_only_compressed:
         return _prose(f"{model.name}: {model.shape}")
     pilot = findings.pilot_choice(run.manifest.pilot)
-    title = _prose(f"{model.name}: {model.shape}", _trust(detection), *filter(None, [pilot]))
+    title = _prose(f"{model.name}: {model.shape}", _trust(subject), *filter(None, [pilot]))
     warned = _warnings(detection.warnings)
     if detection.main_detector is None:
         return _blocks(title, findings.why_unranked(detection), warned)
@@ -88,8 +89,9 @@ def as_json(run: Run) -> dict[str, Any]:
             "top_heads": {name: scores.to_table()[:TOP] for name, scores in subject.scores.items()},
             "ablation": [row.model_dump() for row in run.ablation()],
             "findings": [
-                {"mode": each.mode, "task": each.main_task, **asdict(findings.finding(each))}
+                {"mode": each.mode, "task": task, **asdict(findings.finding(each, task))}
                 for each in subject.modes
+                for task in each.main_tasks
             ],
             "statistics": analyses.by_key(analyses.of_run(subject)),
             "compression": setup.model_dump() | budgets if setup else None,
@@ -102,7 +104,8 @@ def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
     return _finite(analyses.by_key(analyses.between_runs(load(runs))))
 
 
-def _trust(detection: Detection) -> str:
+def _trust(subject: Subject) -> str:
+    detection = subject.run.detection
     if detection.forced:
         parts = [f"{count(detection.passed, 'trial')} scored on forced answers, with no gate"]
     else:
@@ -110,7 +113,8 @@ def _trust(detection: Detection) -> str:
     if detection.accuracy:
         parts.append(f"accuracy {estimate(detection.accuracy)}")
     if detection.cut is not None:
-        parts.append(f"{detection.cut:,} cut short by a limit on tokens")
+        early = findings.cut_early(subject.trials) if detection.cut else ""
+        parts.append(f"{detection.cut:,} cut short by a limit on tokens{early}")
     if detection.chance is not None:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
@@ -167,12 +171,12 @@ def _mark(block: np.ndarray) -> str:
 
 def _whole_ablation(run: Run) -> Iterator[str]:
     for results in load([run])[0].modes:
-        task = results.main_task
         yield _other_tasks(results)
-        yield _text(ablation_table(results, task, without="contribution"))
-        yield from map(_text, analyses.of_task(results, task)[:1])
+        for task in results.main_tasks:
+            yield _text(ablation_table(results, task, without="contribution"))
+            yield from map(_text, analyses.of_task(results, task)[:1])
         yield from map(_text, paper.beside_published(run.manifest, results))
-        yield _finding(results, task)
+        yield from (_finding(results, task) for task in results.main_tasks)
 
 
 def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterator[str]:
@@ -200,7 +204,7 @@ def _other_tasks(results: ModeResults) -> str:
     """The leading ranking and a random control, at the largest k of each task."""
     rows, notes = [], []
     for task in results.tasks:
-        if task == results.main_task or not results.rankings(task):
+        if task in results.main_tasks or not results.rankings(task):
             continue
         metric = "loss" if task == TEXT else "accuracy"
         heads, chance = results.rankings(task)[0], results.chance(task)
@@ -212,7 +216,7 @@ def _other_tasks(results: ModeResults) -> str:
         rows.append(about + [cell for row in found for cell in with_cut(results, row)])
         if cause := findings.obstacle(results, task):
             notes.append(f"No conclusion: {cause}.")
-        if task == PARAMETRIC and (verdict := findings.dissociation_finding(results)):
+        if base(task) == PARAMETRIC and (verdict := findings.dissociation_finding(results, task)):
             notes.append(verdict.sentence)
     header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
     title = f"Accuracy on other tasks ({words.mode_name(results.mode)})"

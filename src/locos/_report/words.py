@@ -3,6 +3,7 @@
 import math
 import re
 
+from locos._run.dissociation import split_name
 from locos._run.records import (
     INTACT,
     LITERAL,
@@ -113,8 +114,10 @@ def metric_name(metric: str) -> str:
 
 
 def task_name(task: str) -> str:
-    kind = task.removeprefix(f"{PROBES}:")
-    return _TASKS.get(task, task if kind == task else f"the '{kind}' probes")
+    base, suffix = split_name(task)
+    kind = base.removeprefix(f"{PROBES}:")
+    name = _TASKS.get(base, kind != base and f"the '{kind}' probes")
+    return f"{name} ({task})" if name and suffix else name or task
 
 
 def mode_name(mode: str) -> str:

@@ -1,7 +1,8 @@
-"""Whether an ablation hurts retrieval more than it hurts what the model knows."""
+"""Which tasks ask for retrieval or for what the model knows, and which an ablation hurts more."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -17,8 +18,35 @@ from locos._run.records import (
 )
 from locos._stats import RESAMPLES, proportion_interval
 
-# By (task, id), a trial's outputs over the draws.
-Trials = dict[tuple[str, str], list[AblationOutput]]
+# By condition and by id, a trial's outputs over the draws.
+Results = dict[Condition, dict[str, list[AblationOutput]]]
+# A plus in a file's name begins no suffix.
+_NAME = re.compile(r"((?:.*\.(?:jsonl?|[ct]sv|xlsx|parquet)(?![^+:]))?[^+]*)([^:]*)(.*)", re.S)
+
+
+def split_name(task: str) -> tuple[str, str]:
+    """What is asked, and how it is answered and graded: probes+g:who is probes:who and +g."""
+    _, name, suffix, kind, _ = _NAME.split(task, maxsplit=1)
+    return name + kind, suffix
+
+
+def base(task: str) -> str:
+    return split_name(task)[0]
+
+
+def pooled(outputs: Iterable[AblationOutput]) -> Iterator[AblationOutput]:
+    """The replies to the parametric tasks, as those of one task for each grader."""
+    for output in outputs:
+        name, suffix = split_name(output.task)
+        if name in PARAMETRIC_TASKS:
+            own = {"id": f"{name}/{output.id}", "group": f"{name}/{output.group}", "kind": name}
+            yield output.model_copy(update={"task": PARAMETRIC + suffix, **own})
+
+
+def probes_beside(recall: str, tasks: Iterable[str]) -> str | None:
+    """The probes with the same grader as ``recall``, or else any: no grader changes ROUGE-L."""
+    same = PROBES + split_name(recall)[1]
+    return min((t for t in tasks if base(t) == PROBES), key=lambda t: (t != same, t), default=None)
 
 
 def parametric_rows(outputs: Sequence[AblationOutput], seed: int) -> list[AblationRow]:
@@ -26,39 +54,44 @@ def parametric_rows(outputs: Sequence[AblationOutput], seed: int) -> list[Ablati
 
     R is ROUGE-L on the probes and P the parametric accuracy.
     """
-    recall, retrieval = _by_condition(outputs, PARAMETRIC_TASKS), _by_condition(outputs, [PROBES])
-    rows = []
+    asked, recalls = _by_task(outputs), _by_task(pooled(outputs)).items()
+    return [row for task, recall in recalls for row in _rows(task, recall, asked, seed)]
+
+
+def _rows(
+    task: str, recall: Results, asked: dict[str, Results], seed: int
+) -> Iterator[AblationRow]:
+    kinds = {each: {draws[0].kind for draws in recall[each].values()} for each in recall}
     for condition, trials in recall.items():
         # Accuracies that pool different tasks cannot be compared.
-        if {task for task, _ in trials} != {task for task, _ in recall[NOTHING_ABLATED]}:
+        if kinds[condition] != kinds.get(NOTHING_ABLATED):
             continue
         right = [fmean(output.correct for output in draws) for draws in trials.values()]
-        interval = proportion_interval(right, [_group(draws) for draws in trials.values()], seed)
-        rows.append(AblationRow.of(PARAMETRIC, condition, "accuracy", interval, len(right)))
-        if condition == NOTHING_ABLATED or condition not in retrieval:
+        interval = proportion_interval(right, [draws[0].group for draws in trials.values()], seed)
+        yield AblationRow.of(task, condition, "accuracy", interval, len(right))
+        probes = probes_beside(task, (name for name in asked if condition in asked[name]))
+        if condition == NOTHING_ABLATED or probes is None:
             continue
         rng = np.random.default_rng(seed)
-        scores = _kept(recall, condition, "correct", rng) - _kept(
-            retrieval, condition, "rouge_l", rng
-        )
+        known = _kept(recall, condition, "correct", rng)
+        scores = known - _kept(asked[probes], condition, "rouge_l", rng)
         # Where the intact model scores 0, there is no share to lose.
         if np.isfinite(scores[0]):
             resampled = scores[np.isfinite(scores)]
             low, high = np.percentile(resampled if len(resampled) > 1 else np.nan, [2.5, 97.5])
             found = scores[0], min(low, scores[0]), max(high, scores[0])
-            rows.append(AblationRow.of(PARAMETRIC, condition, "dissociation", found, len(right)))
-    return rows
+            yield AblationRow.of(task, condition, "dissociation", found, len(right))
 
 
 def _kept(
-    results: dict[Condition, Trials], condition: Condition, metric: str, rng: np.random.Generator
+    results: Results, condition: Condition, metric: str, rng: np.random.Generator
 ) -> np.ndarray:
     """Ablated over intact on the same trials: as measured, then in each resample of the groups."""
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for trial, draws in results[condition].items():
         if intact := results[NOTHING_ABLATED].get(trial):
             pair = [fmean(getattr(o, metric) for o in each) for each in (draws, intact)]
-            totals[_group(draws)] += pair
+            totals[draws[0].group] += pair
     if (n := len(totals)) < 2:
         ablated, whole = sum(totals.values(), np.zeros(2))
         return np.array([ablated / whole if whole else np.nan, *[np.nan] * RESAMPLES])
@@ -67,16 +100,9 @@ def _kept(
     return ablated / np.where(whole > 0, whole, np.nan)
 
 
-def _by_condition(
-    outputs: Sequence[AblationOutput], tasks: Sequence[str]
-) -> dict[Condition, Trials]:
-    found: dict[Condition, Trials] = {}
+def _by_task(outputs: Iterable[AblationOutput]) -> dict[str, Results]:
+    found: dict[str, Results] = defaultdict(lambda: defaultdict(dict))
     for output in outputs:
-        if output.task in tasks:
-            trials = found.setdefault(Condition(output.heads, output.k, output.mode), {})
-            trials.setdefault((output.task, output.id), []).append(output)
+        trials = found[output.task][Condition(output.heads, output.k, output.mode)]
+        trials.setdefault(output.id, []).append(output)
     return found
-
-
-def _group(draws: Sequence[AblationOutput]) -> str:
-    return f"{draws[0].task}/{draws[0].group}"

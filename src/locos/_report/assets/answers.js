@@ -32,11 +32,14 @@ function showConditions() {
     ...conditions.map(({ label, mode }, i) => new Option(oneMode ? label : `${label} (${mode})`, i)));
   byId("condition").value = conditions.findLastIndex(({ leading, mode }) => leading && mode === conditions[0].mode);
   byId("condition").value ||= 0;
+  control("condition", showAnswers);
   showAnswers();
 }
 
 byId("task").append(...data.answers.map(({ label }, i) => new Option(label, i)));
-byId("task").addEventListener("change", showConditions);
-byId("condition").addEventListener("change", showAnswers);
-byId("changed").addEventListener("change", showAnswers);
+control("task", () => {
+  choices.delete("condition");
+  showConditions();
+});
+control("changed", showAnswers);
 showConditions();

@@ -71,10 +71,11 @@ function showRow(row) {
   else showStatement(row, null);
 }
 
-for (const row of data.rows) {
+for (const [i, row] of data.rows.entries()) {
   const doubted = row.statements.filter((statement) => !statement.supported).length;
   const label = `${row.id}: ${[...row.question].slice(0, 80).join("")}${doubted ? ` (${doubted} unsupported)` : ""}`;
-  byId("row").append(element("option", {}, label));
+  byId("row").append(new Option(label, i));
 }
-byId("row").onchange = () => showRow(data.rows[byId("row").selectedIndex]);
-showRow(data.rows[0]);
+const showChosen = () => showRow(data.rows[byId("row").selectedIndex]);
+control("row", showChosen);
+showChosen();

@@ -1,6 +1,5 @@
 const FIRST_ROWS = 100;
-// Until the reader picks a head, the view follows the best one.
-const view = { run: data.runs[0], head: 0, picked: false, sortKey: "rank", ascending: true, allRows: false };
+const view = { run: data.runs[0], head: 0 };
 
 // A unit is what a cell and a row stand for: one query head, or the heads of one KV group.
 for (const run of data.runs) {
@@ -59,7 +58,7 @@ function heatMap(run) {
     const cell = placed("button", "cell", `${row + 1} / ${layer + 3}`);
     cell.style.background = shade(score[unit] / end, "var(--card)");
     const title = `${byGroup ? `layer ${layer}, KV group ${row}` : `head ${layer}-${row}`}: ${figure(score[unit])}`;
-    return Object.assign(cell, { run, unit, layer, row, title, onclick: () => pick(cell, true) });
+    return Object.assign(cell, { run, unit, layer, row, title, onclick: () => pick(cell) });
   });
   roving(map, ({ layer, row }, across, down) => {
     const inLine = cells.filter((cell) => (across ? cell.row === row : cell.layer === layer));
@@ -71,7 +70,8 @@ function heatMap(run) {
     ...ticks(layers, 10).map((layer) => placed("div", "tick", `${rows + 1} / ${layer + 3}`, layer)),
     placed("div", "axis down", `1 / 1 / ${rows + 1}`, byGroup ? "KV group" : "head"),
     placed("div", "axis", `${rows + 2} / 3 / auto / -1`, "layer"));
-  return [map, element("div", { className: "scale" }, figure(-end), element("i"), figure(end))];
+  const scale = element("div", { className: "scale" }, figure(-end), element("i"), figure(end));
+  return [map, scale, Object.assign(element("p", { className: "readout" }), { run })];
 }
 
 function showMaps() {
@@ -82,15 +82,16 @@ function showMaps() {
 }
 
 function showTable() {
-  const { run, ascending, allRows } = view;
+  const { run } = view;
+  const [asked, ascending] = [choices.get("sort") ?? "rank", choices.get("order") !== "descending"];
   const [scores, units] = [scoresOf(run)[level()], run.units[level()]];
-  const sortKey = view.sortKey in scores || view.sortKey === "index" ? view.sortKey : "score";
+  const sortKey = Object.hasOwn(scores, asked) || asked === "index" ? asked : "score";
   const key = (i) => (sortKey === "index" ? i : scores[sortKey][i]);
   // Rounded scores can tie, and then the exact rank decides.
   const order = [...units.keys()].sort((a, b) => key(a) - key(b) || scores.rank[b] - scores.rank[a]);
   if (!ascending) order.reverse();
   const tied = new Set(scores.rank.filter((rank, i) => scores.rank.indexOf(rank) !== i));
-  const rows = order.filter((unit, place) => allRows || place < FIRST_ROWS || unit === chosenUnit()).map((unit) => {
+  const rows = order.filter((unit, place) => choices.has("all") || place < FIRST_ROWS || unit === chosenUnit()).map((unit) => {
     const button = Object.assign(element("button", {}, nameOf(units[unit])), { run, unit });
     const numbers = [scores.score, scores.low, scores.high].filter(Boolean).map((column) => figure(column[unit]));
     const rank = scores.rank[unit];
@@ -137,6 +138,12 @@ function example({ id, evidence, question, output }, score) {
     element("div", { className: "note" }, `score ${figure(score)} on `, element("bdi", {}, id)));
 }
 
+function placeOf(rank, i, noun) {
+  const others = rank.filter((other) => other === rank[i]).length - 1;
+  const tie = `Tied with ${others} other ${noun}${others > 1 ? "s" : ""} for ranks ${rank[i]} to ${rank[i] + others}`;
+  return others ? `${tie} of ${rank.length}` : `Rank ${rank[i]} of ${rank.length}${level() === "kv" ? ` ${noun}s` : ""}`;
+}
+
 function showDetail() {
   const { run, head: i } = view;
   const { query, kv, trials, caveat, details, binTrials } = scoresOf(run);
@@ -144,17 +151,18 @@ function showDetail() {
   const head = run.units.query[i];
   const group = run.units.kv[head.group];
   const note = (...words) => element("p", { className: "note" }, ...words);
-  const others = rank.filter((other) => other === rank[i]).length - 1;
-  const place = others
-    ? `Tied with ${others} other ${others > 1 ? "heads" : "head"} for ranks ${rank[i]} to ${rank[i] + others}`
-    : `Rank ${rank[i]}`;
   const interval = caveat ? "" : ` [${figure(low[i])}, ${figure(high[i])}]`;
   const members = group.members.map((member) => nameOf(run.units.query[member]));
+  const byGroup = level() === "kv";
+  const ofGroup = [
+    element("h3", {}, `KV group ${nameOf(group)}`),
+    note(`${placeOf(kv.rank, head.group, "group")}. Its mean is ${figure(kv.score[head.group])}, over ${members.join(", ")}.`),
+  ];
   const parts = [
     element("div", { id: "head-summary" },
-      element("h3", {}, `Head ${nameOf(head)}`),
-      note(`${place} of ${rank.length}, in KV group ${group.row}. Score ${figure(score[i])}${interval} over ${trials} trials. ${caveat}`),
-      level() === "kv" ? note(`The group's mean is ${figure(kv.score[head.group])}, over ${members.join(", ")}.`) : ""),
+      ...(byGroup ? ofGroup : []),
+      element(byGroup ? "h4" : "h3", {}, `${byGroup ? "Its head" : "Head"} ${nameOf(head)}`),
+      note(`${placeOf(rank, i, "head")}, in KV group ${nameOf(group)}. Score ${figure(score[i])}${interval} over ${trials} trials. ${caveat}`)),
   ];
   const [means, examples, exampleScores] = details?.[i] ?? [];
   if (means) parts.push(splitBars(means, binTrials));
@@ -182,6 +190,19 @@ function markChosen() {
       button.tabIndex = button === (chosen ?? buttons[0]) ? 0 : -1;
     }
   }
+  // On a phone the card is out of sight of the map.
+  const { score, rank } = scoresOf(view.run)[level()];
+  const name = `${level() === "kv" ? "KV group" : "Head"} ${nameOf(view.run.units[level()][unit])}`;
+  for (const readout of document.querySelectorAll(".readout")) {
+    readout.textContent = readout.run === view.run ? `${name}: ${figure(score[unit])}, rank ${rank[unit]}` : "";
+  }
+}
+
+// Scrolls the table alone, so that the page stays where it is.
+function revealRow() {
+  const box = byId("head-scroll");
+  const [row, header] = [".chosen", "th"].map((part) => box.querySelector(part).getBoundingClientRect());
+  box.scrollTop += Math.min(0, row.top - header.bottom) || Math.max(0, row.bottom - header.top - box.clientHeight);
 }
 
 function pick({ run, unit }, reveal = false) {
@@ -191,17 +212,21 @@ function pick({ run, unit }, reveal = false) {
   if (run !== view.run || !members.includes(view.head)) {
     view.head = members.reduce((best, i) => (rank[i] < rank[best] ? i : best));
   }
-  Object.assign(view, { run, picked: true });
+  view.run = run;
   byId("run").value = data.runs.indexOf(run);
   if (!listed) showTable();
   showDetail();
+  revealRow();
   if (reveal) byId("head-summary").scrollIntoView({ block: "nearest" });
+  const shown = { detector: byId("detector").value, run: data.runs.length > 1 ? byId("run").value : undefined };
+  remember({ section: "heads", ...shown, head: nameOf(run.units.query[view.head]) });
 }
 
-function show(run = view.run) {
-  const name = nameOf(view.run.units.query[view.head]);
+function show() {
+  const run = data.runs[byId("run").value];
   view.run = scoresOf(run) ? run : data.runs.find(scoresOf);
-  const same = view.picked ? view.run.units.query.findIndex((head) => nameOf(head) === name) : -1;
+  // Until the reader picks a head, the view follows the best one.
+  const same = view.run.units.query.findIndex((head) => nameOf(head) === choices.get("head"));
   view.head = same >= 0 ? same : scoresOf(view.run).query.rank.indexOf(1);
   data.runs.forEach((each, i) => (byId("run").options[i].disabled = !scoresOf(each)));
   byId("run").value = data.runs.indexOf(view.run);
@@ -210,24 +235,27 @@ function show(run = view.run) {
   showMaps();
   showTable();
   showDetail();
+  revealRow();
 }
 
 const detectors = new Set(data.runs.flatMap((run) => [...run.detectors.keys()]));
 byId("detector").append(...[...detectors].map((name) => new Option(name, name)));
 byId("run").append(...data.runs.map(({ label }, i) => new Option(label, i)));
-byId("detector").onchange = byId("grouping").onchange = () => show();
-byId("run").onchange = () => show(data.runs[byId("run").value]);
+for (const id of ["detector", "grouping", "run"]) control(id, show);
 byId("all-heads").onclick = () => {
-  view.allRows = true;
-  show();
+  remember({ section: "heads", all: true });
+  showTable();
+  markChosen();
+  // This button is gone, so the focus goes to the first row that it brought.
+  byId("head-table").tBodies[0].rows[FIRST_ROWS].querySelector("button").focus();
 };
 roving(byId("head-table"), (button, _, down) =>
   down && button.closest("tr")[down > 0 ? "nextElementSibling" : "previousElementSibling"]?.querySelector("button"));
 for (const header of byId("head-table").querySelectorAll("th")) {
   header.onclick = () => {
     const { key } = header.dataset;
-    view.ascending = key === view.sortKey ? !view.ascending : key === "rank" || key === "index";
-    view.sortKey = key;
+    const ascending = header.ariaSort ? header.ariaSort === "descending" : key === "rank" || key === "index";
+    remember({ section: "heads", sort: key, order: ascending ? "ascending" : "descending" });
     showTable();
     markChosen();
     byId("head-scroll").scrollTop = 0;

@@ -1,5 +1,8 @@
-byId("metric").addEventListener("change", ({ target }) => {
+function showMetric() {
   for (const chart of document.querySelectorAll("[data-metric]")) {
-    chart.hidden = chart.dataset.metric !== target.value;
+    chart.hidden = chart.dataset.metric !== byId("metric").value;
   }
-});
+}
+
+control("metric", showMetric);
+showMetric();

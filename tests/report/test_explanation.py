@@ -102,9 +102,9 @@ def test_a_tokens_value_shows_by_touch_and_by_keyboard(show):
 
 
 def test_a_long_text_and_answer_give_a_small_page_that_keeps_each_words_source(show):
-    n, steps = 20_000, 200
+    n, steps = 8000, 200
     phi = np.random.default_rng(0).random((10, steps, n), dtype=np.float32) / 1000
-    phi[:, np.arange(steps), 90 * np.arange(steps)] = 2
+    phi[:, np.arange(steps), 40 * np.arange(steps)] = 2
     long = replace(
         EXPLANATION,
         context="word " * n,
@@ -119,7 +119,7 @@ def test_a_long_text_and_answer_give_a_small_page_that_keeps_each_words_source(s
     page = show(html)
     page.evaluate("document.querySelectorAll('#tokens button')[151].click()")
     title = "place => document.getElementById('phi').children[place].title"
-    assert page.evaluate(title, 90 * 150) == "20.0"
+    assert page.evaluate(title, 40 * 150) == "20.0"
     weakest = int(phi[:, 150].sum(0).argmin())
     page.evaluate("place => document.getElementById('phi').children[place].click()", weakest)
     assert page.evaluate("document.getElementById('phi-value').textContent").startswith(

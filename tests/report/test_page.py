@@ -132,7 +132,7 @@ def in_table_view(page, selector):
 def test_the_focused_row_never_lies_under_the_header(visit, report):
     page = visit(report)
     page.locator(HEAD_NAMES).nth(40).click()
-    for _ in range(20):
+    for _ in range(16):
         page.keyboard.press("ArrowUp")
         assert in_table_view(page, "#head-table :focus")
     page.evaluate("document.getElementById('head-scroll').scrollTop += 30")

@@ -31,7 +31,7 @@ function paint() {
   buttons.forEach((button, i) => (button.ariaPressed = String(i === word)));
   for (const side of sides) {
     const { id, box, spans } = side;
-    for (const span of box.querySelectorAll("[title]")) span.style.background = span.title = "";
+    for (const place of side.shown.keys()) spans[place].style.background = spans[place].title = "";
     const shown = (side.shown = values(id, head));
     const end = peak([...shown.values()]);
     let strongest;
@@ -68,3 +68,4 @@ buttons.forEach((button, i) => {
 });
 control("head", paint);
 paint();
+byId("tokens").scrollTop = buttons[word].offsetTop - 3;

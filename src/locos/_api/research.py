@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from locos._api.editing import HeadLike, query_heads
@@ -110,27 +109,25 @@ def trace(
 ) -> Trace:
     """The heads' LOCOS scores at each step of one reply, and the tokens that they promote.
 
-    ``row`` is a row of a probe file, or one of ``scores.best_trials(head)``.
+    ``row`` is a row of a probe file, or one of ``scores.best_trials(head)``, which is traced
+    with the reply that it was scored on.
     """
     if not (chosen := query_heads(heads)):
         raise InputError("A trace needs at least one head.")
-    # A stored trial has its whole prompt, and the question beside it.
-    rows = probes_from_rows([{**row, "question": None} if "prompt_tokens" in row else row])
+    rows = [] if "prompt_tokens" in row else probes_from_rows([row])
     settings = DetectSettings.of(forced=forced, thinking=thinking, max_new_tokens=max_new_tokens)
     with verified(model) as engine:
         for head in chosen:
             engine.anatomy.shape.require(head)
         runner = Runner.of(engine, tokenizer)
+        if not rows:
+            # A stored trial has no verdict if its answer was supplied.
+            forced = forced or row["correct"] is None
+            stored = tracing.replay(runner, row, forced=forced)
+            return tracing.trace(runner, *stored, chosen, forced=forced)
         rules = runner.with_eos(OwnRows(settings, rows).rules(runner.encoder(thinks=thinking)))
-        encoder, (probe,) = rules.encoder, rows
-        if "prompt_tokens" in row and row.get("question") and (bos := encoder.added_bos):
-            # A stored prompt spells out the BOS that its trial was given as a token.
-            evidence = tuple((start - len(bos), end - len(bos)) for start, end in probe.evidence)
-            probe = replace(probe, text=probe.text.removeprefix(bos), evidence=evidence)
-            encoder = replace(encoder, plain_texts=True)
-            rules = replace(rules, encoder=encoder)
-        (trial,) = encoder.encode_all([probe])
-        return tracing.trace(runner, rules, trial, chosen, forced=forced)
+        (trial,) = rules.encoder.encode_all(rows)
+        return tracing.trace(runner, rules, trial, None, chosen, forced=forced)
 
 
 def explain(

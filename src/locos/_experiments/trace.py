@@ -1,8 +1,11 @@
 """One trial, looked at closely: LOCOS at each step, and the tokens that a head promotes."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,26 +13,36 @@ from torch import Tensor
 from locos._detectors import Detector
 from locos._detectors.locos import contrast
 from locos._detectors.view import View
-from locos._errors import LocosError
+from locos._errors import InputError, LocosError
 from locos._experiments.passes import Reading, Said, score_rows
 from locos._experiments.runner import Runner, request_for
 from locos._heads import Head
 from locos._model.structure import linear
 from locos._model.structure.anatomy import Anatomy
+from locos._probes.probe import Framing, Probe
 from locos._trace import Trace
-from locos._trials.encoding import Trial
+from locos._trials.encoding import Encoder, Trial
 from locos._trials.grading import locate
-from locos._trials.replies import ReplyRules
+from locos._trials.replies import MAX_NEW_TOKENS, ReplyRules
 
 PROMOTED = 10
+_SLOT = "\0"
 
 
 def trace(
-    runner: Runner, rules: ReplyRules, trial: Trial, heads: Sequence[Head], *, forced: bool
+    runner: Runner,
+    rules: ReplyRules,
+    trial: Trial,
+    generated: Sequence[int] | None,
+    heads: Sequence[Head],
+    *,
+    forced: bool,
 ) -> Trace:
+    """``generated`` is the reply, if that is known."""
     engine, encoder, trial = runner.engine, rules.encoder, trial.forcing if forced else trial
     batch = next(engine.read([request_for(trial, rules)]))
-    generated = list(trial.gold) if forced else batch.answer()[0].tokens
+    if forced or generated is None:
+        generated = trial.gold if forced else batch.answer()[0].tokens
     reply = rules.supplied(generated) if forced else rules.parse(trial, generated)
     if not reply.tokens:
         raise LocosError("The model gave an empty reply. With forced=True the answer is supplied.")
@@ -66,6 +79,57 @@ def trace(
         by_step=torch.stack([scores[head.layer][head.head] for head in heads], dim=1).numpy(),
         promoted=promoted,
     )
+
+
+def replay(
+    runner: Runner, row: Mapping[str, Any], *, forced: bool
+) -> tuple[ReplyRules, Trial, Sequence[int]]:
+    """A stored trial and the tokens of its reply. The row holds both only as text."""
+    output, supplied, has_thought = row["output"], None, False
+    for encoder in (runner.encoder(thinks=thinks) for thinks in (True, False)):
+        trial = _stored_trial(encoder, row)
+        if not trial or (trial.prompt, len(trial.tokens)) != (row["prompt"], row["prompt_tokens"]):
+            continue
+        limit = len(output.encode()) + MAX_NEW_TOKENS
+        rules = runner.with_eos(ReplyRules(encoder, (), limit, "never"))
+        if forced:
+            return rules, trial, trial.gold
+        (answer,) = next(runner.engine.read([request_for(trial, rules)])).answer()
+        reply = rules.parse(trial, answer.tokens)
+        # A limit may have split the last character.
+        if reply.text.startswith(output.rstrip("\ufffd")):
+            last = max(reply.steps((0, len(output))), default=-1)
+            return rules, trial, answer.tokens[: reply.thought + last + 1]
+        # Rounding depends on the batch and can change a reply. The stored one is then supplied.
+        joined = encoder.encode(replace(trial.probe, answers=(output,))).forcing
+        supplied = rules, replace(joined, probe=trial.probe), joined.gold
+        has_thought |= reply.thought > 0
+    if supplied is None or has_thought:
+        raise InputError(f"This model and tokenizer do not give the trial {row['id']} again.")
+    return supplied
+
+
+def _as_written(row: Mapping[str, Any], shift: int = 0) -> Probe:
+    evidence = tuple((start - shift, end - shift) for start, end in row["evidence"])
+    return Probe(row["id"], row["prompt"], None, (row["answer"], *row["aliases"]), evidence, "")
+
+
+def _stored_trial(encoder: Encoder, row: Mapping[str, Any]) -> Trial | None:
+    """A chat is taken out of its template again, since what was typed is tokenised as text."""
+    if row["question"] is None:
+        return encoder.encode(_as_written(row))
+    for system in ("", _SLOT):
+        blank = Probe("", _SLOT, "", (), (), "", framing=Framing(after="", system=system))
+        *first, last = map(re.escape, encoder.encode(blank).prompt.split(_SLOT))
+        pattern = rf"{'(?P<system>.*?)'.join(first)}(?P<turn>.*){last}(?P<reply>.*)"
+        if found := re.fullmatch(pattern, row["prompt"], re.DOTALL):
+            before, text, after = found["turn"].partition(found["turn"].strip())
+            framing = Framing(before, after, system and found["system"])
+            parts = {"text": text, "question": "", "reply": found["reply"], "framing": framing}
+            return encoder.encode(
+                replace(_as_written(row, found.start("turn") + len(before)), **parts)
+            )
+    return None
 
 
 def _logits(anatomy: Anatomy, head: Head, output: Tensor) -> Tensor:

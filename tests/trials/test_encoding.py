@@ -10,7 +10,7 @@ from locos import InputError
 from locos._probes.files import probes_from_rows
 from locos._probes.probe import Probe
 from locos._trials.encoding import Encoder
-from locos._trials.grading import gate, locate
+from locos._trials.grading import locate
 from locos._trials.packing import BatchLimits, pack, unique_tokens
 from locos._trials.replies import ReplyRules
 
@@ -117,7 +117,6 @@ def test_answer_steps_are_all_the_tokens_of_the_answer_even_of_split_characters(
         encoder.tokenizer.encode(t, add_special_tokens=False) for t in (before, answer, after)
     ]
     reply = ReplyRules(encoder, ()).supplied([token for piece in pieces for token in piece])
-    assert gate(reply.text, [answer.strip()]) is None
     steps = reply.steps(locate(reply.text, [answer.strip()]))
     assert encoder.tokenizer.decode([reply.tokens[i] for i in steps]).strip() == answer.strip()
 

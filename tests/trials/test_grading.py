@@ -6,11 +6,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos._probes.filler import read_filler
-from locos._probes.words import words
-from locos._trials.grading import gate, is_correct, locate, mentions, rouge_l
+from locos._probes.probe import Probe
+from locos._probes.words import mentions, words
+from locos._trials.grading import gate, is_correct, locate, rouge_l
 from locos._trials.stemming import stem
 
 NFD_ZOE = unicodedata.normalize("NFD", "Zoë")
+
+
+def asking(*answers, rivals=()):
+    return Probe("p", "", "Who?", answers, (), "g", rivals=tuple(rivals))
 
 
 @pytest.mark.parametrize(
@@ -47,8 +52,8 @@ def test_locate_gives_offsets_into_the_output_as_given(before, answer):
     [("It was Zoë.", "Zoë"), ("Это Юки.", "юки"), ("是东京。", "东京"), ("ゆきさんです", "ゆき")],
 )
 def test_a_right_answer_in_any_script(output, answer):
-    assert gate(output, ["other", answer]) is None
-    assert is_correct(output, [answer])
+    assert gate(output, asking("other", answer)) is None
+    assert is_correct(output, asking(answer))
     assert 0 < rouge_l(output, [answer]) < rouge_l(answer, ["other", answer]) == 1
 
 
@@ -63,7 +68,7 @@ def test_a_right_answer_in_any_script(output, answer):
     ],
 )
 def test_gate_says_why_not(output, answers, reason):
-    assert reason in gate(output, answers)
+    assert reason in gate(output, asking(*answers))
 
 
 @pytest.mark.parametrize(
@@ -106,12 +111,12 @@ def test_mentions(text, phrase, expected):
     ],
 )
 def test_is_correct(output, answer, rivals, expected):
-    assert is_correct(output, [answer], rivals) is expected
+    assert is_correct(output, asking(answer, rivals=rivals)) is expected
 
 
 @pytest.mark.parametrize(("output", "answer"), [("4,812 seats", "4812"), ("4812 seats", "4,812")])
 def test_the_gate_ignores_thousands_separators(output, answer):
-    assert gate(output, [answer]) is None
+    assert gate(output, asking(answer)) is None
 
 
 ascii_text = st.lists(

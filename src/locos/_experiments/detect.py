@@ -29,6 +29,8 @@ from locos._trials.replies import ReplyRules
 # Left to itself, detection goes on in rounds of this many trials until the ranking is stable.
 ROUND = 64
 CONTROL_TRIALS = 32
+_THINKING = "the model was still thinking at the token limit"
+_NO_STEP = "no output token overlaps the answer"
 
 
 def detect(
@@ -53,7 +55,8 @@ def _tally(
     pilot = run_pilot(runner, source, encoder)
     source, rules = source.after(pilot), source.rules(encoder)
     probes = source.probes("detection", encoder, source.trial_count)
-    scorer = Scorer(runner, roster, runner.with_eos(rules), settings.forced)
+    is_paper = settings.preset == "paper"
+    scorer = Scorer(runner, roster, runner.with_eos(rules), settings.forced, paper_gate=is_paper)
     tally = Tally(source, roster, pilot, runner.engine.anatomy.shape, len(probes))
 
     size = ROUND if source.stops_early else len(probes)
@@ -63,7 +66,8 @@ def _tally(
         if at_least <= first + size < len(probes) and tally.is_stable():
             break
 
-    for joint in roster.joint if tally.passed else ():
+    # A model that can do no trial is told so, unless the user asked for a detector with no gate.
+    for joint in roster.joint if tally.passed or not roster.offers_joint else ():
         scored = encoder.encode_all(probes[: len(tally.records)])
         calibration = source.calibration(encoder) if joint.ablation.needs_means else []
         measure = partial(measure_round, runner, scored, joint.ablation, calibration)
@@ -85,6 +89,7 @@ class _Open:
     lacking: list[Detector]
     # The verdict, once there is one, and the scores that are yet to be stored.
     result: Scored | None
+    is_judged: bool = True
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class Scorer:
     # The gold is supplied in place of a reply, and there is no gate.
     forced: bool
     label: str = "Detecting"
+    paper_gate: bool = False
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
         """Each trial's verdict and scores. Only what the journal lacks is computed."""
@@ -122,7 +128,7 @@ class Scorer:
     ) -> Iterator[tuple[Mapping[str, Any], int]]:
         engine, encoder = self.runner.engine, self.rules.encoder
         slow = [each for each in members if any(detector.causal for detector in each.lacking)]
-        unread = [e for e in members if e.result is None or not all(d.causal for d in e.lacking)]
+        unread = [e for e in members if not (e.is_judged and all(d.causal for d in e.lacking))]
 
         # Prefill.
         requests = [self._request(each, store) for each in unread]
@@ -175,21 +181,18 @@ class Scorer:
 
     def _gate(self, each: _Open) -> Said | None:
         """The reply with the steps of its answer; or None, and the result says why."""
-        result, answers = each.result, each.trial.probe.answers
+        result, probe = each.result, each.trial.probe
         assert result is not None
         if self.forced:
             result.answer_steps = len(result.tokens)
             return Said((), result.tokens, range(len(result.tokens)))
         reply = self.rules.parse(each.trial, result.tokens)
-        if reply.thought == len(result.tokens):
-            result.reason = "the model was still thinking at the token limit"
-        result.reason = result.reason or gate(reply.text, answers)
-        span = None if result.reason else locate(reply.text, answers)
-        if not (steps := reply.steps(span) if span else []):
-            result.reason = result.reason or "no output token overlaps the answer"
-            return None
-        result.answer_steps = len(steps)
-        return Said(result.tokens[: reply.thought], reply.tokens, steps)
+        reason = gate(result.output, probe, paper=self.paper_gate)
+        reason = _THINKING if reply.thought == len(result.tokens) else reason
+        span = None if reason else locate(reply.text, probe.answers)
+        steps = reply.steps(span) if span else []
+        result.reason, result.answer_steps = None if steps else reason or _NO_STEP, len(steps)
+        return Said(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
 
     # What the journal holds of a trial.
 
@@ -204,14 +207,18 @@ class Scorer:
     def _open(self, key: str, trial: Trial) -> _Open | None:
         detectors, known = self.roster.by_trial, self.stored.get(key)
         if known is None:
-            return _Open(key, trial, detectors, None)
+            return _Open(key, trial, detectors, None, is_judged=False)
+        verdict = replace(known, scores={}, declined=set())
+        is_gated = not self.forced and known.reason not in (_THINKING, _NO_STEP)
+        if is_gated and known.reason != gate(known.output, trial.probe, paper=self.paper_gate):
+            # Another gate judged it. It is judged and scored again, on the stored reply.
+            return _Open(key, trial, detectors, verdict, is_judged=False)
         lacking = [
             detector
             for detector in detectors
-            if detector.name not in (*known.scores, *known.declined)
+            if not known.tried(detector.name)
             if not (detector.gated and known.reason)
         ]
-        verdict = replace(known, scores={}, declined=set())
         return _Open(key, trial, lacking, verdict) if lacking else None
 
     def _records(self, members: list[_Open]) -> Mapping[str, Any]:

@@ -20,6 +20,7 @@ from locos._settings import DetectSettings
 from locos._stats import mean_interval, proportion_interval, split_half_overlap
 from locos._trials.encoding import Trial
 from locos._trials.grading import is_correct
+from locos._trials.replies import graded_ending
 
 _ENOUGH_GROUPS = 10
 _STABILITY_K = 20
@@ -64,7 +65,7 @@ class Detected:
             self.found[name] = replace(scores, detector=name, by_kind={}), by_trial[:0]
             summary.detectors.append(name)
         summary.stability |= {f"{name}@{label}": share for name, share in own.stability.items()}
-        empty = [f"0 of {own.trials} trials passed, so it has no scores."] * (not own.passed)
+        empty = [f"0 of {own.trials} trials passed, so it has no scores."] * (not other.found)
         summary.warnings += [f"On {label}: {note}" for note in own.warnings + empty]
 
     def require_scores(self) -> None:
@@ -121,7 +122,8 @@ class Tally:
 
     def add_control(self, probes: Sequence[Probe], replies: Sequence[Answered]) -> None:
         self._no_needle = self._accuracy(probes, [reply.output for reply in replies])
-        self._no_needle_cut = count_cut([reply.ending for reply in replies])
+        pairs = zip(replies, probes, strict=True)
+        self._no_needle_cut = count_cut([graded_ending(r.ending, r.output, p) for r, p in pairs])
 
     def is_stable(self) -> bool:
         joint = [each.name for each in self.roster.joint]
@@ -137,9 +139,9 @@ class Tally:
         whole = [
             name
             for name in settings.detectors
-            if name in roster.detectors or all(name in (*r.scores, *r.declined) for r in passed)
+            if name in roster.detectors or all(r.tried(name) for r in self._shown_to(name))
         ]
-        names = [name for name in whole if passed and self._counted(name)[1]]
+        names = [name for name in whole if self._counted(name)[1]]
         summary = Detection(
             detectors=names,
             trials=len(self.records),
@@ -159,16 +161,23 @@ class Tally:
             summary.accuracy = self._accuracy(self._probes, [r.output for r in self.records])
             summary.cut = count_cut([record.ending for record in self.records])
         summary.warnings = pilot_warnings(self.pilot) + list(self._warnings(summary))
-        if passed and (empty := [name for name in whole if name not in names]):
+        if (passed or names) and (empty := [name for name in whole if name not in names]):
+            why = "" if passed else f" 0 of {summary.trials} passed the correctness gate."
             summary.warnings.append(
-                f"No trial counted for {', '.join(empty)}, which has no scores."
+                f"No trial counted for {', '.join(empty)}, which has no scores.{why}"
             )
-        absent = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
-        found = {
-            name: (self._aggregate(name), np.stack([r.scores.get(name, absent) for r in passed]))
-            for name in names
-        }
+        found = {name: (self._aggregate(name), self._by_trial(name)) for name in names}
         return Detected(settings, self.pilot, summary, self.records, found)
+
+    def _shown_to(self, detector: str) -> list[Scored]:
+        """The trials that passed; or all, for a detector with no gate."""
+        has_no_gate = any(result.reason and result.tried(detector) for result in self._results)
+        return self._results if has_no_gate else self.passed
+
+    def _by_trial(self, detector: str) -> np.ndarray:
+        absent = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
+        rows = [result.scores.get(detector, absent) for result in self.passed]
+        return np.reshape(rows, (-1, len(absent)))
 
     def _aggregate(self, detector: str) -> Scores:
         """The mean over trials, with an interval from resampling their groups."""
@@ -200,7 +209,7 @@ class Tally:
         return split_half_overlap(values, groups, self._k, seed) if probes else None
 
     def _accuracy(self, probes: Sequence[Probe], outputs: Sequence[str]) -> Estimate:
-        right = [is_correct(o, p.answers, p.rivals) for o, p in zip(outputs, probes, strict=True)]
+        right = [is_correct(o, p) for o, p in zip(outputs, probes, strict=True)]
         interval = proportion_interval(right, [p.group for p in probes], self.source.settings.seed)
         return Estimate.of(interval, len(probes))
 
@@ -213,21 +222,25 @@ class Tally:
             )
         if not summary.detectors:
             return
-        groups = len({record.group for record in self.records if record.passed})
+        counted = self._counted(name := summary.detectors[0])[1]
+        groups = len({probe.group for probe in counted})
         if groups < _ENOUGH_GROUPS:
             yield (
-                f"Too few trials to support a ranking: {summary.passed} passed, from {groups} "
+                f"Too few trials to support a ranking: {len(counted)} counted, from {groups} "
                 f"independent facts or groups. Use more --trials, for at least {_ENOUGH_GROUPS}."
             )
         if groups == 1:
             yield f"The scores have no interval: {ONE_GROUP}"
-        name = summary.detectors[0]
         if (overlap := summary.stability.get(name, 1)) < _STABLE:
             yield (
                 f"The {name} ranking is unstable: two halves of the trials share {overlap:.0%} of "
                 f"their top {summary.stability_k}. Use more --trials."
             )
-        if summary.accuracy and summary.accuracy.ci_low <= (summary.chance or -1):
+        if (
+            summary.passed
+            and summary.accuracy
+            and summary.accuracy.ci_low <= (summary.chance or -1)
+        ):
             yield "Accuracy is not clearly above chance, so passing trials may be guesses."
         blind = summary.no_needle.value if summary.no_needle else 0
         if summary.accuracy and blind and blind >= summary.accuracy.ci_low:
@@ -260,7 +273,7 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
         output=result.output,
         passed=result.reason is None,
         reason=result.reason,
-        correct=None if forced else is_correct(result.output, probe.answers, probe.rivals),
+        correct=None if forced else is_correct(result.output, probe),
         aliases=list(probe.answers[1:]),
         question=probe.question,
         evidence=trial.evidence,
@@ -269,5 +282,5 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
         prompt_tokens=len(trial.tokens),
         depth=first / max(len(probe.text) - (last - first), 1),
         answer_steps=result.answer_steps,
-        ending=result.ending,
+        ending=graded_ending(result.ending, result.output, probe),
     )

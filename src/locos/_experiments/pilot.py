@@ -73,7 +73,7 @@ def _try(runner: Runner, source: ProbeSource, encoder: Encoder, design: Design) 
     result = PilotResult(
         kind=design.kind,
         level=design.level,
-        accuracy=fmean(is_correct(reply.output, p.answers, p.rivals) for reply, p in pairs),
+        accuracy=fmean(is_correct(reply.output, p) for reply, p in pairs),
         chance=fmean(probe.chance or 0 for probe in probes),
         n=TRIALS,
         chosen=False,

@@ -94,7 +94,7 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
         )
     )
     rules = runner.with_eos(source.rules(encoder))
-    scorer = Scorer(runner, Roster({name: plain[0]}), rules, settings.forced)
+    scorer = Scorer(runner, Roster({name: plain[0]}), rules, settings.forced, paper_gate=True)
     stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
     if detection and None in stored:
         warnings.warn(

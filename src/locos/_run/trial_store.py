@@ -22,6 +22,9 @@ class Scored:
     declined: set[str] = field(default_factory=set)
     ending: str | None = None
 
+    def tried(self, detector: str) -> bool:
+        return detector in self.scores or detector in self.declined
+
 
 class TrialStore:
     """``labels`` gives each detector of interest the name that its scores are stored under."""
@@ -60,7 +63,9 @@ class TrialStore:
             self._files[file] = arrays
         records: dict[str, list[object]] = {}
         for key, new in results.items():
-            files = dict(earlier[4]) if (earlier := self._journal.get(key)) else {}
+            # Scores that were stored under another verdict go with it.
+            earlier = self._journal.get(key)
+            files = dict(earlier[4]) if earlier and earlier[1] == new.reason else {}
             files |= {self._labels[name]: file for name in new.scores}
             files |= {self._labels[name]: None for name in sorted(new.declined)}
             records[key] = [new.output, new.reason, new.answer_steps, new.tokens, files, new.ending]

@@ -6,7 +6,7 @@ import regex
 
 from locos._probes.probe import Probe
 from locos._probes.words import fold, mentions, words
-from locos._trials.grading import is_correct
+from locos._trials.grading import is_correct, short_answer
 
 _TAGGED = regex.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", regex.I | regex.S)
 _PUNCTUATION = regex.compile(r"[[:punct:]]")
@@ -17,10 +17,12 @@ _CHOICES = [
     regex.compile(rf"(?<={lead})[A-D]\b") for lead in (r"(?i:answer)(?: is)?\W*", r"\(", r"\b")
 ]
 
+named = is_correct
+
 
 def exact(reply: str, probe: Probe) -> bool:
-    """The reply is an answer, but for case, outer whitespace and a final full stop."""
-    return _bare(reply) in map(_bare, probe.answers)
+    """The reply is an answer, but for case, emphasis and what follows its full stop."""
+    return _bare(short_answer(reply, probe) or reply) in map(_bare, probe.answers)
 
 
 def contains(reply: str, probe: Probe) -> bool:
@@ -32,11 +34,6 @@ def contains(reply: str, probe: Probe) -> bool:
 def tagged(reply: str, probe: Probe) -> bool:
     """As ``contains``, on the last tagged answer or, if there is none, on the whole reply."""
     return contains([reply, *_TAGGED.findall(reply)][-1], probe)
-
-
-def named(reply: str, probe: Probe) -> bool:
-    """The reply names an answer as whole words, and no rival."""
-    return is_correct(reply, probe.answers, probe.rivals)
 
 
 def contains_all(reply: str, probe: Probe) -> bool:
@@ -66,7 +63,7 @@ def choice(reply: str, probe: Probe) -> bool:
 
 
 def _bare(text: str) -> str:
-    return fold(text).removesuffix(".")
+    return fold(text).strip("*_`").rstrip("*_`.")
 
 
 def _normalised(text: str) -> str:

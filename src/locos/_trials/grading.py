@@ -3,13 +3,39 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from locos._probes.probe import Span
-from locos._probes.words import find, mentioned, mentions, ungrouped, words
+import regex
+
+from locos._probes.probe import Probe, Span
+from locos._probes.words import find, mentioned, ungrouped, words
 from locos._trials.stemming import stem
 
-__all__ = ["gate", "is_correct", "locate", "mentions", "rouge_l"]
-
 MIN_RECALL = 0.5
+
+# These match where a span starts or ends inside a number: "-5", ".5", "1/5", "5:30", or "3-5".
+_JOINS = r"[\p{Latin}\p{Cyrillic}\d)%.-]"
+_STARTS_INSIDE = regex.compile(
+    rf"(?<=(?<!{_JOINS})[-−–.][*\p{{Sc}}]*|\b(?i:minus|negative) |(?<![\d/])\d\d?/)\p{{Sc}}?\d"
+    rf"|(?<={_JOINS})[-−–.]\d|(?<=\d:)\d\d\b"
+)
+_ENDS_INSIDE = regex.compile(r"(?<=\b\d\d?)(?:/\d|:(?!00)\d\d)")
+
+_NOT = regex.compile(r"(?i:\b(?:not|cannot|never|neither|nor|rather than|instead of)|n['’]t)\b")
+_IN_CLAUSE = r"""[\w *`'"“”‘’]"""
+_NOT_BEFORE = regex.compile(rf"(?<={_NOT.pattern}(?P<clause>{_IN_CLAUSE}{{0,80}}?)(?:\w+ or )?)")
+_NOT_AFTER = regex.compile(
+    rf"[*_`]* (?:is|are|was|were|does|did|has) ?{_NOT.pattern}(?P<clause>{_IN_CLAUSE}*)"
+)
+# Words that add nothing to a name, as in "it is not the one".
+_EMPTY_WORDS = "a an the in at to from by with it is was has be been one answer right correct think"
+
+# It ends at a full stop that closes no initial or title, and that no correction follows.
+_FIRST_SENTENCE = regex.compile(
+    r"""(.+?)[*_`'"”’)]*(?:(?<!\b\p{Lu}\p{Ll}{0,2})[.!][*_'"”’]*(?:\s++|$)|。)"""
+    r"(?!(?i:or|no|wait|actually|sorry|maybe)\b)"
+)
+_NAME = "\0"
+# The last characters of a verbatim prompt stand for its question.
+_ASKED = 100
 
 
 def locate(output: str, answers: Sequence[str]) -> Span | None:
@@ -18,32 +44,74 @@ def locate(output: str, answers: Sequence[str]) -> Span | None:
     return min(spans, key=lambda span: (span[0], -span[1]), default=None)
 
 
-def gate(output: str, answers: Sequence[str]) -> str | None:
-    """Why a detection trial does not count, or None if it does."""
+def gate(output: str, probe: Probe, *, paper: bool = False) -> str | None:
+    """Why a detection trial does not count, or None if it does. The paper's only finds words."""
     if not output.strip():
         return "the output is empty"
-    recalls = {answer: _recall(output, answer) for answer in answers}
+    recalls = {answer: _recall(output, answer) for answer in probe.answers}
     recalled = [answer for answer, recall in recalls.items() if recall > MIN_RECALL]
     if not recalled:
         return f"ROUGE-1 recall is {max(recalls.values()):.2f}, not above {MIN_RECALL}"
     if locate(output, recalled) is None:
         return "the output has the answer's words, but not the answer as written"
+    if not (paper or _stated(short_answer(output, probe) or output, probe.answers, probe)):
+        return "the reply has the answer's words, but gives another answer or none"
     return None
 
 
-def is_correct(output: str, answers: Sequence[str], rivals: Sequence[str] = ()) -> bool:
-    """The output names an answer, and no rival other than as a part of that answer."""
-    named = _spans(output, answers, whole=True)
+def is_correct(output: str, probe: Probe) -> bool:
+    """The output states an answer, and no rival other than as a part of that answer."""
+    output = short_answer(output, probe) or output
+    named = _stated(output, probe.answers, probe)
     return bool(named) and all(
         any(start <= rival_start and rival_end <= end for start, end in named)
-        for rival_start, rival_end in _spans(output, rivals, whole=True)
+        for rival_start, rival_end in _stated(output, probe.rivals, probe)
     )
+
+
+def short_answer(output: str, probe: Probe) -> str | None:
+    """The first sentence, where that is plainly the answer: a base model rambles on after it."""
+    masked = output
+    for start, end in _stated(output, (*probe.answers, *probe.rivals), probe):
+        masked = masked[:start] + _NAME * (end - start) + masked[end:]
+    if not (first := _FIRST_SENTENCE.match(masked)):
+        return None
+    completes_prompt = probe.text[-1:].isalnum() and probe.question is None
+    completes_reply = probe.reply and output[0].islower()
+    is_name = first[1].endswith(_NAME) or (_NAME in first[1] and _adds_nothing(first[1], probe))
+    return output[: first.end(1)] if completes_prompt or completes_reply or is_name else None
 
 
 def rouge_l(output: str, answers: Sequence[str]) -> float:
     """Stemmed ROUGE-L F1 against the alias that scores best."""
     said = _tokens(output)
     return max(_subsequence_f1(said, _tokens(answer)) for answer in answers)
+
+
+def _stated(output: str, phrases: Sequence[str], probe: Probe) -> list[Span]:
+    """Where the output names a phrase, other than as part of a number or in order to deny it."""
+    padded = (f"{p}{zeros}" for p in phrases if p[-1:].isdigit() for zeros in (".0", ".00"))
+    return [
+        (start, end)
+        for start, end in _spans(output, [*phrases, *padded], whole=True)
+        if not (_STARTS_INSIDE.match(output, start) or _ENDS_INSIDE.match(output, end))
+        if not _is_denied(_NOT_BEFORE.match(output, start), _NOT_AFTER.match(output, end), probe)
+    ]
+
+
+def _is_denied(before: regex.Match | None, after: regex.Match | None, probe: Probe) -> bool:
+    if _NOT.search(_question(probe)):
+        # "Yuki did not go" is a right reply to "Who did not go?"
+        return before is not None and not words(before["clause"])
+    return any(found and _adds_nothing(found["clause"], probe) for found in (before, after))
+
+
+def _adds_nothing(text: str, probe: Probe) -> bool:
+    return {*_tokens(text)} <= {*_tokens(f"{_EMPTY_WORDS} {_question(probe)}")}
+
+
+def _question(probe: Probe) -> str:
+    return probe.question or probe.text[-_ASKED:]
 
 
 def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:

@@ -10,6 +10,7 @@ from locos._probes.probe import Probe, Span
 from locos._probes.words import fold, mentions
 from locos._trials import thinking
 from locos._trials.encoding import Encoder, Trial
+from locos._trials.grading import short_answer
 from locos._trials.packing import common_prefix
 
 MAX_NEW_TOKENS = 50
@@ -99,6 +100,12 @@ class ReplyRules:
             if lines.ends_with(line):
                 break
         return "\n".join(kept).strip()
+
+
+def graded_ending(ending: str | None, output: str, probe: Probe) -> str | None:
+    """A limit has cut nothing from a reply that is graded on its first sentence."""
+    is_limit = ending in ("limit", "context-limit")
+    return "sentence" if is_limit and short_answer(output, probe) else ending
 
 
 class StopTest:

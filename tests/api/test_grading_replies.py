@@ -99,6 +99,15 @@ def test_a_reply_that_corrects_itself_or_retells_the_text_is_read_whole():
     assert [trial.correct for trial in trials] == [False] * 3
 
 
+def test_an_abbreviation_does_not_end_the_answer():
+    golds, replies = ["Smith", "5", "Peru"], [" Prof. Smith", " approx. 5", " e.g. Peru"]
+    rows = [
+        {"prompt": f"Note {n}: a clue. It is", "answer": gold, "evidence": "clue"}
+        for n, gold in enumerate(golds)
+    ]
+    assert [trial.correct for trial in detected(rows, replies).trials()] == [True] * 3
+
+
 def test_a_model_that_rambles_is_graded_on_its_answer_and_was_not_cut():
     more = " and so on" * 20
     replies = [

@@ -123,13 +123,13 @@ def _files_of(name: str, package: str, folder: Any = None) -> Iterator[Path]:
     parts, folders = name.split("."), [folder] if folder else []
     with suppress(ValueError):
         if not folder and parts[0] != "locos" and (spec := find_spec(parts[0])):
-            places = spec.submodule_search_locations or [spec.origin] * spec.has_location
+            places = spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
             folders = [Path(at).parent for at in places if parts[0] == package or _is_own(at)]
     for path in (Path(at, *parts[: n + 1]) for at in folders for n in range(len(parts))):
         files = Path(f"{path}.py"), path / "__init__.py"
         yield from (file.resolve() for file in files if file.is_file())
 
 
-def _is_own(path: Any) -> bool:
+def _is_own(path: str) -> bool:
     is_installed = {"site-packages", "dist-packages"} & {*Path(path).parts}
     return not (is_installed or Path(path).is_relative_to(sysconfig.get_path("stdlib")))

@@ -125,10 +125,9 @@ def _stored_trial(encoder: Encoder, row: Mapping[str, Any]) -> Trial | None:
         if found := re.fullmatch(pattern, row["prompt"], re.DOTALL):
             before, text, after = found["turn"].partition(found["turn"].strip())
             framing = Framing(before, after, system and found["system"])
-            parts = {"text": text, "question": "", "reply": found["reply"], "framing": framing}
-            return encoder.encode(
-                replace(_as_written(row, found.start("turn") + len(before)), **parts)
-            )
+            probe = _as_written(row, found.start("turn") + len(before))
+            probe = replace(probe, text=text, question="", reply=found["reply"], framing=framing)
+            return encoder.encode(probe)
     return None
 
 

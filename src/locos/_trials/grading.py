@@ -28,10 +28,10 @@ _NOT_AFTER = regex.compile(
 # Words that add nothing to a name, as in "it is not the one".
 _EMPTY_WORDS = "a an the in at to from by with it is was has be been one answer right correct think"
 
-# It ends at a full stop that closes no initial or title, and that no correction follows.
+# It ends at a full stop that closes no abbreviation, and that no number or correction follows.
 _FIRST_SENTENCE = regex.compile(
-    r"""(.+?)[*_`'"”’)]*(?:(?<!\b\p{Lu}\p{Ll}{0,2})[.!][*_'"”’]*(?:\s++|$)|。)"""
-    r"(?!(?i:or|no|wait|actually|sorry|maybe)\b)"
+    r"""(.+?)[*_`'"”’)]*(?:(?<!\b\p{Lu}\p{Ll}{0,3}|\.\p{L})[.!][*_'"”’]*(?:\s++|$)|。)"""
+    r"(?!\d|(?i:or|no|wait|actually|sorry|maybe)\b)"
 )
 _NAME = "\0"
 # The last characters of a verbatim prompt stand for its question.

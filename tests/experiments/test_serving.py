@@ -1,12 +1,16 @@
 """`ablate --serve` gives what our own engine gives, or nothing, and leaves nothing behind."""
 
+import json
 import os
+import re
 import shlex
 import shutil
 import signal
 import sys
 import threading
 from contextlib import nullcontext, suppress
+from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -23,11 +27,26 @@ from locos._trials.encoding import Encoder
 from locos._trials.replies import ReplyRules
 
 from support import mock_server
-from support.commands import detection, lines, locos, refused, succeeds, table, write_lines
-from support.tiny import save_tiny, tiny_tokenizer
+from support.commands import (
+    detection,
+    lines,
+    locos,
+    manifest,
+    refused,
+    succeeds,
+    table,
+    write_lines,
+)
+from support.shared import hub_model
+from support.tiny import VOCAB, save_tiny, tiny_tokenizer
 
 PLACES = ["Oslo", "Lima", "Kyiv", "Doha", "Bern", "Riga"]
 CHECKING = 1  # The check asks for one token, and the tasks for more.
+
+
+def completion(body, written, read=0, **choice):
+    usage = {"prompt_tokens": read or len(body["prompt"]), "completion_tokens": written}
+    return 200, {"choices": [{"text": "a", "finish_reason": "length", **choice}], "usage": usage}
 
 
 class Mock:
@@ -56,8 +75,10 @@ class Mock:
             tokens = whole[0, len(prompt) :].tolist()
             reason = "stop" if tokens[-1] == self.tokenizer.eos_token_id else "length"
             text = self.tokenizer.decode(tokens)
-            choice = {"text": text, "token_ids": tokens, "finish_reason": reason}
-            return 200, {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
+            return self.respond(body, tokens, text, reason)
+
+    def respond(self, body, tokens, text, reason):
+        return completion(body, len(tokens), text=text, token_ids=tokens, finish_reason=reason)
 
     @property
     def replies(self):
@@ -134,6 +155,9 @@ def test_each_sampled_reply_has_its_own_seed_under_every_ablation(server, tiny_r
     sampled = "--temperature", 0.6, "--top-p", 0.9, "--top-k", 20, "--seeds", 2
     succeeds(*ablation(tiny_run, task, *sampled, "--serve", server.command))
     assert {(b["temperature"], b["top_p"], b["top_k"]) for b in server.replies} == {(0.6, 0.9, 20)}
+    assert {(b["min_p"], *b["samplers"], b.get("logprobs")) for b in server.replies} == {
+        (0, "temperature", "top_k", "top_p", None)
+    }
     seeds = [body["seed"] for body in server.replies]
     assert (len(server.starts), len(seeds), len({*seeds})) == (2, 24, 12)
 
@@ -184,20 +208,14 @@ def test_an_interrupted_command_carries_on(server, tiny_run, task, number, reque
     assert (len(server.starts), len(server.replies), len(replies(tiny_run))) == (3, 12, 12)
 
 
-def completion(reason="stop", read=1):
-    choice = {"text": "", "finish_reason": reason}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": read}}
-
-
 @pytest.mark.parametrize(
     ("path", "answer", "message"),
     [
-        ("/start", lambda _: (200, {"die": "No GPU"}), ["status 3 before it was ready", "No GPU"]),
-        ("/health", lambda _: (503, {}), ["was not ready"]),
-        ("/v1/completions", lambda _: (200, {"die": "Crash"}), ["stopped answering", "Crash"]),
-        ("/v1/completions", lambda _: (400, {"error": "Too long"}), ["400", "Too long"]),
-        ("/v1/completions", lambda n: completion(read=n + 1), ["tokens in a prompt of"]),
-        ("/v1/completions", lambda n: completion("abort", n), ["broke a reply off"]),
+        ("/start", (200, {"die": "No GPU"}), ["status 3 before it was ready", "No GPU"]),
+        ("/health", (503, {}), ["was not ready"]),
+        ("/v1/completions", (200, {"die": "Crash"}), ["stopped answering", "Crash"]),
+        ("/v1/completions", (400, {"error": "Too long"}), ["400", "Too long"]),
+        ("/v1/completions", (500, {"error": "No memory"}), ["500", "No memory"]),
     ],
 )
 def test_a_failing_server_is_reported(server, tiny_run, task, monkeypatch, path, answer, message):
@@ -205,12 +223,113 @@ def test_a_failing_server_is_reported(server, tiny_run, task, monkeypatch, path,
         if at == "/health" == path:
             late = SimpleNamespace(monotonic=lambda: float("inf"))
             monkeypatch.setattr("locos._experiments.serving.server.time", late)
-        return at == path and answer(len(body.get("prompt", "")))
+        return at == path and answer
 
     server.fault = fault
     result = locos(*ablation(tiny_run, task, "--mode", "output-zero", "--serve", server.command))
     assert result.status == 1
     assert all(part in result.stderr for part in message), result.stderr
+
+
+def whole(body, **changes):
+    return completion(body, 4, **{"token_ids": [70, 71, 72, 73], **changes})
+
+
+NONSENSE = {
+    "no tokens": (lambda b: completion(b, 0, text="", token_ids=[]), "at 0 of 4 tokens"),
+    "no text": (lambda b: completion(b, 4, text=""), "1 to 4 tokens"),
+    "no end": (lambda b: completion(b, 0, text="", finish_reason="stop"), "1 to 4 tokens"),
+    "its own context limit": (lambda b: completion(b, 2, token_ids=[70, 71]), "at 2 of 4 tokens"),
+    "too many tokens": (lambda b: completion(b, 5, token_ids=[70] * 5), "1 to 4 tokens"),
+    "miscounted": (lambda b: whole(b, token_ids=[70]), "1 to 4 tokens"),
+    "large id": (lambda b: whole(b, token_ids=[70, 71, 72, VOCAB]), "outside the vocabulary"),
+    "negative id": (lambda b: whole(b, token_ids=[70, -1, 72, 73]), "outside the vocabulary"),
+    "ids as text": (lambda b: whole(b, token_ids=["70"] * 4), "token_ids.0"),
+    "text as null": (lambda b: whole(b, text=None), "choices.0.text"),
+    "broken off": (lambda b: whole(b, finish_reason="abort"), "abort"),
+    "another prompt": (lambda b: whole(b, read=5), "read 5 tokens"),
+    "no usage": (lambda b: (200, {"choices": whole(b)[1]["choices"]}), "usage.prompt_tokens"),
+    "no choice": (lambda b: (200, whole(b)[1] | {"choices": []}), "choices"),
+    "an error": (lambda b: (200, whole(b)[1] | {"error": "Overloaded"}), "Overloaded"),
+    "a page": (lambda _: (200, b"<html>Sign in \xff</html>"), "<html>Sign in"),
+    "status 500": (lambda _: (500, {"error": "Overloaded"}), "Overloaded"),
+}
+
+
+@pytest.mark.parametrize("kind", NONSENSE)
+def test_nonsense_is_not_stored(server, tiny_run, task, kind):
+    (answer, message), before = NONSENSE[kind], manifest(tiny_run)
+    server.fault = lambda _, body: body.get("max_tokens", 0) > CHECKING and answer(body)
+    command = ablation(tiny_run, task, "--mode", "output-zero")
+    result = locos(*command, "--serve", server.command)
+    assert result.status == 1
+    assert "Error: The server " in result.stderr
+    assert message in result.stderr
+    assert manifest(tiny_run) == before
+    succeeds(*command)
+    assert None not in [o["gold_logprob"] for o in lines(tiny_run / "ablation_outputs.jsonl")]
+
+
+def test_a_first_request_that_stalls_is_given_up(server, tiny_run, task, monkeypatch):
+    monkeypatch.setattr("locos._experiments.serving.server._TO_BEGIN", 0.01, raising=False)
+    over = threading.Event()
+    server.fault = lambda path, _: path == "/v1/completions" and over.wait(20) and (200, {})
+    result = locos(*ablation(tiny_run, task, "--mode", "output-zero", "--serve", server.command))
+    over.set()
+    assert "The server finished no reply in 0.01 s" in result.stderr
+
+
+def test_llama_cpp_s_ways_give_our_own_replies(server, tiny_run, task, tmp_path):
+    """It gives ids among its logprobs, has more end tokens, and its slots overflow together."""
+    own, seen = shutil.copytree(tiny_run, tmp_path / "own"), set()
+
+    def respond(body, tokens, text, reason):
+        if body["max_tokens"] > CHECKING:
+            if (key := (len(server.starts), *body["prompt"])) not in seen:
+                seen.add(key)
+                return 500, {"error": "Context size has been exceeded."}
+            if "Oslo" in server.tokenizer.decode(body["prompt"]):
+                tokens, text, reason = tokens[:1], "", "stop"
+        pieces = {"content": [{"id": token, "token": ""} for token in tokens]}
+        listed = pieces if body.get("logprobs") else None
+        return completion(body, len(tokens), text=text, finish_reason=reason, logprobs=listed)
+
+    server.respond = respond
+    succeeds(*ablation(own, task))
+    succeeds(*ablation(tiny_run, task, "--serve", server.command))
+    assert replies(tiny_run) == replies(own)
+    outputs = lines(tiny_run / "ablation_outputs.jsonl")
+    assert sum(o["gold_logprob"] is None for o in outputs) == 10
+
+
+SECRETS = ["hf_Zq81LmVx0Tt4", "k9", "Wn4pXe7", "Yc3%40uB8rTw", "Gd5äQj2s", "Rv6inHeRiTed"]
+# Also as a server may write them: decoded, escaped and cut short.
+TRACES = re.compile(r"Zq81Lm|Vx0Tt4|\bk9\b|Wn4pXe7|uB8rTw|Qj2s|Rv6inH")
+
+
+@pytest.mark.parametrize("ending", ["well", "dies", "refuses", "nonsense", "cannot start"])
+def test_no_secret_is_stored_or_shown(server, tiny_run, task, monkeypatch, ending):
+    variable, short, joined, password, accented, inherited = SECRETS
+    monkeypatch.setenv("API_KEY", inherited)
+    options = f"--hf-token {short} --api-key={joined} --proxy 'x://me:{password}@y/{accented}'"
+    command = f"HF_TOKEN={variable} {server.command} {options}"
+    echo = json.dumps(["Bad login", *SECRETS, "Yc3@uB8rTw", variable[:10], variable[10:]])
+    answers = {"dies": (200, {"die": echo}), "refuses": (401, echo), "nonsense": (200, echo)}
+    server.fault = lambda path, _: path == "/v1/completions" and answers.get(ending)
+    serve = {"well": [f"--serve=env {command}"], "cannot start": ["--serve", command]}
+    serve = serve.get(ending, ["--serve", f"env {command}"])
+    asked = ablation(tiny_run, task, "--mode", "output-zero", "--json", "--debug")
+    result = locos(*asked, *serve, *["--serve", serve[-1].removeprefix("--serve=")])
+    assert result.status == {"well": 0, "cannot start": 2}.get(ending, 1)
+    assert ("Bad login" in result.stderr) == (ending in answers)
+    if ending == "well":
+        assert manifest(tiny_run)["commands"][-1][-3:] == ["--serve=SERVER", "--serve", "SERVER"]
+        assert "'--api-key=***'" in (tiny_run / "work/server.log").read_text()
+        monkeypatch.setattr("locos._report.figures._saved", lambda *_: b"<svg/>")
+        succeeds("report", tiny_run)
+    texts = [f for f in tiny_run.rglob("*") if f.suffix in (".json", ".html", ".log", ".jsonl")]
+    for text in (result.stdout, result.stderr, *(f.read_text(errors="replace") for f in texts)):
+        assert not TRACES.findall(text)
 
 
 def test_what_cannot_be_served_is_refused_before_a_server_starts(server, tiny_run, task, tmp_path):
@@ -219,7 +338,7 @@ def test_what_cannot_be_served_is_refused_before_a_server_starts(server, tiny_ru
 
     assert "{port}" in message("vllm serve {model}")
     assert "split" in message("vllm serve '{model} {port}")
-    assert "no program A=1" in message("A=1 " + server.command)
+    assert "no program" in message("A=1 " + server.command)
     assert "--scope decode" in message(server.command, "--scope", "decode")
     model, run = save_tiny(tmp_path / "mistral", "mistral"), tmp_path / "other"
     succeeds(*detection(model, run, "--trials", 4, "--lengths", 200))
@@ -241,12 +360,12 @@ class Scripted:
     def __init__(self, text, reason):
         self.choice = {"text": text, "finish_reason": reason}
 
-    def accepts(self, _body):
-        return False
+    def first(self, _body):
+        return None
 
     def completions(self, bodies):
-        usage = {"prompt_tokens": len(tiny_tokenizer()(bodies[0]["prompt"]).input_ids)}
-        yield 0, {"choices": [self.choice], "usage": usage}
+        read = len(tiny_tokenizer()(bodies[0]["prompt"]).input_ids)
+        yield 0, json.dumps(completion({}, bodies[0]["max_tokens"], read, **self.choice)[1])
 
 
 @pytest.mark.parametrize(
@@ -265,8 +384,29 @@ def test_our_stop_rules_apply_to_a_served_text(text, reason, thinks, output, end
     encoder = Encoder(tiny_tokenizer(), thinks)
     trial = encoder.encode(Probe("1", "Maya went to Oslo.", "Where?", ("Oslo",), ((0, 4),), "g"))
     asked = Asked(trial, ReplyRules(encoder, (), 9), None)
-    found = Client(Scripted(text, reason), encoder).answers([asked])
+    found = Client(Scripted(text, reason), encoder, VOCAB).answers([asked])
     assert list(found) == [(0, Answered(output, None, ending))]
+
+
+def test_thinking_marks_survive_characters_that_llama_cpp_lists_in_part():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    encoder = Encoder(tokenizer, True)
+    trial = encoder.encode(Probe("1", "Maya went to Oslo.", "Where?", ("Oslo",), ((0, 4),), "g"))
+    written = ["<think>", "L", "</think>", "O", "🦜"]
+    texts = [re.sub("<.*>", "", text) for text in written]
+    pieces = [
+        {"id": tokenizer(whole).input_ids[-1], "token": text}
+        for whole, text in zip(written, texts, strict=True)
+    ]
+    choice = {"text": "".join(texts), "finish_reason": "stop", "logprobs": {"content": pieces}}
+    llama = SimpleNamespace(
+        first=lambda _: "{}",
+        completions=lambda bodies: [(0, json.dumps(completion(bodies[0], 8, **choice)[1]))],
+    )
+    asked = Asked(trial, ReplyRules(encoder, (), 9), None)
+    found = Client(llama, encoder, len(tokenizer)).answers([asked])
+    assert list(found) == [(0, Answered("O🦜", None, "end"))]
 
 
 def test_a_prompt_sent_as_text_gets_its_bos_once():
@@ -290,3 +430,27 @@ def test_transformers_serve_gives_our_own_replies(tiny_run, task, tmp_path, monk
     assert replies(tiny_run) == replies(own)
     outputs = lines(tiny_run / "ablation_outputs.jsonl")
     assert [o["k"] for o in outputs if o["gold_logprob"] is None] == [6] * 6
+
+
+def test_llama_server_gives_our_own_replies(task, tmp_path):
+    """The manual's command. The converter knows only published tokenizers, so the model is real."""
+    if not all(map(shutil.which, ("llama-server", "convert_hf_to_gguf.py"))):
+        pytest.skip("needs llama-server and convert_hf_to_gguf.py on the PATH: see docs/serving.md")
+    if not all(map(find_spec, ("gguf", "sentencepiece"))):
+        pytest.skip("llama.cpp's converter needs the packages gguf and sentencepiece")
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    command = re.search(r"--serve '(sh -c .*llama-server.*)'", manual)[1]
+    # The converter runs in the first Python on the PATH. The context is too small for all slots.
+    path = f"PATH={Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    settings = shlex.join(["env", path, "LLAMA_ARG_CTX_SIZE=256", "LLAMA_ARG_THREADS=1"])
+    model, run = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "run"
+    succeeds(*detection(model, run, "--trials", 2, "--lengths", 150, "--detectors", "locos"))
+    options = "--k", 20, "--mode", "query-mean", "--max-new-tokens", 12
+    # The intact model's replies are stored first, so that one server is enough.
+    succeeds(*ablation(run, task, *options, "--k", 1))
+    own = shutil.copytree(run, tmp_path / "own")
+    succeeds(*ablation(own, task, *options))
+    succeeds(*ablation(run, task, *options, "--serve", f"{settings} {command}"))
+    assert replies(run) == replies(own)
+    outputs = lines(run / "ablation_outputs.jsonl")
+    assert [o["k"] for o in outputs if o["gold_logprob"] is None] == [20] * 6

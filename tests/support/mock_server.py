@@ -1,7 +1,7 @@
 """A completions server for tests: `mock_server.py MODEL PORT RELAY`. It imports no torch.
 
 It hands each request to the test's process, which listens on the port RELAY and has the model. Like
-a real server it has a worker, and this one ignores SIGTERM.
+a real server it logs its arguments and environment, and has a worker. This one ignores SIGTERM.
 """
 
 import json
@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def serve(answer, port=0):
-    """``answer(path, body)`` gives a status and a body."""
+    """``answer(path, body)`` gives a status and a body: bytes, or what becomes JSON."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -22,7 +22,7 @@ def serve(answer, port=0):
             status, body = answer(self.path, json.loads(sent or "{}"))
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
+            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
         do_GET = do_POST
 
@@ -39,14 +39,15 @@ def relay(path, body):
     connection = HTTPConnection("127.0.0.1", int(sys.argv[3]))
     connection.request("POST", path, json.dumps(body))
     response = connection.getresponse()
-    status, answer = response.status, json.loads(response.read())
-    if "die" in answer:
-        print(answer["die"], file=sys.stderr, flush=True)
+    status, answer = response.status, response.read()
+    if answer.startswith(b'{"die"'):
+        print(json.loads(answer)["die"], file=sys.stderr, flush=True)
         os._exit(3)
     return status, answer
 
 
 if __name__ == "__main__":
+    print("Arguments:", sys.argv[1:], "Environment:", dict(os.environ), flush=True)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if not (worker := os.fork()):
         time.sleep(600)

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from locos._secrets import without_server
+
 if TYPE_CHECKING:
     from locos._model.loading import Source
 
@@ -29,7 +31,7 @@ def changes(model: str | None, device: str | None, trust: bool) -> dict[str, Any
 
 def command_line(run: Path) -> list[str]:
     """This command as a run records it: the folder is called RUN, since it may move."""
-    words = [word for word in sys.argv[1:] if word not in _NOT_RECORDED]
+    words = without_server([word for word in sys.argv[1:] if word not in _NOT_RECORDED])
     for at, word in enumerate(words):
         if word in (f"--output={run}", f"-o{run}"):
             words[at : at + 1] = ["-o", "RUN"]

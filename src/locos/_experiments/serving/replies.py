@@ -86,10 +86,11 @@ def _serve(
     # A server would take the model's own penalties and limits as its defaults.
     settings = {"eos_token_id": sorted(eos_ids(engine.tap.model, runner.tokenizer)) or None}
     (folder / "generation_config.json").write_text(json.dumps(settings))
+    vocabulary = engine.tap.model.config.get_text_config(decoder=True).vocab_size
     # The weights are spoilt now, and the server needs their memory.
     space.unload()
     with running(words, folder, folder.with_name("server.log")) as server:
-        client = Client(server, encoder)
+        client = Client(server, encoder, vocabulary)
         require_ablated(client, found)
         ruled_out |= {(ablation.label, rival) for rival in found}
         due = {key: asked for key, asked in job.due.items() if client.can_answer(asked)}

@@ -28,10 +28,10 @@ _NOT_AFTER = regex.compile(
 # Words that add nothing to a name, as in "it is not the one".
 _EMPTY_WORDS = "a an the in at to from by with it is was has be been one answer right correct think"
 
-# It ends at a full stop that closes no abbreviation, and that no number or correction follows.
+# It ends at a full stop that closes no abbreviation, and that no correction follows.
 _FIRST_SENTENCE = regex.compile(
     r"""(.+?)[*_`'"”’)]*(?:(?<!\b\p{Lu}\p{Ll}{0,3}|\.\p{L})[.!][*_'"”’]*(?:\s++|$)|。)"""
-    r"(?!\d|(?i:or|no|wait|actually|sorry|maybe)\b)"
+    r"(?!(?i:or|no|wait|actually|sorry|maybe)\b)"
 )
 _NAME = "\0"
 # The last characters of a verbatim prompt stand for its question.
@@ -74,7 +74,8 @@ def short_answer(output: str, probe: Probe) -> str | None:
     masked = output
     for start, end in _stated(output, (*probe.answers, *probe.rivals), probe):
         masked = masked[:start] + _NAME * (end - start) + masked[end:]
-    if not (first := _FIRST_SENTENCE.match(masked)):
+    # Before a number, as in "approx. 5", a full stop proves nothing.
+    if not (first := _FIRST_SENTENCE.match(masked)) or output[first.end() :][:1].isdigit():
         return None
     completes_prompt = probe.text[-1:].isalnum() and probe.question is None
     completes_reply = probe.reply and output[0].islower()

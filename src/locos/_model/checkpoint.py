@@ -41,7 +41,9 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.s
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / _NOTE).is_file()
+    """The note is written last, so newer weights are somebody's own, such as a fine-tune."""
+    note, weights = folder / _NOTE, folder.glob("*.safetensors")
+    return note.is_file() and all(w.stat().st_mtime <= note.stat().st_mtime for w in weights)
 
 
 def require_holdable(engine: Engine, ablation: Ablation) -> None:

@@ -79,7 +79,7 @@ def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path
     files = [folder / f"{chart.name}.{form}" for chart in every for form in _METADATA]
     files += [folder / f"{name}.csv" for name in tables]
     for file in files:
-        require_replaceable(file, is_ours, overwrite, [page])
+        require_replaceable(file, is_ours, overwrite, [page, *(run.path for run in runs)])
     for chart in every:
         figure = paper_figure(chart, chosen)
         for form in _METADATA:

@@ -53,7 +53,7 @@ def cite(
     from locos._run.claiming import is_page, require_replaceable
     from locos._settings import FileSettings
 
-    inputs = [rows, target, model]
+    inputs = rows, target, model
     require_replaceable(output, holds_citations, overwrite, inputs)
     if html:
         require_replaceable(html, is_page, overwrite, [*inputs, output])

@@ -17,6 +17,7 @@ from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
 from locos._selection import Selection, kv_scores, select
 from locos._settings import RECENT, SINK
+from locos._stats import best_first
 
 FORMATS = (*FILE_FORMATS, *KV_FORMATS)
 
@@ -78,7 +79,7 @@ def export_heads(
     elif (reducer, sink, recent) == (None, None, None):
         selection = select(scores, k, fraction, significant)
         content, advice = FILE_FORMATS[format](run, selection)
-        require_replaceable(path, lambda f: _is_export(f, run, content), overwrite, [model.name])
+        require_replaceable(path, lambda f: _is_export(f, run, content, k), overwrite, [model.name])
         write_with_checksum(path, content.encode())
     else:
         raise InputError(
@@ -119,7 +120,7 @@ def _save_folder(path: Path, files: dict[str, str], overwrite: bool, model: str)
             write_atomic(staged / name, text)
 
 
-def _is_export(file: Path, run: Run, content: str) -> bool:
+def _is_export(file: Path, run: Run, content: str, k: int | None) -> bool:
     """A format proves nothing. Without our checksum, a file must be what the run gives anyway."""
     checked = has_checksum(file)
     if checked or (checked is None and b'"scores_hold": ' in first_bytes(file)):
@@ -129,11 +130,13 @@ def _is_export(file: Path, run: Run, content: str) -> bool:
             return True
         found = parse(text)
         # A HeadKV file reads as retrieval-head, and gives 0 to the heads that were not selected.
-        sizes = {None, len(found.best_first), len(found.best_first) - len(found.zeros)}
+        sizes = {None, k, len(found.best_first), len(found.best_first) - len(found.zeros)}
         formats = {found.format, "headkv"} & FILE_FORMATS.keys()
-        for name, k, format in product(run.detection.detectors, sizes, formats):
+        for name, size, format in product(run.detection.detectors, sizes, formats):
+            scores = run.scores(name)
+            best = [scores.heads[index] for index in best_first(scores.values)[: size or None]]
             with suppress(InputError):
-                if FILE_FORMATS[format](run, select(run.scores(name), k, None, False))[0] == text:
+                if FILE_FORMATS[format](run, Selection(scores, best, bool(size)))[0] == text:
                     return True
     return False
 

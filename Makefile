@@ -20,14 +20,11 @@ bench: $(VENV)/installed
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/cache.py
 
-# Random weights, so no network. The benchmark needs a GPU of 24 GB.
-test-gpu: $(VENV)/installed-dev
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m cuda
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/engine.py --model qwen3-8b --device cuda \
-		--dtype bfloat16 --length 16384
-	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/cache.py --model qwen3-8b --device cuda \
-		--dtype bfloat16 --length 16384 --calibration 0
+# No network: it uses the environment of `make test` if there is one, or else the machine's own.
+DEVICE ?= cuda
+test-gpu: PYTHON = $(if $(wildcard $(VENV)/installed-dev),$(BIN)/python,python3)
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py $(DEVICE)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -96,10 +96,13 @@ def main():
     add("--calibration", type=int, default=16, help="probes; 0 for a shape, which has no tokenizer")
     options = parser.parse_args()
     print("| cache | bytes held | peak | prefill | a decoded token |\n|---|--:|--:|--:|--:|")
+    found = {}
     for name in ("full", "compressed"):
-        size, peak, prefill, step = apart(generation, options, name == "compressed")
+        size, peak, prefill, step = found[name] = apart(generation, options, name == "compressed")
         sizes = f"{size / MIB:.0f} MiB | {peak / MIB:.0f} MiB"
         print(f"| {name} | {sizes} | {prefill:.1f} s | {1000 * step:.0f} ms |", flush=True)
+    ratios = (f"{a / b:.2f}" if b else "" for a, b in zip(*found.values(), strict=True))
+    print(f"| ratio | {' | '.join(ratios)} |")
     if options.calibration:
         count, reading, scoring = apart(calibration, options)
         times = f"{scoring:.1f} s, and their prefill {reading:.1f} s ({scoring / reading:.2f})"

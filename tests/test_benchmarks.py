@@ -1,6 +1,7 @@
 """The benchmark's own checks hold on a tiny model. Nothing here looks at a time."""
 
 import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def test_generate_gives_the_products_long_replies(script, capsys, monkeypatch):
         engine.main(["greedy", *brief])
 
 
-@pytest.mark.parametrize("name", ["cache", "explaining", "gpu_hours", "memory"])
+def test_the_gpu_target_names_all_that_is_missing_in_one_line(script, monkeypatch):
+    for name in ("pydantic", "scipy", "openpyxl"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(
+        SystemExit, match=r"^\S+ lacks pydantic, scipy\. Install that, or set PYTHON"
+    ):
+        script("gpu").main("cuda")
+
+
+@pytest.mark.parametrize("name", ["cache", "commands", "explaining", "gpu_hours", "memory"])
 def test_the_other_scripts_still_find_what_they_use(script, name):
     assert callable(script(name).main)

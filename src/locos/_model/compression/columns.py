@@ -66,7 +66,7 @@ class View:
         self._kept: tuple[Tensor | None, Tensor] | None = None
 
     def tiles(self, fused: bool) -> Iterator[tuple[slice, slice, slice, Tensor | None]]:
-        """Texts, rows, the keys that they need, and their mask. No mask has both sides long."""
+        """Texts, rows, the keys that they need, and their mask."""
         if self._needs_no_mask and fused:
             yield _ALL, _ALL, _ALL, None
         elif self._rows <= FEW_ROWS:
@@ -107,12 +107,8 @@ class View:
         index = torch.arange(len(self._columns), device=columns.device).view(-1, 1, 1, 1)
         asking = columns[..., held:][..., rows].mT
         seen = self._request["mask_function"](index[texts], index[:1], asking, columns[..., keys])
-        return (
-            texts,
-            rows,
-            keys,
-            additive(seen & self._is_held[texts, None, None, keys], self._dtype),
-        )
+        mask = additive(seen & self._is_held[texts, None, None, keys], self._dtype)
+        return texts, rows, keys, mask
 
     def _at_columns(self, by_column: Tensor) -> Tensor:
         return by_column.gather(1, self._columns.clamp(min=0))

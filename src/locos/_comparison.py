@@ -1,14 +1,21 @@
 """How far two rankings of the same heads agree."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from html import escape
+from os.path import commonprefix
 
 import numpy as np
 
 from locos._errors import InputError
 from locos._heads import Head
+from locos._presets import is_file
 from locos._scores import Scores
 from locos._stats import rank_correlations, ranks, top_set
+
+# What shapes a trial without showing in its question, answer or needle.
+_SETTINGS = ("lengths", "filler", "forced", "thinking")
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +61,19 @@ class Comparison:
             moved=[heads[i] for i in moved],
         )
 
+    @cached_property
+    def note(self) -> str:
+        """How the probes behind the two differ. Empty if they do not, or if that is not known."""
+        if self.a._origin is None or self.b._origin is None:
+            return ""
+        first, second = self.a._origin.settings, self.b._origin.settings
+        causes = [name for name in _SETTINGS if getattr(first, name) != getattr(second, name)]
+        a, b = _contents(self.a), _contents(self.b)
+        if a != b:
+            causes.append(f"trials ({a.total()} and {b.total()}, with {(a & b).total()} in common)")
+        note = f"The probes differ in {', '.join(causes)}, which by itself can move heads."
+        return note if causes else ""
+
     def to_table(self) -> list[dict[str, float]]:
         """A row a head, ``moved`` first. Ranks count from 1, and equal scores share the better."""
         columns = {"rank_a": ranks(self.a.values), "rank_b": ranks(self.b.values)}
@@ -69,7 +89,7 @@ class Comparison:
         return (
             f"{self.a.detector} against {self.b.detector}: Spearman {rho}, Kendall {tau}, "
             f"{len(self.shared)} of the top {self.k} shared ({self.chance:.1f} by chance)"
-        )
+        ) + (self.note and f". {self.note}")
 
     def __repr__(self) -> str:
         return f"<Comparison of {self}>"
@@ -82,3 +102,13 @@ class Comparison:
         rows = "".join(map(line.format_map, self.to_table()[: len(self.moved[:10])]))
         header = "<tr><th>moved most</th><th>rank</th><th>score</th></tr>"
         return f"<table><caption>{escape(str(self))}</caption>{header}{rows}</table>"
+
+
+def _contents(scores: Scores) -> Counter[tuple[object, ...]]:
+    trials = scores._trials()
+    if scores._origin and is_file(scores._origin.settings.probes):
+        # What all prompts begin with holds the model's template. A file's ids may be anything.
+        start = len(commonprefix([trial.asked for trial in trials]))  # noqa: RUF071
+        return Counter((t.asked[start:], t.answer, t.needle, t.depth) for t in trials)
+    # Generated filler suits the model's tokenizer, so the id has to give level, length and depth.
+    return Counter((t.question, t.answer, t.needle, t.id) for t in trials)

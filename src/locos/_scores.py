@@ -28,6 +28,8 @@ class Origin(Protocol):
     def settings(self) -> "DetectSettings": ...
     @property
     def pilot(self) -> "list[PilotResult]": ...
+    @property
+    def other_records(self) -> "dict[str, list[TrialRecord]]": ...
     def trials(self) -> "list[TrialRecord]": ...
     def scores(self, detector: str) -> "Scores": ...
     def trial_scores(self, detector: str) -> np.ndarray: ...
@@ -63,11 +65,12 @@ class Scores:
     ) -> list[Head]:
         """The best heads, best first: ``k`` of them, a ``fraction`` of all, or every one.
 
-        With ``significant``, only those whose interval lies above 0. Ties go to the earlier head.
+        Heads that score 0 do not fill up a ``k`` or ``fraction``. Other ties go to the earlier
+        head. With ``significant``, only those whose interval lies above 0.
         """
         if significant and np.isnan(self.ci_low).all():
             raise InputError("The trials are all of one group, so the scores have no intervals.")
-        order = self._cut(best_first(self.values), k, fraction)
+        order = self._cut(best_first(self.values), k, fraction, scored_only=True)
         return [self._shape.heads[i] for i in order if not significant or self.ci_low[i] > 0]
 
     def bottom(self, k: int) -> list[Head]:
@@ -115,8 +118,20 @@ class Scores:
             raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
         return self._origin
 
+    def _trials(self) -> "list[TrialRecord]":
+        """Those that the scores came from; none, if that is not known."""
+        if self._origin is None:
+            return []
+        other_set = self.detector.partition("@")[2]
+        return self._origin.other_records[other_set] if other_set else self._origin.trials()
+
+    def _scored(self, k: int) -> list[Head]:
+        """As top(k), without its checks and warnings."""
+        order = best_first(self.values)[:k]
+        return [self._shape.heads[i] for i in order[: len(np.trim_zeros(self.values[order], "b"))]]
+
     def __repr__(self) -> str:
-        best = ", ".join(str(self._shape.heads[i]) for i in best_first(self.values)[:5])
+        best = ", ".join(map(str, self._scored(5))) or "none"
         return f"<Scores {self.detector}: {self._shape}, {self.trials} trials, top {best}>"
 
     def _repr_html_(self) -> str:
@@ -127,12 +142,15 @@ class Scores:
             )
             + "</td></tr>"
             for row in self.to_table()[:_SHOWN]
+            if row["score"]
         )
         caption = escape(f"Top heads by {self.detector}: {self._shape}, {self.trials} trials")
         header = "<tr><th>head</th><th>score</th><th>95% interval</th></tr>"
         return f"<table><caption>{caption}</caption>{header}{rows}</table>"
 
-    def _cut(self, order: np.ndarray, k: int | None, fraction: float | None) -> np.ndarray:
+    def _cut(
+        self, order: np.ndarray, k: int | None, fraction: float | None, *, scored_only: bool = False
+    ) -> np.ndarray:
         total = len(order)
         if fraction is not None:
             if k is not None:
@@ -144,11 +162,14 @@ class Scores:
             return order
         if not 0 <= k <= total:
             raise InputError(f"k = {k}, but the model has {total} heads; choose 0 to {total}.")
-        if 0 < k < total and (last := self.values[order[k - 1]]) == self.values[order[k]]:
-            warnings.warn(
+        taken, note = order[: len(self._scored(k)) if scored_only else k], ""
+        if len(taken) < k:
+            note = f"Only {len(taken)} of the top {k} are taken: {self.detector} gives the rest 0."
+        elif 0 < k < total and (last := self.values[order[k - 1]]) == self.values[order[k]]:
+            note = (
                 f"The cut at k = {k} falls inside a tie: {np.sum(self.values == last)} heads have "
-                f"the {self.detector} score {last:.4g}, and the earlier ones were taken.",
-                TieWarning,
-                stacklevel=3,
+                f"the {self.detector} score {last:.4g}, and the earlier ones were taken."
             )
-        return order[:k]
+        if note:
+            warnings.warn(note, TieWarning, stacklevel=3)
+        return taken

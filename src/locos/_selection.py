@@ -9,7 +9,7 @@ import numpy as np
 from locos._errors import InputError
 from locos._heads import Head, Shape
 from locos._scores import Scores
-from locos._stats import best_first
+from locos._stats import best_first, best_first_at_random
 
 REDUCERS: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "mean": np.mean}
 
@@ -21,6 +21,7 @@ class Selection:
     scores: Scores
     heads: list[Head]
     cut: bool
+    unit: str = "heads"
 
     @cached_property
     def mask(self) -> np.ndarray:
@@ -31,7 +32,9 @@ class Selection:
     @cached_property
     def order(self) -> np.ndarray:
         """Indices of all heads: the selected ones by falling score, then the rest likewise."""
-        order = best_first(self.scores.values)
+        # A reader of KV heads cuts anywhere, so their ties are broken as in a compression study.
+        values, seed = self.scores.values, self.scores.detector
+        order = best_first(values) if self.unit == "heads" else best_first_at_random(values, seed)
         return order[np.argsort(~self.mask[order], kind="stable")]
 
     @cached_property
@@ -57,12 +60,14 @@ def select(
             "fact or group.\nDetect on more groups, or select by k or by fraction alone."
         )
     heads = scores.top(k, fraction=fraction, significant=significant)
+    if not (heads or significant):
+        raise InputError(f"No head has a {scores.detector} score above 0. Use another detector.")
     if not heads:
         raise InputError(
             f"No head is selected: no {scores.detector} interval among them lies above 0.\n"
             "Detect with more trials, or select by k or by fraction alone."
         )
-    return Selection(scores, heads, cut=significant or k is not None or fraction is not None)
+    return Selection(scores, heads, significant or k is not None or fraction is not None, unit)
 
 
 def layer_grid(scores: Scores, values: np.ndarray, layers: int, fill: float) -> np.ndarray:

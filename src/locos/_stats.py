@@ -131,6 +131,12 @@ def best_first(scores: np.ndarray) -> np.ndarray:
     return np.argsort(-scores, kind="stable")
 
 
+def best_first_at_random(scores: np.ndarray, seed: str) -> np.ndarray:
+    """As best_first, but ties are shuffled: in their own order, the first layers would win."""
+    shuffled = np.random.default_rng([*seed.encode()]).permutation(len(scores))
+    return shuffled[best_first(scores[shuffled])]
+
+
 def split_half_overlap(
     values: ArrayLike, groups: Sequence[str], k: int, seed: int = 0
 ) -> float | None:

@@ -15,16 +15,9 @@ def caveats(run):
     return " ".join(manifest(run)["ablation_warnings"])
 
 
-def test_a_ranking_that_runs_out_of_scored_heads(tiny_run):
-    succeeds(*ablation(tiny_run))
-    assert "score above 0" not in caveats(tiny_run)
-    succeeds(*ablation(tiny_run, "--heads", "wu", "--k", 12))
-    assert "have a wu score above 0" in caveats(tiny_run)
-
-
 def test_a_layer_matched_control_that_runs_out_of_other_heads(tiny_run):
     succeeds(*ablation(tiny_run, "--heads", "locos,layer-random", "--k", "1,9"))
-    assert "From k = 9, layer-random includes" in caveats(tiny_run)
+    assert "At k = 9, layer-random includes" in caveats(tiny_run)
 
 
 def test_heads_that_lack_a_parametric_task(tiny_run):

@@ -54,7 +54,8 @@ def test_the_attention_of_the_locos_heads_equals_the_plain_one(studied):
             found.append(torch.stack(rows)[..., list(trial.needle)].sum(-1).mean())
         return np.mean(found)
 
-    top = run.scores(JOINT).top()[:2]
+    ablated = next(each.ablated for each in run.ablated_heads() if each.heads == JOINT)
+    top = [locos.Head(*map(int, head.split("-"))) for head in ablated]
     assert not {*top} & {*watched}
     assert relay.intact.value == pytest.approx(plain([]), rel=1e-3)
     assert relay.ablated.value == pytest.approx(plain(top), rel=1e-3)

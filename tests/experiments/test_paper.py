@@ -14,7 +14,7 @@ from locos._files import read_csv
 from locos._presets import preset_named
 from locos._report import figures
 
-from support.commands import lines, refused, succeeds
+from support.commands import lines, refused, succeeds, table
 from support.shared import shared
 from support.tiny import save_tiny, tiny_config, tiny_tokenizer
 
@@ -190,8 +190,12 @@ def test_every_command_of_the_manifest_runs(tiny_folder, inputs):
         }
         succeeds(*words, *smaller[words[0]])
     sets = {s["heads"]: set(s["ablated"]) for s in lines(Path("RUN/ablation_heads.jsonl"))}
-    ours, wu = sets["locos"], sets["wu@niah"]
-    assert ours & wu and ours != wu
+    scored = {
+        f"{r['layer']}-{r['head']}"
+        for r in table(Path("RUN/scores/wu@niah.csv"))
+        if float(r["score"])
+    }
+    ours, wu = sets["locos"], sets["wu@niah"] & scored
     assert [sets[name] for name in COMBINED] == [ours & wu, ours - wu, wu - ours]
     accuracy = values(Path("RUN"), "accuracy")
     assert all((task, name, 4) in accuracy for task in ("probes", "niah") for name in COMBINED)

@@ -100,7 +100,7 @@ def test_the_top_few_are_the_significant_heads_though_others_score_higher(run, f
 
 
 def test_a_cut_inside_a_tie_warns_and_holds_under_any_tie_rule(tmp_path):
-    run = run_with_scores(tmp_path / "run", GROUPED, np.zeros((2, 96), np.float32))
+    run = run_with_scores(tmp_path / "run", GROUPED, np.ones((2, 96), np.float32))
     with pytest.warns(TieWarning):
         scores = first_line(exported(run, "retrieval-head", k=3))
     assert set(by_mean(dict(reversed(scores.items())))[:3]) == {"0-0", "0-1", "0-2"}

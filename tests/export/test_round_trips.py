@@ -42,13 +42,14 @@ def scored_models(draw):
 
 
 def expected_order(shape, trials, format):
-    """Groups of query heads, best first: one head each, or those of one KV head."""
+    """Groups of query heads with their scores, best first: one head each, or a KV head's."""
     means = dict(zip(shape.heads, trials.mean(axis=0, dtype=float), strict=True))
     groups = {}
     for head in shape.heads:
         unit = Head(head.layer, shape.kv_head(head)) if format in KV_FORMATS else head
         groups.setdefault(unit, []).append(head)
-    return sorted(groups.values(), key=lambda group: -max(means[head] for head in group))
+    scored = [(group, max(means[head] for head in group)) for group in groups.values()]
+    return sorted(scored, key=lambda pair: -pair[1])
 
 
 @settings(derandomize=True, deadline=None, max_examples=25, database=None)
@@ -58,15 +59,17 @@ def test_every_export_reads_back(model, data):
     with tempfile.TemporaryDirectory() as folder:
         run = run_with_scores(Path(folder, "run"), shape, trials)
         for format in FORMATS:
-            groups = expected_order(shape, trials, format)
+            groups, scores = zip(*expected_order(shape, trials, format), strict=True)
             k = data.draw(st.none() | st.integers(1, len(groups)), label=format)
-            check_export(run, format, groups, k)
+            check_export(run, format, groups, scores, k)
 
 
-def check_export(run, format, groups, k):
+def check_export(run, format, groups, scores, k):
     shape = run.manifest.model.shape
     result = export_heads(run, format, "locos", run.path.parent / format, k=k)
     ranking = load_heads(result.path, shape)
+    # Heads that score 0 fill up no k.
+    k = k and len(np.trim_zeros(scores[:k], "b"))
     selected = [head for group in groups[:k] for head in group]
     assert len(result.selected) == len(groups[:k])
     assert sorted(ranking) == (sorted(selected) if format in ("csv", "qrhead") else shape.heads)
@@ -74,6 +77,12 @@ def check_export(run, format, groups, k):
         for layer in range(shape.layers):
             ours = [head for [head] in groups if head.layer == layer]
             assert [head for head in ranking if head.layer == layer] == ours
+    elif format in KV_FORMATS:
+        # KV heads that tie are in a random order.
+        score = {head: own for group, own in zip(groups, scores, strict=True) for head in group}
+        found = ranking.top(len(selected))
+        assert sorted(found) == sorted(selected)
+        assert [score[head] for head in found] == [score[head] for head in selected]
     else:
         assert ranking.top(len(selected)) == selected
 

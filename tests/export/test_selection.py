@@ -6,6 +6,7 @@ import numpy as np
 
 from support.commands import (
     on_rows,
+    refused,
     succeeds,
     table,
     write_lines,
@@ -56,6 +57,8 @@ def test_a_cut_inside_a_tie_takes_the_earlier_heads_and_warns(tiny_run):
     # A random model copies nothing.
     assert {row["score"] for row in table(tiny_run / "scores" / "wu.csv")} == {"0.0"}
     args = "--format", "csv", "-o", tiny_run.parent / "heads.csv", "--json", "--k", 2
+    assert "No head has a wu score" in refused("export", tiny_run, *args, "--detector", "wu")
+    (file := tiny_run / "scores/wu.csv").write_text(file.read_text().replace("0.0", "0.5"))
     tied = succeeds("export", tiny_run, *args, "--detector", "wu")
     assert tied.json()["selected"] == ["0-0", "0-1"]
     assert "Warning: The cut at k = 2 falls inside a tie" in tied.stderr

@@ -26,9 +26,9 @@ from locos._experiments.sources import ProbeSource, fit_further, further_sets, r
 from locos._experiments.workloads import Grader, Sweep, recall_beside
 from locos._experiments.workspace import Workspace, model_or_run, workspace
 from locos._explanation import Explanation
-from locos._export.patterns import ranked_kv_heads
+from locos._export.patterns import has_ties, ranked_kv_heads
 from locos._export.reading import load_heads
-from locos._heads import Head, Shape
+from locos._heads import Head, Shape, as_head
 from locos._kv import kv_order
 from locos._model.ablation import Means, site_of
 from locos._model.checkpoint import write_checkpoint
@@ -36,8 +36,10 @@ from locos._model.compression.block import checked_layers
 from locos._presets import Preset, preset_named
 from locos._progress import visible
 from locos._run.claiming import require_same
+from locos._run.dissociation import base, split_name
 from locos._run.folder import Run
 from locos._run.records import FISHER, INTACT, PARAMETRIC, PARAMETRIC_TASKS
+from locos._selection import select
 from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
 
 Options = Mapping[str, Any]
@@ -80,11 +82,15 @@ def study(
         if ablation is not None:
             shared = (*FileSettings.model_fields, "thinking", "max_new_tokens")
             given = {name: detection[name] for name in shared if name in detection} | dict(ablation)
-            grader, history = _grader(given.pop("grade", None)), stages.history(space)
+            grader, keep = (
+                _grader(given.pop("grade", None), space),
+                given.pop("keep_overlap", False),
+            )
             family = _model_type(space) if chosen.sampling else ""
             each = chosen.ablations(given, source.settings.probes, family)
             each = _testing(each, roster) if each else []
-            sweeps = [Sweep(settings, source.settings, history, grader) for settings in each]
+            history = stages.history(space)
+            sweeps = [Sweep(s, source.settings, history, grader, keep_overlap=keep) for s in each]
             _warn_of_idle(ablation, sweeps)
         if call.dry_run:
             planner = Planner(space, thinks=source.settings.thinking)
@@ -95,14 +101,14 @@ def study(
         stages.finish(space, call.words)
         found.require_scores()
         for sweep in sweeps:
-            stages.AblationStage(space, sweep, _head_plan(sweep, space.run)).run()
+            stages.AblationStage(space, sweep, _head_plan(sweep.settings, space.run)).run()
             stages.finish(space, call.words)
         return _done(space, report=bool(sweeps))
 
 
 def ablate(call: Invocation, options: Options, serve: str | None = None) -> Done | Plan:
     given = dict(options)
-    grader = _grader(given.pop("grade", None))
+    reference, keep = given.pop("grade", None), given.pop("keep_overlap", False)
     settings = AblateSettings.of(**given)
     server = None if serve is None else command_words(serve)
     if server and settings.template.scope == "decode":
@@ -110,15 +116,12 @@ def ablate(call: Invocation, options: Options, serve: str | None = None) -> Done
     with workspace(call.path, call.loading, visible, read_only=call.dry_run) as space:
         if server and space.ranks.size > 1:
             raise InputError("--serve runs without torchrun. Let the server use the GPUs.")
-        sweep = Sweep(settings, space.run.settings, stages.history(space), grader)
-        _warn_of_idle(options, [sweep])
-        recall = recall_beside([settings], _head_plan(sweep, space.run).names)
-        sweeps = [
-            sweep,
-            *(Sweep(s, space.run.settings, stages.history(space), grader) for s in recall),
-        ]
+        recall = recall_beside([settings], _head_plan(settings, space.run).names)
+        shared = space.run.settings, stages.history(space), _grader(reference, space)
+        sweeps = [Sweep(each, *shared, keep_overlap=keep) for each in (settings, *recall)]
+        _warn_of_idle(options, sweeps)
         # A stage reads the run as the one before it has left it.
-        due = (stages.AblationStage(space, each, _head_plan(each, space.run)) for each in sweeps)
+        due = (stages.AblationStage(space, s, _head_plan(s.settings, space.run)) for s in sweeps)
         if call.dry_run:
             planner = Planner(space, thinks=space.run.settings.thinking)
             for stage in due:
@@ -127,7 +130,8 @@ def ablate(call: Invocation, options: Options, serve: str | None = None) -> Done
         stages.restore_detection(space)
         serving = partial(serve_replies, server, space) if server else None
         measured = [point for stage in due for point in stage.run(serving)]
-        measured += [(PARAMETRIC, *point[1:]) for point in measured if point[0] in PARAMETRIC_TASKS]
+        recalled = [point for point in measured if base(point[0]) in PARAMETRIC_TASKS]
+        measured += [(PARAMETRIC + split_name(point[0])[1], *point[1:]) for point in recalled]
         stages.finish(space, call.words)
         return _done(space, measured)
 
@@ -163,6 +167,9 @@ def compress(call: Invocation, options: Options, *, names_model: bool = False) -
             space.save_manifest()
         summary, accuracy, divergence = study.run(space.runner)
         summary.recommendation += "" if source.holds_out else " Nothing was held out."
+        scored = (name for name in study.given if name in space.run.detection.detectors)
+        if tied := ", ".join(name for name in scored if has_ties(space.run.scores(name))):
+            summary.recommendation += f" KV heads that tie in {tied} are in a random order."
         space.tables.set_compression(accuracy, divergence)
         space.run.manifest.compression = summary
         stages.finish(space, call.words)
@@ -194,7 +201,10 @@ def explain(
     """With a run, its top heads are used. With a model, the answer picks its own."""
     with ExitStack() as stack:
         space = model_or_run(target, loading, stack)
-        heads = run.scores(run.main_detector).top()[:k] if (run := space.found) else k
+        heads: list[Head] | int = k
+        if run := space.found:
+            scores = run.scores(run.main_detector)
+            heads = select(scores, min(k, len(scores.values)), None, significant=False).heads
         tokenizer = space.tokenizer
         if run:
             _ = space.model_info
@@ -293,18 +303,21 @@ def _model_type(space: Workspace) -> str:
     return ""
 
 
-def _grader(reference: str | None) -> Grader | None:
+def _grader(reference: str | None, space: Workspace) -> Grader | None:
     if reference is None:
         return None
     if not callable(grade := imported(reference)):
         raise InputError(f"--grade {reference} is not a function of a reply and a row.")
-    return Grader(grade, "+" + reference.partition(":")[2], code_hash(reference, grade))
+    owners = {"+thinking": "", "+overlap": "", **(space.found.graders if space.found else {})}
+    suffix = "+" + reference.partition(":")[2]
+    if owners.get(suffix, reference) != reference:
+        suffix = "+" + reference.replace(":", "-")
+    return Grader(grade, suffix, code_hash(reference, grade), reference)
 
 
-def _head_plan(sweep: Sweep, run: Run) -> HeadPlan:
+def _head_plan(settings: AblateSettings, run: Run) -> HeadPlan:
     shape, detectors = run.manifest.model.shape, run.detection.detectors
-    files = _head_files(sweep.settings.heads, detectors, shape)
-    return HeadPlan.of(sweep.settings, shape, detectors, files)
+    return HeadPlan.of(settings, shape, detectors, _head_files(settings.heads, detectors, shape))
 
 
 def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:
@@ -329,7 +342,10 @@ def _kv_rankings(
         if name in OWN_RANKINGS:
             found[name] = None
         elif name in detectors:
-            found[name] = ranked_kv_heads(space.run.scores(name))
+            # The order that the run measured stays, however its ties were broken.
+            earlier = space.run.manifest.compression
+            stored = earlier.rankings.get(name, []) if earlier else []
+            found[name] = [*map(as_head, stored)] or ranked_kv_heads(space.run.scores(name))
         elif name == INTACT or not Path(name).exists():
             known = ", ".join([*OWN_RANKINGS, *detectors])
             raise InputError(f"--heads {name} is neither a file nor one of: {known}.")

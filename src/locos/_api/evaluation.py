@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from html import escape
 from typing import Any
 
 from locos._ablation import Mode, Scope
@@ -11,12 +12,12 @@ from locos._api.editing import HeadLike, query_heads
 from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._experiments.ablate import calibration_for, conditions_of, measure
-from locos._experiments.caveats import OVERLAP, reply_warnings
+from locos._experiments.caveats import head_warnings, overlap_warnings, reply_warnings
 from locos._experiments.head_sets import RESERVED, HeadPlan
 from locos._experiments.pilot import run_pilot
 from locos._experiments.runner import Runner
 from locos._experiments.sources import read_source
-from locos._experiments.workloads import Grader, Sweep
+from locos._experiments.workloads import Grader, Seen, Sweep
 from locos._heads import Head, Shape
 from locos._model.checks import verified
 from locos._presets import preset_named
@@ -31,11 +32,16 @@ Ranking = Scores | Iterable[HeadLike]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """How a task fares with each ranking's top k heads ablated, and with the controls'."""
+    """How a task fares with each ranking's top k heads ablated, and with the controls'.
+
+    ``overlap`` is how many of its trials chose the heads; None unless a ranking has its trials.
+    """
 
     _rows: Sequence[AblationRow]
     _outputs: Sequence[AblationOutput]
     _seed: int
+    overlap: int | None = None
+    _notes: Sequence[str] = ()
 
     def to_table(self) -> list[dict[str, Any]]:
         """The rows of ablation.csv; ``pandas.DataFrame`` takes them as they are."""
@@ -70,12 +76,15 @@ class Evaluation:
             f"  {row.heads:<16} k={row.k:<4} {row.value:.3f} [{row.ci_low:.3f}, {row.ci_high:.3f}]"
             for row in own
         )
-        return "\n".join([f"{first.metric} on {first.task}, {first.n} trials", *lines])
+        return "\n".join(
+            [f"{first.metric} on {first.task}, {first.n} trials", *lines, *self._notes]
+        )
 
     def _repr_html_(self) -> str:
         from locos._report.notebook import curves_html
 
-        return curves_html(self._rows, self._outputs, self._seed)
+        notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes)
+        return curves_html(self._rows, self._outputs, self._seed) + notes
 
 
 def evaluate(
@@ -147,24 +156,25 @@ def evaluate(
     with verified(model) as engine:
         shape = engine.anatomy.shape
         _require_fit(scores, lists, shape)
-        plan = replace(HeadPlan.of(settings, shape, [*scores], lists), reference=next(iter(named)))
-        conditions = conditions_of(plan.sets(scores.__getitem__), settings.template)
+        sets = HeadPlan.of(settings, shape, [*scores], lists).sets(scores.__getitem__)
+        conditions = conditions_of(sets, settings.template)
         runner = Runner.of(engine, tokenizer, visible if progress else silent)
         encoder = runner.encoder(thinks=source.settings.thinking)
         if spec in (PROBES, LITERAL) or settings.template.needs_means:
             source = source.fitted(encoder)
         if origin or spec in (PROBES, LITERAL):
             source = source.after(origin.pilot if origin else run_pilot(runner, source, encoder))
-        workload = sweep.workloads(source, encoder)[0]
+        seen = Seen([trial for each in scores.values() for trial in each._trials()])
+        workload = sweep.workloads(source, encoder, lambda _: seen)[0]
         encoded = workload.rules.encoder.encode_all(workload.probes)
         calibration = calibration_for(workload, conditions, source, encoder)
         points = measure(runner, workload, encoded, conditions, calibration, source.settings.seed)
 
     rows = [row for point in points.values() for row in point.rows]
     outputs = [output for point in points.values() for output in point.outputs]
-    notes = list(reply_warnings(rows, outputs))
-    if origin and spec in (PROBES, LITERAL) and not source.holds_out:
-        notes.append(OVERLAP)
+    shown = [*overlap_warnings({workload.name: workload.overlap})]
+    shown += head_warnings(sets, next(iter(named)))
+    notes = [*reply_warnings(rows, outputs), *shown]
     if spec in (PROBES, LITERAL) and any(is_joint(each.detector) for each in scores.values()):
         notes.append(
             "Joint heads are fitted to the ablation. To see that they leave the rest of the model "
@@ -172,7 +182,8 @@ def evaluate(
         )
     for note in notes:
         warnings.warn(note.replace("--max-new-tokens", "max_new_tokens"), stacklevel=2)
-    return Evaluation(rows, outputs, source.settings.seed)
+    overlap = workload.overlap.tested if seen.trials else None
+    return Evaluation(rows, outputs, source.settings.seed, overlap, shown)
 
 
 def _controls(named: Mapping[str, Ranking], asked: str | Sequence[str] | None) -> Sequence[str]:

@@ -190,6 +190,9 @@ class AblationOptions:
         ),
     ] = None
     grade: Annotated[str | None, _ablation("package.module:name of your grade(reply, row).")] = None
+    keep_overlap: Annotated[
+        bool, _ablation("Also test on rows that chose the heads.", "--keep-overlap")
+    ] = False
     mode: Mode = None
     scope: Annotated[
         str | None, _ablation("all (prefill and decode), or decode.", default="all")

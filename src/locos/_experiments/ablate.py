@@ -7,17 +7,19 @@ from statistics import fmean
 
 from locos._ablation import Ablation
 from locos._experiments.detected import chance_of, count_cut
-from locos._experiments.head_sets import HeadSet
 from locos._experiments.runner import Answered, Runner, condition_keys, reply_key
 from locos._experiments.sources import ProbeSource
 from locos._experiments.workloads import Workload
+from locos._heads import as_head
 from locos._probes.probe import Probe
+from locos._run.dissociation import base
 from locos._run.journal import Journal
 from locos._run.records import (
     CUT,
     LITERAL,
     NO_NEEDLE,
     NOTHING_ABLATED,
+    AblatedHeads,
     AblationOutput,
     AblationRow,
     Condition,
@@ -32,12 +34,14 @@ from locos._trials.grading import rouge_l
 Conditions = Mapping[Condition, Sequence[Ablation]]
 
 
-def conditions_of(sets: Iterable[HeadSet], template: Ablation) -> dict[Condition, list[Ablation]]:
+def conditions_of(
+    sets: Iterable[AblatedHeads], template: Ablation
+) -> dict[Condition, list[Ablation]]:
     """The intact model comes first."""
     found = defaultdict(list, {NOTHING_ABLATED: [template]})
     for each in sets:
-        ablation = replace(template, heads=tuple(each.heads))
-        found[Condition(each.name, each.k, template.label)].append(ablation)
+        ablation = replace(template, heads=tuple(map(as_head, each.ablated)))
+        found[Condition(each.heads, each.k, template.label)].append(ablation)
     return dict(found)
 
 
@@ -114,7 +118,7 @@ def _point(
     by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
     parts = {workload.name: by_trial}
     kinds = dict.fromkeys(trial.probe.kind for trial in trials)
-    for kind in kinds if workload.name not in (LITERAL, NO_NEEDLE) and len(kinds) > 1 else ():
+    for kind in kinds if base(workload.name) not in (LITERAL, NO_NEEDLE) and len(kinds) > 1 else ():
         parts[f"{workload.name}:{kind}"] = [pair for pair in by_trial if pair[0].probe.kind == kind]
     rows = [row for name in parts for row in _means(workload, name, condition, parts[name], seed)]
     return Point(rows, [output for draw in graded for output in draw])

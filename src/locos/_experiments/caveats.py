@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from locos._experiments.detected import ONE_GROUP
+from locos._probes.needle_sets import is_needle_set
+from locos._run.dissociation import base, split_name
 from locos._run.folder import Run
 from locos._run.records import (
     NO_NEEDLE,
@@ -12,11 +14,13 @@ from locos._run.records import (
     PARAMETRIC_TASKS,
     PROBES,
     TEXT,
+    AblatedHeads,
     AblationOutput,
     AblationRow,
+    Overlap,
+    control_of,
     is_cut,
 )
-from locos._stats import best_first
 
 OVERLAP = (
     "Nothing was held out: heads were ablated on the facts that found them, which overstates "
@@ -26,19 +30,32 @@ OVERLAP = (
 
 def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
     rows = run.ablation()
-    overlaps = not holds_out and any(row.task.partition("+")[0] == PROBES for row in rows)
+    overlaps = not holds_out and any(base(row.task) == PROBES for row in rows)
     return [
         *[OVERLAP] * overlaps,
+        *overlap_warnings(run.manifest.overlap),
         *reply_warnings(rows, run.ablation_outputs()),
         *_mixed_sizes(rows),
         *_unpooled(rows),
         *_padded(run),
-        *_crowded(run),
+        *head_warnings(run.ablated_heads(), run.manifest.controls_follow),
     ]
 
 
+def overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
+    for task, found in by_task.items():
+        if found.left_out:
+            rows = "needles" if is_needle_set(base(task)) else "rows"
+            yield f"{task}: {found.left_out} of its {rows} chose the heads, and are left out."
+        if found.tested:
+            yield (
+                f"{task}: {found.tested} of its trials overlap with those that chose the heads, "
+                "which overstates their effect."
+            )
+
+
 def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> Iterator[str]:
-    graded = [line for line in outputs if line.task.partition("+")[0] not in (TEXT, NO_NEEDLE)]
+    graded = [line for line in outputs if base(line.task) not in (TEXT, NO_NEEDLE)]
     totals = Counter(line.task for line in graded)
     lost = Counter(line.task for line in graded if is_cut(line.ending) and not line.correct)
     if lost:
@@ -58,7 +75,7 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
     sizes = defaultdict(set)
     for row in rows:
         # Kinds of probes and the pooled task only repeat what their own tasks say.
-        derived = row.task == PARAMETRIC or row.task.startswith(f"{PROBES}:")
+        derived = base(row.task) == PARAMETRIC or base(row.task).startswith(f"{PROBES}:")
         if row.metric in ("accuracy", "loss") and not derived:
             sizes[row.task].add(row.n)
     for task, found in sizes.items():
@@ -70,38 +87,38 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
 
 
 def _unpooled(rows: Sequence[AblationRow]) -> Iterator[str]:
-    pooled = {(row.heads, row.k, row.mode) for row in rows if row.task == PARAMETRIC}
-    asked = {(row.heads, row.k, row.mode) for row in rows if row.task in PARAMETRIC_TASKS}
-    if lacking := sorted(asked - pooled):
-        sets = ", ".join(dict.fromkeys(f"{heads} at k = {k}" for heads, k, _ in lacking))
-        tasks = ",".join(dict.fromkeys(row.task for row in rows if row.task in PARAMETRIC_TASKS))
+    points = [(*split_name(row.task), row.heads, row.k, row.mode) for row in rows]
+    pooled = {point[1:] for point in points if point[0] == PARAMETRIC}
+    asked = [point for point in points if point[0] in PARAMETRIC_TASKS]
+    if lacking := sorted({point[1:] for point in asked} - pooled):
+        sets = ", ".join(dict.fromkeys(f"{heads} at k = {k}" for _, heads, k, _ in lacking))
+        tasks = ",".join(dict.fromkeys(point[0] for point in asked))
         yield f"There is no dissociation score for {sets}. Ablate them with --tasks {tasks}."
 
 
 def _padded(run: Run) -> Iterator[str]:
-    sets = run.ablated_heads()
+    """Of sets that were stored before ties were broken at random."""
+    sets = [each for each in run.ablated_heads() if each.tied is None]
     for name in run.detection.detectors:
-        if most := max((each.k for each in sets if each.heads == name), default=0):
-            values = run.scores(name).values
-            if (values[best_first(values)[:most]] == 0).sum() > 1:
-                yield (
-                    f"Only {(values > 0).sum()} heads have a {name} score above 0. Its larger sets "
-                    "are filled up with the first heads of the model."
-                )
+        most = max((each.k for each in sets if each.heads == name), default=0)
+        if most and (scored := len(run.scores(name)._scored(most))) < most:
+            yield (
+                f"Only {scored} heads have a {name} score above 0. Its larger sets are filled up "
+                "with the first heads of the model."
+            )
 
 
-def _crowded(run: Run) -> Iterator[str]:
-    if (reference := run.manifest.controls_follow) is None:
-        return
-    scores = run.scores(reference)
-    ranked = [str(scores.heads[index]) for index in best_first(scores.values)]
-    ks = [
-        each.k
-        for each in run.ablated_heads()
-        if each.heads == "layer-random" and set(each.ablated) & set(ranked[: each.k])
-    ]
-    if ks:
-        yield (
-            f"From k = {min(ks)}, layer-random includes some of the top {reference} heads: their "
-            "layers have too few others."
-        )
+def head_warnings(sets: Sequence[AblatedHeads], follow: str | None) -> Iterator[str]:
+    tested = {(each.heads, each.k): set(each.ablated) for each in sets}
+    tied, crowded = defaultdict(list), dict[tuple[str, str], int]()
+    for each in sorted(sets, key=lambda each: each.k):
+        if each.tied:
+            tied[each.heads].append(f"{each.tied} of {each.k}")
+        followed = each.heads.partition(":")[2] or follow or ""
+        shared = tested.get((followed, each.k), set()) & {*each.ablated}
+        if shared and control_of(each.heads) == "layer-random":
+            crowded.setdefault((each.heads, followed), each.k)
+    for name, counts in tied.items():
+        yield f"{name} has ties at the cut, so heads were drawn at random: {', '.join(counts)}."
+    for (name, followed), k in crowded.items():
+        yield f"At k = {k}, {name} includes some of the top {followed} heads."

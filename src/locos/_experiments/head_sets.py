@@ -1,18 +1,19 @@
 """Which heads to ablate: a ranking's best, and the controls to set beside them."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from locos._detectors import main_of
 from locos._errors import InputError
-from locos._heads import Head, Shape
-from locos._run.records import CONTROLS, INTACT, RANDOM_CONTROLS
+from locos._heads import Head, Shape, as_head
+from locos._run.records import CONTROLS, INTACT, RANDOM_CONTROLS, AblatedHeads, control_of
 from locos._scores import Scores
 from locos._settings import AblateSettings
+from locos._stats import best_first_at_random
 
 FIRST_SEED = 42
-# The controls that depend on a detector's ranking.
+# The controls that depend on a ranking.
 FOLLOWING = ("bottom", "layer-random")
 # The top k of one ranking that are, or are not, in the top k of another.
 _COMBINED = {
@@ -22,13 +23,6 @@ _COMBINED = {
 }
 # Names that a detector or a head file cannot have.
 RESERVED = (INTACT, *CONTROLS, *_COMBINED)
-
-
-class HeadSet(NamedTuple):
-    name: str
-    k: int
-    draw: int
-    heads: list[Head]
 
 
 @dataclass(frozen=True)
@@ -43,6 +37,8 @@ class HeadPlan:
     # The ranking whose bottom heads, and whose layers, the controls take.
     reference: str
     detectors: Sequence[str]
+    # By name, k and draw, the sets that a run already holds. Its rows rest on them, so they stay.
+    stored: Mapping[tuple[str, int, int], AblatedHeads] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -71,40 +67,79 @@ class HeadPlan:
             ks.add(most)
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {owner} has {most} heads. Lower --k.")
-        reference = next((name for name in (*names, *usual) if name in detectors), names[0])
+        reference = next((name for name in (*names, *usual) if name not in CONTROLS), names[0])
         return cls(shape, names, sorted(ks), settings.draws, files, reference, detectors)
 
-    def sets(self, scores: Callable[[str], Scores]) -> list[HeadSet]:
+    def in_run(self, follow: str | None, stored: Iterable[AblatedHeads]) -> "HeadPlan":
+        """A run's controls ``follow`` one ranking. Those of another bear its name: bottom:wu."""
+        alone = follow in self.detectors and {*self.names} <= {*CONTROLS}
+        first = follow if follow and alone else self.reference
+        # A list of heads need not reach down to the worst.
+        whole = [n for n, heads in self.files.items() if len(heads) == len(self.shape.heads)]
+        rankings = (first, *self.names, follow, main_of(self.detectors), *self.detectors)
+        last = next(name for name in rankings if name and name in (*self.detectors, *whole))
+        follow = follow or (first if "layer-random" in self.names else last)
+        followed = {"bottom": last, "layer-random": first}
+        others = {name: f"{name}:{own}" for name, own in followed.items() if own != follow}
+        names = [others.get(name, name) for name in self.names]
+        known = {(each.heads, each.k, each.draw): each for each in stored}
+        return replace(self, names=names, reference=follow, stored=known)
+
+    def probe_sets(self, earlier: Iterable[str]) -> set[str]:
+        """The further probe sets behind these rankings and the ``earlier`` ones."""
+        names = (self._as_published("wu") if n in _COMBINED else n for n in (*self.names, *earlier))
+        return {name.rpartition("@")[2] for name in names if "@" in name}
+
+    def sets(self, scores: Callable[[str], Scores]) -> list[AblatedHeads]:
         return [
-            HeadSet(name, k, draw, self._heads(name, k, random.Random(FIRST_SEED + draw), scores))
+            self._set(name, k, draw, scores)
             for name in self.names
             for k in self.ks
-            for draw in range(self.draws if name in RANDOM_CONTROLS else 1)
+            for draw in range(self.draws if control_of(name) in RANDOM_CONTROLS else 1)
         ]
 
-    def _heads(
-        self, name: str, k: int, rng: random.Random, scores: Callable[[str], Scores]
-    ) -> list[Head]:
-        if name in self.files:
-            return list(self.files[name][:k])
-        if name in _COMBINED:
-            first, second, in_both = _COMBINED[name]
-            own, other = (scores(self._as_published(each)).top(k) for each in (first, second))
-            return [head for head in own if (head in other) == in_both]
-        if name not in CONTROLS:
-            return scores(name).top(k)
-        if name == "bottom":
-            return scores(self.reference).bottom(k)
+    def _set(self, name: str, k: int, draw: int, scores: Callable[[str], Scores]) -> AblatedHeads:
+        if known := self.stored.get((name, k, draw)):
+            return known
+        control, followed, tied = control_of(name), name.partition(":")[2] or self.reference, 0
+        ranking, step = (followed, -1) if control == "bottom" else (name, 1)
         # One order for every k, so that a draw's sets are nested as the top-k sets are.
-        shuffled = rng.sample(self.shape.heads, len(self.shape.heads))
-        if name == "random":
-            return shuffled[:k]
-        top = self._heads(self.reference, k, rng, scores)
-        # The top heads themselves are taken only once a layer has no others left.
-        shuffled.sort(key=lambda head: head in top)
-        pools = {at.layer: [head for head in shuffled if head.layer == at.layer] for at in top}
-        return [pools[head.layer].pop(0) for head in top]
+        shuffled = random.Random(FIRST_SEED + draw).sample(self.shape.heads, len(self.shape.heads))
+        if ranking in self.files:
+            heads = self.files[ranking][::step][:k]
+        elif name in _COMBINED:
+            first, second, in_both = _COMBINED[name]
+            own, other = (self._scored(self._as_published(n), k, scores) for n in (first, second))
+            heads = [head for head in own if (head in other) == in_both]
+        elif control == "random":
+            heads = shuffled[:k]
+        elif control == "layer-random":
+            heads = _beside([*map(as_head, self._set(followed, k, 0, scores).ablated)], shuffled)
+        else:
+            values = scores(ranking).values
+            order = best_first_at_random(values, ranking)[::step]
+            heads = [self.shape.heads[index] for index in order[:k]]
+            tied = int(sum(values[order[:k]] == values[order[k]])) if k < len(order) else 0
+        return AblatedHeads(heads=name, k=k, draw=draw, ablated=[*map(str, heads)], tied=tied)
+
+    def _scored(self, detector: str, k: int, scores: Callable[[str], Scores]) -> list[Head]:
+        """Its top k as they are ablated, less those that only fill them up."""
+        values = dict(zip(self.shape.heads, scores(detector).values, strict=True))
+        return [h for h in map(as_head, self._set(detector, k, 0, scores).ablated) if values[h]]
 
     def _as_published(self, detector: str) -> str:
         """The paper sets LOCOS beside Wu's detector on NIAH, so that is taken if the run has it."""
         return "wu@niah" if detector == "wu" and "wu@niah" in self.detectors else detector
+
+
+def _beside(top: Sequence[Head], shuffled: Sequence[Head]) -> list[Head]:
+    """For each top head another one: of its layer, or else of the nearest that has any left."""
+    free = [head for head in shuffled if head not in top]
+    drawn: dict[Head, Head] = {}
+    for distance in range(max(head.layer for head in shuffled) + 1):
+        for at in (head for head in top if head not in drawn):
+            if near := next((h for h in free if abs(h.layer - at.layer) == distance), None):
+                drawn[at] = near
+                free.remove(near)
+    # Beyond half of the model, there are not enough others.
+    return [drawn.get(head, head) for head in top]

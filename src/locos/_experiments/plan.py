@@ -25,6 +25,7 @@ from locos._experiments.workloads import Sweep, Workload
 from locos._experiments.workspace import Workspace
 from locos._model.cost import Cost
 from locos._probes.probe import Probe
+from locos._run.dissociation import base
 from locos._run.journal import Journal
 from locos._run.records import CONTROLS, FISHER, PROBES, RANDOM_CONTROLS
 from locos._trials.encoding import Trial
@@ -124,7 +125,7 @@ class Planner:
             )
             if due:
                 self._add_workload(workload, [1.0, *shares[:-1]])
-            if due and stage.relay and workload.name == PROBES:
+            if due and stage.relay and base(workload.name) == PROBES:
                 runs = 2 + stage.relay.draws
                 self._stages.append(self._stage("attention", workload.probes, runs, runs, reply=1))
 

@@ -16,6 +16,7 @@ from locos._experiments.detect import Scorer
 from locos._experiments.head_sets import HeadPlan
 from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner, condition_keys
+from locos._heads import as_head
 from locos._model.ablation import ablating
 from locos._run.records import Estimate, Relay
 from locos._scores import Scores
@@ -27,14 +28,15 @@ _WRITERS, _WATCHED, _ABLATED = "locos", 10, 5
 _ON_NEEDLE = Detector(lambda view: mean(total(view.alpha, view.needle), view.answer), "on-needle")
 
 
-def relay_plan(asked: HeadPlan, template: Ablation) -> HeadPlan | None:
+def relay_plan(asked: HeadPlan, template: Ablation, earlier: Relay | None) -> HeadPlan | None:
     """The heads to ablate, if the command compares a joint ranking with LOCOS's."""
     joint = [*filter(is_joint, asked.names)]
     ks = [k for k in asked.ks if k]
     if not (joint and ks and _WRITERS in asked.names and template.scope == "all"):
         return None
     k = min(ks, key=lambda k: abs(k - _ABLATED))
-    return replace(asked, names=[joint[0], "layer-random"], ks=[k], reference=joint[0])
+    draws = max(asked.draws, earlier.draws if earlier else 0)
+    return replace(asked, names=[joint[0], "layer-random"], ks=[k], draws=draws, reference=joint[0])
 
 
 def measure_relay(
@@ -48,8 +50,8 @@ def measure_relay(
     seed: int,
 ) -> Relay | None:
     """None if every head that could be watched is ablated in some condition."""
-    sets = [each.heads for each in plan.sets(scores)]
-    watched = [h for h in scores(_WRITERS).top()[:_WATCHED] if not any(h in own for own in sets)]
+    sets = [[*map(as_head, each.ablated)] for each in plan.sets(scores)]
+    watched = [h for h in scores(_WRITERS)._scored(_WATCHED) if not any(h in own for own in sets)]
     if not watched:
         return None
     columns, engine = [plan.shape.heads.index(head) for head in watched], runner.engine

@@ -1,10 +1,9 @@
 """Detection and ablation as stages of a run: what each adds to the folder, and what it replaces."""
 
-import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import astuple
 
 import numpy as np
 
@@ -21,17 +20,18 @@ from locos._experiments.ablate import (
 from locos._experiments.caveats import ablation_warnings
 from locos._experiments.detect import detect
 from locos._experiments.detected import Detected
-from locos._experiments.head_sets import FOLLOWING, HeadPlan, HeadSet
+from locos._experiments.head_sets import FOLLOWING, HeadPlan
 from locos._experiments.relay import measure_relay, relay_plan
 from locos._experiments.roster import Roster
 from locos._experiments.runner import reply_key
 from locos._experiments.sources import ProbeSource, fit_further, further_sets
-from locos._experiments.workloads import History, Sweep, Workload
+from locos._experiments.workloads import History, Seen, Sweep, Workload
 from locos._experiments.workspace import Workspace
 from locos._heads import as_head
-from locos._run.folder import CONCLUSIONS, DamagedRunError, Run
+from locos._run.dissociation import base
+from locos._run.folder import DamagedRunError, Run
 from locos._run.journal import content_key
-from locos._run.records import NOTHING_ABLATED, PROBES, AblatedHeads, AblationRow, Condition
+from locos._run.records import NOTHING_ABLATED, PROBES, AblationRow, Condition
 from locos._run.tables import Point
 from locos._stats import mean_interval
 from locos._trials.encoding import Trial
@@ -56,6 +56,8 @@ def store_detection(
     if earlier:
         found.detection.descriptions = earlier.descriptions | found.detection.descriptions
         if not stands and space.writes:
+            # The journal is about to forget them, and a kill may have left their files behind it.
+            tables.write_files()
             run.set_aside(f"{earlier.trials}-trials")
     if not stands:
         tables.clear()
@@ -82,7 +84,7 @@ def restore_detection(space: Workspace) -> None:
     if run.manifest.detection is None:
         return
     try:
-        run.trials()
+        _ = run.trials(), run.other_records
         for name in run.detection.detectors:
             run.scores(name)
             run.trial_scores(name)
@@ -137,6 +139,7 @@ def history(space: Workspace) -> History:
         manifest.reply_limits,
         [task for task, own in measured.items() if len(own) > 1],
         manifest.format_1_tasks,
+        {task: own.get(NOTHING_ABLATED, 1) for task, own in space.tables.draws().items()},
     )
 
 
@@ -145,16 +148,22 @@ class AblationStage:
 
     def __init__(self, space: Workspace, sweep: Sweep, plan: HeadPlan) -> None:
         self._space, self._sweep, run = space, sweep, space.run
+        self._plan = plan.in_run(run.manifest.controls_follow, space.tables.head_sets())
+        if {*plan.names} & {*FOLLOWING}:
+            run.manifest.controls_follow = self._plan.reference
         self._encoder = space.encoder(thinks=run.settings.thinking)
-        self.workloads = sweep.workloads(space.source, self._encoder)
+        self.workloads = sweep.workloads(space.source, self._encoder, self._seen)
         self.trials = {w.name: w.rules.encoder.encode_all(w.probes) for w in self.workloads}
         self._hashes = {workload.name: self._hash(workload) for workload in self.workloads}
         contents = {name: [content_key(heads)] for name, heads in plan.files.items()}
         _bind_names(run, contents | {w.name: w.contents for w in self.workloads if w.contents})
-        self._sets = _bind_controls(run, plan).sets(run.scores)
+        if sweep.grader:
+            run.manifest.graders[sweep.grader.suffix] = sweep.grader.reference
+        self._sets = self._plan.sets(run.scores)
         self._asked = conditions_of(self._sets, sweep.settings.template)
         # A forced answer cannot follow thinking.
-        self.relay = None if run.settings.thinking else relay_plan(plan, sweep.settings.template)
+        relay = relay_plan(plan, sweep.settings.template, run.manifest.relay)
+        self.relay = None if run.settings.thinking else relay
 
     def asked(self, workload: Workload) -> Conditions:
         return (
@@ -162,20 +171,23 @@ class AblationStage:
         )
 
     def conditions(self, workload: Workload) -> Conditions:
-        """Those asked for; and the earlier ones, if they rest on other trials or replies."""
+        """Those asked for, with any further draws that the run has of them.
+
+        The run's others join them, if those rest on other trials or replies.
+        """
         space, asked = self._space, self.asked(workload)
-        if space.run.manifest.task_hashes.get(workload.name) == self._hashes[workload.name]:
-            return asked
-        earlier = space.tables.conditions().get(workload.name, {})
-        draws = space.tables.head_sets()
+        stands = space.run.manifest.task_hashes.get(workload.name) == self._hashes[workload.name]
+        earlier, sets = space.tables.draws()[workload.name], space.tables.head_sets()
+        # The intact model answers once for each seed.
+        draws = {c: n // earlier.get(NOTHING_ABLATED, 1) or 1 for c, n in earlier.items()}
         return dict(asked) | {
             condition: [
                 Ablation.of_label(map(as_head, each.ablated), condition.mode)
-                for each in draws
-                if (each.heads, each.k) == condition[:2]
+                for each in sets
+                if (each.heads, each.k) == condition[:2] and each.draw < count
             ]
-            for condition in earlier
-            if condition not in asked
+            for condition, count in draws.items()
+            if (count > len(asked[condition]) if condition in asked else not stands)
         }
 
     def calibration(self, workload: Workload, conditions: Conditions) -> list[Trial]:
@@ -205,8 +217,8 @@ class AblationStage:
             trials, conditions = self.trials[workload.name], self.conditions(workload)
             calibration = self.calibration(workload, conditions)
             found = measure(space.runner, workload, trials, conditions, calibration, manifest.seed)
-            if workload.name == PROBES:
-                for condition, row in _contributions(space.run, conditions):
+            if base(workload.name) == PROBES:
+                for condition, row in _contributions(space.run, workload.name, conditions):
                     found[condition].rows.append(row)
                 if self.relay:
                     asked = trials, workload.rules, self._sweep.settings.template, calibration
@@ -223,9 +235,17 @@ class AblationStage:
         if limit := self._sweep.settings.max_new_tokens:
             manifest.reply_limits |= dict.fromkeys(hashes, limit)
         space.save_manifest()
-        space.tables.add(points, [_stored(each) for each in self._sets])
+        space.tables.add(points, self._sets)
         space.run.manifest.task_hashes |= hashes
+        space.run.manifest.overlap |= {w.name: w.overlap for w in self.workloads}
         return [(w.name, *condition) for w in self.workloads for condition in self.asked(w)]
+
+    def _seen(self, task: str) -> Seen:
+        """A further probe set counts once a ranking that it chose is tested on the task."""
+        run, earlier = self._space.run, self._space.tables.conditions().get(task, {})
+        sets = self._plan.probe_sets(condition.heads for condition in earlier)
+        further = [t for name in sets for t in run.other_records.get(name, ())]
+        return Seen(run.trials() + further, leave_out=not self._sweep.keep_overlap)
 
     def _hash(self, workload: Workload) -> str:
         keys = [reply_key(trial, workload.rules) for trial in self.trials[workload.name]]
@@ -246,12 +266,10 @@ class AblationStage:
             if sizes == {len(trials)} and all(map(space.journal.get, keys)):
                 return
             # Rows of format 1 may rest on tokens that nothing makes any more.
-            if space.writes and not (kept := space.path / "superseded" / "format-1").exists():
-                kept.mkdir(parents=True)
-                for file in filter(
-                    lambda file: file.exists(), (space.path / n for n in CONCLUSIONS)
-                ):
-                    shutil.copy(file, kept)
+            if space.writes:
+                space.run.keep_copy("format-1")
+        elif len(trials) < max(sizes) and space.writes and not workload.is_control:
+            space.run.keep_copy(f"{max(sizes)}-held-out-trials")
         if len(conditions) > len(self.asked(workload)):
             warnings.warn(
                 f"The run's earlier rows of {task} rest on other trials, tokens or limits "
@@ -267,16 +285,18 @@ def finish(space: Workspace, command: list[str]) -> None:
     space.tables.write_files()
     if space.writes and run.manifest.detection:
         run.manifest.ablation_warnings = ablation_warnings(run, holds_out=space.source.holds_out)
-    if command not in run.manifest.commands:
-        run.manifest.commands.append(command)
+    # A repeat may undo what came after its first time. Then a replay needs it again.
+    described = run.manifest.model_dump(mode="json", exclude={"commands", "state"})
+    state, commands = content_key(described, space.tables.hash()), run.manifest.commands
+    if command not in commands or (state != run.manifest.state and command != commands[-1]):
+        commands.append(command)
+    run.manifest.state = state
     space.save_manifest()
 
 
-def _stored(each: HeadSet) -> AblatedHeads:
-    return AblatedHeads(heads=each.name, k=each.k, draw=each.draw, ablated=[*map(str, each.heads)])
-
-
-def _contributions(run: Run, conditions: Conditions) -> Iterator[tuple[Condition, AblationRow]]:
+def _contributions(
+    run: Run, task: str, conditions: Conditions
+) -> Iterator[tuple[Condition, AblationRow]]:
     """How much the ablated heads wrote towards or against the answer, on the detection trials."""
     if _WRITTEN not in run.detection.detectors:
         return
@@ -285,7 +305,7 @@ def _contributions(run: Run, conditions: Conditions) -> Iterator[tuple[Condition
     for condition, draws in conditions.items():
         if columns := [heads.index(head) for ablation in draws for head in ablation.heads]:
             found = mean_interval(sizes[:, columns].mean(1), groups, run.manifest.seed)
-            yield condition, AblationRow.of(PROBES, condition, "contribution", found, len(groups))
+            yield condition, AblationRow.of(task, condition, "contribution", found, len(groups))
 
 
 def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
@@ -300,18 +320,3 @@ def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
                 "another name."
             )
         bound[name] = hashes[0]
-
-
-def _bind_controls(run: Run, plan: HeadPlan) -> HeadPlan:
-    """In one run's results, the controls follow one detector."""
-    following = [name for name in plan.names if name in FOLLOWING]
-    if not following:
-        return plan
-    run.manifest.controls_follow = reference = run.manifest.controls_follow or plan.reference
-    if reference not in plan.names and plan.reference in plan.names:
-        warnings.warn(
-            f"As earlier in this run, {' and '.join(following)} will follow the {reference} "
-            f"ranking, not {plan.reference}.",
-            stacklevel=2,
-        )
-    return replace(plan, reference=reference)

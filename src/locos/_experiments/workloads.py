@@ -1,31 +1,44 @@
 """What --tasks names: questions, with the way in which each is answered and graded."""
 
+import sys
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._experiments import sources
 from locos._experiments.own_code import imported, is_reference
-from locos._experiments.sources import EVALUATION_TRIALS, ProbeSource
+from locos._experiments.sources import EVALUATION_TRIALS, Needles, ProbeSource
 from locos._model.decoding.sampling import Sampling
 from locos._probes.files import Rows
+from locos._probes.grid import Needle
 from locos._probes.needle_sets import is_needle_set
 from locos._probes.passages import passages
-from locos._probes.probe import Probe
+from locos._probes.probe import Framing, Probe
 from locos._probes.splits import sampled, without_evidence
+from locos._probes.words import fold
 from locos._run.journal import content_key
-from locos._run.records import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
+from locos._run.records import (
+    LITERAL,
+    NO_NEEDLE,
+    PARAMETRIC_TASKS,
+    PROBES,
+    TEXT,
+    Overlap,
+    TrialRecord,
+)
 from locos._settings import AblateSettings, DetectSettings
 from locos._tasks import NAMES, Task, is_task, load_task, task_of_file, task_of_rows
 from locos._tasks.graders import named
 from locos._trials.encoding import Encoder
 from locos._trials.replies import ReplyRules
 
+T = TypeVar("T")
 Grade = Callable[[str, Probe], bool]
 # The parametric tasks that need no download.
 _RECALL, _RECALL_TRIALS = ("cities", "arithmetic"), 60
@@ -50,6 +63,7 @@ class Workload:
     graded_on: str = ""
     # The limit on a reply that the run had for it before this command.
     earlier_limit: int | None = None
+    overlap: Overlap = field(default_factory=Overlap)
 
     @property
     def metrics(self) -> list[str]:
@@ -67,6 +81,7 @@ class Grader(NamedTuple):
     # What it adds to a task's name, so that rows of two graders never stand as one.
     suffix: str = ""
     code_hash: str = ""
+    reference: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,51 @@ class History:
     reply_limits: Mapping[str, int] = field(default_factory=dict)
     ablated: Collection[str] = ()
     format_1: Collection[str] = ()
+    seeds: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The trials that chose the heads. They are known by content: ids and files may be others."""
+
+    trials: Sequence[TrialRecord] = ()
+    leave_out: bool = False
+
+    def has_row(self, probe: Probe) -> bool:
+        """Whether a prompt ends with its text and question. A template may come before them."""
+        asked = Framing.after.format(question=probe.question) if probe.question else ""
+        row = fold(probe.text + asked)[::-1]
+        first, last = (bisect_left(self._backwards, row + end) for end in ("", chr(sys.maxunicode)))
+        return any(not prompt[len(row) :][:1].isalnum() for prompt in self._backwards[first:last])
+
+    def facts(self, needles: Sequence[Needle]) -> set[str]:
+        """A fact is the same in any haystack, and under any name or question."""
+        stated = {fold(trial.needle) for trial in self.trials}
+        return {
+            n.fact for n in needles for who in n.names or [""] if fold(n.named(who)[0]) in stated
+        }
+
+    def others(
+        self, task: str, rows: Sequence[T], is_seen: Callable[[T], bool], source: ProbeSource
+    ) -> list[T]:
+        rest = [row for row in rows if not (self.leave_out and is_seen(row))]
+        # Whoever holds nothing out has chosen to test on such rows.
+        if not rest and source.holds_out:
+            raise InputError(
+                f"All of {task} chose the heads, which leaves nothing to test them on. Use other "
+                "rows, or --keep-overlap."
+            )
+        return rest or list(rows)
+
+    @cached_property
+    def _backwards(self) -> list[str]:
+        """Sorted, so that the prompts with one ending lie together."""
+        return sorted(fold(text)[::-1] for t in self.trials for text in {t.prompt, t.asked})
+
+
+# By task, the trials that chose the heads that it is tested with.
+SeenBy = Callable[[str], Seen]
+_Maker = Callable[[ProbeSource, Encoder, SeenBy], Workload]
 
 
 class Sweep:
@@ -89,20 +149,25 @@ class Sweep:
         history: History | None = None,
         grader: Grader | None = None,
         given: Mapping[str, Rows] | None = None,
+        *,
+        keep_overlap: bool = False,
     ) -> None:
+        self.keep_overlap = keep_overlap
         self.settings, self.grader, self._detection = settings, grader, detection
         self._history, self._given = history or History(), given or {}
         # Whether some task is answered as the options for sampling and thinking say.
         self.takes_sampling = False
         self._makers = [self._read(spec) for spec in settings.tasks]
 
-    def workloads(self, source: ProbeSource, encoder: Encoder) -> list[Workload]:
+    def workloads(
+        self, source: ProbeSource, encoder: Encoder, seen_by: SeenBy = lambda _: Seen()
+    ) -> list[Workload]:
         """The tasks that were asked for, and after them the controls of the held-out probes."""
-        found = [make(source, encoder) for make in self._makers]
+        found = [make(source, encoder, seen_by) for make in self._makers]
         suffix = self._suffix
         if (own := next((each for each in found if each.name == PROBES + suffix), None)) is None:
             return found
-        control = replace(own, is_control=True)
+        control = replace(own, is_control=True, overlap=Overlap())
         is_ablated = LITERAL in self.settings.tasks or LITERAL + suffix in self._history.ablated
         if (twins := source.twins()) and not is_ablated:
             literal = twins.probes("evaluation", encoder, len(own.probes))
@@ -110,7 +175,7 @@ class Sweep:
         bare = without_evidence(own.probes)
         return [*found, replace(control, name=NO_NEEDLE + suffix, probes=bare)]
 
-    def _read(self, spec: str) -> Callable[[ProbeSource, Encoder], Workload]:
+    def _read(self, spec: str) -> _Maker:
         if spec in self._given:
             return self._of_rows(task_of_rows(spec, self._given[spec], self.settings.reading))
         if spec in (PROBES, LITERAL):
@@ -118,10 +183,7 @@ class Sweep:
         if spec == TEXT:
             return self._of_text
         if is_needle_set(spec):
-            other = sources.whole_set(self._detection, spec)
-            return lambda own, encoder: self._of_source(
-                other.name, other.changed(lengths=own.settings.lengths), encoder, [other.hash]
-            )
+            return partial(self._of_needles, sources.whole_set(self._detection, spec))
         if is_task(spec):
             seed, family = self._detection.seed, spec.partition("=")[0]
             task = load_task(spec, self._trials(self._name(family)), seed)
@@ -144,61 +206,96 @@ class Sweep:
         )
 
     def _of_source(
-        self, name: str, source: ProbeSource, encoder: Encoder, content: Sequence[str] = ()
+        self, task: str, source: ProbeSource, encoder: Encoder, seen_by: SeenBy
     ) -> Workload:
-        if (asked := source.twins() if name == LITERAL else source) is None:
+        if (asked := source.twins() if task == LITERAL else source) is None:
             raise InputError("Only the built-in probes have literal twins.")
-        name, settings, rules = name + self._suffix, source.settings, source.rules(encoder)
+        name, settings, rules = task + self._suffix, source.settings, source.rules(encoder)
         usual = settings.max_new_tokens or settings.ablation_max_new_tokens or rules.max_new_tokens
+        seen, trials = seen_by(name), self._trials(name)
+        if source.rows:
+            # A file may hold one row twice, in two groups.
+            seen = seen if source.holds_out else replace(seen, leave_out=False)
+            rows = source.probes("evaluation", encoder, None)
+            probes, overlap = self._sample(name, rows, seen, source, settings.format_1)
+        else:
+            probes = asked.probes("evaluation", encoder, trials)
+            facts = {trial.group for trial in seen.trials}
+            facts = seen.facts(source.needles.needles) if isinstance(source, Needles) else facts
+            overlap = Overlap(tested=sum(probe.group in facts for probe in probes))
         return Workload(
             name,
-            asked.probes("evaluation", encoder, self._trials(name)),
+            probes,
             replace(rules, max_new_tokens=self._limit(name) or usual),
             self._grade(named, {}),
-            contents=[content_key(each) for each in content],
             earlier_limit=self._history.reply_limits.get(name, usual),
+            overlap=overlap,
         )
 
-    def _of_text(self, _source: ProbeSource, encoder: Encoder) -> Workload:
+    def _of_needles(
+        self, whole: ProbeSource, source: ProbeSource, encoder: Encoder, seen_by: SeenBy
+    ) -> Workload:
+        assert isinstance(whole, Needles)
+        seen, needles = seen_by(whole.name + self._suffix), whole.needles.needles
+        facts = seen.facts(needles)
+        rest = seen.others(whole.name, needles, lambda needle: needle.fact in facts, source)
+        part = replace(whole, needles=replace(whole.needles, needles=rest))
+        part = part.changed(lengths=source.settings.lengths)
+        found = self._of_source(whole.name, part, encoder, lambda _: seen)
+        found.overlap.left_out = len(needles) - len(rest)
+        return replace(found, contents=[content_key(whole.hash)])
+
+    def _of_text(self, _source: ProbeSource, encoder: Encoder, _seen_by: SeenBy) -> Workload:
         texts = passages(self._trials(TEXT) or EVALUATION_TRIALS)
         rules = ReplyRules(replace(encoder, thinks=False, plain_texts=True), (), max_new_tokens=1)
         return Workload(TEXT, texts, rules, grade=None)
 
-    def _of_rows(self, task: Task) -> Callable[[ProbeSource, Encoder], Workload]:
-        name, rows = self._name(task.name), task.probes
-        trials, content = self._trials(name), content_key(list(map(asdict, rows)))
-        sources.warn_of_sample(task.name, len(rows), trials)
-        if name in self._history.format_1:
-            return self._of_task(replace(task, probes=rows[:trials], stop="line"), content)
-        chosen = sampled(rows, trials, self._detection.seed)
+    def _of_rows(self, task: Task) -> _Maker:
         # Only the user's grader knows how much of a reply it needs.
         stop = "never" if self.grader else task.stop
-        return self._of_task(replace(task, probes=chosen, stop=stop), content)
+        stop = "line" if self._name(task.name) in self._history.format_1 else stop
+        content = content_key(list(map(asdict, task.probes)))
+        return self._of_task(replace(task, stop=stop), content, is_own=True)
 
-    def _of_task(self, task: Task, content: str) -> Callable[[ProbeSource, Encoder], Workload]:
+    def _sample(
+        self, name: str, rows: Sequence[Probe], seen: Seen, source: ProbeSource, format_1: bool
+    ) -> tuple[list[Probe], Overlap]:
+        rest, trials = seen.others(name, rows, seen.has_row, source), self._trials(name)
+        probes = rest[:trials] if format_1 else sampled(rest, trials, self._detection.seed)
+        tested = sum(map(seen.has_row, probes))
+        return probes, Overlap(left_out=len(rows) - len(rest), tested=tested)
+
+    def _of_task(self, task: Task, content: str, *, is_own: bool = False) -> _Maker:
         name, settings, seed = self._name(task.name), self._manner(task.name), self._detection.seed
         self.takes_sampling |= task.name not in PARAMETRIC_TASKS
         limit = self._limit(name) or task.max_new_tokens
         # A stored hash holds the limit too, which may since have been raised.
         limits = limit, self._history.reply_limits.get(name), task.max_new_tokens
         sampling = partial(Sampling, settings.temperature, settings.top_p, top_k=settings.top_k)
-        seeds = range(seed, seed + settings.seeds) if settings.temperature else ()
+        runs = max(settings.seeds, self._history.seeds.get(name, 0))
+        seeds = range(seed, seed + runs) if settings.temperature else ()
         # The authors take each task's means over its own prompts.
         own_means = self._detection.preset == "paper" and name not in self._history.format_1
 
-        def make(_source: ProbeSource, encoder: Encoder) -> Workload:
+        def make(source: ProbeSource, encoder: Encoder, seen_by: SeenBy) -> Workload:
+            probes, overlap = task.probes, Overlap()
+            if is_own:
+                format_1 = name in self._history.format_1
+                probes, overlap = self._sample(name, probes, seen_by(name), source, format_1)
+                sources.warn_of_sample(task.name, len(task.probes) - overlap.left_out, len(probes))
             encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
-            sources.warn_of_missing_bos(task.probes, encoder)
+            sources.warn_of_missing_bos(probes, encoder)
             return Workload(
                 name,
-                task.probes,
+                probes,
                 ReplyRules(encoder, (), limit, task.stop),
                 self._grade(task.grade, task.rows),
                 [sampling(each) for each in seeds] or [None],
                 contents=[content_key((content, each)) for each in limits],
                 graded_on=content_key(repr(task.rows)) if self.grader else "",
-                calibration=task.probes[: sources.CALIBRATION_PROMPTS * own_means],
+                calibration=probes[: sources.CALIBRATION_PROMPTS * own_means],
                 earlier_limit=self._history.reply_limits.get(name, task.max_new_tokens),
+                overlap=overlap,
             )
 
         return make
@@ -217,11 +314,12 @@ class Sweep:
 
     @property
     def _suffix(self) -> str:
-        return self.grader.suffix if self.grader else ""
+        return "+overlap" * self.keep_overlap + (self.grader.suffix if self.grader else "")
 
     def _trials(self, name: str) -> int | None:
         known = self._history.trials
-        own = known.get(name) or known.get(name.removesuffix(self._suffix))
+        ungraded = name.removesuffix(self.grader.suffix) if self.grader else name
+        own = known.get(name) or known.get(ungraded)
         return self.settings.trials or own or self.settings.default_trials
 
     def _limit(self, name: str) -> int | None:

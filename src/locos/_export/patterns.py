@@ -17,7 +17,7 @@ from locos._run.records import Compression
 from locos._scores import Scores
 from locos._selection import kv_scores
 from locos._settings import RECENT, SINK
-from locos._stats import best_first
+from locos._stats import best_first_at_random
 
 
 class _PatternConfig(BaseModel):
@@ -69,9 +69,13 @@ def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:
 
 
 def ranked_kv_heads(scores: Scores) -> list[Head]:
-    """A KV head ranks where the best of its query heads does."""
+    """A KV head ranks where the best of its query heads does. Ties are in a random order."""
     reduced = kv_scores(scores, scores._shape, "max")
-    return [reduced.heads[index] for index in best_first(reduced.values)]
+    return [reduced.heads[index] for index in best_first_at_random(reduced.values, scores.detector)]
+
+
+def has_ties(scores: Scores) -> bool:
+    return len(set(kv_scores(scores, scores._shape, "max").values)) < sum(scores._shape.kv_heads)
 
 
 def as_scores(ranking: KVRanking, shape: Shape) -> Scores:

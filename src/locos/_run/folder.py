@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -36,7 +37,7 @@ from locos._settings import DetectSettings
 R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
-TRIALS = "trials.jsonl"
+TRIALS, _OTHER_TRIALS = "trials.jsonl", "scores/trials@{}.jsonl"
 ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
 COMPRESSION_FILES = ("compression.csv", "divergence.csv")
 # What rests on a ranking.
@@ -137,6 +138,13 @@ class Run:
     def pilot(self) -> list[PilotResult]:
         return self.manifest.pilot
 
+    @property
+    def graders(self) -> dict[str, str]:
+        """An earlier run names them only in its commands, where the last replaced its namesakes."""
+        words = " ".join(word for command in self.manifest.commands for word in command)
+        named = {f"+{name}": each for each, name in re.findall(r"--grade[ =](\S+:(\S+))", words)}
+        return named | self.manifest.graders
+
     def probes(self) -> list[Probe]:
         """The user's rows, kept so that later commands do not need their file."""
         file, reader = self.path / "probes.jsonl", TypeAdapter(Probe)
@@ -149,8 +157,14 @@ class Run:
     def trials(self) -> list[TrialRecord]:
         return self._read_lines(TRIALS, TrialRecord)
 
+    @property
+    def other_records(self) -> dict[str, list[TrialRecord]]:
+        """The trials of each further probe set."""
+        sets = self.detection.other_sets
+        return {name: self._read_lines(_OTHER_TRIALS.format(name), TrialRecord) for name in sets}
+
     def save_trials(self, trials: Iterable[TrialRecord], other_set: str | None = None) -> None:
-        self._write_lines(f"scores/trials@{other_set}.jsonl" if other_set else TRIALS, trials)
+        self._write_lines(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, trials)
 
     def scores(self, detector: str) -> Scores:
         if detector not in self.detection.detectors:
@@ -203,23 +217,29 @@ class Run:
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
         self._write_lines("ablation_heads.jsonl", sets)
 
-    def set_aside(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
-        """Move what rests on the ranking into a new folder under superseded/."""
+    def keep_copy(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
+        """Copy results under superseded/, never over others. A repeat completes a broken copy."""
+        found = {f: (self.path / f).read_bytes() for f in files if (self.path / f).exists()}
         kept = self.path / "superseded" / name
-        while any((kept / file).exists() and (self.path / file).exists() for file in files):
+        while any((kept / f).exists() and (kept / f).read_bytes() != found[f] for f in found):
             kept = kept.with_name(f"{kept.name}+")
+        for file, content in found.items():
+            write_atomic(kept / file, content)
+        return kept
+
+    def set_aside(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
+        """Move results under superseded/. None goes before all have arrived."""
+        kept = self.keep_copy(name, files)
         for file in files:
             self.manifest.lines.pop(file, None)
-            if (self.path / file).exists():
-                kept.mkdir(parents=True, exist_ok=True)
-                (self.path / file).replace(kept / file)
+            (self.path / file).unlink(missing_ok=True)
         return kept
 
     def retract_detection(self) -> None:
         """Make way for other scores."""
         manifest = self.manifest
         manifest.detection = manifest.compression = manifest.controls_follow = manifest.relay = None
-        manifest.ablation_files, manifest.ablation_warnings = {}, []
+        manifest.ablation_files, manifest.overlap, manifest.ablation_warnings = {}, {}, []
         manifest.task_hashes, manifest.reply_limits, manifest.lines = {}, {}, {}
         # While the files are being replaced, nobody may read them as one result.
         self.save_manifest()

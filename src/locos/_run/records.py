@@ -35,6 +35,11 @@ def is_cut(ending: str | None) -> bool:
     return ending is not None and ending.endswith("limit")
 
 
+def control_of(heads: str) -> str | None:
+    """Which control a name stands for, if any: layer-random:wu is the one that follows wu."""
+    return kind if (kind := heads.partition(":")[0]) in CONTROLS else None
+
+
 class Record(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 
@@ -155,6 +160,13 @@ class Relay(Record):
     difference: Estimate
 
 
+class Overlap(Record):
+    """How many of a task's rows chose the heads. Of a needle set, needles are left out."""
+
+    left_out: int = 0
+    tested: int = 0
+
+
 class Manifest(Record):
     """run.json"""
 
@@ -169,10 +181,15 @@ class Manifest(Record):
     versions: dict[str, str]
     # The argument lists of the commands that made this run, in order.
     commands: list[list[str]] = []
+    # A hash of the run as the last of them left it.
+    state: str = ""
     pilot: list[PilotResult] = []
     detection: Detection | None = None
-    # The detector that bottom and layer-random follow.
+    # The ranking that bottom and layer-random follow, unless their name gives another.
     controls_follow: str | None = None
+    # By what it adds to a task's name, each of the user's graders.
+    graders: dict[str, str] = {}
+    overlap: dict[str, Overlap] = {}
     # By name, the hash of each head file and task file that was ablated.
     ablation_files: dict[str, str] = {}
     # The tasks among those that were first ablated in format 1.
@@ -213,6 +230,16 @@ class TrialRecord(Record):
     answer_steps: int = 0
     # Why the reply ended. None where the answer was supplied, and in format 1.
     ending: str | None = None
+
+    @property
+    def needle(self) -> str:
+        return " ".join(self.prompt[start:end] for start, end in self.evidence)
+
+    @property
+    def asked(self) -> str:
+        """The prompt up to the end of its question, without what a template adds after that."""
+        question = (self.question or "").strip()
+        return "".join(self.prompt.rpartition(question)[:2]) if question else self.prompt
 
 
 class Condition(NamedTuple):
@@ -278,6 +305,8 @@ class AblatedHeads(Record):
     k: int
     draw: int
     ablated: list[str]
+    # How many were drawn at random among equal scores. None where the earlier ones were taken.
+    tied: int | None = None
 
 
 class CompressionRow(Record):

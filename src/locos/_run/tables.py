@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from locos._run.dissociation import parametric_rows
+from locos._run.dissociation import base, parametric_rows
 from locos._run.folder import ABLATION_FILES, COMPRESSION_FILES, DamagedRunError, Run
 from locos._run.journal import Journal, content_key
 from locos._run.records import (
@@ -42,6 +42,17 @@ class Tables:
         for row in (point["rows"][0] for point in self._journal.section(_POINTS).values()):
             found[row["task"]][Condition(row["heads"], row["k"], row["mode"])] = row["n"]
         return dict(found)
+
+    def draws(self) -> dict[str, dict[Condition, int]]:
+        """Likewise, how often each trial was answered: the draws of heads times the seeds."""
+        found: dict[str, dict[Condition, int]] = defaultdict(dict)
+        for last in (point["outputs"][-1] for point in self._journal.section(_POINTS).values()):
+            condition = Condition(last["heads"], last["k"], last["mode"])
+            found[last["task"]][condition] = last["draw"] + 1
+        return found
+
+    def hash(self) -> str:
+        return content_key(self._journal.section(_ALL))
 
     def head_sets(self) -> list[AblatedHeads]:
         return [AblatedHeads(**each) for each in self._journal.get(_HEADS) or ()]
@@ -114,7 +125,7 @@ def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> l
         found[line.task, line.heads, line.k, line.mode].outputs.append(line)
     tasks = {task for task, *_ in found}
     for row in rows:
-        if row.task != PARAMETRIC:
+        if base(row.task) != PARAMETRIC:
             # The rows of one kind of question are called task:kind.
             task = max(
                 (t for t in tasks if f"{row.task}:".startswith(f"{t}:")), key=len, default=""

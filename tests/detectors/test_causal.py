@@ -125,7 +125,9 @@ def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
 def test_a_model_that_gives_no_gradient_is_refused(tokenizer):
     model = tiny_model()
     model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *call: call[-1].detach())
-    with pytest.raises(UnsupportedModelError, match=r"No gradient .* use the detector patching"):
+    with pytest.raises(
+        UnsupportedModelError, match=r"needs gradients.* model\.layers\.1\.self_attn"
+    ):
         scored(model, tokenizer, encode(tokenizer, rows()[:1]), ["atp"])
 
 

@@ -126,7 +126,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_then_the_chunk():
             if args[0].shape[1] > 70:
                 raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-        model.model.layers[1].mlp.register_forward_pre_hook(run_out)
+        engine.anatomy.blocks[1].mlp.register_forward_pre_hook(run_out)
         runner = afresh(runner)
         with pytest.warns(UserWarning, match="smaller batches"):
             found = scores(runner, trials), answers(runner, trials, ablations)
@@ -144,7 +144,7 @@ def test_memory_that_no_batch_fits_is_reported():
         def run_out(*_):
             raise torch.OutOfMemoryError
 
-        model.model.layers[1].mlp.register_forward_pre_hook(run_out)
+        engine.anatomy.blocks[1].mlp.register_forward_pre_hook(run_out)
         with pytest.warns(UserWarning, match="smaller"), pytest.raises(MemoryError):
             scores(runner, trials)
 

@@ -65,7 +65,7 @@ def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablati
     requests = [replace(request, gold=(), stop_test=after(1)) for request in REQUESTS]
     ablations = [Ablation(heads, "output-zero") for heads in [(), (Head(2, 0),), (Head(1, 0),)]]
     with verified(model) as engine:
-        for index, block in enumerate(model.model.layers):
+        for index, block in enumerate(engine.anatomy.blocks):
 
             def count(_module, args, index=index):
                 read[index] += args[0].shape[1]

@@ -1,46 +1,20 @@
 """A model that is handed to the API comes back as it was, also after an exception."""
 
-import random
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
 
 import locos
-from locos._model.loading import weights_hash
 
 from support import oracle
+from support.state import state
 from support.tiny import tiny_model
 from support.tiny_trials import assert_close, detect, expected, rows
 
 
 class InterruptionError(KeyboardInterrupt):
     pass
-
-
-def state(model):
-    modules = [
-        (m.training, sorted(vars(m)), list(m._forward_hooks), list(m._forward_pre_hooks))
-        for m in model.modules()
-    ]
-    configs = [m.config for m in model.modules() if hasattr(m, "config")]
-    return {
-        "modules": modules,
-        "weights": weights_hash(model),
-        "gradients": [(p.requires_grad, p.grad) for p in model.parameters()],
-        "configs": [(c._attn_implementation, sorted(vars(c))) for c in configs],
-        "config": model.config.to_dict(),
-        "registries": [sorted(AttentionInterface()), sorted(AttentionMaskInterface())],
-        "random": [
-            torch.get_rng_state().tolist(),
-            np.random.get_state()[1:3][1],
-            random.getstate(),
-        ],
-        "compiler": torch._dynamo.eval_frame._stance.stance,
-        "grad mode": torch.is_grad_enabled(),
-    }
 
 
 def in_training(family):

@@ -25,7 +25,8 @@ from locos._heads import Head, Shape
 from locos._kv import KVRanking, kv_order
 from locos._model.checks import verified
 from locos._model.compression.block import checked_layers, compressing, only_block
-from locos._model.prompt_ends import reading_prompts
+from locos._model.remembering import moved
+from locos._model.structure.anatomy import unwrap
 from locos._probes.files import Rows
 from locos._progress import silent, visible
 from locos._run.folder import MANIFEST, Run
@@ -130,8 +131,9 @@ def compressed(
     A prompt is read with full attention, and its cache is then trimmed.
     """
     with only_block(model):
-        with reading_prompts(), verified(model) as engine:
-            inner, anatomy = engine.tap.model, engine.anatomy
+        with verified(model, decodes=False) as engine:
+            inner = unwrap(model)
+            anatomy = moved(engine.anatomy, engine.tap.model, inner)
             ranking, name = _ranking(source, anatomy.shape), inner.name_or_path
             budget, cached = ranking.budget(anatomy.shape, keep), checked_layers(engine)
         if name and ranking.model and PurePath(name).name != PurePath(ranking.model).name:

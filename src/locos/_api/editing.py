@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,12 +21,13 @@ from locos._model.checks import verified
 from locos._model.decoding.engine import Engine
 from locos._model.intervening import intervening
 from locos._model.loading import Source
-from locos._model.prompt_ends import reading_prompts
-from locos._model.remembering import remembered, remembered_means, tokenizer_key
+from locos._model.remembering import moved, remembered, remembered_means, tokenizer_key
+from locos._model.structure.anatomy import unwrap
+from locos._model.threads import holding
 from locos._run.folder import Run
 
 HeadLike = Head | tuple[int, int] | str
-Calibration = Iterable[str] | os.PathLike[str] | None
+Calibration = Iterable[str] | str | os.PathLike[str] | None
 
 
 @contextmanager
@@ -42,7 +44,7 @@ def ablated(
     """Within the block, the model runs with these heads ablated.
 
     The mean modes average over ``calibration`` (texts, tokenised as written) or over the
-    built-in calibration prompts. Given a run's folder as a ``Path``, they take that run's means.
+    built-in calibration prompts. Given a run's folder, they take that run's means.
     They use ``tokenizer``, or else the one saved with the model.
     With ``scope="decode"``, the heads are ablated from each prompt's last token on.
     """
@@ -83,7 +85,7 @@ def means_for(
     """The means that these arguments of ``ablated`` ask for, computed once."""
     if tokenizer is None:
         tokenizer = _own_tokenizer(engine, ablation.mode)
-    if isinstance(calibration, os.PathLike):
+    if isinstance(calibration, os.PathLike | str) and _is_path(calibration):
         run = Run.open(Path(calibration))
         key = ablation.site, tokenizer_key(tokenizer), run.manifest.model_dump_json()
         read = partial(run_means, engine, tokenizer, run.path, ablation)
@@ -96,16 +98,25 @@ def means_for(
     return remembered_means(engine, (ablation.site, tokenizer_key(tokenizer, texts)), compute)
 
 
+def _is_path(given: str | os.PathLike[str]) -> bool:
+    """One word is a folder's name, perhaps mistyped: nobody calibrates on it."""
+    is_text = isinstance(given, str) and not re.fullmatch(r"[!-~]+", given)
+    # Unlike Path.exists, this takes a text too long to be a path.
+    exists = os.path.exists
+    return not is_text or exists(given)
+
+
 @contextmanager
 def _edited(
     model: Any, heads: Iterable[Head], make: Callable[[Engine], list[Edit]], scope: Scope = "all"
 ) -> Iterator[None]:
-    with reading_prompts(), verified(model) as engine:
-        for head in heads:
-            engine.anatomy.shape.require(head)
-        edits = make(engine)
-    with intervening(engine.tap.model, edits, scope):
-        yield
+    with holding(inner := unwrap(model)):
+        with verified(model, decodes=False) as engine:
+            for head in heads:
+                engine.anatomy.shape.require(head)
+            edits = moved(make(engine), engine.tap.model, inner)
+        with intervening(model, edits, scope):
+            yield
 
 
 def _own_tokenizer(engine: Engine, mode: str) -> Any:

@@ -32,6 +32,12 @@ class Edit:
     replacement: Tensor | None = None
     factor: float | Tensor = 1.0
 
+    @property
+    def key(self) -> str:
+        """All that it does, to tell results under it from others."""
+        parts = self.layer.index, self.site, self.heads, self.replacement, self.factor
+        return repr([part.tolist() if isinstance(part, Tensor) else part for part in parts])
+
     def apply(self, tokens: Tokens, by_head: Tensor) -> None:
         chosen, heads = tokens() if callable(tokens) else tokens, self.heads.to(by_head.device)
         where = slice(None), chosen if isinstance(chosen, slice) else slice(None), heads

@@ -1,9 +1,10 @@
 """Proving, on the model at hand, that what we measure is what it computes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -12,21 +13,24 @@ from torch import Tensor, nn
 from locos._ablation import Ablation
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
-from locos._model.ablation import ablating
+from locos._model.ablation import ablating, editing
 from locos._model.attention.observing import Watch, observe
 from locos._model.attention.rows import Rows
-from locos._model.attention.tap import Layout, attending_with, evaluating, input_device, tapped
+from locos._model.attention.tap import Layout, attending_with, input_device, tapped
 from locos._model.decoding.batching import BatchCache
 from locos._model.decoding.cache import GrowingCache
 from locos._model.decoding.engine import Engine
 from locos._model.decoding.memory import is_out_of_memory
 from locos._model.decoding.stores import Reuse, Store, TreeStore
+from locos._model.intervening import standing_edits
 from locos._model.loading import require_sound_device
-from locos._model.remembering import Place, memory_of, rebound, remembered
+from locos._model.remembering import Place, memory_of, moved, rebound, remembered
+from locos._model.replica import replica
 from locos._model.structure import linear
 from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
 from locos._model.structure.rope import context_limit, forgetting_lengths
 from locos._model.structure.tracing import recording, relative_error, sample_tokens
+from locos._model.threads import holding, uncompiled
 from locos._trials.packing import BatchLimits
 
 __all__ = ["Check", "context_limit", "verified"]
@@ -58,26 +62,51 @@ class Check:
 
 @contextmanager
 def verified(
-    model: nn.Module, *, thorough: bool = False, report: Callable[[Check], None] | None = None
+    model: nn.Module,
+    *,
+    thorough: bool = False,
+    report: Callable[[Check], None] | None = None,
+    decodes: bool = True,
 ) -> Iterator[Engine]:
-    """An engine for the model, or a refusal. ``thorough`` uses a text longer than any window.
+    """An engine on a replica of the model, or a refusal.
 
     The checks run once for as long as the model stays as it is, and always for a ``report``.
+    ``thorough`` uses a text longer than any window. The engine has the edits of the blocks that
+    are open; one that never ``decodes`` may leave out those of that scope.
     """
     try:
-        inner = unwrap(model)
-        memory = memory_of(inner)
-        # Compiled code would pass by the tap and every hook.
-        with torch.compiler.set_stance("force_eager"), forgetting_lengths(inner):
-            verify = partial(_verify, model, inner, thorough, report)
+        original = unwrap(model)
+        # A cache that was filled in inference mode could not be differentiated through.
+        with uncompiled(), torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
+            _unpack(original)
+            memory, outer = memory_of(original), replica(model)
+            inner = unwrap(outer)
+            undo.enter_context(forgetting_lengths(inner))
+            if str(_attention_of(inner)).startswith("locos"):  # That of an open block.
+                undo.enter_context(attending_with(inner, "eager"))
+            verify = partial(_verify, outer, inner, thorough, report)
             key = "verified", type(model).__name__, thorough
             unbound, fused = verify() if report else remembered(memory, key, verify)
-            with tapped(inner) as tap:
-                tap.fused = fused
-                anatomy = rebound(unbound.anatomy, dict(inner.named_modules()).__getitem__)
-                yield replace(unbound, tap=tap, anatomy=anatomy, memory=memory)
+            if edits := standing_edits(original, decodes=decodes):
+                undo.enter_context(editing(moved(edits, original, inner)))
+                memory = remembered(memory, tuple(edit.key for edit in edits), dict)
+            tap = undo.enter_context(tapped(inner))
+            tap.fused = fused
+            anatomy = rebound(unbound.anatomy, dict(inner.named_modules()).__getitem__)
+            yield replace(unbound, tap=tap, anatomy=anatomy, memory=memory)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
+
+
+def _unpack(model: Any) -> None:
+    """compressed-tensors unpacks its weights in the first call. A replica would do so each time."""
+    if hasattr(model, "ct_decompress_hook"):
+        with holding(model):
+            _last_logits(model, sample_tokens(model, _ROWS), input_device(model))
+
+
+def _attention_of(model: Any) -> str | None:
+    return model.config.get_text_config(decoder=True)._attn_implementation
 
 
 def _verify(
@@ -86,10 +115,18 @@ def _verify(
     """An engine that holds no part of the model, and whether its attention may be fused."""
     require_sound_device(input_device(inner).type)
     tokens = sample_tokens(inner, _check_length(inner, thorough))
-    with evaluating(model), refusing_crashes("runs on plain text"):
+    with refusing_crashes("runs on plain text"):
         plain = _last_logits(model, tokens, input_device(inner))
     require_finite(plain, "logits")
-    loaded_with = inner.config.get_text_config(decoder=True)._attn_implementation
+    loaded_with = _attention_of(inner)
+    # Whatever the replica could not bind anew runs the original, out of our sight.
+    for name, part in inner.named_modules():
+        is_bound = isinstance(part.forward, MethodType | FunctionType | partial)
+        if not is_bound and any(hasattr(each, "layer_idx") for each in part.modules()):
+            raise UnsupportedModelError(
+                f"The forward of {name or 'the model'} is replaced by an object that hides what it "
+                "calls. Wrap it in a function, or use a hook."
+            )
     with tapped(inner) as tap, refusing_crashes("runs through transformers' attention interface"):
         engine = Engine(tap, discover(tap))
         if loaded_with == "sdpa" and not tap.fused:

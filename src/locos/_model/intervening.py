@@ -7,26 +7,29 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from locos._ablation import Scope
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.ablation import Chosen, Edit, editing
-from locos._model.prompt_ends import PromptEnds
+from locos._model.prompt_ends import PromptEnds, no_prompt_end
+from locos._model.structure.anatomy import unwrap
 from locos._model.structure.tracing import hooked, replaced
+from locos._model.threads import uncompiled
 
 
 @contextmanager
-def intervening(model: nn.Module, edits: Sequence[Edit], scope: Scope) -> Iterator[None]:
+def intervening(outer: nn.Module, edits: Sequence[Edit], scope: Scope) -> Iterator[None]:
     if not edits:
         yield
         return
+    model = unwrap(outer)
     decoder = _owner(model, _owner(model, edits[0].layer.block))
     standing = _Standing(edits, PromptEnds(model) if scope == "decode" else None)
     with ExitStack() as undo:
-        # Compiled code does not look for hooks that came after it.
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(uncompiled())
+        for owner in {outer, model}:
+            undo.enter_context(replaced(owner, "save_pretrained", _refuse_saving))
         # Either may be called by itself, and a wrapper may call the model past its hooks.
         undo.enter_context(hooked({model, decoder}, standing.expect_edits, before=True))
         undo.enter_context(hooked({model, decoder}, standing.require_edits))
@@ -42,6 +45,22 @@ def intervening(model: nn.Module, edits: Sequence[Edit], scope: Scope) -> Iterat
         yield
 
 
+def standing_edits(model: nn.Module, *, decodes: bool) -> list[Edit]:
+    """Those of the open blocks that apply to every token, the outermost first."""
+    hooks = (hook for part in model.modules() for hook in part._forward_pre_hooks.copy().values())
+    blocks = [hook for hook in hooks if isinstance(hook, _Standing)]
+    if decodes and any(block.prompt_ends for block in blocks):
+        raise no_prompt_end("while locos measures the model")
+    return [edit for block in blocks if not block.prompt_ends for edit in block.edits]
+
+
+def _refuse_saving(*_args: Any, **_kwargs: Any) -> NoReturn:
+    raise InputError(
+        "The block changes no weight, so this would save the intact model. Save it outside the "
+        "block, or write an ablated one with `locos export --format checkpoint`."
+    )
+
+
 class _Call(threading.local):
     """The forward call that this thread is in."""
 
@@ -54,14 +73,7 @@ class _Call(threading.local):
 
 class _Standing:
     def __init__(self, edits: Sequence[Edit], prompt_ends: PromptEnds | None) -> None:
-        self._edits, self.prompt_ends, self._call = edits, prompt_ends, _Call()
-
-    @property
-    def intervention(self) -> str:
-        """All that it does, for the memory to tell means taken under it from others."""
-        parts = [(e.layer.index, e.site, e.heads, e.replacement, e.factor) for e in self._edits]
-        listed = [x.tolist() if isinstance(x, Tensor) else x for part in parts for x in part]
-        return repr((self.prompt_ends is None, listed))
+        self.edits, self.prompt_ends, self._call = edits, prompt_ends, _Call()
 
     def __call__(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.finish()
@@ -70,7 +82,7 @@ class _Standing:
             named = inspect.signature(decoder.forward).bind_partial(*args).arguments
             tokens = self.prompt_ends.tokens_from_there(named | kwargs)
         self._call.tokens = tokens
-        for edit in filter(_is_checkpointed, self._edits):
+        for edit in filter(_is_checkpointed, self.edits):
             name, block = "_gradient_checkpointing_func", edit.layer.block
             checkpoint = partial(self._checkpoint, getattr(block, name), edit, tokens)
             self._call.undo.enter_context(replaced(block, name, checkpoint))
@@ -89,7 +101,7 @@ class _Standing:
         self._call.undo.close()
 
     def expect_edits(self, *_: Any) -> None:
-        self._call.pending = set(self._edits)
+        self._call.pending = set(self.edits)
 
     def require_edits(self, *_: Any) -> None:
         if missed := sorted(edit.layer.index for edit in self._call.pending):

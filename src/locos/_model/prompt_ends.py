@@ -2,9 +2,8 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
@@ -16,18 +15,6 @@ from locos._errors import InputError
 from locos._model.ablation import Chosen
 from locos._model.generate_options import options_in_force
 from locos._model.structure.tracing import replaced
-
-_PROMPTS_ONLY = ContextVar("prompts_only", default=False)
-
-
-@contextmanager
-def reading_prompts() -> Iterator[None]:
-    """Verifying and calibrating decode nothing, so a block of that scope leaves them alone."""
-    before = _PROMPTS_ONLY.set(True)
-    try:
-        yield
-    finally:
-        _PROMPTS_ONLY.reset(before)
 
 
 class PromptEnds(threading.local):
@@ -55,11 +42,6 @@ class PromptEnds(threading.local):
 
     def tokens_from_there(self, call: Mapping[str, Any]) -> Chosen:
         """Of a call of the decoder with these arguments, the tokens from each prompt's last on."""
-        if _PROMPTS_ONLY.get():
-            return slice(0)
-        attention = self._model.config.get_text_config(decoder=True)._attn_implementation
-        if str(attention).startswith("locos"):
-            raise _refusal("while locos measures the model")
         text = _first_given(call, "inputs_embeds", "input_ids")
         cache = next((value for value in call.values() if isinstance(value, Cache)), None)
         past = 0 if cache is None else int(cache.get_seq_length())
@@ -77,13 +59,13 @@ class PromptEnds(threading.local):
         if (positions := call.get("position_ids")) is not None:
             jumps = positions.diff().to(real.device) != 1
             if (jumps & real[:, 1:] & real[:, :-1]).any():
-                raise _refusal("where several texts are packed into one row")
+                raise no_prompt_end("where several texts are packed into one row")
         return torch.arange(width, device=real.device) == _last(real)[:, None]
 
     def _ends_of(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Tensor:
         options = options_in_force(self._model, generation_config, kwargs)
         if options.get("guidance_scale") not in (None, 1) or options.get("token_healing"):
-            raise _refusal("with guidance_scale or token_healing, which run other prompts")
+            raise no_prompt_end("with guidance_scale or token_healing, which run other prompts")
         given = kwargs | {"inputs": inputs, "bos": torch.ones(1, 1)}
         text = _first_given(given, "inputs_embeds", "input_ids", "inputs", "bos")
         mask = kwargs.get("attention_mask")
@@ -107,7 +89,7 @@ def _unpadded(mask: Any, past: int, text: Tensor) -> Tensor:
     if mask is None:
         return text.new_ones(batch, width, dtype=torch.bool)
     if not isinstance(mask, Tensor):
-        raise _refusal(f"in a {type(mask).__name__}")
+        raise no_prompt_end(f"in a {type(mask).__name__}")
     first = min(past, mask.shape[-1] - width)
     if mask.ndim == 2:
         return mask[:, first : first + width].bool()
@@ -123,5 +105,5 @@ def _first_given(arguments: Mapping[str, Any], *names: str) -> Tensor:
     return next(arguments[name] for name in names if arguments.get(name) is not None)
 
 
-def _refusal(where: str) -> InputError:
+def no_prompt_end(where: str) -> InputError:
     return InputError(f'scope="decode" cannot tell where a prompt ends {where}. Use scope="all".')

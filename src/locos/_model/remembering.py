@@ -12,12 +12,13 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from locos._model.ablation import Edit
 from locos._model.decoding.engine import Engine
 from locos._model.structure.anatomy import Anatomy, Layer
 from locos._model.structure.ending import Ending
 from locos._model.structure.rope import follows_length
 from locos._model.structure.sites import Site
-from locos._model.structure.tracing import Step, sample_tokens
+from locos._model.structure.tracing import Step, is_from, sample_tokens
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ _STATES, _RESULTS = 4, 16
 # A prime, so that weights which trade places, as two heads' would, land in other sums.
 _SUMS = 1021
 # torch's bookkeeping, and what compiling, generating and our own blocks leave on a module.
-_NO_SETTINGS = {*vars(nn.Module()), "generate", "_cache", "_compiled_call", "_compiled_call_impl"}
+_NO_SETTINGS = {*vars(nn.Module()), "_cache", "_compiled_call", "_compiled_call_impl"}
+_NO_SETTINGS |= {"generate", "save_pretrained"}
 
 # No value refers to a module, or it would keep its key alive.
 _MEMORIES: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -44,12 +46,11 @@ def remembered(memory: dict[Hashable, Any], key: Hashable, compute: Callable[[],
 def remembered_means(engine: Engine, key: Hashable, compute: Callable[[], T]) -> T:
     """``key`` names all that the means depend on beside the model: site, tokenizer and texts."""
     model, effect = engine.tap.model, None
-    hooks = [hook for _, hook in _hooks(model)]
-    if hooks or any(_is_patched(module) for module in model.modules()):
+    if _hooks(model) or any(_is_patched(module) for module in model.modules()):
         # What others' code does depends on more than we can read, so see what it does now.
         tokens = torch.tensor([sample_tokens(model, 8)], device=engine.tap.device)
         logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
-        effect = _digest([logits]), *(getattr(hook, "intervention", None) for hook in hooks)
+        effect = _digest([logits])
     return remembered(engine.memory, ("means", key, effect), compute)
 
 
@@ -64,12 +65,12 @@ def tokenizer_key(tokenizer: Any, texts: Sequence[str] | None = None) -> str:
 
 
 def rebound(part: Any, swap: Callable[[Any], Any]) -> Any:
-    """An anatomy with its modules swapped for their places in the model, or the reverse."""
+    """An anatomy or edits with each module swapped: for its name, or for that of a replica."""
     if isinstance(part, nn.Module | Place):
         return swap(part)
     if isinstance(part, Step):
         return replace(part, module=swap(part.module))
-    if isinstance(part, Anatomy | Layer | Site | Ending):
+    if isinstance(part, Anatomy | Edit | Layer | Site | Ending):
         fields = part.__dataclass_fields__
         return replace(part, **{name: rebound(getattr(part, name), swap) for name in fields})
     if isinstance(part, dict):
@@ -77,28 +78,35 @@ def rebound(part: Any, swap: Callable[[Any], Any]) -> Any:
     return [rebound(item, swap) for item in part] if isinstance(part, list) else part
 
 
+def moved(part: Any, source: nn.Module, target: nn.Module) -> Any:
+    """The same anatomy or edits in a replica of the model, or back."""
+    return rebound(part, dict(zip(source.modules(), target.modules(), strict=True)).__getitem__)
+
+
 class Place(str):
     """A module's name within its model."""
 
 
 def _recall(kept: dict[Hashable, Any], key: Hashable, compute: Callable[[], T], most: int) -> T:
-    kept[key] = found = kept.pop(key) if key in kept else compute()
-    if len(kept) > most:
-        del kept[next(iter(kept))]
+    # Each step is atomic, since threads share the table.
+    found = kept.pop(key, None)
+    kept[key] = found = compute() if found is None else found
+    for oldest in list(kept)[:-most]:
+        kept.pop(oldest, None)
     return found
 
 
 def _fingerprint(model: nn.Module) -> str:
     """It reads every weight, since a change through ``.data`` shows nowhere else."""
     configs: dict[int, Any] = {}
-    found: list[Any] = [number for number, hook in _hooks(model) if not _is_from(hook, "locos.")]
+    found: list[Any] = list(_hooks(model))
     for kind in ("cpu", "cuda", "mps"):
         found.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
 
     def plain(value: Any) -> Any:
         if isinstance(value, PreTrainedConfig):
             if id(value) not in configs:
-                configs[id(value)] = plain(vars(value))
+                configs[id(value)] = plain(vars(value).copy())
             return list(configs).index(id(value))
         if isinstance(value, dict):
             return [(key, plain(item)) for key, item in value.items()]
@@ -114,7 +122,7 @@ def _fingerprint(model: nn.Module) -> str:
             found.append((name, id(type(module)), id(type(module).forward)))
             if follows_length(module):  # It holds only what follows from the config and a text.
                 continue
-            settings = {k: v for k, v in vars(module).items() if k not in _NO_SETTINGS}
+            settings = {k: v for k, v in vars(module).copy().items() if k not in _NO_SETTINGS}
             found.append(repr(plain(settings)))
             if not _tensors(module):
                 continue
@@ -152,17 +160,14 @@ def _digest(tensors: Iterator[Tensor] | list[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _hooks(model: nn.Module) -> list[tuple[int, Any]]:
-    """Each with its number, which is never used again. transformers' own only collect outputs."""
+def _hooks(model: nn.Module) -> list[int]:
+    """The numbers of others' hooks, which are never reused. transformers' only collect outputs."""
     tables = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
     for module in model.modules():
         tables += [module._forward_pre_hooks, module._forward_hooks]
-    return [pair for t in tables for pair in t.items() if not _is_from(pair[1], "transformers.")]
+    hooks = (pair for table in tables for pair in table.copy().items())
+    return [number for number, hook in hooks if not is_from(hook, ("locos.", "transformers."))]
 
 
 def _is_patched(module: nn.Module) -> bool:
-    return "forward" in vars(module) and not _is_from(module.forward, ("locos.", "torch."))
-
-
-def _is_from(function: Any, packages: str | tuple[str, ...]) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(packages)
+    return "forward" in vars(module) and not is_from(module.forward, ("locos.", "torch."))

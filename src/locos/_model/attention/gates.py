@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
-from locos._model.attention.gradients import differentiating
 from locos._model.attention.observing import Watch, groups, slices
 from locos._model.attention.tap import AttentionCall
 from locos._model.decoding.engine import Engine
 from locos._model.decoding.stores import Store
+from locos._model.gradient_check import differentiating
 from locos._model.structure.anatomy import Layer, require_finite
 
 # A row's graph takes several times the memory of a row that is only run forward.
@@ -65,7 +65,7 @@ def gate_gradients(
     # A recurrent layer overwrites the state that its gradient needs.
     guard = nullcontext if store.cuts_back else allow_mutation_on_saved_tensors
     for group in groups(store, watches, _GRAPH_OVER_FORWARD):
-        with differentiating(), guard(), gated(engine, group, gate) as settings:
+        with differentiating(engine), guard(), gated(engine, group, gate) as settings:
             # The texts do not see each other, so one backward pass gives each its own gradient.
             total = objectives(store, group, objective).sum()
             slopes = torch.autograd.grad(total, [setting for _, setting in settings])

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from locos._errors import UnsupportedModelError
 from locos._model.attention.tap import AttentionCall, Layout
 from locos._model.decoding.engine import Engine
-from locos._model.decoding.memory import is_out_of_memory
 from locos._model.decoding.stores import Tokens, chunk_size
+from locos._model.gradient_check import differentiating
 
 Metric = Callable[[Tensor], Tensor]
 
@@ -75,7 +74,7 @@ class _Text:
             by_head.add_(zeros[-1])
             outputs.append(by_head[0].detach())
 
-        with differentiating(), ExitStack() as hooks:
+        with differentiating(self._engine), ExitStack() as hooks:
             for layer in self._engine.anatomy.layers:
                 hooks.enter_context(layer.output.visiting(add_zeros))
             if self._cache is not None:
@@ -119,18 +118,3 @@ class _Text:
 
 def _alias(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-
-
-@contextmanager
-def differentiating() -> Iterator[None]:
-    try:
-        with torch.enable_grad():
-            yield
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        cause = str(error).partition("\n")[0]
-        raise UnsupportedModelError(
-            f"No gradient could be taken through it ({cause}). Load it unquantised and outside "
-            "inference mode, or use the detector patching, which needs none."
-        ) from error

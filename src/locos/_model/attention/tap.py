@@ -12,14 +12,11 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from locos._errors import UnsupportedModelError
-from locos._model.attention.kernels import (
-    additive,
-    fused_attention,
-    wide_products,
-    without_cudnn_attention,
-)
+from locos._model.attention.kernels import additive, fused_attention, wide_products
 from locos._model.attention.tiles import Abreast, Sight, Tile, Tree, whole
 from locos._model.attention.tiles import Layout as Layout
+from locos._model.structure.linear import straight_through
+from locos._model.threads import without_cudnn_attention
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -161,12 +158,12 @@ class Tap:
 
 @contextmanager
 def tapped(model: PreTrainedModel) -> Iterator[Tap]:
-    """Route the text model's attention through a Tap, and leave no trace afterwards."""
+    """Route the attention of a ``replica`` through a Tap."""
     tap = Tap(model)
     with (
         attending_as(model, f"locos{id(tap)}", tap.attend, tap.make_mask),
-        evaluating(model),
         wide_products(model),
+        straight_through(model),
         without_cudnn_attention(),
     ):
         yield tap
@@ -197,20 +194,6 @@ def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = before
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        # A cache that was filled in inference mode could not be differentiated through.
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def input_device(model: Any) -> torch.device:

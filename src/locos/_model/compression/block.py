@@ -15,7 +15,6 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from locos._errors import InputError, UnsupportedModelError
 from locos._heads import Head
 from locos._kv import Budget, Cached
-from locos._model.attention.kernels import without_cudnn_attention
 from locos._model.attention.tap import attending_as, refuse_unknown
 from locos._model.checks import refusing_crashes
 from locos._model.compression.columns import Step
@@ -27,6 +26,7 @@ from locos._model.generate_options import options_in_force
 from locos._model.remembering import remembered
 from locos._model.structure.anatomy import Layer, unwrap
 from locos._model.structure.tracing import hooked, relative_error, replaced, sample_tokens
+from locos._model.threads import holding, uncompiled, without_cudnn_attention
 
 _USE_DEFAULT = "Leave generate its default cache."
 _GOES_BACK = "checks guesses by going back, which a compressed cache cannot"
@@ -48,7 +48,8 @@ def only_block(model: nn.Module) -> Iterator[None]:
     if _BLOCKS.setdefault(key, mine) is not mine:
         raise InputError("This model is compressed already. Put one block around all its threads.")
     try:
-        yield
+        with holding(unwrap(model)):
+            yield
     finally:
         del _BLOCKS[key]
 
@@ -57,10 +58,9 @@ def only_block(model: nn.Module) -> Iterator[None]:
 def compressing(
     model: Any, layers: list[Layer], cached: Mapping[int, Cached], budget: Budget
 ) -> Iterator[None]:
-    attention = _Attention(model, layers, cached, budget)
+    attention = _Attention(layers, cached, budget)
     with ExitStack() as undo:
-        # Compiled code does not look for hooks that came after it.
-        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(uncompiled())
         undo.enter_context(without_cudnn_attention())
         undo.enter_context(attending_as(model, attention.name, attention.attend, Step))
         modules = [layer.attention for layer in layers]
@@ -75,11 +75,8 @@ def checked_layers(engine: Engine) -> dict[int, Cached]:
 
 
 class _Attention:
-    def __init__(
-        self, model: Any, layers: list[Layer], cached: Mapping[int, Cached], budget: Budget
-    ) -> None:
-        self.name = f"compressed{id(self)}"
-        self._config = model.config.get_text_config(decoder=True)
+    def __init__(self, layers: list[Layer], cached: Mapping[int, Cached], budget: Budget) -> None:
+        self.name = f"locos{id(self)}"
         self._cached, self._budget, self._call = cached, budget, threading.local()
         self._layers = {layer.attention: layer for layer in layers}
         self._groups: dict[nn.Module, Groups] = {}
@@ -92,8 +89,7 @@ class _Attention:
         """Whoever made the cache, a layer of it becomes ours while it is still empty."""
         self._call.held = None
         cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
-        # Another block may have taken over the model for a while.
-        if cache is None or self._config._attn_implementation != self.name:
+        if cache is None:
             return
         _require_dynamic(cache)
         index = self._layers[module].index

@@ -233,14 +233,15 @@ def _projects(step: Step, width: int) -> bool:
 
 
 def _tolerance(layers: list[Layer], steps: dict[nn.Module, Step]) -> float:
-    projections = [layer.output.module for layer in layers]
-    projection = steps[min(projections, key=linear.is_plain)]
-    given, result = projection.input, projection.output
-    assert given is not None and result is not None
+    result = steps[layers[0].output.module].output
+    assert result is not None
     tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)
-    if linear.is_plain(projection.module):
-        return tolerance
-    # A projection that also quantises its input is linear only roughly.
-    weights = linear.matrix(projection.module, given)
-    predicted = given.float() @ weights.T + linear.bias(projection.module, given)
-    return tolerance if relative_error(predicted, result) < tolerance else _QUANTISED_TOLERANCE
+    # A projection that also rounds its input is linear only roughly.
+    errors = (_rounding(step) for step in steps.values() if linear.is_quantised(step.module))
+    return _QUANTISED_TOLERANCE if any(error > tolerance for error in errors) else tolerance
+
+
+def _rounding(projection: Step) -> float:
+    """How far f(x) + f(y) is from f(x + y) + f(0)."""
+    x, f = projection.args[0], projection.module.forward
+    return relative_error(f(x) + f(x.flip(-1)), f(x + x.flip(-1)) + f(0 * x))

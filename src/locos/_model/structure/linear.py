@@ -1,9 +1,14 @@
-"""Reading the matrix of a projection, however it is stored."""
+"""Reading the matrix of a projection, however it is stored, and taking gradients through it."""
+
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from locos._model.structure.tracing import hooked
 
 _IDENTITY_ROWS = 1024
 # A large probe keeps a low-precision bias from rounding the weights away.
@@ -12,16 +17,19 @@ _PROBE = 16.0
 
 def is_plain(module: nn.Module) -> bool:
     """Whether ``.weight`` is the whole truth: no packing, scale or adapter."""
-    if type(module) not in (nn.Linear, Conv1D):
-        return False
-    weight = module.weight
-    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+    return _has_matrix(module) and not _is_simulated(module)
+
+
+def is_quantised(module: nn.Module) -> bool:
+    """Whether it is a projection that stores its weights, or rounds its input, in few bits."""
+    is_adapter = any(map(is_plain, module.children()))
+    return hasattr(module, "in_features") and not is_adapter and not is_plain(module)
 
 
 def matrix(module: nn.Module, like: Tensor, rows: Tensor | None = None) -> Tensor:
     """The fp32 [out, in] matrix, or some of its rows. ``like`` is an input that it has taken."""
     pick = slice(None) if rows is None else rows.cpu()
-    if is_plain(module):
+    if _has_matrix(module):
         with align_module_device(module):
             weight: Tensor = module.weight  # type: ignore[assignment]
             return (weight.T if isinstance(module, Conv1D) else weight)[pick].float()
@@ -37,3 +45,39 @@ def matrix(module: nn.Module, like: Tensor, rows: Tensor | None = None) -> Tenso
 
 def bias(module: nn.Module, like: Tensor) -> Tensor:
     return module.forward(like.new_zeros(1, 1, like.shape[-1]))[0, 0].float()
+
+
+def straight_through(model: nn.Module) -> AbstractContextManager[None]:
+    """Give a quantised projection the gradient of its matrix, where rounding leaves it none."""
+
+    def attach(module: nn.Module, args: Any, _kwargs: Any, output: Tensor) -> Tensor | None:
+        is_wanted = torch.is_grad_enabled() and args[0].requires_grad
+        if is_wanted and (_is_simulated(module) or not output.requires_grad):
+            return _StraightThrough.apply(args[0], output.detach(), module)
+        return None
+
+    return hooked(filter(is_quantised, model.modules()), attach)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, output: Tensor, module: nn.Module) -> Tensor:
+        context.module, context.like = module, inputs.new_empty(0, inputs.shape[-1])
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        weights = matrix(context.module, context.like).to(slopes[0])
+        return (slopes[0] @ weights).to(context.like), None, None
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    if type(module) not in (nn.Linear, Conv1D):
+        return False
+    weight = module.weight
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+
+
+def _is_simulated(module: nn.Module) -> bool:
+    """compressed-tensors keeps an nn.Linear with unpacked weights, and rounds in its forward."""
+    return hasattr(module, "quantization_scheme")

@@ -1,7 +1,6 @@
 """Rotary positions: how far they reach, and where they depend on the length of the text."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,8 +36,7 @@ def follows_length(module: nn.Module) -> bool:
     return "dynamic" in kinds or "longrope" in kinds
 
 
-@contextmanager
-def forgetting_lengths(model: nn.Module) -> Iterator[None]:
+def forgetting_lengths(model: nn.Module) -> AbstractContextManager[None]:
     """Dynamic RoPE keeps the frequencies of the longest text so far. Give each text its own."""
 
     def forget(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -50,11 +48,7 @@ def forgetting_lengths(model: nn.Module) -> Iterator[None]:
         module.forward(*map(first_only, args), **{k: first_only(v) for k, v in kwargs.items()})
 
     dynamic = [m for m in model.modules() if "dynamic" in str(vars(m).get("rope_type"))]
-    with ExitStack() as undo, hooked(dynamic, forget, before=True):
-        for state in (state for module in dynamic for state in (vars(module), module._buffers)):
-            undo.callback(state.update, dict(state))
-            undo.callback(state.clear)
-        yield
+    return hooked(dynamic, forget, before=True)
 
 
 def _of_type(config: Any, kind: str) -> dict[str, Any] | None:

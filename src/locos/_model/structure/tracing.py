@@ -71,6 +71,10 @@ def first_tensor(value: Any) -> Tensor | None:
     return next((item for item in values if isinstance(item, Tensor)), None)
 
 
+def is_from(function: Any, packages: str | tuple[str, ...]) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(packages)
+
+
 def is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower()
 

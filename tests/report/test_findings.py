@@ -56,6 +56,14 @@ def test_nothing_is_claimed_that_the_intervals_do_not_support(rows, verdict, wor
     assert words in found.sentence
 
 
+def test_a_ranking_is_judged_against_the_control_that_follows_it():
+    own, other = row("layer-random:locos", 5, 0.25), row("layer-random", 5, 0.8)
+    found = judge(INTACT, own, other, row("bottom:wu", 5, 0.1), DROP, RANDOM)
+    assert found.verdict == "unclear"
+    assert found.sentence.endswith("25% for 5 layer-random heads (following locos).")
+    assert "only controls" in judge(INTACT, own).sentence
+
+
 def test_each_mode_is_judged_on_its_own_rows():
     other = [row(heads, 5, 0.8, mode="output-zero+decode") for heads in ("locos", "random")]
     verdicts = [finding(results).verdict for results in by_mode([INTACT, DROP, RANDOM, *other])]

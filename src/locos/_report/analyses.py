@@ -123,17 +123,17 @@ def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
         if a is b or (main := main_of(shared)) is None:
             continue
         found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
-        pair = {"a": a.label, "b": b.label}
+        pair, unlike = {"a": a.label, "b": b.label}, found[main].note and f"{found[main].note} "
         data: Data = [
             {**pair, "detector": name, "spearman": c.spearman, "kendall": c.kendall, "k": c.k}
-            | {"overlap": c.overlap, "shared": len(c.shared), "chance": c.chance}
+            | {"overlap": c.overlap, "shared": len(c.shared), "chance": c.chance, "note": c.note}
             for name, c in found.items()
         ]
         yield Table(
             f"From {a.label} to {b.label}",
             ["detector", "Spearman", "Kendall", f"top {a.top_k}"],
             [[name, *paper.agreement_cells([c])] for name, c in found.items()],
-            "Rank correlations over all heads, and top heads shared (expected by chance).",
+            f"{unlike}Rank correlations over all heads, and top heads shared (expected by chance).",
             key="run-agreement",
             data=data,
         )
@@ -147,7 +147,7 @@ def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
                     + [number(r[side], "score") for side in ("score_a", "score_b")]
                     for r in moved[:_MOVED]
                 ],
-                f"Of the heads in the top {a.top_k} of either run.",
+                f"{unlike}Of the heads in the top {a.top_k} of either run.",
                 key="moved-heads",
                 data=[{**pair, "detector": main, **row} for row in moved],
             )

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from locos._report.results import ModeResults
+from locos._report.results import ModeResults, controls_for
 from locos._report.words import count, estimate, interval, number, selection, tally, task_name
 from locos._run.dissociation import probes_beside
 from locos._run.records import (
-    CONTROLS,
     INTACT,
     PARAMETRIC,
     PROBES,
@@ -24,6 +23,7 @@ from locos._run.records import (
     Estimate,
     PilotResult,
     TrialRecord,
+    control_of,
     is_cut,
 )
 from locos._stats import groups_needed
@@ -160,7 +160,7 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
         rest = f", against {against}.{more}"
     elif against:
         rest = f", but not clearly below the controls: {against}."
-    elif heads in CONTROLS:
+    elif control_of(heads):
         rest = "; only controls were ablated."
     else:
         rest = ", but no random control shows that these heads are special."
@@ -203,9 +203,9 @@ def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Findin
 
 
 def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
-    if row.heads in CONTROLS:
-        return []
-    return [found for heads in RANDOM_CONTROLS if (found := results.get(row.task, heads, row.k))]
+    kinds = () if control_of(row.heads) else RANDOM_CONTROLS
+    names = controls_for(row.heads, results.rankings(row.task), kinds)
+    return [found for heads in names if (found := results.get(row.task, heads, row.k))]
 
 
 def _apart(lower: AblationRow | Estimate, upper: AblationRow) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 
 from locos._comparison import Comparison
 from locos._detectors import DETECTORS
-from locos._report.results import ModeResults
+from locos._report.results import ModeResults, controls_for
 from locos._report.subjects import Subject
 from locos._report.tables import Data, Table
 from locos._report.words import estimate, mode_name, number, tally
 from locos._run.dissociation import base
-from locos._run.records import CONTROLS, CUT, INTACT, PROBES, RANDOM_CONTROLS, Estimate, Manifest
+from locos._run.records import CUT, INTACT, PROBES, Estimate, Manifest, control_of
 from locos._stats import best_first, resampled_means
 
 # What a head writes from the needle, and how much it looks there.
@@ -48,11 +48,12 @@ _DOWNSTREAM = {"Qwen3-8B": {"musique:steps": (0.55, 0.08), "babilong:steps": (0.
 def questions(rankings: list[str]) -> dict[str, list[str]]:
     """The rankings that each of the first three research questions compares."""
     contrasted = [WRITES, READS] if {WRITES, READS} <= set(rankings) else []
-    top = [name for name in rankings if name not in CONTROLS][:1]
+    top = [name for name in rankings if not control_of(name)][:1]
+    bottom, *random = controls_for("".join(top), rankings)
     return {
-        "rq1": [name for name in rankings if name not in ("bottom", *contrasted[1:])],
+        "rq1": [n for n in rankings if control_of(n) != "bottom" and n not in contrasted[1:]],
         "rq2": contrasted,
-        "rq3": [*top, "bottom", *RANDOM_CONTROLS] if "bottom" in rankings else [],
+        "rq3": [*top, bottom, *random] if bottom in rankings else [],
     }
 
 

@@ -21,6 +21,7 @@ from locos._run.records import (
     AblationOutput,
     AblationRow,
     Estimate,
+    control_of,
 )
 from locos._stats import Difference, paired_mean, proportion_interval
 
@@ -40,6 +41,11 @@ def is_recall(task: str) -> bool:
 
 def is_downstream(task: str) -> bool:
     return not (_NEEDLE_SET.match(base(task)) or is_recall(task) or task == TEXT)
+
+
+def controls_for(heads: str, names: Sequence[str], kinds: Sequence[str] = CONTROLS) -> list[str]:
+    """Of each kind, the control that bears this ranking's name, or else the run's own."""
+    return [own if (own := f"{kind}:{heads}") in names else kind for kind in kinds]
 
 
 class Paired(NamedTuple):
@@ -108,8 +114,8 @@ class ModeResults:
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""
         names = _unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
-        own = sorted((n for n in names if n not in CONTROLS), key=lambda n: n != main_of(names))
-        return own + [name for name in CONTROLS if name in names]
+        own = sorted((n for n in names if not control_of(n)), key=lambda n: n != main_of(names))
+        return own + [name for kind in CONTROLS for name in names if control_of(name) == kind]
 
     def metrics(self, task: str) -> list[str]:
         measured = _unique(row.metric for row in self.rows if row.task == task)

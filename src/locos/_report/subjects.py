@@ -13,7 +13,7 @@ from locos._report.tables import Table
 from locos._report.words import printable
 from locos._run.dissociation import parametric_rows
 from locos._run.folder import Run
-from locos._run.records import TrialRecord
+from locos._run.records import TrialRecord, control_of
 from locos._scores import Scores
 
 
@@ -51,10 +51,11 @@ class Subject:
 
     def describe(self, name: str) -> str:
         """What a detector or a control is, in a sentence. Empty for a file of heads."""
-        method, _, other_set = name.partition("@")
+        method, _, other_set = (control_of(name) or name).partition("@")
         known = {name: detector.description for name, detector in DETECTORS.items()}
         known |= self.run.detection.descriptions
         followed = self.run.manifest.controls_follow or self.run.detection.main_detector
+        followed = name.partition(":")[2] or followed
         known |= {
             "random": "A control: heads drawn at random.",
             "layer-random": f"A control: random heads from the layers of the top {followed} heads.",

@@ -17,7 +17,7 @@ from locos._report.tables import Table, ablation_table, with_cut
 from locos._report.words import count, estimate, number, printable
 from locos._run.dissociation import base
 from locos._run.folder import Run
-from locos._run.records import CONTROLS, CUT, INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT
+from locos._run.records import CUT, INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, control_of
 from locos._scores import Scores
 from locos._selection import layer_grid
 from locos._stats import peak
@@ -187,11 +187,12 @@ def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterat
         return by_mode(rows, outputs, run.manifest.seed)
 
     # A finding still weighs the random controls that an earlier command measured.
-    controlled = {results.mode: results for results in modes(INTACT, *RANDOM_CONTROLS)}
+    controls = {row.heads for row in every if control_of(row.heads) in RANDOM_CONTROLS}
+    controlled = {results.mode: results for results in modes(INTACT, *controls)}
     for results in modes(INTACT):
         for task in (task for task in results.tasks if any(task == each[0] for each in measured)):
             yield _text(ablation_table(results, task, without="contribution"))
-            if results.intact(task) and set(results.rankings(task)) - set(CONTROLS):
+            if results.intact(task) and not all(map(control_of, results.rankings(task))):
                 yield _finding(controlled[results.mode], task)
 
 
@@ -209,7 +210,7 @@ def _other_tasks(results: ModeResults) -> str:
         metric = "loss" if task == TEXT else "accuracy"
         heads, chance = results.rankings(task)[0], results.chance(task)
         k = results.ks(task, heads)[-1]
-        control = None if heads in CONTROLS else results.get(task, "random", k, metric)
+        control = None if control_of(heads) else results.get(task, "random", k, metric)
         found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
         about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
         about.append("" if chance is None else number(chance))

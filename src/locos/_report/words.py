@@ -9,10 +9,10 @@ from locos._run.records import (
     LITERAL,
     NO_NEEDLE,
     PROBES,
-    RANDOM_CONTROLS,
     AblationRow,
     Detection,
     Estimate,
+    control_of,
 )
 from locos._stats import Difference
 
@@ -102,10 +102,10 @@ def heads_name(heads: str) -> str:
 
 def selection(heads: str, k: int) -> str:
     """As in "the top 5 locos heads" or "5 random heads"."""
-    if heads == "bottom":
-        return f"the bottom {count(k, 'head')}"
-    if heads in RANDOM_CONTROLS:
-        return count(k, f"{heads} head")
+    kind, followed = control_of(heads), heads.partition(":")[2]
+    if kind:
+        name = f"the bottom {count(k, 'head')}" if kind == "bottom" else count(k, f"{kind} head")
+        return name + (followed and f" (following {followed})")
     return f"the top {heads} head" if k == 1 else f"the top {k} {heads} heads"
 
 

@@ -171,8 +171,9 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
 def _needed(found: float, low: float, high: float, largest: int) -> str:
     if found == math.inf:
         return f"more than {largest}" if low == high else f"probably more than {largest}"
-    upper = high if high < math.inf else f"over {largest}"
-    return f"{found}" if low == high else f"{found} [{low}, {upper}]"
+    if high == math.inf:
+        return f"{found}, perhaps more"
+    return f"{found}" if low == high else f"{found} [{low}, {high}]"
 
 
 def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | None]:

@@ -69,7 +69,7 @@ def detect(model, reader, trial, detector):
     cache = _prefill(model, trial.tokens[:-1])
     said, rows = _decode(model, reader, trial, cache, attentions=True)
     reply = reader.parse(trial, said)
-    if gate(reply.text, trial.probe.answers):
+    if gate(reply.text, trial.probe):
         return None
     steps = reply.steps(locate(reply.text, trial.probe.answers))
     rows, needle = rows[: len(reply.tokens)], list(trial.needle)

@@ -1,5 +1,6 @@
 import gzip
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -27,43 +28,55 @@ def test_unicode_is_read_without_a_word(tmp_path, encoding):
         assert read(tmp_path, WESTERN.replace("\n", newline).encode(encoding)) == WESTERN
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "shift_jis"])
-@pytest.mark.filterwarnings("ignore:.*a guess")
-def test_a_long_file_is_judged_by_its_letters_beyond_ascii(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr("locos._probes.text._SAMPLE_BYTES", 1024)
-    for padding in range(3100, 3104):
-        text = "It rained. " * 200 + " " * padding + JAPANESE * 40
+SENTENCES = [
+    ("Padało cały tydzień", "cp1250"),
+    ("Klucz ma Małgorzata, która mieszka nad rzeką.", "iso8859_2"),
+    ("Klíč má paní Dvořáková.", "cp1250"),
+    ("Anahtar Ayşe Yılmaz'da.", "cp1254"),
+    ("Jürgen hält", "mac_roman"),
+    ("Το κλειδί της αποθήκης το έχει η Ελένη.", "cp1253"),
+    ("המפתח של המחסן נמצא אצל שרה.", "cp1255"),
+    ("مفتاح المخزن القديم مع ليلى في المدينة.", "cp1256"),
+    ("창고 열쇠는 민수가 가지고 있습니다.", "cp949"),
+    ("倉庫的鑰匙由小王保管。他住在河邊。", "big5"),
+    (RUSSIAN, "cp1251"),
+    (RUSSIAN, "koi8_r"),
+    (RUSSIAN, "cp866"),
+    (CHINESE, "gbk"),
+    (JAPANESE, "shift_jis"),
+    (JAPANESE, "euc_jp"),
+    (WESTERN, "cp1252"),
+]
+
+
+@pytest.mark.parametrize(("sentence", "encoding"), SENTENCES)
+@pytest.mark.parametrize("rows_before", [0, 40_000])
+def test_code_pages_are_read_however_late_they_show(tmp_path, sentence, encoding, rows_before):
+    text = "context,question\n" + "It rained all week.,Who has it?\n" * rows_before + sentence
+    with pytest.warns(UserWarning, match="a guess.*--encoding"):
         assert read(tmp_path, text.encode(encoding)) == text
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        (RUSSIAN, "cp1251"),
-        (RUSSIAN, "koi8_r"),
-        (CHINESE, "gbk"),
-        (JAPANESE, "shift_jis"),
-        (WESTERN, "cp1252"),
-        ("Příliš žluťoučký kůň úpěl ďábelské ódy.", "cp1250"),
-    ],
-)
-def test_code_pages_are_guessed_aloud(tmp_path, text, encoding):
-    with pytest.warns(UserWarning, match="a guess"):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_is_read_in_any_script_and_at_any_place(tmp_path, encoding):
+    thai = "กุญแจอยู่ที่สมชาย" * 9
+    for number, sentence in enumerate([thai, "é", *dict(SENTENCES)]):
+        text = "context,question\n" + "It rained. " * 300 * number + " " * number + sentence
         assert read(tmp_path, text.encode(encoding)) == text
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    ("text", "encoding", "garbled"),
-    [
-        ("Klíč má paní Dvořáková.", "cp1250", "Dvoøáková"),
-        ("Anahtar Ayşe Yılmaz'da.", "cp1254", "Ayþe"),
-        ("Klucz ma Małgorzata.", "cp1250", "Ma³gorzata"),
-    ],
+    "text", ["\x1b[31mred\x1b[0m", "a ~{<:Ky2;S{#,NpJ)l6HK!#~} b", '<meta charset="koi8-r"> Zoë']
 )
-def test_a_wrong_guess_shows_itself_and_can_be_overridden(tmp_path, text, encoding, garbled):
-    with pytest.warns(UserWarning, match=f"read as cp1252.*{garbled}.*--encoding"):
-        read(tmp_path, text.encode(encoding))
-    assert read_text(tmp_path / "a.txt", encoding) == text
+def test_text_about_other_encodings_is_utf_8(tmp_path, text):
+    assert read(tmp_path, text.encode()) == text
+
+
+def test_a_given_encoding_is_not_guessed_at(tmp_path):
+    (tmp_path / "a.txt").write_bytes(RUSSIAN.encode("cp1251"))
+    assert read_text(tmp_path / "a.txt", "latin-1").encode("latin-1") == RUSSIAN.encode("cp1251")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +100,9 @@ def test_a_stray_nul_is_still_text(tmp_path):
     assert read(tmp_path, text.encode()) == text
 
 
-@pytest.mark.parametrize("data", [b"PK\x03\x04a", bytes(100), b"%PDF-1.7"])
+@pytest.mark.parametrize(
+    "data", [b"PK\x03\x04a", bytes(100), b"%PDF-1.7", random.Random(0).randbytes(999)], ids=range(4)
+)
 def test_binary_files_are_refused(tmp_path, data):
     with pytest.raises(InputError, match="not a text file"):
         read(tmp_path, data)

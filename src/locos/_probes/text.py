@@ -7,27 +7,19 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from charset_normalizer import from_bytes
+import chardet
 
 from locos._errors import InputError
 
 MAX_FILE_BYTES = 512 * 2**20
 TOO_LARGE = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB, unpacked. Use a part of it."
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "cp1250", "cp1254"]
-_ENCODINGS += ["cp1251", "koi8_r", "mac_roman", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
-# How much odder than a rival a reading may look and still win. Most files are in one of these.
-_HEAD_START = {"utf_8": 1, "utf_16": 1, "utf_32": 1, "cp1252": 0.1}
-_MAX_ODDNESS = 0.3
-_SAMPLE_BYTES = 2**20
-# Both count in fours, which keeps UTF-16 and UTF-32 in step.
-_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*(?<=[\0-/])|.*")
-_LONG_ASCII = re.compile(rb"(?<=[\t-~]{32})(?:[\t-~]{4})+(?=[\t-~]{32})")
+# chardet weighs only the first 16 kB, so ASCII that is far from any other byte is left out.
+# It goes in blocks, which keeps UTF-16 and UTF-32 in step.
+_PLAIN_ASCII = re.compile(rb"\A[\1-\x7f]++\Z|(?<=[\1-\x7f]{32})(?:[\1-\x7f]{8}(?=[\1-\x7f]{32}))++")
 _BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x89PNG")
 
 
@@ -83,19 +75,11 @@ def as_text(file: BinaryIO, path: Path, encoding: str | None) -> TextIO:
 
 def _encoding(file: BinaryIO, path: Path) -> str | None:
     file.seek(0)
-    # Only what is not ASCII tells encodings apart.
-    pieces = chain([head := file.read(_SAMPLE_BYTES)], iter(partial(file.read, _SAMPLE_BYTES), b""))
-    piece = next(filterfalse(bytes.isascii, pieces), head)
-    sample = _LONG_ASCII.sub(b"", _WHOLE_CHARACTERS.findall(piece)[0] if file.read(1) else piece)
-    matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=9, preemptive_behaviour=False)
-    readings = [
-        (match.chaos - _HEAD_START.get(name, 0), -match.coherence, _ENCODINGS.index(name), name)
-        for match in matches
-        for name in match.could_be_from_charset
-    ]
-    encoding = min(readings)[-1] if readings and min(readings)[0] <= _MAX_ODDNESS else None
-    if encoding and not encoding.startswith("utf"):
-        words = dict.fromkeys(w[:20] for w in sample.decode(encoding).split() if not w.isascii())
+    sample = _PLAIN_ASCII.sub(b"", file.read())
+    found = chardet.detect(sample, max_bytes=MAX_FILE_BYTES, prefer_superset=True)
+    if (encoding := found["encoding"]) and not encoding.lower().startswith("utf"):
+        text = sample[:100_000].decode(encoding, "ignore")
+        words = dict.fromkeys(word[:20] for word in text.split() if not word.isascii())
         warnings.warn(
             f"{path} was read as {encoding}, which is a guess. If {' '.join([*words][:5])!r} is "
             "garbled, give --encoding (such as cp1250, cp1254 or mac_roman) or save it as UTF-8.",

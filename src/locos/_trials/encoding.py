@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, cached_property, lru_cache
@@ -10,6 +11,7 @@ from typing import Any
 
 import regex
 from jinja2 import TemplateError
+from tokenizers import AddedToken
 
 from locos._errors import InputError
 from locos._probes.probe import Framing, Probe, Span
@@ -22,7 +24,14 @@ _TODAY = regex.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _QUESTION = "{question}"
 # The characters of a prompt that are tokenised again with its answer.
 _TAIL = 200
+# A token of our own, in characters that Unicode keeps out of texts.
+_BREAK = "\ufdd0\ufdef"
 _LISTED = 5
+_SHORTEN = "Nothing is truncated: shorten them, lower --lengths, or use another model."
+# More than a token of prose has.
+_CHARACTERS_PER_TOKEN = 16
+# Such as </think>, [INST] or ◁think▷, but not C++ or .NET. SentencePiece writes a space as ▁.
+_BRACKETED = regex.compile(r"[\s▁]*[^\w\s▁].*\w.*[^\w\s▁]\s*")
 
 
 @dataclass(frozen=True)
@@ -75,8 +84,10 @@ class Encoder:
                 f"{type(self.tokenizer).__name__} gives no character offsets, so evidence cannot "
                 "be mapped to tokens. Load a fast tokenizer (tokenizer.json)."
             )
-        self.measure = lru_cache(maxsize=20_000)(lambda text: len(self._ids(text)))
+        self.measure = lru_cache(maxsize=20_000)(self._measure)
         self.piece = cache(lambda token: self.decode([token], special=True))
+        self._added = self.tokenizer.added_tokens_decoder
+        self._specials = tuple(token.content for token in self._added.values() if token.special)
         # One int object for each token id keeps thousands of long prompts small.
         self._interned: dict[int, int] = {}
 
@@ -101,22 +112,39 @@ class Encoder:
         )
 
     def encode_all(self, probes: Sequence[Probe]) -> list[Trial]:
-        trials = [self.encode(probe) for probe in probes]
-        long = [t for t in trials if self.limit and len(t.tokens) + len(t.gold) > self.limit]
+        trials, long = [], []
+        for trial in map(self.encode, probes):
+            trials.append(trial)
+            if self.limit and (size := len(trial.tokens) + len(trial.gold)) > self.limit:
+                long.append(f"{trial.probe.id} ({size} tokens)")
+            if len(long) == _LISTED:
+                break
         if long:
-            sizes = (f"{t.probe.id} ({len(t.tokens) + len(t.gold)} tokens)" for t in long[:_LISTED])
             raise InputError(
-                f"{len(long)} of {len(trials)} prompts, with their answers, are longer than the "
-                f"model's context of {self.limit} tokens: {', '.join(sizes)}.\n"
-                "Nothing is truncated: shorten them, lower --lengths, or use another model."
+                f"{'At least ' * (len(trials) < len(probes))}{len(long)} of {len(probes)} prompts, "
+                f"with their answers, are longer than the model's context of {self.limit} tokens: "
+                f"{', '.join(long)}.\n{_SHORTEN}"
             )
         return trials
+
+    def is_far_too_long(self, probe: Probe) -> bool:
+        """Told from ever longer starts, since tokenising takes 200 bytes for each character."""
+        parts = probe.text.strip(), probe.question or "", probe.reply, *probe.answers[:1]
+        text, end = " ".join(parts), _CHARACTERS_PER_TOKEN * (self.limit or 0)
+        while self.limit and end < len(text):
+            if len(self._encoded(text[:end])[0]) > 2 * self.limit:
+                return True
+            end *= 2
+        return False
 
     def encode(self, probe: Probe) -> Trial:
         return self.encode_with_offsets(probe)[0]
 
     def encode_with_offsets(self, probe: Probe) -> tuple[Trial, list[Span]]:
         """Also gives each token's character span in the prompt."""
+        if self.is_far_too_long(probe):
+            cause = f"are far longer than the model's context of {self.limit} tokens"
+            raise InputError(f"The prompt and answer of {probe.id} {cause}. {_SHORTEN}")
         if probe.question is None:
             body = probe.text + gap(probe.text, probe.reply, typed=True) + probe.reply
             bos = self.missing_bos(body) * self.plain_texts
@@ -223,15 +251,35 @@ class Encoder:
     def _adds_bos(self) -> bool:
         with_special = self.tokenizer("a")["input_ids"]
         bos = [self.tokenizer.bos_token_id]
-        return bool(with_special[:1] == bos and with_special != self._ids("a"))
+        return bool(with_special[:1] == bos and with_special != self._encoded("a")[0])
 
     @cached_property
-    def _controls(self) -> dict[str, int]:
-        added = self.tokenizer.added_tokens_decoder
-        return {token.content: index for index, token in added.items() if token.special}
+    def _controls(self) -> dict[int, str]:
+        """The added tokens, special or not, except whitespace and ordinary words."""
+        template = str(self.tokenizer.chat_template)
+        return {
+            index: token.content
+            for index, token in self._added.items()
+            if token.special
+            or _BRACKETED.fullmatch(token.content)
+            or (regex.search(r"\w[^\w\s]|[^\w\s]\w", token.content) and token.content in template)
+        }
+
+    @cached_property
+    def _spelling(self) -> Any:
+        """A copy of the tokenizer that spells out control tokens. Only special ones can be."""
+        tokenizer = deepcopy(self.tokenizer)
+        tokenizer.backend_tokenizer.add_special_tokens([*self._controls.values()])
+        tokenizer.backend_tokenizer.add_tokens([AddedToken(_BREAK, normalized=False)])
+        tokenizer.split_special_tokens = True
+        return tokenizer
+
+    def _measure(self, text: str) -> int:
+        """The tokens of the frame, or of a text that goes into it."""
+        return len(self._tokenise(text, [] if text == self.frame else [(0, len(text))])[0])
 
     def _gap(self, text: str, words: str, *, typed: bool) -> str:
-        return "" if text.endswith(tuple(self._controls)) else gap(text, words, typed=typed)
+        return "" if text.endswith(self._specials) else gap(text, words, typed=typed)
 
     def _join(
         self, body: str, typed: list[Span], tokens: list[int], probe: Probe
@@ -256,38 +304,37 @@ class Encoder:
 
     def _tokenise(self, text: str, typed: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """A control token that is spelt out in a part that the user typed stays text."""
-        parts = [text[max(start, 0) : max(end, 0)] for start, end in typed]
-        if not any(mark in part for part in parts for mark in self._controls):
-            return self._encoded(text)
+        ids, spans = self._encoded(text)
+
+        def is_typed(at: int) -> bool:
+            # A control token may take in the whitespace around it.
+            start = spans[at][1] - len(text[slice(*spans[at])].lstrip())
+            return any(a <= start < b for a, b in typed)
+
+        controls = [at for at, token in enumerate(ids) if token in self._controls]
+        if len(real := [at for at in controls if not is_typed(at)]) == len(controls):
+            return ids, spans
         # A tokenizer takes the stretches between control tokens one by one, and so does this.
-        marks = regex.finditer(r"\L<marks>", text, marks=self._controls)
-        real = [m for m in marks if not any(a < m.end() and m.start() < b for a, b in typed)]
         tokens, offsets, at = [], [], 0
-        for mark in (*real, None):
-            stretch = text[at : mark.start() if mark else None]
-            ids, spans = self._further_on(stretch) if at else self._encoded(stretch, as_text=True)
-            tokens += ids + ([self._controls[mark[0]]] if mark else [])
-            offsets += [(a + at, b + at) for a, b in spans] + ([mark.span()] if mark else [])
-            at = mark.end() if mark else at
+        for mark in (*real, len(ids)):
+            start, end = spans[mark] if mark < len(ids) else (len(text), len(text))
+            stretch = text[at:start]
+            own, within = self._further_on(stretch) if at else self._encoded(stretch, as_text=True)
+            tokens += own + ids[mark : mark + 1]
+            offsets += [(a + at, b + at) for a, b in within] + spans[mark : mark + 1]
+            at = end
         return tokens, offsets
 
     def _further_on(self, text: str) -> tuple[list[int], list[Span]]:
         """As text that starts nothing: SentencePiece puts a space before the start of a text."""
-        ids, spans = self._encoded(f"\n{text}", as_text=True)
-        own = sum(start < 1 for start, _ in spans)
-        if own and spans[own - 1][1] > 1:
-            return self._encoded(text, as_text=True)
-        return ids[own:], [(start - 1, end - 1) for start, end in spans[own:]]
+        ids, spans = self._encoded(_BREAK + text, as_text=True)
+        return ids[1:], [(start - len(_BREAK), end - len(_BREAK)) for start, end in spans[1:]]
 
     def _encoded(self, text: str, *, as_text: bool = False) -> tuple[list[int], list[Span]]:
-        options = {"split_special_tokens": True} if as_text else {}
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
+        encoded = (self._spelling if as_text else self.tokenizer)(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         return encoded["input_ids"], encoded["offset_mapping"]
-
-    def _ids(self, text: str) -> list[int]:
-        return self._encoded(text)[0]
 
 
 def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, ...]:

@@ -14,6 +14,9 @@ from locos._probes.reading import ReadOptions
 BUILTIN = "builtin"
 # The sizes in DuoAttention's published patterns.
 SINK, RECENT = 128, 256
+# The most that can be asked for, by an option's last word. Work is laid out before it begins.
+_MOST = {"trials": 200_000} | dict.fromkeys(("depths", "names", "draws", "seeds"), 1000)
+_MOST |= dict.fromkeys(("length", "lengths", "tokens", "reply"), 2**24)
 
 
 def as_list(value: Any) -> Any:
@@ -48,7 +51,7 @@ class Settings(BaseModel):
     def of(cls, **options: Any) -> Self:
         """Options that are None keep their default."""
         try:
-            return cls(**{name: value for name, value in options.items() if value is not None})
+            settings = cls(**{name: value for name, value in options.items() if value is not None})
         except ValidationError as error:
             problems: dict[str, str] = {}
             for problem in error.errors():
@@ -57,6 +60,12 @@ class Settings(BaseModel):
                 text = f"--{name}: {message}, not {problem['input']!r}." if name else message
                 problems.setdefault(name, text)
             raise InputError("\n".join(problems.values())) from None
+        # Only a stored run has a format, and it opens whatever it asked for.
+        for name, value in () if "format_1" in options else settings:
+            most = _MOST.get(name.rpartition("_")[2])
+            if most and value and max(as_list(value)) > most:
+                raise InputError(f"--{name.replace('_', '-')} is over the limit of {most:,}.")
+        return settings
 
 
 class FileSettings(Settings):

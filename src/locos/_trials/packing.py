@@ -1,11 +1,10 @@
 """Grouping prompts that are cheap to run together."""
 
 import sys
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 # A forward call on fewer tokens costs about as much as reading them again.
 _SHORTEST_SEGMENT = 32
@@ -74,17 +73,24 @@ def trunks(prompts: Sequence[tuple[int, ...]], packs: Sequence[list[int]]) -> li
     """
     # A prompt's last token is read with its reply.
     ends = [(prompts[members[0]][:-1], prompts[members[-1]][:-1]) for members in packs]
-    within = np.array([common_prefix(*pair) for pair in ends], dtype=int)
-    between = np.array([common_prefix(a[1], b[0]) for a, b in pairwise(ends)], dtype=int)
-    # The prefix that a pack shares with another is the least along the way from one to the other.
-    way = np.empty(max(2 * len(packs) - 1, 0), dtype=int)
-    way[::2], way[1::2] = within, between
+    within = [common_prefix(*pair) for pair in ends]
+    between = [common_prefix(a[1], b[0]) for a, b in pairwise(ends)]
+    later = [*_shared_with_earlier(within[::-1], between[::-1])]
     found = []
-    for at in range(0, len(way), 2):
-        sides = (np.minimum.accumulate(side)[1:] for side in (way[at:], way[at::-1]))
+    for earlier in _shared_with_earlier(within, between):
         cuts = [0]
-        for place in np.unique(np.concatenate(list(sides))).tolist():
+        for place in sorted(earlier + later.pop()):
             if place >= cuts[-1] + _SHORTEST_SEGMENT:
                 cuts.append(place)
         found.append(tuple(cuts[1:]))
     return found
+
+
+def _shared_with_earlier(within: list[int], between: list[int]) -> Iterator[list[int]]:
+    """For each pack, the distinct lengths of the prefixes that it shares with those before it."""
+    shared: list[int] = []
+    for at, own in enumerate(within):
+        # The prefix that two packs share is the least along the way from one to the other.
+        for length in (within[at - 1], min(between[at - 1], own)) if at else ():
+            shared = [*shared[: bisect_left(shared, length)], length]
+        yield shared

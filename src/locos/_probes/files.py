@@ -12,17 +12,18 @@ from typing import Any
 
 from locos._errors import InputError
 from locos._probes.evidence import merged, sentence_of_answer, span_of
-from locos._probes.layouts import at, usual_fields
+from locos._probes.layouts import at, usual_fields, with_lists
 from locos._probes.numbers import spellings
 from locos._probes.probe import Probe
-from locos._probes.reading import NAMES, Fields, ReadOptions, quote
-from locos._probes.rows import Row, field_name, rows_in
+from locos._probes.reading import NAMES, Fields, ReadOptions, quote, written_texts
+from locos._probes.rows import Row, field_name, records, rows_in, to_fields
 from locos._probes.tables import read_rows
 from locos._probes.words import mentioned
 
 # Each row on a text is compared with the others, so their number has to be bounded.
 MAX_RIVAL_ROWS = 200
 _PLACES_SHOWN = 50
+_MORE_COLUMNS = ("outputs", "messages")
 _SUSPECT = re.compile(r"\d{1,4}([-/. ])(\d\d?|[A-Z]\w\w)\1\d{2,4}|\d\d?-[A-Z][a-z]{2}|4\d{4}|0")
 _SUSPECT_NOTE = "answers absent from their text that look like respelt dates or unrun formulas"
 
@@ -43,14 +44,15 @@ def probes_with_rows(
     as_task: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> dict[Probe, Row]:
     """A task's rows need no evidence, and pass through ``as_task`` first."""
-    name, rows = source_rows(source, options.fields.values(), options.encoding, ["outputs"])
+    name, rows = source_rows(source, options.fields.values(), options.encoding, _MORE_COLUMNS)
     good: dict[str, tuple[Probe, Row]] = {}
     bad, notes = [], Counter[str]()
     for number, row in enumerate(rows, 1):
         try:
             if row.problem:
                 raise InputError(row.problem)
-            if (fields := usual_fields(row.named, options.fields, notes)) is None:
+            named = with_lists(row.named) if row.has_cells else row.named
+            if (fields := usual_fields(named, options.fields, notes)) is None:
                 continue
             probe = _probe(as_task(fields) if as_task else fields, row, number, not as_task)
             gold = probe.answers[0] if row.has_cells else ""
@@ -82,13 +84,25 @@ def source_rows(
     if isinstance(source, Path):
         name, rows = str(source), read_rows(source, columns, encoding)
     else:
-        found = (rows_in(row, f"row {n}", columns) for n, row in enumerate(source, 1))
-        name, rows = "probes", [row for inner in found for row in inner]
+        given = enumerate(_given(source, columns), 1)
+        name, rows = (
+            "probes",
+            [row for n, each in given for row in rows_in(each, f"row {n}", columns)],
+        )
     for path in paths:
         if rows and all(at(row.named, path) is None for row in rows):
             has = listed_fields(rows[0])
             raise InputError(f"{name}: no row has `{path}`. {has} Correct --field.")
     return name, rows
+
+
+def _given(source: Any, columns: Collection[str]) -> Iterable[object]:
+    """A DataFrame's rows hold its index too, and keep each column's type."""
+    if hasattr(source, "reset_index"):
+        frame = source.reset_index(allow_duplicates=True)
+        rows = zip(*(column.array for _, column in frame.items()), strict=True)
+        return (to_fields(zip(map(str, frame.columns), row, strict=True)) for row in rows)
+    return records(source, columns) if isinstance(source, Mapping) else source
 
 
 def problem_list(source: str, bad: list[tuple[str, str]]) -> str:
@@ -107,6 +121,8 @@ def problem_list(source: str, bad: list[tuple[str, str]]) -> str:
 
 def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool) -> Probe:
     fields = Fields.of(given, row.has_cells)
+    if row.has_cells and not isinstance(written_texts(fields.context), str):
+        raise InputError("`context` is a list of texts. Join them into one, or use JSON Lines.")
     text, question = text_and_question(fields, given)
     if not text or question == "" or not fields.answer:
         name = "context" if not text else "question" if question == "" else "answer"

@@ -7,7 +7,7 @@ from typing import Any
 
 from locos._errors import InputError
 from locos._probes.probe import Span
-from locos._probes.reading import NAMES
+from locos._probes.reading import NAMES, written_list
 from locos._probes.rows import field_name, plain
 
 _Fields = dict[str, Any]
@@ -15,12 +15,20 @@ _Fields = dict[str, Any]
 _Titled = tuple[str, Iterable[tuple[str, bool]]]
 
 
+def with_lists(row: _Fields) -> _Fields:
+    """A spreadsheet's row, in which the lists of a published data set are text."""
+    hotpot = ("context", "supporting_facts") if "supporting_facts" in row else ()
+    lists = [name for name in (*hotpot, "paragraphs", "all_classes") if name in row]
+    return row | {name: written_list(row[name], name) for name in lists}
+
+
 def usual_fields(row: _Fields, renamed: Mapping[str, str], notes: Counter[str]) -> _Fields | None:
     """None for a question that is marked unanswerable. What is worth telling goes into notes."""
     is_blank = (
         isinstance(row.get("answers"), Mapping) and plain(row["answers"].get("text", 0)) is None
     )
-    if is_blank or row.get("is_impossible") is True or row.get("answerable") is False:
+    marks = [str(row.get(name)).lower() for name in ("is_impossible", "answerable")]
+    if is_blank or marks[0] == "true" or marks[1] == "false":
         notes["unanswerable questions left out"] += 1
         return None
     return renamed_fields(row | _published(row, notes), row, renamed)

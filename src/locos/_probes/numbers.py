@@ -3,6 +3,8 @@
 import re
 from decimal import Context, Decimal
 
+import numpy as np
+
 from locos._probes.words import ungrouped
 
 _NUMBER = re.compile(r"(?<![0-9a-z.])-?[0-9]+(?: [0-9]{3}(?![0-9]))*(?:[.,'][0-9]+)*")
@@ -37,3 +39,18 @@ def _values(number: str) -> set[Decimal]:
         if re.fullmatch(rf"-?\d{{1,99}}(?:{separator}\d{{3}}){{0,33}}(?:[{point}]\d+)?", number):
             values.add(Decimal(re.sub(separator, "", number).replace(point, ".")))
     return values
+
+
+def as_entered(answer: str, text: str) -> str:
+    """A date or a float32, as it was before pandas wrote it out. The text's own spelling stays."""
+    if answer in text:
+        return answer
+    if re.fullmatch(r"-?\d{5,8}00000", answer):  # In JSON, a date is in milliseconds by default.
+        day = str(np.datetime64(int(answer), "ms")).removesuffix("T00:00:00.000")
+        return day if day in text else answer
+    if re.fullmatch(r"-?\d{1,6}\.\d{5,20}", answer) and len(answer.lstrip("-0.")) > 9:
+        wide, short = float(single := np.float32(answer)), str(single)
+        was_single = float(answer) in (wide, float(f"{wide:.16g}"), round(wide, 10))
+        # With more digits, an exact fraction such as 16384.0625 would pass for one.
+        return short if was_single and len(short.lstrip("-0.")) <= 8 else answer
+    return re.sub(r"(?<=^\d{4}-\d\d-\d\d)[T ]00:00:00(?:\.0+)?$", "", answer)

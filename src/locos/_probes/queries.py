@@ -1,14 +1,14 @@
 """Questions about passages, whose answers are to be cited, from a user's file or from Python."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from locos._errors import InputError
 from locos._probes.files import listed_fields, source_rows, text_and_question
-from locos._probes.layouts import at, published_passages, renamed_fields
-from locos._probes.reading import NAMES, Fields, ReadOptions, cell_text, written_list
+from locos._probes.layouts import at, published_passages, renamed_fields, with_lists
+from locos._probes.reading import NAMES, Fields, ReadOptions, cell_text, written_list, written_texts
 from locos._probes.rows import CLASH, Row, plain
 
 # In each, the first name that a row has wins.
@@ -73,13 +73,16 @@ def read_queries(path: Path, options: ReadOptions, passages: str | None = None) 
 def _query(row: Row, renamed: Mapping[str, str], own_name: str | None) -> Query:
     if row.problem:
         raise InputError(row.problem)
-    named = renamed_fields(row.named, row.named, renamed)
+    whole = with_lists(row.named) if row.has_cells else row.named
+    named = renamed_fields(whole, whole, renamed)
     listed = None
     if own_name or "context" not in renamed:
-        listed = _listed(at(row.named, own_name) if own_name else _first(named, _PASSAGES))
-        listed = listed or published_passages(row.named)
-    if not listed and isinstance(plain(named.get("context")), list | tuple):
-        listed = plain(named["context"])
+        listed = plain(at(whole, own_name) if own_name else _first(named, _PASSAGES))
+        listed = written_list(listed, "passages") or published_passages(whole)
+    if not listed:
+        context = _first(named, NAMES["context"])
+        context = written_texts(context, _TEXTS) if row.has_cells else context
+        listed = context if isinstance(context, list | tuple) else None
 
     # Fields that only a probe needs cannot make this row bad.
     read = _READ - set(NAMES["context"]) if listed else _READ
@@ -94,15 +97,7 @@ def _query(row: Row, renamed: Mapping[str, str], own_name: str | None) -> Query:
     return Query.of(passages, question, next(iter(fields.answer), None) or _first(named, _REPLIES))
 
 
-def _listed(value: Any) -> Any:
-    """A spreadsheet's cell holds a list as text."""
-    if isinstance(value := plain(value), str) and value.lstrip().startswith("["):
-        parsed = written_list(value.strip(), "passages")
-        return parsed if isinstance(parsed, list) else value
-    return value
-
-
-def _first(row: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
     return next((row[name] for name in names if plain(row.get(name)) is not None), None)
 
 

@@ -5,17 +5,29 @@ import dataclasses
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date, time
+from decimal import Decimal
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError
 
 from locos._errors import InputError
+from locos._probes.numbers import as_entered
 from locos._probes.rows import CLASH, field_name, plain
 
-_QUOTED_ITEMS = re.compile(r"""[\[({]\s*["'\[({]""")
+_QUOTED_ITEMS = re.compile(r"""[\[({]\s*(?:["'\[({]|np\.)|\[(?:[A-Z]\w+|\w+\.\w+|array|list)\(""")
+_QUOTED_TEXTS = re.compile(r"""(?s)[\[(]\s*(?:np\.str_\(|\{)?["'].*["'}][),\s]*[\])]""")
+# Where NumPy's and pandas' printing departs from Python's notation. Strings are passed over.
+_PRINTED = re.compile(
+    r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<missing>\bnan\b|<NA>)
+    | (?P<type>,\s*+dtype=[^)]*+|\b(?:array|list|Decimal|np\.\w++)(?=\())
+    | (?P<gap>(?<=[^\s\[({,:])\s++(?=[^\])},:]))""",
+    re.VERBOSE,
+)
+# Python's parser takes about a kilobyte for each.
+_MAX_WRITTEN_ITEMS = 200_000
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|ERROR!)")
 
 
@@ -26,7 +38,11 @@ def quote(value: object) -> str:
 
 
 def cell_text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float | date | time):
+    if isinstance(value, ValueError):  # The reader's account of a cell that it cannot give.
+        raise value
+    if value is ...:
+        raise ValueError("was shortened with ... as it was written. Write a list, not an array.")
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | date | time):
         raise ValueError(f"is {quote(value)}, which is not text. Give it as a string.")
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     if re.search("[\ud800-\udfff]", text):
@@ -51,6 +67,7 @@ def _evidence(items: list[Any]) -> list[object]:
 
 
 _Text = Annotated[str, BeforeValidator(cell_text)]
+_Answer = Annotated[_Text, AfterValidator(lambda answer, info: as_entered(answer, info.context))]
 _Offset = Annotated[int, BeforeValidator(_offset)]
 
 
@@ -59,12 +76,12 @@ class Fields(BaseModel):
     question: _Text = ""
     prompt: _Text = ""
     input: _Text = ""
-    answer: list[_Text] = []
-    aliases: list[_Text] = []
+    answer: list[_Answer] = []
+    aliases: list[_Answer] = []
     answer_start: list[_Offset] = []
     answer_prefix: _Text = ""
     evidence: Annotated[list[str | tuple[int, int]], BeforeValidator(_evidence)] = []
-    distractors: list[_Text] = []
+    distractors: list[_Answer] = []
     id: _Text = ""
     group: _Text = ""
 
@@ -84,7 +101,7 @@ class Fields(BaseModel):
             given["answer"] += _items(squad["text"], "answer", text, is_text=True)
             given["answer_start"] += _items(squad.get("answer_start"), "answer_start", "")
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=text)
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise InputError(f"`{error.errors()[0]['loc'][0]}` {cause}") from None
@@ -132,24 +149,38 @@ def _items(value: Any, field: str, text: str, is_text: bool = False) -> list[Any
     """The items of a list, or of one written as a string, or a single value as the only item."""
     # What the probe's own text holds is quoted from it, however much it looks like a list.
     if isinstance(value := plain(value), str) and not is_text and value.strip() not in text:
-        value = written_list(value.strip(), field) if value.lstrip()[0] in "[({" else value
+        value = written_list(value, field)
     items = value if isinstance(value, list | tuple) else [value]
     return [item for item in map(plain, items) if item is not None]
 
 
-def written_list(cell: str, field: str) -> object:
-    """JSON, or the Python notation that pandas writes. Anything else is the text that was typed."""
-    # NumPy prints ['a' 'b'], which Python would read as ['ab'].
-    is_python = len(cell) < 100_000 and not re.search(r"""['"]\s+['"]""", cell)
-    for parse in (json.loads, ast.literal_eval) if is_python else (json.loads,):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            with warnings.catch_warnings(action="ignore"):
-                value = parse(cell)
-            # (3, 4) is one answer, and (12, 38) a pair of offsets.
-            is_list = isinstance(value, list) or field == "evidence" or _QUOTED_ITEMS.match(cell)
-            return value if is_list else cell
+def written_list(value: Any, field: str) -> Any:
+    """What a cell holds in JSON, or as pandas writes it. Anything else stays as it is."""
+    if not isinstance(value, str) or not (cell := value.strip()).startswith(("[", "(", "{")):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell, strict=False)
+    parts = {"missing": "None", "type": "", "gap": ","}
+    source = _PRINTED.sub(lambda part: parts.get(str(part.lastgroup), part[0]), cell)
+    if sum(map(_PRINTED.sub("", source).count, ",[({+-")) > _MAX_WRITTEN_ITEMS:
+        raise InputError(f"`{field}` has over {_MAX_WRITTEN_ITEMS:,} items. Write it as JSON.")
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):
+            parsed = ast.literal_eval(source)
+        # (3, 4) is one answer, and (12, 38) a pair of offsets.
+        is_list = isinstance(parsed, list) or field == "evidence" or _QUOTED_ITEMS.match(cell)
+        return parsed if is_list and isinstance(parsed, list | tuple | dict | set) else value
     if _QUOTED_ITEMS.match(cell):
         raise InputError(
             f'`{field}` looks like a list but is none: {quote(cell)}. Write ["a", "b"].'
         )
-    return cell
+    return value
+
+
+def written_texts(value: Any, keys: Collection[str] = ()) -> Any:
+    """A context may be prose or code. It is a list only of texts, or of objects with such a key."""
+    if not isinstance(value, str) or not _QUOTED_TEXTS.fullmatch(value.strip()):
+        return value
+    items = written_list(value, "context")
+    is_text = (i.keys() & keys if isinstance(i, dict) else isinstance(i, str | None) for i in items)
+    return items if all(is_text) else value

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TextIO
 from zipfile import ZipFile
 
 from locos._errors import InputError
-from locos._probes.rows import Row, field_name, plain, rows_in, to_fields
+from locos._probes.rows import Row, field_name, native, plain, records, rows_in, to_fields
 from locos._probes.text import MAX_FILE_BYTES, TOO_LARGE, as_text, begins, open_bytes
 
 MAX_ROWS = 200_000
@@ -22,13 +22,17 @@ MAX_NESTING = 32
 MAX_TITLE_LINES = 50
 # In what is parsed at once. In memory, a value takes many times the room that it has in a file.
 MAX_VALUES = 20_000_000
+# In a workbook. Programs cut off what is longer.
+_FULL_CELL = 32_767
 
 _TOO_LONG = f"a row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Is a quote left open?"
 _TOO_DEEP = f"values are nested over the limit of {MAX_NESTING} levels. Flatten the row."
 _TOO_MANY = f"this is over the limit of {MAX_VALUES:,} values. Use fewer, or JSON Lines."
+_TOO_MANY_ROWS = f"this is over the limit of {MAX_ROWS:,} rows. Use fewer."
 _COMMENTS = ("#", "//", "```")
 _BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|(?:{'|'.join(_COMMENTS)}).*)*+")
 _ARRAY = re.compile(r"""\[\s*(?:[\[\]{"]|\d+\s*,|$)""")
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)""")
 # Not strict: a tab or a line break typed into a string means itself.
 _JSON = json.JSONDecoder(strict=False, object_pairs_hook=to_fields)
 
@@ -62,7 +66,7 @@ def _count_problems(reader: _Reader) -> int:
         total += (size := _size(row.fields, row.place, 0))
         problems += row.problem is not None
         if number > MAX_ROWS:
-            raise _Unreadable(row.place, f"this is over the limit of {MAX_ROWS:,} rows. Use fewer.")
+            raise _Unreadable(row.place, _TOO_MANY_ROWS)
         if size > MAX_ROW_CHARACTERS or total > MAX_FILE_BYTES:
             raise _Unreadable(row.place, _TOO_LONG if size > MAX_ROW_CHARACTERS else TOO_LARGE)
     return problems
@@ -93,8 +97,10 @@ def _text_readers(file: TextIO, columns: Collection[str]) -> list[_Reader]:
     cuts = product(range(len(top)), ",\t;|")
     headers = {(line, mark): _named(top[line].split(mark), columns) for line, mark in cuts}
     if first[:1] != "{" and any(headers.values()):
-        titles, delimiter = max(headers, key=headers.__getitem__)
+        titles, delimiter = max(headers, key=lambda c: (headers[c], -c[0], c[1] in top[c[0]]))
         reader = partial(_delimited, file, titles, delimiter)
+        if delimiter not in top[titles]:  # A lone column does not show its delimiter.
+            return [reader, partial(_delimited, file, titles, "\t")]
         # Tab-separated files are often written with no quoting at all.
         return [reader, partial(reader, quoted=False)] if delimiter == "\t" else [reader]
     if first[:1] in "{" or any(line.startswith('{"') for line in content):
@@ -128,7 +134,8 @@ def _json(text: str, columns: Collection[str], place: str = "") -> Iterator[Row]
     try:
         while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
             value, end = _JSON.raw_decode(text, gap.end())
-            for item in value if isinstance(value, list) else [value]:
+            alone = [value] if place else records(value, columns)
+            for item in value if isinstance(value, list) else alone:
                 yield from rows_in(item, place or f"row {next(numbers)}", columns)
     except RecursionError:
         raise _Unreadable(place or "row 1", _TOO_DEEP) from None
@@ -156,11 +163,11 @@ def _delimited(file: TextIO, titles: int, delimiter: str, quoted: bool = True) -
         # A leading space is part of a prompt, unless the header shows that it is only layout.
         skipinitialspace=f"{delimiter} " in first,
     )
-    header, records = next(parse(chain([first], lines))), parse(lines, strict=True)
+    header, rows = next(parse(chain([first], lines))), parse(lines, strict=True)
     for number in count(titles + 2):
         place, length = f"row {number}", 0
         try:
-            cells = next(records)
+            cells = next(rows)
         except StopIteration:
             return
         except csv.Error:
@@ -184,6 +191,7 @@ def _packed(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
 
 
 def _parquet(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
+    from pyarrow import types
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, pre_buffer=False)
@@ -192,9 +200,23 @@ def _parquet(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
         raise _Unreadable(TOO_LARGE)
     if any(g.column(n).num_values > MAX_VALUES for g in groups for n in range(g.num_columns)):
         raise _Unreadable(_TOO_MANY)
+    if table.metadata.num_rows > MAX_ROWS:
+        raise _Unreadable(_TOO_MANY_ROWS)
+    schema = table.schema_arrow
+    # Each batch would copy all of a column's categories.
+    coded = table.read([field.name for field in schema if types.is_dictionary(field.type)])
+    others = [name for name in schema.names if name not in coded.column_names]
+    # pandas keeps an index that counts up only as a note.
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    ranges = [index for index in indexes if isinstance(index, dict) and index["name"]]
     # Rows can share one long text, so a batch of them has no bound on its size.
-    for number, batch in enumerate(table.iter_batches(batch_size=1, use_threads=False), 1):
-        yield from rows_in(batch.to_pylist()[0], f"row {number}", columns)
+    for at, batch in enumerate(table.iter_batches(1, columns=others, use_threads=False)):
+        row = {index["name"]: index["start"] + at * index["step"] for index in ranges}
+        row |= coded.slice(at, 1).to_pylist()[0] if coded.num_columns else {}
+        for name, cell in zip(batch.schema.names, batch.columns, strict=True):
+            is_narrow = str(cell.type).rstrip(">").endswith("float")  # Or a list of such.
+            row[name] = native(cell.to_numpy(False)[0]) if is_narrow else cell[0].as_py()
+        yield from rows_in(row, f"row {at + 1}", columns)
 
 
 def _workbook(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
@@ -204,18 +226,35 @@ def _workbook(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
         raise _Unreadable(TOO_LARGE)
     with warnings.catch_warnings(action="ignore"):  # About styles that it does not know.
         book = load_workbook(file, read_only=True, data_only=True)
-    for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state them wrongly.
         top = list(islice(sheet.values, MAX_TITLE_LINES + 1))
         header = max(top, key=lambda cells: _named(cells, columns), default=())
-        if _named(header, columns) > 1:  # A sheet of notes may well have one such word.
-            start, names = top.index(header) + 2, [name or "" for name in header]
-            for n, cells in enumerate(sheet.iter_rows(start, 2**20, max_col=len(names)), start):
-                if any(cell.value for cell in cells):
-                    yield from _under(names, [*map(_shown, cells)], f"{sheet.title!r} row {n}")
+        # Beside the table, a sheet of notes may well have one such word.
+        if _named(header, columns) >= min(len(sheets), 2):
+            yield from _sheet(sheet, [name or "" for name in header], top.index(header) + 2)
+
+
+def _sheet(sheet: Any, names: list[str], start: int) -> Iterator[Row]:
+    """A cell that is merged downwards, as pandas does to an index, holds for each of its rows."""
+    from openpyxl.utils import column_index_from_string as column
+
+    with sheet._get_source() as source:  # Read-only sheets do not list their merged cells.
+        merges = _MERGED.findall(source.read())
+    last_row = {(int(top), column(left.decode())): int(bottom) for left, top, bottom in merges}
+    above: dict[int, tuple[int, object]] = {}
+    for n, cells in enumerate(sheet.iter_rows(start, 2**20, max_col=len(names)), start):
+        if any(cell.value is not None for cell in cells):
+            for at, cell in enumerate(cells, 1):
+                if at not in above or above[at][0] < n:
+                    above[at] = last_row.get((n, at), n), _shown(cell)
+            yield from _under(names, [v for _, v in above.values()], f"{sheet.title!r} row {n}")
 
 
 def _shown(cell: Any) -> object:
+    if isinstance(cell.value, str) and len(cell.value) == _FULL_CELL:
+        return ValueError(f"was cut off at a cell's {_FULL_CELL:,} characters. Use CSV or parquet.")
     if isinstance(cell.value, str):  # Excel writes a carriage return as _x000D_.
         return re.sub(r"(?:_x000D_|\r)\n?", "\n", cell.value)
     is_percentage = isinstance(cell.value, int | float) and cell.number_format.endswith("%")

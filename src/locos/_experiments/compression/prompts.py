@@ -1,6 +1,5 @@
 """What a cache is calibrated and tested on. Every trial has a place from which heads stream."""
 
-import json
 import random
 import warnings
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from locos._experiments.sources import ProbeSource, read_source
 from locos._experiments.workloads import Grade, Sweep
 from locos._probes.files import Rows, probes_with_rows
 from locos._probes.probe import Framing, Probe
-from locos._probes.reading import NAMES
+from locos._probes.reading import NAMES, written_list
 from locos._probes.rows import plain
 from locos._probes.sentences import sentence_spans
 from locos._probes.splits import sampled, split_rows
@@ -171,9 +170,8 @@ def _unlabelled(encoder: Encoder, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _conversation(encoder: Encoder, messages: Any) -> str:
+    turns = written_list(messages, "messages")
     try:
-        # A spreadsheet's cell holds them as text.
-        turns = json.loads(messages) if isinstance(messages, str) else messages
         # A log may end with the reply, which the model is to write itself.
         asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
         return thinking.skip(encoder.conversation(asked))
@@ -214,7 +212,7 @@ def _asking(probe: Probe, question: str, reply: str = "") -> Probe:
 
 def _fitting(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
     """Those that leave the model room to reply."""
-    trials = (_with_cut(encoder.encode(probe)) for probe in probes)
+    trials = (_with_cut(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
     return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
 
 

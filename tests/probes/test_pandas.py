@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
+import locos
 from locos import InputError
 from locos._experiments.compression.prompts import _own_prompts
 from locos._probes.files import read_probes
@@ -19,7 +20,7 @@ from locos._tasks import task_of_file, task_of_rows
 from locos._trials.encoding import Encoder
 
 from support.commands import lines, succeeds
-from support.tiny import tiny_tokenizer
+from support.tiny import shared_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*date format")
 
@@ -217,6 +218,24 @@ def test_a_half_float_keeps_its_own_digits(value, tmp_path):
 def test_a_double_is_not_taken_for_a_float32(value):
     (probe,) = task_of_rows("t", [{"prompt": "So?", "answer": value}]).probes
     assert probe.answers == (repr(value),)
+
+
+@pytest.mark.parametrize("form", ["jsonl", "xlsx", "dicts"])
+def test_a_float32_of_any_size_keeps_its_digits_with_no_text_to_show_them(form, tmp_path):
+    values = ["0.001", "0.05", "-0.1", "19.99", "12345.67"]
+    source = written(pd.DataFrame({"prompt": "So?", "answer": np.float32(values)}), form, tmp_path)
+    task = task_of_rows("t", source) if form in IN_MEMORY else task_of_file(source)
+    assert [probe.answers[0] for probe in task.probes] == values
+
+
+def test_python_calls_take_a_frame():
+    row = {"context": "Yuki left.", "question": "Who?", "answer": "Yuki", "evidence": "Yuki"}
+    given = shared_model(), tiny_tokenizer()
+    scores = [
+        locos.detect(*given, rows, forced=True, progress=False)
+        for rows in ([row], pd.DataFrame([row | {"prompt": None}]))
+    ]
+    assert scores[0].top(5) == scores[1].top(5)
 
 
 def test_categories_are_read_once_and_not_for_each_row(tmp_path, monkeypatch):

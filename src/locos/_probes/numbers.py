@@ -48,9 +48,9 @@ def as_entered(answer: str, text: str) -> str:
     if re.fullmatch(r"-?\d{5,8}00000", answer):  # In JSON, a date is in milliseconds by default.
         day = str(np.datetime64(int(answer), "ms")).removesuffix("T00:00:00.000")
         return day if day in text else answer
-    if re.fullmatch(r"-?\d{1,6}\.\d{5,20}", answer) and len(answer.lstrip("-0.")) > 9:
+    if re.fullmatch(r"-?\d{1,6}\.\d{4,20}[1-9]", answer):
         wide, short = float(single := np.float32(answer)), str(single)
         was_single = float(answer) in (wide, float(f"{wide:.16g}"), round(wide, 10))
-        # With more digits, an exact fraction such as 16384.0625 would pass for one.
-        return short if was_single and len(short.lstrip("-0.")) <= 8 else answer
+        # An exact fraction such as 16384.0625 is a float32 too, but hardly shorter as one.
+        return short if was_single and len(short) <= len(answer) - 4 else answer
     return re.sub(r"(?<=^\d{4}-\d\d-\d\d)[T ]00:00:00(?:\.0+)?$", "", answer)

@@ -42,6 +42,8 @@ def to_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def native(value: Any) -> Any:
     """Python's own types for NumPy's, and None for a missing value."""
+    if value is None or type(value) is str:
+        return value
     if isinstance(value, np.ndarray) and value.ndim:
         return [*map(native, value)]
     if isinstance(value, np.floating):

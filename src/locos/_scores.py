@@ -91,7 +91,7 @@ class Scores:
 
     @property
     def by_trial(self) -> np.ndarray:
-        """[trials that passed, heads], with NaN where the detector leaves a trial out."""
+        """[trials that passed, heads], or all if no gate applies; NaN where one is left out."""
         return self._detection().trial_scores(self.detector)
 
     def best_trials(self, head: Head | tuple[int, int] | str, n: int = 5) -> list[dict[str, Any]]:
@@ -101,9 +101,10 @@ class Scores:
         """
         self._shape.require(chosen := as_head(head))
         own = self.by_trial[:, self._shape.heads.index(chosen)]
-        passed = [trial for trial in self._detection().trials() if trial.passed]
+        trials = self._detection().trials()
+        trials = [trial for trial in trials if trial.passed or len(own) == len(trials)]
         best = [i for i in best_first(own) if not np.isnan(own[i])][:n]
-        return [{"score": float(own[i]), **passed[i].model_dump()} for i in best]
+        return [{"score": float(own[i]), **trials[i].model_dump()} for i in best]
 
     def __getitem__(self, detector: str) -> "Scores":
         if detector == self.detector:

@@ -1,6 +1,8 @@
 """Which replies are right, which pass the gate, and which count as cut."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -169,3 +171,24 @@ def test_a_trial_that_another_gate_passed_is_judged_again_on_its_stored_reply(
     assert lines(tmp_path / "stored/trials.jsonl") == lines(tmp_path / "fresh/trials.jsonl")
     fresh, stored = (locos.load_scores(tmp_path / run).values for run in ("fresh", "stored"))
     assert stored == pytest.approx(fresh, abs=1e-5)
+
+
+def test_a_rambling_reply_is_right_and_not_cut_under_ablation():
+    with saying(["Yuki. Omar keeps the lamp" + " and so on" * 20]):
+        asked, options = [row(KEY, "Yuki", "Omar")], {"mode": "output-zero", "controls": []}
+        found = locos.evaluate(shared_model(), TOKENIZER, ["0-0"], asked, k=1, **options)
+    marks = {(r["metric"], r["value"]) for r in found.to_table()}
+    assert marks >= {("accuracy", 1), ("cut", 0)}
+    assert [reply["ending"] for reply in found.replies] == ["sentence"] * 2
+
+
+def test_a_released_runs_rows_are_graded_again_beside_new_ones(tmp_path, monkeypatch):
+    stored = Path(__file__).parents[1] / "run/format-2/planted"
+    run = shutil.copytree(stored / "gated", tmp_path / "run")
+    # Under this rule every reply is wrong.
+    monkeypatch.setattr("locos._trials.grading._stated", lambda *_: [])
+    options = "--model", stored / "inputs/model", "--heads", "locos", "--k", 1, "--device", "cpu"
+    assert computed(succeeds("ablate", run, *options), "Ablating") == 0
+    replies = [line for line in lines(run / "ablation_outputs.jsonl") if line["task"] == "probes"]
+    assert {line["heads"] for line in replies} >= {"none", "locos", "bottom", "random"}
+    assert not any(line["correct"] for line in replies)

@@ -42,3 +42,18 @@ def test_such_a_run_is_reported_exported_and_ablated(tiny_folder, tmp_path):
     for form in ("qrhead", "retrieval-head", "locos-json"):
         succeeds("export", run, "--format", form, "--k", 2, "-o", tmp_path / form)
     assert locos.load_heads(tmp_path / "qrhead") == locos.load_scores(run).top(2)
+
+
+def test_its_scores_by_trial_are_of_all_trials_and_can_be_traced():
+    asked = rows()[:2]
+    with replying(TOKENIZER, lambda _: asked[1]["answer"]):
+        found = locos.detect(shared_model(), TOKENIZER, asked, ["atp", "locos"])
+        best = found.best_trials("0-0")
+        traced = [locos.trace(shared_model(), TOKENIZER, row, ["0-0"]).reply for row in best]
+    assert (len(found.by_trial), len(found["locos"].by_trial)) == (2, 1)
+    assert found.by_trial.mean(0) == pytest.approx(found.values, abs=1e-6)
+    assert {row["id"]: row["score"] for row in best} == {
+        "row-1": found.by_trial[0, 0],
+        "row-2": found.by_trial[1, 0],
+    }
+    assert traced == [asked[1]["answer"]] * 2

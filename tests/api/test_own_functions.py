@@ -11,7 +11,7 @@ import locos
 from locos._experiments.own_code import code_hash, imported
 from locos._run.journal import content_key
 
-from support.commands import computed, detection, refused, succeeds, table
+from support.commands import ablation, computed, detection, lines, refused, succeeds, table
 from support.tiny import shared_model, tiny_tokenizer
 from support.tiny_trials import rows
 
@@ -177,3 +177,63 @@ def test_a_module_that_fails_as_it_is_imported_is_named(code, write):
     write({"my_study.py": code})
     said = refused("detect", "no/such-model", "-o", "run", "--detectors", "my_study:mine")
     assert "Cannot import my_study:mine" in said
+
+
+def graded(grade):
+    asked = [row | {"marks": [number % 2]} for number, row in enumerate(ROWS)]
+    options = {"mode": "output-zero", "max_new_tokens": 1, "controls": [], "progress": False}
+    found = locos.evaluate(shared_model(), TOKENIZER, ["0-0"], asked, 1, grade=grade, **options)
+    return [reply["correct"] for reply in found.replies]
+
+
+@pytest.mark.parametrize(
+    "form", [bool, int, float, np.bool_, torch.tensor, lambda mark: torch.tensor([mark == 1])]
+)
+def test_a_grader_may_edit_its_row_and_give_any_true_or_false(form):
+    assert graded(lambda _, row: form(row["marks"].pop())) == [False, True, False] * 2
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(lambda: torch.tensor(0.03), lambda: np.float32(0.5), lambda: float("nan"), object),
+        *(lambda: None, lambda: "no", lambda: 2, lambda: np.array([True, False])),
+        *(lambda: later(False), lambda: (x for x in [False]), lambda: {}["gold"], sys.exit),
+    ],
+)
+def test_what_is_no_verdict_is_refused_with_the_grader_and_the_trial(fault):
+    def judge(reply, row):
+        return fault()
+
+    with pytest.raises(locos.InputError, match="grader judge failed on trial-0"):
+        graded(judge)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def rows(): {}['gold']",
+        "def rows(): yield {}['gold']",
+        "def rows(): pass",
+        "async def rows(): return []",
+        "async def rows(): yield {}",
+    ],
+)
+def test_a_task_function_that_gives_no_rows_is_named(code, write):
+    write({"my_study.py": code})
+    said = refused("study", "no/such-model", "-o", "run", "--tasks", "my_study:rows")
+    assert "The task my_study:rows failed" in said
+
+
+def test_a_task_function_may_fill_one_row_again_and_again(write, tiny_run):
+    code = """
+def rows(row={"question": "When?"}):
+    for n in range(4):
+        row.update(context=f"Day {n}.", answer=n, odd=n % 2)
+        yield row
+def odd(reply, row): return row["odd"]
+"""
+    write({"my_study.py": code})
+    succeeds(*ablation(tiny_run, "--tasks", "my_study:rows", "--grade", "my_study:odd"))
+    intact = [o for o in lines(tiny_run / "ablation_outputs.jsonl") if o["heads"] == "none"]
+    assert [output["correct"] for output in intact] == [False, True, False, True]

@@ -245,6 +245,8 @@ def _begin(
     source = source.fitted(encoder)
     if space.found is not None:
         source = source.changed(**dict(provenance.continuing(space.run, source)))
+        # A run keeps its pilot's choice, even if the replies would be graded otherwise.
+        source = source.after(space.run.pilot) if space.run.manifest.detection else source
         roster = roster.with_stored(source.settings, space.run.manifest.own_detectors)
     further = [fit_further(other, encoder) for other in further_sets(source)]
     for workload in (w for sweep in sweeps for w in sweep.workloads(source, encoder)):

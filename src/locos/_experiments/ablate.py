@@ -29,6 +29,7 @@ from locos._run.tables import Point
 from locos._stats import mean_interval, proportion_interval
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.grading import rouge_l
+from locos._trials.replies import graded_ending
 
 # Under each condition, the ablation of each draw of its heads.
 Conditions = Mapping[Condition, Sequence[Ablation]]
@@ -127,6 +128,8 @@ def _point(
 def _graded(
     workload: Workload, condition: Condition, draw: int, probe: Probe, reply: Answered
 ) -> AblationOutput:
+    if workload.rules.stop != "never":
+        reply = reply._replace(ending=graded_ending(reply.ending, reply.output, probe))
     return AblationOutput(
         task=workload.name,
         id=probe.id,

@@ -37,7 +37,7 @@ class Detected:
     pilot: list[PilotResult]
     detection: Detection
     records: list[TrialRecord]
-    # By detector: its scores, and those by trial that passed, with NaN where it left one out.
+    # By detector: its scores, and those by trial, with NaN where it left one out.
     found: dict[str, tuple[Scores, np.ndarray]]
     # By further probe set.
     other_records: dict[str, list[TrialRecord]] = field(default_factory=dict)
@@ -176,8 +176,8 @@ class Tally:
 
     def _by_trial(self, detector: str) -> np.ndarray:
         absent = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
-        rows = [result.scores.get(detector, absent) for result in self.passed]
-        return np.reshape(rows, (-1, len(absent)))
+        rows = [result.scores.get(detector, absent) for result in self._shown_to(detector)]
+        return np.stack(rows)
 
     def _aggregate(self, detector: str) -> Scores:
         """The mean over trials, with an interval from resampling their groups."""

@@ -251,12 +251,14 @@ class AblationStage:
         keys = [reply_key(trial, workload.rules) for trial in self.trials[workload.name]]
         samplings = [each and astuple(each) for each in workload.samplings]
         grader = self._sweep.grader and (self._sweep.grader.code_hash, workload.graded_on)
-        return content_key(keys, samplings, grader)
+        # Rows that an earlier rule graded lack this ending, and so are graded again.
+        return content_key(keys, samplings, grader) + "+2" * (not grader)
 
     def _say_what_changes(self, workload: Workload, conditions: Conditions) -> None:
         space, task, trials = self._space, workload.name, self.trials[workload.name]
         earlier = space.tables.conditions().get(task, {})
-        if not earlier or space.run.manifest.task_hashes.get(task) == self._hashes[workload.name]:
+        stored = space.run.manifest.task_hashes.get(task)
+        if not earlier or (stored and self._hashes[task].startswith(stored)):
             return
         sizes, keys = (
             {*earlier.values()},

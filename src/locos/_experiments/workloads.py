@@ -5,14 +5,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._experiments import sources
-from locos._experiments.own_code import imported, is_reference
+from locos._experiments.own_code import is_reference, task_rows, verdict
 from locos._experiments.sources import EVALUATION_TRIALS, Needles, ProbeSource
 from locos._model.decoding.sampling import Sampling
 from locos._probes.files import Rows
@@ -196,10 +195,7 @@ class Sweep:
                 replace(task_of_file(Path(spec), self.settings.reading), name=spec)
             )
         if is_reference(spec):
-            rows = imported(spec)
-            return self._of_rows(
-                task_of_rows(spec, rows() if callable(rows) else rows, self.settings.reading)
-            )
+            return self._of_rows(task_of_rows(spec, task_rows(spec), self.settings.reading))
         raise InputError(
             f"--tasks {spec} is neither a file, nor package.module:name, nor one of: {PROBES}, "
             f"{LITERAL}, {TEXT}, {', '.join(NAMES)}, nolima, niah."
@@ -328,7 +324,9 @@ class Sweep:
     def _grade(self, usual: Grade, rows: Mapping[str, Mapping[str, Any]]) -> Grade:
         if (grader := self.grader) is None:
             return usual
-        return lambda reply, probe: _verdict(grader.grade(reply, rows.get(probe.id) or _row(probe)))
+        return lambda reply, probe: verdict(
+            grader.grade, reply, rows.get(probe.id) or _row(probe), probe.id
+        )
 
 
 def recall_beside(asked: Sequence[AblateSettings], heads: Sequence[str]) -> list[AblateSettings]:
@@ -341,13 +339,6 @@ def recall_beside(asked: Sequence[AblateSettings], heads: Sequence[str]) -> list
     # As a default, a ranking that the run turns out to lack is passed over.
     rankings = {"heads": None, "default_heads": joint}
     return [asked[0].model_copy(update={"tasks": _RECALL, **rankings, **sizes})]
-
-
-def _verdict(verdict: Any) -> bool:
-    # A grade of 0.3, the word "wrong" or (False, "why") must not pass for right.
-    if verdict and isinstance(verdict, Real | str | tuple | list | dict) and verdict != 1:
-        raise InputError(f"grade(reply, row) must return True or False, not {verdict!r}.")
-    return bool(verdict)
 
 
 def _row(probe: Probe) -> dict[str, Any]:

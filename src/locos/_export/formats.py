@@ -158,7 +158,7 @@ KV_FORMATS = {"duoattention": duoattention, "kvpress": kvpress}
 def _score_lists(run: Run, selection: Selection) -> tuple[dict[str, object], list[str], str]:
     """For each head a list whose mean is its score, the ids of the trials in it, and the advice.
 
-    A run stores scores by trial for its own passing trials only. A detector that counted others
+    A detector whose trials the run does not all store, as on a further probe set,
     gets lists of one number, its mean, and no ids.
     """
     scores, advice = selection.scores, _take_top(selection)
@@ -169,8 +169,8 @@ def _score_lists(run: Run, selection: Selection) -> tuple[dict[str, object], lis
     if len(counted) == scores.trials and np.array_equal(
         best_first(by_head.mean(axis=1)), best_first(scores.values)
     ):
-        passed = [trial.id for trial in run.trials() if trial.passed]
-        ids = [passed[index] for index in counted]
+        shown = [t.id for t in run.trials() if t.passed or len(rows) == run.detection.trials]
+        ids = [shown[index] for index in counted]
     else:
         by_head, ids = scores.values[:, None], []
         advice += f" Each list holds one number: the mean over {scores.trials} trials."

@@ -47,6 +47,8 @@ def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
             "details": None,
         }
         rows = subject.run.trial_scores(name)
+        if len(rows) == len(subject.trials):  # A detector with no gate has the others too.
+            rows = rows[[trial.passed for trial in subject.trials]]
         # A detector's own filter leaves rows of NaN.
         counted = ~np.isnan(rows).any(axis=1)
         # A detector from a second probe set has other trials, even if their number is the same.

@@ -20,6 +20,7 @@ from locos._model.compression.block import checked_layers
 from locos._run.records import FISHER, INTACT, PROBES, Compression, CompressionRow, DivergenceRow
 from locos._settings import CompressSettings
 from locos._stats import best_first, loss_bound, mean_interval, proportion_interval
+from locos._trials.replies import graded_ending
 
 # Rankings that need no detection.
 OWN_RANKINGS = (FISHER, "random")
@@ -111,7 +112,7 @@ class CompressionStudy:
         layers: Mapping[int, Cached],
         projected: int,
     ) -> Iterator[CompressionRow]:
-        trials, _, grade = self.prompts.tasks[task]
+        trials, rules, grade = self.prompts.tasks[task]
         if grade is None:
             return
         groups, whole = _groups(self.prompts.tasks[task]), next(iter(budgets.values()))
@@ -123,6 +124,10 @@ class CompressionStudy:
         for (name, count), budget in budgets.items():
             pair, hold = (right[whole], right[budget], groups), self.settings.hold
             accuracy, low, high = map(float, proportion_interval(right[budget], groups, self.seed))
+            endings = [
+                graded_ending(o.ending, o.output, t.probe) if rules.stop != "never" else o.ending
+                for o, t in zip(outcomes[budget], trials, strict=True)
+            ]
             is_judged = budget.streaming and right[whole].any()
             yield CompressionRow(
                 task=task,
@@ -134,7 +139,7 @@ class CompressionStudy:
                 ci_low=low,
                 ci_high=high,
                 n=len(trials),
-                cut=count_cut([outcome.ending for outcome in outcomes[budget]]),
+                cut=count_cut(endings),
                 loss=1 - accuracy / right[whole].mean() if is_judged else None,
                 loss_bound=loss_bound(*pair, self.seed) if is_judged else None,
                 trials_needed=trials_needed(*pair, hold, self.seed) if is_judged else None,

@@ -29,11 +29,11 @@ def test_the_figure_has_a_line_for_each_ranking_and_none_for_cut_replies():
 
 
 def test_a_paired_difference_is_over_the_trials_that_both_answered():
-    found = paired_difference(OUTPUTS, "probes", (AWKWARD, 5), ("random", 5), "accuracy", 0)
+    found = paired_difference(ROWS, OUTPUTS, (AWKWARD, 5), ("random", 5), "accuracy", 0)
     assert (found.value, found.p, found.n) == (-0.4, 2 / 2**8, 20)
     assert found.ci_low < -0.4 < found.ci_high < 0
     with pytest.raises(InputError, match="No trial"):
-        paired_difference(OUTPUTS, "probes", (AWKWARD, 6), ("none", 0), "accuracy", 0)
+        paired_difference(ROWS, OUTPUTS, (AWKWARD, 6), ("none", 0), "accuracy", 0)
 
 
 def test_one_group_is_drawn_without_a_band_and_says_why():

@@ -52,18 +52,19 @@ class Evaluation:
         """Every reply with its marks, as in ablation_outputs.jsonl."""
         return [output.model_dump() for output in self._outputs]
 
-    def difference(self, a: str, b: str, k: int, metric: str = "accuracy") -> dict[str, float]:
+    def difference(self, a: str, b: str, k: int, metric: str | None = None) -> dict[str, float]:
         """``a`` minus ``b`` at ``k``, trial by trial. The intact model is called "none".
 
+        The metric is by default accuracy, or the loss on a text.
         It has ``value``, ``ci_low``, ``ci_high``, ``p`` and ``n``.
         """
         from locos._report.notebook import paired_difference
 
         first, second = ((name, 0 if name == INTACT else k) for name in (a, b))
-        task = self._rows[0].task
-        return paired_difference(self._outputs, task, first, second, metric, self._seed)._asdict()
+        found = paired_difference(self._rows, self._outputs, first, second, metric, self._seed)
+        return found._asdict()
 
-    def plot(self, metric: str = "accuracy") -> Any:
+    def plot(self, metric: str | None = None) -> Any:
         """The curves, as a matplotlib figure."""
         from locos._report.notebook import curves_figure
 

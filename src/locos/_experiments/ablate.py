@@ -11,7 +11,6 @@ from locos._experiments.runner import Answered, Runner, condition_keys, reply_ke
 from locos._experiments.sources import ProbeSource
 from locos._experiments.workloads import Workload
 from locos._heads import as_head
-from locos._probes.probe import Probe
 from locos._run.dissociation import base
 from locos._run.journal import Journal
 from locos._run.records import (
@@ -113,7 +112,7 @@ def _point(
     seed: int,
 ) -> Point:
     graded = [
-        [_graded(workload, condition, draw, t.probe, r) for t, r in zip(trials, own, strict=True)]
+        [_graded(workload, condition, draw, t, r) for t, r in zip(trials, own, strict=True)]
         for draw, own in enumerate(draws)
     ]
     by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
@@ -126,8 +125,9 @@ def _point(
 
 
 def _graded(
-    workload: Workload, condition: Condition, draw: int, probe: Probe, reply: Answered
+    workload: Workload, condition: Condition, draw: int, trial: Trial, reply: Answered
 ) -> AblationOutput:
+    probe, logprob = trial.probe, reply.gold_logprob
     if workload.rules.stop != "never":
         reply = reply._replace(ending=graded_ending(reply.ending, reply.output, probe))
     return AblationOutput(
@@ -141,6 +141,7 @@ def _graded(
         answer=probe.answers[0],
         correct=bool(workload.grade and workload.grade(reply.output, probe)),
         rouge_l=rouge_l(reply.output, probe.answers),
+        loss=None if workload.grade or logprob is None else -logprob / len(trial.gold),
         chance=probe.chance,
         **reply._asdict(),
         **condition._asdict(),
@@ -156,16 +157,10 @@ def _means(
 ) -> Iterator[AblationRow]:
     """Each metric's mean over trials. A trial is averaged over the draws first."""
     probes, n = [trial.probe for trial, _ in by_trial], len(by_trial)
-
-    def mark(metric: str, trial: Trial, output: AblationOutput) -> float:
-        if metric == "loss":
-            assert output.gold_logprob is not None
-            return -output.gold_logprob / len(trial.gold)
-        return getattr(output, "correct" if metric == "accuracy" else metric)
-
     served = any(output.gold_logprob is None for _, own in by_trial for output in own)
     for metric in (m for m in workload.metrics if not (served and m == "gold_logprob")):
-        values = [fmean(mark(metric, trial, each) for each in own) for trial, own in by_trial]
+        field = "correct" if metric == "accuracy" else metric
+        values = [fmean(getattr(each, field) for each in own) for _, own in by_trial]
         interval = proportion_interval if metric == "accuracy" else mean_interval
         found = interval(values, [probe.group for probe in probes], seed)
         yield AblationRow.of(task, condition, metric, found, n)

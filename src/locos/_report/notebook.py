@@ -13,7 +13,7 @@ from locos._report.results import GRADED, ModeResults, TopK, by_mode
 from locos._report.tables import ablation_table
 from locos._report.templates import render
 from locos._report.words import mode_name, printable, task_name
-from locos._run.records import INTACT, AblationOutput, AblationRow
+from locos._run.records import AblationOutput, AblationRow
 from locos._stats import Difference
 
 
@@ -47,16 +47,19 @@ def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Fig
 
 
 def paired_difference(
-    outputs: Sequence[AblationOutput], task: str, a: TopK, b: TopK, metric: str, seed: int
+    rows: Sequence[AblationRow],
+    outputs: Sequence[AblationOutput],
+    a: TopK,
+    b: TopK,
+    metric: str | None,
+    seed: int,
 ) -> Difference:
     """``a`` minus ``b`` on the trials that both answered. The intact model is ("none", 0)."""
-    mode, *others = {output.mode for output in outputs if output.heads != INTACT} or {INTACT}
-    if others:
-        raise InputError("A paired difference takes the outputs of one ablation mode.")
-    if metric not in GRADED:
-        raise InputError(f"There is no metric {metric!r}; choose one of {', '.join(GRADED)}.")
-    found = ModeResults(mode, [], outputs, seed).difference(task, a, b, metric)
-    if found is None:
+    results, task = by_mode(rows, outputs, seed)[0], rows[0].task
+    measured = results.metrics(task)
+    if (metric := metric or measured[0]) not in measured:
+        raise InputError(f"{task} has no {metric!r}. Measured: {', '.join(measured)}.")
+    if (found := results.difference(task, a, b, metric)) is None:
         raise InputError(f"No trial of {task!r} has a finite {metric} under both {a} and {b}.")
     return found
 

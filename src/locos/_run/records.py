@@ -293,6 +293,8 @@ class AblationOutput(Record):
     rouge_l: float
     # None in a reply from a server.
     gold_logprob: float | None
+    # Nats a token, on a text.
+    loss: float | None = None
     chance: float | None = None
     # Why the reply ended. None in format 1.
     ending: str | None = None

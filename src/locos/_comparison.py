@@ -64,15 +64,7 @@ class Comparison:
     @cached_property
     def note(self) -> str:
         """How the probes behind the two differ. Empty if they do not, or if that is not known."""
-        if self.a._origin is None or self.b._origin is None:
-            return ""
-        first, second = self.a._origin.settings, self.b._origin.settings
-        causes = [name for name in _SETTINGS if getattr(first, name) != getattr(second, name)]
-        a, b = _contents(self.a), _contents(self.b)
-        if a != b:
-            causes.append(f"trials ({a.total()} and {b.total()}, with {(a & b).total()} in common)")
-        note = f"The probes differ in {', '.join(causes)}, which by itself can move heads."
-        return note if causes else ""
+        return unlike_probes(self.a, self.b)
 
     def to_table(self) -> list[dict[str, float]]:
         """A row a head, ``moved`` first. Ranks count from 1, and equal scores share the better."""
@@ -102,6 +94,17 @@ class Comparison:
         rows = "".join(map(line.format_map, self.to_table()[: len(self.moved[:10])]))
         header = "<tr><th>moved most</th><th>rank</th><th>score</th></tr>"
         return f"<table><caption>{escape(str(self))}</caption>{header}{rows}</table>"
+
+
+def unlike_probes(a: Scores, b: Scores) -> str:
+    if a._origin is None or b._origin is None:
+        return ""
+    first, second = a._origin.settings, b._origin.settings
+    causes = [name for name in _SETTINGS if getattr(first, name) != getattr(second, name)]
+    if (x := _contents(a)) != (y := _contents(b)):
+        causes.append(f"trials ({x.total()} and {y.total()}, with {(x & y).total()} in common)")
+    note = f"The probes differ in {', '.join(causes)}, which by itself can move heads."
+    return note if causes else ""
 
 
 def _contents(scores: Scores) -> Counter[tuple[object, ...]]:

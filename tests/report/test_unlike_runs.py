@@ -4,13 +4,18 @@ from support.commands import succeeds
 from support.synthetic_runs import detected_run
 
 
+@pytest.mark.parametrize("heads", [8, 4])
 @pytest.mark.parametrize(
     ("settings", "trials", "cause"),
     [({}, 60, None), ({"forced": True}, 60, "forced"), ({}, 30, "trials (60 and 30")],
 )
-def test_a_report_of_several_runs_says_when_their_probes_differ(tmp_path, settings, trials, cause):
+def test_a_report_of_several_runs_says_when_their_probes_differ(
+    tmp_path, settings, trials, cause, heads
+):
     first = detected_run(tmp_path / "a", detectors=["locos"])
-    second = detected_run(tmp_path / "b", detectors=["locos"], trials=trials)
+    second = detected_run(
+        tmp_path / "b", detectors=["locos"], trials=trials, query_heads=(heads,) * 12
+    )
     second.manifest.settings |= settings
     second.save_manifest()
     printed = succeeds("report", first.path, second.path, "-o", tmp_path / "page.html").stdout

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from locos._comparison import Comparison
+from locos._comparison import Comparison, unlike_probes
 from locos._detectors import main_of
 from locos._report import findings, paper
 from locos._report.results import GRADED, ModeResults, Paired
@@ -31,7 +31,7 @@ def of_run(subject: Subject) -> Iterator[Table]:
 
 def by_key(tables: Iterable[Table]) -> dict[str, Data]:
     found: dict[str, Data] = {}
-    for table in tables:
+    for table in (table for table in tables if table.key):
         found.setdefault(table.key, []).extend(table.data)
     return found
 
@@ -121,6 +121,11 @@ def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
         a = firsts.setdefault(b.run.manifest.model.query_heads, b)
         shared = [name for name in a.scores if name in b.scores]
         if a is b or (main := main_of(shared)) is None:
+            # Its curves still stand beside those of the first run.
+            both = [s for s in (subjects[0], b) if s.scores]
+            if both[1:] and (note := unlike_probes(*(s.scores[s.run.main_detector] for s in both))):
+                rows = [[s.label, f"{s.run.detection.trials:,}"] for s in both]
+                yield Table("Runs on other probes", ["run", "trials"], rows, note)
             continue
         found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
         pair, unlike = {"a": a.label, "b": b.label}, found[main].note and f"{found[main].note} "

@@ -231,6 +231,12 @@ def test_a_runs_page_shows_that_run_alone(runs, quick_figures):
     succeeds("report", a, "-o", b / ".." / a.name / "report.html")
 
 
+def test_a_page_of_ones_own_in_a_run_is_not_refreshed(tiny_run):
+    (tiny_run / "report.html").write_bytes(MINE)
+    assert "left as it was" in succeeds(*ablation(tiny_run)).stderr
+    assert (tiny_run / "report.html").read_bytes() == MINE
+
+
 def test_a_run_json_of_another_program_reserves_no_names(runs, tmp_path, quick_figures):
     (tmp_path / "run.json").write_text("{}")
     succeeds(*export(runs[0], "csv", tmp_path / "scores" / "heads.csv"))

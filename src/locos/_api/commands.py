@@ -35,7 +35,7 @@ from locos._model.checkpoint import write_checkpoint
 from locos._model.compression.block import checked_layers
 from locos._presets import Preset, preset_named
 from locos._progress import visible
-from locos._run.claiming import require_same
+from locos._run.claiming import is_page, require_replaceable, require_same
 from locos._run.dissociation import base, split_name
 from locos._run.folder import Run
 from locos._run.records import FISHER, INTACT, PARAMETRIC, PARAMETRIC_TASKS
@@ -294,8 +294,13 @@ def _done(
     if space.writes and (report or page.exists()):
         from locos._report.page import write_report
 
-        write_report([space.run], page)
-        print(f"Report: {page}", file=sys.stderr)
+        try:
+            require_replaceable(page, is_page, own=space.path.resolve() / page.name)
+        except InputError:
+            warnings.warn(f"{page} is yours or read-only, so it is left as it was.", stacklevel=2)
+        else:
+            write_report([space.run], page)
+            print(f"Report: {page}", file=sys.stderr)
     return Done(space.run, measured)
 
 

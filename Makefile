@@ -35,11 +35,11 @@ lint: $(VENV)/installed-dev
 wheel-test: $(VENV)/installed-dev
 	bash .ci/wheel $(BIN)/python
 
-# The same suite on the oldest supported transformers, which lies over the environment's own.
-# It needs an older huggingface-hub, which lacks the newer one's pytest plugin.
+# The same suite on the oldest release of each dependency, laid over the environment's own.
+# That huggingface-hub lacks the newer one's pytest plugin.
 test-oldest: $(VENV)/installed-dev
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest \
-		transformers==5.17.0 "huggingface-hub<2" httpx httpcore certifi
+	rm -rf $(VENV)/oldest
+	$(BIN)/python .ci/oldest.py $(VENV)/oldest
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -p no:huggingface_hub
 
 $(BIN)/python:

@@ -13,8 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# Imported only to read a table of their format.
-UNUSED = {"openpyxl", "pyarrow"}
+# Imported only to read a file that needs them.
+UNUSED = {"chardet", "openpyxl", "pyarrow"}
 # The model, the tokens of a prompt, and those of a long reply.
 SIZES = {"cuda": ("qwen3-8b", 16384, 200), "cpu": ("tiny", 1000, 8)}
 

@@ -192,13 +192,13 @@ def test_an_export_is_known_by_more_than_its_format(format, runs, tmp_path):
 
 
 @pytest.mark.parametrize("format", FILES)
-@pytest.mark.parametrize("selection", [[], ["--k", 5]])
-def test_an_export_without_a_checksum_is_known_by_its_run(format, selection, runs, tmp_path):
-    """So are those of 0.1.0, which kept none."""
-    succeeds(*export(runs[0], format, tmp_path / "out", *selection))
+def test_an_export_without_a_checksum_can_be_repeated(format, runs, tmp_path):
+    words = export(runs[0], format, tmp_path / "out", "--k", 5)
+    succeeds(*words)
+    first = (tmp_path / "out").read_bytes()
     (tmp_path / ".locos-checksums").unlink(missing_ok=True)
-    succeeds(*export(runs[0], "qrhead", tmp_path / "out", "--k", 3))
-    assert api.load_heads(tmp_path / "out") == runs[0].scores("locos").top(3)
+    succeeds(*words)
+    assert (tmp_path / "out").read_bytes() == first
 
 
 def test_a_list_of_the_runs_own_top_heads_is_the_users(runs, tmp_path):
@@ -206,12 +206,11 @@ def test_a_list_of_the_runs_own_top_heads_is_the_users(runs, tmp_path):
     assert "did not write it" in refused(*export(runs[0], "qrhead", mine, "--k", 1))
 
 
-def test_released_pages_and_figures_are_ours_until_edited(runs, tmp_path, quick_figures):
+def test_a_released_page_is_ours_and_a_figure_is_until_it_is_edited(runs, tmp_path, quick_figures):
     page, figures = tmp_path / "page.html", tmp_path / "figures"
     words = "report", runs[0].path, "-o", page, "--figures", figures
     succeeds(*words)
     page.write_text(RELEASED_PAGE)
-    (figures / ".locos-checksums").unlink(missing_ok=True)
     succeeds("report", runs[1].path, *words[2:])
     assert "<title>Retrieval heads" in page.read_text()
     (figures / "heatmap-locos.svg").write_text("<svg>retouched</svg>")

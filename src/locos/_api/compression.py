@@ -177,4 +177,6 @@ def _traffic(prompts: Any) -> Path | Rows | None:
         return None
     if isinstance(prompts, str | os.PathLike):
         return Path(prompts)
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+        return prompts
     return [{"prompt": each} if isinstance(each, str) else each for each in prompts]

@@ -53,6 +53,8 @@ def _print(found: dict[str, str], checks: list["Check"]) -> None:
 
 
 def _findings(engine: "Engine") -> dict[str, str]:
+    from locos._model.gradient_check import gradient_fault
+
     model, anatomy = engine.tap.model, engine.anatomy
     names = {module: name for name, module in model.named_modules()}
     first = anatomy.layers[0]
@@ -79,4 +81,5 @@ def _findings(engine: "Engine") -> dict[str, str]:
         "features": ", ".join(found) or "none",
         "shortcuts": ", ".join(name for name, on in shortcuts.items() if on) or "none",
         "locos-exact": exact,
+        "gradients": gradient_fault(engine) or "verified",
     }

@@ -114,7 +114,7 @@ def _describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk is full ({os.strerror(error.errno)}). Free some space. {_RESUME}"
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return "Out of memory. Try shorter prompts, --dtype bfloat16 or --device auto."
+        return "Out of memory. Try shorter prompts, --device auto or, if in float32, bfloat16."
     if isinstance(error, OSError):
         return str(error)
     first_line = str(error).strip().partition("\n")[0]

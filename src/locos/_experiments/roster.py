@@ -20,6 +20,7 @@ from locos._experiments.own_code import code_hash, imported, is_reference
 from locos._model.ablation import site_of
 from locos._model.attention.lens import read_lens, require_fit
 from locos._model.decoding.engine import Engine
+from locos._model.gradient_check import gradient_fault, require_gradients
 from locos._probes.probe import Probe
 from locos._run.journal import content_key
 from locos._settings import DetectSettings, as_list
@@ -126,6 +127,8 @@ class Roster:
         anatomy = engine.anatomy
         if any(each.readout == "exact" for each in self.detectors.values()):
             _ = engine.direct_path
+        if any(each.readout == "total" or each.name == "atp" for each in self.detectors.values()):
+            require_gradients(engine)
         for joint, layer in product(self.joint, anatomy.layers):
             site_of(layer, joint.ablation)
         if self.lens is not None:
@@ -136,15 +139,13 @@ class Roster:
         return " and ".join(name for name, one in zip(self.detectors, chosen, strict=True) if one)
 
 
-def _bar_to_joint(engine: Engine) -> str | None:
+def _bar_to_joint(engine: Engine) -> str:
     model = engine.tap.model
-    if getattr(model.config, "quantization_config", None):
-        return "a quantised model may have no gradients"
     if any(weight.is_meta for weight in model.parameters()):
         return "its gradients would hold all offloaded weights on the device"
     if any(layer.query is None for layer in engine.anatomy.layers):
         return "one head's query cannot be singled out in this model"
-    return None
+    return gradient_fault(engine)
 
 
 def _resolved(item: Any) -> tuple[Detector, str]:

@@ -1,23 +1,18 @@
 """Exporting a run's heads for another tool."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 
 from locos._errors import InputError
 from locos._export.formats import CONFIG_FILE, FILE_FORMATS, KV_FORMATS
-from locos._export.parsing import parse
 from locos._export.patterns import as_scores, ranking_of_study
 from locos._files import first_bytes, has_checksum, staged_folder, write_atomic, write_with_checksum
 from locos._heads import Head, Shape
 from locos._kv import KVRanking
-from locos._probes.text import read_text
 from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
 from locos._selection import Selection, kv_scores, select
 from locos._settings import RECENT, SINK
-from locos._stats import best_first
 
 FORMATS = (*FILE_FORMATS, *KV_FORMATS)
 
@@ -78,9 +73,9 @@ def export_heads(
         _save_folder(path, files, overwrite, model.name)
     elif (reducer, sink, recent) == (None, None, None):
         selection = select(scores, k, fraction, significant)
-        content, advice = FILE_FORMATS[format](run, selection)
-        require_replaceable(path, lambda f: _is_export(f, run, content, k), overwrite, [model.name])
-        write_with_checksum(path, content.encode())
+        text, advice = FILE_FORMATS[format](run, selection)
+        require_replaceable(path, lambda f: _is_export(f, text.encode()), overwrite, [model.name])
+        write_with_checksum(path, text.encode())
     else:
         raise InputError(
             f"A reducer, sink or recent size applies to {' and '.join(KV_FORMATS)}, "
@@ -120,25 +115,11 @@ def _save_folder(path: Path, files: dict[str, str], overwrite: bool, model: str)
             write_atomic(staged / name, text)
 
 
-def _is_export(file: Path, run: Run, content: str, k: int | None) -> bool:
-    """A format proves nothing. Without our checksum, a file must be what the run gives anyway."""
+def _is_export(file: Path, content: bytes) -> bool:
+    """A format proves nothing: a published file of heads may have the same."""
     checked = has_checksum(file)
-    if checked or (checked is None and b'"scores_hold": ' in first_bytes(file)):
-        return True
-    with suppress(InputError):
-        if (text := read_text(file)) == content:
-            return True
-        found = parse(text)
-        # A HeadKV file reads as retrieval-head, and gives 0 to the heads that were not selected.
-        sizes = {None, k, len(found.best_first), len(found.best_first) - len(found.zeros)}
-        formats = {found.format, "headkv"} & FILE_FORMATS.keys()
-        for name, size, format in product(run.detection.detectors, sizes, formats):
-            scores = run.scores(name)
-            best = [scores.heads[index] for index in best_first(scores.values)[: size or None]]
-            with suppress(InputError):
-                if FILE_FORMATS[format](run, Selection(scores, best, bool(size)))[0] == text:
-                    return True
-    return False
+    is_signed = checked is None and b'"scores_hold": ' in first_bytes(file)
+    return checked or is_signed or file.read_bytes() == content
 
 
 def _window(run: Run, sink: int | None, recent: int | None) -> tuple[int, int]:

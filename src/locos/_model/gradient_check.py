@@ -26,15 +26,22 @@ _SMALL, _LARGE = (1e-3, 3e-4, 3e-3), (1.0, 1.0, 1.0)
 _TOLERANCE = 0.1
 
 
+def gradient_fault(engine: Engine) -> str:
+    """Why the model's gradients cannot be relied on. Empty if they can."""
+    return remembered(engine.memory, "gradients", partial(_fault, engine))
+
+
 def require_gradients(engine: Engine) -> None:
-    if fault := remembered(engine.memory, "gradients", partial(_fault, engine)):
-        raise _refusal(fault)
+    if fault := gradient_fault(engine):
+        raise UnsupportedModelError(
+            f"This needs gradients, but {fault}. Load it unquantised, and outside inference mode."
+        )
 
 
 @contextmanager
 def differentiating(engine: Engine) -> Iterator[None]:
     require_gradients(engine)
-    with _refusing_errors(), torch.enable_grad():
+    with torch.enable_grad():
         yield
 
 
@@ -48,14 +55,17 @@ def _fault(engine: Engine) -> str:
         if torch.is_grad_enabled():
             steps.append(Step(module, *call))  # type: ignore[arg-type]
 
-    with _refusing_errors(), torch.enable_grad(), tapped(model) as tap:
-        with hooked(names, record):
-            model(torch.tensor([sample_tokens(model, 4)], device=tap.device), use_cache=False)
-        is_precise = engine.anatomy.tolerance < _SMALL[0]
-        for step in steps:
-            if not _holds(step, is_precise=is_precise):
-                return f"the gradient of {names[step.module]} does not match its output"
-    return ""
+    is_precise = engine.anatomy.tolerance < _SMALL[0]
+    try:
+        with torch.enable_grad(), tapped(model) as tap:
+            with hooked(names, record):
+                model(torch.tensor([sample_tokens(model, 4)], device=tap.device), use_cache=False)
+            wrong = next((step for step in steps if not _holds(step, is_precise=is_precise)), None)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return "its backward pass fails: " + str(error).partition("\n")[0]
+    return f"the gradient of {names[wrong.module]} does not match its output" if wrong else ""
 
 
 def _holds(step: Step, *, is_precise: bool) -> bool:
@@ -91,20 +101,3 @@ def _output(step: Step, given: Tensor) -> Tensor:
     output = first_tensor(step.module(*map(swapped, step.args), **kwargs))
     assert output is not None
     return output
-
-
-@contextmanager
-def _refusing_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        raise _refusal(str(error).partition("\n")[0]) from error
-
-
-def _refusal(cause: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"This needs gradients, and none could be taken through it ({cause}). Load it "
-        "unquantised, and outside inference mode."
-    )

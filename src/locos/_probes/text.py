@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-import chardet
-
 from locos._errors import InputError
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -74,6 +72,8 @@ def as_text(file: BinaryIO, path: Path, encoding: str | None) -> TextIO:
 
 
 def _encoding(file: BinaryIO, path: Path) -> str | None:
+    import chardet
+
     file.seek(0)
     sample = _PLAIN_ASCII.sub(b"", file.read())
     found = chardet.detect(sample, max_bytes=MAX_FILE_BYTES, prefer_superset=True)

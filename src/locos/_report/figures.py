@@ -14,7 +14,7 @@ from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
 
-from locos._files import csv_bytes, first_bytes, has_checksum, write_with_checksum
+from locos._files import csv_bytes, has_checksum, write_with_checksum
 from locos._report import analyses
 from locos._report.charts import Chart, charts, heat_maps
 from locos._report.panels import INK, Looks, Panel, looks
@@ -67,27 +67,19 @@ def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path
     for subject in subjects:
         for name, rows in analyses.by_key(analyses.of_run(subject)).items():
             tables.setdefault(name, []).extend({"run": subject.label, **row} for row in rows)
-    headers = {name: [*{c: None for row in rows for c in row}] for name, rows in tables.items()}
-
-    def is_ours(file: Path) -> bool:
-        """Where there is no checksum, a figure is known by the first columns of its data."""
-        if (checked := has_checksum(file)) is not None:
-            return checked
-        columns = ",".join(headers.get(file.stem, [file.name])[:2])
-        return first_bytes(file.with_suffix(".csv")).startswith(columns.encode())
-
     files = [folder / f"{chart.name}.{form}" for chart in every for form in _METADATA]
     files += [folder / f"{name}.csv" for name in tables]
     for file in files:
-        require_replaceable(file, is_ours, overwrite, [page, *(run.path for run in runs)])
+        require_replaceable(file, has_checksum, overwrite, [page, *(run.path for run in runs)])
     for chart in every:
         figure = paper_figure(chart, chosen)
         for form in _METADATA:
             write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
             figure.set_layout_engine("none")
     for name, rows in tables.items():
-        cells = ([row.get(column) for column in headers[name]] for row in rows)
-        write_with_checksum(folder / f"{name}.csv", csv_bytes(headers[name], cells))
+        header = list(dict.fromkeys(column for row in rows for column in row))
+        cells = ([row.get(column) for column in header] for row in rows)
+        write_with_checksum(folder / f"{name}.csv", csv_bytes(header, cells))
     return files
 
 

@@ -20,7 +20,7 @@ _PAGE_SIGNATURE = b"""script-src 'unsafe-inline'">\n<link rel="icon" href="data:
 
 def require_replaceable(
     path: Path,
-    is_ours: Callable[[Path], bool],
+    is_ours: Callable[[Path], bool | None],
     overwrite: bool = False,
     inputs: Iterable[str | Path | None] = (),
     *,

@@ -110,6 +110,6 @@ def _complete(runner: Runner, client: Client, job: _Job) -> None:
             yield {keys[members[at]]: answered}, 1
 
     # It is all one pack, whatever our own memory allowed: the server makes its own batches.
-    runner.engine.most_items = None
+    runner.engine.most_tokens = None
     trials, pack = [asked.trial for asked in every], range(len(every))
     runner.complete(f"Serving, {job.name}", trials, [pack], [job.name], lacks, work)

@@ -81,17 +81,6 @@ def _merged_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | 
     return past.reshape_as(own).lerp(own, share.to(own.dtype)).reshape_as(query)
 
 
-@contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """It plans anew for each shape, and each step of a reply has another."""
-    before = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(enabled=False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(before)
-
-
 def has_wide_kernel() -> bool:
     """oneDNN's, for fp32. torch's default, MKL, leaves AVX-512 unused on AMD CPUs."""
     return (

@@ -126,8 +126,7 @@ def require_finite(tensor: Tensor, what: str) -> None:
     if not tensor.isfinite().all():
         raise LocosError(
             f"The model produced NaN or infinity in its {what}, so nothing was averaged in. "
-            "Try --dtype bfloat16 or float32, in a new run folder; if that fails too, its weights "
-            "are damaged."
+            "Try --dtype float32, in a new run folder; if that fails too, its weights are damaged."
         )
 
 

@@ -39,7 +39,7 @@ def test_scores_equal_the_plain_ones(family, model, tokenizer):
 def test_an_answer_late_in_its_reply(family, tokenizer, monkeypatch):
     monkeypatch.setattr("locos._experiments.passes.LEAD", 5)
     # A random model says nothing to be found, so its last two tokens count as the answer.
-    monkeypatch.setattr("locos._experiments.detect.gate", lambda *_: None)
+    monkeypatch.setattr("locos._experiments.detect.gate", lambda *_, **__: None)
     monkeypatch.setattr("locos._experiments.detect.locate", lambda *_: (0, 1))
     monkeypatch.setattr("locos._trials.replies.Reply.steps", lambda *_: [2, 3])
     model, trials = tiny_model(family), encode(tokenizer, rows()[:2])

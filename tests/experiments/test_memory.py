@@ -59,9 +59,9 @@ def test_long_prompts_that_run_out_of_memory_do_not_slow_short_ones():
         return len(calls)
 
     with verified(model) as engine:
-        model.register_forward_hook(lambda *_: calls.append(1))
+        engine.tap.model.register_forward_hook(lambda *_: calls.append(1))
         before = calls_for(trials(48, 2))
-        hook = model.register_forward_pre_hook(run_out_once)
+        hook = engine.tap.model.register_forward_pre_hook(run_out_once)
         with pytest.warns(UserWarning, match="smaller batches"):
             calls_for(trials(2, 900))
         assert calls_for(trials(48, 2)) == before <= 4

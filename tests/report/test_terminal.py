@@ -105,7 +105,7 @@ def test_every_table_says_how_many_replies_were_cut(tmp_path):
     ):
         assert part in flat
     assert "Up to 9 replies of a set were cut short" in flat
-    assert flat.count("--max-new-tokens raises the limit") == 3
+    assert flat.count("Allow more new tokens") == 3
 
 
 def test_one_group_has_no_interval_and_the_reason_is_given(tmp_path):

@@ -52,7 +52,7 @@ def test_when_no_trial_passes_there_are_samples_and_advice_but_no_scores(tiny_fo
 
 def test_a_ranking_says_how_far_its_trials_support_it(tiny_folder, tiny_original, tmp_path):
     few = succeeds(*detection(tiny_folder, tmp_path / "run", "--trials", 5))
-    assert "Too few trials to support a ranking: 5 passed" in few.stdout
+    assert "Too few trials to support a ranking: 5 counted" in few.stdout
     assert re.search(r"split halves share \d+% of the top 3", few.stdout)
     assert "Too few" not in str(manifest(tiny_original)["detection"]["warnings"])
     for row in table(tiny_original / "scores" / "locos.csv"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from locos._citations import Citations
-from locos._errors import InputError
+from locos._errors import InputError, python_call
 from locos._experiments.cite import Cited, Citer
 from locos._experiments.ranks import joined
 from locos._experiments.runner import Runner
@@ -22,6 +22,7 @@ from locos._settings import DetectSettings
 _IDENTITY = {"weights_hash", "config_hash", "config", "template_hash", "dtype"}
 
 
+@python_call()
 def cite(
     model: Any,
     tokenizer: Any,

@@ -1,7 +1,6 @@
 """What the commands that run a model do, each as one function."""
 
 import sys
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Any
 
 from locos._ablation import Ablation
 from locos._detectors import rankers
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments import explain as explaining
 from locos._experiments import provenance, stages
 from locos._experiments.compression.prompts import Prompts, default_source
@@ -297,7 +296,7 @@ def _done(
         try:
             require_replaceable(page, is_page, own=space.path.resolve() / page.name)
         except InputError:
-            warnings.warn(f"{page} is yours or read-only, so it is left as it was.", stacklevel=2)
+            warn(f"{page} is yours or read-only, so it is left as it was.")
         else:
             write_report([space.run], page)
             print(f"Report: {page}", file=sys.stderr)
@@ -330,12 +329,11 @@ def _head_plan(settings: AblateSettings, run: Run) -> HeadPlan:
 def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:
     earlier, prompts = run and run.manifest.compression, study.settings.prompts
     if prompts and FISHER not in study.given:
-        warnings.warn(f"--prompts calibrates {FISHER}, which --heads leaves out.", stacklevel=2)
+        warn(f"--prompts calibrates {FISHER}, which --heads leaves out.")
     if earlier and earlier.prompts and not prompts:
-        warnings.warn(
+        warn(
             f"This replaces a study that was calibrated on {earlier.prompts}. To keep to your own "
-            "prompts, give --prompts again; nothing is computed twice.",
-            stacklevel=2,
+            "prompts, give --prompts again; nothing is computed twice."
         )
 
 
@@ -376,8 +374,7 @@ def _warn_of_idle(typed: Options, sweeps: Sequence[Sweep]) -> None:
     sampled = any(settings.temperature for settings in free)
     for name in (name for name in (*_SAMPLING, "thinking") if name in typed):
         if not (free if name in ("temperature", "thinking") else sampled):
-            warnings.warn(
+            warn(
                 f"--{name.replace('_', '-')} changes nothing here. The probes are answered as in "
-                "detection, and only musique, babilong and task files are sampled.",
-                stacklevel=2,
+                "detection, and only musique, babilong and task files are sampled."
             )

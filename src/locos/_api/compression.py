@@ -1,7 +1,6 @@
 """A smaller KV cache from Python: find a budget, and generate with it."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any
 
 from locos._api.editing import query_heads
 from locos._api.evaluation import Ranking
-from locos._errors import InputError
+from locos._errors import InputError, python_call, warn
 from locos._experiments.compression.prompts import Prompts, default_source
 from locos._experiments.compression.study import OWN_RANKINGS, CompressionStudy, Findings
 from locos._experiments.runner import Runner
@@ -67,6 +66,7 @@ class CompressionResult:
         return tables_text(tables(*self._findings))
 
 
+@python_call()
 def compress(
     model: Any,
     tokenizer: Any,
@@ -137,7 +137,7 @@ def compressed(
             ranking, name = _ranking(source, anatomy.shape), inner.name_or_path
             budget, cached = ranking.budget(anatomy.shape, keep), checked_layers(engine)
         if name and ranking.model and PurePath(name).name != PurePath(ranking.model).name:
-            warnings.warn(f"The ranking is that of {ranking.model}, not of {name}.", stacklevel=3)
+            warn(f"The ranking is that of {ranking.model}, not of {name}.")
         with compressing(inner, anatomy.layers, cached, budget):
             yield model
 

@@ -85,7 +85,9 @@ def means_for(
     """The means that these arguments of ``ablated`` ask for, computed once."""
     if tokenizer is None:
         tokenizer = _own_tokenizer(engine, ablation.mode)
-    if isinstance(calibration, os.PathLike | str) and _is_path(calibration):
+    if isinstance(calibration, str) and _is_path(calibration):
+        calibration = Path(calibration)
+    if isinstance(calibration, os.PathLike):
         run = Run.open(Path(calibration))
         key = ablation.site, tokenizer_key(tokenizer), run.manifest.model_dump_json()
         read = partial(run_means, engine, tokenizer, run.path, ablation)
@@ -98,12 +100,11 @@ def means_for(
     return remembered_means(engine, (ablation.site, tokenizer_key(tokenizer, texts)), compute)
 
 
-def _is_path(given: str | os.PathLike[str]) -> bool:
+def _is_path(text: str) -> bool:
     """One word is a folder's name, perhaps mistyped: nobody calibrates on it."""
-    is_text = isinstance(given, str) and not re.fullmatch(r"[!-~]+", given)
     # Unlike Path.exists, this takes a text too long to be a path.
     exists = os.path.exists
-    return not is_text or exists(given)
+    return bool(re.fullmatch(r"[!-~]+", text)) or exists(text)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Ablation curves from Python."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -10,7 +9,7 @@ from typing import Any
 from locos._ablation import Mode, Scope
 from locos._api.editing import HeadLike, query_heads
 from locos._detectors import is_joint
-from locos._errors import InputError
+from locos._errors import InputError, python_call, warn
 from locos._experiments.ablate import calibration_for, conditions_of, measure
 from locos._experiments.caveats import head_warnings, overlap_warnings, reply_warnings
 from locos._experiments.head_sets import RESERVED, HeadPlan
@@ -88,6 +87,7 @@ class Evaluation:
         return curves_html(self._rows, self._outputs, self._seed) + notes
 
 
+@python_call()
 def evaluate(
     model: Any,
     tokenizer: Any,
@@ -182,7 +182,7 @@ def evaluate(
             'whole, also evaluate them with task="cities" or task="arithmetic".'
         )
     for note in notes:
-        warnings.warn(note.replace("--max-new-tokens", "max_new_tokens"), stacklevel=2)
+        warn(note)
     overlap = workload.overlap.tested if seen.trials else None
     return Evaluation(rows, outputs, source.settings.seed, overlap, shown)
 

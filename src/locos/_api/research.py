@@ -1,13 +1,12 @@
 """Finding heads, and reading what they do."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from locos._api.editing import HeadLike, query_heads
 from locos._detectors import Detector
-from locos._errors import InputError
+from locos._errors import InputError, python_call, warn
 from locos._experiments import detect as detection
 from locos._experiments import explain as explanation
 from locos._experiments import trace as tracing
@@ -28,6 +27,7 @@ DetectorLike = str | Detector | Callable[[Any], Any]
 PathLike = str | os.PathLike[str]
 
 
+@python_call()
 def detect(
     model: Any,
     tokenizer: Any,
@@ -93,10 +93,11 @@ def detect(
         found = detection.detect(runner, roster, source, further)
     found.require_scores()
     for warning in found.detection.warnings:
-        warnings.warn(warning, stacklevel=2)
+        warn(warning)
     return found.scores(found.detection.detectors[0])
 
 
+@python_call()
 def trace(
     model: Any,
     tokenizer: Any,
@@ -130,6 +131,7 @@ def trace(
         return tracing.trace(runner, rules, trial, None, chosen, forced=forced)
 
 
+@python_call()
 def explain(
     model: Any,
     tokenizer: Any,

@@ -1,7 +1,6 @@
 """locos cite"""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,7 @@ import typer
 from locos._cli import common
 from locos._cli import options as o
 from locos._cli.report import Overwrite
-from locos._errors import InputError
+from locos._errors import InputError, warn
 
 
 @o.flattened
@@ -107,4 +106,4 @@ def cite(
     if fails:
         raise InputError(f"{problems}\nMend them and run this again: the other rows are kept.")
     if bad:
-        warnings.warn(problems, stacklevel=1)
+        warn(problems)

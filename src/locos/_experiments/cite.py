@@ -1,6 +1,5 @@
 """Citing answers: read the passages once, then weigh each statement's sources and support."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments.runner import Runner, request_for, typical_reply
 from locos._model.attention.influence import odds_without, read_on, squared_falls
 from locos._model.attention.kernels import FEW_ROWS
@@ -81,9 +80,7 @@ class Citer:
         runner.complete("Citing", trials, packs, [""], lambda i, _: not journal.get(keys[i]), work)
         records = [journal.get(key) for key in keys]
         if cut := sum(is_cut(record.get("ending")) for record in records) * runner.ranks.leads:
-            warnings.warn(
-                f"Answers cut at the token limit: {cut:,}. Raise --max-new-tokens.", stacklevel=3
-            )
+            warn(f"Answers cut at the token limit: {cut:,}. Raise --max-new-tokens.")
         for query, record in zip(fit, records, strict=True):
             found[query] = record.get("cited") or InputError(record["error"])
         return [found[query] for query in queries]

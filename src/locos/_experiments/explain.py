@@ -1,6 +1,5 @@
 """Tracing one answer back to its context, with no evidence marked."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from locos._errors import InputError, LocosError
+from locos._errors import InputError, LocosError, warn
 from locos._experiments.runner import Runner, request_for
 from locos._explanation import Explanation
 from locos._heads import Head
@@ -136,9 +135,7 @@ def _written(
     batch = next(engine.read([request_for(text.trial, rules)], store))
     (answer,) = batch.answer()
     if is_cut(answer.ending):
-        warnings.warn(
-            "The answer was cut at the token limit. Raise --max-new-tokens.", stacklevel=4
-        )
+        warn("The answer was cut at the token limit. Raise --max-new-tokens.")
     reply, fed = rules.parse(text.trial, answer.tokens), [text.trial.tokens[-1], *answer.tokens]
     branch = store.advance(batch.roots[0], fed[: reply.thought])
     return branch, fed[reply.thought :][: len(reply.tokens)], reply

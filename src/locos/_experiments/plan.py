@@ -1,6 +1,5 @@
 """--dry-run: the trials, tokens, memory and time of a job, without loading any weights."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -10,7 +9,7 @@ import numpy as np
 from locos._ablation import Ablation
 from locos._detectors import main_of
 from locos._detectors.joint import Joint, round_sizes
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments.compression import work
 from locos._experiments.compression.prompts import Questions
 from locos._experiments.compression.study import CompressionStudy
@@ -76,10 +75,9 @@ class Planner:
     def add_study(self, roster: Roster, source: ProbeSource, sweeps: Sequence[Sweep]) -> None:
         encoder, settings = self._encoder, source.settings
         if max(settings.ablation_lengths, default=0) > (encoder.limit or float("inf")):
-            warnings.warn(
+            warn(
                 f"The run itself will be refused: the model's context has {encoder.limit} tokens. "
-                "Lower --ablation-lengths.",
-                stacklevel=2,
+                "Lower --ablation-lengths."
             )
         fitted = source.changed(ablation_lengths=()).fitted(encoder)
         source = fitted.changed(ablation_lengths=settings.ablation_lengths)

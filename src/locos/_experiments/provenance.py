@@ -1,6 +1,5 @@
 """What a run records about how it was made, and whether a command may carry it on."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from locos._detectors import DETECTORS
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments.detect import ROUND, Scorer
 from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
@@ -54,7 +53,7 @@ def continuing(run: Run, source: ProbeSource) -> DetectSettings:
         return flags | {"data (--probes or --filler)": data}
 
     if stored.format_1 and source.rows and source.hash != run.manifest.data_hash:
-        warnings.warn(_READ_OTHERWISE, stacklevel=2)
+        warn(_READ_OTHERWISE)
     require_same(run, compared(stored, run.manifest.data_hash), compared(asked, source.hash))
     finished = run.manifest.detection
     if finished is not None and source.trial_count < finished.trials:
@@ -82,10 +81,9 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
     if not plain or not runner.journal.section(""):
         return
     if source.rows and not settings.forced:
-        warnings.warn(
+        warn(
             "This run was begun in format 1, where a line break ended a reply. It keeps that rule "
-            "for your probes; a new run folder reads on to the answer.",
-            stacklevel=2,
+            "for your probes; a new run folder reads on to the answer."
         )
     encoder, name = runner.encoder(thinks=settings.thinking), plain[0].name
     trials = encoder.encode_all(
@@ -97,11 +95,10 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
     scorer = Scorer(runner, Roster({name: plain[0]}), rules, settings.forced, paper_gate=True)
     stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
     if detection and None in stored:
-        warnings.warn(
+        warn(
             "This run's scores are from format 1, which tokenised some of its prompts or answers "
             "otherwise than the tokenizer does, or from work that is no longer stored. New results "
-            "use the right tokens. Repeat its `locos detect` command to bring the scores in line.",
-            stacklevel=2,
+            "use the right tokens. Repeat its `locos detect` command to bring the scores in line."
         )
     scored = ((t, then) for t, then in zip(trials, stored, strict=True) if then and then.scores)
     for trial, then in islice(scored, 1):
@@ -170,10 +167,7 @@ def warn_of_other_versions(run: Run) -> None:
     if changed := [
         f"{n} {then.get(n)} (now {v})" for n, v in _versions().items() if then.get(n) != v
     ]:
-        warnings.warn(
-            f"The run was started with {', '.join(changed)}. New results may round differently.",
-            stacklevel=2,
-        )
+        warn(f"The run was started with {', '.join(changed)}. New results may round differently.")
 
 
 def _resolved(spec: str) -> str:

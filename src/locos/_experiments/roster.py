@@ -1,7 +1,6 @@
 """The detectors that one detection uses, built-in and the user's own alike."""
 
 import hashlib
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from torch import Tensor
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS, Detector
 from locos._detectors.joint import NAME as JOINT
 from locos._detectors.joint import Joint
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments.head_sets import RESERVED
 from locos._experiments.own_code import code_hash, imported, is_reference
 from locos._model.ablation import site_of
@@ -76,7 +75,7 @@ class Roster:
         """The detector to leave out for this model, if any. What a run has is never taken away."""
         if not self.offers_joint or JOINT in stored or not (why := _bar_to_joint(engine)):
             return None
-        warnings.warn(f"{JOINT} is left out, because {why}.", stacklevel=2)
+        warn(f"{JOINT} is left out, because {why}.")
         return JOINT
 
     def with_stored(self, settings: DetectSettings, own: Mapping[str, str]) -> "Roster":

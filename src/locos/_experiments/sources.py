@@ -1,7 +1,6 @@
 """Where probes come from: the built-in facts, a set of needles, or the user's own rows."""
 
 import re
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._presets import is_file
 from locos._probes import builtin, facts
 from locos._probes.builtin import Builder, Design, Kind, Pool, Side
@@ -305,7 +304,7 @@ def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -
         )
     needles = NeedleSet.read(settings.probes, settings.filler, settings.encoding)
     if needles.notice:
-        warnings.warn(needles.notice, stacklevel=2)
+        warn(needles.notice)
     return Needles(settings, needles)
 
 
@@ -352,24 +351,22 @@ def fit_further(source: ProbeSource, encoder: Encoder) -> ProbeSource:
     lengths = tuple(length for length in asked if length <= (encoder.limit or length))
     if lengths and lengths != asked:
         notice = f"On {source.name}, lengths stop at {max(lengths)}, for the model's context."
-        warnings.warn(notice, stacklevel=2)
+        warn(notice)
     return source.changed(lengths=lengths or source.settings.lengths).fitted(encoder)
 
 
 def warn_of_sample(file: str, rows: int, trials: int | None) -> None:
     if trials is not None and trials < rows:
-        warnings.warn(
+        warn(
             f"Only {trials} of the {rows} rows of {file} are used. For more, raise the number of "
-            "trials.",
-            stacklevel=2,
+            "trials."
         )
 
 
 def warn_of_missing_bos(probes: Sequence[Probe], encoder: Encoder) -> None:
     lacking = (encoder.missing_bos(probe.text) for probe in probes if probe.question is None)
     if bos := next(filter(None, lacking), None):
-        warnings.warn(
+        warn(
             f"A `prompt` is tokenised as written, and yours lack the {bos} that this model's "
-            f"tokenizer puts before every text. Unless you mean that, start them with {bos}.",
-            stacklevel=2,
+            f"tokenizer puts before every text. Unless you mean that, start them with {bos}."
         )

@@ -1,6 +1,5 @@
 """Detection and ablation as stages of a run: what each adds to the folder, and what it replaces."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
@@ -8,7 +7,7 @@ from dataclasses import astuple
 import numpy as np
 
 from locos._ablation import Ablation
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments import provenance
 from locos._experiments.ablate import (
     Conditions,
@@ -117,16 +116,14 @@ def _stands(space: Workspace, found: Detected) -> bool:
 
 def _warn_of_retraction(found: Detected, trials: int, lost: Sequence[str]) -> None:
     if found.detection.trials == trials:
-        warnings.warn(
+        warn(
             "The scores differ from the stored ones, as a detector or the tokens of some prompts "
-            f"have changed. What rested on the old ones moves to superseded/{trials}-trials.",
-            stacklevel=2,
+            f"have changed. What rested on the old ones moves to superseded/{trials}-trials."
         )
     if lost:
-        warnings.warn(
+        warn(
             f"{', '.join(lost)} has no scores on these trials. To bring back a detector of your "
-            "own, name it in --detectors again.",
-            stacklevel=2,
+            "own, name it in --detectors again."
         )
 
 
@@ -273,11 +270,10 @@ class AblationStage:
         elif len(trials) < max(sizes) and space.writes and not workload.is_control:
             space.run.keep_copy(f"{max(sizes)}-held-out-trials")
         if len(conditions) > len(self.asked(workload)):
-            warnings.warn(
+            warn(
                 f"The run's earlier rows of {task} rest on other trials, tokens or limits "
                 f"({max(sizes)} trials; now {len(trials)}). So that none is mixed with the new, "
-                "they are all measured again. Stored replies are not computed twice.",
-                stacklevel=2,
+                "they are all measured again. Stored replies are not computed twice."
             )
 
 

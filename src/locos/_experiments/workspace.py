@@ -74,15 +74,19 @@ class Workspace:
 
     @cached_property
     def engine(self) -> Engine:
-        return self.stack.enter_context(self._tapping).enter_context(verified(self.model.model()))
+        return self.stack.enter_context(self._tapping).enter_context(verified(self._loaded))
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return self.model.model()
 
     def unload(self) -> None:
         """Give up the model and its memory. When next needed, it is loaded and identified anew."""
-        model = self.engine.tap.model
+        models = self.engine.tap.model, self._loaded
         self._tapping.close()
-        for name in ("engine", "model_info", "runner"):
+        for name in ("_loaded", "engine", "model_info", "runner"):
             vars(self).pop(name, None)
-        free_weights(model)
+        free_weights(*models)
 
     @cached_property
     def model_info(self) -> ModelInfo:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from locos._ablation import Ablation
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._files import staged_folder
 from locos._model.ablation import Edit, Means, ablation_edits, editing, site_of
 from locos._model.decoding.engine import Engine
@@ -153,11 +152,10 @@ def _warn_of_other_engines(model_type: str, ablation: Ablation) -> None:
     if built is not None and ablation.site.removeprefix("raw_") in built:
         return
     holding = ", ".join([*(f"{site}-mean" for site in built or ()), "query-zero and output-zero"])
-    warnings.warn(
+    warn(
         f"The mean is stored as a bias, which transformers reads. For {model_type}, vLLM "
         f"{'drops' if built else 'may drop'} that bias without a word, as may SGLang and others, "
-        f"and then puts zero in place of the mean. In vLLM, {holding} hold.",
-        stacklevel=2,
+        f"and then puts zero in place of the mean. In vLLM, {holding} hold."
     )
 
 

@@ -174,9 +174,9 @@ def weights_hash(model: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def free_weights(model: nn.Module) -> None:
+def free_weights(*models: nn.Module) -> None:
     """Give their memory back to the device, whoever may still refer to the model."""
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in (each for model in models for each in (*model.parameters(), *model.buffers())):
         tensor.data = tensor.new_empty(0)
     gc.collect()
     torch.cuda.empty_cache()

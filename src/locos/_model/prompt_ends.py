@@ -1,7 +1,6 @@
 """Where each prompt ends in a user's forward call, which padding and caches make no one column."""
 
 import threading
-import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import wraps
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._model.ablation import Chosen
 from locos._model.generate_options import options_in_force
 from locos._model.structure.tracing import replaced
@@ -74,10 +73,9 @@ class PromptEnds(threading.local):
     def _warn_of_a_loop(self, text: Tensor | None) -> None:
         last, self._last_text = self._last_text, None if text is None else text.detach()
         if text is not None and last is not None and text[:, :-1].equal(last):
-            warnings.warn(
+            warn(
                 'scope="decode" takes this call for a new prompt, and changes only its last token. '
-                "If it continues the call before, use a cache or generate().",
-                stacklevel=2,
+                "If it continues the call before, use a cache or generate()."
             )
 
 

@@ -31,10 +31,8 @@ def replica(model: nn.Module) -> Any:
         own = vars(copies[id(module)])
         for name, value in vars(module).copy().items():
             if name in ("_forward_pre_hooks", "_forward_hooks"):
-                hooks = value.copy().items()
-                own[name] = OrderedDict(
-                    (key, _on(module, hook)) for key, hook in hooks if not is_from(hook, "locos.")
-                )
+                hooks = [pair for pair in value.copy().items() if not is_from(pair[1], "locos.")]
+                own[name] = OrderedDict((key, _on(module, value, key, hook)) for key, hook in hooks)
             elif name in _TABLES and isinstance(value, dict):
                 own[name] = type(value)((k, _copied(v, copies)) for k, v in value.copy().items())
             elif not (callable(value) and is_from(value, "locos.")):
@@ -43,11 +41,11 @@ def replica(model: nn.Module) -> Any:
     return copies[id(model)]
 
 
-def _on(module: nn.Module, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's hook is shown the module that it was put on, as it may look that up."""
+def _on(module: nn.Module, hooks: dict[int, Any], key: int, hook: Any) -> Callable[..., Any]:
+    """A user's hook is shown the module that it was put on, for as long as it is there."""
     if is_from(hook, _LIBRARIES):
         return hook
-    return wraps(hook)(lambda _replica, *call: hook(module, *call))
+    return wraps(hook)(lambda _replica, *call: hook(module, *call) if key in hooks else None)
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:

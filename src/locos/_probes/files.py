@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
@@ -10,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._probes.evidence import merged, sentence_of_answer, span_of
 from locos._probes.layouts import at, usual_fields, with_lists
 from locos._probes.numbers import spellings
@@ -63,12 +62,12 @@ def probes_with_rows(
         except InputError as error:
             bad.append((row.place, str(error)))
     for note, count in (+notes).items():
-        warnings.warn(f"{name}: {note}: {count:,}.", stacklevel=1)
+        warn(f"{name}: {note}: {count:,}.")
     if bad and not (good and options.skip_bad_rows):
         way_on = f"\nTo go on with the other {len(good):,}, give --skip-bad-rows." if good else ""
         raise InputError(problem_list(name, bad) + way_on)
     if bad:
-        warnings.warn(f"Bad rows left out: {len(bad):,}.\n{problem_list(name, bad)}", stacklevel=1)
+        warn(f"Bad rows left out: {len(bad):,}.\n{problem_list(name, bad)}")
     if not good:
         raise InputError(f"{name}: there are no rows to answer, under a header. Add a probe.")
     probes, kept = zip(*good.values(), strict=True)

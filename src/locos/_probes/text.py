@@ -3,14 +3,13 @@
 import gzip
 import io
 import re
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 
 MAX_FILE_BYTES = 512 * 2**20
 TOO_LARGE = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB, unpacked. Use a part of it."
@@ -80,9 +79,8 @@ def _encoding(file: BinaryIO, path: Path) -> str | None:
     if (encoding := found["encoding"]) and not encoding.lower().startswith("utf"):
         text = sample[:100_000].decode(encoding, "ignore")
         words = dict.fromkeys(word[:20] for word in text.split() if not word.isascii())
-        warnings.warn(
+        warn(
             f"{path} was read as {encoding}, which is a guess. If {' '.join([*words][:5])!r} is "
-            "garbled, give --encoding (such as cp1250, cp1254 or mac_roman) or save it as UTF-8.",
-            stacklevel=1,
+            "garbled, give --encoding (such as cp1250, cp1254 or mac_roman) or save it as UTF-8."
         )
     return encoding

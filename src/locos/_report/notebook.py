@@ -57,7 +57,7 @@ def paired_difference(
     """``a`` minus ``b`` on the trials that both answered. The intact model is ("none", 0)."""
     results, task = by_mode(rows, outputs, seed)[0], rows[0].task
     measured = results.metrics(task)
-    if (metric := metric or measured[0]) not in measured:
+    if (metric := metric or measured[0]) not in (*measured, *GRADED * ("loss" not in measured)):
         raise InputError(f"{task} has no {metric!r}. Measured: {', '.join(measured)}.")
     if (found := results.difference(task, a, b, metric)) is None:
         raise InputError(f"No trial of {task!r} has a finite {metric} under both {a} and {b}.")

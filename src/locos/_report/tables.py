@@ -13,7 +13,7 @@ from locos._run.records import CUT, INTACT, LITERAL, NO_NEEDLE, PROBES, Ablation
 Data = list[dict[str, Any]]
 _WHY_CUT = (
     "cut: the replies that a limit on tokens ended, which may be wrong for that reason alone. "
-    "--max-new-tokens raises the limit on an answer."
+    "Allow more new tokens to let them finish."
 )
 
 

@@ -1,10 +1,10 @@
 """The results of ablation and compression. The journal holds them; their files are a view of it."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from locos._errors import warn
 from locos._run.dissociation import base, parametric_rows
 from locos._run.folder import ABLATION_FILES, COMPRESSION_FILES, DamagedRunError, Run
 from locos._run.journal import Journal, content_key
@@ -112,10 +112,9 @@ class Tables:
         if self._writes:
             kept = self._run.set_aside("damaged", files)
             self._run.save_manifest()
-            warnings.warn(
+            warn(
                 f"The results of {command} are damaged and have no copy in work/. What is left of "
-                f"them is in {kept}. Repeat the {command} commands that run.json lists.",
-                stacklevel=2,
+                f"them is in {kept}. Repeat the {command} commands that run.json lists."
             )
 
 

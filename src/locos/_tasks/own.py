@@ -1,12 +1,12 @@
 """A user's file, or rows in memory, as a task. RULER's and LongBench's rows keep their rules."""
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from locos._errors import warn
 from locos._probes.files import Rows, probes_with_rows
 from locos._probes.probe import Framing, Probe
 from locos._probes.reading import NAMES, ReadOptions
@@ -76,7 +76,7 @@ def _task(name: str, source: Path | Rows, options: ReadOptions) -> Task:
             probe = replace(probe, framing=Framing(after=f"{Framing.after}\n{own.instruction}"))
         probes.append(probe)
     if _SUMMARY in rules.values() or _LONGBENCH["samsum"] in rules.values():
-        warnings.warn(f"{name}: a summary is seldom simply right. Go by ROUGE-L.", stacklevel=1)
+        warn(f"{name}: a summary is seldom simply right. Go by ROUGE-L.")
     return Task(
         name,
         probes,

@@ -1,7 +1,6 @@
 """What a cache is calibrated and tested on. Every trial has a place from which heads stream."""
 
 import random
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._experiments.sources import ProbeSource, read_source
 from locos._experiments.workloads import Grade, Sweep
 from locos._probes.files import Rows, probes_with_rows
@@ -131,10 +130,9 @@ def _own_prompts(
     if not fitting:
         raise InputError(f"Every prompt is longer than the model's {encoder.limit} tokens.")
     if len(fitting) < len(chosen):
-        warnings.warn(
+        warn(
             f"{len(chosen) - len(fitting)} of {len(chosen)} prompts are left out, as they are "
-            f"longer than the model's {encoder.limit} tokens.",
-            stacklevel=2,
+            f"longer than the model's {encoder.limit} tokens."
         )
     trials = _past_the_window("--prompts", fitting, settings)
     by_id = {trial.probe.id: trial for trial in trials}
@@ -149,10 +147,9 @@ def _own_prompts(
 def _warn_of_longer_traffic(traffic: Sequence[Trial], probes: Sequence[Trial]) -> None:
     usual, tested = (round(median(trial.context for trial in own)) for own in (traffic, probes))
     if usual > 2 * tested:
-        warnings.warn(
+        warn(
             f"Your prompts have about {usual:,} tokens, but accuracy is tested at {tested:,}. "
-            "Raise --length, so that the recommendation holds for yours.",
-            stacklevel=2,
+            "Raise --length, so that the recommendation holds for yours."
         )
 
 
@@ -193,10 +190,7 @@ def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSetti
             f"{window}. Use longer contexts, or lower --sink and --recent."
         )
     if short := len(trials) - len(past):
-        warnings.warn(
-            f"{name}: {short} of {len(trials)} prompts are left out as too short, since {window}.",
-            stacklevel=2,
-        )
+        warn(f"{name}: {short} of {len(trials)} prompts are left out as too short, since {window}.")
     return past
 
 

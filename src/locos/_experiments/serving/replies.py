@@ -2,12 +2,12 @@
 
 import json
 import shutil
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from locos._ablation import Ablation
+from locos._errors import warn
 from locos._experiments.runner import Answered, Runner, condition_keys, reply_key
 from locos._experiments.serving.check import require_ablated, witnesses
 from locos._experiments.serving.client import Asked, Client
@@ -75,10 +75,9 @@ def _serve(
     found = witnesses(engine, encoder, [*trials.values()], ablation, means)
     for rival, own in found.items():
         if not own and (ablation.label, rival) not in ruled_out:
-            warnings.warn(
+            warn(
                 f"No prompt tells {job.name} from {rival}, so a server could not be checked. "
-                "These replies are computed without one.",
-                stacklevel=2,
+                "These replies are computed without one."
             )
             return
     note = {"model": space.model.name, "revision": space.model.revision}

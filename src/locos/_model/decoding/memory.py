@@ -1,7 +1,6 @@
 """Sizing batches by the free memory, and backing off where that was too hopeful."""
 
 import gc
-import warnings
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import psutil
 import torch
 
+from locos._errors import warn
 from locos._trials.packing import BatchLimits
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Backoff:
             self._tap.rows //= 2
         else:
             return False
-        warnings.warn("Out of memory: going on with smaller batches.", stacklevel=2)
+        warn("Out of memory: going on with smaller batches.")
         return True
 
 

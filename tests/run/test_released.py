@@ -1,5 +1,6 @@
 """Runs of the planted model, stored by 0.1.0, still report, export, resume and grow."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -118,3 +119,14 @@ def test_a_compression_is_applied_resumes_and_takes_a_new_budget(name, run, tmp_
     grown = again("compress", run, *COMPRESSION, "--budgets", "0.25,0.5")
     assert computed(grown, "Calibrating") == 0 < computed(grown, "Compressing")
     assert all(row in table(run / "divergence.csv") for row in stored)
+
+
+@pytest.mark.parametrize("name", ["gated"])
+def test_a_stored_token_is_never_shown_and_goes_with_the_next_command(name, run):
+    stored = manifest(run)
+    stored["commands"][1] += ["--serve", "env HF_TOKEN=hf_made_up vllm serve {model} --port {port}"]
+    (run / "run.json").write_text(json.dumps(stored))
+    assert "hf_made_up" not in succeeds("report", run, "--json").stdout
+    assert "--serve SERVER" in (run / "report.html").read_text()
+    again("ablate", run, "--heads", "locos", "--k", 1)
+    assert not any(b"hf_made_up" in content for content in results(run).values())

@@ -3,10 +3,11 @@
 import math
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from locos._detectors import main_of
 from locos._heads import Shape
+from locos._secrets import without_server
 
 FORMAT_VERSION = 2
 
@@ -180,7 +181,7 @@ class Manifest(Record):
     lens_hash: str | None = None
     versions: dict[str, str]
     # The argument lists of the commands that made this run, in order.
-    commands: list[list[str]] = []
+    commands: list[Annotated[list[str], AfterValidator(without_server)]] = []
     # A hash of the run as the last of them left it.
     state: str = ""
     pilot: list[PilotResult] = []

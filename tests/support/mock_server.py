@@ -32,6 +32,11 @@ def serve(answer, port=0):
     class Server(ThreadingHTTPServer):
         request_queue_size = 256
 
+        def handle_error(self, request, client_address):
+            # A client that has given up is no fault.
+            if not isinstance(sys.exception(), ConnectionError):
+                super().handle_error(request, client_address)
+
     return Server(("127.0.0.1", port), Handler)
 
 

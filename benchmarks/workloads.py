@@ -3,7 +3,7 @@
 import json
 
 from locos._experiments.sources import read_source
-from locos._probes.facts import facts, names
+from locos._probes.builtin import facts, names
 from locos._settings import DetectSettings
 
 EASY = {"kinds": "what", "level": "easy"}

@@ -15,8 +15,7 @@ from locos._experiments.runner import Runner
 from locos._model.attention.rows import rebuild
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
-from locos._probes.probe import Framing, Probe
-from locos._probes.splits import scrambled
+from locos._probes.probe import Framing, Probe, scrambled
 from locos._settings import CompressSettings
 
 # Of a context. With its question, a prompt has about 2,048 tokens.

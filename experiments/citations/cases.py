@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from locos._experiments.sources import read_source
 from locos._probes.queries import Query
-from locos._probes.sentences import sentence_spans
+from locos._probes.words import sentence_spans
 from locos._settings import DetectSettings
 
 _QUOTE = re.compile(r"\[ (\d) (.*?) ?\]", re.DOTALL)

@@ -9,7 +9,7 @@ import torch
 import locos
 from experiments.citations.cases import quotesum
 from locos._probes.queries import Query
-from locos._probes.sentences import sentence_spans
+from locos._probes.words import sentence_spans
 from locos._trials.citing import tokenised
 
 

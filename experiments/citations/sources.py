@@ -12,8 +12,7 @@ from experiments.citations.bench import print_means
 from locos._experiments import cite
 from locos._model.attention.observing import Watch, observe
 from locos._model.checks import verified
-from locos._trials import support
-from locos._trials.citing import tokenised
+from locos._trials.citing import stems, tokenised
 
 TOP_HEADS = 10
 
@@ -110,10 +109,10 @@ def lexical(text):
 
 
 def bm25(texts, query, k1=1.5, b=0.75):
-    bags = [Counter(support.stems(text)) for text in texts]
+    bags = [Counter(stems(text)) for text in texts]
     usual = np.mean([bag.total() for bag in bags]) or 1
     scores = np.zeros(len(bags))
-    for word in set(support.stems(query)):
+    for word in set(stems(query)):
         hits, sizes = np.array([(bag[word], bag.total()) for bag in bags]).T
         rarity = math.log((len(bags) + 1) / (np.count_nonzero(hits) + 0.5))
         scores += rarity * hits * (k1 + 1) / (hits + k1 * (1 - b + b * sizes / usual))

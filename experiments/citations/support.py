@@ -12,7 +12,7 @@ from locos._experiments import cite
 from locos._model.checks import verified
 from locos._probes.words import words
 from locos._stats import RESAMPLES
-from locos._trials import support
+from locos._trials import citing
 from locos._trials.citing import tokenised, without_passages
 
 RIDGE = 0.002
@@ -25,9 +25,9 @@ def support_table(bench, title, batches):
         passages, question, answer = astuple(case.query)
         known = set(words(" ".join([*passages, question])))
         text = tokenised(bench.encoder, case.query)
-        supports = support.support(text, odds, bare)
+        supports = citing.support(text, odds, bare)
         for statement, value in zip(text.statements, supports, strict=True):
-            verdicts[is_unfounded(case, statement), value < support.THRESHOLD] += 1
+            verdicts[is_unfounded(case, statement), value < citing.THRESHOLD] += 1
         doubts["cite"].append(-min(supports))
         doubts["count of new words"].append(sum(word not in known for word in words(answer)))
         doubts["length"].append(len(words(answer)))
@@ -62,7 +62,7 @@ def fit_table(bench):
         for case, (odds, bare) in bench.measured(likelihoods, batches):
             text = tokenised(bench.encoder, case.query)
             for statement, signs in zip(
-                text.statements, support.signs(text, odds, bare), strict=True
+                text.statements, citing.signs(text, odds, bare), strict=True
             ):
                 found.append(([*signs, 1], is_unfounded(case, statement), name))
     signs, is_bad, names = map(np.array, zip(*found, strict=True))
@@ -76,7 +76,7 @@ def fit_table(bench):
         return np.average(misfits, weights=weights) + RIDGE * w[:-1] @ w[:-1]
 
     best = optimize.minimize(loss, np.zeros(signs.shape[1])).x
-    print(dict(zip([*support.Signs._fields, "intercept"], best.round(2).tolist(), strict=True)))
+    print(dict(zip([*citing.Signs._fields, "intercept"], best.round(2).tolist(), strict=True)))
     for (name, bad), size in sorted(sizes.items()):
         marked = (signs @ best > 0)[(names == name) & (is_bad == bad)].sum()
         print(f"{name}: {marked} of {size} {'unfounded' if bad else 'other'} statements are marked")

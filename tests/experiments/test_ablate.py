@@ -8,7 +8,7 @@ import torch
 
 from locos._ablation import Mode
 from locos._export.writing import FORMATS
-from locos._probes.passages import passages
+from locos._probes.filler import passages
 
 from support.commands import (
     ablation,

@@ -139,7 +139,7 @@ def test_yaml_builds_no_objects(load, tmp_path):
 def test_a_binary_or_huge_file_is_refused(load, monkeypatch):
     with pytest.raises(InputError, match=r"heads\.dat is not a text file"):
         load(bytes(range(256)))
-    monkeypatch.setattr("locos._probes.text.MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("locos._probes.formats.MAX_FILE_BYTES", 2**20)
     with pytest.raises(InputError, match="over the limit"):
         load(b" " * (2**20 + 1))
 

@@ -10,12 +10,10 @@ import pytest
 from nltk.stem.porter import PorterStemmer
 
 from locos import InputError
-from locos._probes.builtin import NEEDLES, Builder, Design, Kind, Level, Pool, Side
-from locos._probes.facts import facts, names
-from locos._probes.filler import read_filler
-from locos._probes.haystack import Filler, place
-from locos._probes.sentences import sentence_spans
-from locos._probes.splits import without_evidence
+from locos._probes.builtin import NEEDLES, Builder, Design, Kind, Level, Pool, Side, facts, names
+from locos._probes.filler import Filler, place, read_filler
+from locos._probes.probe import without_evidence
+from locos._probes.words import sentence_spans
 
 from support.shared import shared
 

@@ -18,10 +18,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from locos._errors import InputError
-from locos._probes import tables
+from locos._probes import formats
 from locos._probes.files import probes_from_rows, read_probes
+from locos._probes.formats import MAX_FILE_BYTES, MAX_NESTING
 from locos._probes.reading import ReadOptions
-from locos._probes.text import MAX_FILE_BYTES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*a guess")
 
@@ -121,7 +121,7 @@ def test_squads_nested_file(read):
 
 @pytest.mark.parametrize("form", ["array", "wrapped", "lines", "csv"])
 def test_the_limit_on_a_row_is_no_limit_on_the_file(read, monkeypatch, form):
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 200_000)
+    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 200_000)
     rows = [ROWS[0] | {"context": f"{n} {'x' * 150_000} {ROWS[0]['context']}"} for n in range(3)]
     assert read(FORMATS[form](rows)) == probes_from_rows(rows)
 
@@ -243,7 +243,7 @@ LONG = 100 * ROW_LIMIT
         ("[", "{},", LONG // 3, "values"),
         ("prompt\n", "x\n", LONG // 2, "rows"),
         ("", "[", ROW_LIMIT, "levels"),
-        ('{"a": ' + "[" * tables.MAX_NESTING + "]" * tables.MAX_NESTING, "}", 1, "levels"),
+        ('{"a": ' + "[" * MAX_NESTING + "]" * MAX_NESTING, "}", 1, "levels"),
     ],
     ids=[
         "object",
@@ -261,7 +261,7 @@ def test_limits_are_enforced_without_loading_the_file(
     tmp_path, monkeypatch, start, repeated, times, message
 ):
     for name, limit in {"ROW_CHARACTERS": ROW_LIMIT, "VALUES": 10 * ROW_LIMIT, "ROWS": 100}.items():
-        monkeypatch.setattr(tables, f"MAX_{name}", limit)
+        monkeypatch.setattr(formats, f"MAX_{name}", limit)
     path = tmp_path / "big"
     path.write_text(start + repeated * times, encoding="utf-8")
     tracemalloc.start()
@@ -308,7 +308,7 @@ def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_cap_on_memory(
 
 def test_a_workbook_is_measured_unpacked(tmp_path, monkeypatch):
     path = workbook(tmp_path / "book", a=[["prompt", "answer"], ["x", "y"]], b=[["z" * 30_000]])
-    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 30_000)
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 30_000)
     with pytest.raises(InputError, match="over the limit"):
         read_probes(path)
 

@@ -11,8 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos import InputError
-from locos._probes.grid import LONGEST_SENTENCE, Haystack, balanced_order
-from locos._probes.needle_sets import NeedleSet, is_needle_set
+from locos._probes.needle_sets import (
+    LONGEST_SENTENCE,
+    Haystack,
+    NeedleSet,
+    balanced_order,
+    is_needle_set,
+)
 from locos._trials.encoding import Encoder
 
 from support.tiny import tiny_tokenizer

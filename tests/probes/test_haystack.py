@@ -2,7 +2,7 @@
 
 import pytest
 
-from locos._probes.haystack import place
+from locos._probes.filler import place
 
 
 @pytest.mark.parametrize("depth", [0, 0.25, 0.6, 1])

@@ -16,7 +16,7 @@ from locos._probes.files import read_probes
 from locos._probes.queries import Query, read_queries
 from locos._probes.reading import ReadOptions
 from locos._settings import CompressSettings
-from locos._tasks import task_of_file, task_of_rows
+from locos._tasks.tasks import read_task
 from locos._trials.encoding import Encoder
 
 from support.commands import lines, succeeds
@@ -210,13 +210,13 @@ def test_published_rows_as_the_hub_gives_them_to_pandas(form, tmp_path):
 @pytest.mark.parametrize("value", [19.99, 0.1, 3.14, 1234.5])
 def test_a_half_float_keeps_its_own_digits(value, tmp_path):
     frame = pd.DataFrame({"prompt": ["So?"], "answer": np.float16([value])})
-    for task in task_of_rows("t", frame), task_of_file(written(frame, "parquet", tmp_path)):
+    for task in read_task("t", frame), read_task("file", written(frame, "parquet", tmp_path)):
         assert float(task.probes[0].answers[0]) == float(str(np.float16(value)))
 
 
 @pytest.mark.parametrize("value", [2**-12, 16384.0625, 65536.125, 1 / 3, 3.14159265358979])
 def test_a_double_is_not_taken_for_a_float32(value):
-    (probe,) = task_of_rows("t", [{"prompt": "So?", "answer": value}]).probes
+    (probe,) = read_task("t", [{"prompt": "So?", "answer": value}]).probes
     assert probe.answers == (repr(value),)
 
 
@@ -224,7 +224,7 @@ def test_a_double_is_not_taken_for_a_float32(value):
 def test_a_float32_of_any_size_keeps_its_digits_with_no_text_to_show_them(form, tmp_path):
     values = ["0.001", "0.05", "-0.1", "19.99", "12345.67"]
     source = written(pd.DataFrame({"prompt": "So?", "answer": np.float32(values)}), form, tmp_path)
-    task = task_of_rows("t", source) if form in IN_MEMORY else task_of_file(source)
+    task = read_task("t", source) if form in IN_MEMORY else read_task("file", source)
     assert [probe.answers[0] for probe in task.probes] == values
 
 
@@ -295,7 +295,7 @@ def test_a_context_in_a_cell_is_its_passages_or_else_its_text(cell, passages, tm
 def test_what_a_cell_has_lost_is_refused(form, column, value, cause, tmp_path):
     frame = pd.DataFrame([{"context": "Yuki", "question": "Who?", "answer": "Yuki", column: value}])
     with pytest.raises(InputError, match=f"`{column}`.*{cause}"):
-        task_of_file(written(frame, form, tmp_path))
+        read_task("file", written(frame, form, tmp_path))
 
 
 def test_the_command_cites_each_passage_of_a_cell(tiny_folder, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from locos._probes.sentences import sentence_spans
+from locos._probes.words import sentence_spans
 
 
 @pytest.mark.parametrize(

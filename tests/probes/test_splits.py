@@ -3,8 +3,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from locos._probes.probe import Probe
-from locos._probes.splits import sampled, split_rows
+from locos._probes.probe import Probe, sampled, split_rows
 
 
 def probes_of(groups):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from locos._errors import InputError
-from locos._probes.text import read_text
+from locos._probes.formats import read_text
 
 WESTERN = "Zoë’s café — “£5”, ½ off.\nGrüße, ação, l’été à 20 °C.\n"
 RUSSIAN = "Ключ от старого склада хранит Ольга. Она живёт у реки и работает в библиотеке.\n"

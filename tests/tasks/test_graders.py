@@ -6,11 +6,11 @@ from locos._tasks.graders import (
     contains,
     contains_all,
     exact,
-    named,
     next_line,
     overlaps,
     tagged,
 )
+from locos._trials.grading import is_correct
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_grading(grade, reply, answers, correct):
     assert grade(reply, Probe("p", "", "?", tuple(answers), (), "g")) is correct
 
 
-@pytest.mark.parametrize("grade", [exact, contains, tagged, named, contains_all, overlaps])
+@pytest.mark.parametrize("grade", [exact, contains, tagged, is_correct, contains_all, overlaps])
 def test_thousands_separators_make_no_difference(grade):
     for reply, gold, correct in [
         ("4,812", "4812", True),

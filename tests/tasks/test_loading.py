@@ -7,7 +7,9 @@ from hashlib import sha256
 import pytest
 
 from locos import InputError
-from locos._tasks import is_task, load_task
+from locos._experiments.workloads import Sweep
+from locos._settings import AblateSettings, DetectSettings
+from locos._tasks.tasks import is_task, load_task
 from locos._trials.encoding import Encoder
 
 from support.shared import shared
@@ -167,7 +169,6 @@ def test_data_comes_from_a_pinned_revision(monkeypatch, tmp_path, spec, repo, fi
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
-        ("trivia", "Use one of cities, arithmetic"),
         ("cities=FILE", "takes no option and no path"),
         ("arithmetic:steps", "takes no option and no path"),
         ("popqa:steps=FILE", "There is no popqa:steps"),
@@ -183,6 +184,11 @@ def test_a_bad_spec_or_file_is_refused_with_the_remedy(tmp_path, spec, cause):
     path.write_text(json.dumps([STORY]))
     with pytest.raises(InputError, match=cause):
         load_task(spec.replace("FILE", str(path)), None, 0)
+
+
+def test_an_unknown_task_is_refused_with_the_known_ones():
+    with pytest.raises(InputError, match=r"trivia is neither a file.* cities, arithmetic"):
+        Sweep(AblateSettings.of(tasks="trivia"), DetectSettings())
 
 
 def test_specs_are_told_from_file_names():

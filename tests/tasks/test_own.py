@@ -5,28 +5,28 @@ import json
 import pytest
 
 from locos._probes.files import read_probes
-from locos._tasks import task_of_file, task_of_rows
+from locos._tasks.tasks import read_task
 
 ROW = {"context": "Al has it.", "question": "Who?", "answer": "Al", "Level Name": "easy"}
 
 
 def longbench(dataset, question, answer, classes=None):
     row = {"input": question, "context": "Text.", "answers": [answer], "all_classes": classes}
-    task = task_of_rows("mine", [row | {"dataset": dataset, "length": 1, "_id": "x"}])
+    task = read_task("mine", [row | {"dataset": dataset, "length": 1, "_id": "x"}])
     return task, task.probes[0]
 
 
 def test_a_probe_file_is_a_task_that_keeps_the_users_rows(tmp_path):
     rows = [ROW | {"evidence": "Al has it.", "distractors": ["Bo"]}]
     (tmp_path / "rows").write_text(json.dumps(rows))
-    task = task_of_file(tmp_path / "rows")
+    task = read_task("file", tmp_path / "rows")
     assert task.probes == read_probes(tmp_path / "rows")
     assert (task.rows, task.max_new_tokens, task.stop) == ({"row-1": rows[0]}, 50, "answer")
     assert [task.grade(reply, task.probes[0]) for reply in ("Al.", "Al or Bo")] == [True, False]
 
 
 def test_a_task_needs_no_evidence():
-    task = task_of_rows("mine", iter([ROW]))
+    task = read_task("mine", iter([ROW]))
     assert (task.probes[0].evidence, task.rows["row-1"]) == ((), ROW)
 
 
@@ -44,7 +44,7 @@ def test_ruler_needs_all_outputs_except_in_its_questions(text, tokens, one_is_en
     original = {"index": 0, "input": text, "outputs": ["412", "907"], "length": 9}
     split = {"context": text, "question": "Which?", "answer": ["412", "907"]}
     for row in (original, split | {"task": "t", "max_new_tokens": tokens}):
-        task = task_of_rows("ruler", [row | shared])
+        task = read_task("ruler", [row | shared])
         [probe] = task.probes
         assert (probe.text, probe.reply) == (text, " They are")
         assert (task.max_new_tokens, task.stop) == (tokens, "never")
@@ -79,7 +79,7 @@ def test_a_summary_gets_room_and_a_word_on_its_grade():
 
 def test_longbench_2_shows_its_choices():
     choices = {f"choice_{letter}": letter * 2 for letter in "ABCD"}
-    task = task_of_rows("v2", [ROW | choices | {"answer": "C", "sub_domain": "Law"}])
+    task = read_task("v2", [ROW | choices | {"answer": "C", "sub_domain": "Law"}])
     [probe] = task.probes
     assert probe.question == "Who?\n(A) AA\n(B) BB\n(C) CC\n(D) DD"
     assert (task.grade("(C)", probe), task.grade("(B), not C", probe)) == (True, False)

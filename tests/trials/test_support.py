@@ -3,9 +3,8 @@ import math
 import pytest
 
 from locos._probes.queries import Query
-from locos._trials.citing import tokenised
+from locos._trials.citing import THRESHOLD, signs, support, tokenised
 from locos._trials.encoding import Encoder
-from locos._trials.support import THRESHOLD, signs, support
 
 from support.tiny import tiny_tokenizer
 

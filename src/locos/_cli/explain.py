@@ -40,7 +40,7 @@ def explain(
 ) -> None:
     """Answer a question about your own text, and show where the answer came from."""
     from locos._files import write_atomic
-    from locos._probes.text import read_text
+    from locos._probes.formats import read_text
     from locos._report.explanation import explanation_html
     from locos._report.words import printable
     from locos._run.claiming import is_page, require_replaceable

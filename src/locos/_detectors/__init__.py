@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from locos._detectors import baselines, causal, joint, locos
+from locos._detectors import baselines, joint, locos
 from locos._detectors.detector import Detector
 
 __all__ = ["DEFAULT_DETECTORS", "DETECTORS", "Detector", "is_joint", "main_of", "rankers"]
 
-_FAMILIES = locos.FAMILY, baselines.FAMILY, causal.FAMILY, joint.FAMILY
+_FAMILIES = locos.FAMILY, baselines.FAMILY, joint.FAMILY
 DETECTORS: dict[str, Detector] = {each.name: each for family in _FAMILIES for each in family}
 DEFAULT_DETECTORS = ("locos", "attention", "dla", "wu")
 

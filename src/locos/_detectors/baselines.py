@@ -1,15 +1,16 @@
-"""Published detectors that score a head by where it reads. N is the needle, of n tokens."""
+"""Published detectors, by where a head reads or by patching. N is the needle, of n tokens."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import TYPE_CHECKING
 
-from locos._detectors.detector import Detector
-from locos._detectors.view import View, mean, total
+from locos._detectors.detector import Detector, View, mean, total
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from locos._model.attention.corruption import Corruption
 
 # How many of the most attended positions `contrastive` looks at.
 _TOP = 10
@@ -45,6 +46,37 @@ def _top_in_needle(view: View, count: int) -> Tensor:
     return weights * view.needle[positions]
 
 
+# The next two corrupt the needle, and ask which head's clean output restores the answer. They make
+# passes of their own, so each is given the whole corrupted trial and scores all layers.
+
+
+def patching(trial: Corruption) -> list[Tensor]:
+    """The gain in logit(gold) - logit(rival) from restoring one head at all positions."""
+    runs = trial.each_head_restored()
+    unpatched = next(runs)
+    gold, rival = trial.gold, _rival(unpatched, trial.gold)
+    before = unpatched[gold] - unpatched[rival]
+    return [(logits[gold] - logits[rival] - before)[None] for logits in runs]
+
+
+def atp(trial: Corruption) -> list[Tensor]:
+    """(z_clean - z_corrupt) . d margin / dz, with the gradient taken in the corrupt run."""
+
+    def margin(logits: Tensor) -> Tensor:
+        return logits[-1, trial.gold] - logits[-1, _rival(logits[-1], trial.gold)]
+
+    totals: dict[int, Tensor] = {}
+    for layer, clean, corrupt, slope in trial.gradients(margin):
+        totals[layer] = ((clean - corrupt) * slope).sum((0, 2)) + totals.get(layer, 0)
+    return list(totals.values())
+
+
+def _rival(logits: Tensor, gold: int) -> int:
+    """The corrupt run's best token other than the gold."""
+    best, second = logits.topk(2).indices.tolist()
+    return int(second if best == gold else best)
+
+
 FAMILY = (
     Detector(wu, description="Wu et al.: how often a head looks at the very token being copied."),
     Detector(
@@ -75,5 +107,18 @@ FAMILY = (
         description="QRHead: the question's attention on the evidence, less an empty question's.",
         rows="question",
         null_question="N/A",
+    ),
+    Detector(
+        patching,
+        description="How much of the answer a head brings back once the evidence is blanked out.",
+        rows="corrupted",
+        # Each run starts at the needle, and a patch runs half the layers, on average.
+        cost=lambda heads: 2 + heads / 4,
+    ),
+    Detector(
+        atp,
+        description="Attribution patching: the first-order estimate of patching.",
+        rows="corrupted",
+        cost=lambda _heads: 2.5,
     ),
 )

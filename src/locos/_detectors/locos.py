@@ -21,8 +21,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from locos._detectors.detector import Detector
-from locos._detectors.view import View, mean, total
+from locos._detectors.detector import Detector, View, mean, total
 
 if TYPE_CHECKING:
     from torch import Tensor

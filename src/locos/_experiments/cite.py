@@ -20,11 +20,17 @@ from locos._model.decoding.stores import Prefix, Reuse, Store, chunk_size
 from locos._probes.queries import Query
 from locos._run.journal import content_key
 from locos._run.records import is_cut
-from locos._trials.citing import Tokenised, prompt_for, tokenised, without_passages
+from locos._trials.citing import (
+    THRESHOLD,
+    Tokenised,
+    prompt_for,
+    support,
+    tokenised,
+    without_passages,
+)
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import pack, trunks
 from locos._trials.replies import ReplyRules
-from locos._trials.support import THRESHOLD, support
 from locos._version import __version__
 
 SOURCES = 5

@@ -18,7 +18,7 @@ from locos._experiments.runner import Runner, reply_key, request_for, typical_re
 from locos._experiments.sources import ProbeSource
 from locos._model.decoding.engine import Batch, Request
 from locos._model.decoding.stores import Prefix, Store
-from locos._probes.splits import without_evidence
+from locos._probes.probe import without_evidence
 from locos._run.journal import content_key
 from locos._run.trial_store import Scored, TrialStore
 from locos._trials.encoding import Trial

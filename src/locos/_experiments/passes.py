@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from locos._detectors import DETECTORS, Detector
-from locos._detectors.view import View
+from locos._detectors.detector import View
 from locos._experiments.own_code import checked_scores, reported
 from locos._model.attention.corruption import Corruption
 from locos._model.attention.effects import observe_effects

@@ -11,7 +11,7 @@ import numpy as np
 
 from locos._ablation import Ablation
 from locos._detectors import Detector, is_joint
-from locos._detectors.view import mean, total
+from locos._detectors.detector import mean, total
 from locos._experiments.detect import Scorer
 from locos._experiments.head_sets import HeadPlan
 from locos._experiments.roster import Roster

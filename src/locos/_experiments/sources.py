@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 
 from locos._errors import InputError, warn
 from locos._presets import is_file
-from locos._probes import builtin, facts
+from locos._probes import builtin
 from locos._probes.builtin import Builder, Design, Kind, Pool, Side
 from locos._probes.files import read_probes
-from locos._probes.filler import read_filler
-from locos._probes.haystack import Filler
+from locos._probes.filler import Filler, read_filler
 from locos._probes.needle_sets import NeedleSet
-from locos._probes.probe import Probe, Splits
-from locos._probes.splits import sampled, split_rows
+from locos._probes.probe import Probe, Splits, sampled, split_rows
 from locos._run.journal import content_key
 from locos._run.records import PilotResult
 from locos._settings import BUILTIN, DetectSettings
@@ -208,7 +206,7 @@ class Builtin(_Generated):
 
     @property
     def hash(self) -> str:
-        return content_key(facts.source(), self.filler.paragraphs)
+        return content_key(builtin.facts_json(), self.filler.paragraphs)
 
     @property
     def pilot(self) -> Sequence[PilotResult]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from locos._detectors import Detector
+from locos._detectors.detector import View
 from locos._detectors.locos import contrast
-from locos._detectors.view import View
 from locos._errors import InputError, LocosError
 from locos._experiments.passes import Reading, Said, score_rows
 from locos._experiments.runner import Runner, request_for

@@ -15,11 +15,9 @@ from locos._experiments.own_code import is_reference, task_rows, verdict
 from locos._experiments.sources import EVALUATION_TRIALS, Needles, ProbeSource
 from locos._model.decoding.sampling import Sampling
 from locos._probes.files import Rows
-from locos._probes.grid import Needle
-from locos._probes.needle_sets import is_needle_set
-from locos._probes.passages import passages
-from locos._probes.probe import Framing, Probe
-from locos._probes.splits import sampled, without_evidence
+from locos._probes.filler import passages
+from locos._probes.needle_sets import Needle, is_needle_set
+from locos._probes.probe import Framing, Probe, sampled, without_evidence
 from locos._probes.words import fold
 from locos._run.journal import content_key
 from locos._run.records import (
@@ -32,9 +30,9 @@ from locos._run.records import (
     TrialRecord,
 )
 from locos._settings import AblateSettings, DetectSettings
-from locos._tasks import NAMES, Task, is_task, load_task, task_of_file, task_of_rows
-from locos._tasks.graders import named
+from locos._tasks.tasks import LOADERS, Task, is_task, load_task, read_task
 from locos._trials.encoding import Encoder
+from locos._trials.grading import is_correct
 from locos._trials.replies import ReplyRules
 
 T = TypeVar("T")
@@ -49,7 +47,7 @@ class Workload:
     probes: Sequence[Probe]
     rules: ReplyRules
     # None for a text, which has only a loss.
-    grade: Grade | None = named
+    grade: Grade | None = is_correct
     # A run for each; None is greedy.
     samplings: Sequence[Sampling | None] = (None,)
     # A control is answered by the intact model alone.
@@ -176,7 +174,7 @@ class Sweep:
 
     def _read(self, spec: str) -> _Maker:
         if spec in self._given:
-            return self._of_rows(task_of_rows(spec, self._given[spec], self.settings.reading))
+            return self._of_rows(read_task(spec, self._given[spec], self.settings.reading))
         if spec in (PROBES, LITERAL):
             return partial(self._of_source, spec)
         if spec == TEXT:
@@ -192,13 +190,13 @@ class Sweep:
             return self._of_task(task, content)
         if Path(spec).exists():
             return self._of_rows(
-                replace(task_of_file(Path(spec), self.settings.reading), name=spec)
+                replace(read_task(str(Path(spec)), Path(spec), self.settings.reading), name=spec)
             )
         if is_reference(spec):
-            return self._of_rows(task_of_rows(spec, task_rows(spec), self.settings.reading))
+            return self._of_rows(read_task(spec, task_rows(spec), self.settings.reading))
         raise InputError(
             f"--tasks {spec} is neither a file, nor package.module:name, nor one of: {PROBES}, "
-            f"{LITERAL}, {TEXT}, {', '.join(NAMES)}, nolima, niah."
+            f"{LITERAL}, {TEXT}, {', '.join(LOADERS)}, nolima, niah."
         )
 
     def _of_source(
@@ -223,7 +221,7 @@ class Sweep:
             name,
             probes,
             replace(rules, max_new_tokens=self._limit(name) or usual),
-            self._grade(named, {}),
+            self._grade(is_correct, {}),
             earlier_limit=self._history.reply_limits.get(name, usual),
             overlap=overlap,
         )

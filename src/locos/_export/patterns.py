@@ -11,7 +11,7 @@ from locos._export.formats import CONFIG_FILE
 from locos._export.reading import PATTERN_FILE, load_heads
 from locos._heads import Head, Shape, as_head
 from locos._kv import KVRanking, kv_order
-from locos._probes.text import read_text
+from locos._probes.formats import read_text
 from locos._run.folder import Run
 from locos._run.records import Compression
 from locos._scores import Scores

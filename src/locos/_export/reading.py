@@ -7,7 +7,7 @@ from pathlib import Path
 from locos._errors import InputError
 from locos._export.parsing import HeadFile, parse
 from locos._heads import Head, Shape
-from locos._probes.text import read_text
+from locos._probes.formats import read_text
 
 PATTERN_FILE = "full_attention_heads.tsv"
 

@@ -1,18 +1,73 @@
-"""The built-in probes: several needles a context, each the target of one question."""
+"""The built-in probes: several needles a context, each the target of one question.
 
+A language model wrote and labelled the facts and names in data/facts.json.
+"""
+
+import json
 import random
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from itertools import chain, cycle, islice
 from typing import Literal, NamedTuple
 
 from locos._errors import InputError
-from locos._probes.facts import Fact, Relation, facts, names
-from locos._probes.haystack import Filler, Measure, place
-from locos._probes.probe import Probe
-from locos._probes.splits import scrambled, sides
+from locos._probes.filler import Filler, Measure, place
+from locos._probes.probe import Probe, scrambled, sides
 from locos._probes.words import mentioned, mentions
+
+
+@dataclass(frozen=True)
+class Relation:
+    """Sentence templates over {name}, {cue}, {value} and {a_value}."""
+
+    name: str
+    needle: str
+    literal: str
+    what: str
+    what_reply: str
+    who: str
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A cue, such as a landmark, and the value that it implies, such as a country."""
+
+    relation: Relation
+    cue: str
+    # The value, then its aliases.
+    answers: tuple[str, ...]
+
+    @property
+    def id(self) -> str:
+        return f"{self.relation.name}/{self.cue}"
+
+    def fill(self, template: str, name: str) -> str:
+        value = self.answers[0]
+        article = "an" if value[0].lower() in "aeiou" else "a"
+        return template.format(name=name, cue=self.cue, value=value, a_value=f"{article} {value}")
+
+
+def facts_json() -> str:
+    return (resources.files(__package__) / "data" / "facts.json").read_text(encoding="utf-8")
+
+
+@cache
+def names() -> tuple[str, ...]:
+    return tuple(json.loads(facts_json())["names"])
+
+
+@cache
+def facts() -> dict[Relation, tuple[Fact, ...]]:
+    found = {}
+    for name, fields in json.loads(facts_json())["relations"].items():
+        rows = fields.pop("facts")
+        relation = Relation(name, **fields)
+        found[relation] = tuple(Fact(relation, cue, tuple(answers)) for cue, *answers in rows)
+    return found
+
 
 Kind = Literal["what", "who"]
 Level = Literal["easy", "hard"]

@@ -5,19 +5,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from locos._errors import InputError, warn
-from locos._probes.evidence import merged, sentence_of_answer, span_of
-from locos._probes.layouts import at, usual_fields, with_lists
-from locos._probes.numbers import spellings
-from locos._probes.probe import Probe
-from locos._probes.reading import NAMES, Fields, ReadOptions, quote, written_texts
-from locos._probes.rows import Row, field_name, records, rows_in, to_fields
-from locos._probes.tables import read_rows
-from locos._probes.words import mentioned
+from locos._probes.formats import Row, field_name, read_rows, records, rows_in, to_fields
+from locos._probes.probe import Probe, Span
+from locos._probes.published import usual_fields, with_lists
+from locos._probes.reading import NAMES, Fields, ReadOptions, at, quote, spellings, written_texts
+from locos._probes.words import find, fold, mentioned, sentence_spans
 
 # Each row on a text is compared with the others, so their number has to be bounded.
 MAX_RIVAL_ROWS = 200
@@ -127,9 +124,9 @@ def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool
         name = "context" if not text else "question" if question == "" else "answer"
         raise InputError(f"there is no {name}. {listed_fields(row)} Add `{name}`, or give --field.")
     gold, *aliases = *fields.answer, *fields.aliases
-    spans = [span_of(text, evidence) for evidence in fields.evidence]
+    spans = [_span_of(text, evidence) for evidence in fields.evidence]
     if not spans and fields.answer_start:
-        spans = [sentence_of_answer(text, gold, fields.answer_start[0])]
+        spans = [_sentence_of_answer(text, gold, fields.answer_start[0])]
     if not spans and needs_evidence:
         raise InputError("there is no evidence. Add `evidence`: the words that support the answer.")
     answers = [*spellings(gold, " ".join(text[a:b] for a, b in spans)), *aliases]
@@ -142,7 +139,7 @@ def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool
         text=text,
         question=question,
         answers=_distinct(answers),
-        evidence=merged(spans),
+        evidence=_merged(spans),
         group=fields.group.strip(),
         reply=fields.answer_prefix,
         rivals=_distinct(fields.distractors),
@@ -194,3 +191,43 @@ def _rivals(probe: Probe, others: list[tuple[str, ...]]) -> list[str]:
     own = " | ".join([probe.question or "", *evidence, *probe.answers])
     fair = {*probe.answers, *mentioned(own, (answer for other in others for answer in other))}
     return [answer for other in others if fair.isdisjoint(other) for answer in other]
+
+
+def _span_of(text: str, evidence: str | Span) -> Span:
+    if not isinstance(evidence, str):
+        if evidence[1] <= len(text) and text[slice(*evidence)].strip():
+            return evidence
+        cause = f"the evidence {list(evidence)} marks no words in a text of {len(text)} characters."
+        raise InputError(f"{cause} Give character offsets from 0, with the end excluded.")
+    indent, length = len(evidence) - len(evidence.lstrip()), len(evidence.rstrip())
+    exact = {text.find(evidence), text.rfind(evidence)} - {-1}
+    spans = [(start + indent, start + length) for start in exact]
+    spans = spans or list(islice(find(text, evidence, keep_case=True), 2))
+    if len(spans) > 1:
+        cause = f"the evidence {quote(evidence)} occurs more than once in the text."
+        raise InputError(f"{cause} Quote the whole sentence, or give [start, end] offsets.")
+    if not spans:
+        but_for_case = ", except in another case" if fold(evidence) in fold(text) else ""
+        cause = f"the evidence {quote(evidence)} is not in the text{but_for_case}."
+        raise InputError(f"{cause} Copy the words that support the answer.")
+    return spans[0]
+
+
+def _sentence_of_answer(text: str, answer: str, start: int) -> Span:
+    """SQuAD marks only the answer. The evidence is the sentence, or sentences, that it lies in."""
+    end = start + len(answer)
+    if fold(text[start:end]) != fold(answer):
+        cause = f"`answer_start` {start} points at {quote(text[start:end])}, not at {quote(answer)}"
+        raise InputError(f"{cause}. Count characters from 0, or give `evidence` instead.")
+    around = [span for span in sentence_spans(text) if span[0] < end and start < span[1]]
+    return around[0][0], around[-1][1]
+
+
+def _merged(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """In order and without overlaps, so that no token counts twice."""
+    result: list[Span] = []
+    for start, end in sorted(spans):
+        if result and start < result[-1][1]:
+            start, end = result[-1][0], max(end, result.pop()[1])
+        result.append((start, end))
+    return tuple(result)

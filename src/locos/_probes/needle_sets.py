@@ -1,22 +1,157 @@
-"""The probe sets `nolima` and `niah`, for each side of the split."""
+"""The probe sets `niah` and `nolima`: one needle in a haystack, over a grid.
 
+The grid's axes are the needles, lengths, depths and names.
+"""
+
+import math
 import random
-from collections.abc import Sequence
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
-from itertools import chain
+from importlib.resources import as_file, files
+from itertools import chain, cycle
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+from pydantic import Field, model_validator
 
 from locos._errors import InputError
-from locos._probes import niah, nolima
 from locos._probes.builtin import Side
-from locos._probes.filler import read_filler
-from locos._probes.grid import Haystack, Needle, balanced_order, evenly_spaced, hide
-from locos._probes.haystack import Filler, Measure
-from locos._probes.hub import Spec
-from locos._probes.probe import Probe
-from locos._probes.splits import scrambled, sides
+from locos._probes.filler import Filler, Measure, read_filler
+from locos._probes.probe import Framing, Probe, Span, scrambled, sides
+from locos._probes.published import HubDataset, PublishedRow, Spec, Text, read_records
+from locos._probes.words import find, fold, mentions
+
+# Stands for the name in a needle, its question and its answer.
+NAME = "{CHAR}"
+
+# In tokens. A longer sentence is passed over, so a haystack ends less than this short of its room.
+LONGEST_SENTENCE = 80
+# Texts can take more tokens joined than apart, and a system turn has marks of its own.
+_JOINTS = 4
+_SYSTEM_TURN = 12
+
+
+@dataclass(frozen=True)
+class Needle:
+    id: str
+    # Needles that state the same thing share this.
+    fact: str
+    kind: str
+    text: str
+    question: str
+    answer: str
+    framing: Framing
+    # Empty where the needle takes no name.
+    names: tuple[str, ...] = ()
+
+    def named(self, name: str) -> tuple[str, str, str]:
+        """The text, the question and the answer."""
+        text, question, answer = (
+            part.replace(NAME, name) for part in (self.text, self.question, self.answer)
+        )
+        return text, question, answer
+
+    def size(self, measure: Measure) -> int:
+        """The most tokens that it takes with its question and framing."""
+        framing = self.framing
+        system = measure(framing.system) + _SYSTEM_TURN if framing.system else 0
+        own = (
+            _either_way(text, measure) + measure(framing.after.replace("{question}", question, 1))
+            for text, question, _ in map(self.named, self.names or [""])
+        )
+        return system + measure(framing.before) + max(own) + _JOINTS
+
+
+@dataclass(frozen=True)
+class Haystack:
+    """Sentences that every context takes from the first on, so that prompts share their starts."""
+
+    sentences: list[str]
+    # Tokens before each sentence, and after the last.
+    bounds: list[int]
+
+    @classmethod
+    def of(
+        cls, sentences: Sequence[str], tokens: int, measure: Measure, avoid: Sequence[str]
+    ) -> "Haystack":
+        """At least ``tokens`` long. A short filler repeats."""
+        usable = (
+            sentence
+            for sentence in sentences
+            if 0 < measure(f" {sentence}") <= LONGEST_SENTENCE and not mentions(sentence, avoid)
+        )
+        chosen: list[str] = []
+        bounds = [0]
+        for sentence in cycle(usable):
+            size = measure(f" {sentence}") if chosen else _either_way(sentence, measure)
+            chosen.append(sentence)
+            bounds.append(bounds[-1] + size)
+            if bounds[-1] >= tokens:
+                return cls(chosen, bounds)
+        raise InputError(
+            f"Each sentence of the filler is over {LONGEST_SENTENCE} tokens or mentions an answer. "
+            "Give --filler ordinary prose."
+        )
+
+    def around(self, tokens: int, depth: float) -> tuple[str, str]:
+        """At most ``tokens``, cut at the last sentence end before ``depth``."""
+        count = bisect_right(self.bounds, tokens) - 1
+        cut = bisect_right(self.bounds, depth * self.bounds[count]) - 1
+        before, after = self.sentences[:cut], self.sentences[cut:count]
+        return " ".join([*before, ""]), " ".join(["", *after])
+
+
+def evenly_spaced(depths: int) -> list[float]:
+    """From 0 to 1. A lone depth is the middle."""
+    return [step / (depths - 1) for step in range(depths)] if depths > 1 else [0.5]
+
+
+def balanced_order(sizes: Sequence[int], rng: random.Random) -> list[tuple[int, ...]]:
+    """Each point of a grid once. In any prefix, the counts along an axis differ by 2 at most."""
+    order: list[tuple[int, ...]] = [()]
+    for size in sizes:
+        count = len(order)
+        # A diagonal, moved on by one whenever it would repeat, visits each pair once.
+        period = math.lcm(count, size)
+        # Shuffling its whole turns keeps the balance, and stops two axes from moving in step.
+        turns = [rng.sample(range(size), size) for _ in range(count // size)] + [[*range(size)]]
+        order = [
+            (*order[at % count], turns[at % count // size][(at + at // period) % size])
+            for at in range(count * size)
+        ]
+    labels = [rng.sample(range(size), size) for size in sizes]
+    return [tuple(axis[at] for axis, at in zip(labels, point, strict=True)) for point in order]
+
+
+def hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Probe:
+    text, question, answer = needle.named(name)
+    before, after = around
+    start = len(before)
+    phrase: tuple[Span, ...] = ()
+    if not needle.names:
+        first, last = next(find(text, answer))
+        phrase = ((start + first, start + last),)
+    return Probe(
+        id=label,
+        text=before + text + after,
+        question=question,
+        answers=(answer,),
+        evidence=((start, start + len(text)),),
+        group=needle.fact,
+        kind=needle.kind,
+        framing=needle.framing,
+        phrase=phrase,
+    )
+
+
+def _either_way(text: str, measure: Measure) -> int:
+    """A context's first sentence has no space before it."""
+    return max(measure(text), measure(f" {text}"))
+
 
 T = TypeVar("T")
 
@@ -37,13 +172,13 @@ class NeedleSet:
     @classmethod
     def read(cls, spec: str, filler: Path | None, encoding: str | None = None) -> "NeedleSet":
         parsed = Spec.parse(spec)
-        parsed.require_one_of(*nolima.NAMES, "niah")
+        parsed.require_one_of(*_NOLIMA_NAMES, "niah")
         is_nolima = parsed.family == "nolima"
-        needles = nolima.needles(parsed) if is_nolima else niah.needles(parsed)
+        needles = _nolima_needles(parsed) if is_nolima else _niah_needles(parsed)
         from_hub = is_nolima and parsed.path is None and filler is None
-        paragraphs = nolima.haystack(parsed) if from_hub else read_filler(filler, encoding)
+        paragraphs = _nolima_haystack(parsed) if from_hub else read_filler(filler, encoding)
         pieces = Filler.of(paragraphs, continuous=True).paragraphs
-        return cls(parsed.name, needles, pieces, nolima.NOTICE if is_nolima else None)
+        return cls(parsed.name, needles, pieces, _NOLIMA_NOTICE if is_nolima else None)
 
     @property
     def content(self) -> dict[str, Any]:
@@ -126,3 +261,131 @@ def _part(items: list[T], side: Side, holdout: float) -> list[T]:
 
 def _name_count(needles: Sequence[Needle], names: int) -> int:
     return min(names, *(len(needle.names) or 1 for needle in needles))
+
+
+# --- niah: the answer is a phrase to be copied. The format is that of Wu et al. 2024 ---
+
+_NIAH_FRAMING = Framing(
+    before="Read this text. A question about it follows.\n\n",
+    after="\n\nQuestion: {question}\nAnswer in one line, in the text's own words.",
+)
+
+
+class _NiahRow(PublishedRow):
+    needle: Text
+    question: Text
+    real_needle: Text
+
+    @model_validator(mode="after")
+    def _holds_its_answer(self) -> Self:
+        if not self.phrase:
+            raise ValueError("real_needle is not a part of the needle")
+        return self
+
+    @property
+    def phrase(self) -> str:
+        """As the needle spells it, without the full stop that a right answer may lack."""
+        start, end = next(find(self.needle, self.real_needle.removesuffix(".")), (0, 0))
+        return self.needle[start:end]
+
+
+def _niah_needles(spec: Spec) -> list[Needle]:
+    with as_file(files("locos._probes") / "data" / "needles.jsonl") as own:
+        path = spec.path or own
+        rows = read_records(path / own.name if path.is_dir() else path, _NiahRow, "Wu et al.")
+    facts: dict[str, str] = {}
+    return [
+        Needle(
+            id=f"needle{number}",
+            fact=facts.setdefault(fold(row.needle), f"needle{number}"),
+            kind="literal",
+            text=row.needle,
+            question=row.question,
+            answer=row.phrase,
+            framing=_NIAH_FRAMING,
+        )
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+# --- NoLiMa (Modarressi et al. 2025): needles that share no words with their questions ---
+
+_NOLIMA_NAMES = ("nolima", "nolima:twohop", "nolima:hard")
+_NOLIMA_SOURCE = HubDataset("amodaresi/NoLiMa", "378115b1f136b6ba78f90f78682bc55f70ec3ddd")
+_NOLIMA_NOTICE = (
+    "NoLiMa (Modarressi et al. 2025) is under the Adobe Research License: "
+    "non-commercial research use only."
+)
+
+_BOOKS = [f"haystack/rand_shuffle/rand_book_{number}.txt" for number in range(1, 6)]
+_ARGUMENT = re.compile(r"\{(\d{1,4})\}")
+
+
+class _NolimaTest(PublishedRow):
+    input_args: list[str]
+
+    def fill(self, template: str) -> str:
+        return _ARGUMENT.sub(lambda mark: self.input_args[int(mark[1]) - 1], template)
+
+
+class _NolimaEntry(PublishedRow):
+    id: Text
+    needle: Text
+    questions: dict[str, Text]
+    character_set: list[Text] = Field(min_length=1)
+    tests: dict[str, _NolimaTest]
+    task_template: str
+    system_prompt: str = ""
+
+    @model_validator(mode="after")
+    def _can_be_filled(self) -> Self:
+        if NAME not in self.needle:
+            raise ValueError(f"the needle lacks {NAME}")
+        if "{question}" not in self.task_template.partition("{haystack}")[2]:
+            raise ValueError("task_template lacks {haystack}, or {question} after it")
+        marks = _ARGUMENT.findall(" ".join([self.needle, *self.questions.values()]))
+        for label, test in self.tests.items():
+            for mark in marks:
+                if not 1 <= int(mark) <= len(test.input_args):
+                    raise ValueError(f"test {label} has no input_args for {{{mark}}}")
+        return self
+
+    def needles(self) -> Iterator[Needle]:
+        before, _, after = self.task_template.partition("{haystack}")
+        texts = {label: test.fill(self.needle) for label, test in self.tests.items()}
+        for label, test in self.tests.items():
+            # Some tests differ only in their questions, and an "Inv" entry rewords its twin.
+            first = min(other for other, text in texts.items() if text == texts[label])
+            for key, question in self.questions.items():
+                yield Needle(
+                    id=f"{self.id}-{label}-{key}",
+                    fact=f"{self.id.removesuffix('Inv')}-{first}",
+                    kind=key.rstrip("0123456789") or "custom",
+                    text=texts[label],
+                    question=test.fill(question),
+                    answer=NAME,
+                    framing=Framing(before, after, self.system_prompt),
+                    names=tuple(dict.fromkeys(self.character_set)),
+                )
+
+
+def _nolima_needles(spec: Spec) -> list[Needle]:
+    variant = spec.options[0] if spec.options else "onehop"
+    filename = "needle_set_hard.json" if variant == "hard" else "needle_set.json"
+    path = _NOLIMA_SOURCE.file(f"needlesets/{filename}", spec)
+    entries = read_records(path, _NolimaEntry, "NoLiMa")
+    [(commonest, count)] = Counter(entry.id for entry in entries).most_common(1)
+    if count > 1:
+        raise InputError(f"{path} has {count} entries with the id {commonest}. Give each its own.")
+    found = [n for entry in entries for n in entry.needles() if variant in ("hard", n.kind)]
+    if not found:
+        raise InputError(
+            f"{path} has no {variant} questions. Use nolima:hard=PATH to take all that a file has."
+        )
+    return found
+
+
+def _nolima_haystack(spec: Spec) -> list[list[str]]:
+    return [
+        paragraph for book in _BOOKS for paragraph in read_filler(_NOLIMA_SOURCE.file(book, spec))
+    ]

@@ -7,9 +7,18 @@ from typing import Any
 
 from locos._errors import InputError
 from locos._probes.files import listed_fields, source_rows, text_and_question
-from locos._probes.layouts import at, published_passages, renamed_fields, with_lists
-from locos._probes.reading import NAMES, Fields, ReadOptions, cell_text, written_list, written_texts
-from locos._probes.rows import CLASH, Row, plain
+from locos._probes.formats import CLASH, Row, plain
+from locos._probes.published import published_passages, with_lists
+from locos._probes.reading import (
+    NAMES,
+    Fields,
+    ReadOptions,
+    at,
+    cell_text,
+    renamed_fields,
+    written_list,
+    written_texts,
+)
 
 # In each, the first name that a row has wins.
 _PASSAGES = ("passages", "contexts", "documents", "docs", "ctxs", "retrieved_contexts")

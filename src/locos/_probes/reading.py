@@ -8,14 +8,15 @@ import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date, time
-from decimal import Decimal
+from decimal import Context, Decimal
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ValidationError
 
 from locos._errors import InputError
-from locos._probes.numbers import as_entered
-from locos._probes.rows import CLASH, field_name, plain
+from locos._probes.formats import CLASH, field_name, plain
+from locos._probes.words import ungrouped
 
 _QUOTED_ITEMS = re.compile(r"""[\[({]\s*(?:["'\[({]|np\.)|\[(?:[A-Z]\w+|\w+\.\w+|array|list)\(""")
 _QUOTED_TEXTS = re.compile(r"""(?s)[\[(]\s*(?:np\.str_\(|\{)?["'].*["'}][),\s]*[\])]""")
@@ -133,6 +134,30 @@ class ReadOptions:
                 raise InputError(f"--field {ours}={theirs} is not understood. {remedy}")
 
 
+def renamed_fields(
+    fields: dict[str, Any], row: dict[str, Any], renamed: Mapping[str, str]
+) -> dict[str, Any]:
+    """The fields, with those that are renamed taken from the row."""
+    # The aliases and the offset of the file's own answer do not describe another.
+    is_other = "answer" in renamed and row.keys() & NAMES["answer"]
+    stale = [*renamed, "aliases", "answer_start"] if is_other else renamed
+    gone = {*map(field_name, renamed.values()), *(name for field in stale for name in NAMES[field])}
+    fields = {name: value for name, value in fields.items() if name not in gone}
+    for ours, theirs in renamed.items():
+        fields["answers" if ours == "answer" and theirs.endswith("s") else ours] = at(row, theirs)
+    return fields
+
+
+def at(row: dict[str, Any], path: str) -> Any:
+    """A field, or a value inside one, as in steps.0.answer. None if there is none."""
+    value: Any = row
+    for step in [path] if field_name(path) in row else path.split("."):
+        items = enumerate(value) if isinstance(value := plain(value), list) else ()
+        named = {field_name(k): v for k, v in (value.items() if isinstance(value, dict) else items)}
+        value = named.get(field_name(step))
+    return value
+
+
 def _pick(row: Mapping[str, Any], field: str) -> Any:
     given = {name: value for name in NAMES[field] if (value := plain(row.get(name))) is not None}
     given = {field: given[field]} if field in given else given
@@ -184,3 +209,54 @@ def written_texts(value: Any, keys: Collection[str] = ()) -> Any:
     items = written_list(value, "context")
     is_text = (i.keys() & keys if isinstance(i, dict) else isinstance(i, str | None) for i in items)
     return items if all(is_text) else value
+
+
+# --- Spreadsheets respell numbers (007 as 7, 3.50 as 3,5), but a model copies the evidence ---
+
+_NUMBER = re.compile(r"(?<![0-9a-z.])-?[0-9]+(?: [0-9]{3}(?![0-9]))*(?:[.,'][0-9]+)*")
+_EXPONENT = re.compile(r"-?[0-9](?:[.,][0-9]+)?e[+-]?[0-9]{1,3}")
+_PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*[1-9])?")
+
+
+def spellings(answer: str, evidence: str) -> list[str]:
+    """The answer as typed and, if it is a number that the evidence spells otherwise, that too."""
+    typed = answer.strip().lower()
+    if not (_NUMBER.fullmatch(typed) or _EXPONENT.fullmatch(typed)):
+        return [answer]
+    same = {number for number in _NUMBER.findall(evidence.lower()) if _same(typed, number)}
+    if len(same) != 1 or typed in same:
+        return [answer]
+    # A plain number has no spelling of its own, so the evidence's is the one to expect.
+    return [*same, answer] if _PLAIN.fullmatch(typed) else [answer, *same]
+
+
+def _same(written: str, number: str) -> bool:
+    if not _EXPONENT.fullmatch(written):
+        return not _values(written).isdisjoint(_values(number))
+    rounded = Decimal(written.replace(",", "."))
+    return rounded in map(Context(prec=len(rounded.as_tuple().digits)).plus, _values(number))
+
+
+def _values(number: str) -> set[Decimal]:
+    """What the number may mean, with a decimal point and with a decimal comma. 1,000 is not 1."""
+    number = ungrouped(number)
+    values = set()
+    for point, separator in ((".", "[,' ]"), (",", "[.' ]")):
+        if re.fullmatch(rf"-?\d{{1,99}}(?:{separator}\d{{3}}){{0,33}}(?:[{point}]\d+)?", number):
+            values.add(Decimal(re.sub(separator, "", number).replace(point, ".")))
+    return values
+
+
+def as_entered(answer: str, text: str) -> str:
+    """A date or a float32, as it was before pandas wrote it out. The text's own spelling stays."""
+    if answer in text:
+        return answer
+    if re.fullmatch(r"-?\d{5,8}00000", answer):  # In JSON, a date is in milliseconds by default.
+        day = str(np.datetime64(int(answer), "ms")).removesuffix("T00:00:00.000")
+        return day if day in text else answer
+    if re.fullmatch(r"-?\d{1,6}\.\d{4,20}[1-9]", answer):
+        wide, short = float(single := np.float32(answer)), str(single)
+        was_single = float(answer) in (wide, float(f"{wide:.16g}"), round(wide, 10))
+        # An exact fraction such as 16384.0625 is a float32 too, but hardly shorter as one.
+        return short if was_single and len(short) <= len(answer) - 4 else answer
+    return re.sub(r"(?<=^\d{4}-\d\d-\d\d)[T ]00:00:00(?:\.0+)?$", "", answer)

@@ -6,7 +6,7 @@ import regex
 
 from locos._probes.probe import Probe
 from locos._probes.words import fold, mentions, words
-from locos._trials.grading import is_correct, short_answer
+from locos._trials.grading import short_answer
 
 _TAGGED = regex.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", regex.I | regex.S)
 _PUNCTUATION = regex.compile(r"[[:punct:]]")
@@ -16,8 +16,6 @@ _NOT_CODE = regex.compile(r"\s*(?:$|```|#|//)")
 _CHOICES = [
     regex.compile(rf"(?<={lead})[A-D]\b") for lead in (r"(?i:answer)(?: is)?\W*", r"\(", r"\b")
 ]
-
-named = is_correct
 
 
 def exact(reply: str, probe: Probe) -> bool:

@@ -1,15 +1,21 @@
-"""A query as tokens: which of them are each sentence of its passages and of its answer."""
+"""A query's sentences and statements as tokens, and whether the passages support a statement."""
 
+import math
+import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from locos._errors import InputError
 from locos._probes.probe import Probe, Span
 from locos._probes.queries import Query
-from locos._probes.sentences import sentence_spans
+from locos._probes.words import sentence_spans, ungrouped, words
 from locos._trials.encoding import Encoder, Trial
+from locos._trials.stemming import stem
 
 BETWEEN_PASSAGES = "\n\n"
 
@@ -107,3 +113,50 @@ def _within(offsets: list[Span], origin: int, size: int) -> list[Span]:
 
 def _end(span: Span) -> int:
     return span[1]
+
+
+# --- Support: by a statement's words, and by how the passages change its likelihood ---
+
+# The number of an item in a list, and references such as [2]. They claim nothing.
+_NUMBERING = re.compile(r"^\(?\d{1,3}[.)]\s|\[\d{1,2}(?:, ?\d{1,2})*\]")
+
+
+class Signs(NamedTuple):
+    """Each speaks against a statement. A word is new if neither passages nor question have it."""
+
+    # log(1 + their count)
+    new_words: float
+    new_share: float
+    has_new_number: float
+    # log of (1 + its surprisal with the passages) / (1 + its surprisal without them)
+    surprisal_left: float
+
+
+# A logistic regression in which both kinds of statement weigh the same. `fit` in
+# experiments/citations.py gives it; docs/citations.md says on what.
+WEIGHTS, INTERCEPT = Signs(0.62, 2.18, 2.21, 1.66), -1.05
+THRESHOLD = 0.5
+
+
+def support(text: Tokenised, odds: Sequence[float], bare: Sequence[float]) -> list[float]:
+    """From 0 to 1 for each statement, given its tokens' log-odds with the passages and without."""
+    doubts = (np.dot(WEIGHTS, each) + INTERCEPT for each in signs(text, odds, bare))
+    return [1 / (1 + math.exp(doubt)) for doubt in doubts]
+
+
+def signs(text: Tokenised, odds: Sequence[float], bare: Sequence[float]) -> list[Signs]:
+    query, found = text.query, []
+    known = set(stems("\n".join([*query.passages, query.question])))
+    surprisals = np.logaddexp(0, np.negative([odds, bare]))
+    for (start, end), positions in text.statements:
+        said = stems(_NUMBERING.sub(" ", (query.answer or "")[start:end]))
+        new = [word for word in said if word not in known]
+        own = surprisals[:, positions.start - text.answer_start :][:, : len(positions)]
+        left, before = np.log1p(own.sum(1))
+        share, has_number = len(new) / max(len(said), 1), any(map(str.isdigit, new))
+        found.append(Signs(math.log1p(len(new)), share, has_number, left - before))
+    return found
+
+
+def stems(text: str) -> list[str]:
+    return [stem(word) if len(word) > 3 else word for word in words(ungrouped(text))]

@@ -16,7 +16,6 @@ from tokenizers import AddedToken
 from locos._errors import InputError
 from locos._probes.probe import Framing, Probe, Span
 from locos._trials import thinking
-from locos._trials.joining import gap
 
 # Some templates print today's date, which would change every prompt overnight.
 _TEMPLATE_DATE = date(2025, 1, 1)
@@ -32,6 +31,11 @@ _SHORTEN = "Nothing is truncated: shorten them, lower --lengths, or use another 
 _CHARACTERS_PER_TOKEN = 16
 # Such as </think>, [INST] or ◁think▷, but not C++ or .NET. SentencePiece writes a space as ▁.
 _BRACKETED = regex.compile(r"[\s▁]*[^\w\s▁].*\w.*[^\w\s▁]\s*")
+_NEVER_SPACED = regex.compile(
+    r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Ps}\p{Pi}：？。，、！；ー]$"
+)
+# key=, path/, <tag>, $, #, and the start of a quotation or of emphasis.
+_BINDS = regex.compile(r"""(?:\w[=/\\_>-]|[\p{Sc}#@]|(?<![^\s(\[{=:,])'|(?<!\S)\*\*?)$""")
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,7 @@ class Encoder:
             cause = f"are far longer than the model's context of {self.limit} tokens"
             raise InputError(f"The prompt and answer of {probe.id} {cause}. {_SHORTEN}")
         if probe.question is None:
-            body = probe.text + gap(probe.text, probe.reply, typed=True) + probe.reply
+            body = probe.text + _space_between(probe.text, probe.reply, typed=True) + probe.reply
             bos = self.missing_bos(body) * self.plain_texts
             typed, first, shift, size = list[Span](), 0, 0, len(probe.text)
         else:
@@ -279,7 +283,7 @@ class Encoder:
         return len(self._tokenise(text, [] if text == self.frame else [(0, len(text))])[0])
 
     def _gap(self, text: str, words: str, *, typed: bool) -> str:
-        return "" if text.endswith(self._specials) else gap(text, words, typed=typed)
+        return "" if text.endswith(self._specials) else _space_between(text, words, typed=typed)
 
     def _join(
         self, body: str, typed: list[Span], tokens: list[int], probe: Probe
@@ -342,3 +346,19 @@ def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, .
         at for a, b in spans for at, (start, end) in enumerate(offsets) if start < b and end > a
     )
     return tuple(sorted(set(found)))
+
+
+def _space_between(text: str, words: str, *, typed: bool) -> str:
+    """A space only where prose needs one. ``typed``: the text's end is the user's, so any sign."""
+    end = text[-1:]
+    if not end or not words or words[0].isspace() or _NEVER_SPACED.match(end):
+        return ""
+    if not typed or end.isalnum():
+        return " "
+    line = text[text.rfind("\n") + 1 :]
+    if end in '"`':
+        return "" if line.count(end) % 2 else " "
+    # After "key=", the words follow as they do elsewhere in the text.
+    if f"{end} {words}" in text:
+        return " "
+    return "" if end + words in text or _BINDS.search(line[-3:]) else " "

@@ -1,20 +1,199 @@
-"""The rows of a JSON Lines, JSON, CSV, TSV, xlsx or parquet file. Its content tells the format."""
+"""A user's file, gzipped or not, as text or as rows. Its content tells the format.
+
+Rows come from JSON Lines, JSON, CSV, TSV, xlsx or parquet.
+"""
 
 import csv
+import gzip
+import io
 import json
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import partial
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property, lru_cache, partial
 from itertools import chain, count, islice, product
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 from zipfile import ZipFile
 
-from locos._errors import InputError
-from locos._probes.rows import Row, field_name, native, plain, records, rows_in, to_fields
-from locos._probes.text import MAX_FILE_BYTES, TOO_LARGE, as_text, begins, open_bytes
+import numpy as np
+
+from locos._errors import InputError, warn
+
+# --- Bytes and text ---
+
+MAX_FILE_BYTES = 512 * 2**20
+TOO_LARGE = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB, unpacked. Use a part of it."
+
+# chardet weighs only the first 16 kB, so ASCII that is far from any other byte is left out.
+# It goes in blocks, which keeps UTF-16 and UTF-32 in step.
+_PLAIN_ASCII = re.compile(rb"\A[\1-\x7f]++\Z|(?<=[\1-\x7f]{32})(?:[\1-\x7f]{8}(?=[\1-\x7f]{32}))++")
+_BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x89PNG")
+
+
+class NotTextError(InputError):
+    """The file is binary."""
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The file's text, without a byte-order mark and with every line ending as \\n."""
+    with open_bytes(path) as file, as_text(file, path, encoding) as text:
+        return text.read().removeprefix("\ufeff")
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """A stream that can be rewound. What goes wrong in reading it becomes an InputError."""
+    try:
+        with path.open("rb") as opened:
+            file: Any = opened if opened.seekable() else io.BytesIO(opened.read(MAX_FILE_BYTES + 1))
+            if begins(file, b"\x1f\x8b"):
+                file.seek(0)
+                file = gzip.GzipFile(fileobj=file)
+            file.seek(MAX_FILE_BYTES)
+            if file.read(1):
+                raise InputError(f"{path}: {TOO_LARGE}")
+            yield file
+    except UnicodeError as error:
+        raise InputError(f"{path} is not all in one encoding: {error}. Save it as UTF-8.") from None
+    except MemoryError:
+        raise InputError(f"{path} does not fit into memory. Use a part of it.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
+
+
+def begins(file: BinaryIO, *starts: bytes) -> bool:
+    file.seek(0)
+    return file.read(8).startswith(starts)
+
+
+def as_text(file: BinaryIO, path: Path, encoding: str | None) -> TextIO:
+    if begins(file, *_BINARY_STARTS) or not (encoding := encoding or _encoding(file, path)):
+        raise NotTextError(
+            f"{path} is not a text file, or is in an unusual encoding. Unpack an archive, save a "
+            "document as plain text and an old workbook as xlsx, or give --encoding."
+        )
+    file.seek(0)
+    try:
+        return io.TextIOWrapper(file, encoding)
+    except LookupError:
+        raise InputError(f"There is no encoding {encoding!r}. Use one such as cp1250.") from None
+
+
+def _encoding(file: BinaryIO, path: Path) -> str | None:
+    import chardet
+
+    file.seek(0)
+    sample = _PLAIN_ASCII.sub(b"", file.read())
+    found = chardet.detect(sample, max_bytes=MAX_FILE_BYTES, prefer_superset=True)
+    if (encoding := found["encoding"]) and not encoding.lower().startswith("utf"):
+        text = sample[:100_000].decode(encoding, "ignore")
+        words = dict.fromkeys(word[:20] for word in text.split() if not word.isascii())
+        warn(
+            f"{path} was read as {encoding}, which is a guess. If {' '.join([*words][:5])!r} is "
+            "garbled, give --encoding (such as cp1250, cp1254 or mac_roman) or save it as UTF-8."
+        )
+    return encoding
+
+
+# --- A row, whatever its format ---
+
+# Stands for a field that a row gives twice, with different values.
+CLASH = object()
+# Fields that hold rows: {"data": [...]} and the levels of SQuAD's own file.
+_CONTAINERS = ("probes", "rows", "items", "examples", "data", "paragraphs", "qas")
+
+
+@dataclass(frozen=True)
+class Row:
+    # As the user would look for it: a spreadsheet's row, a line, or an item of an array.
+    place: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    # Why the row could not be read, with the remedy. It then has no fields.
+    problem: str | None = None
+    # A spreadsheet's cell has no way to hold a list but as text.
+    has_cells: bool = False
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        return to_fields((field_name(name), native(value)) for name, value in self.fields.items())
+
+
+def to_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if plain(fields.get(name)) is None:
+            fields[name] = value
+        elif plain(value) is not None and repr(value) != repr(fields[name]):
+            fields[name] = CLASH
+    return fields
+
+
+def native(value: Any) -> Any:
+    """Python's own types for NumPy's, and None for a missing value."""
+    if value is None or type(value) is str:
+        return value
+    if isinstance(value, np.ndarray) and value.ndim:
+        return [*map(native, value)]
+    if isinstance(value, np.floating):
+        value = float(str(value))  # As a float32, 19.99 would widen to 19.989999771118164.
+    elif isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype(f"{value.dtype.char}8[us]")  # Nanoseconds would become a number.
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_nan = isinstance(value, float | Decimal) and value != value
+    return None if is_nan or type(value).__name__ in ("NAType", "NaTType") else value
+
+
+def plain(value: Any) -> Any:
+    """As ``native``, with None for every kind of blank."""
+    if isinstance(value := native(value), str | list | tuple):
+        return value if (value.strip() if isinstance(value, str) else value) else None
+    return value
+
+
+@lru_cache(maxsize=1024)
+def field_name(name: object) -> str:
+    """One spelling for "Answer Start", "answerStart" and " answer_start:"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name).strip()[:100])
+    return "_".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def rows_in(value: object, place: str, columns: Collection[str]) -> Iterator[Row]:
+    """An object as a row, or else the rows that it wraps, which inherit its context."""
+    if not isinstance(value, Mapping):
+        yield Row(place, problem='this is not an object. Write a row as {"field": value, ...}.')
+        return
+    row = Row(place, value)
+    named = row.named
+    holders = [name for name in _CONTAINERS if isinstance(named.get(name), list)]
+    if len(holders) != 1 or named.keys() & set(columns) - {"context", "id"}:
+        yield row
+        return
+    shared = {"context": named["context"]} if "context" in named else {}
+    for number, item in enumerate(named[holders[0]], 1):
+        inner = {**shared, **item} if isinstance(item, Mapping) else item
+        yield from rows_in(inner, f"{place} > {holders[0]} {number}", columns)
+
+
+def records(table: Any, columns: Collection[str]) -> Iterable[Any]:
+    """The rows of a whole table as pandas lays it out in an object. Any other value is one row."""
+    match table:
+        case {"columns": [*names], "data": [*rows]} if all(isinstance(row, list) for row in rows):
+            return (to_fields(zip(map(str, names), row, strict=True)) for row in rows)
+        case {} if table and all(isinstance(part, Mapping) and part for part in table.values()):
+            if not any(field_name(name) in columns for name in table):
+                return table.values()
+            labels = dict.fromkeys(label for column in table.values() for label in column)
+            return ({name: column.get(at) for name, column in table.items()} for at in labels)
+    return [table]
+
+
+# --- The reader of each format ---
 
 MAX_ROWS = 200_000
 MAX_ROW_CHARACTERS = 10_000_000

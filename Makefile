@@ -6,13 +6,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-gpu bench lint wheel-test test-oldest
+.PHONY: demo test test-families test-gpu bench lint wheel-test test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/locos study HuggingFaceTB/SmolLM2-360M-Instruct --preset quick -o runs/demo
 
 test: $(VENV)/installed-dev
 	$(PYTEST)
+
+# The gradient detectors on the model families that `make test` leaves out.
+test-families: $(VENV)/installed-dev
+	$(PYTEST) -m all_families
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/speed.py

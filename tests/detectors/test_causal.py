@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from locos._errors import UnsupportedModelError
+import locos
 from locos._model.attention.gradients import head_gradients
 
 from support import by_hand, oracle
-from support.scorers import runner_of, scored
-from support.tiny import FAMILIES, UNUSUAL, tiny_model
-from support.tiny_trials import assert_close, encode, rows
+from support.scorers import runner_of
+from support.tiny import GRADIENT_FAMILIES, tiny_model
+from support.tiny_trials import assert_close, detect, encode, rows
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CAUSAL = ["patching", "atp"]
 
 
@@ -62,46 +63,42 @@ def plain(model, tokenizer, trial):
 
 
 @pytest.mark.usefixtures("short_chunks")
-@pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
+@pytest.mark.parametrize("family", GRADIENT_FAMILIES)
 def test_scores_equal_the_plain_ones(family, model, tokenizer):
     # One part lies chunks away, and one within reach of a model whose every layer slides.
     row = rows(filler=1)[0] | {"evidence": ["It was Maya", "Omar left"]}
-    trials = encode(tokenizer, [row])
-    assert len(trials[0].tokens) - trials[0].needle[0] > 48
-    (result,) = scored(model, tokenizer, trials, CAUSAL)
-    assert list(result.scores) == CAUSAL
-    assert_close(result.scores, plain(model, tokenizer, trials[0]), 1e-3)
+    (trial,) = encode(tokenizer, [row])
+    assert len(trial.tokens) - trial.needle[0] > 48
+    assert_close(detect(model, tokenizer, [row], CAUSAL), plain(model, tokenizer, trial), 1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-next"])
 def test_a_needle_that_starts_the_prompt_of_a_failing_trial(family, model, tokenizer):
-    trials = encode(
-        tokenizer, [{"prompt": "Omar left. Who?", "answer": "Omar", "evidence": "Omar"}]
-    )
-    assert trials[0].needle[0] == 0
-    (result,) = scored(model, tokenizer, trials, CAUSAL, forced=False)
-    assert result.reason
-    assert list(result.scores) == CAUSAL
-    assert_close(result.scores, plain(model, tokenizer, trials[0]), 1e-3)
+    row = {"prompt": "Omar left. Who?", "answer": "Omar", "evidence": "Omar"}
+    (trial,) = encode(tokenizer, [row])
+    assert trial.needle[0] == 0
+    scores = locos.detect(model, tokenizer, [row], CAUSAL, max_new_tokens=4, progress=False)
+    assert not scores.best_trials("0-0")[0]["passed"]
+    found = {name: scores[name].values for name in CAUSAL}
+    assert_close(found, plain(model, tokenizer, trial), 1e-3)
 
 
 def test_atp_agrees_with_patching(tokenizer):
     # One token of many is corrupted, since atp is exact only for small changes.
     probes = [row | {"evidence": "left"} for row in rows()]
-    results = scored(tiny_model(), tokenizer, encode(tokenizer, probes), CAUSAL)
-    patching, atp = (np.mean([r.scores[name] for r in results], axis=0) for name in CAUSAL)
+    patching, atp = detect(tiny_model(), tokenizer, probes, CAUSAL).values()
     assert np.corrcoef(patching, atp)[0, 1] > 0.95
     assert patching.argmax() == atp.argmax()
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_parameters_are_left_as_they_were(frozen, tokenizer):
-    model, trials = tiny_model(), encode(tokenizer, rows()[:1])
-    wanted = plain(model, tokenizer, trials[0])
+    model, probes = tiny_model(), rows()[:1]
+    wanted = plain(model, tokenizer, *encode(tokenizer, probes))
     model.requires_grad_(not frozen)
     with torch.inference_mode():
-        (result,) = scored(model, tokenizer, trials, ["atp"])
-    assert_close(result.scores, wanted, 1e-3)
+        found = detect(model, tokenizer, probes, ["atp"])
+    assert_close(found, wanted, 1e-3)
     assert all(p.grad is None and p.requires_grad != frozen for p in model.parameters())
 
 
@@ -126,13 +123,12 @@ def test_a_model_that_gives_no_gradient_is_refused(tokenizer):
     model = tiny_model()
     model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda *call: call[-1].detach())
     with pytest.raises(
-        UnsupportedModelError, match=r"needs gradients.* model\.layers\.1\.self_attn"
+        locos.UnsupportedModelError, match=r"needs gradients.* model\.layers\.1\.self_attn"
     ):
-        scored(model, tokenizer, encode(tokenizer, rows()[:1]), ["atp"])
+        detect(model, tokenizer, rows()[:1], ["atp"])
 
 
 def test_in_bfloat16(tokenizer):
-    model, trials = tiny_model(), encode(tokenizer, [rows()[3] | {"evidence": "road with"}])
-    (exact,) = scored(model, tokenizer, trials, [*CAUSAL, "window"])
-    (rounded,) = scored(model.bfloat16(), tokenizer, trials, [*CAUSAL, "window"])
-    assert_close(rounded.scores, exact.scores, 0.15)
+    model, probes = tiny_model(), [rows()[3] | {"evidence": "road with"}]
+    exact = detect(model, tokenizer, probes, [*CAUSAL, "window"])
+    assert_close(detect(model.bfloat16(), tokenizer, probes, [*CAUSAL, "window"]), exact, 0.15)

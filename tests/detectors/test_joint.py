@@ -1,18 +1,15 @@
 """`locos-joint`: its effects equal plain autograd, and it finds a head's backup."""
 
-from typing import get_args
-
 import numpy as np
 import pytest
 import torch
 
 import locos
-from locos._ablation import Ablation, Mode
+from locos._ablation import Ablation
 from locos._detectors.joint import Round, choose, round_sizes
 from locos._experiments.joint import measure_round
 from locos._experiments.runner import Runner
 from locos._model.checks import verified
-from locos._stats import best_first
 
 from support import by_hand, oracle
 from support.planted import (
@@ -23,10 +20,11 @@ from support.planted import (
     planted_rows,
     planted_tokenizer,
 )
-from support.tiny import FAMILIES, UNUSUAL
+from support.tiny import GRADIENT_FAMILIES
 from support.tiny_trials import encode, rows
 
 JOINT = "locos-joint"
+OTHER_MODES = "query-zero", "output-mean", "output-zero"
 # The second head of the model.
 CHOSEN = 1
 
@@ -61,13 +59,8 @@ def plain_effects(model, family, mode, trial, means):
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [(family, "query-mean") for family in (*FAMILIES, *UNUSUAL)]
-    + [
-        (family, mode)
-        for family in ("llama", "qwen3-next", "jamba")
-        for mode in get_args(Mode)
-        if mode != "query-mean"
-    ],
+    [pytest.param(*each.values, "query-mean", marks=each.marks) for each in GRADIENT_FAMILIES]
+    + [(family, mode) for family in ("llama", "qwen3-next", "jamba") for mode in OTHER_MODES],
 )
 def test_effects_equal_the_plain_ones(family, mode, model, tokenizer):
     trials = encode(tokenizer, rows(filler=1)[:2])
@@ -92,7 +85,7 @@ def test_candidates_are_judged_by_their_attention_on_the_needle(family, model, t
     np.testing.assert_allclose(found.attention[0], wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [JOINT, *(f"{JOINT}-{mode}" for mode in get_args(Mode)[1:])])
+@pytest.mark.parametrize("name", [JOINT, *(f"{JOINT}-{mode}" for mode in OTHER_MODES)])
 def test_a_backup_is_chosen_once_the_head_that_it_backs_up_is_gone(name):
     model, tokenizer, probes = backed_up_model(), planted_tokenizer(), planted_rows("ask")
     scores = locos.detect(model, tokenizer, probes, [name, "locos-total"], progress=False)
@@ -123,7 +116,7 @@ def test_the_mean_scores_give_the_order_of_choice_among_the_candidates(seed):
         return Round(rng.normal(size=(3, heads)) * rng.exponential(), attention)
 
     scores, _ = choose(measure)
-    assert best_first(scores.mean(0))[: len(asked[-1])].tolist() == asked[-1]
+    assert np.argsort(-scores.mean(0), kind="stable")[: len(asked[-1])].tolist() == asked[-1]
     assert len(asked) <= len(round_sizes(heads))
     assert attention[0, scores.any(0)].min() >= np.quantile(attention, 0.74)
 

@@ -6,19 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from locos._detectors import DETECTORS
 from locos._detectors.baselines import contrastive_shares
-from locos._trials.encoding import Encoder
 
 from support import oracle
-from support.scorers import REPLY_TOKENS, scored
-from support.tiny import tiny_model
-from support.tiny_trials import assert_close, encode, rows
+from support.scorers import scored
+from support.tiny import shared_model, tiny_model
+from support.tiny_trials import assert_close, by_trial, detect, encode, rows
 
 # A shared cache, a window, a recurrent state, a text that is read anew, and eager attention.
 FAMILIES = ["llama", "gemma3", "qwen3-next", "jamba", "gpt-oss"]
 MEASURES = ["needle-phi", "answer-phi"]
-ALL = [n for n, d in DETECTORS.items() if d.is_one_pass and d.ranks and n != "locos-lens"]
+REPLY_TOKENS = 4
 
 
 @torch.no_grad()
@@ -48,14 +46,15 @@ def of_reply(model, trial, output, steps):
     return found
 
 
-def of_prompt(model, tokenizer, trial):
+def of_prompt(model, tokenizer, row):
     def mass(of):
         return attention(model, of.tokens)[..., list(of.needle)].sum(-1)
 
+    (trial,) = encode(tokenizer, [row])
     own = mass(trial)
     found = {"window": own[:, -8:].max(1)}
     if trial.question:
-        null = Encoder(tokenizer).encode(replace(trial.probe, question="N/A"))
+        (null,) = encode(tokenizer, [row | {"question": "N/A"}])
         assert tokenizer.decode([null.tokens[j] for j in null.question]).strip() == "N/A"
         found["qr"] = own[:, list(trial.question)].mean(1) - mass(null)[:, null.question].mean(1)
     return found
@@ -68,15 +67,15 @@ def assert_same(found, wanted):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_forced_scores_equal_the_plain_ones(family, model, tokenizer):
-    trials = encode(tokenizer, rows())
-    results = scored(model, tokenizer, trials, ["contrastive", "window", "headkv-r2", "srh", "qr"])
-    for trial, result in zip(trials, results, strict=True):
+    names = ["contrastive", "window", "headkv-r2", "srh", "qr"]
+    results = by_trial(model, tokenizer, rows(), names)
+    for row, trial, result in zip(rows(), encode(tokenizer, rows()), results, strict=True):
         wanted = of_reply(model, trial, trial.gold, list(range(len(trial.gold))))
         if family == "jamba":  # It has no positions, so equal tokens tie for the top places.
-            wanted = result.scores | {"srh": wanted["srh"]}
-        assert_same(result.scores, wanted | of_prompt(model, tokenizer, trial))
-    assert any(result.scores["headkv-r2"].any() for result in results)
-    assert ["qr" in result.scores for result in results] == [True, True, True, False]
+            wanted = result | {"srh": wanted["srh"]}
+        assert_same(result, wanted | of_prompt(model, tokenizer, row))
+    assert any(result["headkv-r2"].any() for result in results)
+    assert ["qr" in result for result in results] == [True, True, True, False]
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
@@ -97,35 +96,31 @@ def test_generated_replies_and_the_gate(family, tokenizer):
         lone = [i for i in lone if not "".join(words[i + 1 :])[:1].isalnum()]
         if lone and text.isascii() and text.isprintable():
             probes.append(row | {"answer": words[lone[-1]].strip()})
-            replies.append((output, lone[-1:]))
+            replies.append((trial, output, lone[-1:]))
     assert len(probes) >= 2
-    trials = encode(tokenizer, [*probes, rows()[0] | {"answer": "Zanzibar"}])
+    wrong = rows()[0] | {"answer": "Zanzibar"}
     names = ["contrastive", "window", "headkv-r2", "srh", "qr"]
-    *passed, failed = scored(model, tokenizer, trials, names, forced=False)
-    for trial, result, (output, steps) in zip(trials, passed, replies, strict=False):
-        wanted = of_reply(model, trial, output, steps) | of_prompt(model, tokenizer, trial)
-        assert_same(result.scores, wanted)
+    options = {"forced": False, "max_new_tokens": REPLY_TOKENS}
+    *passed, failed = by_trial(model, tokenizer, [*probes, wrong], names, **options)
+    for row, result, reply in zip(probes, passed, replies, strict=True):
+        assert_same(result, of_reply(model, *reply) | of_prompt(model, tokenizer, row))
     # With sliding layers, no head's contrast reaches the bar here.
-    assert any("contrastive" in result.scores for result in passed) == (family != "gemma3")
-    assert failed.reason
-    assert_same(failed.scores, of_prompt(model, tokenizer, trials[-1]))
+    assert any("contrastive" in result for result in passed) == (family != "gemma3")
+    assert_same(failed, of_prompt(model, tokenizer, wrong))
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3-next"])
-def test_a_question_longer_than_a_chunk(family, tokenizer, monkeypatch):
-    monkeypatch.setattr("locos._model.attention.observing.chunk_size", lambda _: 5)
-    model = tiny_model(family)
-    trials = encode(tokenizer, [rows()[0] | {"question": "Who came along the cold river road?"}])
-    (result,) = scored(model, tokenizer, trials, ["window", "qr"])
-    assert_same(result.scores, of_prompt(model, tokenizer, trials[0]))
+def test_a_question_longer_than_a_chunk(family, model, tokenizer):
+    row = rows()[0] | {"question": "Who came along the cold river road? " * 70}
+    assert len(encode(tokenizer, [row])[0].question) > 512
+    assert_same(detect(model, tokenizer, [row], ["window", "qr"]), of_prompt(model, tokenizer, row))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-next"])
 def test_a_prompt_shorter_than_the_window_of_rows(family, model, tokenizer):
-    trials = encode(tokenizer, [{"prompt": "the road was", "answer": "cold", "evidence": "road"}])
-    assert len(trials[0].tokens) < 8
-    (result,) = scored(model, tokenizer, trials, ["window"])
-    assert_same(result.scores, of_prompt(model, tokenizer, trials[0]))
+    row = {"prompt": "the road was", "answer": "cold", "evidence": "road"}
+    assert len(encode(tokenizer, [row])[0].tokens) < 8
+    assert_same(detect(model, tokenizer, [row], ["window"]), of_prompt(model, tokenizer, row))
 
 
 def test_contrastive_keeps_a_trial_from_twice_the_chance_level():
@@ -137,9 +132,9 @@ def test_contrastive_keeps_a_trial_from_twice_the_chance_level():
 @pytest.mark.parametrize("family", FAMILIES[:3])
 def test_the_needles_contribution_and_the_answers_part_of_it(family, model, tokenizer):
     row = rows()[2]
-    trials = encode(tokenizer, [row, row | {"answer": "Paris"}])
-    result, absent = scored(model, tokenizer, trials, MEASURES)
-    trial, first = trials[0], len(trials[0].tokens) - 1
+    result, absent = by_trial(model, tokenizer, [row, row | {"answer": "Paris"}], MEASURES)
+    (trial,) = encode(tokenizer, [row])
+    first = len(trial.tokens) - 1
     u = model.get_output_embeddings().weight[list(trial.gold)].detach()
     phi = []
     for written, weights in oracle.attend(model, [*trial.tokens, *trial.gold[:-1]])[1].values():
@@ -149,11 +144,9 @@ def test_the_needles_contribution_and_the_answers_part_of_it(family, model, toke
     names = [j for j in names if j > trial.needle[0]]
     assert tokenizer.decode([trial.tokens[j] for j in names]) == " Omar" * 5
     wanted = {"needle-phi": list(trial.needle), "answer-phi": names}
-    assert_same(
-        result.scores, {k: torch.cat(phi)[:, at].sum(1).numpy() for k, at in wanted.items()}
-    )
-    assert absent.scores["needle-phi"].any()
-    assert not absent.scores["answer-phi"].any()
+    assert_same(result, {k: torch.cat(phi)[:, at].sum(1).numpy() for k, at in wanted.items()})
+    assert absent["needle-phi"].any()
+    assert not absent["answer-phi"].any()
 
 
 def test_wu_watches_the_phrase_and_locos_the_needle(tokenizer):
@@ -167,7 +160,16 @@ def test_wu_watches_the_phrase_and_locos_the_needle(tokenizer):
 
 
 def test_qr_leaves_out_verbatim_prompts(tokenizer):
-    model, trials = tiny_model(), encode(tokenizer, rows()[3:])
-    (result,) = scored(model, tokenizer, trials, ALL)
-    assert "qr" in result.declined
-    assert set(result.scores) >= set(ALL) - {"qr", "contrastive"}
+    names = [
+        "locos",
+        "attention",
+        "dla",
+        "locos-exact",
+        "wu",
+        "wu-strict",
+        "window",
+        "headkv-r2",
+        "srh",
+    ]
+    asked, verbatim = by_trial(shared_model(), tokenizer, rows()[2:], [*names, "qr"])
+    assert (list(asked), list(verbatim)) == ([*names, "qr"], names)

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from support import oracle
-from support.scorers import scored
-from support.tiny import FAMILIES, UNUSUAL, tiny_model
-from support.tiny_trials import assert_close, encode, rows
+from support.scripted import replying
+from support.tiny import GRADIENT_FAMILIES, shared_model
+from support.tiny_trials import assert_close, by_trial, encode, rows
 
 TOTAL = "locos-total"
 
 
-def plain(model, trial, said, answer, lead=64):
+def plain(model, trial, said, answer):
     tokens, needle = [*trial.tokens, *said, *answer[:-1]], list(trial.needle)
     answering = len(tokens) - len(answer)
     logits, seen = oracle.attend(model, tokens)
@@ -21,45 +21,47 @@ def plain(model, trial, said, answer, lead=64):
     slopes = torch.autograd.grad(chances.logit().mean(), weights)
     phi = torch.cat([(a * slope)[0] for a, slope in zip(weights, slopes, strict=True)]).detach()
     total = np.zeros(len(phi))
-    for row in range(max(answering - lead, trial.context, needle[-1] + 1), len(tokens)):
+    for row in range(max(answering - 64, trial.context, needle[-1] + 1), len(tokens)):
         inside = phi[:, row, needle].sum(-1)
         outside = phi[:, row].sum(-1) - inside
         total += (inside - len(needle) / (row + 1 - len(needle)) * outside).numpy()
     return {TOTAL: total}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *UNUSUAL])
+@pytest.mark.parametrize("family", GRADIENT_FAMILIES)
 def test_scores_equal_the_plain_ones(family, model, tokenizer):
-    trials = encode(tokenizer, rows())
-    for trial, result in zip(trials, scored(model, tokenizer, trials, [TOTAL]), strict=True):
-        assert_close(result.scores, plain(model, trial, [], trial.gold), 1e-3)
+    results = by_trial(model, tokenizer, rows(), [TOTAL])
+    for trial, result in zip(encode(tokenizer, rows()), results, strict=True):
+        assert list(result) == [TOTAL]
+        assert_close(result, plain(model, trial, [], trial.gold), 1e-3)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-next"])
-def test_an_answer_late_in_its_reply(family, tokenizer, monkeypatch):
-    monkeypatch.setattr("locos._experiments.passes.LEAD", 5)
-    # A random model says nothing to be found, so its last two tokens count as the answer.
-    monkeypatch.setattr("locos._experiments.detect.gate", lambda *_, **__: None)
-    monkeypatch.setattr("locos._experiments.detect.locate", lambda *_: (0, 1))
-    monkeypatch.setattr("locos._trials.replies.Reply.steps", lambda *_: [2, 3])
-    model, trials = tiny_model(family), encode(tokenizer, rows()[:2])
-    results = scored(model, tokenizer, trials, [TOTAL], forced=False)
-    for trial, result in zip(trials, results, strict=True):
-        wanted = plain(model, trial, result.tokens[:2], result.tokens[2:4], lead=5)
-        assert_close(result.scores, wanted, 1e-3)
+def test_an_answer_late_in_its_reply(family, model, tokenizer):
+    """Only the last 64 rows before the answer count."""
+    probes = [row | {"answer": "Omar Omar"} for row in rows()[:2]]
+    said, answer = "The road ran along the river," * 10, " Omar Omar"
+    with replying(tokenizer, lambda _: said + answer):
+        results = by_trial(model, tokenizer, probes, [TOTAL], forced=False, max_new_tokens=100)
+    said, answer = (tokenizer.encode(text) for text in (said, answer))
+    assert len(said) > 64
+    for trial, result in zip(encode(tokenizer, probes), results, strict=True):
+        assert list(result) == [TOTAL]
+        assert_close(result, plain(model, trial, said, answer), 1e-3)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
 def test_other_detectors_and_the_parameters_are_left_as_they_were(family, model, tokenizer):
-    trials, others = encode(tokenizer, rows()[:2]), ["locos", "qr"]
+    probes, others = rows()[:2], ["locos", "qr"]
     with torch.inference_mode():
-        together = scored(model, tokenizer, trials, [TOTAL, *others])
-    for result, alone in zip(together, scored(model, tokenizer, trials, others), strict=True):
-        assert_close(alone.scores, result.scores)
+        together = by_trial(model, tokenizer, probes, [TOTAL, *others])
+    for result, alone in zip(together, by_trial(model, tokenizer, probes, others), strict=True):
+        assert list(alone) == others
+        assert_close(alone, result)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_a_trial_that_fails_the_gate_does_not_count(tokenizer):
-    (result,) = scored(tiny_model(), tokenizer, encode(tokenizer, rows()[:1]), [TOTAL], False)
-    assert result.reason
-    assert not result.scores
+    with replying(tokenizer, lambda _: "Maya Maya"):
+        right, wrong = by_trial(shared_model(), tokenizer, rows()[:2], [TOTAL], forced=False)
+    assert (list(right), list(wrong)) == ([TOTAL], [])

@@ -178,6 +178,14 @@ UNUSUAL = {
     # AutoModelForCausalLM does not know its wrapper.
     "mistral3-wrapper": {"model_type": "mistral"},
 }
+# Gradients are slow, so by default they are tested on: full attention; sliding windows; linear
+# attention; latent attention; sinks and experts; keys shared between layers; and a cache that is
+# continued one token at a time.
+_DISTINCT = "llama", "gemma3", "qwen3-next", "deepseek-v3", "gpt-oss", "gemma4", "jamba"
+GRADIENT_FAMILIES = [
+    pytest.param(family, marks=() if family in _DISTINCT else pytest.mark.all_families)
+    for family in (*FAMILIES, *UNUSUAL)
+]
 _VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,

@@ -39,14 +39,32 @@ def encode(tokenizer, probes, **options):
     return Encoder(tokenizer, **options).encode_all(probes_from_rows(probes))
 
 
-def detect(model, tokenizer, probes=None, detectors=DETECTORS, forced=True, **options):
-    """By detector, the product's score for each head."""
+def _detected(model, tokenizer, probes, detectors, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Too few trials|.* is unstable|The model does about")
-        scores = locos.detect(
-            model, tokenizer, probes or rows(), detectors, forced=forced, progress=False, **options
-        )
+        return locos.detect(model, tokenizer, probes, detectors, progress=False, **options)
+
+
+def detect(model, tokenizer, probes=None, detectors=DETECTORS, forced=True, **options):
+    """By detector, the product's score for each head."""
+    scores = _detected(model, tokenizer, probes or rows(), detectors, forced=forced, **options)
     return {name: scores[name].values for name in detectors}
+
+
+def by_trial(model, tokenizer, probes, detectors, forced=True, **options):
+    """For each probe, the scores of the detectors that count it."""
+    numbered = [row | {"id": str(number)} for number, row in enumerate(probes)]
+    scores = _detected(model, tokenizer, numbered, detectors, forced=forced, **options)
+    found = [{} for _ in probes]
+    for name in detectors:
+        try:
+            counted = scores[name].best_trials(scores.heads[0], len(probes))
+        except locos.InputError:  # A detector that counts no trial has no scores.
+            continue
+        values = [row for row in scores[name].by_trial if not np.isnan(row).all()]
+        for number, row in zip(sorted(int(trial["id"]) for trial in counted), values, strict=True):
+            found[number][name] = row
+    return found
 
 
 def expected(model, tokenizer, probes=None, **options):

@@ -18,7 +18,7 @@ from locos._experiments.compression.prompts import Prompts, default_source
 from locos._experiments.runner import Runner
 from locos._kv import Budget, count_of
 from locos._model.checks import verified
-from locos._model.compression.block import checked_layers, compressing
+from locos._model.compressed_cache import checked_layers, compressing
 from locos._model.loading import Source, quieten
 from locos._settings import RECENT, SINK, CompressSettings
 

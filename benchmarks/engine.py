@@ -14,9 +14,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from locos._ablation import Ablation
-from locos._model.attention.kernels import wide_products
+from locos._model.batching import Sampling
 from locos._model.checks import verified
-from locos._model.decoding.sampling import Sampling
+from locos._model.linear import wide_products
 from locos._model.loading import quieten
 
 from shapes import SHAPES, model_of, prompts_of, request_of

@@ -12,8 +12,7 @@ from unittest import mock
 from transformers import AutoTokenizer
 
 from locos._api import commands
-from locos._model import cost
-from locos._model.decoding import memory
+from locos._model import cost, engine
 
 from shapes import config_of
 
@@ -35,7 +34,7 @@ def main():
         with (
             tempfile.TemporaryDirectory() as folder,
             mock.patch.multiple(cost, **assumed),
-            mock.patch.object(memory, "ON_CPU", memory.ON_ACCELERATOR),
+            mock.patch.object(engine, "ON_CPU", engine.ON_ACCELERATOR),
         ):
             config_of(name).save_pretrained(folder)
             tokenizer.save_pretrained(folder)

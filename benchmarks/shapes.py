@@ -5,7 +5,7 @@ import random
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from locos._model.decoding.engine import Request
+from locos._model.engine import Request
 
 _SIZES = (
     "num_hidden_layers",

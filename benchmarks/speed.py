@@ -26,8 +26,8 @@ from locos._experiments.runner import Runner
 from locos._experiments.workloads import Sweep
 from locos._experiments.workspace import workspace
 from locos._heads import as_head
-from locos._model.attention.kernels import wide_products
 from locos._model.checks import verified
+from locos._model.linear import wide_products
 from locos._model.loading import Source, quieten
 from locos._presets import PRESETS
 from locos._settings import AblateSettings

@@ -12,9 +12,9 @@ import torch
 
 from locos._experiments.compression.prompts import default_source
 from locos._experiments.runner import Runner
-from locos._model.attention.rows import rebuild
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
+from locos._model.observing import rebuild
 from locos._probes.probe import Framing, Probe, scrambled
 from locos._settings import CompressSettings
 

@@ -10,8 +10,8 @@ import torch
 import locos
 from experiments.citations.bench import print_means
 from locos._experiments import cite
-from locos._model.attention.observing import Watch, observe
 from locos._model.checks import verified
+from locos._model.observing import Watch, observe
 from locos._trials.citing import stems, tokenised
 
 TOP_HEADS = 10

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import locos as api
-from locos._model.decoding import memory
+from locos._model import engine
 from locos._run.claiming import locked
 from locos._run.journal import Journal
 from locos._trials.packing import BatchLimits
@@ -70,7 +70,7 @@ def test_only_what_has_changed_is_computed(command, tmp_path):
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="autograd cannot fork with a GPU")
 def test_two_processes_finish_a_killed_command_to_the_same_bytes(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "ON_CPU", BatchLimits(prompts=1))
+    monkeypatch.setattr(engine, "ON_CPU", BatchLimits(prompts=1))
     succeeds(*command(output="whole.jsonl"))
     put = Journal.put
     with mock.patch.object(Journal, "put", lambda *args: (put(*args), faults.kill())):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import locos
-from locos._model.attention.gradients import head_gradients
+from locos._model.patching import head_gradients
 
 from support import by_hand, oracle
 from support.scorers import runner_of

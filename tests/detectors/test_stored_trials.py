@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from locos._model.decoding.engine import Batch
-from locos._model.structure.tracing import recording
+from locos._model.engine import Batch
+from locos._model.tracing import recording
 
 from support.scorers import runner_of, scored, scorer_of
 from support.tiny import shared_model

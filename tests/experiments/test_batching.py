@@ -13,8 +13,8 @@ from locos._experiments import detect, detected
 from locos._experiments.runner import Runner
 from locos._experiments.sources import read_source
 from locos._heads import Head
+from locos._model.batching import Sampling
 from locos._model.checks import verified
-from locos._model.decoding.sampling import Sampling
 from locos._run.journal import Journal
 from locos._settings import DetectSettings
 from locos._trials.packing import BatchLimits, common_prefix, pack, trunks, unique_tokens

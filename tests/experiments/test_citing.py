@@ -13,8 +13,8 @@ from transformers.masking_utils import eager_mask
 import locos
 from locos._experiments import cite as citing
 from locos._experiments.runner import Runner
-from locos._model.attention.tap import Tap, attending_with
 from locos._model.checks import verified
+from locos._model.tap import Tap, attending_with
 from locos._probes.queries import Query
 from locos._trials.packing import BatchLimits
 
@@ -138,7 +138,7 @@ def test_a_long_statement_is_weighed_in_parts(precise, monkeypatch):
 @pytest.mark.parametrize("family", ["gemma3", "jamba"])
 def test_support_is_given_the_plain_odds_with_and_without_the_passages(family, monkeypatch):
     # The answer then takes several forward calls.
-    monkeypatch.setattr("locos._model.attention.influence.chunk_size", lambda _tap: 14)
+    monkeypatch.setattr("locos._model.influence.chunk_size", lambda _tap: 14)
     model, said = shared_model(family), TOKENS[FIRST.start :]
     with mock.patch.object(citing, "support", wraps=citing.support) as support:
         locos.cite(model, TOKENIZER, PASSAGES, QUESTION, ANSWER)

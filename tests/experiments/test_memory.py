@@ -12,9 +12,9 @@ import locos
 from locos._experiments.runner import Runner
 from locos._heads import Head
 from locos._kv import Budget
+from locos._model.budgets import compare
 from locos._model.checks import verified
-from locos._model.compression.comparing import compare
-from locos._model.decoding.engine import Request
+from locos._model.engine import Request
 from locos._trials.replies import ReplyRules
 
 from support.requests import after

@@ -9,9 +9,10 @@ import torch
 from locos._ablation import Ablation
 from locos._errors import LocosError
 from locos._heads import Head
+from locos._model import batching
+from locos._model.batching import Sampling, choose
 from locos._model.checks import verified
-from locos._model.decoding import cache, memory
-from locos._model.decoding.sampling import Sampling, choose
+from locos._model.engine import Backoff, room_for
 from locos._trials.packing import BatchLimits
 
 from support import by_hand
@@ -58,7 +59,7 @@ def test_a_finished_reply_makes_room_for_the_next():
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])
 def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
-    monkeypatch.setattr(cache, "_BLOCK", 16)
+    monkeypatch.setattr(batching, "_BLOCK", 16)
     model, requests = shared_model(family), unrelated([40] * 9)
     requests = [replace(request, prompt=request.prompt[:2], context=0) for request in requests]
     with verified(model) as engine:
@@ -73,9 +74,11 @@ def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
 def test_batches_follow_the_free_memory(monkeypatch):
     per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, width, bytes
     for free, pack, rows in ((10**6, 4096, 8), (1400, 256, 3), (0, 1, 1)):
-        monkeypatch.setattr(memory, "free_bytes", lambda _, tokens=free: tokens * per_token)
+        monkeypatch.setattr(
+            "locos._model.engine.free_bytes", lambda _, tokens=free: tokens * per_token
+        )
         with verified(shared_model()) as engine:
-            assert memory.room_for(engine).tokens == pack
+            assert room_for(engine).tokens == pack
             assert max(replies(engine, unrelated([24] * 8))[1]) == rows
 
 
@@ -92,7 +95,7 @@ def test_a_back_off_lasts_as_long_as_the_engine(message):
 
     with verified(shared_model()) as engine, pytest.warns(UserWarning, match="smaller batches"):
         for _ in range(2):
-            memory.Backoff(engine).run(range(4), work, lambda _: 10)
+            Backoff(engine).run(range(4), work, lambda _: 10)
     assert sizes == [4, 2, 2, 2, 2]
 
 

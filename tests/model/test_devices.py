@@ -15,11 +15,11 @@ import locos
 from locos._ablation import Ablation
 from locos._heads import Head
 from locos._kv import Budget
-from locos._model.attention.kernels import fused_attention, grouped
+from locos._model.batching import Sampling
+from locos._model.budgets import compare
 from locos._model.checks import verified
-from locos._model.compression.comparing import compare
-from locos._model.decoding.engine import Request
-from locos._model.decoding.sampling import Sampling
+from locos._model.engine import Request
+from locos._model.kernels import fused_attention, grouped
 from locos._model.loading import Source
 from locos._trials.packing import BatchLimits
 

@@ -7,9 +7,9 @@ import torch
 
 from locos._ablation import Ablation
 from locos._heads import Head
+from locos._model import stores
 from locos._model.checks import verified
-from locos._model.decoding import stores
-from locos._model.decoding.engine import Request
+from locos._model.engine import Request
 
 from support import by_hand, oracle
 from support.requests import after

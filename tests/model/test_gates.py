@@ -7,10 +7,10 @@ import torch
 
 import locos
 from locos._ablation import Ablation
-from locos._model.ablation import ablating
-from locos._model.attention.gates import Gate, gate_gradients, gated, log_odds, objectives
-from locos._model.attention.observing import Watch
 from locos._model.checks import verified
+from locos._model.edits import ablating
+from locos._model.gradients import Gate, gate_gradients, gated, log_odds, objectives
+from locos._model.observing import Watch
 
 from support import by_hand, oracle
 from support.tiny import shared_model

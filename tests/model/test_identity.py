@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-from locos._model.identity import describe
-from locos._model.loading import Source
+from locos._model.loading import Source, describe
 
 from support import commands
 from support.tiny import tiny_model

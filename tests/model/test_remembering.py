@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import locos
 from locos._model import checks
-from locos._model.decoding.engine import Engine
+from locos._model.engine import Engine
 
 from support import by_hand, commands, oracle
 from support.tiny import randomised, save_tiny, tiny_model, tiny_tokenizer

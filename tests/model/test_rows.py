@@ -5,8 +5,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from locos._model.attention.observing import Watch, observe
 from locos._model.checks import verified
+from locos._model.observing import Watch, observe
 
 from support import oracle, tiny_trials
 from support.tiny import FAMILIES, tiny_model, tiny_tokenizer

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from locos._model.attention.observing import Watch, observe
 from locos._model.checks import verified
-from locos._model.decoding.stores import chunk_size
+from locos._model.observing import Watch, observe
+from locos._model.stores import chunk_size
 
 from support import by_hand, oracle
 from support.tiny import FAMILIES, LONGROPE_SWITCH, UNUSUAL, WINDOW, shared_model, tiny_model

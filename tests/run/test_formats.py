@@ -9,8 +9,7 @@ import pytest
 import locos
 from locos._experiments.sources import stored_source
 from locos._files import read_csv
-from locos._model.identity import describe
-from locos._model.loading import Source
+from locos._model.loading import Source, describe
 from locos._run.folder import Run
 from locos._run.records import FORMAT_VERSION
 

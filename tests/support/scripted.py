@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from locos._model.decoding.engine import Answer, Batch, Engine
+from locos._model.engine import Answer, Batch, Engine
 
 
 @contextmanager

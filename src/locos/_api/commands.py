@@ -29,9 +29,9 @@ from locos._export.patterns import has_ties, ranked_kv_heads
 from locos._export.reading import load_heads
 from locos._heads import Head, Shape, as_head
 from locos._kv import kv_order
-from locos._model.ablation import Means, site_of
 from locos._model.checkpoint import write_checkpoint
-from locos._model.compression.block import checked_layers
+from locos._model.compressed_cache import checked_layers
+from locos._model.edits import Means, site_of
 from locos._presets import Preset, preset_named
 from locos._progress import visible
 from locos._run.claiming import is_page, require_replaceable, require_same

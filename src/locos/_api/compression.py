@@ -22,10 +22,10 @@ from locos._export.patterns import (
 from locos._export.writing import export_ranking
 from locos._heads import Head, Shape
 from locos._kv import KVRanking, kv_order
+from locos._model.anatomy import unwrap
 from locos._model.checks import verified
-from locos._model.compression.block import checked_layers, compressing, only_block
+from locos._model.compressed_cache import checked_layers, compressing, only_block
 from locos._model.remembering import moved
-from locos._model.structure.anatomy import unwrap
 from locos._probes.files import Rows
 from locos._progress import silent, visible
 from locos._run.folder import MANIFEST, Run

@@ -16,14 +16,14 @@ from locos._ablation import Ablation, Mode, Scope
 from locos._errors import InputError
 from locos._experiments.calibration import calibration_means, run_means
 from locos._heads import Head, as_head
-from locos._model.ablation import Edit, Means, ablation_edits, scaling_edits
+from locos._model.anatomy import unwrap
 from locos._model.checks import verified
-from locos._model.decoding.engine import Engine
+from locos._model.edits import Edit, Means, ablation_edits, scaling_edits
+from locos._model.engine import Engine
 from locos._model.intervening import intervening
 from locos._model.loading import Source
 from locos._model.remembering import moved, remembered, remembered_means, tokenizer_key
-from locos._model.structure.anatomy import unwrap
-from locos._model.threads import holding
+from locos._model.tracing import holding
 from locos._run.folder import Run
 
 HeadLike = Head | tuple[int, int] | str

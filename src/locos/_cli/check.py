@@ -10,7 +10,7 @@ from locos._errors import UnsupportedModelError
 
 if TYPE_CHECKING:
     from locos._model.checks import Check
-    from locos._model.decoding.engine import Engine
+    from locos._model.engine import Engine
 
 
 def check(
@@ -53,7 +53,7 @@ def _print(found: dict[str, str], checks: list["Check"]) -> None:
 
 
 def _findings(engine: "Engine") -> dict[str, str]:
-    from locos._model.gradient_check import gradient_fault
+    from locos._model.gradients import gradient_fault
 
     model, anatomy = engine.tap.model, engine.anatomy
     names = {module: name for name, module in model.named_modules()}

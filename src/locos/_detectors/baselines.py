@@ -10,7 +10,7 @@ from locos._detectors.detector import Detector, View, mean, total
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from locos._model.attention.corruption import Corruption
+    from locos._model.patching import Corruption
 
 # How many of the most attended positions `contrastive` looks at.
 _TOP = 10

@@ -12,7 +12,7 @@ from locos._errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from locos._model.attention.rows import Rows
+    from locos._model.observing import Rows
 
 RowsRead = Literal["reply", "lead-up", "question", "prompt-end", "corrupted"]
 Readout = Literal["raw", "exact", "lens", "total"]

@@ -9,8 +9,8 @@ from locos._ablation import Ablation
 from locos._experiments import provenance
 from locos._experiments.runner import Runner
 from locos._experiments.sources import read_source, stored_source
-from locos._model.ablation import Means
-from locos._model.decoding.engine import Engine
+from locos._model.edits import Means
+from locos._model.engine import Engine
 from locos._model.loading import Source
 from locos._probes.probe import Probe
 from locos._run.claiming import require_same_model

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from locos._errors import InputError, warn
 from locos._experiments.runner import Runner, request_for, typical_reply
-from locos._model.attention.influence import odds_without, read_on, squared_falls
-from locos._model.attention.kernels import FEW_ROWS
-from locos._model.attention.observing import Watch
-from locos._model.decoding.engine import Batch, Engine
-from locos._model.decoding.stores import Prefix, Reuse, Store, chunk_size
+from locos._model.engine import Batch, Engine
+from locos._model.influence import odds_without, read_on, squared_falls
+from locos._model.kernels import FEW_ROWS
+from locos._model.observing import Watch
+from locos._model.stores import Prefix, Reuse, Store, chunk_size
 from locos._probes.queries import Query
 from locos._run.journal import content_key
 from locos._run.records import is_cut

@@ -16,8 +16,8 @@ from locos._experiments.pilot import run_pilot
 from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner, reply_key, request_for, typical_reply
 from locos._experiments.sources import ProbeSource
-from locos._model.decoding.engine import Batch, Request
-from locos._model.decoding.stores import Prefix, Store
+from locos._model.engine import Batch, Request
+from locos._model.stores import Prefix, Store
 from locos._probes.probe import without_evidence
 from locos._run.journal import content_key
 from locos._run.trial_store import Scored, TrialStore

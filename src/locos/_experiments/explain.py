@@ -12,10 +12,9 @@ from locos._errors import InputError, LocosError, warn
 from locos._experiments.runner import Runner, request_for
 from locos._explanation import Explanation
 from locos._heads import Head
-from locos._model.attention.observing import Watch, observe
-from locos._model.attention.rows import Rows
-from locos._model.decoding.engine import Engine
-from locos._model.decoding.stores import Prefix, Store
+from locos._model.engine import Engine
+from locos._model.observing import Rows, Watch, observe
+from locos._model.stores import Prefix, Store
 from locos._probes.probe import Span
 from locos._probes.queries import Query
 from locos._run.records import is_cut

@@ -10,10 +10,10 @@ from locos._ablation import Ablation
 from locos._detectors.joint import Round
 from locos._experiments.passes import lead_up_start
 from locos._experiments.runner import Runner, condition_keys
-from locos._model.ablation import ablating
-from locos._model.attention.fading import fade
-from locos._model.attention.observing import Watch
-from locos._model.decoding.stores import Reuse
+from locos._model.edits import ablating
+from locos._model.observing import Watch
+from locos._model.patching import fade
+from locos._model.stores import Reuse
 from locos._run.journal import content_key
 from locos._run.trial_store import Scored, TrialStore
 from locos._trials.encoding import Trial

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from locos._errors import InputError
-from locos._model.decoding.memory import is_out_of_memory
+from locos._model.engine import is_out_of_memory
 from locos._run.journal import content_key
 
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")

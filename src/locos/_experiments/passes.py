@@ -11,12 +11,11 @@ from torch import Tensor
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.detector import View
 from locos._experiments.own_code import checked_scores, reported
-from locos._model.attention.corruption import Corruption
-from locos._model.attention.effects import observe_effects
-from locos._model.attention.observing import Watch, observe
-from locos._model.attention.rows import Rows
-from locos._model.decoding.engine import Engine
-from locos._model.decoding.stores import Prefix, Store
+from locos._model.engine import Engine
+from locos._model.gradients import observe_effects
+from locos._model.observing import Rows, Watch, observe
+from locos._model.patching import Corruption
+from locos._model.stores import Prefix, Store
 from locos._probes.words import find
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import common_prefix

@@ -14,9 +14,8 @@ from locos._experiments.detect import ROUND, Scorer
 from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
 from locos._experiments.sources import ProbeSource
-from locos._model.decoding.engine import Engine
-from locos._model.identity import describe, library_versions
-from locos._model.loading import Source
+from locos._model.engine import Engine
+from locos._model.loading import Source, describe, library_versions
 from locos._presets import is_file
 from locos._run.claiming import require_same
 from locos._run.folder import Run

@@ -17,7 +17,7 @@ from locos._experiments.head_sets import HeadPlan
 from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner, condition_keys
 from locos._heads import as_head
-from locos._model.ablation import ablating
+from locos._model.edits import ablating
 from locos._run.records import Estimate, Relay
 from locos._scores import Scores
 from locos._stats import mean_interval

@@ -16,10 +16,10 @@ from locos._detectors.joint import Joint
 from locos._errors import InputError, warn
 from locos._experiments.head_sets import RESERVED
 from locos._experiments.own_code import code_hash, imported, is_reference
-from locos._model.ablation import site_of
-from locos._model.attention.lens import read_lens, require_fit
-from locos._model.decoding.engine import Engine
-from locos._model.gradient_check import gradient_fault, require_gradients
+from locos._model.edits import site_of
+from locos._model.engine import Engine
+from locos._model.gradients import gradient_fault, require_gradients
+from locos._model.readouts import read_lens, require_fit
 from locos._probes.probe import Probe
 from locos._run.journal import content_key
 from locos._settings import DetectSettings, as_list

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from locos._ablation import Ablation
 from locos._experiments.ranks import Ranks
-from locos._model.ablation import Means
+from locos._model.batching import Sampling
 from locos._model.checks import context_limit
-from locos._model.decoding.engine import Answer, Engine, Request
-from locos._model.decoding.memory import Backoff, room_for
-from locos._model.decoding.sampling import Sampling
+from locos._model.edits import Means
+from locos._model.engine import Answer, Backoff, Engine, Request, room_for
 from locos._model.loading import eos_ids
 from locos._model.remembering import remembered_means
 from locos._progress import Progress, silent

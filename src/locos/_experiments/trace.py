@@ -17,8 +17,8 @@ from locos._errors import InputError, LocosError
 from locos._experiments.passes import Reading, Said, score_rows
 from locos._experiments.runner import Runner, request_for
 from locos._heads import Head
-from locos._model.structure import linear
-from locos._model.structure.anatomy import Anatomy
+from locos._model import linear
+from locos._model.anatomy import Anatomy
 from locos._probes.probe import Framing, Probe
 from locos._trace import Trace
 from locos._trials.encoding import Encoder, Trial

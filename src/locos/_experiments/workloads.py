@@ -13,7 +13,7 @@ from locos._errors import InputError
 from locos._experiments import sources
 from locos._experiments.own_code import is_reference, task_rows, verdict
 from locos._experiments.sources import EVALUATION_TRIALS, Needles, ProbeSource
-from locos._model.decoding.sampling import Sampling
+from locos._model.batching import Sampling
 from locos._probes.files import Rows
 from locos._probes.filler import passages
 from locos._probes.needle_sets import Needle, is_needle_set

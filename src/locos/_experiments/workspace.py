@@ -13,7 +13,7 @@ from locos._experiments.ranks import Ranks, joined
 from locos._experiments.runner import Runner
 from locos._experiments.sources import ProbeSource, stored_source
 from locos._model.checks import context_limit, verified
-from locos._model.decoding.engine import Engine
+from locos._model.engine import Engine
 from locos._model.loading import Source, free_weights
 from locos._progress import Progress, silent
 from locos._run.claiming import claimed, require_same, require_same_model

@@ -15,11 +15,11 @@ from transformers.utils import cached_file
 from locos._ablation import Ablation
 from locos._errors import InputError, warn
 from locos._files import staged_folder
-from locos._model.ablation import Edit, Means, ablation_edits, editing, site_of
-from locos._model.decoding.engine import Engine
+from locos._model import linear
+from locos._model.edits import Edit, Means, ablation_edits, editing, site_of
+from locos._model.engine import Engine
 from locos._model.loading import auto_class
-from locos._model.structure import linear
-from locos._model.structure.tracing import relative_error, sample_tokens
+from locos._model.tracing import relative_error, sample_tokens
 
 # The config's switch for biases on the attention projections, where a family has one.
 _BIAS_SWITCH = "attention_bias"

@@ -1,7 +1,7 @@
 """Proving, on the model at hand, that what we measure is what it computes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FunctionType, MethodType
@@ -13,27 +13,39 @@ from torch import Tensor, nn
 from locos._ablation import Ablation
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
-from locos._model.ablation import ablating, editing
-from locos._model.attention.observing import Watch, observe
-from locos._model.attention.rows import Rows
-from locos._model.attention.tap import Layout, attending_with, input_device, tapped
-from locos._model.decoding.batching import BatchCache
-from locos._model.decoding.cache import GrowingCache
-from locos._model.decoding.engine import Engine
-from locos._model.decoding.memory import is_out_of_memory
-from locos._model.decoding.stores import Reuse, Store, TreeStore
+from locos._model import linear
+from locos._model.anatomy import Layer, discover, require_finite, unwrap
+from locos._model.batching import BatchCache
+from locos._model.edits import ablating, editing
+from locos._model.engine import Engine, is_out_of_memory
 from locos._model.intervening import standing_edits
-from locos._model.loading import require_sound_device
-from locos._model.remembering import Place, memory_of, moved, rebound, remembered
-from locos._model.replica import replica
-from locos._model.structure import linear
-from locos._model.structure.anatomy import Layer, discover, require_finite, unwrap
-from locos._model.structure.rope import context_limit, forgetting_lengths
-from locos._model.structure.tracing import recording, relative_error, sample_tokens
-from locos._model.threads import holding, uncompiled
+from locos._model.kernels import Layout
+from locos._model.loading import input_device, require_sound_device
+from locos._model.observing import Rows, Watch, observe
+from locos._model.remembering import (
+    Place,
+    memory_of,
+    moved,
+    rebound,
+    remembered,
+    replica,
+)
+from locos._model.stores import (
+    GrowingCache,
+    Reuse,
+    Store,
+    TreeStore,
+)
+from locos._model.tap import attending_with, tapped
+from locos._model.tracing import (
+    holding,
+    hooked,
+    recording,
+    relative_error,
+    sample_tokens,
+    uncompiled,
+)
 from locos._trials.packing import BatchLimits
-
-__all__ = ["Check", "context_limit", "verified"]
 
 _SHORT = 16
 _LONGEST = 4200
@@ -317,3 +329,28 @@ def refusing_crashes(ability: str) -> Iterator[None]:
             raise
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise UnsupportedModelError(f"It is not a model that {ability} ({cause}).") from error
+
+
+def context_limit(config: Any) -> int | None:
+    config = config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("yarn", "dynamic", "linear") and rope.get("factor"):
+        unscaled = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(rope["factor"] * unscaled))
+    return limit if limit > 0 else None
+
+
+def forgetting_lengths(model: nn.Module) -> AbstractContextManager[None]:
+    """Dynamic RoPE keeps the frequencies of the longest text so far. Give each text its own."""
+
+    def forget(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def first_only(value: Any) -> Any:
+            is_positions = torch.is_tensor(value) and not value.is_floating_point()
+            return torch.zeros_like(value[..., :1]) if is_positions else value
+
+        # A short text is what resets it.
+        module.forward(*map(first_only, args), **{k: first_only(v) for k, v in kwargs.items()})
+
+    dynamic = [m for m in model.modules() if "dynamic" in str(vars(m).get("rope_type"))]
+    return hooked(dynamic, forget, before=True)

@@ -11,9 +11,9 @@ import torch
 from transformers import DynamicCache
 
 from locos._errors import InputError, UnsupportedModelError
-from locos._model.attention.kernels import wide_products
-from locos._model.decoding.cache import capacity
-from locos._model.decoding.memory import free_bytes, room_of
+from locos._model.batching import capacity
+from locos._model.engine import free_bytes, room_of
+from locos._model.linear import wide_products
 from locos._model.loading import Source, auto_class
 from locos._trials.packing import LONG_REPLY, BatchLimits, pack, unique_tokens
 

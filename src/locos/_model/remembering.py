@@ -1,9 +1,17 @@
-"""What is known of a model, kept for as long as it computes the same. Nothing is stored on it."""
+"""A replica of the user's model to measure on, and a memo of what is known about the model.
 
+Hooks, the attention function and evaluation mode go on the replica, which shares the weights. Other
+threads can use the model meanwhile, and nothing is left to undo. The memo is keyed by a fingerprint
+of the weights, settings and hooks, and is not stored on the model.
+"""
+
+import copy
 import hashlib
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial, update_wrapper, wraps
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,13 +20,10 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from locos._model.ablation import Edit
-from locos._model.decoding.engine import Engine
-from locos._model.structure.anatomy import Anatomy, Layer
-from locos._model.structure.ending import Ending
-from locos._model.structure.rope import follows_length
-from locos._model.structure.sites import Site
-from locos._model.structure.tracing import Step, is_from, sample_tokens
+from locos._model.anatomy import Anatomy, Ending, Layer, Site
+from locos._model.edits import Edit
+from locos._model.engine import Engine
+from locos._model.tracing import Step, is_from, sample_tokens
 
 T = TypeVar("T")
 
@@ -32,6 +37,10 @@ _NO_SETTINGS |= {"generate", "save_pretrained"}
 
 # No value refers to a module, or it would keep its key alive.
 _MEMORIES: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
+
+_TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
+# Their hooks prepare the module that is about to run.
+_LIBRARIES = ("torch.", "transformers.", "compressed_tensors.")
 
 
 def memory_of(model: nn.Module) -> dict[Hashable, Any]:
@@ -171,3 +180,73 @@ def _hooks(model: nn.Module) -> list[int]:
 
 def _is_patched(module: nn.Module) -> bool:
     return "forward" in vars(module) and not is_from(module.forward, ("locos.", "torch."))
+
+
+@torch.inference_mode(False)
+def replica(model: nn.Module) -> Any:
+    """Its weights are frozen, so a backward pass saves nothing for their gradients."""
+    modules = list(model.modules())
+    copies: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
+    for module in modules:
+        own = vars(copies[id(module)])
+        for name, value in vars(module).copy().items():
+            if name in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = [pair for pair in value.copy().items() if not is_from(pair[1], "locos.")]
+                own[name] = OrderedDict((key, _on(module, value, key, hook)) for key, hook in hooks)
+            elif name in _TABLES and isinstance(value, dict):
+                own[name] = type(value)((k, _copied(v, copies)) for k, v in value.copy().items())
+            elif not (callable(value) and is_from(value, "locos.")):
+                own[name] = _copied(value, copies)
+        own["training"] = False
+    return copies[id(model)]
+
+
+def _on(module: nn.Module, hooks: dict[int, Any], key: int, hook: Any) -> Callable[..., Any]:
+    """A user's hook is shown the module that it was put on, for as long as it is there."""
+    if is_from(hook, _LIBRARIES):
+        return hook
+    return wraps(hook)(lambda _replica, *call: hook(module, *call) if key in hooks else None)
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """A forward that was set on a module is bound anew, or it would run the original."""
+    if id(value) in copies:
+        return copies[id(value)]
+    copies[id(value)] = new = value
+    again = partial(_copied, copies=copies)
+    if type(value) is nn.Parameter:
+        new = nn.Parameter(value.data, requires_grad=False)
+        vars(new).update(vars(value))
+    elif isinstance(value, PreTrainedConfig):
+        new = copy.copy(value)
+        vars(new).update({name: again(part) for name, part in vars(new).items()})
+    elif isinstance(value, MethodType):
+        new = MethodType(again(value.__func__), again(value.__self__))
+    elif isinstance(value, partial):
+        new = partial(again(value.func), *map(again, value.args), **value.keywords)
+        vars(new).update(vars(value))
+    elif isinstance(value, FunctionType):
+        new = _rebound(value, again)
+    copies[id(value)] = new
+    return new
+
+
+def _rebound(function: FunctionType, again: Callable[[Any], Any]) -> FunctionType:
+    """A wrapper finds the forward that it wraps in its closure or, in a notebook, as a global."""
+    code, names, closure = function.__code__, function.__globals__, function.__closure__ or ()
+    wrapped = {n: again(names[n]) for n in code.co_names if isinstance(names.get(n), MethodType)}
+    cells = tuple(
+        CellType(again(cell.cell_contents))
+        if cell != CellType() and callable(cell.cell_contents)
+        else cell
+        for cell in closure
+    )
+    defaults = tuple(map(again, function.__defaults__ or ()))
+    new = FunctionType(code, names | wrapped if wrapped else names, None, defaults, cells)
+    new.__kwdefaults__ = {name: again(x) for name, x in (function.__kwdefaults__ or {}).items()}
+    return update_wrapper(new, function)  # type: ignore[return-value]
+
+
+def follows_length(module: nn.Module) -> bool:
+    kinds = str(vars(module).get("rope_type"))
+    return "dynamic" in kinds or "longrope" in kinds

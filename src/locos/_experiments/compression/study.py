@@ -16,7 +16,7 @@ from locos._experiments.head_sets import FIRST_SEED
 from locos._experiments.runner import Runner
 from locos._heads import Head, Shape
 from locos._kv import Budget, Cached, cache_bytes, count_of
-from locos._model.compression.block import checked_layers
+from locos._model.compressed_cache import checked_layers
 from locos._run.records import FISHER, INTACT, PROBES, Compression, CompressionRow, DivergenceRow
 from locos._settings import CompressSettings
 from locos._stats import best_first, loss_bound, mean_interval, proportion_interval

@@ -9,9 +9,8 @@ import numpy as np
 from locos._experiments.compression.prompts import Questions
 from locos._experiments.runner import Runner, reply_key, request_for, typical_reply
 from locos._kv import Budget
-from locos._model.compression.comparing import compare
-from locos._model.compression.fisher import fisher_scores
-from locos._model.decoding.engine import Request
+from locos._model.budgets import compare, fisher_scores
+from locos._model.engine import Request
 from locos._run.journal import Journal, content_key
 from locos._trials.encoding import Trial
 from locos._trials.packing import pack

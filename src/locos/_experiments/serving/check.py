@@ -10,8 +10,8 @@ from torch import Tensor
 from locos._ablation import Ablation, Mode
 from locos._errors import LocosError
 from locos._experiments.serving.client import Client, Tokens, as_text
-from locos._model.ablation import Means, ablating
-from locos._model.decoding.engine import Engine
+from locos._model.edits import Means, ablating
+from locos._model.engine import Engine
 from locos._trials.encoding import Encoder, Trial
 
 # So many of a task's prompts are searched, each over its last tokens and its answer.

@@ -10,7 +10,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from locos._experiments.runner import Answered, request_for
 from locos._experiments.serving.server import Server, ServerError
-from locos._model.decoding.sampling import Sampling
+from locos._model.batching import Sampling
 from locos._trials import thinking
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.replies import ReplyRules, StopTest

@@ -11,8 +11,7 @@ from torch import Tensor
 from locos._ablation import Ablation
 from locos._errors import UnsupportedModelError
 from locos._heads import Head
-from locos._model.structure.anatomy import Anatomy, Layer
-from locos._model.structure.sites import Site
+from locos._model.anatomy import Anatomy, Layer, Site
 
 # By layer index, the calibration mean at a site: [heads, width].
 Means = Mapping[int, Tensor]

@@ -12,11 +12,20 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from locos._errors import UnsupportedModelError
-from locos._model.attention.kernels import additive, fused_attention, wide_products
-from locos._model.attention.tiles import Abreast, Sight, Tile, Tree, whole
-from locos._model.attention.tiles import Layout as Layout
-from locos._model.structure.linear import straight_through
-from locos._model.threads import without_cudnn_attention
+from locos._model.kernels import (
+    Abreast,
+    Layout,
+    Sight,
+    Tile,
+    Tree,
+    additive,
+    explicit_mask,
+    fused_attention,
+    whole,
+)
+from locos._model.linear import straight_through, wide_products
+from locos._model.loading import input_device
+from locos._model.tracing import without_cudnn_attention
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -194,20 +203,6 @@ def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = before
-
-
-def input_device(model: Any) -> torch.device:
-    device = next(model.get_input_embeddings().parameters(), torch.empty(0)).device
-    # Offloaded weights lie on "meta"; accelerate moves the inputs to where they will run.
-    return torch.device("cpu") if device.type == "meta" else device
-
-
-def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
-    """The additive mask, with plain causality written out."""
-    rows, keys = query.shape[2], key.shape[2]
-    if mask is None:
-        mask = torch.ones(1, 1, rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
-    return additive(mask, query.dtype) if mask.dtype == torch.bool else mask
 
 
 def _unselected(top: Tensor, keys: int) -> Tensor:

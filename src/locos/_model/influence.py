@@ -20,22 +20,20 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from locos._model.attention.effects import observe_effects
-from locos._model.attention.gates import (
+from locos._model.anatomy import require_finite
+from locos._model.engine import Engine
+from locos._model.gradients import (
     Crossing,
     Gate,
     gated,
     log_odds,
     objectives,
+    observe_effects,
     token_log_odds,
 )
-from locos._model.attention.kernels import additive
-from locos._model.attention.observing import Watch, groups, slices
-from locos._model.attention.rows import Rows
-from locos._model.attention.tiles import Tile
-from locos._model.decoding.engine import Engine
-from locos._model.decoding.stores import Prefix, Store, chunk_size
-from locos._model.structure.anatomy import require_finite
+from locos._model.kernels import Tile, additive
+from locos._model.observing import Rows, Watch, groups, slices
+from locos._model.stores import Prefix, Store, chunk_size
 
 # Below this, the attention that is left for the other positions is mostly rounding.
 _LEAST_MASS = 1e-4

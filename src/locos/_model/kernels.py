@@ -1,9 +1,9 @@
-"""Which keys each row of a forward call sees, as tiles: some rows, over just the keys they need.
+"""Computing attention in tiles: some query rows, over just the keys that they need.
 
 A mask of every row and key would keep flash attention out, and a kernel computes what it hides.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import groupby
@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-from locos._model.attention.kernels import FEW_ROWS, additive, grouped
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 
 Columns = NDArray[np.int64]
 
 # What a tile costs, in products of a row and a key: for its call, and for fetching each key.
 _A_CALL_ON_CPU, _A_CALL, _A_KEY = 6000, 1 << 22, 16
+# Up to here, the query heads of a KV head are stacked as rows, to read its keys only once.
+FEW_ROWS = 128
 
 
 class TextRows(NamedTuple):
@@ -185,3 +186,136 @@ def _cheapest(
             yield from _cheapest(runs[half], members[half], a_call)
     else:
         yield runs
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """[batch, H, rows, Dv]. The mask is ``grouped``; without one, the rows are the last keys."""
+    (batch, heads, rows, width), keys = query.shape, key.shape[2]
+    is_causal = mask is None and rows > 1
+    if is_causal and rows < keys:
+        if _can_merge(query, key, value):
+            return _merged_attention(query, key, value, scale)
+        if query.is_cuda and not torch.is_grad_enabled():
+            # It names the pattern to flash attention, but cannot be made under autograd's guards.
+            mask = causal_lower_right(rows, keys)
+        else:
+            mask = query.new_ones(rows, keys, dtype=torch.bool).tril_(keys - rows)
+    attend = partial(nn.functional.scaled_dot_product_attention, scale=scale)
+    if is_causal or rows > FEW_ROWS:
+        output = attend(*_by_group(query, key, value), mask, is_causal=mask is None).transpose(0, 1)
+    else:
+        output = attend(query.reshape(batch, key.shape[1], -1, width), key, value, mask)
+    return output.reshape(batch, heads, rows, -1)
+
+
+def grouped(mask: Tensor | None, group: int) -> Tensor | None:
+    """The mask, with ``group`` query heads to a KV head. Many rows are one text's."""
+    if mask is None:
+        return None
+    batch, masks, rows, keys = mask.shape
+    by_group = mask.reshape(batch, -1, min(masks, group), rows, keys)
+    if rows > FEW_ROWS:
+        return by_group.flatten(0, 1).transpose(0, 1)
+    return by_group.expand(-1, -1, group, -1, -1).flatten(2, 3)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
+
+
+def _by_group(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A KV head's query heads become the batch, so that they share its keys without a copy.
+
+    They must not share them as heads: given a head stride of 0, CUDA's memory-efficient kernel
+    reads the wrong row of a mask for a row that is alone in its block.
+    """
+    group = query.shape[1] // key.shape[1]
+    key, value = (x.flatten(0, 1).expand(group, -1, -1, -1) for x in (key, value))
+    return query.reshape(-1, group, *query.shape[2:]).transpose(0, 1), key, value
+
+
+def _can_merge(*states: Tensor) -> bool:
+    is_simple = all(x.is_cpu and x.stride(-1) == 1 and not x.requires_grad for x in states)
+    return is_simple and len({(x.dtype, x.shape[-1]) for x in states}) == 1
+
+
+def _merged_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """A CPU has no kernel for rows that follow a cache: attend to it and to them, and weigh."""
+    flash = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=scale)
+    rows, stacked = query.shape[2], query.reshape(*key.shape[:2], -1, query.shape[-1])
+    past, past_mass = flash(stacked, key[:, :, :-rows], value[:, :, :-rows])
+    latest = _by_group(query, key[:, :, -rows:], value[:, :, -rows:])
+    own, own_mass = (x.transpose(0, 1) for x in flash(*latest, 0.0, True))
+    share = (own_mass - past_mass.reshape_as(own_mass)).sigmoid()[..., None]
+    return past.reshape_as(own).lerp(own, share.to(own.dtype)).reshape_as(query)
+
+
+class HeadGroup:
+    """Some KV heads of a layer, with the query heads that they serve."""
+
+    def __init__(self, layer: Any, kv_heads: Sequence[int]) -> None:
+        size = layer.heads // layer.kv_heads
+        served = [kv * size + head for kv in kv_heads for head in range(size)]
+        self._is_whole = len(kv_heads) == layer.kv_heads
+        self._kv, self._queries = (cache(torch.tensor(own).to) for own in (kv_heads, served))
+
+    def cached(self, states: Tensor) -> Tensor:
+        """Its part of keys or values."""
+        return states if self._is_whole else states.index_select(1, self._kv(states.device))
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        options: Mapping[str, Any],
+    ) -> Tensor:
+        """[batch, its query heads, rows, Dv], from the layer's queries and its own keys."""
+        sinks = options.get("s_aux")
+        if not self._is_whole:
+            own = self._queries(query.device)
+            query, sinks = query.index_select(1, own), sinks if sinks is None else sinks[own]
+            mask = mask if mask is None or mask.shape[1] == 1 else mask.index_select(1, own)
+        scale, softcap, size = options.get("scaling"), options.get("softcap"), query.shape[1]
+        if softcap is None and sinks is None:
+            return fused_attention(query, key, value, grouped(mask, size // key.shape[1]), scale)
+        products = query.reshape(*key.shape[:2], -1, query.shape[-1]) @ key.mT
+        products, mask = (
+            products.view(*query.shape[:3], -1).float(),
+            explicit_mask(mask, query, key),
+        )
+        own_options = {**options, "s_aux": sinks}
+        weights = attention_weights(products, query.shape[-1], mask, own_options).to(value.dtype)
+        output = weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value
+        return output.view(*query.shape[:3], -1)
+
+    def place(self, part: Tensor, output: Tensor) -> None:
+        """Write what it attended into the layer's [batch, rows, heads, Dv]."""
+        # Under autocast, attention gives another dtype than its queries have.
+        output.index_copy_(2, self._queries(output.device), part.transpose(1, 2).to(output.dtype))
+
+
+def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
+    """The additive mask, with plain causality written out."""
+    rows, keys = query.shape[2], key.shape[2]
+    if mask is None:
+        mask = torch.ones(1, 1, rows, keys, dtype=torch.bool, device=query.device).tril(keys - rows)
+    return additive(mask, query.dtype) if mask.dtype == torch.bool else mask
+
+
+def attention_weights(
+    products: Tensor, width: int, mask: Tensor, options: Mapping[str, Any]
+) -> Tensor:
+    """From the products of queries and keys of this ``width``: [..., heads, rows, keys]."""
+    scaling, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    scores = products * (scaling or width**-0.5)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores += mask
+    if sinks is not None:
+        sink_scores = sinks.to(scores).view(-1, 1, 1).expand_as(scores[..., :1])
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    return scores.softmax(-1)[..., : products.shape[-1]]

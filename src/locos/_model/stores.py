@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 
-from locos._model.attention.tap import Tap
-from locos._model.attention.tiles import Columns, Layout, TextRows, Tree
-from locos._model.decoding.batching import Part, Past
-from locos._model.decoding.cache import GrowingCache
-from locos._model.structure.rope import is_dynamic
-from locos._model.structure.tracing import hooked, replaced
+from locos._model.batching import Part, Past, capacity
+from locos._model.kernels import Columns, Layout, TextRows, Tree
+from locos._model.tap import Tap
+from locos._model.tracing import hooked, replaced
 from locos._trials.packing import BatchLimits, common_prefix
 
 Tokens = Sequence[int]
@@ -26,6 +27,70 @@ Tokens = Sequence[int]
 _NO_COLUMNS: Columns = np.zeros(0, dtype=np.int64)
 # Sliding layers keep this many keys more than they need, so that a text's end can be read again.
 _CUT_BACK = 128
+
+
+class GrowingCache(DynamicCache):
+    """``windows`` says, by layer, how many tokens a row sees, where that is limited."""
+
+    def __init__(self, windows: Sequence[int | None] = ()) -> None:
+        super().__init__()
+        self.layer_class_to_replicate = _GrowingLayer
+        self.windows, self.window = windows, max(filter(None, windows), default=0)
+        self.sliding = {layer for layer, window in enumerate(windows) if window}
+        # The tokens that are about to be read. BatchLimits for all of them is made at once.
+        self.expected = 0
+        self._kept: Callable[[torch.device], Tensor] | None = None
+
+    @contextmanager
+    def keeping(self, is_kept: NDArray[np.bool_]) -> Iterator[None]:
+        """In a forward call, each sliding layer lets go of its other keys as soon as it can."""
+        self._kept = None if is_kept.all() else cache(torch.from_numpy(is_kept.nonzero()[0]).to)
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: Any, **_kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        expected = 0 if layer_idx in self.sliding else self.expected
+        states = super().update(key_states, value_states, layer_idx, expected)
+        if self._kept and layer_idx in self.sliding:
+            layer: Any = self.layers[layer_idx]
+            layer.buffers = [x.index_select(2, self._kept(x.device)) for x in states]
+            layer.keys, layer.values = layer.buffers
+        return states
+
+
+class _GrowingLayer(DynamicLayer):
+    """Its keys and values are views of the start of buffers with room to spare."""
+
+    buffers: Sequence[Tensor] = ()
+
+    def update(
+        self,
+        key_states: Tensor,
+        value_states: Tensor,
+        expected: int = 0,
+        *_args: Any,
+        **_kwargs: Any,
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = key_states, value_states
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        held = self.get_seq_length()
+        end = held + keys.shape[-2]
+        if not self.buffers or end > self.buffers[0].shape[-2]:
+            size = capacity(max(end, expected))
+            grown = [x.new_empty(*x.shape[:-2], size, x.shape[-1]) for x in (keys, values)]
+            for new, old in zip(grown, self.buffers, strict=False):
+                new[..., :held, :] = old[..., :held, :]
+            self.buffers = grown
+        # Written through aliases, so that a graph goes to the caller and none stays in the cache.
+        all_keys, all_values = (buffer[..., :end, :].detach() for buffer in self.buffers)
+        all_keys[..., held:, :], all_values[..., held:, :] = keys, values
+        self.keys, self.values = all_keys.detach(), all_values.detach()
+        return all_keys, all_values
 
 
 def chunk_size(tap: Tap) -> int:
@@ -359,3 +424,22 @@ def _returning(blocks: Sequence[nn.Module], result: Any) -> Iterator[None]:
         for block in blocks:
             undo.enter_context(replaced(block, "forward", lambda *_args, **_kwargs: result))
         yield
+
+
+def switching_length(config: Any) -> int | None:
+    """The length past which the frequencies change: once (LongRoPE), or with every token."""
+    limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if long := _of_type(config, "longrope"):
+        return long.get("original_max_position_embeddings", limit)
+    return limit if is_dynamic(config) else None
+
+
+def is_dynamic(config: Any) -> bool:
+    return _of_type(config, "dynamic") is not None
+
+
+def _of_type(config: Any, kind: str) -> dict[str, Any] | None:
+    given = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    # There may be a set of parameters for each kind of layer.
+    sets = (each for each in (given, *given.values()) if isinstance(each, dict))
+    return next((rope for rope in sets if rope.get("rope_type") == kind), None)

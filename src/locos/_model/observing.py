@@ -1,7 +1,7 @@
-"""Passing the rows that wrote a reply through the tap."""
+"""Rebuilding the attention weights of a few rows, and what each position adds to a logit."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,13 +10,72 @@ import torch
 from torch import Tensor, nn
 
 from locos._errors import UnsupportedModelError
-from locos._model.attention.readouts import Readout, through_lens
-from locos._model.attention.rows import Rows, gate, rebuild
-from locos._model.attention.tap import AttentionCall
-from locos._model.decoding.engine import Engine
-from locos._model.decoding.stores import Prefix, Store, chunk_size
-from locos._model.structure.anatomy import Layer, require_finite
-from locos._model.structure.tracing import Step, hooked, recording
+from locos._model.anatomy import Layer, require_finite
+from locos._model.engine import Engine
+from locos._model.kernels import attention_weights, explicit_mask
+from locos._model.readouts import Readout, through_lens
+from locos._model.stores import Prefix, Store, chunk_size
+from locos._model.tap import AttentionCall
+from locos._model.tracing import Step, hooked, recording
+
+
+@dataclass
+class Rows:
+    """One text's tapped rows in one layer. Column j is position j of that text."""
+
+    layer: Layer
+    alpha: Tensor  # [heads, rows, positions]; with sinks a row sums to less than 1
+    _values: Tensor  # [KV heads, the last positions, Dv]
+    # By readout, u W_O for each row and head, times the gate: [rows, heads, Dv].
+    _directions: Mapping[str, Callable[[], Tensor]]
+    _phi: dict[str, Tensor] = field(default_factory=dict)
+
+    def phi(self, readout: str = "raw") -> Tensor:
+        """phi_j = alpha_j * (v_j . u W_O), shaped like alpha."""
+        if readout not in self._phi:
+            direction = self._directions[readout]().transpose(0, 1)
+            written = _grouped_product(direction, self._values.mT)
+            self._phi[readout] = self.alpha * _pad_left(written, self.alpha.shape[-1])
+        return self._phi[readout]
+
+    def output(self) -> Tensor:
+        """alpha @ v: [rows, heads, Dv]."""
+        visible = self.alpha[..., -self._values.shape[1] :]
+        return _grouped_product(visible, self._values).transpose(0, 1)
+
+
+def rebuild(
+    layer: Layer,
+    call: AttentionCall,
+    rows: slice,
+    length: int,
+    directions: Mapping[str, Callable[[], Tensor]],
+    part: slice = slice(None),
+) -> Rows:
+    """A ``part`` of the call's ``rows``, which end a text of ``length`` tokens."""
+    tile = call.text(rows, length)
+    query, key = call.query[0, :, rows].float(), tile.of(call.key)[0].float()
+    query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
+    alpha = attention_weights(_grouped_product(query, key.mT), query.shape[-1], mask, call.options)
+    return Rows(layer, _pad_left(alpha, length), tile.of(call.value)[0].float(), directions)
+
+
+def gate(call: AttentionCall, projected: Tensor) -> Tensor:
+    """The per-channel factor between attention and its projection: [rows, heads, Dv]."""
+    attended = call.output[0].float()
+    projected = projected.reshape(attended.shape).to(attended)
+    return torch.where(attended == 0, 1.0, projected / attended)
+
+
+def _grouped_product(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """[H, R, X] @ [KV, X, Y] -> [H, R, Y], without repeating the KV heads."""
+    heads, rows, width = per_head.shape
+    return (per_head.reshape(len(per_kv_head), -1, width) @ per_kv_head).view(heads, rows, -1)
+
+
+def _pad_left(tensor: Tensor, length: int) -> Tensor:
+    # A sliding cache has dropped the early keys; no attention falls on them.
+    return torch.nn.functional.pad(tensor, (length - tensor.shape[-1], 0))
 
 
 @dataclass(frozen=True)

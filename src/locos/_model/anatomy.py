@@ -1,7 +1,10 @@
 """Finding a model's parts by watching it run, with no list of class names."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +12,12 @@ from transformers import PreTrainedModel
 
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Shape
-from locos._model.attention.tap import AttentionCall, Tap
-from locos._model.structure import linear
-from locos._model.structure.ending import Ending, find_ending
-from locos._model.structure.sites import Site, find_query_sites
-from locos._model.structure.tracing import (
+from locos._model import linear
+from locos._model.tap import AttentionCall, Tap
+from locos._model.tracing import (
     Step,
+    fit_scale,
+    hooked,
     is_norm,
     recording,
     relative_error,
@@ -22,10 +25,141 @@ from locos._model.structure.tracing import (
     sample_tokens,
 )
 
+# Columns from one head's query to the next, in query widths: [Q, K, V], [q, gate], [q, k, v].
+_STRIDES = (1, 2, 3)
+
 # The relative error that rounding alone can leave between two routes to one tensor.
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.15}
 _FULL_PRECISION_TOLERANCE = 5e-4
 _QUANTISED_TOLERANCE = 0.15
+
+
+@dataclass(frozen=True)
+class Site:
+    module: nn.Module
+    heads: int
+    width: int
+    stride: int
+    is_input: bool = False
+    # The axis that already separates the heads, if one does.
+    head_axis: int | None = None
+
+    def by_head(self, tensor: Tensor) -> Tensor:
+        """A [batch, tokens, heads, width] view."""
+        if self.head_axis is not None:
+            return tensor.movedim(self.head_axis, 2)
+        columns = tensor[..., : self.heads * self.stride]
+        return columns.unflatten(-1, (self.heads, self.stride))[..., : self.width]
+
+    def visiting(self, visit: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+        """Let ``visit`` read or overwrite the by-head view on every call."""
+
+        def edit(tensor: Tensor) -> Tensor:
+            tensor = tensor.clone()
+            visit(self.by_head(tensor))
+            return tensor
+
+        def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (edit(args[0]), *args[1:]), kwargs
+
+        if self.is_input:
+            return hooked([self.module], on_input, before=True)
+        return hooked([self.module], lambda _module, _args, _kwargs, result: edit(result))
+
+
+def find_query_sites(
+    tap: Tap, attention: Step, call: AttentionCall, earlier: list[Step]
+) -> tuple[Site | None, Site | None]:
+    """The first site that isolates a head's query, and the first that sets it at all.
+
+    They differ where a norm spans the whole projection (OLMo-2): there, replacing one head's
+    projection rescales all the others. Both lie before RoPE.
+    """
+    raw = None
+    for site in _candidates(call, earlier):
+        zeroed, alone = _effect_of_zeroing(tap, attention, call, site)
+        raw = raw or (site if zeroed else None)
+        if zeroed and alone:
+            return site, raw
+    return None, raw
+
+
+def _candidates(call: AttentionCall, earlier: list[Step]) -> Iterator[Site]:
+    _, heads, tokens, width = call.query.shape
+    for step in earlier:
+        if not isinstance(step.result, Tensor):
+            continue
+        shape = tuple(step.result.shape)
+        if shape == (1, tokens, heads, width):
+            yield Site(step.module, heads, width, width, head_axis=2)
+        elif shape == (1, heads, tokens, width):
+            yield Site(step.module, heads, width, width, head_axis=1)
+        elif len(shape) == 3:
+            for stride in _STRIDES:
+                if heads * width * stride <= shape[-1]:
+                    yield Site(step.module, heads, width, width * stride)
+
+
+def _effect_of_zeroing(
+    tap: Tap, attention: Step, clean: AttentionCall, site: Site
+) -> tuple[bool, bool]:
+    """Zero the odd heads at the site: are their queries 0, and is everything else untouched?"""
+    chosen = slice(1 if site.heads > 1 else 0, None, 2)
+    others = slice(0, None if site.heads > 1 else 0, 2)
+    calls: list[AttentionCall] = []
+
+    def zero(by_head: Tensor) -> None:
+        by_head[:, :, chosen] = 0
+
+    with site.visiting(zero), tap.listening(calls.append):
+        attention.repeat()
+    (call,) = calls
+    kept = same(call.key, clean.key) and same(call.value, clean.value)
+    zeroed = kept and not call.query[:, chosen].any()
+    return zeroed, same(call.query[:, others], clean.query[:, others])
+
+
+@dataclass(frozen=True)
+class Ending:
+    norm: nn.Module | None
+    # Several residual streams are weighted and summed, channel by channel (hyper-connections).
+    merges_streams: bool = False
+
+
+def find_ending(
+    trace: list[Step], last_block: Step, unembedding: Step | None, tolerance: float
+) -> Ending:
+    """Refuses unless a channel of the residual stream is that channel of the unembedding."""
+    if unembedding is not None and unembedding.input is not None:
+        norms = [s for s in trace if is_norm(s.module) and same(s.input, last_block.output)]
+        final = norms[-1] if norms else last_block
+        if final.output is not None and fit_scale(final.output, unembedding.input)[1] <= tolerance:
+            return Ending(final.module if norms else None)
+        if _merges_streams(trace[-1], last_block, unembedding):
+            return Ending(None, merges_streams=True)
+    raise UnsupportedModelError(
+        "More than a norm lies between its last layer and its unembedding, so a head has no "
+        "direct path to the logits."
+    )
+
+
+def _merges_streams(model: Step, last_block: Step, unembedding: Step) -> bool:
+    """Zero some channels in every stream: do just those reach the unembedding as 0?"""
+    streams, merged = last_block.output, unembedding.input
+    assert streams is not None and merged is not None
+    count, left = divmod(streams.numel(), merged.numel())
+    if count < 2 or left:
+        return False
+    zeroed = merged[(0,) * (merged.ndim - 1)] > 0  # An irregular pattern, about half of them.
+    rest = streams.reshape(-1, len(zeroed)).masked_fill(zeroed.to(streams.device), 0)
+    result: Any = rest.view_as(streams)
+    if isinstance(last_block.result, tuple):
+        result = (result, *last_block.result[1:])
+    with hooked([last_block.module], lambda *_: result), recording([unembedding.module]) as steps:
+        model.repeat()
+    reached = steps[0].input
+    assert reached is not None
+    return bool(zeroed.any()) and same(reached.flatten(0, -2).any(0), ~zeroed)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Seeing into attention: the tap, the rows that it shows, and their gradients."""

@@ -1,1 +1,0 @@
-"""Reading prompts into a cache, and answering them."""

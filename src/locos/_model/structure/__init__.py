@@ -1,1 +1,0 @@
-"""A model's parts, found by watching it run."""

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from experiments.claims.verdicts import above_zero, hurts_more
-from locos._report.results import is_downstream
 from locos._report.subjects import Subject
 from locos._report.words import estimate, number, signed, tally
 from locos._run.folder import Run
@@ -89,7 +88,7 @@ def recall(results):
 
 def downstream(results):
     for task in results.tasks:
-        if not is_downstream(task) or results.is_part(task):
+        if task not in results.downstream or results.is_part(task):
             continue
         name, k = next(TASKS[key] for key in TASKS if key in task), results.ks(task, "locos")[-1]
         yield "downstream", f"{name}, intact", _accuracy(results, task, INTACT, 0)

@@ -3,9 +3,10 @@ import math
 import numpy as np
 import pytest
 
+from locos._names import parse_task
 from locos._report.analyses import curve_summaries, differences, of_task
 from locos._report.findings import finding
-from locos._report.results import by_mode, is_downstream
+from locos._report.results import by_mode
 
 from support.synthetic_runs import output, row
 
@@ -125,4 +126,4 @@ def test_a_kind_is_part_of_its_task_but_reasoning_makes_a_task_of_its_own():
 
 def test_needle_sets_are_not_a_downstream_task():
     tasks = ["niah", "nolima:hard", "musique:steps", "babilong:qa2", "text", "probes:who"]
-    assert list(filter(is_downstream, tasks)) == ["musique:steps", "babilong:qa2"]
+    assert [t for t in tasks if parse_task(t).is_downstream] == ["musique:steps", "babilong:qa2"]

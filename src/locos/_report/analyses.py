@@ -7,12 +7,12 @@ import numpy as np
 
 from locos._comparison import Comparison, unlike_probes
 from locos._detectors import main_of
+from locos._names import INTACT
 from locos._report import findings, paper
 from locos._report.results import GRADED, ModeResults, Paired
 from locos._report.subjects import Subject
 from locos._report.tables import Data, Table
 from locos._report.words import estimate, heads_name, metric_name, number, signed, tally, task_name
-from locos._run.records import INTACT
 from locos._stats import resampled_means
 
 _CLEAR = "A star means p<0.05 in a paired sign-flip test"

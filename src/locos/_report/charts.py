@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from locos._names import INTACT, PARAMETRIC, PROBES, TEXT, parse_task
 from locos._report import paper
 from locos._report.panels import Bars, Curves, HeatMap, Overlap, Panel, ReadWrite
-from locos._report.results import GRADED, ModeResults, is_downstream, is_probe_kind
+from locos._report.results import GRADED, ModeResults
 from locos._report.subjects import Subject
 from locos._report.tables import Data
 from locos._report.words import mode_name, printable, task_name
-from locos._run.dissociation import base
-from locos._run.records import CUT, INTACT, PARAMETRIC, PROBES, TEXT
+from locos._run.records import CUT
 from locos._selection import kv_scores, layer_grid
 
 _QUESTIONS = {
@@ -104,9 +104,9 @@ def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
             yield Chart(f"{name}-{metric}", "ablation", title, panels(None, metric, name), metric)
     sizes = panels(PROBES, "contribution", "rq3")
     yield Chart("rq3-contribution", "ablation", "How much the ablated heads write (RQ3)", sizes)
-    tasks = dict.fromkeys(base(task) for _, results in titled for task in results.tasks)
-    for index, task in enumerate(filter(is_probe_kind, tasks)):
-        kind = task.removeprefix(f"{PROBES}:")
+    tasks = (parse_task(task).base for _, results in titled for task in results.probe_kinds)
+    for index, task in enumerate(dict.fromkeys(tasks)):
+        kind = parse_task(task).probe_kind or task
         name = f"probes-{kind if kind.isascii() and kind.isalpha() else index}"
         yield Chart(name, "kinds", f"On {printable(task_name(task))}", panels(task, "accuracy"))
     for name, title, task, metric in (
@@ -122,7 +122,7 @@ def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
 def _downstream(results: ModeResults) -> Data:
     return [
         row.model_dump() | {CUT: results.cut(row)}
-        for task in filter(is_downstream, results.tasks)
+        for task in results.downstream
         if results.rankings(task)
         for heads in (INTACT, *results.rankings(task))
         for row in results.curve(task, heads)[-1:]

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from locos._names import INTACT
 from locos._report import words
 from locos._report.tables import Table
-from locos._run.records import CUT, INTACT, Compression, CompressionRow, DivergenceRow
+from locos._run.records import CUT, Compression, CompressionRow, DivergenceRow
 
 _LOSS = "loss at most"
 _WHAT_LOSS = (

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report.findings import evidence
 from locos._report.results import ModeResults
 from locos._report.subjects import Subject
 from locos._report.words import WHY_NO_INTERVAL, clipped, count, mode_name, selection
-from locos._run.dissociation import base
-from locos._run.records import INTACT, PARAMETRIC, TEXT, AblationOutput, TrialRecord, is_cut
+from locos._run.records import AblationOutput, TrialRecord, is_cut
 from locos._selection import kv_scores
 from locos._stats import best_first, ranks
 
@@ -52,7 +52,7 @@ def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
         # A detector's own filter leaves rows of NaN.
         counted = ~np.isnan(rows).any(axis=1)
         # A detector from a second probe set has other trials, even if their number is the same.
-        if "@" in name or len(rows) != len(passed) or not counted.any():
+        if parse_ranking(name).probe_set or len(rows) != len(passed) or not counted.any():
             continue
         sharing = len(subject.scores) - index
         heads = best_first(np.abs(scores.values))[: budget if name == main else budget // sharing]
@@ -90,7 +90,7 @@ def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
     tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
     for results in subject.modes:
         for task in results.tasks:
-            shown = base(task) not in (TEXT, PARAMETRIC) and not results.is_part(task)
+            shown = parse_task(task).base not in (TEXT, PARAMETRIC) and not results.is_part(task)
             if shown and results.outputs(task, INTACT, 0):
                 sets = [
                     (heads, k) for heads in results.rankings(task) for k in results.ks(task, heads)

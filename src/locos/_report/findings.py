@@ -9,23 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from locos._names import INTACT, PARAMETRIC, PROBES, RANDOM_CONTROLS, TEXT, parse_ranking
 from locos._report.results import ModeResults, controls_for
 from locos._report.words import count, estimate, interval, number, selection, tally, task_name
 from locos._run.dissociation import probes_beside
-from locos._run.records import (
-    INTACT,
-    PARAMETRIC,
-    PROBES,
-    RANDOM_CONTROLS,
-    TEXT,
-    AblationRow,
-    Detection,
-    Estimate,
-    PilotResult,
-    TrialRecord,
-    control_of,
-    is_cut,
-)
+from locos._run.records import AblationRow, Detection, Estimate, PilotResult, TrialRecord, is_cut
 from locos._stats import groups_needed
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
@@ -160,7 +148,7 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
         rest = f", against {against}.{more}"
     elif against:
         rest = f", but not clearly below the controls: {against}."
-    elif control_of(heads):
+    elif parse_ranking(heads).control:
         rest = "; only controls were ablated."
     else:
         rest = ", but no random control shows that these heads are special."
@@ -203,7 +191,7 @@ def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Findin
 
 
 def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
-    kinds = () if control_of(row.heads) else RANDOM_CONTROLS
+    kinds = () if parse_ranking(row.heads).control else RANDOM_CONTROLS
     names = controls_for(row.heads, results.rankings(row.task), kinds)
     return [found for heads in names if (found := results.get(row.task, heads, row.k))]
 

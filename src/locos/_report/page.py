@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from locos._files import write_atomic
+from locos._names import PARAMETRIC, parse_task
 from locos._report import analyses, findings, paper, words
 from locos._report.charts import charts
 from locos._report.explorer import answers_data, heads_data
 from locos._report.figures import inline_svgs
 from locos._report.findings import Finding, finding
-from locos._report.results import GRADED, ModeResults, is_downstream, is_probe_kind, is_recall
+from locos._report.results import GRADED, ModeResults
 from locos._report.subjects import Subject, load
 from locos._report.tables import ablation_table
 from locos._report.templates import render
 from locos._run.folder import Run
-from locos._run.records import PARAMETRIC
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
@@ -86,16 +86,17 @@ def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
 
 def _mode_view(results: ModeResults) -> dict[str, Any]:
     tasks, main = results.tasks, results.main_tasks
-    blocked = [finding(results, t) for t in tasks if is_recall(t) and findings.obstacle(results, t)]
+    parametric = [task for task in tasks if parse_task(task).is_parametric]
+    blocked = [finding(results, task) for task in parametric if findings.obstacle(results, task)]
     specific = [findings.dissociation_finding(results, t) for t in results.named(PARAMETRIC)]
-    downstream = [task for task in tasks if is_downstream(task) and not results.is_part(task)]
+    downstream = [task for task in results.downstream if not results.is_part(task)]
     numbers = []
     for task in tasks:
         numbers.append(ablation_table(results, task))
         numbers += analyses.of_task(results, task)[-1:] if task not in main else []
     return {
         "mode": words.mode_name(results.mode),
-        "kinds": [finding(results, task) for task in tasks if is_probe_kind(task)],
+        "kinds": [finding(results, task) for task in results.probe_kinds],
         "dissociation": dict.fromkeys(filter(None, specific + blocked)),
         "downstream": [finding(results, task, largest_k=True) for task in downstream],
         "statistics": [

@@ -15,10 +15,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS
+from locos._names import INTACT, parse_task, without_probe_set
 from locos._report.tables import Data
 from locos._report.words import heads_name, metric_name, printable
-from locos._run.dissociation import split_name
-from locos._run.records import CUT, INTACT
+from locos._run.records import CUT
 from locos._scores import Scores
 from locos._stats import best_first, peak, top_set
 
@@ -54,18 +54,17 @@ def looks(names: Iterable[str]) -> Looks:
     On another probe set (``name@set``) a detector keeps its colour.
     """
     names = sorted(set(names) - _CONTROLS.keys())
-    methods = {name.partition("@")[0] for name in names}
+    methods = {without_probe_set(name) for name in names}
     built_in = dict.fromkeys([*DEFAULT_DETECTORS, *DETECTORS])
     places = {name: place for place, name in enumerate(built_in) if name in methods}
     free = (place for place in count() if place not in places.values())
     places |= dict(zip(sorted(methods - places.keys()), free, strict=False))
     chosen = dict(_CONTROLS)
     for index, name in enumerate(names):
-        method, other_set, _ = name.partition("@")
-        look = Look(
-            _COLOURS[places[method] % len(_COLOURS)], _MARKERS[places[method] % len(_MARKERS)]
-        )
-        chosen[name] = Look(look.colour, "1234"[index % 4], ":", "///") if other_set else look
+        place = places[without_probe_set(name)]
+        colour, marker = _COLOURS[place % len(_COLOURS)], _MARKERS[place % len(_MARKERS)]
+        other_set = Look(colour, "1234"[index % 4], ":", "///")
+        chosen[name] = Look(colour, marker) if name == without_probe_set(name) else other_set
     return chosen
 
 
@@ -318,8 +317,8 @@ def _paint(heads: str, look: Look) -> dict[str, Any]:
 
 def _task_lines(task: str) -> list[str]:
     """babilong:steps+thinking+T0.6:qa2 as the task with its kind, and then its options."""
-    base, suffix = split_name(task)
-    return [short(base), *textwrap.wrap(printable(suffix).replace("+", " "), 16)]
+    base, options = parse_task(task)
+    return [short(base), *textwrap.wrap(printable(options).replace("+", " "), 16)]
 
 
 def short(name: str, limit: int = 18) -> str:

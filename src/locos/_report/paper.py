@@ -11,12 +11,12 @@ import numpy as np
 
 from locos._comparison import Comparison
 from locos._detectors import DETECTORS
+from locos._names import INTACT, PROBES, parse_mode, parse_ranking, parse_task
 from locos._report.results import ModeResults, controls_for
 from locos._report.subjects import Subject
 from locos._report.tables import Data, Table
 from locos._report.words import estimate, mode_name, number, tally
-from locos._run.dissociation import base
-from locos._run.records import CUT, INTACT, PROBES, Estimate, Manifest, control_of
+from locos._run.records import CUT, Estimate, Manifest
 from locos._stats import best_first, resampled_means
 
 # What a head writes from the needle, and how much it looks there.
@@ -48,10 +48,12 @@ _DOWNSTREAM = {"Qwen3-8B": {"musique:steps": (0.55, 0.08), "babilong:steps": (0.
 def questions(rankings: list[str]) -> dict[str, list[str]]:
     """The rankings that each of the first three research questions compares."""
     contrasted = [WRITES, READS] if {WRITES, READS} <= set(rankings) else []
-    top = [name for name in rankings if not control_of(name)][:1]
+    top = [name for name in rankings if not parse_ranking(name).control][:1]
     bottom, *random = controls_for("".join(top), rankings)
     return {
-        "rq1": [n for n in rankings if control_of(n) != "bottom" and n not in contrasted[1:]],
+        "rq1": [
+            n for n in rankings if parse_ranking(n).control != "bottom" and n not in contrasted[1:]
+        ],
         "rq2": contrasted,
         "rq3": [*top, bottom, *random] if bottom in rankings else [],
     }
@@ -163,7 +165,8 @@ def _relay(subject: Subject) -> Table | None:
 
 def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
     """One table, if the run followed the paper's protocol."""
-    paper_mode = results.mode.removesuffix("+raw") == "query-mean"
+    mode, decode, _ = parse_mode(results.mode)
+    paper_mode = mode == "query-mean" and not decode
     if manifest.settings.get("preset") != "paper" or not paper_mode or not results.named(PROBES):
         return
     name = PurePath(manifest.model.name).name.lower()
@@ -208,8 +211,8 @@ def _published(
         yield label, results.main_tasks[0], "rouge_l", heads, k, figures
     tasks = _DOWNSTREAM.get(models[0], {}) if len(models) == 1 else {}
     for task in results.tasks:
-        if base(task) not in tasks:
+        if parse_task(task).base not in tasks:
             continue
-        intact, ablated = tasks[base(task)]
+        intact, ablated = tasks[parse_task(task).base]
         yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
         yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]

@@ -1,6 +1,5 @@
 """What ablation measured, arranged for look-up and for comparing two sets of heads by trial."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,39 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from locos._detectors import main_of
-from locos._run.dissociation import base, pooled, split_name
-from locos._run.records import (
+from locos._names import (
     CONTROLS,
-    CUT,
     INTACT,
     NO_NEEDLE,
-    PARAMETRIC,
-    PARAMETRIC_TASKS,
     PROBES,
     TEXT,
-    AblationOutput,
-    AblationRow,
-    Estimate,
-    control_of,
+    parent_task,
+    parse_ranking,
+    parse_task,
 )
+from locos._run.dissociation import pooled
+from locos._run.records import CUT, AblationOutput, AblationRow, Estimate
 from locos._stats import Difference, paired_mean, proportion_interval
 
 GRADED = ("accuracy", "rouge_l", "gold_logprob")
-_NEEDLE_SET = re.compile(rf"({PROBES}|niah|nolima)(:|$)")
 # A ranking, and how many of its heads were ablated.
 TopK = tuple[str, int]
-
-
-def is_probe_kind(task: str) -> bool:
-    return base(task) != PROBES and bool(_NEEDLE_SET.match(base(task)))
-
-
-def is_recall(task: str) -> bool:
-    return base(task) in (*PARAMETRIC_TASKS, PARAMETRIC)
-
-
-def is_downstream(task: str) -> bool:
-    return not (_NEEDLE_SET.match(base(task)) or is_recall(task) or task == TEXT)
 
 
 def controls_for(heads: str, names: Sequence[str], kinds: Sequence[str] = CONTROLS) -> list[str]:
@@ -83,30 +66,38 @@ class ModeResults:
     def tasks(self) -> list[str]:
         """The tasks that this mode was run on, the pooled probes first."""
         tasks = _unique(row.task for row in self.rows if row.mode == self.mode)
-        tasks = [task for task in tasks if not task.startswith(NO_NEEDLE)]
-        return sorted(tasks, key=lambda task: (task != PROBES, base(task) != PROBES))
+        tasks = [task for task in tasks if parse_task(task).base != NO_NEEDLE]
+        return sorted(tasks, key=lambda task: (task != PROBES, parse_task(task).base != PROBES))
 
     @property
     def main_tasks(self) -> list[str]:
         """The probes under each grader, or else one other task."""
-        return self.named(PROBES) or [min(self.tasks, key=lambda t: (t == TEXT, is_recall(t)))]
+        other = min(self.tasks, key=lambda task: (task == TEXT, parse_task(task).is_parametric))
+        return self.named(PROBES) or [other]
+
+    @property
+    def probe_kinds(self) -> list[str]:
+        """The needle tasks other than the pooled probes."""
+        return [t for t in self.tasks if parse_task(t).has_needles and t not in self.named(PROBES)]
+
+    @property
+    def downstream(self) -> list[str]:
+        return [task for task in self.tasks if parse_task(task).is_downstream]
 
     def named(self, name: str) -> list[str]:
-        return [task for task in self.tasks if base(task) == name]
+        return [task for task in self.tasks if parse_task(task).base == name]
 
     def is_part(self, task: str) -> bool:
         """Whether a task is one kind of another's questions, as babilong:qa2 is."""
-        whole, _, kind = task.rpartition(":")
-        own = task in self._answered or kind == "steps" or "+" in kind
-        return not own and whole in self.tasks
+        return task not in self._answered and parent_task(task) in self.tasks
 
     def without_needle(self, task: str) -> AblationRow | Estimate | None:
         """The intact model's accuracy on the probes, or on one kind of them, with no needle."""
-        name, suffix = split_name(task)
-        if name == PROBES:
-            return self.intact(NO_NEEDLE + suffix)
-        kind = self.outputs(NO_NEEDLE + suffix + name.removeprefix(PROBES), INTACT, 0)
-        if not (name.startswith(f"{PROBES}:") and kind):
+        name = parse_task(task)
+        if name.base == PROBES:
+            return self.intact(NO_NEEDLE + name.options)
+        kind = self.outputs(f"{NO_NEEDLE}{name.options}:{name.probe_kind}", INTACT, 0)
+        if name.probe_kind is None or not kind:
             return None
         right, groups = zip(*((own[0].correct, own[0].group) for own in kind.values()), strict=True)
         return Estimate.of(proportion_interval(right, groups, self._seed), len(right))
@@ -114,8 +105,12 @@ class ModeResults:
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""
         names = _unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
-        own = sorted((n for n in names if not control_of(n)), key=lambda n: n != main_of(names))
-        return own + [name for kind in CONTROLS for name in names if control_of(name) == kind]
+        own = sorted(
+            (n for n in names if not parse_ranking(n).control), key=lambda n: n != main_of(names)
+        )
+        return own + [
+            name for kind in CONTROLS for name in names if parse_ranking(name).control == kind
+        ]
 
     def metrics(self, task: str) -> list[str]:
         measured = _unique(row.metric for row in self.rows if row.task == task)

@@ -7,13 +7,14 @@ from pathlib import PurePath
 
 from locos._detectors import DETECTORS, rankers
 from locos._errors import InputError
+from locos._names import parse_ranking
 from locos._report import compression
 from locos._report.results import ModeResults, by_mode
 from locos._report.tables import Table
 from locos._report.words import printable
 from locos._run.dissociation import parametric_rows
 from locos._run.folder import Run
-from locos._run.records import TrialRecord, control_of
+from locos._run.records import TrialRecord
 from locos._scores import Scores
 
 
@@ -51,11 +52,11 @@ class Subject:
 
     def describe(self, name: str) -> str:
         """What a detector or a control is, in a sentence. Empty for a file of heads."""
-        method, _, other_set = (control_of(name) or name).partition("@")
+        method, other_set, followed = parse_ranking(name)
         known = {name: detector.description for name, detector in DETECTORS.items()}
         known |= self.run.detection.descriptions
-        followed = self.run.manifest.controls_follow or self.run.detection.main_detector
-        followed = name.partition(":")[2] or followed
+        default = self.run.manifest.controls_follow or self.run.detection.main_detector
+        followed = followed or default
         known |= {
             "random": "A control: heads drawn at random.",
             "layer-random": f"A control: random heads from the layers of the top {followed} heads.",

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_task
 from locos._report import words
 from locos._report.results import ModeResults
 from locos._report.words import estimate, number, tally
-from locos._run.dissociation import split_name
-from locos._run.records import CUT, INTACT, LITERAL, NO_NEEDLE, PROBES, AblationRow
+from locos._run.records import CUT, AblationRow
 
 # Numbers for JSON and CSV, a dict a row.
 Data = list[dict[str, Any]]
@@ -61,10 +61,10 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
         rest = (estimate(results.get(task, heads, k, metric), metric) for metric in others)
         return [label, str(k), *with_cut(results, results.get(task, heads, k, first)), *rest]
 
-    rows, (base, suffix) = [line("intact", task, INTACT, 0)], split_name(task)
+    rows, (base, options) = [line("intact", task, INTACT, 0)], parse_task(task)
     for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
-        if base == PROBES and results.intact(control + suffix):
-            rows.append(line(label, control + suffix, INTACT, 0))
+        if base == PROBES and results.intact(control + options):
+            rows.append(line(label, control + options, INTACT, 0))
     if (chance := results.chance(task)) is not None:
         rows.append(["chance", "", number(chance), "", *[""] * len(others)])
     rankings, intact = results.rankings(task), results.intact(task, first)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from locos._names import INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, parse_ranking, parse_task
 from locos._report import analyses, findings, paper, words
 from locos._report.results import ModeResults, by_mode
 from locos._report.subjects import Subject, load
 from locos._report.tables import Table, ablation_table, with_cut
 from locos._report.words import count, estimate, number, printable
-from locos._run.dissociation import base
 from locos._run.folder import Run
-from locos._run.records import CUT, INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, control_of
+from locos._run.records import CUT
 from locos._scores import Scores
 from locos._selection import layer_grid
 from locos._stats import peak
@@ -187,12 +187,14 @@ def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterat
         return by_mode(rows, outputs, run.manifest.seed)
 
     # A finding still weighs the random controls that an earlier command measured.
-    controls = {row.heads for row in every if control_of(row.heads) in RANDOM_CONTROLS}
+    controls = {row.heads for row in every if parse_ranking(row.heads).control in RANDOM_CONTROLS}
     controlled = {results.mode: results for results in modes(INTACT, *controls)}
     for results in modes(INTACT):
         for task in (task for task in results.tasks if any(task == each[0] for each in measured)):
             yield _text(ablation_table(results, task, without="contribution"))
-            if results.intact(task) and not all(map(control_of, results.rankings(task))):
+            if results.intact(task) and any(
+                not parse_ranking(name).control for name in results.rankings(task)
+            ):
                 yield _finding(controlled[results.mode], task)
 
 
@@ -210,14 +212,16 @@ def _other_tasks(results: ModeResults) -> str:
         metric = "loss" if task == TEXT else "accuracy"
         heads, chance = results.rankings(task)[0], results.chance(task)
         k = results.ks(task, heads)[-1]
-        control = None if control_of(heads) else results.get(task, "random", k, metric)
+        control = None if parse_ranking(heads).control else results.get(task, "random", k, metric)
         found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
         about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
         about.append("" if chance is None else number(chance))
         rows.append(about + [cell for row in found for cell in with_cut(results, row)])
         if cause := findings.obstacle(results, task):
             notes.append(f"No conclusion: {cause}.")
-        if base(task) == PARAMETRIC and (verdict := findings.dissociation_finding(results, task)):
+        if parse_task(task).base == PARAMETRIC and (
+            verdict := findings.dissociation_finding(results, task)
+        ):
             notes.append(verdict.sentence)
     header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
     title = f"Accuracy on other tasks ({words.mode_name(results.mode)})"

@@ -3,17 +3,8 @@
 import math
 import re
 
-from locos._run.dissociation import split_name
-from locos._run.records import (
-    INTACT,
-    LITERAL,
-    NO_NEEDLE,
-    PROBES,
-    AblationRow,
-    Detection,
-    Estimate,
-    control_of,
-)
+from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_mode, parse_ranking, parse_task
+from locos._run.records import AblationRow, Detection, Estimate
 from locos._stats import Difference
 
 _METRICS = {
@@ -102,10 +93,10 @@ def heads_name(heads: str) -> str:
 
 def selection(heads: str, k: int) -> str:
     """As in "the top 5 locos heads" or "5 random heads"."""
-    kind, followed = control_of(heads), heads.partition(":")[2]
-    if kind:
+    ranking = parse_ranking(heads)
+    if kind := ranking.control:
         name = f"the bottom {count(k, 'head')}" if kind == "bottom" else count(k, f"{kind} head")
-        return name + (followed and f" (following {followed})")
+        return name + (ranking.follows and f" (following {ranking.follows})")
     return f"the top {heads} head" if k == 1 else f"the top {k} {heads} heads"
 
 
@@ -114,15 +105,13 @@ def metric_name(metric: str) -> str:
 
 
 def task_name(task: str) -> str:
-    base, suffix = split_name(task)
-    kind = base.removeprefix(f"{PROBES}:")
-    name = _TASKS.get(base, kind != base and f"the '{kind}' probes")
-    return f"{name} ({task})" if name and suffix else name or task
+    parsed = parse_task(task)
+    name = _TASKS.get(parsed.base, parsed.probe_kind and f"the '{parsed.probe_kind}' probes")
+    return f"{name} ({task})" if name and parsed.options else name or task
 
 
-def mode_name(mode: str) -> str:
+def mode_name(label: str) -> str:
     """The mode with its scope, which a result must always name."""
-    base, *options = mode.split("+")
-    scope = "decode only" if "decode" in options else "prefill and decode"
-    site = ", at the un-isolated query site" if "raw" in options else ""
-    return f"{base}, {scope}{site}"
+    mode, decode, raw = parse_mode(label)
+    scope = "decode only" if decode else "prefill and decode"
+    return f"{mode}, {scope}{', at the un-isolated query site' if raw else ''}"

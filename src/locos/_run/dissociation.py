@@ -1,52 +1,41 @@
 """Which tasks ask for retrieval or for what the model knows, and which an ablation hurts more."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
 
-from locos._run.records import (
-    NOTHING_ABLATED,
-    PARAMETRIC,
-    PARAMETRIC_TASKS,
-    PROBES,
-    AblationOutput,
-    AblationRow,
-    Condition,
-)
+from locos._names import PARAMETRIC, PARAMETRIC_TASKS, PROBES, parse_task
+from locos._run.records import NOTHING_ABLATED, AblationOutput, AblationRow, Condition
 from locos._stats import RESAMPLES, proportion_interval
 
 # By condition and by id, a trial's outputs over the draws.
 Results = dict[Condition, dict[str, list[AblationOutput]]]
-# A plus in a file's name begins no suffix.
-_NAME = re.compile(r"((?:.*\.(?:jsonl?|[ct]sv|xlsx|parquet)(?![^+:]))?[^+]*)([^:]*)(.*)", re.S)
 
 
 def split_name(task: str) -> tuple[str, str]:
-    """What is asked, and how it is answered and graded: probes+g:who is probes:who and +g."""
-    _, name, suffix, kind, _ = _NAME.split(task, maxsplit=1)
-    return name + kind, suffix
+    return parse_task(task)
 
 
 def base(task: str) -> str:
-    return split_name(task)[0]
+    return parse_task(task).base
 
 
 def pooled(outputs: Iterable[AblationOutput]) -> Iterator[AblationOutput]:
     """The replies to the parametric tasks, as those of one task for each grader."""
     for output in outputs:
-        name, suffix = split_name(output.task)
+        name, options = parse_task(output.task)
         if name in PARAMETRIC_TASKS:
             own = {"id": f"{name}/{output.id}", "group": f"{name}/{output.group}", "kind": name}
-            yield output.model_copy(update={"task": PARAMETRIC + suffix, **own})
+            yield output.model_copy(update={"task": PARAMETRIC + options, **own})
 
 
 def probes_beside(recall: str, tasks: Iterable[str]) -> str | None:
     """The probes with the same grader as ``recall``, or else any: no grader changes ROUGE-L."""
-    same = PROBES + split_name(recall)[1]
-    return min((t for t in tasks if base(t) == PROBES), key=lambda t: (t != same, t), default=None)
+    same = PROBES + parse_task(recall).options
+    probes = (task for task in tasks if parse_task(task).base == PROBES)
+    return min(probes, key=lambda task: (task != same, task), default=None)
 
 
 def parametric_rows(outputs: Sequence[AblationOutput], seed: int) -> list[AblationRow]:

@@ -1,0 +1,108 @@
+"""The names that results give to tasks, rankings and ablation modes, and their parsers.
+
+Run folders store them as strings. Code that needs a part of one reads it from these records.
+"""
+
+import re
+from typing import NamedTuple
+
+# The ranking and the mode of the model with no head ablated.
+INTACT = "none"
+RANDOM_CONTROLS = ("random", "layer-random")
+CONTROLS = ("bottom", *RANDOM_CONTROLS)
+# Tasks named "probes:<variant>" are the held-out probes by kind, or changed as a control.
+PROBES = "probes"
+NO_NEEDLE = "probes:no-needle"
+LITERAL = "probes:literal"
+# What a model knows without a context; the task "parametric" pools them.
+PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic")
+PARAMETRIC = "parametric"
+TEXT = "text"
+
+# dataset[+option...][:kind]. A plus inside a file's name does not begin an option.
+_TASK = re.compile(r"((?:.*\.(?:jsonl?|[ct]sv|xlsx|parquet)(?![^+:]))?[^+]*)([^:]*)(.*)", re.S)
+
+
+class TaskName(NamedTuple):
+    """``probes+mine:who`` asks ``probes:who``, and has the options ``+mine``."""
+
+    # What is asked.
+    base: str
+    # How it is answered and graded: thinking, a temperature, a grader. Each begins with a plus.
+    options: str
+
+    @property
+    def probe_kind(self) -> str | None:
+        """``who`` for ``probes:who``."""
+        family, colon, kind = self.base.partition(":")
+        return kind if family == PROBES and colon else None
+
+    @property
+    def has_needles(self) -> bool:
+        return self.base.partition(":")[0] in (PROBES, "niah", "nolima")
+
+    @property
+    def is_parametric(self) -> bool:
+        return self.base in (*PARAMETRIC_TASKS, PARAMETRIC)
+
+    @property
+    def is_downstream(self) -> bool:
+        return not (self.has_needles or self.is_parametric or self == (TEXT, ""))
+
+
+def parse_task(name: str) -> TaskName:
+    _, dataset, options, kind, _ = _TASK.split(name, maxsplit=1)
+    return TaskName(dataset + kind, options)
+
+
+def parent_task(name: str) -> str | None:
+    """The task of which this could be one kind of question: ``babilong`` for ``babilong:qa2``."""
+    parent, _, kind = name.rpartition(":")
+    # Reasoning step by step, or any option, makes a task of its own.
+    return None if kind == "steps" or "+" in kind else parent
+
+
+class RankingName(NamedTuple):
+    """A detector (``wu``, ``wu@niah``) or a control (``random``, ``layer-random:wu``)."""
+
+    # The detector, the control or the file of heads.
+    method: str
+    # The extra probe set that a detector was scored on, if any.
+    probe_set: str = ""
+    # The ranking that a control follows, if it is not the run's default.
+    follows: str = ""
+
+    @property
+    def control(self) -> str | None:
+        return self.method if self.method in CONTROLS else None
+
+
+def parse_ranking(name: str) -> RankingName:
+    control, _, follows = name.partition(":")
+    if control in CONTROLS:
+        return RankingName(control, follows=follows)
+    method, _, probe_set = name.partition("@")
+    return RankingName(method, probe_set)
+
+
+def without_probe_set(name: str) -> str:
+    """``wu`` for ``wu@niah``, and ``bottom:wu`` for ``bottom:wu@niah``."""
+    return name.partition("@")[0]
+
+
+class ModeLabel(NamedTuple):
+    """``query-mean``, ``query-mean+decode+raw`` and so on."""
+
+    mode: str
+    # The prompt is read intact, and only decoding is ablated.
+    decode: bool = False
+    # The query projection is replaced even where a shared norm then moves other heads.
+    raw: bool = False
+
+    def __str__(self) -> str:
+        return self.mode + "+decode" * self.decode + "+raw" * self.raw
+
+
+def parse_mode(label: str) -> ModeLabel:
+    mode, *options = label.split("+")
+    return ModeLabel(mode, "decode" in options, "raw" in options)

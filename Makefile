@@ -43,8 +43,8 @@ wheel-test: $(VENV)/installed-dev
 # That huggingface-hub lacks the newer one's pytest plugin.
 test-oldest: $(VENV)/installed-dev
 	rm -rf $(VENV)/oldest
-	$(BIN)/python .ci/oldest.py $(VENV)/oldest
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -p no:huggingface_hub
+	$(BIN)/python .ci/oldest.py $(VENV)/oldest/site-packages
+	PYTHONPATH=$(abspath $(VENV)/oldest/site-packages) $(PYTEST) -p no:huggingface_hub
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

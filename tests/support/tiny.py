@@ -250,6 +250,8 @@ def shared_model(family="llama"):
     if family not in _SHARED:
         with torch.inference_mode(False):
             model = tiny_model(family)
+        if family == "gemma2":  # Older releases let sdpa drop a soft-cap.
+            model.set_attn_implementation("eager")
         _SHARED[family] = model, _state(model)
     _TAKEN.add(family)
     return _SHARED[family][0]

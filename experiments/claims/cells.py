@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from experiments.claims.verdicts import above_zero, hurts_more
-from locos._report.subjects import Subject
-from locos._report.words import estimate, number, signed, tally
+from locos._report.formatting import estimate, number, signed, tally
+from locos._report.results import Subject
 from locos._run.folder import Run
 from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
 from locos._stats import paired_mean

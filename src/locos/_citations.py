@@ -16,6 +16,6 @@ class Citations(dict[str, Any]):
 
     def _repr_html_(self) -> str:
         from locos._report.citations import citations_html
-        from locos._report.templates import framed
+        from locos._report.formatting import framed
 
         return framed(citations_html([self._asked | self]), "The sources of the answer")

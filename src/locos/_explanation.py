@@ -61,6 +61,6 @@ class Explanation:
 
     def _repr_html_(self) -> str:
         from locos._report.explanation import explanation_html
-        from locos._report.templates import framed
+        from locos._report.formatting import framed
 
         return framed(explanation_html(self), "Where the answer came from")

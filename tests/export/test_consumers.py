@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 import yaml
 
-from locos._export.formats import PRESS_FILE
-from locos._export.writing import export_heads
+from locos._export.writing import PRESS_FILE, export_heads
 from locos._heads import Shape
 from locos._run.records import Compression
 from locos._scores import TieWarning

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import locos
-from locos._export.formats import KV_FORMATS
-from locos._export.writing import FORMATS, export_heads
+from locos._export.writing import FORMATS, KV_FORMATS, export_heads
 from locos._run.folder import Run
 
 from support.exported_runs import GROUPED, run_with_scores, signed_scores

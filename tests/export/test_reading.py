@@ -4,8 +4,7 @@ import json
 import pytest
 
 from locos._errors import InputError
-from locos._export import parsing
-from locos._export.reading import load_heads
+from locos._export.reading import MAX_TEXT_CHARACTERS, load_heads
 from locos._heads import Shape
 
 from support.exported_runs import GROUPED, HYBRID
@@ -118,7 +117,7 @@ BAD_FILES = [
     ("attn_head_set:\n" + "- " * 5000, "nested too deeply"),
     ("attn_head_set: [1-2]", "one string"),
     ('attn_head_set: "1-2', "YAML is malformed"),
-    ("3-7 " * (parsing.MAX_TEXT_CHARACTERS // 3), "too many"),
+    ("3-7 " * (MAX_TEXT_CHARACTERS // 3), "too many"),
 ]
 
 

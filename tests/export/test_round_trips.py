@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos._errors import InputError
-from locos._export.formats import KV_FORMATS
 from locos._export.reading import load_heads
-from locos._export.writing import FORMATS, export_heads
+from locos._export.writing import FORMATS, KV_FORMATS, export_heads
 from locos._heads import Head, Shape
 
 from support.exported_runs import GROUPED, HYBRID, run_with_scores, signed_scores

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from locos._names import parse_task
-from locos._report.analyses import curve_summaries, differences, of_task
 from locos._report.findings import finding
 from locos._report.results import by_mode
+from locos._report.tables import curve_summaries, differences, of_task
 
 from support.synthetic_runs import output, row
 

@@ -11,9 +11,9 @@ from locos._cli.report import report
 from locos._detectors import DETECTORS
 from locos._errors import InputError
 from locos._files import read_csv
-from locos._report.charts import charts, heat_maps
+from locos._report.figures import charts, heat_maps
 from locos._report.panels import Overlap, looks
-from locos._report.subjects import load
+from locos._report.results import load
 
 from support.synthetic_runs import cut, detected_run, output, row
 

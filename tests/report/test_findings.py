@@ -1,8 +1,8 @@
 import pytest
 
 from locos._report.findings import dissociation_finding, finding, why_failed
+from locos._report.formatting import mode_name
 from locos._report.results import by_mode
-from locos._report.words import mode_name
 from locos._run.records import TrialRecord
 
 from support.synthetic_runs import row

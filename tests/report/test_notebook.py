@@ -1,7 +1,9 @@
 import pytest
 
 from locos._errors import InputError
-from locos._report.notebook import curves_figure, curves_html, paired_difference
+from locos._report.figures import curves_figure
+from locos._report.page import curves_html
+from locos._report.results import paired_difference
 
 from support.synthetic_runs import AWKWARD, cut, output, row
 

@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 from locos._detectors import DETECTORS
-from locos._report import explorer
-from locos._report.explorer import answers_data, heads_data
-from locos._report.page import write_report
-from locos._report.subjects import load
+from locos._report.page import answers_data, heads_data, write_report
+from locos._report.results import load
 from locos._run.records import PilotResult
 
 from support.synthetic_runs import AWKWARD, cut, detected_run, full_run, output, row
@@ -305,7 +303,7 @@ def test_answers_are_counted_and_filtered_over_every_question_and_keep_their_end
 
 
 def test_where_not_every_answer_fits_the_changed_ones_go_first(run, monkeypatch):
-    monkeypatch.setattr(explorer, "_QUOTED_ANSWERS", 18 * 5)
+    monkeypatch.setattr("locos._report.page._QUOTED_ANSWERS", 18 * 5)
     (task,) = answers_data(load([run])[0], runs=1)
     found = next(each for each in task["conditions"] if each["label"] == "the top 5 locos heads")
     assert "22 of 50 questions" in found["note"] and "The table has 5" in found["note"]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from locos._report import terminal
-from locos._report.charts import charts, heat_maps
-from locos._report.explorer import heads_data
-from locos._report.subjects import load
+from locos._report.figures import charts, heat_maps
+from locos._report.page import heads_data
+from locos._report.results import load
 
 from support.synthetic_runs import detected_run, row
 

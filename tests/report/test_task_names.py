@@ -3,8 +3,8 @@
 import pytest
 
 from locos._report import terminal
-from locos._report.charts import charts
-from locos._report.subjects import load
+from locos._report.figures import charts
+from locos._report.results import load
 from locos._run.dissociation import parametric_rows
 
 from support.commands import succeeds

@@ -25,8 +25,7 @@ from locos._experiments.sources import ProbeSource, fit_further, further_sets, r
 from locos._experiments.workloads import Grader, Sweep, recall_beside
 from locos._experiments.workspace import Workspace, model_or_run, workspace
 from locos._explanation import Explanation
-from locos._export.patterns import has_ties, ranked_kv_heads
-from locos._export.reading import load_heads
+from locos._export.reading import has_ties, load_heads, ranked_kv_heads
 from locos._heads import Head, Shape, as_head
 from locos._kv import kv_order
 from locos._model.checkpoint import write_checkpoint

@@ -13,7 +13,7 @@ from locos._errors import InputError, python_call, warn
 from locos._experiments.compression.prompts import Prompts, default_source
 from locos._experiments.compression.study import OWN_RANKINGS, CompressionStudy, Findings
 from locos._experiments.runner import Runner
-from locos._export.patterns import (
+from locos._export.reading import (
     ranked_kv_heads,
     ranking_of_folder,
     ranking_of_run,

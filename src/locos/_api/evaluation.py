@@ -57,7 +57,7 @@ class Evaluation:
         The metric is by default accuracy, or the loss on a text.
         It has ``value``, ``ci_low``, ``ci_high``, ``p`` and ``n``.
         """
-        from locos._report.notebook import paired_difference
+        from locos._report.results import paired_difference
 
         first, second = ((name, 0 if name == INTACT else k) for name in (a, b))
         found = paired_difference(self._rows, self._outputs, first, second, metric, self._seed)
@@ -65,7 +65,7 @@ class Evaluation:
 
     def plot(self, metric: str | None = None) -> Any:
         """The curves, as a matplotlib figure."""
-        from locos._report.notebook import curves_figure
+        from locos._report.figures import curves_figure
 
         return curves_figure(self._rows, metric)
 
@@ -81,7 +81,7 @@ class Evaluation:
         )
 
     def _repr_html_(self) -> str:
-        from locos._report.notebook import curves_html
+        from locos._report.page import curves_html
 
         notes = "".join(f"<p>{escape(note)}</p>" for note in self._notes)
         return curves_html(self._rows, self._outputs, self._seed) + notes

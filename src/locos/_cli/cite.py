@@ -47,7 +47,7 @@ def cite(
     from locos._probes.files import problem_list
     from locos._probes.queries import Query, read_queries
     from locos._report.citations import citations_html
-    from locos._report.words import count, printable
+    from locos._report.formatting import count, printable
     from locos._run.citations import CitationFile, holds_citations
     from locos._run.claiming import is_page, require_replaceable
     from locos._settings import FileSettings

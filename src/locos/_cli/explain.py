@@ -42,7 +42,7 @@ def explain(
     from locos._files import write_atomic
     from locos._probes.formats import read_text
     from locos._report.explanation import explanation_html
-    from locos._report.words import printable
+    from locos._report.formatting import printable
     from locos._run.claiming import is_page, require_replaceable
     from locos._settings import DetectSettings
 

@@ -73,8 +73,7 @@ def export(
     as_json: o.Json = False,
 ) -> None:
     """Write a run's heads in the format that another tool reads."""
-    from locos._export.formats import KV_FORMATS
-    from locos._export.writing import export_heads
+    from locos._export.writing import KV_FORMATS, export_heads
     from locos._run.claiming import require_replaceable
     from locos._run.folder import Run
     from locos._selection import select

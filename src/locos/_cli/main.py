@@ -133,6 +133,6 @@ def _fail(message: str, status: int) -> NoReturn:
 
 def _defused(message: str) -> str:
     """Messages quote users' files, whose control characters must not reach the terminal."""
-    from locos._report.words import printable
+    from locos._report.formatting import printable
 
     return "\n".join(map(printable, message.split("\n")))

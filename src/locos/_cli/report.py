@@ -35,8 +35,8 @@ def report(
     """Write the results as one HTML page that needs no network."""
     from locos._report import terminal
     from locos._report.figures import write_figures
+    from locos._report.formatting import count, printable
     from locos._report.page import write_report
-    from locos._report.words import count, printable
     from locos._run.claiming import is_page, require_replaceable
     from locos._run.folder import Run
 

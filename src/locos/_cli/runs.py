@@ -143,7 +143,7 @@ def _show(result: "Done | Plan", summary: Callable[["Done"], str], as_json: bool
 
 
 def _plan_text(plan: "Plan") -> str:
-    from locos._report.words import printable
+    from locos._report.formatting import printable
 
     if not plan.stages:
         return "Nothing is left to compute: the run has all of it."

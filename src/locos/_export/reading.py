@@ -1,15 +1,58 @@
-"""Loading a ranking of heads from a file, and checking it against a model."""
+"""Reading rankings of heads from other tools' files, and rankings of KV heads from runs."""
 
+import csv
+import io
+import json
 import os
-from collections.abc import Iterable
+import re
+import reprlib
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any, TypeGuard
+
+import numpy as np
+import yaml
+from pydantic import BaseModel, Field, ValidationError
 
 from locos._errors import InputError
-from locos._export.parsing import HeadFile, parse
-from locos._heads import Head, Shape
+from locos._heads import Head, Shape, as_head
+from locos._kv import KVRanking, kv_order
 from locos._probes.formats import read_text
+from locos._run.folder import Run
+from locos._run.records import Compression
+from locos._scores import Scores
+from locos._selection import kv_scores
+from locos._settings import RECENT, SINK
+from locos._stats import best_first_at_random
 
+CONFIG_FILE = "config.json"
 PATTERN_FILE = "full_attention_heads.tsv"
+# Only JSON holds scores by trial; every other format is a few bytes a head.
+MAX_TEXT_CHARACTERS = 4 * 2**20
+
+_INDEX = re.compile(r"[0-9]{1,5}")
+_HEAD = re.compile(rf"({_INDEX.pattern})-({_INDEX.pattern})")
+_UNKNOWN = (
+    "it is in no known format.\nExpected csv, retrieval-head, headkv, duoattention, qrhead, "
+    "compresskv, core, locos-json, or a list such as `13-18, 8-11`."
+)
+
+
+@dataclass(frozen=True)
+class HeadFile:
+    format: str
+    best_first: list[Head]
+    # Whether the file lists a whole model, and so gives away that model's shape.
+    whole: bool = False
+    # The model's depth, where a file of some of its heads still names every layer.
+    layers: int | None = None
+    kv: bool = False
+    # Entries scored exactly 0, which a rectangular format may hold for heads that do not exist.
+    zeros: frozenset[Head] = frozenset()
 
 
 class Ranking(list[Head]):
@@ -95,3 +138,243 @@ def _query_heads(kv_heads: Iterable[Head], shape: Shape) -> list[Head]:
     for head in shape.heads:
         served.setdefault(Head(head.layer, shape.kv_head(head)), []).append(head)
     return [head for kv_head in kv_heads for head in served[kv_head]]
+
+
+class _PatternConfig(BaseModel):
+    sink_size: int = Field(ge=0)
+    recent_size: int = Field(ge=0)
+    # Only our own exports have a sparsity to go by.
+    sparsity: float | None = Field(default=None, ge=0, le=1)
+    exported_by: str = ""
+    model_name: str | None = None
+
+
+def ranking_of_study(study: Compression, name: str | None = None) -> KVRanking:
+    name = name or study.default_ranking or ""
+    count = study.best_full_kv_heads if name == study.default_ranking else None
+    heads = [*map(as_head, study.rankings[name])]
+    return KVRanking(name, heads, study.sink, study.recent, count, study.recommendation)
+
+
+def ranking_of_run(run: Run) -> KVRanking:
+    study = run.manifest.compression
+    if study is not None and study.rankings:
+        return ranking_of_study(study)
+    window = (study.sink, study.recent) if study else (SINK, RECENT)
+    advice = f"{run.path} has no recommendation that rests on a bound: `locos compress` makes one."
+    name = run.main_detector
+    return KVRanking(name, ranked_kv_heads(run.scores(name)), *window, advice=advice)
+
+
+def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:
+    if not (folder / PATTERN_FILE).is_file() or not (folder / CONFIG_FILE).is_file():
+        raise InputError(
+            f"{folder} is neither a run nor a DuoAttention folder, which holds {PATTERN_FILE} and "
+            f"{CONFIG_FILE}."
+        )
+    heads = kv_order(load_heads(folder, shape), shape)
+    try:
+        config = _PatternConfig.model_validate(json.loads(read_text(folder / CONFIG_FILE)))
+    except (ValidationError, json.JSONDecodeError) as error:
+        raise InputError(
+            f"{folder / CONFIG_FILE} must be JSON with a sink_size and a recent_size of 0 or more."
+        ) from error
+    count = None
+    if config.exported_by and config.sparsity is not None:
+        # The sparsity counts the places of layers without attention too.
+        count = round((1 - config.sparsity) * shape.layers * max(shape.kv_heads))
+    advice = f"{folder} does not say how many KV heads to keep."
+    window = config.sink_size, config.recent_size
+    return KVRanking(str(folder), heads, *window, count, advice, config.model_name or "")
+
+
+def ranked_kv_heads(scores: Scores) -> list[Head]:
+    """A KV head ranks where the best of its query heads does. Ties are in a random order."""
+    reduced = kv_scores(scores, scores._shape, "max")
+    return [reduced.heads[index] for index in best_first_at_random(reduced.values, scores.detector)]
+
+
+def has_ties(scores: Scores) -> bool:
+    return len(set(kv_scores(scores, scores._shape, "max").values)) < sum(scores._shape.kv_heads)
+
+
+def parse(text: str) -> HeadFile:
+    """An InputError's message continues the sentence "Cannot read heads from FILE: "."""
+    try:
+        is_json = re.match(r"\s*[\[{]", text)
+        parsed = _from_json(_decode_json(text)) if is_json else _from_text(text)
+    except RecursionError:
+        raise InputError("it is nested too deeply to be a head file.") from None
+    if not parsed.best_first:
+        raise InputError("it holds no heads.")
+    _require_distinct(parsed.best_first)
+    return parsed
+
+
+def _decode_json(text: str) -> Any:
+    def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _require_distinct(key for key, _ in pairs)
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=distinct_keys)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"its JSON is malformed ({error}).") from None
+
+
+def _from_json(data: list[Any] | dict[str, Any]) -> HeadFile:
+    if isinstance(data, list):
+        if data and all(_is_pair(entry) and isinstance(entry[0], str) for entry in data):
+            return _by_score("qrhead", [(_head(name), _number(score)) for name, score in data])
+        return HeadFile("list", [_head(entry) for entry in data])
+    if "attn_head_set" in data:
+        return _from_qrhead(data)
+    if isinstance(data.get("scores"), dict):
+        return _by_mean("locos-json", data["scores"])
+    if all(_INDEX.fullmatch(key) for key in data):
+        return _from_compresskv(data)
+    if any(_HEAD.fullmatch(key) for key in data):
+        per_trial = any(isinstance(value, list) for value in data.values())
+        return _by_mean("retrieval-head" if per_trial else "core", data)
+    raise InputError(_UNKNOWN)
+
+
+def _from_text(text: str) -> HeadFile:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"it is not JSON, and {len(text):,} characters are too many for a list.")
+    lines = [kept for line in text.splitlines() if (kept := line.partition("#")[0].strip())]
+    if any("attn_head_set" in line for line in lines):
+        return _from_qrhead(_decode_yaml(text))
+    words = " ".join(lines).replace(",", " ").split()
+    if not words or _HEAD.fullmatch(words[0]):
+        return HeadFile("list", [_head(word) for word in words])
+    if {"layer", "head"} <= {name.strip('" ') for name in lines[0].split(",")}:
+        return _from_csv("\n".join(lines))
+    if _is_float(lines[0].split("\t")[0]):
+        return _from_duoattention([line.split("\t") for line in lines])
+    raise InputError(_UNKNOWN)
+
+
+def _decode_yaml(text: str) -> Any:
+    try:
+        # BaseLoader builds only strings, lists and dicts: no tag is run, no merge key expanded.
+        return yaml.load(text, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise InputError(f"its YAML is malformed{where}.") from None
+
+
+def _from_qrhead(config: object) -> HeadFile:
+    names = config.get("attn_head_set") if isinstance(config, dict) else None
+    if not isinstance(names, str):
+        raise InputError('attn_head_set must be one string, such as "13-18,8-11".')
+    return HeadFile("qrhead", [_head(name) for name in names.replace(",", " ").split()])
+
+
+def _from_csv(text: str) -> HeadFile:
+    try:
+        rows = list(csv.DictReader(io.StringIO(text), restval="", skipinitialspace=True))
+    except csv.Error as error:
+        raise InputError(f"its CSV is malformed ({error}).") from None
+    heads = [_head([row.get("layer"), row.get("head")]) for row in rows]
+    if not rows or "score" not in rows[0]:
+        return HeadFile("csv", heads)
+    scored = [(head, _cell(row["score"])) for head, row in zip(heads, rows, strict=True)]
+    # An exported selection has a rank column; it may fill a small grid by chance.
+    return _by_score("csv", scored, selection="rank" in rows[0])
+
+
+def _from_duoattention(rows: list[list[str]]) -> HeadFile:
+    if len({len(row) for row in rows}) > 1:
+        raise InputError("its rows differ in length; DuoAttention has a column for each KV head.")
+    scored = [
+        (Head(layer, kv_head), min(max(_cell(cell), 0.0), 1.0))
+        for layer, row in enumerate(rows)
+        for kv_head, cell in enumerate(row)
+    ]
+    return HeadFile("duoattention", _descending(scored), whole=True, kv=True, zeros=_zeros(scored))
+
+
+def _from_compresskv(data: Mapping[str, Any]) -> HeadFile:
+    layers = []
+    for layer in sorted(data, key=int):
+        if not isinstance(data[layer], list):
+            raise InputError(f"layer {layer} should hold a list of heads, best first.")
+        layers.append([_head([layer, head]) for head in data[layer]])
+    heads = [head for place in zip_longest(*layers) for head in place if head is not None]
+    every_layer = all(str(layer) in data for layer in range(len(data)))
+    return HeadFile("compresskv", heads, _fills_grid(heads), len(data) if every_layer else None)
+
+
+def _by_mean(format: str, scores: Mapping[str, Any]) -> HeadFile:
+    scored = []
+    for name, value in scores.items():
+        head, trials = _head(name), value if isinstance(value, list) else [value]
+        if not trials:
+            raise InputError(f"head {head} has no scores.")
+        with np.errstate(all="ignore"):
+            mean = np.mean([_number(trial) for trial in trials])
+        scored.append((head, _number(float(mean))))
+    return _by_score(format, scored)
+
+
+def _by_score(
+    format: str, scored: Sequence[tuple[Head, float]], *, selection: bool = False
+) -> HeadFile:
+    heads = _descending(scored)
+    return HeadFile(format, heads, whole=not selection and _fills_grid(heads), zeros=_zeros(scored))
+
+
+def _descending(scored: Sequence[tuple[Head, float]]) -> list[Head]:
+    return [head for head, _ in sorted(scored, key=lambda pair: -pair[1])]
+
+
+def _zeros(scored: Sequence[tuple[Head, float]]) -> frozenset[Head]:
+    return frozenset(head for head, score in scored if score == 0)
+
+
+def _fills_grid(heads: Sequence[Head]) -> bool:
+    """Whether each layer that is named has several heads, from 0 on and without a gap."""
+    counts = Counter(head.layer for head in heads)
+    return all(counts[layer] > max(head, 1) for layer, head in heads)
+
+
+def _head(entry: Any) -> Head:
+    is_flat_pair = _is_pair(entry) and all(isinstance(part, int | str) for part in entry)
+    name = f"{entry[0]}-{entry[1]}" if is_flat_pair else entry
+    match = _HEAD.fullmatch(name.strip()) if isinstance(name, str) else None
+    if match is None:
+        raise InputError(f"{reprlib.repr(name)} is not a head; write layer-head, as in 3-7.")
+    return Head(int(match[1]), int(match[2]))
+
+
+def _is_pair(entry: object) -> TypeGuard[list[Any]]:
+    return isinstance(entry, list) and len(entry) == 2
+
+
+def _is_float(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _cell(text: str) -> float:
+    return _number(float(text) if _is_float(text) else text)
+
+
+def _number(value: Any) -> float:
+    # The comparison is false for NaN, and exact for an integer too large to be a float.
+    if type(value) in (int, float) and abs(value) <= sys.float_info.max:
+        return float(value)
+    raise InputError(f"a score is {reprlib.repr(value)}, but scores must be finite numbers.")
+
+
+def _require_distinct(entries: Iterable[object]) -> None:
+    for entry, count in Counter(entries).items():
+        if count > 1:
+            raise InputError(f"it names {reprlib.repr(str(entry))} {count} times; keep one.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from locos._report.templates import render
+from locos._report.formatting import render
 
 
 def citations_html(rows: Sequence[Mapping[str, Any]]) -> str:

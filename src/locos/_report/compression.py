@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from locos._names import INTACT
-from locos._report import words
-from locos._report.tables import Table
+from locos._report.formatting import Table, interval, number, size, tally
 from locos._run.records import CUT, Compression, CompressionRow, DivergenceRow
 
 _LOSS = "loss at most"
@@ -33,7 +32,7 @@ def _accuracy(study: Compression, rows: Sequence[CompressionRow]) -> Table:
     for row in (row for row in rows if row.task == tasks[0]):
         if row.full_kv_heads == 0 and any(line[1] == "0" for line in lines):
             continue
-        sizes = (words.size(size) if size else "" for size in (row.kv_bytes, row.projected_bytes))
+        sizes = (size(n) if n else "" for n in (row.kv_bytes, row.projected_bytes))
         line = [_name(row), str(row.full_kv_heads), f"{row.kv_fraction:.0%}", *sizes]
         for own in (found.get((row.heads, row.full_kv_heads, task)) for task in tasks):
             line += _graded(own) if own else ["", "", ""]
@@ -50,9 +49,9 @@ def _accuracy(study: Compression, rows: Sequence[CompressionRow]) -> Table:
 
 
 def _graded(row: CompressionRow) -> list[str]:
-    accuracy = f"{words.number(row.accuracy)} {words.interval(row.ci_low, row.ci_high)}"
+    accuracy = f"{number(row.accuracy)} {interval(row.ci_low, row.ci_high)}"
     bound = "" if row.loss_bound is None else f"{max(row.loss_bound, 0):.1%}"
-    return [accuracy, bound, words.tally(row.cut)]
+    return [accuracy, bound, tally(row.cut)]
 
 
 def _divergence(rows: Sequence[DivergenceRow]) -> Table:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import regex
 
-from locos._report.templates import render
+from locos._report.formatting import render
 
 if TYPE_CHECKING:
     from locos._explanation import Explanation

@@ -1,11 +1,12 @@
-"""Turning charts into files for a paper, and into SVG for the page."""
+"""Which figures a set of runs supports, drawn as files for a paper or as SVG for a page."""
 
 import io
 import math
 import re
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,32 @@ from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
 
+from locos._errors import InputError
 from locos._files import csv_bytes, has_checksum, write_with_checksum
-from locos._report import analyses
-from locos._report.charts import Chart, charts, heat_maps
-from locos._report.panels import INK, Looks, Panel, looks
-from locos._report.subjects import load
-from locos._report.tables import Data
+from locos._names import INTACT, PARAMETRIC, PROBES, TEXT, parse_ranking, parse_task
+from locos._report import tables
+from locos._report.formatting import Data, mode_name, printable, task_name
+from locos._report.panels import INK, Bars, Curves, HeatMap, Looks, Overlap, Panel, ReadWrite, looks
+from locos._report.results import (
+    GRADED,
+    ModeResults,
+    Subject,
+    by_mode,
+    controls_for,
+    load,
+    whole_tasks,
+)
+from locos._report.tables import READS, WRITES
 from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
+from locos._run.records import CUT, AblationRow
+from locos._selection import kv_scores, layer_grid
 
+_QUESTIONS = {
+    "rq1": "Top heads against the baselines (RQ1)",
+    "rq2": "LOCOS against attention alone (RQ2)",
+    "rq3": "Top heads against bottom heads (RQ3)",
+}
 _COLUMNS = 3
 _STYLE = {
     "font.size": 8.5,
@@ -55,20 +73,161 @@ _METADATA: dict[str, dict[str, Any]] = {
 }
 
 
+@dataclass(frozen=True)
+class Chart:
+    # The stem of its files. None may be that of a run's own CSV, which --figures RUN would replace.
+    name: str
+    section: str
+    title: str
+    panels: Sequence[Panel]
+    # Set where the page offers the same figure in several metrics.
+    metric: str | None = None
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(name for panel in self.panels for name in panel.methods))
+
+
+def charts(subjects: Sequence[Subject]) -> list[Chart]:
+    """Every figure but the heat maps, which the page draws itself."""
+    found = (*_detectors(subjects), *_ablation(subjects), *_compression(subjects))
+    return [chart for chart in found if chart.panels]
+
+
+def heat_maps(subjects: Sequence[Subject]) -> Iterator[Chart]:
+    detectors = dict.fromkeys(name for subject in subjects for name in subject.scores)
+    for detector in detectors:
+        # A user's detector may itself end in -kv.
+        by_group = ".kv" if f"{detector}-kv" in detectors else "-kv"
+        for suffix, unit in (("", "head"), (by_group, "kv_head")):
+            panels = []
+            for subject in (s for s in subjects if detector in s.scores):
+                scores, shape = subject.scores[detector], subject.run.manifest.model.shape
+                scores = kv_scores(scores, shape, "mean") if suffix else scores
+                grid = layer_grid(scores, scores.values, shape.layers, np.nan)
+                panels.append(HeatMap(subject.label, detector, grid, unit))
+            yield Chart(f"heatmap-{detector}{suffix}", "heads", detector, panels)
+
+
+def curves(
+    title: str, results: ModeResults, task: str, metric: str, question: str = ""
+) -> list[Panel]:
+    """One panel of every ranking, or of those that a research question is about; or none."""
+    rankings, intact = results.rankings(task), results.curve(task, INTACT, metric)
+    chance = {"chance": level} if metric == "accuracy" and (level := results.chance(task)) else {}
+    data = [
+        row.model_dump(exclude={"task", "mode"}) | {"heads": heads, CUT: results.cut(row)} | chance
+        for heads in (questions(rankings)[question] if question else rankings)
+        if (curve := results.curve(task, heads, metric))
+        for row in (*intact, *curve)
+    ]
+    return [Curves(title, data)] if data else []
+
+
+def _detectors(subjects: Sequence[Subject]) -> Iterator[Chart]:
+    scatters = [
+        ReadWrite(s.label, s.scores[READS], s.scores[WRITES], s.top_k)
+        for s in subjects
+        if {READS, WRITES} <= s.scores.keys()
+    ]
+    overlaps = [
+        Overlap(s.label, {name: scores.values for name, scores in s.scores.items()}, s.top_k)
+        for s in subjects
+        if len(s.scores) > 1
+    ]
+    yield Chart("read-write", "detectors", "Where heads read, and what they write", scatters)
+    yield Chart("overlap", "detectors", "Top heads shared between detectors", overlaps)
+
+
+def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
+    titled = [(f"{s.label}\n{mode_name(r.mode)}", r) for s in subjects for r in s.modes]
+
+    def panels(name: str | None, metric: str, question: str = "") -> list[Panel]:
+        found = []
+        for title, results in titled:
+            for task in results.named(name) if name else results.main_tasks:
+                on = "" if task == (name or PROBES) else f", on {printable(task_name(task))}"
+                found += curves(title + on, results, task, metric, question)
+        return found
+
+    for metric in GRADED:
+        for name, title in _QUESTIONS.items():
+            yield Chart(f"{name}-{metric}", "ablation", title, panels(None, metric, name), metric)
+    sizes = panels(PROBES, "contribution", "rq3")
+    yield Chart("rq3-contribution", "ablation", "How much the ablated heads write (RQ3)", sizes)
+    tasks = (parse_task(task).base for _, results in titled for task in results.probe_kinds)
+    for index, task in enumerate(dict.fromkeys(tasks)):
+        kind = parse_task(task).probe_kind or task
+        name = f"probes-{kind if kind.isascii() and kind.isalpha() else index}"
+        yield Chart(name, "kinds", f"On {printable(task_name(task))}", panels(task, "accuracy"))
+    for name, title, task, metric in (
+        ("rq4-dissociation", "Dissociation score", PARAMETRIC, "dissociation"),
+        ("rq4-parametric", "Parametric recall", PARAMETRIC, "accuracy"),
+        ("text-loss", "Loss on ordinary text", TEXT, "loss"),
+    ):
+        yield Chart(name, "dissociation", title, panels(task, metric))
+    bars = [Bars(title, rows) for title, s in titled if (rows := _downstream(s))]
+    yield Chart("rq5-downstream", "downstream", "Accuracy at the largest k", bars)
+
+
+def _downstream(results: ModeResults) -> Data:
+    return [
+        row.model_dump() | {CUT: results.cut(row)}
+        for task in results.downstream
+        if results.rankings(task)
+        for heads in (INTACT, *results.rankings(task))
+        for row in results.curve(task, heads)[-1:]
+    ]
+
+
+def _compression(subjects: Sequence[Subject]) -> Iterator[Chart]:
+    panels = []
+    for subject in subjects:
+        every = sorted(subject.run.compression(), key=lambda row: row.kv_fraction)
+        for task in dict.fromkeys(row.task for row in every):
+            rows = [row for row in every if row.task == task]
+            full = next((row.accuracy for row in rows if row.heads == INTACT), None)
+            data = [
+                {"heads": heads, "kv_fraction": row.kv_fraction, "metric": "accuracy"}
+                | {"value": row.accuracy, **row.model_dump(include={"ci_low", "ci_high", "n", CUT})}
+                | {"full cache": full}
+                for heads in dict.fromkeys(row.heads for row in rows if row.heads != INTACT)
+                for row in rows
+                if row.heads in (heads, INTACT)
+            ]
+            title = f"{subject.label}\n{printable(task_name(task))}"
+            panels += [Curves(title, data, "kv_fraction", "full cache")] if data else []
+    yield Chart("kv-compression", "compression", "Accuracy against KV cache kept", panels)
+
+
+def questions(rankings: list[str]) -> dict[str, list[str]]:
+    """The rankings that each of the first three research questions compares."""
+    contrasted = [WRITES, READS] if {WRITES, READS} <= set(rankings) else []
+    top = [name for name in rankings if not parse_ranking(name).control][:1]
+    bottom, *random = controls_for("".join(top), rankings)
+    return {
+        "rq1": [
+            n for n in rankings if parse_ranking(n).control != "bottom" and n not in contrasted[1:]
+        ],
+        "rq2": contrasted,
+        "rq3": [*top, bottom, *random] if bottom in rankings else [],
+    }
+
+
 def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path) -> list[Path]:
     """Write each figure as PDF, SVG and PNG, with its data and the statistics as CSV."""
     subjects = load(runs)
     every = [*heat_maps(subjects), *charts(subjects)]
     chosen = looks(name for chart in every for name in chart.methods)
-    tables: dict[str, Data] = analyses.by_key(analyses.between_runs(subjects))
+    csvs: dict[str, Data] = tables.by_key(tables.between_runs(subjects))
     for chart in every:
         titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in chart.panels]
-        tables[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
+        csvs[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
     for subject in subjects:
-        for name, rows in analyses.by_key(analyses.of_run(subject)).items():
-            tables.setdefault(name, []).extend({"run": subject.label, **row} for row in rows)
+        for name, rows in tables.by_key(tables.of_run(subject)).items():
+            csvs.setdefault(name, []).extend({"run": subject.label, **row} for row in rows)
     files = [folder / f"{chart.name}.{form}" for chart in every for form in _METADATA]
-    files += [folder / f"{name}.csv" for name in tables]
+    files += [folder / f"{name}.csv" for name in csvs]
     for file in files:
         require_replaceable(file, has_checksum, overwrite, [page, *(run.path for run in runs)])
     for chart in every:
@@ -76,7 +235,7 @@ def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path
         for form in _METADATA:
             write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
             figure.set_layout_engine("none")
-    for name, rows in tables.items():
+    for name, rows in csvs.items():
         header = list(dict.fromkeys(column for row in rows for column in row))
         cells = ([row.get(column) for column in header] for row in rows)
         write_with_checksum(folder / f"{name}.csv", csv_bytes(header, cells))
@@ -143,3 +302,17 @@ def _saved(figure: Figure, form: str, *styles: dict[str, Any]) -> bytes:
     with style.context(["default", _STYLE, *styles]):
         figure.savefig(file, format=form, dpi=300, metadata=_METADATA[form])
     return file.getvalue()
+
+
+def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Figure:
+    """A panel for each task and mode, by default in the task's first metric."""
+    panels = []
+    for results, task in whole_tasks(by_mode(rows)):
+        title = f"{printable(task_name(task))}\n{mode_name(results.mode)}"
+        for each in [m for m in results.metrics(task) if metric in (m, None)][:1]:
+            panels += curves(title, results, task, each)
+    if not panels:
+        held = dict.fromkeys(m for r, task in whole_tasks(by_mode(rows)) for m in r.metrics(task))
+        raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(held)}.")
+    chart = Chart("", "", "", panels)
+    return paper_figure(chart, looks(chart.methods))

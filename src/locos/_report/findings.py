@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from locos._names import INTACT, PARAMETRIC, PROBES, RANDOM_CONTROLS, TEXT, parse_ranking
+from locos._report.formatting import count, estimate, interval, number, selection, tally, task_name
 from locos._report.results import ModeResults, controls_for
-from locos._report.words import count, estimate, interval, number, selection, tally, task_name
 from locos._run.dissociation import probes_beside
 from locos._run.records import AblationRow, Detection, Estimate, PilotResult, TrialRecord, is_cut
 from locos._stats import groups_needed

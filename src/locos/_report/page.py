@@ -1,24 +1,43 @@
-"""One or more runs as a single HTML page that needs no network."""
+"""One or more runs as a single HTML page that needs no network, and curves for a notebook."""
 
 import json
+import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from locos._files import write_atomic
-from locos._names import PARAMETRIC, parse_task
-from locos._report import analyses, findings, paper, words
-from locos._report.charts import charts
-from locos._report.explorer import answers_data, heads_data
-from locos._report.figures import inline_svgs
-from locos._report.findings import Finding, finding
-from locos._report.results import GRADED, ModeResults
-from locos._report.subjects import Subject, load
+from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
+from locos._report import findings, formatting, tables
+from locos._report.figures import Chart, charts, curves, inline_svgs
+from locos._report.findings import Finding, evidence, finding
+from locos._report.formatting import (
+    WHY_NO_INTERVAL,
+    clipped,
+    count,
+    mode_name,
+    render,
+    selection,
+)
+from locos._report.results import GRADED, ModeResults, Subject, by_mode, load, whole_tasks
 from locos._report.tables import ablation_table
-from locos._report.templates import render
 from locos._run.folder import Run
+from locos._run.records import AblationOutput, AblationRow, TrialRecord, is_cut
+from locos._selection import kv_scores
+from locos._stats import best_first, ranks
+
+_BINS = 4
+# Prompts within this ratio count as one length.
+_ONE_LENGTH = 1.25
+_EXAMPLES = 3
+# These bound the page's size. Heads with the largest |score|, and changed answers, go in first.
+_DETAILED_HEADS = 20_000
+_QUOTED_TRIALS = 1000
+_QUOTED_ANSWERS = 5000
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
@@ -30,14 +49,14 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     page = render(
         "report.html",
         runs=[_run_view(s, f"RUN{n}" if runs[1:] else "RUN") for n, s in enumerate(subjects, 1)],
-        compared=list(analyses.between_runs(subjects)),
+        compared=list(tables.between_runs(subjects)),
         sections=sections,
         metrics=list(dict.fromkeys(chart.metric for chart in every if chart.metric)),
         data={
             "runs": [heads_data(subject, len(runs)) for subject in subjects if subject.scores],
             "answers": [task for subject in subjects for task in answers_data(subject, len(runs))],
         },
-        words=words,
+        formatting=formatting,
         findings=findings,
     )
     write_atomic(path, page)
@@ -58,9 +77,9 @@ def _run_view(subject: Subject, folder: str) -> dict[str, Any]:
         "warnings": subject.warnings,
         "modes": list(map(_mode_view, modes)),
         "published": [
-            table for results in modes for table in paper.beside_published(manifest, results)
+            table for results in modes for table in tables.beside_published(manifest, results)
         ],
-        "appendix": paper.appendix(subject),
+        "appendix": tables.appendix(subject),
         "compression": subject.compression,
         "failed": failed,
         "cut_early": findings.cut_early(subject.trials),
@@ -73,9 +92,7 @@ def _run_view(subject: Subject, folder: str) -> dict[str, Any]:
 def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
     """Each finding, with the ablation mode that it holds for."""
     if subject.modes:
-        return [
-            (finding(r, t), words.mode_name(r.mode)) for r in subject.modes for t in r.main_tasks
-        ]
+        return [(finding(r, t), mode_name(r.mode)) for r in subject.modes for t in r.main_tasks]
     if subject.run.is_only_compressed and (study := subject.run.manifest.compression):
         return [(Finding("KV cache", study.recommendation), "")]
     if subject.scores:
@@ -93,14 +110,207 @@ def _mode_view(results: ModeResults) -> dict[str, Any]:
     numbers = []
     for task in tasks:
         numbers.append(ablation_table(results, task))
-        numbers += analyses.of_task(results, task)[-1:] if task not in main else []
+        numbers += tables.of_task(results, task)[-1:] if task not in main else []
     return {
-        "mode": words.mode_name(results.mode),
+        "mode": mode_name(results.mode),
         "kinds": [finding(results, task) for task in results.probe_kinds],
         "dissociation": dict.fromkeys(filter(None, specific + blocked)),
         "downstream": [finding(results, task, largest_k=True) for task in downstream],
-        "statistics": [
-            (m, t) for m in GRADED for n in main for t in analyses.of_task(results, n, m)
-        ],
+        "statistics": [(m, t) for m in GRADED for n in main for t in tables.of_task(results, n, m)],
         "numbers": numbers,
     }
+
+
+def curves_html(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], seed: int) -> str:
+    """A fragment without scripts, whose styles reach nothing outside it."""
+    parts = []
+    for results, task in whole_tasks(by_mode(rows, outputs, seed)):
+        metric = results.metrics(task)[0]
+        chart = Chart(task, "", "", curves("", results, task, metric))
+        shown = [ablation_table(results, task)]
+        if metric in GRADED and results.rankings(task):
+            shown.append(tables.differences(results, task, metric))
+        finding = findings.finding(results, task) if results.intact(task) else None
+        parts.append((finding, chart, shown))
+    drawn = inline_svgs([chart for _, chart, _ in parts])
+    return render("notebook.html", sections=zip(parts, drawn, strict=True))
+
+
+def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
+    """``runs`` is the number of runs that share the page's budget."""
+    shape, main = subject.run.manifest.model.shape, subject.run.detection.main_detector
+    passed = [trial for trial in subject.trials if trial.passed]
+    splits = _splits(passed) if passed else {}
+    masks = np.array([mask for bins in splits.values() for mask in bins.values()])
+    groups = np.unique([trial.group for trial in passed], return_inverse=True)[1]
+    quoted: dict[int, int] = {}
+    detectors: dict[str, Any] = {}
+    budget, quota = _DETAILED_HEADS // runs, _QUOTED_TRIALS // runs
+    for index, name in enumerate(sorted(subject.scores, key=lambda name: name != main)):
+        scores = subject.scores[name]
+        by_group = kv_scores(scores, shape, "mean").values
+        detectors[name] = {
+            "query": _ranked(scores.values, low=scores.ci_low, high=scores.ci_high),
+            "kv": _ranked(by_group),
+            "about": subject.describe(name),
+            "caveat": WHY_NO_INTERVAL if np.isnan(scores.ci_low).all() else "",
+            "trials": scores.trials,
+            "details": None,
+        }
+        rows = subject.run.trial_scores(name)
+        if len(rows) == len(subject.trials):  # A detector with no gate has the others too.
+            rows = rows[[trial.passed for trial in subject.trials]]
+        # A detector's own filter leaves rows of NaN.
+        counted = ~np.isnan(rows).any(axis=1)
+        # A detector from a second probe set has other trials, even if their number is the same.
+        if parse_ranking(name).probe_set or len(rows) != len(passed) or not counted.any():
+            continue
+        sharing = len(subject.scores) - index
+        heads = best_first(np.abs(scores.values))[: budget if name == main else budget // sharing]
+        budget -= len(heads)
+        rows, kept = rows[:, heads], np.flatnonzero(counted)
+        sizes = masks[:, kept].sum(axis=1)
+        detectors[name]["binTrials"] = sizes.tolist()
+        weights = masks[:, kept] / np.maximum(sizes, 1)[:, None]
+        means = weights.astype(np.float32) @ rows[kept]
+        best = kept[_best_trials(rows[kept], groups[kept])]
+        room = len(quoted) + (quota - len(quoted)) // (min(sharing, 2) if name == main else sharing)
+        details = detectors[name]["details"] = {}
+        for column, head in enumerate(heads.tolist()):
+            # A trial on which a head scored nothing is no example of what it does.
+            picks = [pick for pick in best[:, column].tolist() if rows[pick, column]]
+            if len(quoted) + sum(pick not in quoted for pick in picks) > room:
+                picks = []
+            details[head] = [
+                _rounded(means[:, column]),
+                [quoted.setdefault(pick, len(quoted)) for pick in picks],
+                _rounded(rows[picks, column]),
+            ]
+    return {
+        "label": subject.label,
+        "queryHeads": shape.query_heads,
+        "kvHeads": shape.kv_heads,
+        "detectors": detectors,
+        "splits": [[title, list(bins)] for title, bins in splits.items()],
+        "examples": [_quote(passed[index]) for index in quoted],
+    }
+
+
+def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
+    """For each task, its questions and their answers under each set of heads."""
+    tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
+    for results in subject.modes:
+        for task in results.tasks:
+            shown = parse_task(task).base not in (TEXT, PARAMETRIC) and not results.is_part(task)
+            if shown and results.outputs(task, INTACT, 0):
+                sets = [
+                    (heads, k) for heads in results.rankings(task) for k in results.ks(task, heads)
+                ]
+                tasks.setdefault(task, []).extend(
+                    (results, *s) for s in sets if results.outputs(task, *s)
+                )
+    quota = max(1, _QUOTED_ANSWERS // (runs * sum(map(len, tasks.values())) or 1))
+    return [
+        {"label": task if runs == 1 else f"{subject.label}: {task}", **_answers(task, sets, quota)}
+        for task, sets in tasks.items()
+        if sets
+    ]
+
+
+def _answers(task: str, sets: list[tuple[ModeResults, str, int]], quota: int) -> dict[str, Any]:
+    intact = {trial: draws[0] for trial, draws in sets[0][0].outputs(task, INTACT, 0).items()}
+    quoted: dict[str, int] = {}
+    conditions = []
+    for results, heads, k in sets:
+        draws = results.outputs(task, heads, k)
+        ablated = {trial: draws[trial][0] for trial in intact if trial in draws}
+        changed = {t for t, output in ablated.items() if output.correct != intact[t].correct}
+        kept = set(sorted(ablated, key=lambda trial: trial not in changed)[:quota])
+        note = f"The grade changes on {len(changed):,} of {count(len(ablated), 'question')}"
+        if (n := max(map(len, draws.values()))) > 1:
+            note += f" in the first of {n} draws"
+        note += f" ({mode_name(results.mode)})."
+        if cut := sum(is_cut(output.ending) for output in ablated.values()):
+            note += f" A limit cut {cut:,} of these replies short."
+        if len(kept) < len(ablated):
+            note += f" The table has {quota:,}, changes first; ablation_outputs.jsonl has all."
+        conditions.append(
+            {
+                "label": selection(heads, k),
+                "mode": mode_name(results.mode),
+                "leading": heads == results.rankings(task)[0],
+                "note": note,
+                "answers": [
+                    (quoted.setdefault(trial, len(quoted)), _reply(output))
+                    for trial, output in ablated.items()
+                    if trial in kept
+                ],
+            }
+        )
+    questions = [
+        {
+            "evidence": clipped(output.evidence, 300),
+            "question": clipped(output.question or "", 200),
+            "gold": clipped(output.answer, 100),
+            "intact": _reply(output),
+        }
+        for output in (intact[trial] for trial in quoted)
+    ]
+    return {"questions": questions, "conditions": conditions}
+
+
+def _reply(output: AblationOutput) -> tuple[str, bool, bool]:
+    return clipped(output.output, 180), output.correct, is_cut(output.ending)
+
+
+def _ranked(score: np.ndarray, **bounds: np.ndarray) -> dict[str, list[Any]]:
+    """Ranks are taken before rounding."""
+    columns = {key: _rounded(values) for key, values in {"score": score, **bounds}.items()}
+    return {**columns, "rank": ranks(score).tolist()}
+
+
+def _splits(trials: Sequence[TrialRecord]) -> dict[str, dict[str, np.ndarray]]:
+    """For each way to split the trials, a mask for each bin that has any."""
+    tokens = np.array([trial.prompt_tokens for trial in trials])
+    # Prompts built to one length differ by a few tokens, so the bins are equal steps of log length.
+    edges = np.geomspace(max(1, tokens.min()), max(1, tokens.max()), _BINS + 1)
+    length = np.digitize(tokens, edges[1:-1] if edges[-1] > _ONE_LENGTH * edges[0] else [])
+    depth = np.minimum([int(trial.depth * _BINS) for trial in trials], _BINS - 1)
+    kinds = np.array([trial.kind for trial in trials])
+    step = 100 // _BINS
+    return {
+        "Prompt length (tokens)": {
+            _span(tokens[length == i]): length == i for i in np.unique(length)
+        },
+        "Depth of the evidence": {
+            f"{i * step}–{(i + 1) * step}%": depth == i for i in np.unique(depth)
+        },
+        "Probe kind": {str(kind): kinds == kind for kind in np.unique(kinds)},
+    }
+
+
+def _span(tokens: np.ndarray) -> str:
+    low, high = tokens.min(), tokens.max()
+    return f"{low:,}" if low == high else f"{low:,}–{high:,}"
+
+
+def _best_trials(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """[examples, heads]: each head's highest-scoring trials, no two from the same fact."""
+    left, best = rows.T.copy(), []
+    for _ in range(min(_EXAMPLES, len(np.unique(groups)))):
+        best.append(left.argmax(axis=1))
+        left[groups[best[-1], None] == groups] = -np.inf
+    return np.array(best)
+
+
+def _quote(trial: TrialRecord) -> dict[str, str]:
+    return {
+        "id": clipped(trial.id, 60),
+        "evidence": clipped(evidence(trial), 300),
+        "question": clipped(trial.question or "", 200),
+        "output": clipped(trial.output, 100),
+    }
+
+
+def _rounded(values: np.ndarray) -> list[float | None]:
+    return [float(f"{value:.3g}") if math.isfinite(value) else None for value in values.tolist()]

@@ -1,52 +1,231 @@
-"""Tables of results as text cells, shared by the terminal and the pages."""
+"""Every table of a run's report, and of several runs compared.
 
-from dataclasses import dataclass, field
-from typing import Any
+The terminal and the pages show a table's cells; --json and the figures' CSV files hold its data.
+"The paper" is Gema, Alex and Minervini (arXiv 2607.01002).
+"""
 
-from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_task
-from locos._report import words
-from locos._report.results import ModeResults
-from locos._report.words import estimate, number, tally
-from locos._run.records import CUT, AblationRow
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
+from pathlib import PurePath
 
-# Numbers for JSON and CSV, a dict a row.
-Data = list[dict[str, Any]]
-_WHY_CUT = (
-    "cut: the replies that a limit on tokens ended, which may be wrong for that reason alone. "
-    "Allow more new tokens to let them finish."
+import numpy as np
+
+from locos._comparison import Comparison, unlike_probes
+from locos._detectors import DETECTORS, main_of
+from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_mode, parse_task
+from locos._report import findings
+from locos._report.formatting import (
+    Data,
+    Table,
+    count,
+    estimate,
+    heads_name,
+    metric_name,
+    mode_name,
+    number,
+    signed,
+    tally,
+    task_name,
 )
+from locos._report.results import GRADED, ModeResults, Paired, Subject
+from locos._run.records import CUT, AblationRow, Estimate, Manifest
+from locos._stats import best_first, resampled_means
+
+_CLEAR = "A star means p<0.05 in a paired sign-flip test"
+_MOVED = 10
+# What a head writes from the needle, and how much it looks there.
+WRITES, READS = "locos", "attention"
+_PARTS = ("answer-phi", "needle-phi")
+_SIZES = (10, 20, 50)
+# Each as its label, and the heads and k that a run calls it by.
+_CONDITIONS = (
+    ("intact", INTACT, 0),
+    *(("LOCOS", "locos", k) for k in (5, 10, 20, 50)),
+    ("Wu/NIAH", "wu@niah", 50),
+    ("Wu/NoLiMa", "wu", 50),
+    ("attention", "attention", 50),
+    ("random", "random", 50),
+)
+# ROUGE-L on NoLiMa under each of _CONDITIONS, by the last part of the model's Hub name.
+_ROUGE_L = {
+    "Qwen3-8B": (0.40, 0.32, 0.32, 0.14, 0.00, 0.29, 0.34, 0.15, 0.39),
+    "Qwen3-14B": (0.72, 0.70, 0.68, 0.39, 0.00, 0.46, 0.05, 0.01, 0.70),
+    "Qwen3-32B": (0.67, 0.66, 0.59, 0.43, 0.08, 0.62, 0.69, 0.35, 0.65),
+    "gemma-3-12b-it": (0.52, 0.34, 0.34, 0.24, 0.00, 0.06, 0.43, 0.02, 0.47),
+    "gemma-3-27b-it": (0.53, 0.44, 0.37, 0.37, 0.20, 0.46, 0.49, 0.05, 0.50),
+    "Olmo-3.1-32B-Instruct": (0.29, 0.22, 0.21, 0.14, 0.00, 0.17, 0.13, 0.05, 0.34),
+}
+# Accuracy with step-by-step reasoning: intact, and without the top 50 LOCOS heads.
+_DOWNSTREAM = {"Qwen3-8B": {"musique:steps": (0.55, 0.08), "babilong:steps": (0.62, 0.20)}}
 
 
-@dataclass
-class Table:
-    """A column without any text is not shown."""
+def of_run(subject: Subject) -> Iterator[Table]:
+    """Every metric on the main task and accuracy on the others, where a conclusion is possible."""
+    yield from appendix(subject)
+    for results in subject.modes:
+        for task in results.tasks:
+            for metric in GRADED if task in results.main_tasks else GRADED[:1]:
+                yield from of_task(results, task, metric)
+        yield from beside_published(subject.run.manifest, results)
 
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    note: str = ""
-    # How many columns, from the left, hold names and not numbers.
-    names: int = 1
-    # A table of statistics also has its numbers, and their key in JSON, which names its CSV too.
-    key: str = ""
-    data: Data = field(default_factory=list)
 
-    def __bool__(self) -> bool:
-        return bool(self.rows)
+def by_key(tables: Iterable[Table]) -> dict[str, Data]:
+    found: dict[str, Data] = {}
+    for table in (table for table in tables if table.key):
+        found.setdefault(table.key, []).extend(table.data)
+    return found
 
-    @property
-    def columns(self) -> list[tuple[str, ...]]:
-        return [column for column in zip(self.header, *self.rows, strict=True) if any(column[1:])]
 
-    @property
-    def notes(self) -> list[str]:
-        cut = any(name == CUT and set(cells) - {"", "0"} for name, *cells in self.columns)
-        lacking = any(words.NO_INTERVAL in cell for row in self.rows for cell in row)
-        return [
-            *[self.note] * bool(self.note),
-            *[_WHY_CUT] * cut,
-            *[words.WHY_NO_INTERVAL] * lacking,
+def of_task(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:
+    """The curves' summaries and their paired differences, where a conclusion is possible."""
+    measured = metric in results.metrics(task) and results.rankings(task)
+    if not measured or findings.obstacle(results, task):
+        return []
+    tables = curve_summaries(results, task, metric), differences(results, task, metric)
+    if most := max(results.cut(row) or 0 for row in results.rows if row.task == task):
+        for table in tables:
+            table.note += f" Up to {tally(most)} replies of a set were cut short by a limit."
+    return [table for table in tables if table.data]
+
+
+def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
+    """The leading ranking minus the intact model and each other ranking, at each of its k."""
+    leader, *others = results.rankings(task)
+    ks = results.ks(task, leader)
+    unit = "In percentage points. " if metric == "accuracy" else ""
+    table = Table(
+        f"Paired differences in {metric_name(metric)} on {task_name(task)}",
+        [f"{leader} compared with", *(f"k = {k}" for k in ks)],
+        [],
+        f"{unit}Below 0, ablating {leader} does more damage. {_CLEAR}, "
+        "corrected for the number of k.",
+        key="paired-differences",
+    )
+    about = {"mode": results.mode, "task": task, "metric": metric, "heads": leader}
+    for other in (INTACT, *others):
+        gaps = [
+            results.difference(task, (leader, k), (other, 0 if other == INTACT else k), metric)
+            for k in ks
         ]
+        table.rows.append([heads_name(other), *(signed(gap, metric, len(ks)) for gap in gaps)])
+        table.data += [
+            {**about, "minus": other, "k": k, **gap._asdict(), "clear": gap.is_clear(len(ks))}
+            for k, gap in zip(ks, gaps, strict=True)
+            if gap
+        ]
+    return table
+
+
+def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
+    """Each ranking's area under its curve, and the heads that it needs to halve the metric."""
+    leader, name = results.rankings(task)[0], metric_name(metric)
+    ks = [k for k in results.ks(task, leader) if k]
+    table = Table(
+        f"Area under each {name} curve on {task_name(task)}",
+        ["heads", "area", "difference", f"heads to halve {name}"],
+        [],
+        f"Area is the curve's mean height over log(1 + k), k = 0 to {max(ks, default=0)}; lower is "
+        f"more damage. A difference below 0 means that ablating {leader} does more damage than "
+        f"the row's heads. {_CLEAR}.",
+        key="curve-summaries",
+    )
+    # The trapezoid rule, scaled to sum to 1.
+    widths = np.diff(np.log1p([0, *ks]))
+    weights = (np.append(widths, 0) + np.append(0, widths)) / (2 * widths.sum() or 1)
+    curves = {heads: [(INTACT, 0), *((heads, k) for k in ks)] for heads in results.rankings(task)}
+    for heads, curve in curves.items():
+        # Areas are comparable only over the same k, so a ranking that lacks one is left out.
+        own = results.paired(task, curve, metric)
+        both = results.paired(task, curves[leader] + curve, metric)
+        if not (ks and own and both):
+            continue
+        area = own.contrast(weights)
+        gap = None if heads == leader else both.contrast([*weights, *-weights])
+        # A log-probability has no half.
+        halving = None if metric == "gold_logprob" else _halving(own, ks)
+        needed = _needed(*halving, ks[-1]) if halving else ""
+        table.rows.append([heads, estimate(area, metric), signed(gap, metric), needed])
+        table.data.append(
+            {"mode": results.mode, "task": task, "metric": metric, "heads": heads}
+            | {"largest_k": ks[-1], "n": area.n, **_columns("area", area), "leader": leader}
+            | {**_columns("leader_minus", gap), "leader_minus_p": gap.p if gap else None}
+            | _columns("k_to_halve", halving)
+        )
+    return table
+
+
+def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
+    """Each run against the first one of its shape, on the detectors that both have."""
+    firsts: dict[tuple[int, ...], Subject] = {}
+    for b in subjects:
+        a = firsts.setdefault(b.run.manifest.model.query_heads, b)
+        shared = [name for name in a.scores if name in b.scores]
+        if a is b or (main := main_of(shared)) is None:
+            # Its curves still stand beside those of the first run.
+            both = [s for s in (subjects[0], b) if s.scores]
+            if both[1:] and (note := unlike_probes(*(s.scores[s.run.main_detector] for s in both))):
+                rows = [[s.label, f"{s.run.detection.trials:,}"] for s in both]
+                yield Table("Runs on other probes", ["run", "trials"], rows, note)
+            continue
+        found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
+        pair, unlike = {"a": a.label, "b": b.label}, found[main].note and f"{found[main].note} "
+        data: Data = [
+            {**pair, "detector": name, "spearman": c.spearman, "kendall": c.kendall, "k": c.k}
+            | {"overlap": c.overlap, "shared": len(c.shared), "chance": c.chance, "note": c.note}
+            for name, c in found.items()
+        ]
+        yield Table(
+            f"From {a.label} to {b.label}",
+            ["detector", "Spearman", "Kendall", f"top {a.top_k}"],
+            [[name, *agreement_cells([c])] for name, c in found.items()],
+            f"{unlike}Rank correlations over all heads, and top heads shared (expected by chance).",
+            key="run-agreement",
+            data=data,
+        )
+        moved = found[main].to_table()[: len(found[main].moved)]
+        if moved:
+            yield Table(
+                f"The {main} heads that moved most from {a.label} to {b.label}",
+                ["head", "rank before", "rank after", "score before", "score after"],
+                [
+                    [f"{r['layer']}-{r['head']}", str(r["rank_a"]), str(r["rank_b"])]
+                    + [number(r[side], "score") for side in ("score_a", "score_b")]
+                    for r in moved[:_MOVED]
+                ],
+                f"{unlike}Of the heads in the top {a.top_k} of either run.",
+                key="moved-heads",
+                data=[{**pair, "detector": main, **row} for row in moved],
+            )
+
+
+def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
+    """The smallest k that halves the intact value, and its interval. Infinite where none does."""
+
+    def smallest(means: np.ndarray) -> np.ndarray:
+        halved = means[..., 1:] <= means[..., :1] / 2 + 1e-9
+        return np.where(halved, ks, math.inf).min(axis=-1)
+
+    found = float(smallest(curve.values.mean(axis=0)))
+    low, high = np.percentile(smallest(resampled_means(*curve)), [2.5, 97.5], method="nearest")
+    k, low, high = (
+        int(k) if k < math.inf else k for k in (found, min(low, found), max(high, found))
+    )
+    return k, low, high
+
+
+def _needed(found: float, low: float, high: float, largest: int) -> str:
+    if found == math.inf:
+        return f"more than {largest}" if low == high else f"probably more than {largest}"
+    if high == math.inf:
+        return f"{found}, perhaps more"
+    return f"{found}" if low == high else f"{found} [{low}, {high}]"
+
+
+def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | None]:
+    names = (name, f"{name}_ci_low", f"{name}_ci_high")
+    ends = zip(names, values or [math.nan] * 3, strict=False)
+    return {n: v if math.isfinite(v) else None for n, v in ends}
 
 
 def with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
@@ -69,8 +248,167 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
         rows.append(["chance", "", number(chance), "", *[""] * len(others)])
     rankings, intact = results.rankings(task), results.intact(task, first)
     rows += [line(heads, task, heads, k) for heads in rankings for k in results.ks(task, heads)]
-    setting = [words.mode_name(results.mode)] if rankings else []
-    setting += [words.count(intact.n, "trial")] if intact else []
-    title = f"Ablation on {words.task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
-    header = ["heads", "k", words.metric_name(first), CUT, *map(words.metric_name, others)]
+    setting = [mode_name(results.mode)] if rankings else []
+    setting += [count(intact.n, "trial")] if intact else []
+    title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
+    header = ["heads", "k", metric_name(first), CUT, *map(metric_name, others)]
     return Table(title, header, rows)
+
+
+def appendix(subject: Subject) -> list[Table]:
+    tables = _causal_agreement(subject), _non_literal_share(subject), _relay(subject)
+    return [*filter(None, tables)]
+
+
+def agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
+    correlations = (
+        "none" if r is None else f"{r:z.2f}" for r in (by_k[0].spearman, by_k[0].kendall)
+    )
+    return [*correlations, *(f"{len(c.shared)} ({c.chance:.1f})" for c in by_k)]
+
+
+def _sizes(subject: Subject) -> list[int]:
+    total = len(subject.run.manifest.model.shape.heads)
+    return [k for k in _SIZES if k < total] or [total]
+
+
+def _causal_agreement(subject: Subject) -> Table:
+    scores, sizes = subject.scores, _sizes(subject)
+    total = len(subject.run.manifest.model.shape.heads)
+    table = Table(
+        "Agreement with activation patching",
+        ["detectors", "Spearman", "Kendall", *(f"top {k}" for k in sizes)],
+        [],
+        f"Rank correlations over all {total:,} heads, and top heads shared (expected by chance).",
+        key="causal-agreement",
+    )
+    causal = sorted(name for name, detector in DETECTORS.items() if detector.causal)
+    for a, b in combinations([name for name in (WRITES, *causal) if name in scores], 2):
+        by_k = [Comparison.of(scores[a], scores[b], k) for k in sizes]
+        row = {"first": a, "second": b, "heads": total}
+        row |= {"spearman": by_k[0].spearman, "kendall": by_k[0].kendall}
+        for found in by_k:
+            row |= {f"shared_{found.k}": len(found.shared), f"chance_{found.k}": found.chance}
+        table.rows.append([f"{a} and {b}", *agreement_cells(by_k)])
+        table.data.append(row)
+    return table
+
+
+def _non_literal_share(subject: Subject) -> Table | None:
+    """1 - answer / needle, with both summed over the top LOCOS heads and over the trials."""
+    run, sizes = subject.run, _sizes(subject)
+    if not {WRITES, *_PARTS} <= set(run.detection.detectors):
+        return None
+    order = best_first(subject.scores[WRITES].values)[: sizes[-1]]
+    sums = [run.trial_scores(name)[:, order].cumsum(axis=1, dtype=float) for name in _PARTS]
+    # [trials, sizes, answer or needle]
+    totals = np.stack(sums, axis=-1)[:, [k - 1 for k in sizes]]
+    groups = np.array([trial.group for trial in subject.trials if trial.passed])
+    counted = np.isfinite(totals).all(axis=(1, 2))
+    if len(groups) != len(totals) or not counted.any():
+        return None
+    table = Table(
+        f"What the top {WRITES} heads draw from the needle",
+        ["top heads", "whole needle", "answer tokens", "share from other tokens"],
+        [],
+        "Heads that only copy the answer would have a share near 0%. Contributions are signed, so "
+        "it can lie outside 0 to 100%.",
+        names=0,
+        key="non-literal-share",
+    )
+    means = totals[counted].mean(axis=0)
+    resampled = resampled_means(totals[counted], groups[counted].tolist(), run.manifest.seed)
+    for k, (answer, needle), draws in zip(sizes, means, resampled.swapaxes(0, 1), strict=True):
+        share = None
+        # A share of a total that may be 0 or less has no meaning.
+        if needle > 0 and not (draws[:, 1] <= 0).any():
+            low, high = np.percentile(1 - draws[:, 0] / draws[:, 1], [2.5, 97.5])
+            share = Estimate(value=1 - answer / needle, ci_low=low, ci_high=high, n=counted.sum())
+        row = {"k": k, "needle_phi": float(needle), "answer_phi": float(answer)}
+        table.data.append(
+            row | (share.model_dump() if share else dict.fromkeys(Estimate.model_fields))
+        )
+        table.rows.append(
+            [str(k), f"{needle:#.3g}", f"{answer:#.3g}", estimate(share) or "undefined"]
+        )
+    return table
+
+
+def _relay(subject: Subject) -> Table | None:
+    if (relay := subject.run.manifest.relay) is None:
+        return None
+    top, others = f"the top {relay.k} of {relay.heads}", "random heads of the same layers"
+    rows = {
+        "none": relay.intact,
+        top: relay.ablated,
+        others: relay.matched,
+        "the top minus the random": relay.difference,
+    }
+    verdict = "They are not shown to"
+    if relay.difference.ci_high < 0 and relay.ablated.value < relay.intact.value:
+        verdict = "They do"
+    return Table(
+        f"Do the {relay.heads} heads lead the {WRITES} heads to the needle?",
+        ["heads ablated", "attention on the needle"],
+        [[name, estimate(found)] for name, found in rows.items()],
+        f"{verdict}. The mean of {WRITES} heads {', '.join(relay.watched)}, in the rows that "
+        f"predict the gold, on {relay.intact.n:,} held-out trials. Ablation: "
+        f"{mode_name(relay.mode)}. Random draws: {relay.draws}.",
+        key="relay",
+        data=[{"ablated": name, **found.model_dump()} for name, found in rows.items()],
+    )
+
+
+def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
+    """One table, if the run followed the paper's protocol."""
+    mode, decode, _ = parse_mode(results.mode)
+    paper_mode = mode == "query-mean" and not decode
+    if manifest.settings.get("preset") != "paper" or not paper_mode or not results.named(PROBES):
+        return
+    name = PurePath(manifest.model.name).name.lower()
+    matched = [model for model in _ROUGE_L if model.lower() == name]
+    models = matched or list(_ROUGE_L)
+    data: Data = []
+    cells = []
+    for label, task, metric, heads, k, figures in _published(models, results):
+        own = results.get(task, heads, k, metric)
+        about = {"mode": results.mode, "task": task, "metric": metric, "heads": heads, "k": k}
+        measured = {key: getattr(own, key, None) for key in Estimate.model_fields}
+        data += [
+            {
+                **about,
+                **measured,
+                CUT: results.cut(own),
+                "published_model": model,
+                "published": figure,
+            }
+            for model, figure in zip(models, figures, strict=True)
+        ]
+        # The paper writes accuracy as a fraction too.
+        ours = [estimate(own, "rouge_l") or "not run", tally(results.cut(own))]
+        cells.append([label, str(k), *ours, *(number(figure, "rouge_l") for figure in figures)])
+    columns = [model.removesuffix("-it").removesuffix("-Instruct") for model in models]
+    whose = f"for {models[0]}" if matched else "for the paper's six models, not for this one"
+    yield Table(
+        f"Beside the paper: ROUGE-L on NoLiMa ({mode_name(results.mode)})",
+        ["heads", "k", "this run", CUT, *(["published"] if matched else columns)],
+        cells,
+        f"Published values are {whose}. ROUGE-L was read from the paper's figures, to about 0.01.",
+        key="published",
+        data=data,
+    )
+
+
+def _published(
+    models: list[str], results: ModeResults
+) -> Iterator[tuple[str, str, str, str, int, list[float]]]:
+    for place, (label, heads, k) in enumerate(_CONDITIONS):
+        figures = [_ROUGE_L[model][place] for model in models]
+        yield label, results.main_tasks[0], "rouge_l", heads, k, figures
+    tasks = _DOWNSTREAM.get(models[0], {}) if len(models) == 1 else {}
+    for task in results.tasks:
+        if parse_task(task).base not in tasks:
+            continue
+        intact, ablated = tasks[parse_task(task).base]
+        yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
+        yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]

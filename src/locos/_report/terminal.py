@@ -11,11 +11,19 @@ from typing import Any
 import numpy as np
 
 from locos._names import INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, parse_ranking, parse_task
-from locos._report import analyses, findings, paper, words
-from locos._report.results import ModeResults, by_mode
-from locos._report.subjects import Subject, load
-from locos._report.tables import Table, ablation_table, with_cut
-from locos._report.words import count, estimate, number, printable
+from locos._report import findings, tables
+from locos._report.formatting import (
+    Table,
+    control_cut,
+    count,
+    estimate,
+    interval,
+    mode_name,
+    number,
+    printable,
+)
+from locos._report.results import ModeResults, Subject, by_mode, load
+from locos._report.tables import ablation_table, with_cut
 from locos._run.folder import Run
 from locos._run.records import CUT
 from locos._scores import Scores
@@ -46,7 +54,7 @@ def detection_summary(run: Run) -> str:
         return _blocks(title, findings.why_unranked(detection), warned)
     scores = subject.scores[detection.main_detector]
     heads = map(_text, _top_heads(subject, scores))
-    appendix = map(_text, paper.appendix(subject))
+    appendix = map(_text, tables.appendix(subject))
     return _blocks(title, *heads, _heat_map(scores, model.shape.layers), *appendix, warned)
 
 
@@ -63,13 +71,13 @@ def compression_summary(run: Run) -> str:
     return tables_text(load([run])[0].compression)
 
 
-def tables_text(tables: Sequence[Table]) -> str:
-    return _blocks(*map(_text, tables))
+def tables_text(shown: Sequence[Table]) -> str:
+    return _blocks(*map(_text, shown))
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:
     """Empty unless two of the runs have one shape and a detector in common."""
-    return _blocks(*map(_text, analyses.between_runs(load(runs))))
+    return _blocks(*map(_text, tables.between_runs(load(runs))))
 
 
 def as_json(run: Run) -> dict[str, Any]:
@@ -93,7 +101,7 @@ def as_json(run: Run) -> dict[str, Any]:
                 for each in subject.modes
                 for task in each.main_tasks
             ],
-            "statistics": analyses.by_key(analyses.of_run(subject)),
+            "statistics": tables.by_key(tables.of_run(subject)),
             "compression": setup.model_dump() | budgets if setup else None,
             "warnings": subject.warnings,
         }
@@ -101,7 +109,7 @@ def as_json(run: Run) -> dict[str, Any]:
 
 
 def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
-    return _finite(analyses.by_key(analyses.between_runs(load(runs))))
+    return _finite(tables.by_key(tables.between_runs(load(runs))))
 
 
 def _trust(subject: Subject) -> str:
@@ -118,7 +126,7 @@ def _trust(subject: Subject) -> str:
     if detection.chance is not None:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
-        blind = estimate(detection.no_needle) + words.control_cut(detection)
+        blind = estimate(detection.no_needle) + control_cut(detection)
         parts.append(f"without the needle {blind}")
     if (stable := detection.stability.get(detection.main_detector or "")) is not None:
         parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
@@ -127,7 +135,7 @@ def _trust(subject: Subject) -> str:
 
 def _top_heads(subject: Subject, main: Scores) -> list[Table]:
     best = [
-        [f"{layer}-{head}", number(score, "score"), words.interval(low, high, "score")]
+        [f"{layer}-{head}", number(score, "score"), interval(low, high, "score")]
         for layer, head, score, low, high in (row.values() for row in main.to_table()[:TOP])
     ]
     others = [
@@ -174,8 +182,8 @@ def _whole_ablation(run: Run) -> Iterator[str]:
         yield _other_tasks(results)
         for task in results.main_tasks:
             yield _text(ablation_table(results, task, without="contribution"))
-            yield from map(_text, analyses.of_task(results, task)[:1])
-        yield from map(_text, paper.beside_published(run.manifest, results))
+            yield from map(_text, tables.of_task(results, task)[:1])
+        yield from map(_text, tables.beside_published(run.manifest, results))
         yield from (_finding(results, task) for task in results.main_tasks)
 
 
@@ -224,7 +232,7 @@ def _other_tasks(results: ModeResults) -> str:
         ):
             notes.append(verdict.sentence)
     header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
-    title = f"Accuracy on other tasks ({words.mode_name(results.mode)})"
+    title = f"Accuracy on other tasks ({mode_name(results.mode)})"
     table = _text(Table(title, header, rows, names=2))
     return "\n".join([table, *map(_prose, dict.fromkeys(notes))])
 

@@ -1,10 +1,18 @@
-"""How numbers and names are written, the same in the terminal, the page and the figures."""
+"""How numbers, names and tables are written, the same in the terminal, pages and figures."""
 
 import math
 import re
+from dataclasses import dataclass, field
+from functools import cache
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_mode, parse_ranking, parse_task
-from locos._run.records import AblationRow, Detection, Estimate
+from locos._run.records import CUT, AblationRow, Detection, Estimate
 from locos._stats import Difference
 
 _METRICS = {
@@ -27,6 +35,44 @@ _TASKS = {
 }
 # Controls, line separators, overrides of the writing direction, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Numbers for JSON and CSV, a dict a row.
+Data = list[dict[str, Any]]
+_WHY_CUT = (
+    "cut: the replies that a limit on tokens ended, which may be wrong for that reason alone. "
+    "Allow more new tokens to let them finish."
+)
+
+
+@dataclass
+class Table:
+    """A column without any text is not shown."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    # How many columns, from the left, hold names and not numbers.
+    names: int = 1
+    # A table of statistics also has its numbers, and their key in JSON, which names its CSV too.
+    key: str = ""
+    data: Data = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+    @property
+    def columns(self) -> list[tuple[str, ...]]:
+        return [column for column in zip(self.header, *self.rows, strict=True) if any(column[1:])]
+
+    @property
+    def notes(self) -> list[str]:
+        cut = any(name == CUT and set(cells) - {"", "0"} for name, *cells in self.columns)
+        lacking = any(NO_INTERVAL in cell for row in self.rows for cell in row)
+        return [
+            *[self.note] * bool(self.note),
+            *[_WHY_CUT] * cut,
+            *[WHY_NO_INTERVAL] * lacking,
+        ]
 
 
 def printable(text: str) -> str:
@@ -115,3 +161,39 @@ def mode_name(label: str) -> str:
     mode, decode, raw = parse_mode(label)
     scope = "decode only" if decode else "prefill and decode"
     return f"{mode}, {scope}{', at the un-isolated query site' if raw else ''}"
+
+
+def render(template: str, **values: Any) -> str:
+    page = _environment().get_template(template).render(asset=_asset, **values)
+    # Half of a surrogate pair cannot be written as UTF-8.
+    return re.sub(r"[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", page)
+
+
+@cache
+def _environment() -> Environment:
+    """It keeps the templates that it has compiled."""
+    environment = Environment(
+        loader=PackageLoader("locos._report", "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {
+        "ensure_ascii": False,
+        "allow_nan": False,
+        "separators": (",", ":"),
+    }
+    return environment
+
+
+def framed(page: str, title: str) -> str:
+    """For a notebook. The sandbox keeps the page's script and styles apart from its own."""
+    return (
+        f'<iframe sandbox="allow-scripts" srcdoc="{escape(page)}" title="{escape(title)}" '
+        'style="width:100%;height:760px;border:0"></iframe>'
+    )
+
+
+def _asset(name: str) -> Markup:
+    return Markup((files("locos._report") / "assets" / name).read_text(encoding="utf-8"))

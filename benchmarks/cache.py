@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from memory import MIB, apart, peak_of
 
-from locos._experiments.compression import work
 from locos._experiments.compression.prompts import Prompts, default_source
+from locos._experiments.compression.study import fisher_job
 from locos._experiments.runner import Runner
 from locos._kv import Budget, count_of
 from locos._model.checks import verified
@@ -67,8 +67,9 @@ def calibration(options):
         runner = Runner.of(engine, source.tokenizer())
         questions = Prompts.of(settings, default_source(settings), runner.encoder()).calibration
         texts = [trial.tokens for trial in questions.trials]
-        read, score = partial(engine.store().prefill, texts), partial(work.calibrate, runner)
-        return len(texts), timed(read), timed(partial(score, questions, SINK, RECENT))
+        job = fisher_job(questions, CompressSettings(sink=SINK, recent=RECENT))
+        read, score = partial(engine.store().prefill, texts), partial(runner.run, job)
+        return len(texts), timed(read), timed(score)
 
 
 def now():

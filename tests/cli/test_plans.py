@@ -42,6 +42,14 @@ def test_a_dry_run_of_ablate_counts_only_what_the_run_lacks(tiny_run):
     assert stage["trials"] * stage["runs"] == commands.computed(succeeds(*more), "Ablating") == 8
 
 
+def test_a_dry_run_with_more_trials_counts_only_the_new_ones(tiny_run):
+    succeeds(*ablation(tiny_run))
+    more = ablation(tiny_run, "--trials", 7)
+    stage, *_ = succeeds(*more, "--dry-run", "--json").json()["stages"]
+    assert (stage["trials"], stage["runs"]) == (3, 3)
+    assert commands.computed(succeeds(*more), "Ablating") == 3 * 3
+
+
 def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):
     command = "compress", tiny_run, "--trials", 2, "--budgets", 0.5, "--heads", "locos"
     command += "--long-reply", 3

@@ -7,7 +7,7 @@ import torch
 import locos
 from locos._ablation import Ablation
 from locos._detectors.joint import Round, choose, round_sizes
-from locos._experiments.joint import measure_round
+from locos._experiments.detect import measure_round
 from locos._experiments.runner import Runner
 from locos._model.checks import verified
 

@@ -10,7 +10,7 @@ import torch
 import locos
 from locos._ablation import Ablation
 from locos._experiments import detect, detected
-from locos._experiments.runner import Runner
+from locos._experiments.runner import Runner, reply_job
 from locos._experiments.sources import read_source
 from locos._heads import Head
 from locos._model.batching import Sampling
@@ -44,9 +44,8 @@ def scores(runner, trials):
 
 
 def answers(runner, trials, *ablations, **options):
-    return runner.answers(
-        "", trials, read_source(GRID).rules(runner.encoder()), *ablations, **options
-    )
+    rules = read_source(GRID).rules(runner.encoder())
+    return runner.run(reply_job("", trials, rules, *ablations, **options))
 
 
 def count_rows(model):

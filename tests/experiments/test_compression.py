@@ -7,7 +7,7 @@ import torch
 from scipy.stats import beta
 
 import locos
-from locos._experiments.compression.recommendation import Advice, recommend, trials_needed
+from locos._experiments.compression.study import Advice, recommend, trials_needed
 from locos._heads import Head
 from locos._kv import Budget, Cached, cache_bytes
 from locos._run.folder import Run
@@ -162,7 +162,7 @@ def test_an_interrupted_command_carries_on_from_its_run(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("locos._experiments.compression.work.compare", interrupt)
+        patch.setattr("locos._experiments.compression.study.compare", interrupt)
         assert command("compress", tiny_folder, "-o", tmp_path, *FLAGS).status
     assert "Compression in" in refused(
         "export", tmp_path, "--format", "kvpress", "-o", tmp_path / "x"

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import locos
-from locos._experiments.runner import Runner
+from locos._experiments.runner import Runner, reply_job
 from locos._heads import Head
 from locos._kv import Budget
 from locos._model.budgets import compare
@@ -55,7 +55,7 @@ def test_long_prompts_that_run_out_of_memory_do_not_slow_short_ones():
     def calls_for(own):
         calls.clear()
         runner = Runner.of(engine, tokenizer)
-        runner.answers("", own, ReplyRules(runner.encoder(), (), 2, "never"))
+        runner.run(reply_job("", own, ReplyRules(runner.encoder(), (), 2, "never")))
         return len(calls)
 
     with verified(model) as engine:

@@ -19,7 +19,8 @@ def pilot(skills, longest=10_000, earlier=(), **options):
     """
     seen = []
 
-    def answers(_label, trials, _rules):
+    def run(job):
+        trials = job.trials
         side, kind, level, *_ = trials[0].probe.id.split("-")
         seen.append(side)
         is_beyond = level == "hard" and len(trials[0].tokens) > longest
@@ -27,7 +28,7 @@ def pilot(skills, longest=10_000, earlier=(), **options):
         return [[Answered(t.probe.answers[0] * (i < right), 0) for i, t in enumerate(trials)]]
 
     source = read_source(DetectSettings.of(**options)).after(earlier)
-    results = run_pilot(SimpleNamespace(answers=answers), source, Encoder(tiny_tokenizer()))
+    results = run_pilot(SimpleNamespace(run=run), source, Encoder(tiny_tokenizer()))
     assert set(seen) <= {"detection"}
     return source.after(results).designs, pilot_warnings(results)
 

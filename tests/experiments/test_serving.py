@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from locos._experiments.ranks import Ranks
 from locos._experiments.runner import Answered
-from locos._experiments.serving.client import Asked, Client, as_text
+from locos._experiments.serving.server import Asked, Client, as_text
 from locos._model.loading import Source
 from locos._probes.probe import Probe
 from locos._trials.encoding import Encoder
@@ -182,7 +182,7 @@ def test_a_server_in_bfloat16_is_trusted(server, tiny_run, task):
 
 
 def test_a_server_that_cannot_be_checked_is_not_used(server, tiny_run, task, monkeypatch):
-    monkeypatch.setattr("locos._experiments.serving.check._LEAD", 1000)
+    monkeypatch.setattr("locos._experiments.serving.replies._LEAD", 1000)
     result = succeeds(*ablation(tiny_run, task, "--serve", server.command))
     assert "could not be checked" in result.stderr
     assert not server.starts

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from statistics import fmean
 
 from locos._ablation import Ablation
 from locos._experiments.detected import chance_of, count_cut
-from locos._experiments.runner import Answered, Runner, condition_keys, reply_key
+from locos._experiments.runner import Answered, Job, Runner, reply_job
 from locos._experiments.sources import ProbeSource
 from locos._experiments.workloads import Workload
 from locos._heads import as_head
+from locos._model.batching import Sampling
 from locos._run.dissociation import base
 from locos._run.journal import Journal
 from locos._run.records import (
@@ -65,18 +67,35 @@ def keep_finished_replies(
     rules, earlier = workload.rules, workload.earlier_limit
     if earlier is None or earlier >= rules.max_new_tokens or any(workload.samplings):
         return
-    before = replace(rules, max_new_tokens=earlier)
-    keys = [(reply_key(trial, before), reply_key(trial, rules)) for trial in trials]
-    ablations = [ablation for draws in conditions.values() for ablation in draws]
-    for condition in condition_keys(ablations, calibration):
-        stored = {new + condition: journal.get(old + condition) for old, new in keys}
-        if finished := {
-            key: reply
-            for key, reply in stored.items()
-            if reply and not journal.get(key)
-            if (ending := Answered(*reply).ending) and not is_cut(ending)
-        }:
-            journal.put(finished)
+    before = replace(workload, rules=replace(rules, max_new_tokens=earlier))
+    jobs = (ablation_jobs(each, trials, conditions, calibration) for each in (before, workload))
+    for (old, *_), (new, *_) in zip(*jobs, strict=True):
+        for condition, indices in new.missing(journal).items():
+            replies = {
+                new.keys[i] + condition: old.load(journal, old.keys[i] + condition)
+                for i in sorted(indices)
+            }
+            ended = (key for key, r in replies.items() if r and r.ending and not is_cut(r.ending))
+            journal.learn({key: replies[key] for key in ended})
+
+
+def ablation_jobs(
+    workload: Workload,
+    trials: Sequence[Trial],
+    conditions: Conditions,
+    calibration: Sequence[Trial],
+) -> Iterator[tuple[Job, list[Condition], Sampling | None]]:
+    """A job for each sampling seed and mode, with the name of each of its ablations."""
+    label = f"{'Control' if workload.is_control else 'Ablating'}, {workload.name}"
+    # Ablations of one mode share their means, and as many layers as they can.
+    by_mode = defaultdict(list)
+    for condition, draws in conditions.items():
+        for ablation in draws:
+            by_mode[ablation.label].append((condition, ablation))
+    for sampling, asked in product(workload.samplings, by_mode.values()):
+        names, ablations = zip(*asked, strict=True)
+        job = reply_job(label, trials, workload.rules, ablations, calibration, sampling)
+        yield job, [*names], sampling
 
 
 def measure(
@@ -88,19 +107,10 @@ def measure(
     seed: int,
 ) -> dict[Condition, Point]:
     """Answer and grade a workload under each condition. Only what the journal lacks is computed."""
-    label = f"{'Control' if workload.is_control else 'Ablating'}, {workload.name}"
-    # Those of one mode share their means, and as many layers as they can.
-    by_mode = defaultdict(list)
-    for condition, draws in conditions.items():
-        for ablation in draws:
-            by_mode[ablation.label].append((condition, ablation))
     replies = defaultdict(list)
-    for sampling in workload.samplings:
-        for asked in by_mode.values():
-            ablations = [ablation for _, ablation in asked]
-            found = runner.answers(label, trials, workload.rules, ablations, calibration, sampling)
-            for (condition, _), own in zip(asked, found, strict=True):
-                replies[condition].append(own)
+    for job, names, _ in ablation_jobs(workload, trials, conditions, calibration):
+        for condition, own in zip(names, runner.run(job), strict=True):
+            replies[condition].append(own)
     return {each: _point(workload, each, trials, replies[each], seed) for each in conditions}
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from locos._errors import InputError, warn
-from locos._experiments.runner import Runner, request_for, typical_reply
+from locos._experiments.runner import Job, JobBatch, Runner, request_for, typical_reply
 from locos._model.engine import Batch, Engine
 from locos._model.influence import odds_without, read_on, squared_falls
 from locos._model.kernels import FEW_ROWS
@@ -29,7 +29,6 @@ from locos._trials.citing import (
     without_passages,
 )
 from locos._trials.encoding import Encoder, Trial
-from locos._trials.packing import pack, trunks
 from locos._trials.replies import ReplyRules
 from locos._version import __version__
 
@@ -63,7 +62,6 @@ class Citer:
 
     def cite(self, queries: Sequence[Query]) -> list[Cited | InputError]:
         """Each query's citations, or why it has none. Only what the journal lacks is computed."""
-        runner, journal = self.runner, self.runner.journal
         asked: dict[Query, Trial] = {}
         found: dict[Query, Cited | InputError] = {}
         for query in dict.fromkeys(queries):
@@ -72,20 +70,17 @@ class Citer:
                 asked[query] = prompt_for(encoder, query)[0]
             except InputError as error:
                 found[query] = error
-        fit, trials, keys = [*asked], [*asked.values()], [*map(self._key, asked)]
-        reply = 1 if all(query.answer for query in fit) else typical_reply(trials, self.rules)
-        packs = pack([trial.tokens for trial in trials], runner.room.answering(reply))
-        # Passages that a pack shares with the one before it stay in the store.
-        store = runner.engine.store()
-        cuts = trunks([trial.tokens[: trial.context + 1] for trial in trials], packs)
-
-        def work(number: int, members: Sequence[int], _conditions: object) -> Iterator[Any]:
-            own = self._pack(store, [(fit[i], trials[i]) for i in members], cuts[number])
-            yield {keys[members[at]]: record for at, record in own}, len(members)
-
-        runner.complete("Citing", trials, packs, [""], lambda i, _: not journal.get(keys[i]), work)
-        records = [journal.get(key) for key in keys]
-        if cut := sum(is_cut(record.get("ending")) for record in records) * runner.ranks.leads:
+        fit, trials = [*asked], [*asked.values()]
+        job = Job(
+            "Citing",
+            trials,
+            [*map(self._key, fit)],
+            partial(self._cite_batch, fit),
+            1 if all(query.answer for query in fit) else typical_reply(trials, self.rules),
+            prefixes=[trial.tokens[: trial.context + 1] for trial in trials],
+        )
+        (records,) = self.runner.run(job)
+        if cut := sum(is_cut(record.get("ending")) for record in records) * self.runner.ranks.leads:
             warn(f"Answers cut at the token limit: {cut:,}. Raise --max-new-tokens.")
         for query, record in zip(fit, records, strict=True):
             found[query] = record.get("cited") or InputError(record["error"])
@@ -95,23 +90,24 @@ class Citer:
         writing = None if query.answer else (self.thinking, self.rules.max_new_tokens)
         return content_key(__version__, _CODE, self.model, astuple(query), self.precise, writing)
 
-    def _pack(
-        self, store: Store, members: Sequence[tuple[Query, Trial]], cuts: Sequence[int]
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        trials = [trial for _, trial in members]
-        for roots in read_passages(store, trials, cuts):
-            unanswered = {at: root for at, root in roots.items() if not members[at][0].answer}
-            written, texts = self._write(store, trials, unanswered), {}
+    def _cite_batch(self, every: Sequence[Query], batch: JobBatch) -> Iterator[dict[str, Any]]:
+        store, queries = batch.cache, [every[i] for i in batch.indices]
+        records: list[dict[str, Any]] = [{"ending": None} for _ in queries]
+        for roots in read_passages(store, batch.trials, batch.branch_points):
+            unanswered = {at: root for at, root in roots.items() if not queries[at].answer}
+            for at, (answer, ending) in self._write(store, batch.trials, unanswered).items():
+                queries[at], records[at]["ending"] = replace(queries[at], answer=answer), ending
+            texts = {}
             for at in roots:
-                answer, ending = written.get(at, (members[at][0].answer, None))
                 try:
-                    texts[at] = tokenised(self.encoder, replace(members[at][0], answer=answer))
+                    texts[at] = tokenised(self.encoder, queries[at])
                 except InputError as error:  # As text, an answer may take more tokens.
-                    yield at, {"error": str(error), "ending": ending}
+                    records[at]["error"] = str(error)
             for group in _together(texts, chunk_size(store.tap)):
                 found = self._group(store, [roots[at] for at in group], [texts[at] for at in group])
                 for at, cited in zip(group, found, strict=True):
-                    yield at, {"cited": cited, "ending": written.get(at, ("", None))[1]}
+                    records[at]["cited"] = cited
+        yield dict(zip(batch.keys, records, strict=True))
 
     def _group(self, store: Store, roots: list[Prefix], texts: list[Tokenised]) -> list[Cited]:
         # Each answer is also read after its question alone, in the same forward calls.
@@ -139,16 +135,16 @@ class Citer:
 class Weighed(NamedTuple):
     """The sources of one statement."""
 
-    # By sentence of the passages: the root of the sum of its squared falls.
+    # For each sentence of the passages, the L2 norm of the estimated drops in log-odds without it.
     scores: list[float]
-    # The sentences to list, best first, each with that score or with its measured fall.
+    # The sentences to list, best first, each with that score or with its measured drop.
     best: dict[int, float]
 
 
 def read_passages(
     store: Store, trials: Sequence[Trial], cuts: Sequence[int] = ()
 ) -> Iterator[dict[int, Prefix]]:
-    """By index, each trial up to its question, as many at a time as can be continued together."""
+    """Prefill each trial up to its question. Yields, by index, those that share one KV cache."""
     contexts = [trial.context for trial in trials]
     reuse = Reuse([cut for cut in cuts if cut <= min(contexts)])
     return store.read([trial.tokens[: trial.context] for trial in trials], contexts, reuse)
@@ -178,7 +174,7 @@ def source_scores(
 ) -> list[list[Weighed]]:
     """For each text and statement. ``prefixes`` and ``odds`` are those of ``read_answers``."""
     claims = chain(*map(partial(_claims, store), prefixes, texts, odds))
-    # A store that cannot cut back has a copy of the cache for each branch, so few may exist.
+    # A cache that cannot be truncated is copied for each statement, so those go one at a time.
     batches = [[*claims]] if store.cuts_back else ([claim] for claim in claims)
     found = (each for batch in batches for each in _weigh(engine, store, batch, precise))
     return [[*islice(found, len(text.statements))] for text in texts]
@@ -196,7 +192,7 @@ class _Claim(NamedTuple):
 
     @property
     def shares(self) -> list[float]:
-        """Of its tokens, by part."""
+        """The share of the statement's tokens in each part."""
         sizes = [len(part.targets) for part in self.parts]
         return [size / sum(sizes) for size in sizes]
 

@@ -5,28 +5,48 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from locos._ablation import Ablation
 from locos._detectors import Detector
+from locos._detectors.joint import Round
 from locos._errors import LocosError
 from locos._experiments.detected import Detected, Tally
-from locos._experiments.joint import measure_round
-from locos._experiments.passes import Reading, Said, score_corrupted, score_rows, unread_from
+from locos._experiments.passes import (
+    GradedReply,
+    Reading,
+    lead_up_start,
+    score_corrupted,
+    score_rows,
+    unread_from,
+)
 from locos._experiments.pilot import run_pilot
 from locos._experiments.roster import Roster
-from locos._experiments.runner import Runner, reply_key, request_for, typical_reply
+from locos._experiments.runner import (
+    Job,
+    JobBatch,
+    Runner,
+    condition_keys,
+    reply_job,
+    reply_key,
+    request_for,
+    typical_reply,
+)
 from locos._experiments.sources import ProbeSource
+from locos._model.edits import ablating
 from locos._model.engine import Batch, Request
-from locos._model.stores import Prefix, Store
+from locos._model.observing import Watch
+from locos._model.patching import fade
+from locos._model.stores import Prefix, Reuse, Store
 from locos._probes.probe import without_evidence
 from locos._run.journal import content_key
 from locos._run.trial_store import Scored, TrialStore
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
-from locos._trials.packing import pack, trunks
 from locos._trials.replies import ReplyRules
 
-# Left to itself, detection goes on in rounds of this many trials until the ranking is stable.
+# Without --trials, detection goes on in rounds of this many trials until the ranking is stable.
 ROUND = 64
 CONTROL_TRIALS = 32
 _THINKING = "the model was still thinking at the token limit"
@@ -66,7 +86,7 @@ def _tally(
         if at_least <= first + size < len(probes) and tally.is_stable():
             break
 
-    # A model that can do no trial is told so, unless the user asked for a detector with no gate.
+    # If no trial passed, a joint detector runs only where the user named it. It needs no gate.
     for joint in roster.joint if tally.passed or not roster.offers_joint else ():
         scored = encoder.encode_all(probes[: len(tally.records)])
         calibration = source.calibration(encoder) if joint.ablation.needs_means else []
@@ -75,14 +95,68 @@ def _tally(
 
     if with_control and tally.passed and not settings.forced:
         bare = without_evidence(probes[: len(tally.records)])[:CONTROL_TRIALS]
-        (replies,) = runner.answers("No needle", encoder.encode_all(bare), rules)
+        (replies,) = runner.run(reply_job("No needle", encoder.encode_all(bare), rules))
         tally.add_control(bare, replies)
     return tally
 
 
+def measure_round(
+    runner: Runner,
+    trials: Sequence[Trial],
+    mode: Ablation,
+    calibration: Sequence[Trial],
+    chosen: Sequence[int],
+) -> Round:
+    """Each head's effect on the gold's first token, with the ``chosen`` ablated at every position.
+
+    Each round prefills the contexts again: all their KV caches would not fit, and this way the
+    chosen heads are ablated just as `locos ablate` will ablate them.
+    """
+    engine, trials = runner.engine, [trial.forcing for trial in trials]
+    ablation = replace(mode, heads=tuple(engine.anatomy.shape.heads[i] for i in chosen))
+    every = replace(mode, heads=tuple(engine.anatomy.shape.heads))
+    condition = condition_keys([ablation, every], calibration)
+    contexts = [t.tokens[: lead_up_start(t, len(t.tokens) - 1)] for t in trials]
+    keys = [
+        content_key("joint", trial.tokens, trial.needle, len(context), trial.gold[0], condition)
+        for trial, context in zip(trials, contexts, strict=True)
+    ]
+    stored = TrialStore(runner.journal, {name: name for name in Round._fields})
+
+    def compute(batch: JobBatch) -> Iterator[dict[str, Any]]:
+        texts, results = [contexts[i] for i in batch.indices], {}
+        with ablating(engine.anatomy, ablation, batch.means):
+            for roots in batch.cache.read(texts, [*map(len, texts)], Reuse(batch.branch_points)):
+                own = [batch.trials[at] for at in roots]
+                watches = [
+                    Watch(root, trial.tokens[len(root) :], trial.gold[:1])
+                    for trial, root in zip(own, roots.values(), strict=True)
+                ]
+                needles = [trial.needle for trial in own]
+                effects = fade(engine, batch.cache, watches, needles, mode, batch.means)
+                for row, at in enumerate(roots):
+                    scores = {name: x[row].numpy() for name, x in effects._asdict().items()}
+                    results[batch.keys[at]] = Scored("", None, scores=scores)
+        yield stored.records(results)
+
+    job = Job(
+        f"Choosing head {len(chosen) + 1}",
+        trials,
+        keys,
+        compute,
+        # The effect of ablating every head is estimated, so even the first round needs means.
+        conditions=[("", every)],
+        calibration=calibration,
+        prefixes=contexts,
+        load=lambda _journal, key: (result := stored.get(key)) and result.scores,
+    )
+    (by_trial,) = runner.run(job)
+    return Round(*(np.stack([each[name] for each in by_trial]) for name in Round._fields))
+
+
 @dataclass
-class _Open:
-    """A trial that is not finished."""
+class _Pending:
+    """A trial that still needs a reply, a verdict or some detector's scores."""
 
     key: str
     trial: Trial
@@ -106,33 +180,29 @@ class Scorer:
         """Each trial's verdict and scores. Only what the journal lacks is computed."""
         trials = [trial.forcing for trial in trials] if self.forced else trials
         keys = [self.key(trial) for trial in trials]
-        # Of equal trials, one is scored.
-        distinct = {key: index for index, key in enumerate(keys)}
-        prompts = [trial.tokens for trial in trials]
-        packs = pack(prompts, self.runner.room.answering(typical_reply(trials, self.rules)))
-        # What a pack shares with the one before it stays in the store.
-        store, cuts = self.runner.engine.store(), trunks(prompts, packs)
+        by_key = dict(zip(keys, trials, strict=True))
+        job = Job(
+            self.label,
+            trials,
+            keys,
+            self._score_batch,
+            typical_reply(trials, self.rules),
+            prefixes=[trial.tokens for trial in trials],
+            load=lambda _journal, key: self.stored.get(key),
+            is_done=lambda key: self._pending(key, by_key[key]) is None,
+        )
+        return self.runner.run(job)[0]
 
-        def lacks(index: int, _condition: str) -> bool:
-            return distinct[keys[index]] == index and bool(self._open(keys[index], trials[index]))
-
-        def work(number: int, members: Sequence[int], _conditions: object) -> Iterator[Any]:
-            unfinished = filter(None, (self._open(keys[i], trials[i]) for i in members))
-            return self._score_pack(list(unfinished), store, cuts[number])
-
-        self.runner.complete(self.label, trials, packs, [""], lacks, work)
-        return [result for key in keys if (result := self.stored.get(key))]
-
-    def _score_pack(
-        self, members: list[_Open], store: Store, cuts: Sequence[int]
-    ) -> Iterator[tuple[Mapping[str, Any], int]]:
-        engine, encoder = self.runner.engine, self.rules.encoder
+    def _score_batch(self, job_batch: JobBatch) -> Iterator[Mapping[str, Any]]:
+        engine, encoder, store = self.runner.engine, self.rules.encoder, job_batch.cache
+        members = [*filter(None, map(self._pending, job_batch.keys, job_batch.trials))]
+        # Causal detectors rerun the model many times on a trial, so each trial is stored at once.
         slow = [each for each in members if any(detector.causal for detector in each.lacking)]
         unread = [e for e in members if not (e.is_judged and all(d.causal for d in e.lacking))]
 
         # Prefill.
         requests = [self._request(each, store) for each in unread]
-        for batch in engine.read(requests, store=store, cuts=cuts) if unread else ():
+        for batch in engine.read(requests, store, job_batch.branch_points) if unread else ():
             own = [unread[index] for index in batch.indices]
             roots = [
                 store.branch(read, each.trial.tokens[:-1])
@@ -151,23 +221,23 @@ class Scorer:
             for each, scores in zip(own, found, strict=True):
                 _note(each, scores)
         if unread:
-            yield self._records(unread), len(members) - len(slow)
+            yield self._records(unread)
 
         for each in slow:
             causal = [detector for detector in each.lacking if detector.causal]
             _note(each, dict(score_corrupted(engine, encoder, each.trial, causal)))
-            yield self._records([each]), 1
+            yield self._records([each])
 
-    def _request(self, each: _Open, store: Store) -> Request:
+    def _request(self, each: _Pending, store: Store) -> Request:
         request = request_for(each.trial, self.rules)
         if store.cuts_back:
             return request
-        # Such a store is read only as far as the rows that are fed again.
+        # This cache cannot be truncated, so the prefill stops before the rows to be scored.
         cut = unread_from(each.lacking, self.rules.encoder, each.trial)
         return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
 
-    def _answer(self, members: list[_Open], store: Store, roots: list[Prefix]) -> None:
-        """A detector that is added later reads the stored reply, so some trials have one."""
+    def _answer(self, members: list[_Pending], store: Store, roots: list[Prefix]) -> None:
+        """Generate replies where there are none. A detector added later reads the stored one."""
         fresh = [i for i, each in enumerate(members) if each.result is None]
         if self.forced:
             for each in (members[i] for i in fresh):
@@ -179,20 +249,20 @@ class Scorer:
                 text = self.rules.text(members[i].trial, answer.tokens)
                 members[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
 
-    def _gate(self, each: _Open) -> Said | None:
+    def _gate(self, each: _Pending) -> GradedReply | None:
         """The reply with the steps of its answer; or None, and the result says why."""
         result, probe = each.result, each.trial.probe
         assert result is not None
         if self.forced:
             result.answer_steps = len(result.tokens)
-            return Said((), result.tokens, range(len(result.tokens)))
+            return GradedReply((), result.tokens, range(len(result.tokens)))
         reply = self.rules.parse(each.trial, result.tokens)
         reason = gate(result.output, probe, paper=self.paper_gate)
         reason = _THINKING if reply.thought == len(result.tokens) else reason
         span = None if reason else locate(reply.text, probe.answers)
         steps = reply.steps(span) if span else []
         result.reason, result.answer_steps = None if steps else reason or _NO_STEP, len(steps)
-        return Said(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
+        return GradedReply(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
 
     # What the journal holds of a trial.
 
@@ -204,24 +274,25 @@ class Scorer:
         marked = trial.needle, trial.phrase, trial.question
         return content_key(reply_key(trial, self.rules), marked, trial.probe.answers, self.forced)
 
-    def _open(self, key: str, trial: Trial) -> _Open | None:
+    def _pending(self, key: str, trial: Trial) -> _Pending | None:
+        """What is left to do for a trial; None if the journal has all of it."""
         detectors, known = self.roster.by_trial, self.stored.get(key)
         if known is None:
-            return _Open(key, trial, detectors, None, is_judged=False)
+            return _Pending(key, trial, detectors, None, is_judged=False)
         verdict = replace(known, scores={}, declined=set())
         is_gated = not self.forced and known.reason not in (_THINKING, _NO_STEP)
         if is_gated and known.reason != gate(known.output, trial.probe, paper=self.paper_gate):
-            # Another gate judged it. It is judged and scored again, on the stored reply.
-            return _Open(key, trial, detectors, verdict, is_judged=False)
+            # It was graded by an older rule. The stored reply is graded and scored again.
+            return _Pending(key, trial, detectors, verdict, is_judged=False)
         lacking = [
             detector
             for detector in detectors
             if not known.tried(detector.name)
             if not (detector.gated and known.reason)
         ]
-        return _Open(key, trial, lacking, verdict) if lacking else None
+        return _Pending(key, trial, lacking, verdict) if lacking else None
 
-    def _records(self, members: list[_Open]) -> Mapping[str, Any]:
+    def _records(self, members: list[_Pending]) -> Mapping[str, Any]:
         results = {each.key: each.result for each in members if each.result is not None}
         records = self.stored.records(results)
         for result in results.values():
@@ -229,7 +300,7 @@ class Scorer:
         return records
 
 
-def _note(each: _Open, found: Mapping[str, Tensor | None]) -> None:
+def _note(each: _Pending, found: Mapping[str, Tensor | None]) -> None:
     assert each.result is not None
     for name, scores in found.items():
         if scores is None:

@@ -71,10 +71,13 @@ class HeadPlan:
         return cls(shape, names, sorted(ks), settings.draws, files, reference, detectors)
 
     def in_run(self, follow: str | None, stored: Iterable[AblatedHeads]) -> "HeadPlan":
-        """A run's controls ``follow`` one ranking. Those of another bear its name: bottom:wu."""
+        """The plan for a run whose `bottom` and `layer-random` controls ``follow`` one ranking.
+
+        Controls that follow another ranking are named after it, as in `bottom:wu`.
+        """
         alone = follow in self.detectors and {*self.names} <= {*CONTROLS}
         first = follow if follow and alone else self.reference
-        # A list of heads need not reach down to the worst.
+        # A file gives the bottom heads only if it ranks every head.
         whole = [n for n, heads in self.files.items() if len(heads) == len(self.shape.heads)]
         rankings = (first, *self.names, follow, main_of(self.detectors), *self.detectors)
         last = next(name for name in rankings if name and name in (*self.detectors, *whole))
@@ -91,8 +94,12 @@ class HeadPlan:
         return {name.rpartition("@")[2] for name in names if "@" in name}
 
     def sets(self, scores: Callable[[str], Scores]) -> list[AblatedHeads]:
+        return [self._set(name, k, draw, scores) for name, k, draw in self.set_names()]
+
+    def set_names(self) -> list[tuple[str, int, int]]:
+        """The name, k and draw of each set."""
         return [
-            self._set(name, k, draw, scores)
+            (name, k, draw)
             for name in self.names
             for k in self.ks
             for draw in range(self.draws if control_of(name) in RANDOM_CONTROLS else 1)
@@ -123,7 +130,7 @@ class HeadPlan:
         return AblatedHeads(heads=name, k=k, draw=draw, ablated=[*map(str, heads)], tied=tied)
 
     def _scored(self, detector: str, k: int, scores: Callable[[str], Scores]) -> list[Head]:
-        """Its top k as they are ablated, less those that only fill them up."""
+        """The detector's top k as they are ablated, without those whose score is 0."""
         values = dict(zip(self.shape.heads, scores(detector).values, strict=True))
         return [h for h in map(as_head, self._set(detector, k, 0, scores).ablated) if values[h]]
 

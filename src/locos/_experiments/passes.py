@@ -1,8 +1,8 @@
-"""Which rows of a trial each detector reads, and feeding them through the model for it."""
+"""Which query positions (rows of attention) each detector scores, and the passes that give them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +21,11 @@ from locos._trials.encoding import Encoder, Trial
 from locos._trials.packing import common_prefix
 
 PROMPT_END_ROWS = 8
-# The most rows of a lead-up, before the answer's first. It keeps the backward pass short.
+# A lead-up is the rows from the question to the answer. This limit keeps its backward pass short.
 LEAD = 64
 
 
-class Said(NamedTuple):
+class GradedReply(NamedTuple):
     """A reply that passed the gate."""
 
     thinking: Sequence[int]
@@ -35,7 +35,7 @@ class Said(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RowSpan:
     """The rows of a text from ``first`` on. The last ones predict ``targets``."""
 
     encoder: Encoder
@@ -45,16 +45,13 @@ class Stretch:
     targets: Sequence[int] = ()
     # Which of the targets are the answer.
     steps: Sequence[int] = ()
+    _marks: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict)
 
     def marks(self, name: str, device: torch.device) -> Tensor:
-        """What the rows and positions hold. Each is worked out only if a detector asks for it."""
+        """A mask that a ``View`` offers, such as the needle's. It is built when first asked for."""
         if (name, device) not in self._marks:
             self._marks[name, device] = getattr(self, f"_{name}")().to(device)
         return self._marks[name, device]
-
-    @cached_property
-    def _marks(self) -> dict[tuple[str, torch.device], Tensor]:
-        return {}
 
     def _needle_positions(self) -> Tensor:
         return torch.tensor(self.trial.needle)
@@ -105,11 +102,11 @@ class Stretch:
         return found
 
 
-def stretches(
-    detector: Detector, encoder: Encoder, trial: Trial, said: Said | None
-) -> list[Stretch]:
-    """The rows that it scores, and then those of its null question. None, if the trial has none."""
-    end, of = len(trial.tokens), partial(Stretch, encoder)
+def row_spans(
+    detector: Detector, encoder: Encoder, trial: Trial, said: GradedReply | None
+) -> list[RowSpan]:
+    """The rows that it scores, then those of its null question. Empty if the trial has none."""
+    end, of = len(trial.tokens), partial(RowSpan, encoder)
     if detector.rows == "prompt-end":
         return [of(trial, trial.tokens, max(end - PROMPT_END_ROWS, 0))]
     if detector.rows == "question":
@@ -128,14 +125,14 @@ def stretches(
 
 
 def lead_up_start(trial: Trial, answering: int) -> int:
-    """Its first row, given the row that predicts the answer's first token."""
+    """The lead-up's first row, given the row that predicts the answer's first token."""
     return min(max(answering - LEAD, trial.context, trial.needle[-1] + 1), answering)
 
 
 def unread_from(detectors: Sequence[Detector], encoder: Encoder, trial: Trial) -> int:
-    """The first position of the prompt that any of them may need fed again."""
-    at_once = Said((), trial.gold[:1], [0])
-    found = [s for d in detectors if not d.causal for s in stretches(d, encoder, trial, at_once)]
+    """The first prompt position that any of the detectors may need in its own forward pass."""
+    at_once = GradedReply((), trial.gold[:1], [0])
+    found = [s for d in detectors if not d.causal for s in row_spans(d, encoder, trial, at_once)]
     starts = (min(s.first, common_prefix(s.text, trial.tokens)) for s in found)
     return min([len(trial.tokens) - 1, *starts])
 
@@ -144,9 +141,9 @@ class Reading(NamedTuple):
     """One trial, and the detectors that are to score it."""
 
     trial: Trial
-    said: Said | None
+    said: GradedReply | None
     detectors: Sequence[Detector]
-    # The trial's prompt in the store: up to ``unread_from``, and up to its last token.
+    # The trial's cached prompt: up to ``unread_from``, and up to its last token.
     read: Prefix
     root: Prefix
 
@@ -162,8 +159,8 @@ def score_rows(
             if not (detectors := [d for d in reading.detectors if _pass_of(d) == kind]):
                 continue
             readouts |= {detector.readout for detector in detectors}
-            own = stretches(detectors[0], encoder, reading.trial, reading.said)
-            collectors = [_Collector(stretch, detectors) for stretch in own]
+            own = row_spans(detectors[0], encoder, reading.trial, reading.said)
+            collectors = [_Collector(span, detectors) for span in own]
             watches += [collector.watch(store, reading) for collector in collectors]
             collected += [(scores, d, reading.trial, collectors) for d in detectors]
         if "total" in readouts:
@@ -188,20 +185,20 @@ def score_corrupted(
 
 
 class _Collector:
-    """Shows a stretch's rows to some detectors, layer by layer."""
+    """Shows a span's rows to some detectors, layer by layer."""
 
-    def __init__(self, stretch: Stretch, detectors: Sequence[Detector]) -> None:
-        self._stretch, self._detectors = stretch, detectors
+    def __init__(self, span: RowSpan, detectors: Sequence[Detector]) -> None:
+        self._span, self._detectors = span, detectors
         self.layers: dict[str, list[Tensor]] = {detector.name: [] for detector in detectors}
 
     def watch(self, store: Store, reading: Reading) -> Watch:
-        text, first = self._stretch.text, self._stretch.first
+        text, first = self._span.text, self._span.first
         is_past_prompt = text[: first + 1][: len(reading.trial.tokens)] == reading.trial.tokens
         before = store.branch(reading.root if is_past_prompt else reading.read, text[:first])
-        return Watch(before, text[first:], self._stretch.targets, self._read)
+        return Watch(before, text[first:], self._span.targets, self._read)
 
     def _read(self, rows: Rows) -> None:
-        marks, trial = partial(self._stretch.marks, device=rows.alpha.device), self._stretch.trial
+        marks, trial = partial(self._span.marks, device=rows.alpha.device), self._span.trial
         for detector in self._detectors:
             if DETECTORS.get(detector.name) is detector:
                 scores = detector.score(View(rows, detector.readout, marks))

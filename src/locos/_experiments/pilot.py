@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from locos._errors import InputError
-from locos._experiments.runner import Runner
+from locos._experiments.runner import Runner, reply_job
 from locos._experiments.sources import ProbeSource
 from locos._probes.builtin import Design
 from locos._probes.probe import Probe
@@ -31,13 +31,13 @@ def run_pilot(runner: Runner, source: ProbeSource, encoder: Encoder) -> list[Pil
                 if results[-1].chosen:
                     break
     if results and not any(result.chosen for result in results):
-        # Of equals the easier, which came later.
+        # A tie goes to the easier design, which was tried later.
         min(reversed(results), key=_luck).chosen = True
     return results
 
 
 def pilot_probes(source: ProbeSource, encoder: Encoder, design: Design) -> list[Probe]:
-    """Detection facts, in contexts like the shortest held-out ones: there the proof is made."""
+    """Facts of the detection split, in contexts like the shortest that the ablation will use."""
     settings = source.settings
     shortest = _only(source, design, stream="pilot", needles=settings.ablation_needles).changed(
         lengths=(min(settings.ablation_lengths or settings.lengths),)
@@ -57,7 +57,7 @@ def _only(source: Any, design: Design, stream: str = "", needles: int | None = N
 
 
 def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:
-    """A side with few facts may have too few of any one relation for the hard level."""
+    """A split with few facts may have too few of any one relation for the hard level."""
     try:
         source.probes("detection", encoder, 1)
         source.probes("evaluation", encoder, 1)
@@ -68,7 +68,7 @@ def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:
 
 def _try(runner: Runner, source: ProbeSource, encoder: Encoder, design: Design) -> PilotResult:
     probes, label = pilot_probes(source, encoder, design), f"Pilot, {design.level} {design.kind}"
-    (replies,) = runner.answers(label, encoder.encode_all(probes), source.rules(encoder))
+    (replies,) = runner.run(reply_job(label, encoder.encode_all(probes), source.rules(encoder)))
     pairs = zip(replies, probes, strict=True)
     result = PilotResult(
         kind=design.kind,

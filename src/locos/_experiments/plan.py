@@ -1,23 +1,23 @@
 """--dry-run: the trials, tokens, memory and time of a job, without loading any weights."""
 
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
 
-from locos._ablation import Ablation
 from locos._detectors import main_of
 from locos._detectors.joint import Joint, round_sizes
-from locos._errors import InputError, warn
-from locos._experiments.compression import work
+from locos._errors import warn
+from locos._experiments.ablate import ablation_jobs
 from locos._experiments.compression.prompts import Questions
-from locos._experiments.compression.study import CompressionStudy
+from locos._experiments.compression.study import CompressionStudy, budget_job, fisher_job
 from locos._experiments.detect import CONTROL_TRIALS
-from locos._experiments.head_sets import FOLLOWING
+from locos._experiments.head_sets import FOLLOWING, HeadPlan
 from locos._experiments.pilot import pilot_probes
 from locos._experiments.roster import Roster
-from locos._experiments.runner import condition_keys, means_key, reply_key
+from locos._experiments.runner import means_key
 from locos._experiments.sources import ProbeSource, fit_further, further_sets
 from locos._experiments.stages import AblationStage
 from locos._experiments.workloads import Sweep, Workload
@@ -26,22 +26,23 @@ from locos._model.cost import Cost
 from locos._probes.probe import Probe
 from locos._run.dissociation import base
 from locos._run.journal import Journal
-from locos._run.records import CONTROLS, FISHER, PROBES, RANDOM_CONTROLS
+from locos._run.records import CONTROLS, FISHER, PROBES
 from locos._trials.encoding import Trial
 
-# Generated probes come in a balanced order, so the first stand for all.
+# Generated probes come in a balanced order, so only this many are tokenised, and stand for all.
 _SAMPLE = 128
-# Guesses: the longest reply in a pack, and the share of the layers that a sweep has to run again
-# for a set of heads. The heads of LOCOS lie late; so do the controls that follow it.
+# The rest are guesses at what depends on results. The longest reply in a batch:
 _SHORT_REPLY, _LONG_REPLY = 10, 300
-# Some 30 rows, forward and backward, cost as much as this many steps of a reply.
-_TOTAL_STEPS = 60
+# The share of the layers that a sweep recomputes for a set of heads that is not yet known. The
+# heads of LOCOS lie in late layers, and so do the controls that follow its ranking.
+_RERUN_LATE, _RERUN = 0.25, 0.7
+# Some 30 positions, forward and backward, cost as much as this many decoding steps.
+_GRADIENT_STEPS = 60
 # A forward and a backward pass cost as much as this many forward ones.
 _FISHER_PASSES = 3
-_RERUN_LATE, _RERUN = 0.25, 0.7
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stage:
     name: str
     trials: int
@@ -62,7 +63,10 @@ class Plan:
 
 
 class Planner:
-    """Collects a command's stages. Of a run that exists, it leaves out what is stored."""
+    """Prices a command's jobs, less what the run has stored.
+
+    The jobs of a study depend on its pilot and its scores, so those are estimated from the probes.
+    """
 
     def __init__(self, space: Workspace, *, thinks: bool) -> None:
         self._space, self._cost = space, Cost.of(space.model)
@@ -81,170 +85,142 @@ class Planner:
             )
         fitted = source.changed(ablation_lengths=()).fitted(encoder)
         source = fitted.changed(ablation_lengths=settings.ablation_lengths)
-        self._stages += self._detection(roster, source, "")
+        self._add_detection(roster, source, "")
         for other in further_sets(source):
-            self._stages += self._detection(roster, fit_further(other, encoder), f", {other.name}")
+            self._add_detection(roster, fit_further(other, encoder), f", {other.name}")
         ablations = [s.settings.template for s in sweeps] + [d.ablation for d in roster.joint]
         if any(ablation.needs_means for ablation in ablations):
-            self._add_calibration("", source.calibration(encoder))
+            self._add("calibration", source.calibration(encoder), reply=1)
         for sweep in sweeps:
             shares = self._guessed_shares(sweep, source)
             for workload in sweep.workloads(source, replace(encoder, limit=None)):
                 if workload.calibration and sweep.settings.template.needs_means:
-                    own = workload.rules.encoder.encode_all(workload.calibration)
-                    self._add_calibration(f", {workload.name}", own)
-                own_shares = [1.0] if workload.is_control else [1.0, *shares]
-                self._add_workload(workload, own_shares * len(workload.samplings))
+                    self._add(f"calibration, {workload.name}", workload.calibration, reply=1)
+                own = [1.0] if workload.is_control else [1.0, *shares]
+                self._add_workload(workload, workload.probes, own * len(workload.samplings))
 
     def add_ablation(self, stage: AblationStage) -> None:
-        layers, calibrated = self._space.run.manifest.model.shape.layers, []
+        journal, layers = self._space.journal, self._space.run.manifest.model.shape.layers
         stage.reuse_replies()
         for workload in stage.workloads:
             conditions, trials = stage.conditions(workload), stage.trials[workload.name]
-            calibration = stage.calibration(workload, conditions)
-            ablations = list(
-                {a if a.heads else Ablation() for own in conditions.values() for a in own}
-            )
-            due = [
-                ablation
-                for sampling in workload.samplings
-                for ablation in self._due(
-                    ablations, calibration, [reply_key(t, workload.rules, sampling) for t in trials]
-                )
-            ]
-            averaged = next((each for each in due if each.heads and each.needs_means), None)
-            if averaged and (key := means_key(calibration, averaged)) not in calibrated:
-                calibrated.append(key)
-                if not self._space.journal.get_arrays(key):
-                    self._add_calibration("", calibration)
-            # One prefill is whole. Each further one starts at its first ablated layer, or later.
-            shares = sorted(
-                1 - min((h.layer for h in each.heads), default=0) / layers for each in due
-            )
+            calibration, shares, due = stage.calibration(workload, conditions), [], set[int]()
+            for job, *_ in ablation_jobs(workload, trials, conditions, calibration):
+                missing = job.missing(journal)
+                averaged = job.mean_ablation(missing)
+                if averaged and journal.get_arrays(key := means_key(calibration, averaged)) is None:
+                    self._add("calibration", calibration, reply=1)
+                    # So that they are priced once. A dry run's journal writes nothing to disk.
+                    journal.put_arrays(key, {})
+                # A sweep's first prefill is whole. Each further one starts at its lowest head.
+                ablated = (dict(job.conditions)[condition].heads for condition in missing)
+                lowest = sorted(min((h.layer for h in heads), default=0) for heads in ablated)
+                shares += [1.0] * bool(lowest) + [1 - layer / layers for layer in lowest[1:]]
+                due.update(*missing.values())
             if due:
-                self._add_workload(workload, [1.0, *shares[:-1]])
+                self._add_workload(workload, [trials[i] for i in sorted(due)], shares)
             if due and stage.relay and base(workload.name) == PROBES:
-                runs = 2 + stage.relay.draws
-                self._stages.append(self._stage("attention", workload.probes, runs, runs, reply=1))
+                self._add("attention", trials, 2 + stage.relay.draws, reply=1)
 
     def add_compression(self, study: CompressionStudy) -> None:
-        settings, found, calibration = study.settings, self._space.found, study.prompts.calibration
+        found, calibration = self._space.found, study.prompts.calibration
         journal = self._space.journal if found else Journal()
-        scores = work.stored_scores(journal, calibration, settings.sink, settings.recent)
-        if scores is None and FISHER in study.given:
-            self._add_questions("calibration", calibration, _FISHER_PASSES)
-        keys = [*map(str, range(2 + len(study.given) * len(settings.budgets)))]
-        if found:
-            shape = found.manifest.model.shape
-            # Until it is known, any order stands for the ranking.
-            scores = np.zeros(sum(shape.kv_heads)) if scores is None else scores
-            keys = [
-                *map(
-                    work.budget_key, {*study.budgets(shape, study.rankings(shape, scores)).values()}
-                )
-            ]
+        shape = found.manifest.model.shape if found else self._cost.shape
+        job, heads = fisher_job(calibration, study.settings), shape.kv.heads
+        # Any order stands in for a ranking that is not known yet.
+        scores = np.zeros(len(heads))
+        if not (missing := job.missing(journal)):
+            scores = np.mean([journal.get(key) for key in job.keys], axis=0)
+        elif FISHER in study.given:
+            self._add_questions("calibration", calibration, missing, _FISHER_PASSES)
+        rankings = {
+            name: ranked or random.Random(name).sample(heads, len(heads))
+            for name, ranked in study.rankings(shape, scores).items()
+        }
+        budgets = [*study.budgets(shape, rankings).values()]
         for name, task in study.prompts.tasks.items():
-            trials = work.trial_keys(task)
-            if due := sum(not all(journal.get(trial + key) for trial in trials) for key in keys):
-                self._add_questions(f"compression, {name}", task, due, runs=due)
+            if missing := budget_job([task], budgets).missing(journal):
+                self._add_questions(f"compression, {name}", task, missing, len(missing))
 
-    def _add_questions(self, name: str, questions: Questions, passes: int, runs: int = 1) -> None:
+    def _add_questions(
+        self, name: str, task: Questions, missing: Mapping[str, set[int]], passes: int
+    ) -> None:
         """A context is read once, and a question with its reply in each of the passes."""
-        trials, rules, _ = questions
-        reply = rules.max_new_tokens if rules.stop == "never" else _SHORT_REPLY
-        stage = self._stage(name, [trial.probe for trial in trials], reply=min(reply, _LONG_REPLY))
-        rows = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
-        keys, cost = fmean(trial.context for trial in trials), self._cost
-        seconds = rows * (cost.seconds_per_token + keys * cost.seconds_per_token_pair)
-        self._stages.append(
-            replace(
-                stage,
-                runs=runs,
-                prompt_tokens=runs * stage.prompt_tokens,
-                computed_tokens=stage.computed_tokens + rows,
-                seconds=stage.seconds + seconds,
-            )
-        )
+        trials = [task.trials[i] for i in sorted(set[int]().union(*missing.values()))]
+        reply = task.rules.max_new_tokens if task.rules.stop == "never" else _SHORT_REPLY
+        stage, cost = self._add(name, trials, reply=min(reply, _LONG_REPLY)), self._cost
+        tokens = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
+        context = fmean(trial.context for trial in trials)
+        stage.runs *= len(missing)
+        stage.prompt_tokens *= len(missing)
+        stage.computed_tokens += tokens
+        stage.seconds += tokens * (cost.seconds_per_token + context * cost.seconds_per_token_pair)
 
-    def _due(
-        self, asked: Sequence[Ablation], calibration: Sequence[Trial], keys: Sequence[str]
-    ) -> list[Ablation]:
-        stored, pairs = (
-            self._space.journal.get,
-            zip(asked, condition_keys(asked, calibration), strict=True),
-        )
-        return [each for each, condition in pairs if not all(stored(k + condition) for k in keys)]
-
-    def _detection(self, roster: Roster, source: ProbeSource, suffix: str) -> Iterator[Stage]:
-        encoder, settings = self._encoder, source.settings
+    def _add_detection(self, roster: Roster, source: ProbeSource, suffix: str) -> None:
+        encoder, settings, heads = self._encoder, source.settings, len(self._cost.shape.heads)
         if designs := [design for own in source.designs_to_try for design in own]:
             tried = pilot_probes(source, encoder, designs[-1])
-            yield self._stage(f"pilot{suffix}, at most", tried, len(designs), len(designs))
+            self._add(f"pilot{suffix}, at most", tried, len(designs))
         probes = source.probes("detection", encoder, source.trial_count)
         name = "detection" + suffix + ", at most" * source.stops_early
         reply = _LONG_REPLY if settings.thinking else _SHORT_REPLY
-        yield self._stage(name, probes, reply=1 if settings.forced else reply, keeps_trunk=True)
+        self._add(name, probes, reply=1 if settings.forced else reply, keeps_prefixes=True)
         for name, detector in roster.detectors.items():
             if isinstance(detector, Joint):
-                rounds = len(round_sizes(self._cost.heads))
-                yield self._stage(name + suffix, probes, rounds, rounds, reply=_TOTAL_STEPS)
+                self._add(name + suffix, probes, len(round_sizes(heads)), reply=_GRADIENT_STEPS)
             elif detector.readout == "total":
-                yield self._stage(name + suffix, probes, prefills=0, reply=_TOTAL_STEPS)
+                self._add(name + suffix, probes, prefills=0, reply=_GRADIENT_STEPS)
             if detector.cost is not None:
-                passes = detector.cost(self._cost.heads) * len(probes)
-                alone = self._stage(name + suffix, probes[:1], prefills=passes)
-                tokens = alone.prompt_tokens * len(probes)
-                yield replace(alone, trials=len(probes), prompt_tokens=tokens)
+                # It shares nothing between trials, so the first is priced for all.
+                passes = detector.cost(heads) * len(probes)
+                stage = self._add(name + suffix, probes[:1], prefills=passes)
+                stage.trials, stage.prompt_tokens = len(probes), stage.prompt_tokens * len(probes)
         if not settings.forced and not suffix:
-            yield self._stage("no-needle control", probes[:CONTROL_TRIALS], reply=reply)
+            self._add("no-needle control", probes[:CONTROL_TRIALS], reply=reply)
 
     def _guessed_shares(self, sweep: Sweep, source: ProbeSource) -> list[float]:
-        """For each set of heads, which are not yet known, the share of the layers to run again."""
-        settings, heads, own = sweep.settings, self._cost.heads, source.settings
-        if settings.k and max(settings.k) > heads:
-            raise InputError(f"k = {max(settings.k)}, but the model has {heads} heads. Lower --k.")
-        ks = len(settings.k or [k for k in settings.default_k if k <= heads]) or 1
+        """For each set of heads, which are not yet known, the share of the layers to recompute."""
+        own = source.settings
         sets = ["", *(f"@{spec.partition('=')[0]}" for spec in own.also)]
-        known = [*CONTROLS, *(name + at for name in own.detectors for at in sets)]
+        rankings = [name + at for at in sets for name in own.detectors]
+        rankings += [name for name in sweep.settings.heads or () if name not in CONTROLS]
+        plan = HeadPlan.of(sweep.settings, self._cost.shape, rankings, {})
         late = (main_of(own.detectors), *FOLLOWING)
-        return [
-            _RERUN_LATE if name in late else _RERUN
-            for name in settings.heads or [n for n in settings.default_heads if n in known]
-            for _ in range(ks * (settings.draws if name in RANDOM_CONTROLS else 1))
-        ]
+        return [_RERUN_LATE if name in late else _RERUN for name, _, _ in plan.set_names()]
 
-    def _add_calibration(self, suffix: str, trials: Sequence[Trial]) -> None:
-        self._stages.append(self._stage(f"calibration{suffix}", [t.probe for t in trials], reply=1))
-
-    def _add_workload(self, workload: Workload, shares: Sequence[float]) -> None:
+    def _add_workload(
+        self, workload: Workload, prompts: Sequence[Probe | Trial], shares: Sequence[float]
+    ) -> None:
         rules, name = workload.rules, "control" if workload.is_control else "ablation"
         name += f", {workload.name}" * (workload.name != PROBES)
         reply = min(_LONG_REPLY if rules.stop == "never" else _SHORT_REPLY, rules.max_new_tokens)
         reply += _LONG_REPLY * rules.encoder.thinks
-        self._stages.append(
-            self._stage(name, workload.probes, len(shares), sum(shares), reply=reply)
-        )
+        self._add(name, prompts, len(shares), sum(shares), reply=reply)
 
-    def _stage(
+    def _add(
         self,
         name: str,
-        probes: Sequence[Probe],
+        prompts: Sequence[Probe | Trial],
         runs: int = 1,
-        prefills: float = 1,
+        prefills: float | None = None,
         *,
         reply: int = _SHORT_REPLY,
-        keeps_trunk: bool = False,
+        keeps_prefixes: bool = False,
     ) -> Stage:
-        prompts = [self._encoder.encode(probe).tokens for probe in probes[:_SAMPLE]]
-        scale = len(probes) / len(prompts)
-        effort = self._cost.effort(prompts, reply, sweeps=not keeps_trunk)
+        """Each prompt is answered ``runs`` times. If layers are shared, ``prefills`` is less."""
+        sample = [p if isinstance(p, Trial) else self._encoder.encode(p) for p in prompts[:_SAMPLE]]
+        tokens, scale = [trial.tokens for trial in sample], len(prompts) / len(sample)
+        effort = self._cost.effort(tokens, reply, sweeps=not keeps_prefixes)
+        prefills = runs if prefills is None else prefills
         prefills = prefills if effort.reuses_layers else max(prefills, runs)
-        return Stage(
+        stage = Stage(
             name=name,
-            trials=len(probes),
+            trials=len(prompts),
             runs=runs,
-            prompt_tokens=round(scale * runs * sum(map(len, prompts))),
+            prompt_tokens=round(scale * runs * sum(map(len, tokens))),
             computed_tokens=round(scale * prefills * effort.tokens),
             seconds=scale * (prefills * effort.reading_seconds + runs * effort.answering_seconds),
             cache_bytes=effort.cache_bytes,
         )
+        self._stages.append(stage)
+        return stage

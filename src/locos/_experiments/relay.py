@@ -1,4 +1,4 @@
-"""Do the jointly chosen heads find the needle for LOCOS's heads?
+"""A mediation test: do the jointly chosen heads lead LOCOS's heads to the needle?
 
 If so, ablating the first takes the second's attention off the needle, and ablating other heads of
 the same layers does not.
@@ -24,6 +24,7 @@ from locos._stats import mean_interval
 from locos._trials.encoding import Trial
 from locos._trials.replies import ReplyRules
 
+# The ranking whose top heads are observed, how many of them, and about how many are ablated.
 _WRITERS, _WATCHED, _ABLATED = "locos", 10, 5
 _ON_NEEDLE = Detector(lambda view: mean(total(view.alpha, view.needle), view.answer), "on-needle")
 
@@ -55,6 +56,7 @@ def measure_relay(
     if not watched:
         return None
     columns, engine = [plan.shape.heads.index(head) for head in watched], runner.engine
+    groups = [trial.probe.group for trial in trials]
     means = runner.means(calibration, template) if template.needs_means else None
 
     def on_needle(ablation: Ablation) -> np.ndarray:
@@ -65,9 +67,7 @@ def measure_relay(
             return np.array([each.scores[name][columns].mean() for each in scorer.score(trials)])
 
     def estimate(values: np.ndarray) -> Estimate:
-        return Estimate.of(
-            mean_interval(values, [t.probe.group for t in trials], seed), len(trials)
-        )
+        return Estimate.of(mean_interval(values, groups, seed), len(trials))
 
     intact, chosen, *draws = (on_needle(replace(template, heads=tuple(h))) for h in ([], *sets))
     matched = np.mean(draws, axis=0)

@@ -31,12 +31,12 @@ ALL = "all"
 class Roster:
     detectors: Mapping[str, Detector]
     lens_file: Path | None = None
-    # What the scores of the user's own are stored under. A run may have scores of one whose code
-    # this command does not name, and that is then not among ``detectors``.
+    # For each of the user's own detectors, the label of its stored scores. This includes those of
+    # earlier commands on the run, which are not in ``detectors`` unless they are named again.
     own: Mapping[str, str] = field(default_factory=dict)
-    # Whoever asks for all detectors means those that apply.
+    # With `--detectors all`, one that does not apply to the probes is no error.
     is_all: bool = False
-    # Nobody asked for locos-joint, so it must not stop a study of a model that it does not suit.
+    # The preset added locos-joint, so it is dropped if the model does not support it.
     offers_joint: bool = False
 
     @classmethod
@@ -72,7 +72,7 @@ class Roster:
         return replace(self, detectors=detectors, offers_joint=True)
 
     def spared(self, engine: Engine, stored: Sequence[str]) -> str | None:
-        """The detector to leave out for this model, if any. What a run has is never taken away."""
+        """The detector to leave out for this model, if any, unless the run has its scores."""
         if not self.offers_joint or JOINT in stored or not (why := _bar_to_joint(engine)):
             return None
         warn(f"{JOINT} is left out, because {why}.")

@@ -14,7 +14,7 @@ from locos._detectors import Detector
 from locos._detectors.detector import View
 from locos._detectors.locos import contrast
 from locos._errors import InputError, LocosError
-from locos._experiments.passes import Reading, Said, score_rows
+from locos._experiments.passes import GradedReply, Reading, score_rows
 from locos._experiments.runner import Runner, request_for
 from locos._heads import Head
 from locos._model import linear
@@ -58,7 +58,7 @@ def trace(
     def keep_outputs(layer: int, by_head: Tensor) -> None:
         outputs[layer] = by_head[0, -len(reply.tokens) :]
 
-    said, (root,) = Said(generated[: reply.thought], reply.tokens, steps), batch.roots
+    said, (root,) = GradedReply(generated[: reply.thought], reply.tokens, steps), batch.roots
     with ExitStack() as hooks:
         for layer in engine.anatomy.layers:
             hooks.enter_context(layer.output.visiting(partial(keep_outputs, layer.index)))

@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicCache
 
 from locos._errors import InputError, UnsupportedModelError
+from locos._heads import Shape
 from locos._model.batching import capacity
 from locos._model.engine import free_bytes, room_of
 from locos._model.linear import wide_products
@@ -23,7 +24,7 @@ _SECONDS_A_LAYER = 4e-4
 
 
 class Effort(NamedTuple):
-    """What it takes to read some prompts once, and to answer them once."""
+    """What it takes to prefill some prompts once, and to decode their replies once."""
 
     tokens: int
     reading_seconds: float
@@ -37,7 +38,7 @@ class Effort(NamedTuple):
 class Cost:
     """Worked out from the config and a short timing of the device; no weights are loaded."""
 
-    heads: int
+    shape: Shape
     weight_bytes: int
     # For each layer that caches keys, the most tokens that it keeps.
     windows: tuple[int, ...]
@@ -49,17 +50,17 @@ class Cost:
     room: BatchLimits
 
     def effort(self, prompts: Sequence[tuple[int, ...]], reply: int, *, sweeps: bool) -> Effort:
-        """In a sweep, or else a pack at a time with the prefix that packs share kept."""
+        """A sweep prefills each batch anew. Otherwise a prefix that batches share stays cached."""
         packs = pack(prompts, self.room if sweeps else self.room.answering(reply))
         sizes = [unique_tokens([prompts[i] for i in members]) for members in packs]
         fresh, lengths = sum(sizes) if sweeps else unique_tokens(prompts), [*map(len, prompts)]
-        # Where a prefix is shared, the rest stand late and see more keys.
+        # Tokens after a shared prefix come late in their prompts, and so attend to more keys.
         keys = fmean(lengths) * (1 - fresh / sum(lengths) / 2)
         per_token = self.seconds_per_token + keys * self.seconds_per_token_pair
         held, is_long = self.cache_bytes(max(sizes)), reply >= LONG_REPLY
         batches, read = float(len(packs)), sum(map(self.cache_bytes, sizes))
         if is_long:
-            # Each has a row of a batch, as long as the longest.
+            # Each long reply gets a row of a batched cache, as long as the longest.
             row = self.cache_bytes(capacity(max(lengths) + reply))
             rows = max(min(self.room.prompts, self.room.reply_bytes // row), 1)
             batches = max(len(prompts) / rows, 1 if sweeps else batches)
@@ -110,7 +111,7 @@ class Cost:
         )
         free = (_free_bytes(device) - weights) // (token * len(limits))
         return cls(
-            heads=layers * heads,
+            shape=Shape((heads,) * layers, (kv_heads,) * layers),
             weight_bytes=weights,
             windows=limits,
             bytes_per_layer_token=token,

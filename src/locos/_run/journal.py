@@ -1,4 +1,4 @@
-"""Finished units of work, keyed by their content, so that nothing is computed twice."""
+"""Finished results, keyed by their content, so that nothing is computed twice."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ def content_key(*parts: object) -> str:
 class Journal:
     """Records and arrays. With a folder they outlast a crash; without, they stay in memory.
 
-    Of several processes each appends to a journal of its own, which the first then takes over.
+    Under torchrun each process appends to a file of its own, which rank 0 merges into its own.
     """
 
     def __init__(
@@ -28,7 +28,6 @@ class Journal:
     ) -> None:
         self._folder, self._rank, self._writes = folder, rank, not read_only
         self._records: dict[str, Any] = {}
-        self._news: dict[str, Any] = {}
         self._arrays: dict[str, dict[str, np.ndarray]] = {}
         if folder is None:
             return
@@ -51,21 +50,15 @@ class Journal:
         """Store all of the records or, after a crash, none: they share a line. None erases one."""
         self._append(records)
         _update(self._records, records)
-        self._news.update(records)
-
-    def take_news(self) -> dict[str, Any]:
-        """What was put since the last call."""
-        news, self._news = self._news, {}
-        return news
 
     def learn(self, records: Mapping[str, Any]) -> None:
-        """Take in what other processes know too, and so is no news."""
+        """Store records that every process has. Only rank 0 writes them to disk."""
         if records and self._rank == 0:
             self._append(records)
         _update(self._records, records)
 
     def drop_own_journal(self) -> None:
-        """For when the first process has learnt all that is in it."""
+        """Delete this process's file, once rank 0 has stored all that is in it."""
         if self._folder is not None and self._rank:
             (self._folder / _journal(self._rank)).unlink(missing_ok=True)
 

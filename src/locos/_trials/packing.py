@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-# A forward call on fewer tokens costs about as much as reading them again.
+# A forward call on fewer tokens costs about as much as prefilling them again.
 _SHORTEST_SEGMENT = 32
 # From here on, a reply costs more than the layers that a sweep can skip for its prompt.
 LONG_REPLY = 64
-# A batch thins out as its last replies end, so it is given many times as many as it holds.
+# The decoding batch empties as its last replies end, so it is refilled from this many times as
+# many prompts as it holds.
 _BATCHES = 8
 
 
 class BatchLimits(NamedTuple):
-    """What a pack may hold."""
+    """What a batch of prompts may hold."""
 
     # Tokens in its cache beyond those of its longest prompt.
     tokens: int = 1024
@@ -28,7 +29,7 @@ class BatchLimits(NamedTuple):
         return self._replace(prompts=min(self.prompts, self.tokens // max(reply_tokens, 1)) or 1)
 
     def sweeping(self, reply_tokens: int) -> "BatchLimits":
-        """For a sweep, which keeps a batch of long replies full from one pack to the next."""
+        """For a sweep of ablations, which decodes long replies with continuous batching."""
         if reply_tokens < LONG_REPLY:
             return self.answering(reply_tokens)
         return self._replace(tokens=sys.maxsize, prompts=_BATCHES * self.prompts)
@@ -66,10 +67,10 @@ def pack(prompts: Sequence[tuple[int, ...]], room: BatchLimits | None = None) ->
 
 
 def trunks(prompts: Sequence[tuple[int, ...]], packs: Sequence[list[int]]) -> list[tuple[int, ...]]:
-    """For each pack, the places in its common prefix where other packs branch off.
+    """For each batch, the positions in its shared prefix where other batches branch off.
 
-    A prefix that is always read in these segments can be kept from one pack to the next, and
-    rounds the same whether it was kept or read anew.
+    A prefix that is always prefilled in these segments can stay cached from one batch to the next,
+    and rounds the same whether it was cached or prefilled anew.
     """
     # A prompt's last token is read with its reply.
     ends = [(prompts[members[0]][:-1], prompts[members[-1]][:-1]) for members in packs]

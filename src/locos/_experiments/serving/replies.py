@@ -2,82 +2,98 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from locos._ablation import Ablation
-from locos._errors import warn
-from locos._experiments.runner import Answered, Runner, condition_keys, reply_key
-from locos._experiments.serving.check import require_ablated, witnesses
-from locos._experiments.serving.client import Asked, Client
-from locos._experiments.serving.server import interruptible, running
+from torch import Tensor
+
+from locos._ablation import Ablation, Mode
+from locos._errors import LocosError, warn
+from locos._experiments.ablate import ablation_jobs
+from locos._experiments.serving.server import Asked, Client, Tokens, as_text, interruptible, running
 from locos._experiments.stages import AblationStage
 from locos._experiments.workspace import Workspace
 from locos._model.checkpoint import require_holdable, write_checkpoint
+from locos._model.edits import Means, ablating
+from locos._model.engine import Engine
 from locos._model.loading import eos_ids
-from locos._trials.encoding import Trial
+from locos._trials.encoding import Encoder, Trial
+
+# Canaries are looked for in this many prompts, in the last tokens of each and in its answer.
+_PROMPTS, _POSITIONS = 16, 64
+# A token is certain if it leads by this many nats: four steps of a bfloat16 logit of 16 to 32.
+_LEAD = 0.5
+# Of this many canaries a quarter may go wrong, since rounding errors have a long tail.
+_CANARIES = 8
+_ANY = "another model"
 
 
 @dataclass
-class _Job:
-    """One ablated model, and by their keys the replies that the journal lacks of it."""
+class _Model:
+    """One ablated model, and by journal key the replies that are missing for it."""
 
     name: str
     ablation: Ablation
     calibration: Sequence[Trial]
-    due: dict[str, Asked] = field(default_factory=dict)
+    missing: dict[str, Asked] = field(default_factory=dict)
 
 
 def serve_replies(words: Sequence[str], space: Workspace, stage: AblationStage) -> None:
     """What a server cannot give, or cannot be trusted with, is left for our own engine."""
-    folder, jobs = (space.path / "work" / "served").resolve(), _jobs(space, stage)
+    folder, models = (space.path / "work" / "served").resolve(), _models(space, stage)
     # A command that was killed may have left one.
     shutil.rmtree(folder, ignore_errors=True)
-    for job in jobs:
-        require_holdable(space.engine, job.ablation)
-    # What the server was shown not to be running, in each mode.
+    for model in models:
+        require_holdable(space.engine, model.ablation)
+    # By mode, the wrong models that canaries have shown the server not to be running.
     ruled_out: set[tuple[str, str]] = set()
     with interruptible():
-        for job in jobs:
+        for model in models:
             try:
-                _serve(words, space, job, folder, ruled_out)
+                _serve(words, space, model, folder, ruled_out)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _jobs(space: Workspace, stage: AblationStage) -> list[_Job]:
+def _models(space: Workspace, stage: AblationStage) -> list[_Model]:
     """The largest sets of heads come first: they show best what a server is running."""
-    jobs: dict[str, _Job] = {}
+    models: dict[str, _Model] = {}
     for workload in (each for each in stage.workloads if each.grade):
         conditions, rules = stage.conditions(workload), space.runner.with_eos(workload.rules)
         calibration, trials = stage.calibration(workload, conditions), stage.trials[workload.name]
-        every = (Asked(t, rules, sampling) for sampling in workload.samplings for t in trials)
-        by_key = {reply_key(*asked): asked for asked in every}
-        for condition, draws in conditions.items():
-            for ablation, key in zip(draws, condition_keys(draws, calibration), strict=True):
+        for job, names, sampling in ablation_jobs(workload, trials, conditions, calibration):
+            missing = job.missing(space.journal)
+            for (key, ablation), condition in zip(job.conditions, names, strict=True):
                 name = f"{condition.heads}, k = {condition.k}" if key else "the intact model"
                 # With no heads every mode is the same, and this one needs no means.
                 own = ablation if key else Ablation(mode="output-zero")
-                job = jobs.setdefault(key, _Job(name, own, calibration))
-                job.due |= {k + key: a for k, a in by_key.items() if not space.journal.get(k + key)}
-    servable = (job for job in jobs.values() if job.due and job.ablation.scope == "all")
-    return sorted(servable, key=lambda job: -len(job.ablation.heads))
+                model = models.setdefault(key, _Model(name, own, calibration))
+                for i in sorted(missing.get(key, ())):
+                    model.missing[job.keys[i] + key] = Asked(trials[i], rules, sampling)
+    servable = (each for each in models.values() if each.missing and each.ablation.scope == "all")
+    return sorted(servable, key=lambda each: -len(each.ablation.heads))
 
 
 def _serve(
-    words: Sequence[str], space: Workspace, job: _Job, folder: Path, ruled_out: set[tuple[str, str]]
+    words: Sequence[str],
+    space: Workspace,
+    model: _Model,
+    folder: Path,
+    ruled_out: set[tuple[str, str]],
 ) -> None:
-    runner, ablation = space.runner, job.ablation
+    runner, ablation = space.runner, model.ablation
     engine, encoder = runner.engine, runner.encoder()
-    means = runner.means(job.calibration, ablation) if ablation.needs_means else {}
-    trials = {asked.trial.tokens: asked.trial for asked in job.due.values()}
-    found = witnesses(engine, encoder, [*trials.values()], ablation, means)
-    for rival, own in found.items():
-        if not own and (ablation.label, rival) not in ruled_out:
+    means = runner.means(model.calibration, ablation) if ablation.needs_means else {}
+    trials = {asked.trial.tokens: asked.trial for asked in model.missing.values()}
+    found = find_canaries(engine, encoder, [*trials.values()], ablation, means)
+    for alternative, own in found.items():
+        if not own and (ablation.label, alternative) not in ruled_out:
             warn(
-                f"No prompt tells {job.name} from {rival}, so a server could not be checked. "
-                "These replies are computed without one."
+                f"No prompt tells {model.name} from {alternative}, so a server could not be "
+                "checked. These replies are computed without one."
             )
             return
     note = {"model": space.model.name, "revision": space.model.revision}
@@ -86,29 +102,95 @@ def _serve(
     settings = {"eos_token_id": sorted(eos_ids(engine.tap.model, runner.tokenizer)) or None}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     vocabulary = engine.tap.model.config.get_text_config(decoder=True).vocab_size
-    # The weights are spoilt now, and the server needs their memory.
+    # Writing the checkpoint edited the weights in place, and the server needs their memory.
     space.unload()
     with running(words, folder, folder.with_name("server.log")) as server:
         client = Client(server, encoder, vocabulary)
         require_ablated(client, found)
-        ruled_out |= {(ablation.label, rival) for rival in found}
-        due = {key: asked for key, asked in job.due.items() if client.can_answer(asked)}
-        _complete(runner, client, replace(job, due=due))
+        ruled_out |= {(ablation.label, alternative) for alternative in found}
+        keys = [key for key, asked in model.missing.items() if client.can_answer(asked)]
+        # The server makes its own batches.
+        with runner.progress(f"Serving, {model.name}", len(keys)) as advance:
+            for at, reply in client.answers([model.missing[key] for key in keys]):
+                runner.journal.put({keys[at]: reply})
+                advance(1)
 
 
-def _complete(runner: Runner, client: Client, job: _Job) -> None:
-    keys, every = [*job.due], [*job.due.values()]
+class Canary(NamedTuple):
+    """A prompt after which the ablated model is certain of its next word."""
 
-    def lacks(index: int, _condition: str) -> bool:
-        return not runner.journal.get(keys[index])
+    prompt: Tokens
+    word: str
+    lead: float
 
-    def work(
-        _pack: int, members: Sequence[int], _lacking: Sequence[str]
-    ) -> Iterator[tuple[dict[str, Answered], int]]:
-        for at, answered in client.answers([every[i] for i in members]):
-            yield {keys[members[at]]: answered}, 1
 
-    # It is all one pack, whatever our own memory allowed: the server makes its own batches.
-    runner.engine.most_tokens = None
-    trials, pack = [asked.trial for asked in every], range(len(every))
-    runner.complete(f"Serving, {job.name}", trials, [pack], [job.name], lacks, work)
+def find_canaries(
+    engine: Engine,
+    encoder: Encoder,
+    trials: Sequence[Trial],
+    ablation: Ablation,
+    means: Means | None,
+) -> dict[str, list[Canary]]:
+    """For each model that a server might run by mistake, prompts on which its next word differs.
+
+    Only one token is compared, because rounding sends longer replies apart.
+    """
+    alternatives = {"the intact model": Ablation()} if ablation.heads else {}
+    if ablation.heads and ablation.needs_means:
+        zero: Mode = "output-zero" if ablation.site == "output" else "query-zero"
+        alternatives["the model without the biases that hold the means"] = replace(
+            ablation, mode=zero
+        )
+    found: dict[str, list[Canary]] = {name: [] for name in (*alternatives, _ANY)}
+
+    def word(token: int) -> str:
+        return encoder.decode([token]).strip()
+
+    for trial in trials[:: -(-len(trials) // _PROMPTS)]:
+        text = trial.forcing.tokens + trial.gold
+        start = max(len(text) - 1 - _POSITIONS, 1)
+        if start >= len(text) - 1:
+            continue
+        best, tokens = _logits(engine, text[:-1], start, ablation, means).topk(2)
+        own, leads = tokens[:, 0].tolist(), best[:, 0] - best[:, 1]
+        against = {_ANY: (leads.tolist(), [""] * len(own))}
+        for name, alternative in alternatives.items():
+            logits = _logits(engine, text[:-1], start, alternative, means)
+            theirs, picked = logits.max(-1)
+            both = leads.minimum(theirs - logits.gather(1, tokens[:, :1])[:, 0])
+            against[name] = both.tolist(), [*map(word, picked.tolist())]
+        for name, columns in against.items():
+            for at, (said, lead, other) in enumerate(zip(map(word, own), *columns, strict=True)):
+                # Servers differ in how they spell a special token, a space or part of a character.
+                if lead >= _LEAD and said not in ("", other) and "\ufffd" not in said:
+                    found[name].append(Canary(text[: start + at + 1], said, lead))
+
+    def clearest(own: list[Canary]) -> Iterator[Canary]:
+        ranked = sorted({c.prompt: c for c in own}.values(), key=lambda c: -c.lead)
+        return (canary for canary in ranked if as_text(encoder, canary.prompt))
+
+    return {name: [*islice(clearest(own), _CANARIES)] for name, own in found.items()}
+
+
+def require_ablated(client: Client, found: Mapping[str, Sequence[Canary]]) -> None:
+    for alternative, own in found.items():
+        said = client.next_words([canary.prompt for canary in own])
+        wrong = [
+            (c.word, word) for c, word in zip(own, said, strict=True) if word.strip() != c.word
+        ]
+        if len(wrong) > len(own) // 4:
+            raise LocosError(
+                f"The server does not give the checkpoint's replies: on {len(wrong)} of {len(own)} "
+                f"prompts its next word differs, as {wrong[0][1]!r} for {wrong[0][0]!r}. It may be "
+                f"running {alternative}.\nNone of these replies was stored. Some servers drop "
+                "biases, which --mode query-zero and output-zero do not need."
+            )
+
+
+def _logits(
+    engine: Engine, text: Tokens, start: int, ablation: Ablation, means: Means | None
+) -> Tensor:
+    store = engine.store()
+    with ablating(engine.anatomy, ablation, means):
+        roots = store.prefill([text[:start]])
+        return store.extend(roots, [text[start:]], [len(text) - start])[1][0].float()

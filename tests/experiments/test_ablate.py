@@ -8,7 +8,7 @@ import torch
 
 from locos._ablation import Mode
 from locos._export.writing import FORMATS
-from locos._probes.filler import passages
+from locos._probes.filler import prose_probes
 
 from support.commands import (
     ablation,
@@ -189,7 +189,7 @@ def test_plain_texts_get_one_bos_and_a_gold_takes_in_the_prompts_last_space(tmp_
 
     wanted = logprob(row["prompt"].rstrip(), row["answer"], add_special_tokens=False)
     assert intact["probes"]["gold_logprob"] == pytest.approx(wanted, rel=1e-4)
-    (text,) = passages(1)
+    (text,) = prose_probes(1)
     assert intact["text"]["gold_logprob"] == pytest.approx(
         logprob(text.text, text.answers[0]), rel=1e-4
     )

@@ -10,9 +10,9 @@ import pytest
 from nltk.stem.porter import PorterStemmer
 
 from locos import InputError
-from locos._probes.builtin import NEEDLES, Builder, Design, Kind, Level, Pool, Side, facts, names
+from locos._probes.builtin import NEEDLES, Design, Kind, Level, Pool, builtin_probes, facts, names
 from locos._probes.filler import Filler, place, read_filler
-from locos._probes.probe import without_evidence
+from locos._probes.probe import Side, without_evidence
 from locos._probes.words import sentence_spans
 
 from support.shared import shared
@@ -37,8 +37,9 @@ def filler(path=None):
 
 
 def build(design, side="detection", trials=160, lengths=(200,), seed=0, book=None, **options):
-    builder = Builder(Pool.of(side, filler(book), 0.4), lengths, seed, count_words, overhead=10)
-    return builder.probes([design], trials, **options)
+    pool = Pool.of(side, filler(book), 0.4)
+    options |= {"needles": NEEDLES, "measure": count_words, "overhead": 10}
+    return builtin_probes(pool, [design], trials, lengths=lengths, seed=seed, **options)
 
 
 def count_words(text):

@@ -1,6 +1,5 @@
 """What a needle set promises of its grid, whichever needles it holds."""
 
-import json
 import random
 from collections import Counter
 from functools import cache
@@ -14,12 +13,13 @@ from locos import InputError
 from locos._probes.needle_sets import (
     LONGEST_SENTENCE,
     Haystack,
-    NeedleSet,
     balanced_order,
     is_needle_set,
 )
+from locos._settings import DetectSettings
 from locos._trials.encoding import Encoder
 
+from support.needles import grid, read
 from support.tiny import tiny_tokenizer
 
 SIDES = ("detection", "calibration", "evaluation")
@@ -32,7 +32,7 @@ def count_words(text):
 def build(needles, side="detection", **changes):
     usual = {"lengths": [200, 400], "depths": 3, "names": 1, "trials": None, "holdout": 0}
     usual |= {"seed": 0, "measure": count_words, "overhead": 10}
-    return needles.probes(side, **usual | changes)
+    return grid(needles, side, **usual | changes)
 
 
 def parts(probe):
@@ -42,14 +42,14 @@ def parts(probe):
 
 @cache
 def niah():
-    return NeedleSet.read("niah", None)
+    return read("niah")
 
 
 @pytest.fixture
 def numbered(tmp_path):
     path = tmp_path / "book.txt"
     path.write_text(" ".join(f"Line w{number} ends here." for number in range(600)))
-    return NeedleSet.read("niah", path)
+    return read("niah", path)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -126,30 +126,29 @@ def test_whole_prompts_never_exceed_their_length_and_nearly_fill_it():
 def test_a_short_filler_repeats_and_a_useless_one_is_refused(tmp_path):
     path = tmp_path / "book.txt"
     path.write_text("It rained all day.")
-    needles = NeedleSet.read("niah", path)
+    needles = read("niah", path)
     assert build(needles, lengths=[400])[0].text.count("It rained all day.") > 70
     with pytest.raises(InputError, match="too short to split"):
         build(needles, "evaluation", holdout=0.3)
     path.write_text("word " * 500)
     with pytest.raises(InputError, match="ordinary prose"):
-        build(NeedleSet.read("niah", path))
+        build(read("niah", path))
 
 
-def test_content_is_json_and_follows_the_filler(numbered):
-    assert json.dumps(niah().content) == json.dumps(NeedleSet.read("niah", None).content)
-    assert json.dumps(niah().content) != json.dumps(numbered.content)
+def test_the_hash_follows_the_filler(numbered):
+    assert niah().hash == read("niah").hash != numbered.hash
 
 
 @pytest.mark.parametrize("empty", [{"lengths": []}, {"depths": 0}, {"names": 0}])
 def test_an_empty_grid_is_refused(empty):
-    with pytest.raises(InputError, match="grid is empty"):
-        build(niah(), **empty)
+    with pytest.raises(InputError, match=next(iter(empty))):
+        DetectSettings.of(probes="niah", **empty)
 
 
 def test_specs_are_told_from_file_names():
     assert all(map(is_needle_set, ["nolima", "nolima:hard=a=b.json", "niah=C:/needles.jsonl"]))
     assert not any(map(is_needle_set, ["builtin", "niah.jsonl", "./nolima", "data/nolima=x"]))
     with pytest.raises(InputError, match="Use nolima or nolima:twohop"):
-        NeedleSet.read("nolima:easy", None)
+        read("nolima:easy")
     with pytest.raises(InputError, match="lacks a path"):
-        NeedleSet.read("niah=", None)
+        read("niah=")

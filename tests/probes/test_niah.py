@@ -3,9 +3,9 @@ import json
 import pytest
 
 from locos import InputError
-from locos._probes.needle_sets import NeedleSet
 from locos._trials.encoding import Encoder
 
+from support.needles import grid, read
 from support.shared import shared
 from support.tiny import tiny_tokenizer
 
@@ -13,13 +13,12 @@ GRID = {"lengths": [600], "depths": 2, "names": 3, "trials": None, "holdout": 0,
 
 
 def build(spec):
-    return NeedleSet.read(spec, None).probes("detection", **GRID, measure=len, overhead=0)
+    return grid(read(spec), "detection", **GRID, measure=len, overhead=0)
 
 
 def test_our_needles_have_long_answers_that_the_question_does_not_give_away():
     probes = build("niah")
     assert len(probes) == 16 * 2
-    assert NeedleSet.read("niah", None).notice is None
     for probe in probes:
         [(start, end)], [(first, last)], [gold] = probe.evidence, probe.phrase, probe.answers
         assert start < first < last < end
@@ -27,6 +26,11 @@ def test_our_needles_have_long_answers_that_the_question_does_not_give_away():
         assert probe.text.count(gold) == 1
         assert len(gold.split()) >= 8
         assert not {word for word in gold.split() if len(word) > 4} & {*probe.question.split()}
+
+
+def test_our_needles_come_with_no_terms_of_use(recwarn):
+    read("niah")
+    assert not recwarn.list
 
 
 def test_the_phrase_is_what_wus_detector_watches():

@@ -6,9 +6,9 @@ from itertools import combinations
 import pytest
 
 from locos import InputError
-from locos._probes.needle_sets import NeedleSet
 from locos._trials.encoding import Encoder
 
+from support.needles import grid, read
 from support.shared import shared
 from support.tiny import tiny_tokenizer
 
@@ -27,11 +27,11 @@ ENTRY = {
 def build(needles, side="detection", **changes):
     usual = {"lengths": [300], "depths": 2, "names": 1, "trials": None, "holdout": 0, "seed": 0}
     usual |= {"measure": lambda text: len(text.split()), "overhead": 10}
-    return needles.probes(side, **usual | changes)
+    return grid(needles, side, **usual | changes)
 
 
 def published(name="nolima"):
-    return NeedleSet.read(f"{name}={shared('data/nolima')}", None)
+    return read(f"{name}={shared('data/nolima')}")
 
 
 def needle_of(probe):
@@ -65,12 +65,13 @@ def hub(monkeypatch, tmp_path, write):
 
 def test_a_question_key_that_is_a_number_still_gives_a_kind(write):
     path = write(ENTRY | {"questions": {"1": "Who?", "twohop2": "Who else?"}})
-    needles = NeedleSet.read(f"nolima:hard={path}", None).needles
+    needles = read(f"nolima:hard={path}").needles
     assert [needle.kind for needle in needles] == ["custom", "twohop"]
 
 
 def test_the_papers_grids():
-    needles = published()
+    with pytest.warns(UserWarning, match="non-commercial"):
+        needles = published()
     lengths = range(150, 250, 10)
     detection = build(needles, lengths=lengths, depths=10, names=3)
     assert len({probe.id for probe in detection}) == 9600
@@ -78,7 +79,6 @@ def test_the_papers_grids():
     assert golds == {"Yuki": 3200, "Stuart": 3200, "Katie": 3200}
     evaluation = build(needles, "evaluation", lengths=lengths[:5], depths=5)
     assert Counter(probe.answers for probe in evaluation) == {("Yuki",): 800}
-    assert "non-commercial" in needles.notice
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_papers_grids():
 def test_each_variant_has_its_published_pairs(name, kinds):
     needles = published(name)
     probes = build(needles, depths=1)
-    assert needles.name == name
+    assert needles.name == name.replace(":", "-")
     assert Counter(probe.kind for probe in probes) == kinds
     assert not any("{" in needle_of(probe) + probe.question for probe in probes)
 
@@ -122,7 +122,7 @@ def test_the_prompt_is_the_entrys_template(write):
     path = write(ENTRY | {"system_prompt": "You read closely."})
     encoder = Encoder(tiny_tokenizer())
     real = {"measure": encoder.measure, "overhead": encoder.measure(encoder.frame)}
-    for trial in encoder.encode_all(build(NeedleSet.read(f"nolima={path}", None), **real)):
+    for trial in encoder.encode_all(build(read(f"nolima={path}"), **real)):
         assert needle_of(trial.probe) == "Ada swims in the Seine daily."
         assert f"Text:\n{trial.probe.text}\n\nQ: Who lives in Paris?\nBe brief." in trial.prompt
         assert "You read closely." in trial.prompt
@@ -130,7 +130,7 @@ def test_the_prompt_is_the_entrys_template(write):
 
 
 def test_the_hub_gives_needles_and_a_haystack_that_names_no_character(hub):
-    [probe] = build(NeedleSet.read("nolima", None), depths=1)
+    [probe] = build(read("nolima"), depths=1)
     assert hub[0] == "needlesets/needle_set.json"
     assert hub[1:] == [f"haystack/rand_shuffle/rand_book_{n}.txt" for n in range(1, 6)]
     assert "Rain fell on the hub." in probe.text
@@ -138,10 +138,10 @@ def test_the_hub_gives_needles_and_a_haystack_that_names_no_character(hub):
 
 
 def test_only_what_the_user_did_not_give_is_downloaded(hub, write, tmp_path):
-    NeedleSet.read(f"nolima={write(ENTRY)}", None)
+    read(f"nolima={write(ENTRY)}")
     assert hub == []
     (tmp_path / "mine.txt").write_text("My own words.")
-    assert "My own words." in build(NeedleSet.read("nolima:hard", tmp_path / "mine.txt"))[0].text
+    assert "My own words." in build(read("nolima:hard", tmp_path / "mine.txt"))[0].text
     assert hub == ["needlesets/needle_set_hard.json"]
 
 
@@ -151,7 +151,7 @@ def test_a_failed_download_names_the_remedy(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(InputError, match=r"no route\n.*nolima:twohop=PATH"):
-        NeedleSet.read("nolima:twohop", None)
+        read("nolima:twohop")
 
 
 @pytest.mark.parametrize(
@@ -168,13 +168,13 @@ def test_a_failed_download_names_the_remedy(monkeypatch):
 )
 def test_a_bad_file_is_refused_with_its_cause(write, entries, cause):
     with pytest.raises(InputError, match=re.escape(cause)):
-        NeedleSet.read(f"nolima={write(*entries)}", None)
+        read(f"nolima={write(*entries)}")
 
 
 def test_a_missing_file_and_an_unsplittable_one_are_refused(write, tmp_path):
     with pytest.raises(InputError, match="holds no needlesets/needle_set"):
-        NeedleSet.read(f"nolima={tmp_path}", None)
+        read(f"nolima={tmp_path}")
     with pytest.raises(InputError, match="Cannot read"):
-        NeedleSet.read(f"nolima={tmp_path / 'absent.json'}", None)
+        read(f"nolima={tmp_path / 'absent.json'}")
     with pytest.raises(InputError, match="--holdout 0"):
-        build(NeedleSet.read(f"nolima={write(ENTRY)}", None), "evaluation", holdout=0.3)
+        build(read(f"nolima={write(ENTRY)}"), "evaluation", holdout=0.3)

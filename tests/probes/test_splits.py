@@ -15,23 +15,23 @@ def probes_of(groups):
 def test_a_group_is_never_on_both_sides_and_no_row_is_lost(groups, holdout, seed):
     probes = probes_of(groups)
     splits = split_rows(probes, holdout, seed)
-    held = {probe.group for probe in splits.evaluation}
-    assert splits.detection and splits.calibration
+    held = {probe.group for probe in splits["evaluation"]}
+    assert splits["detection"] and splits["calibration"]
     assert bool(held) == (len(set(groups)) > 1)
-    assert not held & {probe.group for probe in splits.detection + splits.calibration}
-    assert {*splits.detection, *splits.calibration, *splits.evaluation} == set(probes)
+    assert not held & {probe.group for probe in splits["detection"] + splits["calibration"]}
+    assert {*splits["detection"], *splits["calibration"], *splits["evaluation"]} == set(probes)
 
 
 def test_the_holdout_is_the_share_of_groups_held_out():
     splits = split_rows(probes_of(range(100)), 0.4, 0)
-    assert [len(side) for side in vars(splits).values()] == [50, 10, 40]
-    assert not set(splits.detection) & set(splits.calibration)
+    assert [len(side) for side in splits.values()] == [50, 10, 40]
+    assert not set(splits["detection"]) & set(splits["calibration"])
 
 
 def test_without_a_holdout_every_row_serves_detection():
     probes = probes_of(range(7))
     splits = split_rows(probes, 0, 0)
-    assert (splits.detection, splits.evaluation) == (probes, [])
+    assert (splits["detection"], splits["evaluation"]) == (probes, [])
 
 
 def test_a_sample_is_spread_over_groups_and_a_larger_one_keeps_it():

@@ -10,12 +10,19 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 
 from locos._errors import InputError, warn
 from locos._presets import is_file
-from locos._probes import builtin
-from locos._probes.builtin import Builder, Design, Kind, Pool, Side
+from locos._probes.builtin import (
+    REPLY_TOKENS,
+    Design,
+    Kind,
+    Pool,
+    builtin_probes,
+    facts_json,
+    needles_for,
+)
 from locos._probes.files import read_probes
 from locos._probes.filler import Filler, read_filler
-from locos._probes.needle_sets import NeedleSet
-from locos._probes.probe import Probe, Splits, sampled, split_rows
+from locos._probes.needle_sets import Needle, grid_probes, read_needle_set
+from locos._probes.probe import Probe, Side, sampled, split_rows
 from locos._run.journal import content_key
 from locos._run.records import PilotResult
 from locos._settings import BUILTIN, DetectSettings
@@ -31,7 +38,13 @@ CALIBRATION_PROMPTS = 50
 
 @dataclass(frozen=True)
 class ProbeSource(ABC):
+    """A set of probes, split into sides for detection, calibration and evaluation."""
+
     settings: DetectSettings
+    # The user's own. A run has to keep them, since they cannot be generated again.
+    rows: Sequence[Probe] = ()
+    # The results of the pilot that has already chosen the designs of its probes.
+    pilot: Sequence[PilotResult] = ()
 
     @property
     @abstractmethod
@@ -52,11 +65,6 @@ class ProbeSource(ABC):
         return re.sub(r"[^\w-]", "-", Path(self.settings.probes).stem)
 
     @property
-    def rows(self) -> Sequence[Probe]:
-        """What a run has to keep, since it cannot be generated again."""
-        return ()
-
-    @property
     def trial_count(self) -> int:
         """The most detection trials that there can be."""
         return self.settings.trials or self.settings.most_trials
@@ -68,11 +76,6 @@ class ProbeSource(ABC):
     @property
     def holds_out(self) -> bool:
         return bool(self.settings.holdout)
-
-    @property
-    def pilot(self) -> Sequence[PilotResult]:
-        """The one that has already chosen its probes."""
-        return ()
 
     @property
     def designs_to_try(self) -> list[list[Design]]:
@@ -104,21 +107,14 @@ class ProbeSource(ABC):
         return "line"
 
 
-@dataclass(frozen=True)
 class OwnRows(ProbeSource):
-    given: Sequence[Probe]
-
     @cached_property
     def hash(self) -> str:
-        return content_key([content_key(asdict(row)) for row in self.given])
-
-    @property
-    def rows(self) -> Sequence[Probe]:
-        return self.given
+        return content_key([content_key(asdict(row)) for row in self.rows])
 
     @property
     def trial_count(self) -> int:
-        return len(self._splits.detection[: self.settings.trials])
+        return len(self._splits["detection"][: self.settings.trials])
 
     @property
     def stops_early(self) -> bool:
@@ -126,34 +122,35 @@ class OwnRows(ProbeSource):
 
     @property
     def holds_out(self) -> bool:
-        return bool(self._splits.evaluation)
+        return bool(self._splits["evaluation"])
 
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
-        rows = getattr(self._splits, side if self.holds_out else "detection")
+        rows = self._splits[side if self.holds_out else "detection"]
         settings = self.settings
         return rows[:trials] if settings.format_1 else sampled(rows, trials, settings.seed)
 
     def fitted(self, encoder: Encoder) -> Self:
         # Of a sample, only the rows that are used have to fit.
         trials = self.settings.trials
-        encoder.encode_all(self.probes("detection", encoder, trials) if trials else self.given)
-        warn_of_missing_bos(self.given, encoder)
+        encoder.encode_all(self.probes("detection", encoder, trials) if trials else self.rows)
+        warn_of_missing_bos(self.rows, encoder)
         return self
 
     @cached_property
-    def _splits(self) -> Splits:
-        return split_rows(self.given, self.settings.holdout, self.settings.seed)
+    def _splits(self) -> dict[Side, list[Probe]]:
+        return split_rows(self.rows, self.settings.holdout, self.settings.seed)
 
     @property
     def _stop(self) -> Stop:
         return "line" if self.settings.format_1 else "answer"
 
 
-@dataclass(frozen=True)
 class _Generated(ProbeSource):
+    """Probes that are built to a length in tokens."""
+
     def fitted(self, encoder: Encoder) -> Self:
         try:
-            return self._tried(encoder)
+            return self._checked(encoder)
         except InputError:
             if self.settings.exact_lengths:
                 raise
@@ -161,9 +158,10 @@ class _Generated(ProbeSource):
         template = encoder.measure(encoder.frame)
         names = ["lengths", *["ablation_lengths"] * (not self.settings.exact_ablation_lengths)]
         grown = {name: tuple(n + template for n in getattr(self.settings, name)) for name in names}
-        return self.changed(**grown)._tried(encoder)
+        return self.changed(**grown)._checked(encoder)
 
-    def _tried(self, encoder: Encoder) -> Self:
+    def _checked(self, encoder: Encoder) -> Self:
+        """Builds one probe of each side at its least and greatest length, which may raise."""
         for side in get_args(Side):
             lengths = self._lengths(side, encoder)
             for length in {min(lengths), max(lengths)}:
@@ -183,46 +181,39 @@ class _Generated(ProbeSource):
         return [min(n, encoder.limit - min(self._reply_tokens, MAX_NEW_TOKENS)) for n in lengths]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Builtin(_Generated):
     filler: Filler
     designs: Sequence[Design]
-    # In each context. It does not follow a later change of the lengths.
+    # In each context. Set once, from the first lengths: a later change of them leaves it alone.
     needles: int
     literal: bool = False
-    # Probes of another stream are drawn afresh from the same facts.
+    # Added to the seed, to draw other probes from the same facts.
     stream: str = ""
-    piloted: Sequence[PilotResult] = ()
 
     @classmethod
     def of(cls, settings: DetectSettings) -> Self:
         paragraphs = read_filler(settings.filler, settings.encoding)
         designs = [Design(k, settings.level or "easy") for k in settings.kinds or get_args(Kind)]
-        needles = settings.needles or builtin.needles_for(
-            settings.lengths + settings.ablation_lengths
-        )
+        needles = settings.needles or needles_for(settings.lengths + settings.ablation_lengths)
         filler = Filler.of(paragraphs, continuous=bool(settings.filler))
-        return cls(settings, filler, designs, needles)
+        return cls(settings, filler=filler, designs=designs, needles=needles)
 
     @property
     def hash(self) -> str:
-        return content_key(builtin.facts_json(), self.filler.paragraphs)
-
-    @property
-    def pilot(self) -> Sequence[PilotResult]:
-        return self.piloted
+        return content_key(facts_json(), self.filler.paragraphs)
 
     @property
     def designs_to_try(self) -> list[list[Design]]:
         settings = self.settings
-        if self.piloted or settings.forced or (settings.kinds and settings.level):
+        if self.pilot or settings.forced or (settings.kinds and settings.level):
             return []
         levels: Any = [settings.level] if settings.level else ["hard", "easy"]
         return [[Design(kind, level) for level in levels] for kind, _ in self.designs]
 
     def after(self, pilot: Sequence[PilotResult]) -> Self:
         chosen = [Design(r.kind, r.level) for r in pilot if r.chosen]  # type: ignore[arg-type]
-        return replace(self, designs=chosen or self.designs, piloted=pilot)
+        return replace(self, designs=chosen or self.designs, pilot=pilot)
 
     def twins(self) -> Self:
         return replace(self, literal=True)
@@ -241,37 +232,49 @@ class Builtin(_Generated):
             # It has too few facts of any one relation for the hard level.
             designs = [Design(design.kind, "easy") for design in designs]
             needles = min(needles, len(pool.names))
-        seed, template = f"{settings.seed}{self.stream}", encoder.measure(encoder.frame)
-        lengths = self._lengths(side, encoder)
-        builder = Builder(pool, lengths, seed, encoder.measure, template, needles)
-        return builder.probes(designs, trials or EVALUATION_TRIALS, literal=self.literal)
+        return builtin_probes(
+            pool,
+            designs,
+            trials or EVALUATION_TRIALS,
+            needles=needles,
+            lengths=self._lengths(side, encoder),
+            seed=f"{settings.seed}{self.stream}",
+            measure=encoder.measure,
+            overhead=encoder.measure(encoder.frame),
+            literal=self.literal,
+        )
 
     @property
     def _reply_tokens(self) -> int:
-        usual = MAX_NEW_TOKENS if self.settings.thinking else builtin.REPLY_TOKENS
+        usual = MAX_NEW_TOKENS if self.settings.thinking else REPLY_TOKENS
         return self.settings.max_new_tokens or usual
 
 
-@dataclass(frozen=True)
-class Needles(_Generated):
-    needles: NeedleSet
+@dataclass(frozen=True, kw_only=True)
+class NeedleSet(_Generated):
+    needles: Sequence[Needle]
+    filler: Filler
 
     @property
     def name(self) -> str:
-        return re.sub(r"[^\w-]", "-", self.needles.name)
+        return self.settings.probes.partition("=")[0].replace(":", "-")
 
     @property
     def hash(self) -> str:
-        return content_key(self.needles.content)
+        needles = [asdict(needle) for needle in self.needles]
+        return content_key({"needles": needles, "filler": self.filler.paragraphs})
 
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
         settings, evaluates = self.settings, side == "evaluation"
-        return self.needles.probes(
+        return grid_probes(
+            self.settings.probes.partition("=")[0],
+            self.needles,
+            self.filler,
             side,
+            trials or EVALUATION_TRIALS,
             lengths=self._lengths(side, encoder),
             depths=(evaluates and settings.ablation_depths) or settings.depths,
             names=(evaluates and settings.ablation_names) or settings.names,
-            trials=trials or EVALUATION_TRIALS,
             holdout=settings.holdout,
             seed=settings.seed,
             measure=encoder.measure,
@@ -281,7 +284,7 @@ class Needles(_Generated):
     @property
     def _stop(self) -> Stop:
         # The paper's rule would cut such an answer in two.
-        spans_lines = any("\n" in needle.answer for needle in self.needles.needles)
+        spans_lines = any("\n" in needle.answer for needle in self.needles)
         return "answer" if spans_lines and not self.settings.format_1 else "line"
 
 
@@ -300,10 +303,8 @@ def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -
         raise InputError(
             "--kinds, --level, --needles and --ablation-needles apply to the built-in probes only."
         )
-    needles = NeedleSet.read(settings.probes, settings.filler, settings.encoding)
-    if needles.notice:
-        warn(needles.notice)
-    return Needles(settings, needles)
+    needles, filler = read_needle_set(settings.probes, settings.filler, settings.encoding)
+    return NeedleSet(settings, needles=needles, filler=filler)
 
 
 def stored_source(run: "Run") -> ProbeSource:
@@ -321,7 +322,7 @@ def stored_source(run: "Run") -> ProbeSource:
 
 
 def whole_set(settings: DetectSettings, probes: str, **changes: Any) -> ProbeSource:
-    """Other probes than a run's own, in the run's manner and with nothing held out."""
+    """Another probe set, with the run's settings and with nothing held out."""
     changes |= {"probes": probes, "also": (), "holdout": 0}
     if probes != BUILTIN:
         changes |= {"kinds": (), "level": None, "needles": None, "ablation_needles": None}
@@ -348,8 +349,7 @@ def fit_further(source: ProbeSource, encoder: Encoder) -> ProbeSource:
     asked = source.settings.also_lengths
     lengths = tuple(length for length in asked if length <= (encoder.limit or length))
     if lengths and lengths != asked:
-        notice = f"On {source.name}, lengths stop at {max(lengths)}, for the model's context."
-        warn(notice)
+        warn(f"On {source.name}, lengths stop at {max(lengths)}, for the model's context.")
     return source.changed(lengths=lengths or source.settings.lengths).fitted(encoder)
 
 

@@ -1,10 +1,14 @@
-"""What --tasks names: questions, with the way in which each is answered and graded."""
+"""From the names in --tasks to workloads: questions, and how each is answered and graded.
+
+A `Sweep` reads the names in two steps. Files and data sets are read when it is made, so that bad
+input is refused before a model loads. `Sweep.workloads` then builds what needs the tokenizer.
+"""
 
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,10 +16,10 @@ from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._experiments import sources
 from locos._experiments.own_code import is_reference, task_rows, verdict
-from locos._experiments.sources import EVALUATION_TRIALS, Needles, ProbeSource
+from locos._experiments.sources import EVALUATION_TRIALS, NeedleSet, ProbeSource
 from locos._model.batching import Sampling
 from locos._probes.files import Rows
-from locos._probes.filler import passages
+from locos._probes.filler import prose_probes
 from locos._probes.needle_sets import Needle, is_needle_set
 from locos._probes.probe import Framing, Probe, sampled, without_evidence
 from locos._probes.words import fold
@@ -30,13 +34,12 @@ from locos._run.records import (
     TrialRecord,
 )
 from locos._settings import AblateSettings, DetectSettings
-from locos._tasks.tasks import LOADERS, Task, is_task, load_task, read_task
+from locos._tasks.tasks import LOADERS, Grade, Task, is_task, load_task, read_task
 from locos._trials.encoding import Encoder
 from locos._trials.grading import is_correct
 from locos._trials.replies import ReplyRules
 
 T = TypeVar("T")
-Grade = Callable[[str, Probe], bool]
 # The parametric tasks that need no download.
 _RECALL, _RECALL_TRIALS = ("cities", "arithmetic"), 60
 
@@ -52,9 +55,9 @@ class Workload:
     samplings: Sequence[Sampling | None] = (None,)
     # A control is answered by the intact model alone.
     is_control: bool = False
-    # Hashes of what the name stands for, where the run does not settle that. Any of them will do.
+    # Hashes of its file or data set. Stored results are kept if the run's hash is any of these.
     contents: Sequence[str] = ()
-    # The prompts to take means over, if they are not the run's calibration prompts.
+    # The prompts that mean ablation averages over, if not the run's calibration prompts.
     calibration: Sequence[Probe] = ()
     # A hash of the user's rows, where their own grader may read any field of them.
     graded_on: str = ""
@@ -75,7 +78,7 @@ class Grader(NamedTuple):
     """The user's ``grade(reply, row)``."""
 
     grade: Callable[[str, Mapping[str, Any]], object]
-    # What it adds to a task's name, so that rows of two graders never stand as one.
+    # Added to a task's name, which keeps the results of two graders apart.
     suffix: str = ""
     code_hash: str = ""
     reference: str = ""
@@ -83,7 +86,7 @@ class Grader(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """What a run has of each task. A further command goes on in the same way."""
+    """By task, what a run already holds. Options that are not given again keep these values."""
 
     trials: Mapping[str, int] = field(default_factory=dict)
     reply_limits: Mapping[str, int] = field(default_factory=dict)
@@ -94,50 +97,37 @@ class History:
 
 @dataclass(frozen=True)
 class Seen:
-    """The trials that chose the heads. They are known by content: ids and files may be others."""
+    """The detection trials that chose the heads, on which a test of those heads would be unfair.
+
+    They are recognised by their text, since the same row may come back with another id or file.
+    """
 
     trials: Sequence[TrialRecord] = ()
+    # Whether they are dropped from a task, or only counted.
     leave_out: bool = False
 
     def has_row(self, probe: Probe) -> bool:
-        """Whether a prompt ends with its text and question. A template may come before them."""
+        """Whether a trial's prompt ends with this text and question, from the start of a word."""
         asked = Framing.after.format(question=probe.question) if probe.question else ""
-        row = fold(probe.text + asked)[::-1]
-        first, last = (bisect_left(self._backwards, row + end) for end in ("", chr(sys.maxunicode)))
-        return any(not prompt[len(row) :][:1].isalnum() for prompt in self._backwards[first:last])
+        row, prompts = fold(probe.text + asked)[::-1], self._reversed_prompts
+        first, last = bisect_left(prompts, row), bisect_left(prompts, row + chr(sys.maxunicode))
+        return any(not prompt[len(row) :][:1].isalnum() for prompt in prompts[first:last])
 
     def facts(self, needles: Sequence[Needle]) -> set[str]:
-        """A fact is the same in any haystack, and under any name or question."""
+        """The facts that some trial stated, in any haystack and under any name or question."""
         stated = {fold(trial.needle) for trial in self.trials}
         return {
             n.fact for n in needles for who in n.names or [""] if fold(n.named(who)[0]) in stated
         }
 
-    def others(
-        self, task: str, rows: Sequence[T], is_seen: Callable[[T], bool], source: ProbeSource
-    ) -> list[T]:
-        rest = [row for row in rows if not (self.leave_out and is_seen(row))]
-        # Whoever holds nothing out has chosen to test on such rows.
-        if not rest and source.holds_out:
-            raise InputError(
-                f"All of {task} chose the heads, which leaves nothing to test them on. Use other "
-                "rows, or --keep-overlap."
-            )
-        return rest or list(rows)
-
     @cached_property
-    def _backwards(self) -> list[str]:
-        """Sorted, so that the prompts with one ending lie together."""
+    def _reversed_prompts(self) -> list[str]:
+        """Each is spelt backwards, so that a binary search finds those with a given ending."""
         return sorted(fold(text)[::-1] for t in self.trials for text in {t.prompt, t.asked})
 
 
-# By task, the trials that chose the heads that it is tested with.
-SeenBy = Callable[[str], Seen]
-_Maker = Callable[[ProbeSource, Encoder, SeenBy], Workload]
-
-
 class Sweep:
-    """The tasks of one ablation command, read and checked before any tokenizer is loaded."""
+    """The tasks of one ablation command. ``given`` holds rows in memory, by the task's name."""
 
     def __init__(
         self,
@@ -149,174 +139,188 @@ class Sweep:
         *,
         keep_overlap: bool = False,
     ) -> None:
-        self.keep_overlap = keep_overlap
-        self.settings, self.grader, self._detection = settings, grader, detection
-        self._history, self._given = history or History(), given or {}
-        # Whether some task is answered as the options for sampling and thinking say.
-        self.takes_sampling = False
-        self._makers = [self._read(spec) for spec in settings.tasks]
-
-    def workloads(
-        self, source: ProbeSource, encoder: Encoder, seen_by: SeenBy = lambda _: Seen()
-    ) -> list[Workload]:
-        """The tasks that were asked for, and after them the controls of the held-out probes."""
-        found = [make(source, encoder, seen_by) for make in self._makers]
-        suffix = self._suffix
-        if (own := next((each for each in found if each.name == PROBES + suffix), None)) is None:
-            return found
-        control = replace(own, is_control=True, overlap=Overlap())
-        is_ablated = LITERAL in self.settings.tasks or LITERAL + suffix in self._history.ablated
-        if (twins := source.twins()) and not is_ablated:
-            literal = twins.probes("evaluation", encoder, len(own.probes))
-            found.append(replace(control, name=LITERAL + suffix, probes=literal))
-        bare = without_evidence(own.probes)
-        return [*found, replace(control, name=NO_NEEDLE + suffix, probes=bare)]
-
-    def _read(self, spec: str) -> _Maker:
-        if spec in self._given:
-            return self._of_rows(read_task(spec, self._given[spec], self.settings.reading))
-        if spec in (PROBES, LITERAL):
-            return partial(self._of_source, spec)
-        if spec == TEXT:
-            return self._of_text
-        if is_needle_set(spec):
-            return partial(self._of_needles, sources.whole_set(self._detection, spec))
-        if is_task(spec):
-            seed, family = self._detection.seed, spec.partition("=")[0]
-            task = load_task(spec, self._trials(self._name(family)), seed)
-            # More trials keep the first, so it stands for a pinned source. A copy may change.
-            known = load_task(spec, None, seed).probes if "=" in spec else task.probes[:1]
-            content = content_key([(p.text, p.question, p.answers) for p in known])
-            return self._of_task(task, content)
-        if Path(spec).exists():
-            return self._of_rows(
-                replace(read_task(str(Path(spec)), Path(spec), self.settings.reading), name=spec)
-            )
-        if is_reference(spec):
-            return self._of_rows(read_task(spec, task_rows(spec), self.settings.reading))
-        raise InputError(
-            f"--tasks {spec} is neither a file, nor package.module:name, nor one of: {PROBES}, "
-            f"{LITERAL}, {TEXT}, {', '.join(LOADERS)}, nolima, niah."
+        self.settings, self.grader, self.keep_overlap = settings, grader, keep_overlap
+        self._detection, self._history = detection, history or History()
+        self._suffix = "+overlap" * keep_overlap + (grader.suffix if grader else "")
+        self._tasks = [self._read(spec, given or {}) for spec in settings.tasks]
+        # Whether the options for sampling and thinking apply to any of its tasks.
+        self.takes_sampling = any(
+            isinstance(task, Task) and task.name not in PARAMETRIC_TASKS for task in self._tasks
         )
 
-    def _of_source(
-        self, task: str, source: ProbeSource, encoder: Encoder, seen_by: SeenBy
+    def _read(self, spec: str, given: Mapping[str, Rows]) -> Task | ProbeSource | str:
+        """A task, a needle set, or one of the three names that have nothing to read."""
+        rows: Path | Rows
+        if spec in given:
+            rows = given[spec]
+        elif spec in (PROBES, LITERAL, TEXT):
+            return spec
+        elif is_needle_set(spec):
+            return sources.whole_set(self._detection, spec)
+        elif is_task(spec):
+            seed = self._detection.seed
+            task = load_task(spec, self._trials(self._name(spec.partition("=")[0])), seed)
+            # A pinned data set is known by its first question. A local copy may change anywhere.
+            known = load_task(spec, None, seed).probes if "=" in spec else task.probes[:1]
+            return replace(task, hash=content_key([(p.text, p.question, p.answers) for p in known]))
+        elif Path(spec).exists():
+            rows = Path(spec)
+        elif is_reference(spec):
+            rows = task_rows(spec)
+        else:
+            raise InputError(
+                f"--tasks {spec} is neither a file, nor package.module:name, nor one of: {PROBES}, "
+                f"{LITERAL}, {TEXT}, {', '.join(LOADERS)}, nolima, niah."
+            )
+        task = read_task(spec, rows, self.settings.reading)
+        # Only the user's grader knows how much of a reply it needs.
+        stop = "never" if self.grader else task.stop
+        stop = "line" if self._name(task.name) in self._history.format_1 else stop
+        return replace(task, stop=stop, hash=content_key(list(map(asdict, task.probes))))
+
+    def workloads(
+        self,
+        source: ProbeSource,
+        encoder: Encoder,
+        seen_by: Callable[[str], Seen] = lambda _: Seen(),
+    ) -> list[Workload]:
+        """One for each task, and then the controls. ``seen_by`` is given a workload's name."""
+        found = []
+        for task in self._tasks:
+            if isinstance(task, Task):
+                seen = seen_by(self._name(task.name)) if task.rows else Seen()
+                found.append(self._task_workload(task, source, encoder, seen))
+            elif isinstance(task, NeedleSet):
+                seen = seen_by(task.name + self._suffix)
+                found.append(self._needle_workload(task, source, encoder, seen))
+            elif task == TEXT:
+                found.append(self._text_workload(encoder))
+            elif asked := source.twins() if task == LITERAL else source:
+                name = f"{task}{self._suffix}"
+                found.append(self._probe_workload(name, asked, encoder, seen_by(name)))
+            else:
+                raise InputError("Only the built-in probes have literal twins.")
+        own = next((each for each in found if each.name == PROBES + self._suffix), None)
+        return [*found, *self._controls(own, source, encoder)] if own else found
+
+    def _probe_workload(
+        self, name: str, source: ProbeSource, encoder: Encoder, seen: Seen
     ) -> Workload:
-        if (asked := source.twins() if task == LITERAL else source) is None:
-            raise InputError("Only the built-in probes have literal twins.")
-        name, settings, rules = task + self._suffix, source.settings, source.rules(encoder)
+        """The held-out side of a probe source."""
+        settings, rules = source.settings, source.rules(encoder)
         usual = settings.max_new_tokens or settings.ablation_max_new_tokens or rules.max_new_tokens
-        seen, trials = seen_by(name), self._trials(name)
         if source.rows:
-            # A file may hold one row twice, in two groups.
+            # Held-out rows are checked too: a file may have one row twice, in two groups.
             seen = seen if source.holds_out else replace(seen, leave_out=False)
             rows = source.probes("evaluation", encoder, None)
             probes, overlap = self._sample(name, rows, seen, source, settings.format_1)
         else:
-            probes = asked.probes("evaluation", encoder, trials)
+            probes = source.probes("evaluation", encoder, self._trials(name))
             facts = {trial.group for trial in seen.trials}
-            facts = seen.facts(source.needles.needles) if isinstance(source, Needles) else facts
+            facts = seen.facts(source.needles) if isinstance(source, NeedleSet) else facts
             overlap = Overlap(tested=sum(probe.group in facts for probe in probes))
         return Workload(
             name,
             probes,
-            replace(rules, max_new_tokens=self._limit(name) or usual),
+            replace(rules, max_new_tokens=self._reply_limit(name) or usual),
             self._grade(is_correct, {}),
             earlier_limit=self._history.reply_limits.get(name, usual),
             overlap=overlap,
         )
 
-    def _of_needles(
-        self, whole: ProbeSource, source: ProbeSource, encoder: Encoder, seen_by: SeenBy
+    def _controls(self, own: Workload, source: ProbeSource, encoder: Encoder) -> Iterator[Workload]:
+        """The held-out probes with literal needles, unless that is a task too; and with none."""
+        control, name = replace(own, is_control=True, overlap=Overlap()), LITERAL + self._suffix
+        is_ablated = LITERAL in self.settings.tasks or name in self._history.ablated
+        if (twins := source.twins()) and not is_ablated:
+            literal = twins.probes("evaluation", encoder, len(own.probes))
+            yield replace(control, name=name, probes=literal)
+        yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(own.probes))
+
+    def _needle_workload(
+        self, whole: NeedleSet, source: ProbeSource, encoder: Encoder, seen: Seen
     ) -> Workload:
-        assert isinstance(whole, Needles)
-        seen, needles = seen_by(whole.name + self._suffix), whole.needles.needles
-        facts = seen.facts(needles)
-        rest = seen.others(whole.name, needles, lambda needle: needle.fact in facts, source)
-        part = replace(whole, needles=replace(whole.needles, needles=rest))
-        part = part.changed(lengths=source.settings.lengths)
-        found = self._of_source(whole.name, part, encoder, lambda _: seen)
-        found.overlap.left_out = len(needles) - len(rest)
+        """A needle set at the run's lengths, less the facts that chose the heads."""
+        facts = seen.facts(whole.needles) if seen.leave_out else set()
+        unseen = [needle for needle in whole.needles if needle.fact not in facts]
+        needles = unseen or _all_seen(whole.name, whole.needles, source)
+        part = replace(whole, needles=needles).changed(lengths=source.settings.lengths)
+        found = self._probe_workload(whole.name + self._suffix, part, encoder, seen)
+        found.overlap.left_out = len(whole.needles) - len(needles)
         return replace(found, contents=[content_key(whole.hash)])
 
-    def _of_text(self, _source: ProbeSource, encoder: Encoder, _seen_by: SeenBy) -> Workload:
-        texts = passages(self._trials(TEXT) or EVALUATION_TRIALS)
+    def _text_workload(self, encoder: Encoder) -> Workload:
+        texts = prose_probes(self._trials(TEXT) or EVALUATION_TRIALS)
         rules = ReplyRules(replace(encoder, thinks=False, plain_texts=True), (), max_new_tokens=1)
         return Workload(TEXT, texts, rules, grade=None)
 
-    def _of_rows(self, task: Task) -> _Maker:
-        # Only the user's grader knows how much of a reply it needs.
-        stop = "never" if self.grader else task.stop
-        stop = "line" if self._name(task.name) in self._history.format_1 else stop
-        content = content_key(list(map(asdict, task.probes)))
-        return self._of_task(replace(task, stop=stop), content, is_own=True)
+    def _task_workload(
+        self, task: Task, source: ProbeSource, encoder: Encoder, seen: Seen
+    ) -> Workload:
+        """A published task, or a sample of the user's rows."""
+        name, settings = self._name(task.name), self._answering(task.name)
+        probes, overlap, format_1 = task.probes, Overlap(), name in self._history.format_1
+        if task.rows:
+            probes, overlap = self._sample(name, probes, seen, source, format_1)
+            sources.warn_of_sample(task.name, len(task.probes) - overlap.left_out, len(probes))
+        encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
+        sources.warn_of_missing_bos(probes, encoder)
+
+        limit = self._reply_limit(name) or task.max_new_tokens
+        # A stored hash holds the reply limit too, which may since have been raised.
+        limits = limit, self._history.reply_limits.get(name), task.max_new_tokens
+        first, runs = self._detection.seed, max(settings.seeds, self._history.seeds.get(name, 0))
+        samplings = [
+            Sampling(settings.temperature, settings.top_p, seed, top_k=settings.top_k)
+            for seed in range(first, first + runs)
+            if settings.temperature
+        ]
+        # The paper's authors take each task's means over its own prompts.
+        own_means = self._detection.preset == "paper" and not format_1
+        return Workload(
+            name,
+            probes,
+            ReplyRules(encoder, (), limit, task.stop),
+            self._grade(task.grade, task.rows),
+            samplings or [None],
+            contents=[content_key((task.hash, each)) for each in limits],
+            graded_on=content_key(repr(task.rows)) if self.grader else "",
+            calibration=probes[: sources.CALIBRATION_PROMPTS] if own_means else [],
+            earlier_limit=self._history.reply_limits.get(name, task.max_new_tokens),
+            overlap=overlap,
+        )
 
     def _sample(
         self, name: str, rows: Sequence[Probe], seen: Seen, source: ProbeSource, format_1: bool
     ) -> tuple[list[Probe], Overlap]:
-        rest, trials = seen.others(name, rows, seen.has_row, source), self._trials(name)
+        """The user's rows to test on, and how many of all the rows chose the heads."""
+        unseen = [row for row in rows if not (seen.leave_out and seen.has_row(row))]
+        rest, trials = unseen or _all_seen(name, rows, source), self._trials(name)
         probes = rest[:trials] if format_1 else sampled(rest, trials, self._detection.seed)
         tested = sum(map(seen.has_row, probes))
         return probes, Overlap(left_out=len(rows) - len(rest), tested=tested)
 
-    def _of_task(self, task: Task, content: str, *, is_own: bool = False) -> _Maker:
-        name, settings, seed = self._name(task.name), self._manner(task.name), self._detection.seed
-        self.takes_sampling |= task.name not in PARAMETRIC_TASKS
-        limit = self._limit(name) or task.max_new_tokens
-        # A stored hash holds the limit too, which may since have been raised.
-        limits = limit, self._history.reply_limits.get(name), task.max_new_tokens
-        sampling = partial(Sampling, settings.temperature, settings.top_p, top_k=settings.top_k)
-        runs = max(settings.seeds, self._history.seeds.get(name, 0))
-        seeds = range(seed, seed + runs) if settings.temperature else ()
-        # The authors take each task's means over its own prompts.
-        own_means = self._detection.preset == "paper" and name not in self._history.format_1
-
-        def make(source: ProbeSource, encoder: Encoder, seen_by: SeenBy) -> Workload:
-            probes, overlap = task.probes, Overlap()
-            if is_own:
-                format_1 = name in self._history.format_1
-                probes, overlap = self._sample(name, probes, seen_by(name), source, format_1)
-                sources.warn_of_sample(task.name, len(task.probes) - overlap.left_out, len(probes))
-            encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
-            sources.warn_of_missing_bos(probes, encoder)
-            return Workload(
-                name,
-                probes,
-                ReplyRules(encoder, (), limit, task.stop),
-                self._grade(task.grade, task.rows),
-                [sampling(each) for each in seeds] or [None],
-                contents=[content_key((content, each)) for each in limits],
-                graded_on=content_key(repr(task.rows)) if self.grader else "",
-                calibration=probes[: sources.CALIBRATION_PROMPTS * own_means],
-                earlier_limit=self._history.reply_limits.get(name, task.max_new_tokens),
-                overlap=overlap,
-            )
-
-        return make
-
-    def _manner(self, task: str) -> AblateSettings:
-        """Parametric tasks stand beside the probes in the dissociation score: answered alike."""
+    def _answering(self, task: str) -> AblateSettings:
+        """The dissociation score compares parametric tasks with the probes, so both are greedy."""
         return AblateSettings() if task in PARAMETRIC_TASKS else self.settings
 
     def _name(self, task: str) -> str:
-        settings = self._manner(task)
+        """As in the run's tables, where it says how the task was answered: musique+T0.6+p0.95."""
+        settings = self._answering(task)
         name = task + "+thinking" * settings.thinking
         if settings.temperature:
             name += f"+T{settings.temperature:g}" + f"+p{settings.top_p:g}" * (settings.top_p < 1)
             name += f"+k{settings.top_k}" * bool(settings.top_k)
         return name + self._suffix
 
-    @property
-    def _suffix(self) -> str:
-        return "+overlap" * self.keep_overlap + (self.grader.suffix if self.grader else "")
-
     def _trials(self, name: str) -> int | None:
+        """As given; else what the run has, under this grader or the usual; else the default."""
         known = self._history.trials
         ungraded = name.removesuffix(self.grader.suffix) if self.grader else name
         own = known.get(name) or known.get(ungraded)
         return self.settings.trials or own or self.settings.default_trials
 
-    def _limit(self, name: str) -> int | None:
+    def _reply_limit(self, name: str) -> int | None:
         return self.settings.max_new_tokens or self._history.reply_limits.get(name)
 
     def _grade(self, usual: Grade, rows: Mapping[str, Mapping[str, Any]]) -> Grade:
@@ -327,8 +331,18 @@ class Sweep:
         )
 
 
+def _all_seen(task: str, items: Sequence[T], source: ProbeSource) -> list[T]:
+    """Every item chose the heads. Only a run that holds nothing out goes on to test on them."""
+    if source.holds_out:
+        raise InputError(
+            f"All of {task} chose the heads, which leaves nothing to test them on. Use other "
+            "rows, or --keep-overlap."
+        )
+    return list(items)
+
+
 def recall_beside(asked: Sequence[AblateSettings], heads: Sequence[str]) -> list[AblateSettings]:
-    """Joint heads are fitted to the ablation, so a test of them also asks what the model knows."""
+    """A further sweep, of parametric tasks, to show whether `locos-joint` just breaks the model."""
     tasks = {task.partition("=")[0] for settings in asked for task in settings.tasks}
     joint = tuple(filter(is_joint, heads))
     if not joint or PROBES not in asked[0].tasks or tasks & {*PARAMETRIC_TASKS}:

@@ -7,7 +7,7 @@ import json
 import random
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from itertools import chain, cycle, islice
@@ -15,8 +15,18 @@ from typing import Literal, NamedTuple
 
 from locos._errors import InputError
 from locos._probes.filler import Filler, Measure, place
-from locos._probes.probe import Probe, scrambled, sides
+from locos._probes.probe import Probe, Side, scrambled, split
 from locos._probes.words import mentioned, mentions
+
+Kind = Literal["what", "who"]
+Level = Literal["easy", "hard"]
+
+NEEDLES = 4
+# From this length a context has room for twice the needles, and one prefill serves them all.
+_ROOMY = 500
+# Answers are a word or two, and come first.
+REPLY_TOKENS = 10
+WHO_INSTRUCTION = "Answer with the name only."
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,10 @@ class Fact:
         return template.format(name=name, cue=self.cue, value=value, a_value=f"{article} {value}")
 
 
+# The name and the fact of each needle in a context.
+_Cast = list[tuple[str, Fact]]
+
+
 def facts_json() -> str:
     return (resources.files(__package__) / "data" / "facts.json").read_text(encoding="utf-8")
 
@@ -69,23 +83,13 @@ def facts() -> dict[Relation, tuple[Fact, ...]]:
     return found
 
 
-Kind = Literal["what", "who"]
-Level = Literal["easy", "hard"]
-Side = Literal["detection", "calibration", "evaluation"]
-
-NEEDLES = 4
-# From this length a context has room for twice the needles, and one prefill serves them all.
-_ROOMY = 500
-# Answers are a word or two, and come first.
-REPLY_TOKENS = 10
-WHO_INSTRUCTION = "Answer with the name only."
-
-
 def needles_for(lengths: Sequence[int]) -> int:
     return NEEDLES * (2 if min(lengths) >= _ROOMY else 1)
 
 
 class Design(NamedTuple):
+    """What is asked, and whether a context's needles share one relation (hard) or not (easy)."""
+
     kind: Kind
     level: Level
 
@@ -101,150 +105,135 @@ class Pool:
 
     @classmethod
     def of(cls, side: Side, filler: Filler, holdout: float) -> "Pool":
-        def part(size: int) -> slice:
-            return getattr(sides(size, holdout), side)
-
         by_relation = {
-            relation: scrambled(all_facts, lambda fact: fact.id)[part(len(all_facts))]
+            relation: split(scrambled(all_facts, lambda fact: fact.id), holdout)[side]
             for relation, all_facts in facts().items()
         }
-        people = scrambled(names())[part(len(names()))]
-        paragraphs = filler.paragraphs[part(len(filler.paragraphs))]
-        if not paragraphs:
-            raise InputError("The filler is too short to split; give --filler a longer text.")
-        return cls(side, by_relation, people, Filler(paragraphs, filler.continuous))
+        people = split(scrambled(names()), holdout)[side]
+        return cls(side, by_relation, people, filler.part(side, holdout))
 
 
-@dataclass(frozen=True)
-class Builder:
-    pool: Pool
-    # Of whole prompts, in tokens.
-    lengths: Sequence[int]
-    seed: int | str
-    measure: Measure
-    # Tokens that the template adds to a context and a question.
-    overhead: int
-    needles: int = NEEDLES
+def builtin_probes(
+    pool: Pool,
+    designs: Sequence[Design],
+    trials: int,
+    *,
+    needles: int,
+    lengths: Sequence[int],
+    seed: int | str,
+    measure: Measure,
+    overhead: int,
+    literal: bool = False,
+) -> list[Probe]:
+    """Contexts take the designs in turn. Asking for more keeps the earlier probes as they are.
 
-    def probes(
-        self, designs: Sequence[Design], trials: int, *, literal: bool = False
-    ) -> list[Probe]:
-        """Contexts take the designs in turn. Asking for more keeps the earlier probes as they are.
+    ``lengths`` are of whole prompts, of which the chat template takes ``overhead`` tokens.
+    ``literal`` gives the twins: the same in all but needles that state their value.
+    """
+    if not 0 < needles <= len(pool.names):
+        raise InputError(
+            f"--holdout leaves too few facts and names for {pool.side}. Change it, or "
+            "lower --needles."
+        )
+    if min(lengths) < (needed := overhead + _most_without_filler(designs, needles, measure)):
+        raise InputError(
+            f"A length of {min(lengths)} tokens is too short: the template, {needles} needles and "
+            f"the question can take {needed}. Use --lengths {needed} or more."
+        )
 
-        ``literal`` gives the twins: the same in all but needles that state their value.
-        """
-        if not 0 < self.needles <= len(self.pool.names):
-            raise InputError(
-                f"--holdout leaves too few facts and names for {self.pool.side}. Change it, or "
-                "lower --needles."
-            )
-        if min(self.lengths) < (needed := self._most_without_filler(designs)):
-            raise InputError(
-                f"A length of {min(self.lengths)} tokens is too short: the template, "
-                f"{self.needles} needles and the question can take {needed}. "
-                f"Use --lengths {needed} or more."
-            )
-        streams = [self._contexts(design, literal) for design in designs]
-        contexts = (next(stream) for stream in cycle(streams))
-        return list(islice(chain.from_iterable(contexts), trials))
-
-    def _most_without_filler(self, designs: Sequence[Design]) -> int:
-        name = max(names(), key=lambda name: self.measure(f" {name}"))
-        every = list(chain.from_iterable(facts().values()))
-        sizes = [self.measure(" " + fact.fill(fact.relation.needle, name)) for fact in every]
-        asked = (_asking(design, name, fact) for design in designs for fact in every)
-        question = max(self.measure(f" {text} {reply}") for text, reply in asked)
-        return self.overhead + sum(sorted(sizes)[-self.needles :]) + question
-
-    def _contexts(self, design: Design, literal: bool) -> Iterator[list[Probe]]:
-        label = f"{self.pool.side}-{design.kind}-{design.level}"
-        rng = random.Random(f"{self.seed}-{label}")
-        streams = self._names(rng), self._facts(design.level, rng), _rounds(self.lengths, rng)
-        for number, (people, chosen, length) in enumerate(zip(*streams, strict=True)):
+    def contexts(design: Design) -> Iterator[list[Probe]]:
+        label = f"{pool.side}-{design.kind}-{design.level}"
+        rng = random.Random(f"{seed}-{label}")
+        draws = zip(
+            _names_in_turn(pool.names, needles, rng),
+            _facts_in_turn(pool, design.level, needles, rng),
+            _rounds(lengths, rng),
+            strict=True,
+        )
+        for number, (people, chosen, length) in enumerate(draws):
             cast = list(zip(people, chosen, strict=True))
-            yield self._context(f"{label}-{number}", design, cast, length, literal)
+            yield context(f"{label}-{number}", design, cast, length)
 
-    def _names(self, rng: random.Random) -> Iterator[list[str]]:
-        """A Latin square: each name takes each place once."""
-        while True:
-            order = rng.sample(self.pool.names, len(self.pool.names))
-            for start in range(0, len(order) - self.needles + 1, self.needles):
-                people = order[start : start + self.needles]
-                yield from (people[shift:] + people[:shift] for shift in range(self.needles))
-
-    def _facts(self, level: Level, rng: random.Random) -> Iterator[list[Fact]]:
-        """In a round each relation takes each place once; its facts come up in turn."""
-        decks = {r: deque(rng.sample(own, len(own))) for r, own in self.pool.facts.items()}
-        steps = range(self.needles) if level == "easy" else [0] * self.needles
-        while True:
-            order = rng.sample(list(decks), len(decks))
-            hands = [
-                _deal([decks[order[(first + step) % len(order)]] for step in steps])
-                for first in range(len(order))
-            ]
-            if not any(hands):
-                raise InputError(
-                    f"--holdout leaves too few facts for {level} {self.pool.side}. Change it, or "
-                    "lower --needles."
-                )
-            yield from filter(None, hands)
-
-    def _context(
-        self, label: str, design: Design, cast: list[tuple[str, Fact]], length: int, literal: bool
-    ) -> list[Probe]:
+    def context(label: str, design: Design, cast: _Cast, length: int) -> list[Probe]:
         questions = [_question(design, name, fact, cast) for name, fact in cast]
-        needles = [fact.fill(fact.relation.needle, name) for name, fact in cast]
-        twins = [fact.fill(fact.relation.literal, name) for name, fact in cast]
-        fixed = self.overhead + max(self.measure(" " + " ".join(n)) for n in (needles, twins))
-        fixed += max(self.measure(f" {asked.text} {asked.reply}") for asked in questions)
+        implied = [fact.fill(fact.relation.needle, name) for name, fact in cast]
+        stated = [fact.fill(fact.relation.literal, name) for name, fact in cast]
+        # Room is left for the longer of the two wordings, so that twins get the same filler.
+        fixed = overhead + max(measure(" " + " ".join(texts)) for texts in (implied, stated))
+        fixed += max(measure(f" {asked.question} {asked.reply}") for asked in questions)
         avoid = [word for name, fact in cast for word in (name, *fact.answers)]
-        rng = random.Random(f"{self.seed}-{label}")
-        sentences = self.pool.filler.sentences(length - fixed, self.measure, avoid, rng)
-        depths = [(slot + rng.random()) / self.needles for slot in range(self.needles)]
-        text, spans = place(sentences, twins if literal else needles, depths)
+        rng = random.Random(f"{seed}-{label}")
+        sentences = pool.filler.sentences(length - fixed, measure, avoid, rng)
+        depths = [(slot + rng.random()) / needles for slot in range(needles)]
+        text, spans = place(sentences, stated if literal else implied, depths)
         return [
-            Probe(
-                id=f"{label}-{slot}",
-                text=text,
-                question=asked.text,
-                answers=asked.answers,
-                evidence=(spans[slot],),
-                group=fact.id,
-                kind=design.kind,
-                reply=asked.reply,
-                rivals=asked.rivals,
-                chance=asked.chance,
-            )
-            for slot, ((_, fact), asked) in enumerate(zip(cast, questions, strict=True))
+            replace(asked, id=f"{label}-{slot}", text=text, evidence=(spans[slot],))
+            for slot, asked in enumerate(questions)
         ]
 
-
-class _Question(NamedTuple):
-    text: str
-    reply: str
-    answers: tuple[str, ...]
-    rivals: tuple[str, ...]
-    chance: float
+    in_turn = map(next, cycle([contexts(design) for design in designs]))
+    return list(islice(chain.from_iterable(in_turn), trials))
 
 
-def _asking(design: Design, name: str, fact: Fact) -> tuple[str, str]:
+def _most_without_filler(designs: Sequence[Design], needles: int, measure: Measure) -> int:
+    """The tokens of the longest needles and the longest question."""
+    name = max(names(), key=lambda name: measure(f" {name}"))
+    every = list(chain.from_iterable(facts().values()))
+    sizes = [measure(" " + fact.fill(fact.relation.needle, name)) for fact in every]
+    asked = (_wording(design, name, fact) for design in designs for fact in every)
+    question = max(measure(f" {text} {reply}") for text, reply in asked)
+    return sum(sorted(sizes)[-needles:]) + question
+
+
+def _wording(design: Design, name: str, fact: Fact) -> tuple[str, str]:
     """The question, and the first words of the reply."""
     if design.kind == "who":
         return f"{fact.fill(fact.relation.who, name)} {WHO_INSTRUCTION}", ""
     return fact.fill(fact.relation.what, name), fact.fill(fact.relation.what_reply, name)
 
 
-def _question(design: Design, name: str, fact: Fact, cast: list[tuple[str, Fact]]) -> _Question:
-    text, reply = _asking(design, name, fact)
+def _question(design: Design, name: str, fact: Fact, cast: _Cast) -> Probe:
+    """The probe of one needle, as yet without an id or a context."""
+    question, reply = _wording(design, name, fact)
+    asked = Probe("", "", question, fact.answers, (), fact.id, design.kind, reply)
     if design.kind == "who":
         others = tuple(other for other, _ in cast if other != name)
-        return _Question(text, reply, (name,), others, 1 / len(cast))
+        return replace(asked, answers=(name,), rivals=others, chance=1 / len(cast))
     values = Counter(other.answers[0] for other in facts()[fact.relation])
     innocent = set(mentioned(" ".join([fact.cue, *fact.answers]), values))
     rivals = tuple(value for value in values if value not in innocent)
     # The best blind guess is the commonest value; at the hard level, any one needle's.
     chance = 1 / len(cast) if design.level == "hard" else max(values.values()) / values.total()
-    return _Question(text, reply, fact.answers, rivals, chance)
+    return replace(asked, rivals=rivals, chance=chance)
+
+
+def _names_in_turn(names: list[str], needles: int, rng: random.Random) -> Iterator[list[str]]:
+    """A Latin square: each name takes each place in a context once."""
+    while True:
+        order = rng.sample(names, len(names))
+        for start in range(0, len(order) - needles + 1, needles):
+            people = order[start : start + needles]
+            yield from (people[shift:] + people[:shift] for shift in range(needles))
+
+
+def _facts_in_turn(
+    pool: Pool, level: Level, needles: int, rng: random.Random
+) -> Iterator[list[Fact]]:
+    """In a round each relation takes each place once; its facts come up in turn."""
+    decks = {r: deque(rng.sample(own, len(own))) for r, own in pool.facts.items()}
+    steps = range(needles) if level == "easy" else [0] * needles
+    while True:
+        order = rng.sample(list(decks), len(decks))
+        hands = [
+            _deal([decks[order[(first + step) % len(order)]] for step in steps])
+            for first in range(len(order))
+        ]
+        if not any(hands):
+            raise InputError(
+                f"--holdout leaves too few facts for {level} {pool.side}. Change it, or "
+                "lower --needles."
+            )
+        yield from filter(None, hands)
 
 
 def _rounds(lengths: Sequence[int], rng: random.Random) -> Iterator[int]:

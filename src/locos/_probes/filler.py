@@ -12,7 +12,7 @@ import regex
 
 from locos._errors import InputError
 from locos._probes.formats import NotTextError, read_text
-from locos._probes.probe import Probe, Span
+from locos._probes.probe import Probe, Side, Span, split
 from locos._probes.words import BLANK_LINE, mentions, sentence_spans
 
 _GUTENBERG_START = regex.compile(
@@ -86,6 +86,11 @@ class Filler:
         pieces = [p[i : i + size] for p in paragraphs for i in range(0, len(p), size)]
         return cls(pieces, continuous)
 
+    def part(self, side: Side, holdout: float) -> "Filler":
+        if not (paragraphs := split(self.paragraphs, holdout)[side]):
+            raise InputError("The filler is too short to split; give --filler a longer text.")
+        return Filler(paragraphs, self.continuous)
+
     def sentences(
         self, budget: int, measure: Measure, avoid: Sequence[str], rng: random.Random
     ) -> list[str]:
@@ -137,7 +142,7 @@ def place(
     return " ".join(pieces), spans
 
 
-def passages(count: int) -> list[Probe]:
+def prose_probes(count: int) -> list[Probe]:
     """Openings of the built-in filler's paragraphs, each with its next words as the answer.
 
     They come from the filler's end, which detection sees only if little is held out.

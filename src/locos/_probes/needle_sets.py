@@ -9,19 +9,18 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import as_file, files
 from itertools import chain, cycle
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from locos._errors import InputError
-from locos._probes.builtin import Side
+from locos._errors import InputError, warn
 from locos._probes.filler import Filler, Measure, read_filler
-from locos._probes.probe import Framing, Probe, Span, scrambled, sides
+from locos._probes.probe import Framing, Probe, Side, Span, scrambled, split
 from locos._probes.published import HubDataset, PublishedRow, Spec, Text, read_records
 from locos._probes.words import find, fold, mentions
 
@@ -105,7 +104,90 @@ class Haystack:
         return " ".join([*before, ""]), " ".join(["", *after])
 
 
-def evenly_spaced(depths: int) -> list[float]:
+def is_needle_set(spec: str) -> bool:
+    return Spec.family_of(spec) in ("nolima", "niah")
+
+
+def read_needle_set(
+    spec: str, filler: Path | None, encoding: str | None
+) -> tuple[list[Needle], Filler]:
+    """The needles and the filler: the user's, else NoLiMa's own books, else the built-in text."""
+    parsed = Spec.parse(spec)
+    parsed.require_one_of("nolima", "nolima:twohop", "nolima:hard", "niah")
+    is_nolima = parsed.family == "nolima"
+    needles = _nolima_needles(parsed) if is_nolima else _niah_needles(parsed)
+    if is_nolima and parsed.path is None and filler is None:
+        paragraphs = [p for book in _BOOKS for p in read_filler(_NOLIMA.file(book, parsed))]
+    else:
+        paragraphs = read_filler(filler, encoding)
+    if is_nolima:
+        warn(_NOLIMA_NOTICE)
+    return needles, Filler.of(paragraphs, continuous=True)
+
+
+def grid_probes(
+    name: str,
+    needles: Sequence[Needle],
+    filler: Filler,
+    side: Side,
+    trials: int,
+    *,
+    lengths: Sequence[int],
+    depths: int,
+    names: int,
+    holdout: float,
+    seed: int,
+    measure: Measure,
+    overhead: int,
+) -> list[Probe]:
+    """Asking for more trials keeps the earlier ones, up to the side's whole grid."""
+    lengths, levels = sorted(set(lengths)), _evenly_spaced(depths)
+    # The same for all needles and sides, so that contexts of one length have one haystack.
+    fixed = overhead + max(needle.size(measure) for needle in needles)
+    if lengths[0] < fixed:
+        raise InputError(
+            f"A length of {lengths[0]} tokens is too short: the template, a needle of "
+            f"{name} and its question can take {fixed}. Use --lengths {fixed} or more."
+        )
+    # With nothing held out, each side has all the needles and all the filler.
+    part = side if holdout else "detection"
+    if not (own := _needles_of(part, needles, holdout)):
+        raise InputError(
+            f"{name} has too few facts or names to leave any for {side}. "
+            "Add needles, or use --holdout 0."
+        )
+    paragraphs = filler.part(part, holdout).paragraphs
+    start = random.Random(seed).randrange(len(paragraphs))
+    sentences = list(chain.from_iterable(paragraphs[start:] + paragraphs[:start]))
+    answers = list({word for needle in needles for word in needle.names or [needle.answer]})
+    around = cache(Haystack.of(sentences, lengths[-1] - fixed, measure, answers).around)
+
+    sizes = len(own), len(lengths), depths, min(names, *(len(each.names) or 1 for each in own))
+    order, probes = balanced_order(sizes, random.Random(f"{seed}-{side}")), []
+    for which, length, depth, turn in order[:trials]:
+        needle = own[which]
+        if holdout:
+            turn += which + length + depth
+        person = needle.names[turn % len(needle.names)] if needle.names else ""
+        label = side, needle.id, person, str(lengths[length]), f"{100 * levels[depth]:.4g}%"
+        context = around(lengths[length] - fixed, levels[depth])
+        probes.append(_hide(needle, person, context, "-".join(filter(None, label))))
+    return probes
+
+
+def _needles_of(side: Side, needles: Sequence[Needle], holdout: float) -> list[Needle]:
+    """The side's needles, with the side's names. The seed has no say in it."""
+    facts = split(scrambled(list({needle.fact for needle in needles})), holdout)[side]
+    people = split(scrambled(list({n for needle in needles for n in needle.names})), holdout)[side]
+    return [
+        replace(needle, names=names)
+        for needle in needles
+        if needle.fact in facts
+        and ((names := tuple(n for n in needle.names if n in people)) or not needle.names)
+    ]
+
+
+def _evenly_spaced(depths: int) -> list[float]:
     """From 0 to 1. A lone depth is the middle."""
     return [step / (depths - 1) for step in range(depths)] if depths > 1 else [0.5]
 
@@ -127,7 +209,7 @@ def balanced_order(sizes: Sequence[int], rng: random.Random) -> list[tuple[int, 
     return [tuple(axis[at] for axis, at in zip(labels, point, strict=True)) for point in order]
 
 
-def hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Probe:
+def _hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Probe:
     text, question, answer = needle.named(name)
     before, after = around
     start = len(before)
@@ -151,116 +233,6 @@ def hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Prob
 def _either_way(text: str, measure: Measure) -> int:
     """A context's first sentence has no space before it."""
     return max(measure(text), measure(f" {text}"))
-
-
-T = TypeVar("T")
-
-
-def is_needle_set(spec: str) -> bool:
-    return Spec.family_of(spec) in ("nolima", "niah")
-
-
-@dataclass(frozen=True)
-class NeedleSet:
-    name: str
-    needles: list[Needle]
-    # Paragraphs of sentences.
-    filler: list[list[str]]
-    # Terms of use, to be shown to the user.
-    notice: str | None = None
-
-    @classmethod
-    def read(cls, spec: str, filler: Path | None, encoding: str | None = None) -> "NeedleSet":
-        parsed = Spec.parse(spec)
-        parsed.require_one_of(*_NOLIMA_NAMES, "niah")
-        is_nolima = parsed.family == "nolima"
-        needles = _nolima_needles(parsed) if is_nolima else _niah_needles(parsed)
-        from_hub = is_nolima and parsed.path is None and filler is None
-        paragraphs = _nolima_haystack(parsed) if from_hub else read_filler(filler, encoding)
-        pieces = Filler.of(paragraphs, continuous=True).paragraphs
-        return cls(parsed.name, needles, pieces, _NOLIMA_NOTICE if is_nolima else None)
-
-    @property
-    def content(self) -> dict[str, Any]:
-        return {"needles": [asdict(needle) for needle in self.needles], "filler": self.filler}
-
-    def probes(
-        self,
-        side: Side,
-        *,
-        lengths: Sequence[int],
-        depths: int,
-        names: int,
-        trials: int | None,
-        holdout: float,
-        seed: int,
-        measure: Measure,
-        overhead: int,
-    ) -> list[Probe]:
-        """Asking for more trials keeps the earlier ones, up to the side's whole grid."""
-        if not lengths or min(depths, names) < 1:
-            raise InputError(
-                "The grid is empty. Use at least one length, --depths 1 and --names 1."
-            )
-        lengths, levels = sorted(set(lengths)), evenly_spaced(depths)
-        # The same for all needles and sides, so that contexts of one length have one haystack.
-        fixed = overhead + max(needle.size(measure) for needle in self.needles)
-        if lengths[0] < fixed:
-            raise InputError(
-                f"A length of {lengths[0]} tokens is too short: the template, a needle of "
-                f"{self.name} and its question can take {fixed}. Use --lengths {fixed} or more."
-            )
-        needles = self._needles(side, holdout)
-        haystack = self._haystack(side, holdout, seed, lengths[-1] - fixed, measure)
-        around = cache(haystack.around)
-        sizes = len(needles), len(lengths), depths, _name_count(needles, names)
-        order = balanced_order(sizes, random.Random(f"{seed}-{side}"))
-        probes = []
-        for which, length, depth, turn in order[:trials]:
-            needle = needles[which]
-            if holdout:
-                turn += which + length + depth
-            name = needle.names[turn % len(needle.names)] if needle.names else ""
-            parts = side, needle.id, name, str(lengths[length]), f"{100 * levels[depth]:.4g}%"
-            context = around(lengths[length] - fixed, levels[depth])
-            probes.append(hide(needle, name, context, "-".join(filter(None, parts))))
-        return probes
-
-    def _needles(self, side: Side, holdout: float) -> list[Needle]:
-        """The side's needles, with the side's names. The seed has no say in it."""
-        facts = _part(scrambled(list({needle.fact for needle in self.needles})), side, holdout)
-        people = _part(scrambled(list({n for x in self.needles for n in x.names})), side, holdout)
-        own = [
-            replace(needle, names=names)
-            for needle in self.needles
-            if needle.fact in facts
-            and ((names := tuple(n for n in needle.names if n in people)) or not needle.names)
-        ]
-        if not own:
-            raise InputError(
-                f"{self.name} has too few facts or names to leave any for {side}. "
-                "Add needles, or use --holdout 0."
-            )
-        return own
-
-    def _haystack(
-        self, side: Side, holdout: float, seed: int, tokens: int, measure: Measure
-    ) -> Haystack:
-        paragraphs = _part(self.filler, side, holdout)
-        if not paragraphs:
-            raise InputError("The filler is too short to split; give --filler a longer text.")
-        start = random.Random(seed).randrange(len(paragraphs))
-        sentences = list(chain.from_iterable(paragraphs[start:] + paragraphs[:start]))
-        answers = {word for needle in self.needles for word in needle.names or [needle.answer]}
-        return Haystack.of(sentences, tokens, measure, list(answers))
-
-
-def _part(items: list[T], side: Side, holdout: float) -> list[T]:
-    return items[getattr(sides(len(items), holdout), side)] if holdout else items
-
-
-def _name_count(needles: Sequence[Needle], names: int) -> int:
-    return min(names, *(len(needle.names) or 1 for needle in needles))
 
 
 # --- niah: the answer is a phrase to be copied. The format is that of Wu et al. 2024 ---
@@ -310,8 +282,7 @@ def _niah_needles(spec: Spec) -> list[Needle]:
 
 # --- NoLiMa (Modarressi et al. 2025): needles that share no words with their questions ---
 
-_NOLIMA_NAMES = ("nolima", "nolima:twohop", "nolima:hard")
-_NOLIMA_SOURCE = HubDataset("amodaresi/NoLiMa", "378115b1f136b6ba78f90f78682bc55f70ec3ddd")
+_NOLIMA = HubDataset("amodaresi/NoLiMa", "378115b1f136b6ba78f90f78682bc55f70ec3ddd")
 _NOLIMA_NOTICE = (
     "NoLiMa (Modarressi et al. 2025) is under the Adobe Research License: "
     "non-commercial research use only."
@@ -372,7 +343,7 @@ class _NolimaEntry(PublishedRow):
 def _nolima_needles(spec: Spec) -> list[Needle]:
     variant = spec.options[0] if spec.options else "onehop"
     filename = "needle_set_hard.json" if variant == "hard" else "needle_set.json"
-    path = _NOLIMA_SOURCE.file(f"needlesets/{filename}", spec)
+    path = _NOLIMA.file(f"needlesets/{filename}", spec)
     entries = read_records(path, _NolimaEntry, "NoLiMa")
     [(commonest, count)] = Counter(entry.id for entry in entries).most_common(1)
     if count > 1:
@@ -383,9 +354,3 @@ def _nolima_needles(spec: Spec) -> list[Needle]:
             f"{path} has no {variant} questions. Use nolima:hard=PATH to take all that a file has."
         )
     return found
-
-
-def _nolima_haystack(spec: Spec) -> list[list[str]]:
-    return [
-        paragraph for book in _BOOKS for paragraph in read_filler(_NOLIMA_SOURCE.file(book, spec))
-    ]

@@ -4,9 +4,10 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 Span = tuple[int, int]
+Side = Literal["detection", "calibration", "evaluation"]
 T = TypeVar("T")
 
 # The share of what is not held out that calibration takes.
@@ -49,27 +50,17 @@ class Probe:
     phrase: tuple[Span, ...] = ()
 
 
-@dataclass(frozen=True)
-class Splits:
-    detection: list[Probe]
-    calibration: list[Probe]
-    evaluation: list[Probe]
-
-
-class Sides(NamedTuple):
-    detection: slice
-    calibration: slice
-    evaluation: slice
-
-
-def sides(count: int, holdout: float) -> Sides:
-    """Three disjoint parts. With too little to part, calibration falls back on detection."""
-    held = min(max(round(count * holdout), 1), count - 1) if holdout else 0
-    kept = count - held
+def split(items: list[T], holdout: float) -> dict[Side, list[T]]:
+    """Three disjoint parts. With too few items, calibration uses those of detection."""
+    held = min(max(round(len(items) * holdout), 1), len(items) - 1) if holdout else 0
+    kept = len(items) - held
     calibrating = max(round(kept * _CALIBRATION_SHARE), 1) if held and kept > 2 else 0
-    detection = slice(kept - calibrating)
-    calibration = slice(kept - calibrating, kept) if calibrating else detection
-    return Sides(detection, calibration, slice(kept, count))
+    detection, calibration = items[: kept - calibrating], items[kept - calibrating : kept]
+    return {
+        "detection": detection,
+        "calibration": calibration or detection,
+        "evaluation": items[kept:],
+    }
 
 
 def scrambled(items: Sequence[T], key: Callable[[T], str] = str, salt: object = "") -> list[T]:
@@ -77,11 +68,11 @@ def scrambled(items: Sequence[T], key: Callable[[T], str] = str, salt: object = 
     return sorted(items, key=lambda item: hashlib.sha256(f"{salt}{key(item)}".encode()).digest())
 
 
-def split_rows(probes: Sequence[Probe], holdout: float, seed: int) -> Splits:
+def split_rows(probes: Sequence[Probe], holdout: float, seed: int) -> dict[Side, list[Probe]]:
     """Split the user's probes by group. Each side keeps the file's order."""
     groups = scrambled(list({probe.group for probe in probes}), salt=seed)
-    parts = (set(groups[side]) for side in sides(len(groups), holdout))
-    return Splits(*([probe for probe in probes if probe.group in part] for part in parts))
+    sides = {side: set(part) for side, part in split(groups, holdout).items()}
+    return {side: [probe for probe in probes if probe.group in own] for side, own in sides.items()}
 
 
 def sampled(probes: Sequence[Probe], trials: int | None, seed: int) -> list[Probe]:

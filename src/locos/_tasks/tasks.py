@@ -32,16 +32,20 @@ from locos._tasks.graders import (
 from locos._trials.grading import is_correct
 from locos._trials.replies import MAX_NEW_TOKENS, Stop
 
+Grade = Callable[[str, Probe], bool]
+
 
 @dataclass(frozen=True)
 class Task:
     name: str
     probes: list[Probe]
-    grade: Callable[[str, Probe], bool]
+    grade: Grade
     max_new_tokens: int
     stop: Stop
-    # By probe id, the row as the user gave it, for a grader of their own.
+    # By probe id, the row as the user gave it, for a grader of their own. Else empty.
     rows: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Of its content, so that a run can tell when the name has come to mean other questions.
+    hash: str = ""
 
 
 def is_task(spec: str) -> bool:
@@ -317,7 +321,7 @@ LOADERS = {each.__name__: each for each in (cities, arithmetic, popqa, musique, 
 
 
 class _Rules(NamedTuple):
-    grade: Callable[[str, Probe], bool]
+    grade: Grade
     max_new_tokens: int
     stop: Stop = "never"
     # Follows the question in the chat.

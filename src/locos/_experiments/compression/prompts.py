@@ -1,4 +1,8 @@
-"""What a cache is calibrated and tested on. Every trial has a place from which heads stream."""
+"""The prompts on which a compressed cache is calibrated and tested.
+
+In each trial the first `context` tokens are read in full and then trimmed. The rest, from the
+question on, see only what the trimmed cache has kept.
+"""
 
 import random
 from collections.abc import Sequence
@@ -12,7 +16,7 @@ from jinja2 import TemplateError
 
 from locos._errors import InputError, warn
 from locos._experiments.sources import ProbeSource, read_source
-from locos._experiments.workloads import Grade, Sweep
+from locos._experiments.workloads import Sweep
 from locos._probes.files import Rows, probes_with_rows
 from locos._probes.formats import plain
 from locos._probes.probe import Framing, Probe, sampled, split_rows
@@ -20,12 +24,12 @@ from locos._probes.reading import NAMES, written_list
 from locos._probes.words import sentence_spans
 from locos._run.records import LITERAL, LONG_REPLIES, OWN_PROMPTS, PROBES
 from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
+from locos._tasks.tasks import Grade
 from locos._trials import thinking
 from locos._trials.encoding import Encoder, Trial
 from locos._trials.replies import ReplyRules
 
 _LENGTH = 2048
-# Where a prompt has no separate question, this many of its last tokens stand for one.
 _QUESTION_TOKENS = 32
 _CALIBRATION_REPLY = 16
 _HELD_OUT_PROMPTS = 0.25
@@ -93,7 +97,7 @@ def _graded(
     names = (PROBES, *[LITERAL] * bool(source.twins()), *settings.tasks)
     sweep, tasks = Sweep(AblateSettings.of(tasks=names, **shared), source.settings), {}
     for task in (each for each in sweep.workloads(source, encoder) if not each.is_control):
-        trials = [*map(_with_cut, task.rules.encoder.encode_all(task.probes))]
+        trials = [*map(_with_context, task.rules.encoder.encode_all(task.probes))]
         tasks[task.name] = Questions(
             _past_the_window(task.name, trials, settings), task.rules, task.grade
         )
@@ -135,7 +139,7 @@ def _own_prompts(
         )
     trials = _past_the_window("--prompts", fitting, settings)
     by_id = {trial.probe.id: trial for trial in trials}
-    held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_PROMPTS, 0).evaluation
+    held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_PROMPTS, 0)["evaluation"]
     is_held_out = {probe.id for probe in held_out}
     kept = [trial.probe for trial in trials if trial.probe.id not in is_held_out]
     sides = sampled(kept, settings.calibration_trials, 0), sampled(held_out, settings.trials, 0)
@@ -179,7 +183,7 @@ def _conversation(encoder: Encoder, messages: Any) -> str:
 
 
 def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
-    """The others can lose nothing, and would pass for evidence that a budget is safe."""
+    """Those longer than the streaming window. Shorter ones would make any budget look safe."""
     past = [trial for trial in trials if trial.context > settings.sink + settings.recent]
     window = f"every head keeps {settings.sink} + {settings.recent} tokens"
     if not past:
@@ -205,9 +209,10 @@ def _asking(probe: Probe, question: str, reply: str = "") -> Probe:
 
 def _fitting(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
     """Those that leave the model room to reply."""
-    trials = (_with_cut(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
+    trials = (_with_context(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
     return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
 
 
-def _with_cut(trial: Trial) -> Trial:
+def _with_context(trial: Trial) -> Trial:
+    """A verbatim prompt has no separate question, so its last tokens stand for one."""
     return replace(trial, context=trial.context or max(len(trial.tokens) - _QUESTION_TOKENS, 0))

@@ -12,7 +12,8 @@ from experiments.citations.bench import print_means
 from locos._experiments import cite
 from locos._model.checks import verified
 from locos._model.observing import Watch, observe
-from locos._trials.citing import stems, tokenised
+from locos._trials.citing import tokenised
+from locos._trials.grading import stems
 
 TOP_HEADS = 10
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from locos._probes.filler import read_filler
 from locos._probes.probe import Probe
 from locos._probes.words import mentions, words
-from locos._trials.grading import gate, is_correct, locate, rouge_l
-from locos._trials.stemming import stem
+from locos._trials.grading import gate, is_correct, locate, rouge_l, stems
 
 NFD_ZOE = unicodedata.normalize("NFD", "Zoë")
 
@@ -144,4 +143,4 @@ def test_stems_equal_those_of_nltk():
     made_up = ["".join(draw.choices(parts.split(), k=draw.randint(1, 5))) for _ in range(3000)]
     real = words(" ".join(map(" ".join, read_filler(None))) + " skies dying news outings succeed")
     long = [word for word in {*made_up, *real} if len(word) > 3]
-    assert list(map(stem, long)) == list(map(PorterStemmer().stem, long))
+    assert stems(" ".join(long)) == list(map(PorterStemmer().stem, long))

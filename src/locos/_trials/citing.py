@@ -13,9 +13,9 @@ import numpy as np
 from locos._errors import InputError
 from locos._probes.probe import Probe, Span
 from locos._probes.queries import Query
-from locos._probes.words import sentence_spans, ungrouped, words
+from locos._probes.words import sentence_spans
 from locos._trials.encoding import Encoder, Trial
-from locos._trials.stemming import stem
+from locos._trials.grading import stems
 
 BETWEEN_PASSAGES = "\n\n"
 
@@ -156,7 +156,3 @@ def signs(text: Tokenised, odds: Sequence[float], bare: Sequence[float]) -> list
         share, has_number = len(new) / max(len(said), 1), any(map(str.isdigit, new))
         found.append(Signs(math.log1p(len(new)), share, has_number, left - before))
     return found
-
-
-def stems(text: str) -> list[str]:
-    return [stem(word) if len(word) > 3 else word for word in words(ungrouped(text))]

@@ -1,13 +1,13 @@
 """Whether an output holds the answer, and where."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 
 import regex
 
 from locos._probes.probe import Probe, Span
 from locos._probes.words import find, mentioned, ungrouped, words
-from locos._trials.stemming import stem
 
 MIN_RECALL = 0.5
 
@@ -89,6 +89,11 @@ def rouge_l(output: str, answers: Sequence[str]) -> float:
     return max(_subsequence_f1(said, _tokens(answer)) for answer in answers)
 
 
+def stems(text: str) -> list[str]:
+    """Its stemmed words, with 4,812 as one word."""
+    return _tokens(ungrouped(text))
+
+
 def _stated(output: str, phrases: Sequence[str], probe: Probe) -> list[Span]:
     """Where the output names a phrase, other than as part of a number or in order to deny it."""
     padded = (f"{p}{zeros}" for p in phrases if p[-1:].isdigit() for zeros in (".0", ".00"))
@@ -123,11 +128,18 @@ def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
 
 def _tokens(text: str) -> list[str]:
     """As rouge-score stems and splits a text, except that letters beyond a-z are kept."""
-    return [stem(word) if len(word) > 3 else word for word in words(text)]
+    return [_stemmer()(word) if len(word) > 3 else word for word in words(text)]
+
+
+@cache
+def _stemmer() -> Callable[[str], str]:
+    from nltk.stem.porter import PorterStemmer  # It takes over a second to load.
+
+    return lru_cache(maxsize=2**16)(PorterStemmer().stem)
 
 
 def _recall(output: str, answer: str) -> float:
-    said, wanted = (Counter(_tokens(ungrouped(text))) for text in (output, answer))
+    said, wanted = Counter(stems(output)), Counter(stems(answer))
     return (said & wanted).total() / max(wanted.total(), 1)
 
 

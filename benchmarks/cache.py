@@ -5,43 +5,57 @@ with heads of both kinds: the slowest case.
 """
 
 import argparse
-import random
+import json
+import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from memory import MIB, apart, peak_of
+from transformers import Cache
 
+import locos
 from locos._experiments.compression.prompts import Prompts, default_source
 from locos._experiments.compression.study import fisher_job
 from locos._experiments.runner import Runner
-from locos._kv import Budget, count_of
 from locos._model.checks import verified
-from locos._model.compressed_cache import checked_layers, compressing
 from locos._model.loading import Source, quieten
 from locos._settings import RECENT, SINK, CompressSettings
 
 from shapes import model_of, prompts_of
 
 
+@contextmanager
+def compressed_at_random(model, keep):
+    """The ranking is given as a DuoAttention folder."""
+    with verified(model) as engine:
+        kv_heads = engine.anatomy.shape.kv_heads
+    with tempfile.TemporaryDirectory() as folder:
+        scores = np.random.default_rng(0).random((len(kv_heads), max(kv_heads)))
+        scores[np.equal(kv_heads, 0)] = 0  # A hybrid model's layers without attention.
+        np.savetxt(Path(folder, "full_attention_heads.tsv"), scores, delimiter="\t")
+        sizes = {"sink_size": SINK, "recent_size": RECENT}
+        Path(folder, "config.json").write_text(json.dumps(sizes))
+        with locos.compressed(model, folder, keep):
+            yield
+
+
 def generation(options, is_compressed):
     quieten()
     model, times, results = model_of(options.model, options.device, options.dtype), [], []
-    with verified(model) as engine:
-        shape, layers, cached = engine.anatomy.shape, engine.anatomy.layers, checked_layers(engine)
-    streaming = len(shape.kv.heads) - count_of(options.keep, shape)
-    budget = Budget(frozenset(random.Random(0).sample(shape.kv.heads, streaming)), SINK, RECENT)
     ids = torch.tensor(prompts_of(options.batch, options.length), device=model.device)
     manner = {"max_new_tokens": options.tokens + 1, "eos_token_id": None, "do_sample": False}
     manner |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
     with (
-        compressing(model, layers, cached, budget) if is_compressed else nullcontext(),
+        compressed_at_random(model, options.keep) if is_compressed else nullcontext(),
         model.register_forward_hook(lambda *_: times.append(now())),
     ):
         times.append(now())
         peak = peak_on(model.device, lambda: results.append(model.generate(ids, **manner)))
-    cache = results[0][engine.tap.cache_argument]
+    cache = next(value for value in results[0].values() if isinstance(value, Cache))
     held = [x for layer in cache.layers for x in vars(layer).values() if torch.is_tensor(x)]
     size = sum(x.untyped_storage().nbytes() for x in held if x.is_floating_point())
     started, first, *_, last = times

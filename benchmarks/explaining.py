@@ -33,7 +33,7 @@ def main():
             )
             named = ours.source, ours.source_by_attention, theirs.source_by_attention
             ((first, last),) = probe.evidence
-            right = is_correct(ours.answer, probe.answers, probe.rivals)
+            right = is_correct(ours.answer, probe)
             for row in ("all", probe.kind, *["answered rightly"] * right):
                 hits[row].append([start < last and end > first for start, end in named])
                 groups[row].append(probe.group)

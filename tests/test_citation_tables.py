@@ -1,8 +1,12 @@
 """The script that measures citations runs, and its rivals and statistics are right."""
 
+from importlib.util import find_spec
+
 import numpy as np
+import pytest
 import torch
 
+from experiments.citations import deletion
 from experiments.citations.__main__ import main
 from experiments.citations.deletion import reply_logits
 from experiments.citations.sources import bm25
@@ -37,3 +41,34 @@ def test_a_table_is_printed_again_without_the_model(tiny_folder, tmp_path, capsy
     assert "4 replies, 2 unfounded" in table
     main([*map(str, words), "--seconds", "0"])
     assert capsys.readouterr().out == table
+
+
+def context_cite(bench, query, _shares):
+    """Stands in for the package, which the project does not install."""
+    return [0.0] * len(deletion.tokenised(bench.encoder, query).sentences), 0.0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("table", "data", "printed"),
+    [
+        ("deletion", "hotpotqa", "| leave-one-out |"),
+        ("speed", "hotpotqa", " s | "),
+        ("quotes", "quotesum", "| cite --precise |"),
+        ("probes", None, "| attention, top `locos` heads |"),
+        ("ragtruth", "ragtruth", "| count of new words |"),
+        ("wrong-probes", None, "unfounded statements are marked"),
+        ("cost", "quotesum", " s | "),
+        ("fit", "ragtruth", "'intercept'"),
+    ],
+)
+def test_every_other_table(table, data, printed, tiny_folder, tmp_path, capsys, monkeypatch):
+    folder = shared(f"data/{data}").parent if data else tmp_path
+    if not find_spec("context_cite"):
+        monkeypatch.setattr(deletion, "context_cite", context_cite)
+    words = [table, "--data", folder, "--work", tmp_path, "--model", tiny_folder, "--precise"]
+    # An AUROC needs replies of both kinds, and few of RAGTruth's are unfounded.
+    words += "--questions", 4 if table == "ragtruth" else 1, "--clean", 0.1
+    words += "--trials", 2, "--paragraphs", 1, "--length", 100, "--half", "first"
+    main([*map(str, words)])
+    assert printed in capsys.readouterr().out

@@ -1,10 +1,13 @@
 """The results page is what its script makes, and the verdicts follow their rule."""
 
 import json
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from experiments.claims import __main__ as script
 from experiments.claims.__main__ import CELLS, HERE, PAGE, page, updated
 from experiments.claims.cells import RIVALS
 from experiments.claims.verdicts import FAILS, HOLDS, UNTOLD, above_zero, hurts_more
@@ -90,3 +93,36 @@ def test_the_larger_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, 
     assert "| accuracy: `locos-joint`, 10, minus `locos`, 10 |" in section
     assert section.count("| `locos-joint`, 10 |") == 2
     assert "not run |" not in section
+
+
+def test_a_small_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stages = "heads", "retrieval", "at-2000", "xquad"
+    for command, _, *words in commands(shared("data"), "smol", *stages):
+        if command == "detect":
+            length = 450 if "smol-2000" in words else 160
+            small = "--trials", 4, "--forced", "--lengths", length, "--ablation-lengths", 450
+            succeeds("detect", tiny_folder, *words, *small)
+        else:
+            # The tiny model has 12 heads.
+            k = "5,10" if "5,10" in words else 10
+            succeeds(
+                "ablate",
+                "smol",
+                *words,
+                "--trials",
+                2,
+                "--draws",
+                1,
+                "--max-new-tokens",
+                1,
+                "--k",
+                k,
+            )
+    for name in ("CELLS", "PAGE"):
+        monkeypatch.setattr(script, name, Path(shutil.copy(getattr(script, name), tmp_path)))
+    monkeypatch.setattr("sys.argv", ["claims", str(tmp_path)])
+    script.main()
+    tables = {"setting", "retrieval", "leads", "claims", "recall", "halving", "choice"}
+    assert {*updated({}, tmp_path)} >= tables | {"downstream", "lengths", "transfer"}
+    assert "| detection trials passed | 4 of 4 |" in script.PAGE.read_text(encoding="utf-8")

@@ -23,7 +23,10 @@ def test_the_python_examples_run(tiny_folder, tiny_run, monkeypatch):
         exec(example, names)
     assert len(names["heads"]) == 10
     assert not names["intact"].equal(names["without"])
-    assert names["explanation"].source_sentence in names["context"]
+    explanation = names["explanation"]
+    assert explanation.heads == names["heads"]
+    assert "".join(explanation.answer_tokens) == explanation.answer
+    assert explanation.source_sentence.strip() in re.split(r"(?<=\.) ", names["context"])
     assert names["trace"].by_step.mean() == pytest.approx(names["best"]["score"], abs=1e-5)
 
 

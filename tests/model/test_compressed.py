@@ -235,14 +235,22 @@ def test_a_budget_must_be_given_and_fit(model, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gpt-oss"])
 def test_sixteen_bits_and_autocast(family, tmp_path):
+    def second_logits():
+        """A prompt is read with full attention, so only the second token sees the trimmed cache."""
+        only_400 = {"prefix_allowed_tokens_fn": lambda *_: [400]}
+        return generate(model, [PROMPT], 2, **only_400).logits[1][0]
+
     model = tiny_model(family)
-    with locos.compressed(model, pattern(tmp_path, model), keep=0.5):
-        wanted = generate(model, [PROMPT], 2).logits[0]
-        with torch.autocast("cpu", torch.bfloat16):
-            cast = generate(model, [PROMPT], 2).logits[0]
+    wanted = masked_logits(model, [*PROMPT, 400], range(len(PROMPT)))[-1]
+    assert (second_logits() - wanted).norm() > 0.5 * wanted.norm()
+    with (
+        locos.compressed(model, pattern(tmp_path, model), keep=0.5),
+        torch.autocast("cpu", torch.bfloat16),
+    ):
+        cast = second_logits()
     with locos.compressed(model.bfloat16(), tmp_path, keep=0.5):
-        halved = generate(model, [PROMPT], 2).logits[0]
-    assert all((found - wanted).norm() < 0.15 * wanted.norm() for found in (cast, halved))
+        halved = second_logits()
+    assert all((found - wanted).norm() < 0.1 * wanted.norm() for found in (cast, halved))
 
 
 def test_another_models_ranking_is_named(tmp_path):

@@ -23,10 +23,10 @@ def main():
     quieten()
     hits, groups, settings = defaultdict(list), defaultdict(list), DetectSettings(max_new_tokens=16)
     with workspace(options.run, {}, read_only=True) as space:
-        encoder, kinds = space.runner.encoder(), {"kinds": get_args(Kind), "level": "easy"}
+        encoder, kinds = space.encoder(thinks=False), {"kinds": get_args(Kind), "level": "easy"}
         source = read_source(space.run.settings.model_copy(update=kinds))
         for probe in source.probes("evaluation", encoder, options.trials):
-            asked = space.engine, encoder.tokenizer, settings, probe.text, probe.question
+            asked = space.load_engine(), encoder.tokenizer, settings, probe.text, probe.question
             ours, theirs = (
                 explain(*asked, space.run.scores(name).top(TOP_HEADS))
                 for name in ("locos", "attention")

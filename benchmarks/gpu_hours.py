@@ -11,7 +11,8 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from locos._api import commands
+from locos._api.study import run_study
+from locos._experiments.workspace import workspace
 from locos._model import cost, engine
 
 from shapes import config_of
@@ -39,8 +40,10 @@ def main():
             config_of(name).save_pretrained(folder)
             tokenizer.save_pretrained(folder)
             loading = {"name": folder, "device": "cpu", "dtype": "bfloat16"}
-            call = commands.Invocation(Path(folder, "run"), loading, [], dry_run=True)
-            stages = commands.study(call, "paper", {"probes": options.probes}, given).stages
+            with workspace(
+                Path(folder, "run"), loading, read_only=True, model_of_run=False
+            ) as space:
+                stages = run_study(space, "paper", {"probes": options.probes}, given).stages
         for s in stages:
             sizes = f"{s.trials:,} | {s.runs} | {s.prompt_tokens:,} | {s.computed_tokens:,}"
             print(f"| {name} | {s.name} | {sizes} | {s.seconds / 3600:.2f} |")

@@ -19,7 +19,9 @@ from unittest import mock
 
 import torch
 
-from locos._api import commands
+from locos._api.ablate import run_ablation
+from locos._api.detect import read_request, run_detection
+from locos._api.study import run_study, update_report
 from locos._experiments.detect import Scorer
 from locos._experiments.roster import Roster
 from locos._experiments.runner import Runner
@@ -92,15 +94,16 @@ class Bench:
 
     def sweep(self, seed):
         """LOCOS, Wu, bottom and random heads at five values of k, after an untimed detection."""
-        call, timing = self._invocation(), Timing()
+        run, timing = tempfile.mkdtemp(dir=self.folder), Timing()
         sizes = {"lengths": self.options.length, "trials": self.count(16), "seed": seed}
-        commands.study(call, None, workloads.EASY | sizes | {"forced": True}, None)
+        request = read_request(None, workloads.EASY | sizes | {"forced": True})
+        self._job(run, run_detection, *request)
         options = {"heads": "locos,wu,bottom,random", "k": self.options.k, "draws": 1}
         options["trials"] = self.count(8)
-        with workspace(call.path, call.loading) as space:
+        with self._opened(run) as space:
             self._means(space)
-        self._product(timing, commands.ablate, call, options)
-        with workspace(call.path, call.loading) as space:
+        self._product(timing, self._job, run, run_ablation, AblateSettings.of(**options))
+        with self._opened(run) as space:
             self._ablate_plainly(timing, space, AblateSettings.of(**options))
         return timing
 
@@ -110,15 +113,15 @@ class Bench:
         def cut(options, name):
             return {**options, name: max(round(options[name] * self.options.standard_share), 1)}
 
-        whole, call, timing = PRESETS["standard"], self._invocation(), Timing()
+        whole, run, timing = PRESETS["standard"], tempfile.mkdtemp(dir=self.folder), Timing()
         sweeps = tuple(cut(sweep, "default_trials") for sweep in whole.sweeps)
         detect = cut(whole.detect, "most_trials")
         preset = replace(whole, detect=detect, sweeps=sweeps, short_length=None)
         with mock.patch.dict(PRESETS, standard=preset):
-            self._product(timing, commands.study, call, "standard", {"seed": seed}, {})
-        with workspace(call.path, call.loading) as space:
+            self._product(timing, self._job, run, run_study, "standard", {"seed": seed}, {})
+        with self._opened(run) as space:
             detectors = space.run.settings.detectors
-            scorer, trials = self._scorer(space.runner, space.source, detectors)
+            scorer, trials = self._scorer(space.load_runner(), space.source, detectors)
             done = trials[: space.run.detection.trials]
             # The plain loop cannot stop early, and is not charged for the pilot or calibration.
             repeats = len(trials) / len(done)
@@ -158,9 +161,14 @@ class Bench:
                 self._product(timing, scorer.score, trials)
         return Timing(total.product, direct.product, len(trials))
 
-    def _invocation(self):
+    def _opened(self, run):
         loading = {"name": self.source.name, "device": self.options.device}
-        return commands.Invocation(Path(tempfile.mkdtemp(dir=self.folder)), loading, [])
+        return workspace(Path(run), loading, model_of_run=False)
+
+    def _job(self, run, job, *arguments):
+        with self._opened(run) as space:
+            job(space, *arguments)
+            update_report(space, create=job is run_study)
 
     def _scorer(self, runner, source, detectors):
         encoder = runner.encoder()
@@ -169,8 +177,8 @@ class Bench:
         return Scorer(runner, Roster.of(detectors), rules, source.settings.forced), trials
 
     def _means(self, space):
-        calibration = space.source.calibration(space.runner.encoder())
-        return space.runner.means(calibration, AblateSettings().template)
+        calibration = space.source.calibration(space.load_runner().encoder())
+        return space.load_runner().means(calibration, AblateSettings().template)
 
     def _product(self, timing, work, *arguments):
         started = self.clock()
@@ -201,8 +209,10 @@ class Bench:
             plain = baseline.answer(self.plain, rules, trial, heads, means)
             return "replies" if plain == output.output else None
 
-        for load in Sweep(settings, run.settings).workloads(space.source, space.runner.encoder()):
-            rules = space.runner.with_eos(load.rules)
+        for load in Sweep(settings, run.settings).workloads(
+            space.source, space.load_runner().encoder()
+        ):
+            rules = space.load_runner().with_eos(load.rules)
             trials = {t.probe.id: t for t in rules.encoder.encode_all(load.probes)}
             own = [(trials[o.id], o) for o in outputs if o.task == load.name]
             groups.append([(trial, partial(check, rules, trial, o)) for trial, o in own])

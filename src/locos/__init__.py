@@ -9,11 +9,12 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
-    from locos._api.citing import cite
-    from locos._api.compression import CompressionResult, compress, compressed
+    from locos._api.ablate import Evaluation, evaluate
+    from locos._api.cite import cite
+    from locos._api.compress import CompressionResult, compress, compressed
+    from locos._api.detect import detect
     from locos._api.editing import ablated, scaled
-    from locos._api.evaluation import Evaluation, evaluate
-    from locos._api.research import detect, explain, trace
+    from locos._api.explain import explain, trace
     from locos._citations import Citations
     from locos._explanation import Explanation
     from locos._loaders import compare, load_heads, load_scores
@@ -49,31 +50,25 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
-    "Citations": "_citations",
-    "CompressionResult": "_api.compression",
-    "Evaluation": "_api.evaluation",
-    "Explanation": "_explanation",
-    "Scores": "_scores",
-    "Trace": "_trace",
-    "ablated": "_api.editing",
-    "cite": "_api.citing",
-    "compare": "_loaders",
-    "compress": "_api.compression",
-    "compressed": "_api.compression",
-    "detect": "_api.research",
-    "evaluate": "_api.evaluation",
-    "explain": "_api.research",
-    "load_heads": "_loaders",
-    "load_scores": "_loaders",
-    "scaled": "_api.editing",
-    "trace": "_api.research",
+    "_api.ablate": ("Evaluation", "evaluate"),
+    "_api.cite": ("cite",),
+    "_api.compress": ("CompressionResult", "compress", "compressed"),
+    "_api.detect": ("detect",),
+    "_api.editing": ("ablated", "scaled"),
+    "_api.explain": ("explain", "trace"),
+    "_citations": ("Citations",),
+    "_explanation": ("Explanation",),
+    "_loaders": ("compare", "load_heads", "load_scores"),
+    "_scores": ("Scores",),
+    "_trace": ("Trace",),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'locos' has no attribute {name!r}")
-    return getattr(_import_module(f"locos.{_LAZY[name]}"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(_import_module(f"locos.{module}"), name)
+    raise AttributeError(f"module 'locos' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -17,9 +17,10 @@ def load_heads(path: str | os.PathLike[str], model: Any = None) -> reading.Ranki
     """
     if model is None:
         return reading.load_heads(path)
-    from locos._api.research import shape_of
+    from locos._model.checks import verified
 
-    return reading.load_heads(path, shape_of(model))
+    with verified(model) as engine:
+        return reading.load_heads(path, engine.anatomy.shape)
 
 
 def load_scores(run: str | os.PathLike[str], detector: str | None = None) -> Scores:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from locos._errors import InputError
 from locos._probes.builtin import needles_for
 from locos._probes.needle_sets import is_needle_set
-from locos._settings import BUILTIN, AblateSettings, DetectSettings, as_list, split_probe_sets
+from locos._settings import (
+    BUILTIN,
+    AblateSettings,
+    DetectSettings,
+    Options,
+    as_list,
+    split_probe_sets,
+)
 
-Options = Mapping[str, Any]
-
-# A preset's size for one stage gives way when the user sets the size that it stands beside.
+# --lengths and --trials also apply to extra probe sets, whatever sizes a preset has for those.
 _FOLLOWS = {"lengths": "also_lengths", "trials": "also_trials"}
 
 

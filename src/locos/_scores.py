@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,26 +13,10 @@ from locos._heads import Head, Shape, as_head, share_of
 from locos._stats import best_first
 
 if TYPE_CHECKING:
-    from locos._run.records import Detection, PilotResult, TrialRecord
-    from locos._settings import DetectSettings
+    from locos._run.folder import Run
+    from locos._run.records import TrialRecord
 
 _SHOWN = 10
-
-
-class Origin(Protocol):
-    """The detection that scores came from, in memory or in a run folder."""
-
-    @property
-    def detection(self) -> "Detection": ...
-    @property
-    def settings(self) -> "DetectSettings": ...
-    @property
-    def pilot(self) -> "list[PilotResult]": ...
-    @property
-    def other_records(self) -> "dict[str, list[TrialRecord]]": ...
-    def trials(self) -> "list[TrialRecord]": ...
-    def scores(self, detector: str) -> "Scores": ...
-    def trial_scores(self, detector: str) -> np.ndarray: ...
 
 
 class TieWarning(UserWarning):
@@ -54,7 +38,8 @@ class Scores:
     ci_high: np.ndarray
     trials: int
     by_kind: Mapping[str, "Scores"] = field(default_factory=dict)
-    _origin: Origin | None = None
+    # The run that they came from, in memory or in a folder.
+    _origin: "Run | None" = None
 
     @property
     def heads(self) -> list[Head]:
@@ -114,7 +99,7 @@ class Scores:
             raise InputError(f"No scores for detector {detector!r}; these have: {', '.join(held)}.")
         return self._origin.scores(detector)
 
-    def _detection(self) -> Origin:
+    def _detection(self) -> "Run":
         if self._origin is None or "@" in self.detector:
             raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
         return self._origin

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from accelerate import disk_offload
 
-from locos._api.commands import _detecting
+from locos._api.detect import read_request
 from locos._experiments.sources import read_source
 from locos._model.loading import Source
 from locos._presets import PRESETS
@@ -95,5 +95,5 @@ def test_an_offloaded_model_is_studied_without_it(tiny_folder, tmp_path, monkeyp
     ],
 )
 def test_the_joint_ranking_comes_unasked_only_where_it_is_cheap(given, expected):
-    assert (JOINT in _detecting(STANDARD, given)[0].detectors) == expected
-    assert JOINT not in _detecting(PRESETS["quick"], given)[0].detectors
+    assert (JOINT in read_request(None, given, "standard")[0].detectors) == expected
+    assert JOINT not in read_request(None, given, "quick")[0].detectors

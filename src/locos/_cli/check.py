@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from locos._cli import common
 from locos._cli import options as o
 from locos._errors import UnsupportedModelError
 
@@ -13,18 +12,14 @@ if TYPE_CHECKING:
     from locos._model.engine import Engine
 
 
-def check(
-    model: o.Model,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    trust_remote_code: o.Trust = False,
-    as_json: o.Json = False,
-) -> None:
+@o.with_flags
+def check(model: o.Model, loading: o.NamedModel, as_json: o.Json = False) -> None:
     """Show a model's parts as found, and verify that it is measured correctly."""
     from locos._model.checks import verified
+    from locos._model.loading import Source, quieten
 
-    loaded = common.source(model, revision, device, dtype, trust_remote_code).model()
+    quieten()
+    loaded = Source(model, **loading).model()
     checks: list[Check] = []
     found: dict[str, str] = {}
     try:

@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from locos._cli import common
 from locos._cli import options as o
-from locos._cli.report import Overwrite
 from locos._errors import InputError, warn
+from locos._settings import CiteSettings, FileSettings, Options
 
 
-@o.flattened
+@o.with_flags
 def cite(
     target: Annotated[
         str, typer.Argument(metavar="MODEL|RUN", help="A model, or a run whose model is used.")
@@ -27,19 +26,11 @@ def cite(
         Path,
         typer.Option("--output", "-o", metavar="OUT", help="JSON Lines; unfinished work resumes."),
     ],
-    files: o.Files,
-    loading: o.Loading,
+    options: Annotated[Options, CiteSettings.options()],
+    files: Annotated[Options, FileSettings.options()],
+    loading: o.AnyModel,
     html: Annotated[Path | None, typer.Option(metavar="PAGE", help="Also write a page.")] = None,
-    precise: Annotated[
-        bool, typer.Option("--precise", help="Check the best sources by hiding each of them.")
-    ] = False,
-    thinking: o.Thinking = False,
-    max_new_tokens: Annotated[
-        int | None,
-        typer.Option(min=1, help="The longest answer that the model writes.", show_default="512"),
-    ] = None,
-    model: o.MovedModel = None,
-    overwrite: Overwrite = False,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Find the sources of each statement in some answers, and whether they support it."""
@@ -50,40 +41,43 @@ def cite(
     from locos._report.formatting import count, printable
     from locos._run.citations import CitationFile, holds_citations
     from locos._run.claiming import is_page, require_replaceable
-    from locos._settings import FileSettings
 
-    inputs = rows, target, model
+    settings, inputs = CiteSettings.of(**options), (rows, target, loading.get("name"))
     require_replaceable(output, holds_citations, overwrite, inputs)
     if html:
         require_replaceable(html, is_page, overwrite, [*inputs, output])
     written = CitationFile(output)
     written.require_work_folder()
     # Probes have no such field, so the settings do not know it.
-    own = [pair for pair in files.field or () if pair.startswith("passages=")]
-    others = [pair for pair in files.field or () if pair not in own]
-    reading = FileSettings.of(field=others, encoding=files.encoding).reading
+    pairs, skips = files.get("field", ()), files.get("skip_bad_rows")
+    own = [pair for pair in pairs if pair.startswith("passages=")]
+    others = [pair for pair in pairs if pair not in own]
+    reading = FileSettings.of(field=others, encoding=files.get("encoding")).reading
     given = read_queries(rows, reading, own[-1].partition("=")[2] if own else None)
-    if not any(isinstance(row.query, Query) for row in given):
+    if not (queries := [row.query for row in given if isinstance(row.query, Query)]):
         raise InputError(problem_list(str(rows), [(row.place, str(row.query)) for row in given]))
 
-    from locos._api.citing import cite_rows
+    from locos._api.cite import run_citation
+    from locos._experiments.workspace import model_or_run
+    from locos._model.loading import quieten
 
-    changes = vars(loading) | common.changes(model, loading.device, loading.trust_remote_code)
-    options = {"precise": precise, "thinking": thinking, "max_new_tokens": max_new_tokens}
-    found = cite_rows(target, changes, given, written, **options)
-    if not common.leads():
+    quieten()
+    with model_or_run(target, loading) as space:
+        found = iter(run_citation(space, settings, queries, written))
+    if not space.ranks.leads:
         return
     cited, lines, bad = list[dict[str, Any]](), list[dict[str, Any]](), []
-    for row, each in zip(given, found, strict=True):
+    for row in given:
+        each = next(found) if isinstance(row.query, Query) else row.query
         if isinstance(each, InputError):
             bad.append((row.place, str(each)))
-            if not files.skip_bad_rows:
+            if not skips:
                 lines.append({"id": row.id, "error": f"{row.place}: {each}"})
         else:
             cited.append({"id": row.id} | vars(row.query) | each)
             lines.append({"id": row.id} | each)
     problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
-    fails = bad and not (cited and files.skip_bad_rows)
+    fails = bad and not (cited and skips)
     require_replaceable(output, holds_citations, overwrite)  # Hours may have passed.
     if fails and len(cited) < written.cited_rows():
         raise InputError(f"{problems}\n{output} has more, so it is left as it was. Mend the rows.")

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from locos._cli import common
 from locos._cli import options as o
-from locos._cli.report import Overwrite
 from locos._errors import InputError
+from locos._settings import ExplainSettings, Options
 
 
+@o.with_flags
 def explain(
     target: Annotated[
         str,
@@ -23,19 +23,9 @@ def explain(
     context: Annotated[Path, typer.Option(metavar="FILE", help="A text file.")],
     question: Annotated[str, typer.Option(help="What to ask about it.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="The HTML page.")],
-    answer: Annotated[
-        str | None, typer.Option(help="An answer to explain.", show_default="the model's own")
-    ] = None,
-    k: Annotated[int, typer.Option(min=1, help="How many top heads.")] = 10,
-    encoding: o.Encoding = None,
-    thinking: o.Thinking = False,
-    max_new_tokens: o.MaxNewTokens = None,
-    model: o.MovedModel = None,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    trust_remote_code: o.Trust = False,
-    overwrite: Overwrite = False,
+    options: Annotated[Options, ExplainSettings.options()],
+    loading: o.AnyModel,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> None:
     """Answer a question about your own text, and show where the answer came from."""
@@ -44,23 +34,22 @@ def explain(
     from locos._report.explanation import explanation_html
     from locos._report.formatting import printable
     from locos._run.claiming import is_page, require_replaceable
-    from locos._settings import DetectSettings
 
-    require_replaceable(output, is_page, overwrite, [context, target, model])
-    text = read_text(context, encoding)
+    settings = ExplainSettings.of(**options)
+    require_replaceable(output, is_page, overwrite, [context, target, loading.get("name")])
+    text = read_text(context, settings.encoding)
     if not text.strip() or not question.strip():
         raise InputError(f"{'--question' if text.strip() else context} is empty.")
-    if answer is not None and not answer.strip():
+    if settings.answer is not None and not settings.answer.strip():
         raise InputError("--answer is empty. Leave it out, and the model writes one.")
-    settings = DetectSettings.of(thinking=thinking, max_new_tokens=max_new_tokens)
 
-    from locos._api import commands
+    from locos._api.explain import run_explanation
+    from locos._experiments.workspace import model_or_run
+    from locos._model.loading import quieten
 
-    loading = common.changes(model, device, trust_remote_code) | {
-        "revision": revision,
-        "dtype": dtype,
-    }
-    found = commands.explain(target, loading, settings, text, question, k, answer)
+    quieten()
+    with model_or_run(target, loading) as space:
+        found = run_explanation(space, settings, text, question)
     write_atomic(output, explanation_html(found))
     names = [str(head) for head in found.heads]
     if as_json:

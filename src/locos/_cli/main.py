@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from locos._cli import check, cite, common, explain, export, report, runs
+from locos._cli import check, cite, explain, export, report, runs
 from locos._errors import InputError, LocosError
 from locos._version import __version__
 
@@ -61,7 +61,7 @@ def main() -> None:
     debug = "--debug" in sys.argv
     words = [word for word in sys.argv[1:] if word != "--debug"]
     if not (words and words[0] in _SHARED) or {"--dry-run", "-h", "--help"} & set(words):
-        if not common.leads():
+        if not _leads():
             return
         # The first process runs as if it were alone, and has every GPU.
         os.environ.pop("TORCHELASTIC_RUN_ID", None)
@@ -86,6 +86,11 @@ def main() -> None:
         if debug:
             traceback.print_exc()
         _fail(f"Error: {_describe(error)}", 2 if isinstance(error, InputError) else 1)
+
+
+def _leads() -> bool:
+    """Of the processes that torchrun starts, only the first prints."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
 
 
 def _spin_briefly() -> None:
@@ -122,7 +127,7 @@ def _describe(error: Exception) -> str:
 
 
 def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
-    if common.leads():
+    if _leads():
         print(f"Warning: {_defused(str(message))}", file=sys.stderr)
 
 

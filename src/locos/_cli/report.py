@@ -6,9 +6,7 @@ from typing import Annotated
 
 import typer
 
-Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Also replace a file that locos did not write.")
-]
+from locos._cli import options as o
 
 
 def report(
@@ -29,8 +27,8 @@ def report(
         Path | None,
         typer.Option(metavar="DIR", help="Also write each figure as PDF, SVG, PNG and CSV."),
     ] = None,
-    overwrite: Overwrite = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
 ) -> None:
     """Write the results as one HTML page that needs no network."""
     from locos._report import terminal

@@ -1,145 +1,178 @@
 """locos detect, ablate, study and compress"""
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from locos._cli import common
 from locos._cli import options as o
 from locos._errors import InputError
+from locos._secrets import without_server
+from locos._settings import AblateSettings, CompressSettings, DetectSettings, Options
 
 if TYPE_CHECKING:
-    from locos._api.commands import Done, Invocation
     from locos._experiments.plan import Plan
+    from locos._experiments.workspace import Workspace
+
+RunOut = Annotated[
+    Path,
+    typer.Option(
+        "--output", "-o", metavar="RUN", help="The run folder; an unfinished one resumes."
+    ),
+]
+Preset = Annotated[
+    str | None,
+    typer.Option(
+        help="quick (minutes), standard, paper or paper-short. Other options override it."
+    ),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Print trials, tokens, memory and time; run nothing.")
+]
+# In a study, --trials is detection's.
+_STUDY_ABLATION = [
+    replace(option, flag="--ablation-trials") if option.name == "trials" else option
+    for option in AblateSettings.options(without="lengths,seed,serve")
+]
 
 
-@o.flattened
+@o.with_flags
 def detect(
     model: o.Model,
-    output: o.RunOut,
-    preset: o.Preset = None,
-    *,
-    detection: o.DetectionOptions,
-    answering: o.Answering,
-    files: o.Files,
-    loading: o.Loading,
-    dry_run: o.DryRun = False,
+    output: RunOut,
+    options: Annotated[Options, DetectSettings.options()],
+    loading: o.NamedModel,
+    preset: Preset = None,
+    dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Score every attention head of a model."""
-    from locos._api import commands
+    from locos._api.detect import read_request, run_detection
     from locos._report import terminal
 
-    call = _invocation(output, {"name": model, **asdict(loading)}, dry_run)
-    done = commands.study(call, preset, o.typed(detection, answering, files), None)
-    _show(done, lambda done: terminal.detection_summary(done.run), as_json)
+    with _opened(output, loading, dry_run, model) as space:
+        plan = run_detection(space, *read_request(space.found, options, preset))
+        _show(space, plan, terminal.detection_summary, as_json)
 
 
-@o.flattened
+@o.with_flags
 def ablate(
     run: o.RunIn,
-    *,
-    ablation: o.AblationOptions,
-    trials: o.HeldOutTrials = None,
-    serve: o.Serve = None,
-    answering: o.Answering,
-    files: o.Files,
-    loading: o.Reloading,
-    dry_run: o.DryRun = False,
+    options: Annotated[Options, AblateSettings.options(without="lengths,seed")],
+    loading: o.RunModel,
+    dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Ablate a run's heads on held-out probes, beside controls."""
-    from locos._api import commands
+    settings = AblateSettings.of(**options)
+    from locos._api.ablate import run_ablation
     from locos._report import terminal
 
-    options = ablation.options(trials) | o.typed(answering, files)
-    done = commands.ablate(_invocation(run, loading.changes(), dry_run), options, serve)
-    _show(done, lambda done: terminal.ablation_summary(done.run, done.measured), as_json)
+    with _opened(run, loading, dry_run) as space:
+        result: Any = run_ablation(space, settings)
+        _show(space, result, lambda run: terminal.ablation_summary(run, result), as_json)
 
 
-@o.flattened
+@o.with_flags
 def study(
     model: o.Model,
-    output: o.RunOut,
-    preset: o.Preset = "quick",
-    *,
-    detection: o.DetectionOptions,
-    ablation: o.AblationOptions,
-    ablation_trials: o.HeldOutTrials = None,
-    answering: o.Answering,
-    files: o.Files,
-    loading: o.Loading,
-    dry_run: o.DryRun = False,
+    output: RunOut,
+    detection: Annotated[Options, DetectSettings.options()],
+    ablation: Annotated[Options, _STUDY_ABLATION],
+    loading: o.NamedModel,
+    preset: Preset = "quick",
+    dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Detect, ablate and report, in one go."""
-    from locos._api import commands
+    from locos._api.study import run_study
     from locos._report import terminal
 
-    call = _invocation(output, {"name": model, **asdict(loading)}, dry_run)
-    options = o.typed(detection, answering, files)
-    done = commands.study(call, preset, options, ablation.options(ablation_trials))
-    _show(done, lambda done: terminal.summary(done.run), as_json)
+    with _opened(output, loading, dry_run, model) as space:
+        plan = run_study(space, preset, detection, ablation)
+        _show(space, plan, terminal.summary, as_json, report=True)
 
 
-@o.flattened
+@o.with_flags
 def compress(
     target: Annotated[
         str, typer.Argument(metavar="MODEL|RUN", help="A model, with -o; or a run folder.")
     ],
+    options: Annotated[Options, CompressSettings.options()],
+    loading: o.AnyModel,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="RUN", help="The run folder for MODEL.")
     ] = None,
-    *,
-    compression: o.CompressionOptions,
-    files: o.Files,
-    model: o.MovedModel = None,
-    loading: o.Loading,
-    dry_run: o.DryRun = False,
+    dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Find the KV heads that need the whole context, and recommend a smaller cache."""
     from locos._run.folder import MANIFEST
 
     is_run = (Path(target) / MANIFEST).exists()
-    if is_run and (output or loading.revision or loading.dtype):
+    if is_run and (output or "revision" in loading or "dtype" in loading):
         raise InputError(f"{target} is a run, so leave out -o, --revision and --dtype.")
-    if not is_run and (model or not output):
+    if not is_run and ("name" in loading or not output):
         raise InputError(
             f"{target} is not a run folder. For a model, write `locos compress MODEL -o RUN`."
         )
-    from locos._api import commands
+    settings, model = CompressSettings.of(**options), None if is_run else target
+    from locos._api.compress import run_compression
     from locos._report import terminal
 
-    name = model if is_run else target
-    call = _invocation(output or Path(target), {"name": name, **asdict(loading)}, dry_run)
-    done = commands.compress(call, o.typed(compression, files), names_model=not is_run)
-    _show(done, lambda done: terminal.compression_summary(done.run), as_json)
+    with _opened(output or Path(target), loading, dry_run, model, needs_scores=False) as space:
+        _show(space, run_compression(space, settings), terminal.compression_summary, as_json)
 
 
-def _invocation(run: Path, loading: dict[str, Any], dry_run: bool) -> "Invocation":
-    from locos._api.commands import Invocation
+@contextmanager
+def _opened(
+    run: Path, loading: Options, dry_run: bool, model: str | None = None, needs_scores: bool = True
+) -> Iterator["Workspace"]:
+    """Without ``model``, the run must exist, and its own is used."""
+    from locos._experiments.workspace import workspace
     from locos._model.loading import quieten
 
     quieten()
-    return Invocation(run, loading, common.command_line(run), dry_run)
+    loading = loading if model is None else {**loading, "name": model}
+    with workspace(
+        run, loading, read_only=dry_run, model_of_run=model is None, needs_scores=needs_scores
+    ) as space:
+        space.command = _command_line(run)
+        yield space
 
 
-def _show(result: "Done | Plan", summary: Callable[["Done"], str], as_json: bool) -> None:
-    from locos._experiments.plan import Plan
+def _command_line(run: Path) -> list[str]:
+    """This command as a run records it: the folder is called RUN, since it may move."""
+    words = without_server([word for word in sys.argv[1:] if word not in ("--json", "--debug")])
+    for at, word in enumerate(words):
+        if word in (f"--output={run}", f"-o{run}"):
+            words[at : at + 1] = ["-o", "RUN"]
+            break
+        introduced = words[at - 1] in ("-o", "--output") or words[0] not in ("detect", "study")
+        if at and introduced and Path(word) == run:
+            words[at] = "RUN"
+            break
+    return ["locos", *words]
+
+
+def _show(
+    space: "Workspace", plan: Any, summary: Callable[..., str], as_json: bool, report: bool = False
+) -> None:
+    """Print a dry run's plan; or else bring the report up to date, and print the results."""
+    from locos._api.study import update_report
     from locos._report import terminal
 
-    if not common.leads():
-        return
-    if isinstance(result, Plan):
-        print(json.dumps(asdict(result)) if as_json else _plan_text(result))
-    else:
-        print(json.dumps(terminal.as_json(result.run)) if as_json else summary(result))
+    if space.read_only:
+        print(json.dumps(asdict(plan)) if as_json else _plan_text(plan))
+    elif space.ranks.leads:
+        update_report(space, create=report)
+        print(json.dumps(terminal.as_json(space.run)) if as_json else summary(space.run))
 
 
 def _plan_text(plan: "Plan") -> str:

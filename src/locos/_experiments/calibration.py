@@ -13,6 +13,7 @@ from locos._model.edits import Means
 from locos._model.engine import Engine
 from locos._model.loading import Source
 from locos._probes.probe import Probe
+from locos._run import migrate
 from locos._run.claiming import require_same_model
 from locos._run.folder import Run
 from locos._run.journal import Journal
@@ -41,6 +42,6 @@ def run_means(engine: Engine, tokenizer: Any, path: Path, ablation: Ablation) ->
     )
     runner = replace(Runner.of(engine, tokenizer), journal=Journal(path / "work", read_only=True))
     source = stored_source(run)
-    if run.settings.format_1:
-        provenance.check_format_1(run, runner, source)
+    if migrate.is_old(run.manifest):
+        provenance.check_stored_scores(run, runner, source)
     return runner.means(source.calibration(runner.encoder(thinks=run.settings.thinking)), ablation)

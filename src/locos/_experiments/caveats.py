@@ -71,7 +71,7 @@ def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput
 
 
 def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
-    """Only format 1 let the rows of one task rest on different trials."""
+    """In an older run, the rows of one task may rest on different trials."""
     sizes = defaultdict(set)
     for row in rows:
         # Kinds of probes and the pooled task only repeat what their own tasks say.

@@ -16,7 +16,6 @@ from locos._probes.probe import Probe
 from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
 from locos._run.trial_store import Scored
 from locos._scores import Scores
-from locos._settings import DetectSettings
 from locos._stats import mean_interval, proportion_interval, split_half_overlap
 from locos._trials.encoding import Trial
 from locos._trials.grading import is_correct
@@ -31,9 +30,8 @@ _SAMPLES = 3
 
 @dataclass(frozen=True)
 class Detected:
-    """A detection in memory. It answers the same questions as a run folder."""
+    """What a detection found, to be saved in a run."""
 
-    settings: DetectSettings
     pilot: list[PilotResult]
     detection: Detection
     records: list[TrialRecord]
@@ -41,15 +39,6 @@ class Detected:
     found: dict[str, tuple[Scores, np.ndarray]]
     # By further probe set.
     other_records: dict[str, list[TrialRecord]] = field(default_factory=dict)
-
-    def trials(self) -> list[TrialRecord]:
-        return self.records
-
-    def scores(self, detector: str) -> Scores:
-        return replace(self.found[detector][0], _origin=self)
-
-    def trial_scores(self, detector: str) -> np.ndarray:
-        return self.found[detector][1]
 
     def add_set(self, tally: "Tally") -> None:
         """The same detectors on a further probe set, as in Wu/NIAH beside Wu/NoLiMa."""
@@ -167,7 +156,7 @@ class Tally:
                 f"No trial counted for {', '.join(empty)}, which has no scores.{why}"
             )
         found = {name: (self._aggregate(name), self._by_trial(name)) for name in names}
-        return Detected(settings, self.pilot, summary, self.records, found)
+        return Detected(self.pilot, summary, self.records, found)
 
     def _shown_to(self, detector: str) -> list[Scored]:
         """The trials that passed; or all, for a detector with no gate."""
@@ -259,7 +248,7 @@ def chance_of(probes: Sequence[Probe]) -> float | None:
 
 
 def count_cut(endings: Sequence[str | None]) -> int | None:
-    """None if some replies are from format 1, which did not record why they ended."""
+    """None if some replies were stored without the reason why they ended."""
     return None if None in endings else sum(map(is_cut, endings))
 
 

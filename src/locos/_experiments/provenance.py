@@ -17,6 +17,7 @@ from locos._experiments.sources import ProbeSource
 from locos._model.engine import Engine
 from locos._model.loading import Source, describe, library_versions
 from locos._presets import is_file
+from locos._run import migrate
 from locos._run.claiming import require_same
 from locos._run.folder import Run
 from locos._run.journal import content_key
@@ -27,11 +28,6 @@ from locos._version import __version__
 # A run may move with its files, so these are compared by content; the others may grow.
 _NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors", "also"}
 _NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows"}
-_READ_OTHERWISE = (
-    "The run is of format 1, which misread some answers and lists. If your file is unchanged, that "
-    "is why its data differs: a finished run can still be reported and ablated, on the rows as "
-    "they were. For detection, use a new folder."
-)
 
 
 def continuing(run: Run, source: ProbeSource) -> DetectSettings:
@@ -51,8 +47,8 @@ def continuing(run: Run, source: ProbeSource) -> DetectSettings:
         flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
         return flags | {"data (--probes or --filler)": data}
 
-    if stored.format_1 and source.rows and source.hash != run.manifest.data_hash:
-        warn(_READ_OTHERWISE)
+    if migrate.is_old(manifest) and source.rows and source.hash != manifest.data_hash:
+        warn(migrate.OTHER_ROWS)
     require_same(run, compared(stored, run.manifest.data_hash), compared(asked, source.hash))
     finished = run.manifest.detection
     if finished is not None and source.trial_count < finished.trials:
@@ -71,8 +67,8 @@ def continuing(run: Run, source: ProbeSource) -> DetectSettings:
     return asked.model_copy(update=grown)
 
 
-def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
-    """Format 1 hashed only a part of a model's config, and joined some prompts otherwise."""
+def check_stored_scores(run: Run, runner: Runner, source: ProbeSource) -> None:
+    """Score one stored trial again, for a run whose hashes do not cover all of its model."""
     settings, detection = source.settings, run.manifest.detection
     plain = [
         DETECTORS[d] for d in settings.detectors if d in DETECTORS and DETECTORS[d].readout == "raw"
@@ -80,10 +76,7 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
     if not plain or not runner.journal.section(""):
         return
     if source.rows and not settings.forced:
-        warn(
-            "This run was begun in format 1, where a line break ended a reply. It keeps that rule "
-            "for your probes; a new run folder reads on to the answer."
-        )
+        warn(migrate.OTHER_STOP)
     encoder, name = runner.encoder(thinks=settings.thinking), plain[0].name
     trials = encoder.encode_all(
         source.probes(
@@ -94,11 +87,7 @@ def check_format_1(run: Run, runner: Runner, source: ProbeSource) -> None:
     scorer = Scorer(runner, Roster({name: plain[0]}), rules, settings.forced, paper_gate=True)
     stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
     if detection and None in stored:
-        warn(
-            "This run's scores are from format 1, which tokenised some of its prompts or answers "
-            "otherwise than the tokenizer does, or from work that is no longer stored. New results "
-            "use the right tokens. Repeat its `locos detect` command to bring the scores in line."
-        )
+        warn(migrate.OTHER_TOKENS)
     scored = ((t, then) for t, then in zip(trials, stored, strict=True) if then and then.scores)
     for trial, then in islice(scored, 1):
         # The stored reply, read again by the model as it is now.
@@ -148,16 +137,18 @@ def recorded(settings: DetectSettings) -> dict[str, Any]:
     return stored
 
 
-def model_info(source: Source, engine: Engine, tokenizer: Any) -> ModelInfo:
-    shape = engine.anatomy.shape
-    local = Path(source.name)
+def model_info(source: Source, engine: Engine, tokenizer: Any, *, hashed: bool = True) -> ModelInfo:
+    """Hashing reads the weights. A run in memory does without, since nothing can resume it."""
+    shape, local = engine.anatomy.shape, Path(source.name)
+    heads: dict[str, Any] = {"query_heads": shape.query_heads, "kv_heads": shape.kv_heads}
+    if not hashed:
+        unknown = "architecture", "dtype", "device", "weights_hash", "template_hash"
+        return ModelInfo(name=source.name, **heads | dict.fromkeys(unknown, ""))
     return ModelInfo(
         name=str(local.resolve()) if local.is_dir() else source.name,
         trust_remote_code=source.trust_remote_code,
         template_hash=content_key(tokenizer.chat_template, sorted(tokenizer.get_vocab().items())),
-        query_heads=shape.query_heads,
-        kv_heads=shape.kv_heads,
-        **describe(engine.tap.model, source),
+        **heads | describe(engine.tap.model, source),
     )
 
 

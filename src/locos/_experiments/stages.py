@@ -1,14 +1,12 @@
-"""Detection and ablation as stages of a run: what each adds to the folder, and what it replaces."""
+"""Ablation as a stage of a run: what it adds to the tables, and what it measures again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import astuple
 
 import numpy as np
 
 from locos._ablation import Ablation
 from locos._errors import InputError, warn
-from locos._experiments import provenance
 from locos._experiments.ablate import (
     Conditions,
     calibration_for,
@@ -16,19 +14,15 @@ from locos._experiments.ablate import (
     keep_finished_replies,
     measure,
 )
-from locos._experiments.caveats import ablation_warnings
-from locos._experiments.detect import detect
-from locos._experiments.detected import Detected
 from locos._experiments.head_sets import FOLLOWING, HeadPlan
 from locos._experiments.relay import measure_relay, relay_plan
-from locos._experiments.roster import Roster
 from locos._experiments.runner import reply_key
-from locos._experiments.sources import ProbeSource, fit_further, further_sets
 from locos._experiments.workloads import History, Seen, Sweep, Workload
 from locos._experiments.workspace import Workspace
 from locos._heads import as_head
+from locos._run import migrate
 from locos._run.dissociation import base
-from locos._run.folder import DamagedRunError, Run
+from locos._run.folder import Run
 from locos._run.journal import content_key
 from locos._run.records import NOTHING_ABLATED, PROBES, AblationRow, Condition
 from locos._run.tables import Point
@@ -39,94 +33,6 @@ from locos._trials.encoding import Trial
 _WRITTEN = "dla"
 
 
-def store_detection(
-    space: Workspace, roster: Roster, source: ProbeSource, further: Sequence[ProbeSource]
-) -> Detected:
-    run, earlier, tables = space.run, space.run.manifest.detection, space.tables
-    found = detect(space.runner, roster, source, further, earlier.trials if earlier else 0)
-    # A compression study that came first rests on no detector.
-    stands = run.is_only_compressed or _stands(space, found)
-    space.ranks.wait()
-    lost = [d for d in earlier.detectors if d not in found.detection.detectors] if earlier else []
-    if stands:
-        found.detection.detectors += lost
-    elif earlier:
-        _warn_of_retraction(found, earlier.trials, lost)
-    if earlier:
-        found.detection.descriptions = earlier.descriptions | found.detection.descriptions
-        if not stands and space.writes:
-            # The journal is about to forget them, and a kill may have left their files behind it.
-            tables.write_files()
-            run.set_aside(f"{earlier.trials}-trials")
-    if not stands:
-        tables.clear()
-    if space.writes:
-        # Only now, so that run.json describes the results beside it, also after an interruption.
-        manifest = run.manifest
-        manifest.settings, manifest.pilot = provenance.recorded(source.settings), found.pilot
-        manifest.lens_hash, manifest.own_detectors = roster.lens_hash, dict(roster.own)
-        if not stands:
-            run.retract_detection()
-        run.save_trials(found.records)
-        for name, records in found.other_records.items():
-            run.save_trials(records, name)
-        for scores, by_trial in found.found.values():
-            run.save_scores(scores, by_trial)
-        manifest.detection, manifest.only_compress = found.detection, False
-    space.source = source.after(found.pilot)
-    return found
-
-
-def restore_detection(space: Workspace) -> None:
-    """If a result file of detection is lost or damaged, write it again from the journal."""
-    run = space.run
-    if run.manifest.detection is None:
-        return
-    try:
-        _ = run.trials(), run.other_records
-        for name in run.detection.detectors:
-            run.scores(name)
-            run.trial_scores(name)
-    except DamagedRunError:
-        space.ranks.wait()
-        roster = Roster({}).with_stored(run.settings, run.manifest.own_detectors)
-        encoder = space.encoder(thinks=run.settings.thinking)
-        further = [fit_further(other, encoder) for other in further_sets(space.source)]
-        store_detection(space, roster, space.source, further)
-        space.save_manifest()
-    else:
-        space.ranks.wait()
-
-
-def _stands(space: Workspace, found: Detected) -> bool:
-    """Whether the earlier scores are all still these, and so what was built on them holds."""
-    run, now = space.run, found.detection
-    if (earlier := run.manifest.detection) is None or earlier.trials != now.trials:
-        return False
-    if any(now.other_sets.get(name) != then for name, then in earlier.other_sets.items()):
-        return False
-    for name in set(earlier.detectors) & set(now.detectors):
-        with suppress(DamagedRunError):
-            if not provenance.agree(
-                found.scores(name).values, run.scores(name).values, space.engine
-            ):
-                return False
-    return True
-
-
-def _warn_of_retraction(found: Detected, trials: int, lost: Sequence[str]) -> None:
-    if found.detection.trials == trials:
-        warn(
-            "The scores differ from the stored ones, as a detector or the tokens of some prompts "
-            f"have changed. What rested on the old ones moves to superseded/{trials}-trials."
-        )
-    if lost:
-        warn(
-            f"{', '.join(lost)} has no scores on these trials. To bring back a detector of your "
-            "own, name it in --detectors again."
-        )
-
-
 def history(space: Workspace) -> History:
     if space.found is None:
         return History()
@@ -135,8 +41,8 @@ def history(space: Workspace) -> History:
         {task: own[NOTHING_ABLATED] for task, own in measured.items() if NOTHING_ABLATED in own},
         manifest.reply_limits,
         [task for task, own in measured.items() if len(own) > 1],
-        manifest.format_1_tasks,
-        {task: own.get(NOTHING_ABLATED, 1) for task, own in space.tables.draws().items()},
+        seeds={task: own.get(NOTHING_ABLATED, 1) for task, own in space.tables.draws().items()},
+        **migrate.task_rules(manifest),
     )
 
 
@@ -145,11 +51,14 @@ class AblationStage:
 
     def __init__(self, space: Workspace, sweep: Sweep, plan: HeadPlan) -> None:
         self._space, self._sweep, run = space, sweep, space.run
-        self._plan = plan.in_run(run.manifest.controls_follow, space.tables.head_sets())
+        follow, stored = run.manifest.controls_follow, space.tables.head_sets()
+        self._plan = plan.in_run(follow, stored) if plan.detectors else plan
         if {*plan.names} & {*FOLLOWING}:
             run.manifest.controls_follow = self._plan.reference
         self._encoder = space.encoder(thinks=run.settings.thinking)
         self.workloads = sweep.workloads(space.source, self._encoder, self._seen)
+        if not sweep.settings.side_checks:
+            self.workloads = [each for each in self.workloads if not each.is_control]
         self.trials = {w.name: w.rules.encoder.encode_all(w.probes) for w in self.workloads}
         self._hashes = {workload.name: self._hash(workload) for workload in self.workloads}
         contents = {name: [content_key(heads)] for name, heads in plan.files.items()}
@@ -160,7 +69,7 @@ class AblationStage:
         self._asked = conditions_of(self._sets, sweep.settings.template)
         # A forced answer cannot follow thinking.
         relay = relay_plan(plan, sweep.settings.template, run.manifest.relay)
-        self.relay = None if run.settings.thinking else relay
+        self.relay = relay if sweep.settings.side_checks and not run.settings.thinking else None
 
     def asked(self, workload: Workload) -> Conditions:
         return (
@@ -213,14 +122,16 @@ class AblationStage:
         for workload in self.workloads:
             trials, conditions = self.trials[workload.name], self.conditions(workload)
             calibration = self.calibration(workload, conditions)
-            found = measure(space.runner, workload, trials, conditions, calibration, manifest.seed)
+            found = measure(
+                space.load_runner(), workload, trials, conditions, calibration, manifest.seed
+            )
             if base(workload.name) == PROBES:
                 for condition, row in _contributions(space.run, workload.name, conditions):
                     found[condition].rows.append(row)
                 if self.relay:
                     asked = trials, workload.rules, self._sweep.settings.template, calibration
                     manifest.relay = measure_relay(
-                        space.runner, self.relay, space.run.scores, *asked, manifest.seed
+                        space.load_runner(), self.relay, space.run.scores, *asked, manifest.seed
                     )
             points += found.values()
 
@@ -242,7 +153,8 @@ class AblationStage:
         run, earlier = self._space.run, self._space.tables.conditions().get(task, {})
         sets = self._plan.probe_sets(condition.heads for condition in earlier)
         further = [t for name in sets for t in run.other_records.get(name, ())]
-        return Seen(run.trials() + further, leave_out=not self._sweep.keep_overlap)
+        leave_out = self._sweep.settings.drop_overlap and not self._sweep.keep_overlap
+        return Seen(run.trials() + further, leave_out)
 
     def _hash(self, workload: Workload) -> str:
         keys = [reply_key(trial, workload.rules) for trial in self.trials[workload.name]]
@@ -264,9 +176,9 @@ class AblationStage:
         if task not in space.run.manifest.task_hashes:
             if sizes == {len(trials)} and all(map(space.journal.get, keys)):
                 return
-            # Rows of format 1 may rest on tokens that nothing makes any more.
+            # An older run's rows may rest on tokens that nothing makes any more.
             if space.writes:
-                space.run.keep_copy("format-1")
+                space.run.keep_copy(migrate.OLD_ROWS)
         elif len(trials) < max(sizes) and space.writes and not workload.is_control:
             space.run.keep_copy(f"{max(sizes)}-held-out-trials")
         if len(conditions) > len(self.asked(workload)):
@@ -277,26 +189,11 @@ class AblationStage:
             )
 
 
-def finish(space: Workspace, command: list[str]) -> None:
-    """Write the result files from the journal, and record the command."""
-    run = space.run
-    space.tables.write_files()
-    if space.writes and run.manifest.detection:
-        run.manifest.ablation_warnings = ablation_warnings(run, holds_out=space.source.holds_out)
-    # A repeat may undo what came after its first time. Then a replay needs it again.
-    described = run.manifest.model_dump(mode="json", exclude={"commands", "state"})
-    state, commands = content_key(described, space.tables.hash()), run.manifest.commands
-    if command not in commands or (state != run.manifest.state and command != commands[-1]):
-        commands.append(command)
-    run.manifest.state = state
-    space.save_manifest()
-
-
 def _contributions(
     run: Run, task: str, conditions: Conditions
 ) -> Iterator[tuple[Condition, AblationRow]]:
     """How much the ablated heads wrote towards or against the answer, on the detection trials."""
-    if _WRITTEN not in run.detection.detectors:
+    if _WRITTEN not in run.detection.detectors or not run.trial_scores(_WRITTEN).size:
         return
     sizes, heads = np.abs(run.trial_scores(_WRITTEN)), run.manifest.model.shape.heads
     groups = [trial.group for trial in run.trials() if trial.passed]
@@ -311,10 +208,9 @@ def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
     bound = run.manifest.ablation_files
     for name, hashes in contents.items():
         if bound.get(name, hashes[0]) not in hashes:
-            old = " Format 1 also read some files otherwise, and fixed --max-new-tokens."
             raise InputError(
                 f"{name} has changed since {run.path} ablated with it, and the results would be "
-                f"mixed.{old * (name in run.manifest.format_1_tasks)} Give a new version of a file "
+                f"mixed.{migrate.why_changed(run.manifest, name)} Give a new version of a file "
                 "another name."
             )
         bound[name] = hashes[0]

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -74,17 +74,15 @@ def _is_run(folder: Path) -> bool:
     return b'"format_version"' in first_bytes(folder / MANIFEST)
 
 
-@contextmanager
-def claimed(path: Path) -> Iterator[Run | None]:
-    """Hold a new, empty or run folder for this process; gives the run if there is one."""
+def claimed(path: Path) -> AbstractContextManager[None]:
+    """Hold a new, empty or run folder for this process."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Choose a new or empty folder for the run.")
     if (path / MANIFEST).exists():
         Run.open(path)
     elif path.exists() and any(map(_is_content, path.iterdir())):
         raise InputError(f"{path} is not empty and is not a locos run. Choose another folder.")
-    with locked(path):
-        yield Run.open(path) if (path / MANIFEST).exists() else None
+    return locked(path)
 
 
 @contextmanager

@@ -1,15 +1,14 @@
-"""Reading and writing the result files of a run."""
+"""A run's results: the files of its folder, or the same records in memory."""
 
 import csv
 import json
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TypeVar
-from urllib.parse import quote, unquote
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -18,8 +17,12 @@ from safetensors import SafetensorError, numpy, safe_open
 from locos._errors import InputError
 from locos._files import read_csv, write_atomic, write_csv
 from locos._probes.probe import Probe
+from locos._run import migrate
 from locos._run.records import (
+    ABLATION_FILES,
+    COMPRESSION_FILES,
     FORMAT_VERSION,
+    TRIALS,
     AblatedHeads,
     AblationOutput,
     AblationRow,
@@ -37,9 +40,7 @@ from locos._settings import DetectSettings
 R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
-TRIALS, _OTHER_TRIALS = "trials.jsonl", "scores/trials@{}.jsonl"
-ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
-COMPRESSION_FILES = ("compression.csv", "divergence.csv")
+_OTHER_TRIALS = "scores/trials@{}.jsonl"
 # What rests on a ranking.
 CONCLUSIONS = (*ABLATION_FILES, *COMPRESSION_FILES, "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
@@ -61,11 +62,18 @@ class DamagedRunError(InputError):
 
 
 class Run:
-    """A run folder. Readers of optional parts return an empty list where the part is absent."""
+    """Readers of optional parts return an empty list where the part is absent."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path = path
+    def __init__(self, folder: Path | None, manifest: Manifest) -> None:
+        self.folder = folder
         self.manifest = manifest
+        # By file name, what a run without a folder would have written.
+        self._held: dict[str, Any] = {}
+
+    @property
+    def path(self) -> Path:
+        assert self.folder is not None, "This run is in memory."
+        return self.folder
 
     @classmethod
     def open(cls, path: Path) -> "Run":
@@ -74,31 +82,12 @@ class Run:
             cause = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
             raise InputError(f"{path} is not a run folder: {cause}. Make one with `locos detect`.")
         with _readable(file):
-            stored = json.loads(file.read_bytes())
-            if stored["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {stored['format_version']}, from a newer locos; "
-                    f"this one reads up to version {FORMAT_VERSION}. Upgrade locos."
-                )
-            run = cls(path, Manifest.model_validate(stored))
-        if run.manifest.format_version == 1:
-            run._migrate()
-        return run
-
-    def _migrate(self) -> None:
-        """Fill in what format 1 did not record. No file changes until a command adds to the run."""
-        manifest = self.manifest
-        manifest.began_as, manifest.format_1_tasks = 1, list(manifest.ablation_files)
-        if manifest.detection is not None:
-            manifest.lines[TRIALS] = manifest.detection.trials
-        if any((self.path / name).exists() for name in ABLATION_FILES):
-            manifest.lines |= dict.fromkeys(ABLATION_FILES, 1)
-        if manifest.compression is not None:
-            manifest.lines["compression.csv"] = 1
+            return cls(path, migrate.current_manifest(json.loads(file.read_bytes()), path))
 
     def save_manifest(self) -> None:
         self.manifest.format_version = FORMAT_VERSION
-        write_atomic(self.path / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
+        if self.folder:
+            write_atomic(self.folder / MANIFEST, self.manifest.model_dump_json(indent=2) + "\n")
 
     @property
     def is_only_compressed(self) -> bool:
@@ -132,18 +121,11 @@ class Run:
 
     @property
     def settings(self) -> DetectSettings:
-        return DetectSettings.of(**self.manifest.settings, format_1=self.manifest.began_as == 1)
+        return DetectSettings.parse(self.manifest.settings | migrate.probe_rules(self.manifest))
 
     @property
     def pilot(self) -> list[PilotResult]:
         return self.manifest.pilot
-
-    @property
-    def graders(self) -> dict[str, str]:
-        """An earlier run names them only in its commands, where the last replaced its namesakes."""
-        words = " ".join(word for command in self.manifest.commands for word in command)
-        named = {f"+{name}": each for each, name in re.findall(r"--grade[ =](\S+:(\S+))", words)}
-        return named | self.manifest.graders
 
     def probes(self) -> list[Probe]:
         """The user's rows, kept so that later commands do not need their file."""
@@ -152,19 +134,20 @@ class Run:
             return [reader.validate_json(line) for line in lines]
 
     def save_probes(self, probes: Iterable[Probe]) -> None:
-        write_atomic(self.path / "probes.jsonl", (_line(asdict(probe)) for probe in probes))
+        if self.folder:
+            write_atomic(self.folder / "probes.jsonl", (_line(asdict(probe)) for probe in probes))
 
     def trials(self) -> list[TrialRecord]:
-        return self._read_lines(TRIALS, TrialRecord)
+        return self._read(TRIALS, TrialRecord)
 
     @property
     def other_records(self) -> dict[str, list[TrialRecord]]:
         """The trials of each further probe set."""
         sets = self.detection.other_sets
-        return {name: self._read_lines(_OTHER_TRIALS.format(name), TrialRecord) for name in sets}
+        return {name: self._read(_OTHER_TRIALS.format(name), TrialRecord) for name in sets}
 
     def save_trials(self, trials: Iterable[TrialRecord], other_set: str | None = None) -> None:
-        self._write_lines(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, trials)
+        self._write(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, TrialRecord, trials)
 
     def scores(self, detector: str) -> Scores:
         if detector not in self.detection.detectors:
@@ -172,29 +155,30 @@ class Run:
                 self.require_scores()
             held = ", ".join(self.detection.detectors) or "none, since no trial passed"
             raise InputError(f"{self.path} has no {detector!r} scores. It has: {held}.")
-        folder = self.path / "scores"
-        tensors = folder / f"{detector}.safetensors"
+        if not self.folder:
+            return replace(self._held[f"scores/{detector}"][0], _origin=self)
+        tensors, whole = self.path / f"scores/{detector}.safetensors", self._scores_file(detector)
         with _readable(tensors), safe_open(tensors, "numpy") as stored:
             counts = json.loads(stored.metadata()["trials"])
-        # Format 1 named a kind's folder as the user had typed it.
-        files = {unquote(file.parent.name): file for file in folder.glob(f"*/{detector}.csv")}
-        if self.manifest.began_as > 1:
-            files = {kind: self._scores_file(detector, kind) for kind in counts if kind}
-        by_kind = {k: self._read_scores(files[k], counts[k]) for k in sorted(files) if k in counts}
-        scores = self._read_scores(folder / f"{detector}.csv", counts[""])
-        return replace(scores, by_kind=by_kind, _origin=self)
+        files = {kind: self._scores_file(detector, kind) for kind in counts if kind}
+        files = migrate.kind_files(self.manifest, files, whole)
+        by_kind = {kind: self._read_scores(files[kind], counts[kind]) for kind in sorted(files)}
+        return replace(self._read_scores(whole, counts[""]), by_kind=by_kind, _origin=self)
 
     def trial_scores(self, detector: str) -> np.ndarray:
         """[passed trials, heads], in the order of trials.jsonl and of the scores' CSV."""
-        file = self.path / "scores" / f"{detector}.safetensors"
-        with _readable(file):
+        if not self.folder:
+            return self._held[f"scores/{detector}"][1]
+        with _readable(file := self.path / f"scores/{detector}.safetensors"):
             return numpy.load_file(file)["scores"]
 
     def save_scores(self, scores: Scores, trial_scores: np.ndarray) -> None:
-        folder = self.path / "scores"
+        if not self.folder:
+            self._held[f"scores/{scores.detector}"] = scores, trial_scores
+            return
         counts = {"": scores.trials} | {kind: s.trials for kind, s in scores.by_kind.items()}
         tensors = numpy.save({"scores": trial_scores}, {"trials": json.dumps(counts)})
-        write_atomic(folder / f"{scores.detector}.safetensors", tensors)
+        write_atomic(self.path / f"scores/{scores.detector}.safetensors", tensors)
         for kind, part in {"": scores, **scores.by_kind}.items():
             columns = np.stack([part.values, part.ci_low, part.ci_high], axis=1).tolist()
             rows = [(*head, *row) for head, row in zip(part.heads, columns, strict=True)]
@@ -202,20 +186,20 @@ class Run:
 
     def ablation(self) -> list[AblationRow]:
         self.ablated_heads()  # Rows mean nothing without their heads, so a loss of those is said.
-        return self._read_table("ablation.csv", AblationRow)
+        return self._read("ablation.csv", AblationRow)
 
     def ablation_outputs(self) -> list[AblationOutput]:
-        return self._read_lines("ablation_outputs.jsonl", AblationOutput)
+        return self._read("ablation_outputs.jsonl", AblationOutput)
 
     def save_ablation(self, rows: Sequence[AblationRow], outputs: Iterable[AblationOutput]) -> None:
-        self._write_lines("ablation_outputs.jsonl", outputs)
-        self._write_table("ablation.csv", AblationRow, rows)
+        self._write("ablation_outputs.jsonl", AblationOutput, outputs)
+        self._write("ablation.csv", AblationRow, rows)
 
     def ablated_heads(self) -> list[AblatedHeads]:
-        return self._read_lines("ablation_heads.jsonl", AblatedHeads)
+        return self._read("ablation_heads.jsonl", AblatedHeads)
 
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
-        self._write_lines("ablation_heads.jsonl", sets)
+        self._write("ablation_heads.jsonl", AblatedHeads, sets)
 
     def keep_copy(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
         """Copy results under superseded/, never over others. A repeat completes a broken copy."""
@@ -243,22 +227,22 @@ class Run:
         manifest.task_hashes, manifest.reply_limits, manifest.lines = {}, {}, {}
         # While the files are being replaced, nobody may read them as one result.
         self.save_manifest()
-        if (self.path / "scores").exists():
+        if self.folder and (self.path / "scores").exists():
             shutil.rmtree(self.path / "scores")
 
     def compression(self) -> list[CompressionRow]:
-        return self._read_table("compression.csv", CompressionRow)
+        return self._read("compression.csv", CompressionRow)
 
     def save_compression(self, rows: Sequence[CompressionRow]) -> None:
-        self._write_table("compression.csv", CompressionRow, rows)
+        self._write("compression.csv", CompressionRow, rows)
 
     def divergence(self) -> list[DivergenceRow]:
-        return self._read_table("divergence.csv", DivergenceRow)
+        return self._read("divergence.csv", DivergenceRow)
 
     def save_divergence(self, rows: Sequence[DivergenceRow]) -> None:
-        self._write_table("divergence.csv", DivergenceRow, rows)
+        self._write("divergence.csv", DivergenceRow, rows)
 
-    def _scores_file(self, detector: str, kind: str) -> Path:
+    def _scores_file(self, detector: str, kind: str = "") -> Path:
         # A kind may be a user's text, which must not choose a path.
         folder = quote(kind, safe="").replace(".", "%2E")
         return self.path / "scores" / folder / f"{detector}.csv"
@@ -277,29 +261,28 @@ class Run:
                 np.array([float(rows[head][column] or "nan") for head in shape.heads])
                 for column in _SCORE_COLUMNS[2:]
             )
-        if self.manifest.began_as == 1 and values.any() and np.allclose(low, high, 1e-12, 0):
-            # Format 1 gave the trials of a single group an interval of no width.
-            low = high = np.full(len(values), np.nan)
-        return Scores(file.stem, shape, values, low, high, trials)
+        scores = Scores(file.stem, shape, values, low, high, trials)
+        return migrate.current_scores(self.manifest, scores)
 
-    def _read_lines(self, name: str, record: type[R]) -> list[R]:
-        with _readable(self.path / name):
-            return [record.model_validate_json(line) for line in self._whole(name)]
-
-    def _write_lines(self, name: str, records: Iterable[Record]) -> None:
-        lines = [_line(record.model_dump()) for record in records]
-        write_atomic(self.path / name, lines)
-        self.manifest.lines[name] = len(lines)
-
-    def _read_table(self, name: str, record: type[R]) -> list[R]:
+    def _read(self, name: str, record: type[R]) -> list[R]:
+        if not self.folder:
+            return list(self._held.get(name, ()))
         with _readable(file := self.path / name):
-            rows = read_csv(file) if self._whole(name) else []
-            return [record.model_validate(row) for row in rows]
+            lines = self._whole(name)
+            if lines and file.suffix == ".csv":
+                return [record.model_validate(row) for row in read_csv(file)]
+            return [record.model_validate_json(line) for line in lines]
 
-    def _write_table(self, name: str, record: type[R], rows: Sequence[R]) -> None:
-        cells = (row.model_dump().values() for row in rows)
-        write_csv(self.path / name, list(record.model_fields), cells)
-        self.manifest.lines[name] = len(rows) + 1
+    def _write(self, name: str, record: type[R], rows: Iterable[R]) -> None:
+        rows, is_table = list(rows), name.endswith(".csv")
+        if not self.folder:
+            self._held[name] = rows
+        elif is_table:
+            cells = (row.model_dump().values() for row in rows)
+            write_csv(self.path / name, list(record.model_fields), cells)
+        else:
+            write_atomic(self.path / name, (_line(row.model_dump()) for row in rows))
+        self.manifest.lines[name] = len(rows) + is_table
 
     def _whole(self, name: str) -> list[bytes]:
         """A file's lines, unless some are missing."""

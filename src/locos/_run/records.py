@@ -1,4 +1,7 @@
-"""What a run folder stores. docs/run-folder.md describes the same fields for outside readers."""
+"""What a run folder stores. docs/run-folder.md describes the same fields for outside readers.
+
+A field with a default may be missing from an older run.
+"""
 
 import math
 from typing import Annotated, Any, NamedTuple, Self
@@ -10,6 +13,9 @@ from locos._heads import Shape
 from locos._secrets import without_server
 
 FORMAT_VERSION = 2
+TRIALS = "trials.jsonl"
+ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
+COMPRESSION_FILES = ("compression.csv", "divergence.csv")
 
 INTACT = "none"
 RANDOM_CONTROLS = ("random", "layer-random")
@@ -99,7 +105,7 @@ class Detection(Record):
     trials: int
     passed: int
     forced: bool
-    # How many replies a limit cut short. None where none was generated, and in format 1.
+    # How many replies a limit cut short. None where none was generated.
     cut: int | None = None
     # Greedy accuracy on the detection trials, and on the same questions without their needle.
     accuracy: Estimate | None = None
@@ -131,7 +137,6 @@ class Compression(Record):
     best_heads: str | None
     best_kv_fraction: float | None
     recommendation: str
-    # Format 1 has none of the rest, and its recommendation is a point estimate.
     best_full_kv_heads: int | None = None
     # The file that fisher was calibrated on, if any.
     prompts: str | None = None
@@ -172,7 +177,7 @@ class Manifest(Record):
     """run.json"""
 
     format_version: int = FORMAT_VERSION
-    # The format that the run was begun in. One of format 1 keeps that format's rules for files.
+    # The format that the run was begun in. migrate.py says what follows from it.
     began_as: int = FORMAT_VERSION
     seed: int
     settings: dict[str, Any]
@@ -193,7 +198,7 @@ class Manifest(Record):
     overlap: dict[str, Overlap] = {}
     # By name, the hash of each head file and task file that was ablated.
     ablation_files: dict[str, str] = {}
-    # The tasks among those that were first ablated in format 1.
+    # For migrate.py.
     format_1_tasks: list[str] = []
     # By task, the limit on replies that was asked for, and a hash of all that its rows rest on.
     reply_limits: dict[str, int] = {}
@@ -229,7 +234,7 @@ class TrialRecord(Record):
     # Where the evidence starts in the context, from 0 to 1.
     depth: float
     answer_steps: int = 0
-    # Why the reply ended. None where the answer was supplied, and in format 1.
+    # Why the reply ended. None where the answer was supplied.
     ending: str | None = None
 
     @property
@@ -297,7 +302,7 @@ class AblationOutput(Record):
     # Nats a token, on a text.
     loss: float | None = None
     chance: float | None = None
-    # Why the reply ended. None in format 1.
+    # Why the reply ended.
     ending: str | None = None
 
 
@@ -324,7 +329,7 @@ class CompressionRow(Record):
     ci_low: Bound
     ci_high: Bound
     n: int
-    # How many of the n replies a limit cut short. From here on, format 1 has none.
+    # How many of the n replies a limit cut short.
     cut: Annotated[int | None, _Blank] = None
     # The share of the full cache's accuracy that is lost, and its one-sided 95% bound.
     loss: Annotated[float | None, _Blank] = None

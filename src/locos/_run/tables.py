@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from locos._errors import warn
 from locos._run.dissociation import base, parametric_rows
-from locos._run.folder import ABLATION_FILES, COMPRESSION_FILES, DamagedRunError, Run
+from locos._run.folder import DamagedRunError, Run
 from locos._run.journal import Journal, content_key
 from locos._run.records import (
+    ABLATION_FILES,
+    COMPRESSION_FILES,
     PARAMETRIC,
     AblatedHeads,
     AblationOutput,
@@ -30,11 +32,10 @@ class Point(NamedTuple):
 
 
 class Tables:
-    """Every process of a command has the same tables. ``writes`` is for the one that writes."""
+    """The tables in a journal. Every process of a command has the same."""
 
-    def __init__(self, run: Run, journal: Journal, *, writes: bool) -> None:
-        self._run, self._journal, self._writes = run, journal, writes
-        self._adopt_files()
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
 
     def conditions(self) -> dict[str, dict[Condition, int]]:
         """By task, those that it was measured under, with their numbers of trials."""
@@ -70,16 +71,16 @@ class Tables:
     def clear(self) -> None:
         self._journal.learn(dict.fromkeys(self._journal.section(_ALL)))
 
-    def write_files(self) -> None:
-        run, journal = self._run, self._journal
-        if self._writes and (points := journal.section(_POINTS).values()):
+    def write_files(self, run: Run) -> None:
+        journal = self._journal
+        if points := journal.section(_POINTS).values():
             rows = [AblationRow(**row) for point in points for row in point["rows"]]
             outputs = [AblationOutput(**line) for point in points for line in point["outputs"]]
             run.save_ablated_heads(self.head_sets())
             run.save_ablation(rows + parametric_rows(outputs, run.manifest.seed), outputs)
-        if self._writes and (stored := journal.get(_COMPRESSION)):
+        if stored := journal.get(_COMPRESSION):
             run.save_compression([CompressionRow(**row) for row in stored])
-        if self._writes and (stored := journal.get(_DIVERGENCE)):
+        if stored := journal.get(_DIVERGENCE):
             run.save_divergence([DivergenceRow(**row) for row in stored])
 
     def _store(self, records: dict[str, Any]) -> None:
@@ -87,9 +88,9 @@ class Tables:
         known = {key: content_key(self._journal.get(key)) for key in records}
         self._journal.learn({k: v for k, v in records.items() if content_key(v) != known[k]})
 
-    def _adopt_files(self) -> None:
-        """Take in what only the files have: the run is of format 1, or its work/ was deleted."""
-        run, known = self._run, self._journal.section(_ALL)
+    def recover(self, run: Run, *, writes: bool) -> None:
+        """Once, as a run is opened: restore what the journal lacks, as after work/ was deleted."""
+        known = self._journal.section(_ALL)
         records: dict[str, Any] = {}
         try:
             records = {
@@ -99,23 +100,24 @@ class Tables:
         except DamagedRunError:
             if _COMPRESSION not in known:
                 run.manifest.compression = None
-                self._give_up(COMPRESSION_FILES, "compress")
+                if writes:
+                    _give_up(run, COMPRESSION_FILES, "compress")
         try:
             points = _points(run.ablation(), run.ablation_outputs())
             records |= _records(points) | {_HEADS: _dumped(run.ablated_heads())}
         except DamagedRunError:
-            if _HEADS not in known:
-                self._give_up(ABLATION_FILES, "ablate")
+            if _HEADS not in known and writes:
+                _give_up(run, ABLATION_FILES, "ablate")
         self._store({key: each for key, each in records.items() if each and key not in known})
 
-    def _give_up(self, files: Sequence[str], command: str) -> None:
-        if self._writes:
-            kept = self._run.set_aside("damaged", files)
-            self._run.save_manifest()
-            warn(
-                f"The results of {command} are damaged and have no copy in work/. What is left of "
-                f"them is in {kept}. Repeat the {command} commands that run.json lists."
-            )
+
+def _give_up(run: Run, files: Sequence[str], command: str) -> None:
+    kept = run.set_aside("damaged", files)
+    run.save_manifest()
+    warn(
+        f"The results of {command} are damaged and have no copy in work/. What is left of them is "
+        f"in {kept}. Repeat the {command} commands that run.json lists."
+    )
 
 
 def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> list[Point]:

@@ -1,0 +1,99 @@
+"""All that is known of older run formats. Other code sees a current run with plainly named rules.
+
+No file changes until a command adds to the run. Results that only an old run's files have reach
+the journal as those of a run without work/ do: see ``tables.recover``.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from locos._errors import InputError
+from locos._run.records import ABLATION_FILES, FORMAT_VERSION, TRIALS, Manifest
+from locos._scores import Scores
+
+# The folder under superseded/ for rows whose tokens nothing makes any more.
+OLD_ROWS = "format-1"
+OTHER_TOKENS = (
+    "This run's scores are from format 1, which tokenised some of its prompts or answers "
+    "otherwise than the tokenizer does, or from work that is no longer stored. New results "
+    "use the right tokens. Repeat its `locos detect` command to bring the scores in line."
+)
+OTHER_STOP = (
+    "This run was begun in format 1, where a line break ended a reply. It keeps that rule "
+    "for your probes; a new run folder reads on to the answer."
+)
+OTHER_ROWS = (
+    "The run is of format 1, which misread some answers and lists. If your file is unchanged, that "
+    "is why its data differs: a finished run can still be reported and ablated, on the rows as "
+    "they were. For detection, use a new folder."
+)
+
+
+def current_manifest(stored: dict[str, Any], path: Path) -> Manifest:
+    """A run.json of any known format, with what that format did not record filled in."""
+    if stored["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {stored['format_version']}, from a newer locos; "
+            f"this one reads up to version {FORMAT_VERSION}. Upgrade locos."
+        )
+    manifest = Manifest.model_validate(stored)
+    if manifest.format_version == 1:
+        manifest.began_as, manifest.format_1_tasks = 1, list(manifest.ablation_files)
+        if manifest.detection is not None:
+            manifest.lines[TRIALS] = manifest.detection.trials
+        if any((path / name).exists() for name in ABLATION_FILES):
+            manifest.lines |= dict.fromkeys(ABLATION_FILES, 1)
+        if manifest.compression is not None:
+            manifest.lines["compression.csv"] = 1
+    return manifest
+
+
+def is_old(manifest: Manifest) -> bool:
+    """Such a run hashed only a part of its model's config, and read some text otherwise."""
+    return manifest.began_as == 1
+
+
+def probe_rules(manifest: Manifest) -> dict[str, bool]:
+    """The fields of ``DetectSettings`` that keep new rows comparable with the stored ones."""
+    return {"format_1": is_old(manifest)}
+
+
+def task_rules(manifest: Manifest) -> dict[str, Collection[str]]:
+    """Likewise the fields of ``History``: each lists the tasks that follow its rule."""
+    return {"format_1": manifest.format_1_tasks}
+
+
+def why_changed(manifest: Manifest, task: str) -> str:
+    """A further reason, if there is one, why a task's hash may differ from the stored one."""
+    reason = " Format 1 also read some files otherwise, and fixed --max-new-tokens."
+    return reason if task in manifest.format_1_tasks else ""
+
+
+def graders(manifest: Manifest) -> dict[str, str]:
+    """An earlier run names them only in its commands, where the last replaced its namesakes."""
+    words = " ".join(word for command in manifest.commands for word in command)
+    named = {f"+{name}": each for each, name in re.findall(r"--grade[ =](\S+:(\S+))", words)}
+    return named | manifest.graders
+
+
+def kind_files(manifest: Manifest, files: dict[str, Path], whole: Path) -> dict[str, Path]:
+    """By kind of probe, the file of its scores. Format 1 did not escape the folders' names."""
+    if not is_old(manifest):
+        return files
+    found = {unquote(file.parent.name): file for file in whole.parent.glob(f"*/{whole.name}")}
+    return {kind: file for kind, file in found.items() if kind in files}
+
+
+def current_scores(manifest: Manifest, scores: Scores) -> Scores:
+    """Format 1 gave the trials of a single group an interval of no width. They have none."""
+    has_no_width = scores.values.any() and np.allclose(scores.ci_low, scores.ci_high, 1e-12, 0)
+    if not (is_old(manifest) and has_no_width):
+        return scores
+    unknown = np.full(len(scores.values), np.nan)
+    return replace(scores, ci_low=unknown, ci_high=unknown)

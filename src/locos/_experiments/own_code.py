@@ -1,6 +1,7 @@
-"""The user's own detectors, tasks and graders. Only what a command itself names is imported.
+"""The user's own detectors, tasks and graders: importing, calling and hashing them.
 
-They are all called here. Each is given copies, and what it returns is checked and copied.
+Only code that the current command names is imported.
+Each function is given copies, and what it returns is checked and copied.
 """
 
 import ast
@@ -34,7 +35,7 @@ def imported(reference: str) -> Any:
     """What ``package.module:name`` names. The working directory is searched last."""
     if not is_reference(reference):
         raise InputError(f"{reference!r} names no code. Write package.module:name.")
-    # It stays there, for what the code imports once it runs.
+    # It stays on the path, since the user's code may import more once it runs.
     sys.path.append(str(Path.cwd()))
     with reported(f"Cannot import {reference}"):
         return pkgutil.resolve_name(reference)

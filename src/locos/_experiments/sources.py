@@ -49,7 +49,7 @@ class ProbeSource(ABC):
     @property
     @abstractmethod
     def hash(self) -> str:
-        """Of its content. Stored runs rest on it."""
+        """Of its content. A stored run is resumed only while this stays the same."""
 
     @abstractmethod
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
@@ -57,11 +57,11 @@ class ProbeSource(ABC):
 
     @abstractmethod
     def fitted(self, encoder: Encoder) -> Self:
-        """Ready for this model, or refused now if a later stage would refuse it."""
+        """With lengths that suit this model. Raises now if any stage's prompts would not fit."""
 
     @property
     def name(self) -> str:
-        """As in ``wu@niah``, which is also a file's name."""
+        """What follows the @ in ``wu@niah``. It has to be safe in a file's name."""
         return re.sub(r"[^\w-]", "-", Path(self.settings.probes).stem)
 
     @property
@@ -220,7 +220,7 @@ class Builtin(_Generated):
 
     def fitted(self, encoder: Encoder) -> Self:
         fit = super().fitted(encoder)
-        # Lengths that grew for the template hold no more needles, also when the run is reopened.
+        # Store the count: reopening the run would derive a larger one from the grown lengths.
         return fit if fit is self else fit.changed(needles=self.needles)
 
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
@@ -229,7 +229,7 @@ class Builtin(_Generated):
         if side == "evaluation":
             needles = settings.ablation_needles or needles
         if side == "calibration":
-            # It has too few facts of any one relation for the hard level.
+            # This side has too few facts of any one relation for the hard level.
             designs = [Design(design.kind, "easy") for design in designs]
             needles = min(needles, len(pool.names))
         return builtin_probes(

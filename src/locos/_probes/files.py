@@ -102,7 +102,7 @@ def _given(source: Any, columns: Collection[str]) -> Iterable[object]:
 
 
 def problem_list(source: str, bad: list[tuple[str, str]]) -> str:
-    """A line for each fault. Its fields and its remedy tell a fault, whatever values it quotes."""
+    """One line for each kind of problem: those that name the same fields and the same remedy."""
     faults = defaultdict(list)
     for place, problem in bad:
         faults[*re.findall(r"`\w+`", problem), problem.rpartition(". ")[2]].append((place, problem))
@@ -186,7 +186,7 @@ def _related(probes: list[Probe]) -> list[Probe]:
 
 
 def _rivals(probe: Probe, others: list[tuple[str, ...]]) -> list[str]:
-    """Other rows' answers, except those that a right reply to this row may well name."""
+    """Other rows' answers, which make a reply wrong; but not those that this row mentions."""
     evidence = (probe.text[start:end] for start, end in probe.evidence)
     own = " | ".join([probe.question or "", *evidence, *probe.answers])
     fair = {*probe.answers, *mentioned(own, (answer for other in others for answer in other))}

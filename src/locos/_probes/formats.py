@@ -116,7 +116,7 @@ class Row:
     fields: Mapping[str, Any] = field(default_factory=dict)
     # Why the row could not be read, with the remedy. It then has no fields.
     problem: str | None = None
-    # A spreadsheet's cell has no way to hold a list but as text.
+    # Whether it is from a spreadsheet, in which a list can only be written as text.
     has_cells: bool = False
 
     @cached_property
@@ -199,9 +199,9 @@ MAX_ROWS = 200_000
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_NESTING = 32
 MAX_TITLE_LINES = 50
-# In what is parsed at once. In memory, a value takes many times the room that it has in a file.
+# The most values parsed at once. A value takes far more room in memory than in a file.
 MAX_VALUES = 20_000_000
-# In a workbook. Programs cut off what is longer.
+# The characters that a workbook's cell can hold. Spreadsheets cut off what is longer.
 _FULL_CELL = 32_767
 
 _TOO_LONG = f"a row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Is a quote left open?"
@@ -261,7 +261,7 @@ def _size(value: object, place: str, depth: int) -> int:
 
 
 def _text_readers(file: TextIO, columns: Collection[str]) -> list[_Reader]:
-    """The ways in which the file may be meant, the usual one first."""
+    """Each plausible way to parse the file, the usual one first. The fewest bad rows win."""
     top: list[str] = []
     while len(top) <= MAX_TITLE_LINES and (line := file.readline(MAX_ROW_CHARACTERS + 1)):
         top.append(line[: 2**14].lstrip("\ufeff"))

@@ -123,7 +123,7 @@ def with_lists(row: _Fields) -> _Fields:
 
 
 def usual_fields(row: _Fields, renamed: Mapping[str, str], notes: Counter[str]) -> _Fields | None:
-    """None for a question that is marked unanswerable. What is worth telling goes into notes."""
+    """The row under our field names; None if it is unanswerable. ``notes`` counts warnings."""
     is_blank = (
         isinstance(row.get("answers"), Mapping) and plain(row["answers"].get("text", 0)) is None
     )

@@ -27,7 +27,7 @@ _PRINTED = re.compile(
     | (?P<gap>(?<=[^\s\[({,:])\s++(?=[^\])},:]))""",
     re.VERBOSE,
 )
-# Python's parser takes about a kilobyte for each.
+# Python's parser takes about a kilobyte of memory for each item.
 _MAX_WRITTEN_ITEMS = 200_000
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|NAME\?|REF!|VALUE!|DIV/0!|NUM!|ERROR!)")
 
@@ -39,7 +39,9 @@ def quote(value: object) -> str:
 
 
 def cell_text(value: Any) -> str:
-    if isinstance(value, ValueError):  # The reader's account of a cell that it cannot give.
+    if isinstance(
+        value, ValueError
+    ):  # The file's reader left this for a cell that it could not read.
         raise value
     if value is ...:
         raise ValueError("was shortened with ... as it was written. Write a list, not an array.")
@@ -138,7 +140,7 @@ def renamed_fields(
     fields: dict[str, Any], row: dict[str, Any], renamed: Mapping[str, str]
 ) -> dict[str, Any]:
     """The fields, with those that are renamed taken from the row."""
-    # The aliases and the offset of the file's own answer do not describe another.
+    # If --field takes the answer from another column, the aliases and the offset no longer apply.
     is_other = "answer" in renamed and row.keys() & NAMES["answer"]
     stale = [*renamed, "aliases", "answer_start"] if is_other else renamed
     gone = {*map(field_name, renamed.values()), *(name for field in stale for name in NAMES[field])}
@@ -172,7 +174,7 @@ def _pick(row: Mapping[str, Any], field: str) -> Any:
 
 def _items(value: Any, field: str, text: str, is_text: bool = False) -> list[Any]:
     """The items of a list, or of one written as a string, or a single value as the only item."""
-    # What the probe's own text holds is quoted from it, however much it looks like a list.
+    # A string that occurs in the probe's text is a quotation, even if it looks like a list.
     if isinstance(value := plain(value), str) and not is_text and value.strip() not in text:
         value = written_list(value, field)
     items = value if isinstance(value, list | tuple) else [value]

@@ -132,7 +132,7 @@ class Encoder:
         return trials
 
     def is_far_too_long(self, probe: Probe) -> bool:
-        """Told from ever longer starts, since tokenising takes 200 bytes for each character."""
+        """Tokenises ever longer prefixes, since the whole would take 200 bytes a character."""
         parts = probe.text.strip(), probe.question or "", probe.reply, *probe.answers[:1]
         text, end = " ".join(parts), _CHARACTERS_PER_TOKEN * (self.limit or 0)
         while self.limit and end < len(text):
@@ -330,7 +330,7 @@ class Encoder:
         return tokens, offsets
 
     def _further_on(self, text: str) -> tuple[list[int], list[Span]]:
-        """As text that starts nothing: SentencePiece puts a space before the start of a text."""
+        """Tokenise as if in mid-text: SentencePiece puts a space before the start of a text."""
         ids, spans = self._encoded(_BREAK + text, as_text=True)
         return ids[1:], [(start - len(_BREAK), end - len(_BREAK)) for start, end in spans[1:]]
 
@@ -349,7 +349,7 @@ def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, .
 
 
 def _space_between(text: str, words: str, *, typed: bool) -> str:
-    """A space only where prose needs one. ``typed``: the text's end is the user's, so any sign."""
+    """A space if prose needs one. ``typed``: the user wrote the text, so it may end in any sign."""
     end = text[-1:]
     if not end or not words or words[0].isspace() or _NEVER_SPACED.match(end):
         return ""

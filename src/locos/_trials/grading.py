@@ -45,7 +45,7 @@ def locate(output: str, answers: Sequence[str]) -> Span | None:
 
 
 def gate(output: str, probe: Probe, *, paper: bool = False) -> str | None:
-    """Why a detection trial does not count, or None if it does. The paper's only finds words."""
+    """Why a detection trial does not count, or None if it does. ``paper`` only looks for words."""
     if not output.strip():
         return "the output is empty"
     recalls = {answer: _recall(output, answer) for answer in probe.answers}

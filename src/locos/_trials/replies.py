@@ -103,7 +103,7 @@ class ReplyRules:
 
 
 def graded_ending(ending: str | None, output: str, probe: Probe) -> str | None:
-    """A limit has cut nothing from a reply that is graded on its first sentence."""
+    """The ending to report. A reply graded on its first sentence lost nothing to a limit."""
     is_limit = ending in ("limit", "context-limit")
     return "sentence" if is_limit and short_answer(output, probe) else ending
 

@@ -50,7 +50,7 @@ class Questions(NamedTuple):
 @dataclass(frozen=True)
 class Prompts:
     calibration: Questions
-    # Held out from it, by task.
+    # By task, the prompts to test on. None of them is calibrated on.
     tasks: dict[str, Questions]
 
     @classmethod
@@ -157,7 +157,7 @@ def _warn_of_longer_traffic(traffic: Sequence[Trial], probes: Sequence[Trial]) -
 
 
 def _unlabelled(encoder: Encoder, row: dict[str, Any]) -> dict[str, Any]:
-    """A row of traffic as a probe's row, whose answer is never looked at."""
+    """A row of the user's --prompts as a probe's row, with a dummy answer."""
     labels = {name for field in ("answer", "answer_start", "evidence") for name in NAMES[field]}
     row = {k: v for k, v in row.items() if k not in labels and plain(v) is not None}
     named = {name: row.get(name) for name in ("id", "group")} | {"answer": "-"}

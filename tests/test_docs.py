@@ -1,26 +1,43 @@
 """The manual's examples run, and its links and options exist."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
+import locos
 from locos._cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_python_examples_run(tiny_folder, tiny_run, monkeypatch):
-    monkeypatch.chdir(tiny_run.parent)
-    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
-    page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_folder))
+def run_examples(model_folder, *pages):
+    """The names that the pages' Python blocks define, when run in order on another model."""
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
+    for page in pages:
+        text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+        text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_folder))
+        for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            exec(example, names)
+    return names
+
+
+def held(cache):
+    tensors = [x for layer in cache.layers for x in vars(layer).values() if torch.is_tensor(x)]
+    return sum(x.nbytes for x in tensors if x.is_floating_point())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_heads_example_and_the_reference_run(tiny_folder, tiny_run, monkeypatch):
+    monkeypatch.chdir(tiny_run.parent)
+    names = run_examples(tiny_folder, "heads.md", "python.md")
+    curves = {(row["heads"], row["k"]) for row in names["curves"].to_table()}
+    assert curves >= {("none", 0)} | {(n, k) for n in ("locos", "random") for k in (2, 5)}
     assert len(names["heads"]) == 10
     assert not names["intact"].equal(names["without"])
     explanation = names["explanation"]
@@ -28,6 +45,39 @@ def test_the_python_examples_run(tiny_folder, tiny_run, monkeypatch):
     assert "".join(explanation.answer_tokens) == explanation.answer
     assert explanation.source_sentence.strip() in re.split(r"(?<=\.) ", names["context"])
     assert names["trace"].by_step.mean() == pytest.approx(names["best"]["score"], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_cache_example_generates_with_keys_dropped(tiny_folder):
+    names = run_examples(tiny_folder, "compression.md")
+    assert {row["heads"] for row in names["result"].divergence()} >= {"fisher", "random"}
+    model, inputs = names["model"], names["inputs"]
+    full = model.generate(**inputs, max_new_tokens=6, return_dict_in_generate=True)
+    assert held(names["output"].past_key_values) < 0.7 * held(full.past_key_values)
+
+
+def test_the_citation_example_gives_the_documented_keys(tiny_folder):
+    names = run_examples(tiny_folder, "citations.md")
+    cited, passages = names["cited"], names["passages"]
+    first, second = cited["statements"]
+    assert (first["text"], second["text"]) == ("Yuki keeps the key.", "It cost 40 euros.")
+    assert second["support"] < min(first["support"], 0.5)
+    source = first["sources"][0]
+    assert passages[source["passage"]][source["start"] : source["end"]] == source["text"]
+    page = (ROOT / "docs/citations.md").read_text(encoding="utf-8")
+    assert {*cited, *first, *source} <= set(re.findall(r"`(\w+)`", page))
+
+
+@pytest.mark.parametrize("name", locos.__all__)
+def test_the_reference_has_each_public_name_with_its_arguments(name):
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    value = getattr(locos, name)
+    if not inspect.isfunction(value) and value not in (locos.Head, locos.Detector):
+        assert f"`{name}`" in page
+        return
+    shown = re.search(rf"^    {name}\((.*?)\)$", page, re.DOTALL | re.MULTILINE)[1]
+    arguments = [each.partition("=")[0].strip() for each in shown.split(",")]
+    assert [each for each in arguments if each != "*"] == [*inspect.signature(value).parameters]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -8,10 +8,17 @@ import pytest
 import torch
 
 import locos
-from locos._experiments.own_code import code_hash, imported
-from locos._run.journal import content_key
 
-from support.commands import ablation, computed, detection, lines, refused, succeeds, table
+from support.commands import (
+    ablation,
+    computed,
+    detection,
+    lines,
+    manifest,
+    refused,
+    succeeds,
+    table,
+)
 from support.tiny import shared_model, tiny_tokenizer
 from support.tiny_trials import rows
 
@@ -19,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENIZER = tiny_tokenizer()
 ROWS = [row | {"id": f"trial-{number}"} for number, row in enumerate(rows()[:3])]
 BUFFERS = {}
+DETECTOR = "def f(view): return view.alpha[:, 0, 0]"
 
 
 def detect(detectors):
@@ -142,6 +150,18 @@ def test_a_detector_that_fails_stores_nothing_and_one_that_is_edited_scores_agai
     assert computed(succeeds(*command), "Detecting") == 0
 
 
+@pytest.fixture
+def stored_hash(tiny_folder, tmp_path_factory):
+    """The hash that a new run records of a user's detector."""
+
+    def of(reference):
+        run = tmp_path_factory.mktemp("run")
+        succeeds(*detection(tiny_folder, run, "--detectors", reference, "--trials", 1))
+        return manifest(run)["own_detectors"]["f"]
+
+    return of
+
+
 @pytest.mark.parametrize(
     ("statement", "edited"),
     [
@@ -157,19 +177,18 @@ def test_a_detector_that_fails_stores_nothing_and_one_that_is_edited_scores_agai
         ("def unused():\n import my_package.code, absent, my_helper", "my_helper.py"),
     ],
 )
-def test_the_hash_follows_every_kind_of_import(statement, edited, write):
+def test_the_hash_follows_every_kind_of_import(statement, edited, write, stored_hash):
     hashes = []
     for value in (1, 2, 1):
-        write({"my_package/code.py": f"{statement}\ndef f(): pass", edited: f"x = {value}"})
-        hashes.append(code_hash("my_package.code:f", imported("my_package.code:f")))
+        write({"my_package/code.py": f"{statement}\n{DETECTOR}", edited: f"x = {value}"})
+        hashes.append(stored_hash("my_package.code:f"))
     assert hashes[0] == hashes[2] != hashes[1]
 
 
-def test_code_that_imports_only_libraries_keeps_the_hash_that_stored_runs_hold(write):
-    code = "import json, sys, os.path, torch, locos\nfrom numpy import linalg\ndef f(): pass"
+def test_code_that_imports_only_libraries_keeps_the_hash_that_stored_runs_hold(write, stored_hash):
+    code = f"import json, sys, os.path, torch, locos\nfrom numpy import linalg\n{DETECTOR}"
     write({"my_study.py": code})
-    stored = content_key("my_study:f", [code.encode().hex()] * 2)
-    assert code_hash("my_study:f", imported("my_study:f")) == stored
+    assert stored_hash("my_study:f") == "f-e3db5504eb3f9227dc927c2b"
 
 
 @pytest.mark.parametrize("code", ["1 / 0", "raise SystemExit(0)"])

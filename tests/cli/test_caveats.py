@@ -2,7 +2,9 @@
 
 import json
 
-from locos._errors import UnsupportedModelError
+import torch
+
+from locos import UnsupportedModelError
 
 from support.commands import ablation, detection, manifest, on_rows, refused, succeeds, write_lines
 
@@ -64,11 +66,15 @@ def test_qr_on_verbatim_prompts_is_refused_and_leaves_no_run(tiny_folder, tmp_pa
 
 
 def test_a_detector_that_failed_can_be_left_out(tiny_folder, tmp_path, monkeypatch):
-    def fail(*_):
-        raise UnsupportedModelError("No gradient.")
+    run, grad = tmp_path / "run", torch.autograd.grad
 
-    monkeypatch.setattr("locos._experiments.detect.score_corrupted", fail)
-    run = tmp_path / "run"
+    def fail_once_begun(*args, **options):
+        if (run / "run.json").exists():
+            raise UnsupportedModelError("No gradient.")
+        return grad(*args, **options)
+
+    monkeypatch.setattr(torch.autograd, "grad", fail_once_begun)
     assert "No gradient" in refused(*detection(tiny_folder, run, "--detectors", "locos,atp"))
+    assert manifest(run)["settings"]["detectors"] == ["locos", "atp"]
     succeeds(*detection(tiny_folder, run, "--detectors", "locos"))
     assert manifest(run)["detection"]["detectors"] == ["locos"]

@@ -7,13 +7,21 @@ import pytest
 import torch
 
 import locos
-from locos._experiments.sources import stored_source
-from locos._run.folder import Run
-from locos._trials.encoding import Encoder
 
 from support import commands, oracle
-from support.commands import ablation, computed, detection, manifest, refused, succeeds, table
+from support.commands import (
+    ablation,
+    computed,
+    detection,
+    lines,
+    manifest,
+    refused,
+    succeeds,
+    table,
+    write_lines,
+)
 from support.tiny import tiny_model, tiny_tokenizer
+from support.tiny_trials import encode
 
 JOINT = "locos-joint-output-zero"
 DETECTORS = "--detectors", f"locos,{JOINT}", "--trials", 8
@@ -39,11 +47,25 @@ def test_its_parametric_accuracy_is_measured_unasked(studied):
     assert "parametric" in result.stdout
 
 
-def test_the_attention_of_the_locos_heads_equals_the_plain_one(studied):
-    run, model = Run.open(studied[0]), tiny_model()
-    relay, encoder = run.manifest.relay, Encoder(tiny_tokenizer())
-    trials = encoder.encode_all(stored_source(run).probes("evaluation", encoder, 4))
-    watched = [locos.Head(*map(int, head.split("-"))) for head in relay.watched]
+def heads_of(names):
+    return [locos.Head(*map(int, name.split("-"))) for name in names]
+
+
+def test_the_attention_of_the_locos_heads_equals_the_plain_one(tiny_folder, tmp_path):
+    names = "Maya", "Omar", "Yuki", "Noor", "Lena", "Ivan", "Liam", "Sara"
+    rows = [
+        {"id": name, "context": f"Rain fell {n} times. {name} came. The road was cold."}
+        | {"question": "Who came?", "answer": name, "evidence": f"{name} came."}
+        for n, name in enumerate(names)
+    ]
+    run, model = tmp_path / "run", tiny_model()
+    probes = "--probes", write_lines(tmp_path / "rows.jsonl", rows), "--forced"
+    succeeds("detect", tiny_folder, "-o", run, *probes, "--detectors", f"locos,{JOINT}")
+    succeeds(*ablation(run, *HEADS, "--max-new-tokens", 1))
+    tested = {line["id"] for line in lines(run / "ablation_outputs.jsonl")}
+    trials = encode(tiny_tokenizer(), [row for row in rows if row["id"] in tested])
+    relay = manifest(run)["relay"]
+    watched = heads_of(relay["watched"])
 
     def plain(heads):
         found = []
@@ -54,12 +76,15 @@ def test_the_attention_of_the_locos_heads_equals_the_plain_one(studied):
             found.append(torch.stack(rows)[..., list(trial.needle)].sum(-1).mean())
         return np.mean(found)
 
-    ablated = next(each.ablated for each in run.ablated_heads() if each.heads == JOINT)
-    top = [locos.Head(*map(int, head.split("-"))) for head in ablated]
+    sets = lines(run / "ablation_heads.jsonl")
+    top = heads_of(next(each["ablated"] for each in sets if each["heads"] == JOINT))
     assert not {*top} & {*watched}
-    assert relay.intact.value == pytest.approx(plain([]), rel=1e-3)
-    assert relay.ablated.value == pytest.approx(plain(top), rel=1e-3)
-    assert relay.difference.value == pytest.approx(relay.ablated.value - relay.matched.value)
+    intact, ablated, matched, difference = (
+        relay[name]["value"] for name in ("intact", "ablated", "matched", "difference")
+    )
+    assert intact == pytest.approx(plain([]), rel=1e-3)
+    assert ablated == pytest.approx(plain(top), rel=1e-3)
+    assert difference == pytest.approx(ablated - matched)
 
 
 def test_the_report_has_the_test_and_new_scores_retract_it(studied, tiny_folder, tmp_path):

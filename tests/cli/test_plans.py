@@ -2,6 +2,8 @@
 
 import re
 
+from transformers import PreTrainedModel
+
 from support import commands
 from support.commands import (
     ablation,
@@ -54,7 +56,7 @@ def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):
     command = "compress", tiny_run, "--trials", 2, "--budgets", 0.5, "--heads", "locos"
     command += "--long-reply", 3
     with monkeypatch.context() as patch:
-        patch.delattr("locos._model.loading.Source.model")
+        patch.delattr(PreTrainedModel, "from_pretrained")
         assert "Nothing would be saved" in refused(*command, "--length", 300)
         assert "longer than the model's context" in refused(*command, "--length", 5000)
         assert "neither a file" in refused(*command, "--heads", "absent")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import locos
-from locos._model.patching import head_gradients
+from locos._model import patching
 
 from support import by_hand, oracle
 from support.scorers import runner_of
@@ -20,8 +20,7 @@ CAUSAL = ["patching", "atp"]
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    for module in ("patching", "gradients"):
-        monkeypatch.setattr(f"locos._model.attention.{module}.chunk_size", lambda _: 24)
+    monkeypatch.setattr(patching, "chunk_size", lambda _: 24)
 
 
 def run(model, tokens, edit=lambda _layer, z: z):
@@ -86,9 +85,9 @@ def test_a_needle_that_starts_the_prompt_of_a_failing_trial(family, model, token
 def test_atp_agrees_with_patching(tokenizer):
     # One token of many is corrupted, since atp is exact only for small changes.
     probes = [row | {"evidence": "left"} for row in rows()]
-    patching, atp = detect(tiny_model(), tokenizer, probes, CAUSAL).values()
-    assert np.corrcoef(patching, atp)[0, 1] > 0.95
-    assert patching.argmax() == atp.argmax()
+    exact, atp = detect(tiny_model(), tokenizer, probes, CAUSAL).values()
+    assert np.corrcoef(exact, atp)[0, 1] > 0.95
+    assert exact.argmax() == atp.argmax()
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -113,7 +112,7 @@ def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
     logits, outputs = run(model, tokens)
     wanted = torch.stack(torch.autograd.grad(metric(logits), outputs))[:, 0, first:]
     with runner_of(model.requires_grad_(False), tokenizer) as runner:
-        parts = list(head_gradients(runner.engine, tokens, metric, first, logits=3))[::-1]
+        parts = list(patching.head_gradients(runner.engine, tokens, metric, first, logits=3))[::-1]
     assert parts[0].first == first
     found = torch.cat([torch.stack(part.slopes) for part in parts], dim=1)
     assert_close({"slopes": found.numpy()}, {"slopes": wanted.numpy()})

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from experiments.claims.verdicts import above_zero, hurts_more
-from locos._report.formatting import estimate, number, signed, tally
-from locos._report.results import Subject
+from locos._report.formatting import cut_count, estimate, number, signed
+from locos._report.results import RunReport
 from locos._run.folder import Run
 from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
 from locos._stats import paired_mean
@@ -34,28 +34,29 @@ METRICS = {"accuracy": "accuracy", "gold_logprob": "gold log-probability"}
 def all_cells(folder):
     """By table, row and column, from whichever runs are there."""
     found = {n: s for n in RUNS if (s := _opened(folder / n)) and s.modes}
-    for name, subject in found.items():
-        results = subject.modes[0]
+    for name, report in found.items():
+        results = report.modes[0]
         longer = {n: s for n in LENGTHS if (s := _opened(folder / f"{name}-{n}"))}
-        parts = [downstream(results), lengths(subject, longer)]
+        parts = [downstream(results), lengths(report, longer)]
         if PROBES in results.tasks:
-            parts += [setting(subject), retrieval(results), recall(results), halving(results)]
-            parts += [relay(subject.run.manifest.relay), choice([results])]
+            parts += [setting(report), retrieval(results), recall(results), halving(results)]
+            parts += [relay(report.run.manifest.relay), choice([results])]
         for table, row, text in (cell for part in parts for cell in part):
             yield table, row, RUNS[name], text
     if len(both := [s.modes[0] for s in found.values()]) == len(RUNS):
         for table, row, text in choice(both):
             yield table, row, "both", text
-    if (subject := _opened(folder / LARGER)) and subject.modes:
-        yield from larger(subject)
+    if (report := _opened(folder / LARGER)) and report.modes:
+        yield from larger(report)
 
 
-def setting(subject):
-    results, detection = subject.modes[0], subject.run.detection
+def setting(report):
+    results, detection = report.modes[0], report.run.detection
+    trials = results.intact(PROBES).n
     rows = {
-        "heads": str(len(subject.run.manifest.model.shape.heads)),
+        "heads": str(len(report.run.manifest.model.shape.heads)),
         "detection trials passed": f"{detection.passed} of {detection.trials}",
-        "held-out trials, and their facts": f"{results.intact(PROBES).n}, {results.facts(PROBES)}",
+        "held-out trials, and their facts": f"{trials}, {results.group_count(PROBES)}",
         "intact accuracy": _accuracy(results, PROBES, INTACT, 0),
         "chance": number(results.chance(PROBES)),
         "without the needle": _accuracy(results, NO_NEEDLE, INTACT, 0),
@@ -99,12 +100,12 @@ def downstream(results):
         yield "claims", f"RQ5: {name} suffers too", hurts_more(results, task, *sets)
 
 
-def larger(subject):
+def larger(report):
     """By table, row and column, with whichever tasks, rankings and values of k were run."""
-    results, detection = subject.modes[0], subject.run.detection
+    results, detection = report.modes[0], report.run.detection
     for task, column in LARGER_TASKS.items():
         if task in results.tasks:
-            sizes = f"{results.intact(task).n}, {results.facts(task)}"
+            sizes = f"{results.intact(task).n}, {results.group_count(task)}"
             passed = f"{detection.passed} of {detection.trials}"
             yield "larger", "detection trials passed", column, passed
             yield "larger", "held-out trials, and their facts", column, sizes
@@ -159,7 +160,7 @@ def choice(runs):
         if all(paired := [results.paired(PROBES, sets, metric) for results in runs]):
             differences = np.concatenate([each.values @ weights for each in paired])
             found = paired_mean(differences, [group for each in paired for group in each.groups])
-            yield "choice", name, signed(found, metric, looks=len(METRICS))
+            yield "choice", name, signed(found, metric, tests=len(METRICS))
 
 
 def relay(found):
@@ -173,19 +174,19 @@ def relay(found):
         yield "relay", row, estimate(getattr(found, field), "attention")
 
 
-def lengths(subject, longer):
+def lengths(report, longer):
     if not longer:
         return
-    subjects = {subject.run.settings.lengths[0]: subject} | longer
-    for length, each in subjects.items():
+    reports = {report.run.settings.lengths[0]: report} | longer
+    for length, each in reports.items():
         detection = each.run.detection
         yield "lengths", f"passed at {length:,}", f"{detection.passed} of {detection.trials}"
         halves = round(TOP * detection.stability["locos"], 1)
         yield "lengths", f"shared by two halves of the facts at {length:,}", str(halves)
-    for a, b in combinations(subjects, 2):
-        shared = {*subjects[a].best("locos", TOP)} & {*subjects[b].best("locos", TOP)}
+    for a, b in combinations(reports, 2):
+        shared = {*reports[a].best("locos", TOP)} & {*reports[b].best("locos", TOP)}
         yield "lengths", f"shared by {a:,} and {b:,}", str(len(shared))
-    results = subject.modes[0]
+    results = report.modes[0]
     for heads in (heads for heads in results.rankings(PROBES) if not _is_named(heads)):
         for k in results.ks(PROBES, heads):
             found = results.difference(PROBES, ("locos", k), (heads, k))
@@ -196,7 +197,7 @@ def lengths(subject, longer):
 
 def _accuracy(results, task, heads, k):
     row = results.get(task, heads, k)
-    return estimate(row) + (f", {tally(cut)} cut" if (cut := results.cut(row)) else "")
+    return estimate(row) + (f", {cut_count(cut)} cut" if (cut := results.cut(row)) else "")
 
 
 def _is_named(heads):
@@ -205,4 +206,4 @@ def _is_named(heads):
 
 
 def _opened(path):
-    return Subject(path.name, Run.open(path)) if (path / "trials.jsonl").exists() else None
+    return RunReport(path.name, Run.open(path)) if (path / "trials.jsonl").exists() else None

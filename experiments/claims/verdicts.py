@@ -4,7 +4,7 @@ from statistics import fmean
 
 import numpy as np
 
-from locos._report.findings import obstacle
+from locos._report.findings import why_inconclusive
 from locos._run.records import is_cut
 from locos._stats import paired_mean
 
@@ -22,7 +22,7 @@ def judged(difference):
 
 def hurts_more(results, task, first, second):
     """No verdict rests on a cut reply: it must stand if either side's would have come right."""
-    if obstacle(results, task):
+    if why_inconclusive(results, task):
         return UNTOLD
     own, other = (results.outputs(task, *each) for each in (first, second))
     groups = [draws[0].group for draws in own.values()]

@@ -16,7 +16,7 @@ from filelock import FileLock
 from locos._errors import InputError
 
 PARTIAL = ".partial"
-# Beside files that can hold no signature: a line of SHA-256 and name for each version written.
+# Lists the SHA-256 and name of each file that locos wrote in a folder, and so may replace.
 CHECKSUMS = ".locos-checksums"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
@@ -60,7 +60,7 @@ def has_checksum(file: Path) -> bool | None:
 
 
 def first_bytes(file: Path) -> bytes:
-    """Enough to hold a signature; none if there is no such file."""
+    """The start of a file, where locos marks its own. Empty if the file cannot be read."""
     if not (os.access(file, os.R_OK) and file.is_file()):
         return b""
     with file.open("rb") as opened:
@@ -75,7 +75,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
     beside = path if path.exists() else path.parent
     beside.mkdir(parents=True, exist_ok=True)
     for left in list(beside.glob(f".*{PARTIAL}/*/")):
-        # An export that was killed left it, unless one still holds the lock.
+        # Remove what a killed export left behind. A running export still holds its lock.
         if (lock := left.with_name("lock")).is_file():
             with suppress(OSError):
                 FileLock(lock, blocking=False).acquire().lock.release()
@@ -126,11 +126,11 @@ def read_csv(path: Path) -> list[dict[str, str]]:
 def _csv_line(row: Iterable[object]) -> str:
     # csv quotes a lone carriage return only if its own line ending has one.
     line = io.StringIO()
-    csv.writer(line, lineterminator="\r\n").writerow(map(_defuse, row))
+    csv.writer(line, lineterminator="\r\n").writerow(map(_csv_cell, row))
     return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def _defuse(cell: object) -> object:
+def _csv_cell(cell: object) -> object:
     if isinstance(cell, float) and math.isnan(cell):
         return ""
     risky = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)

@@ -54,6 +54,14 @@ class Shape:
         """The grid of the KV heads."""
         return Shape(self.kv_heads, self.kv_heads)
 
+    @cached_property
+    def kv_groups(self) -> dict[Head, list[int]]:
+        """For each KV head, the indices in ``heads`` of the query heads that it serves."""
+        groups: dict[Head, list[int]] = {}
+        for index, head in enumerate(self.heads):
+            groups.setdefault(Head(head.layer, self.kv_head(head)), []).append(index)
+        return groups
+
     def kv_head(self, head: Head) -> int:
         return head.head // (self.query_heads[head.layer] // self.kv_heads[head.layer])
 

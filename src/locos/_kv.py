@@ -1,4 +1,4 @@
-"""Which KV heads keep a whole text, and how many bytes that leaves in the cache."""
+"""Which KV heads keep a full cache, and how many bytes that leaves in the cache."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Cached(NamedTuple):
 
 @dataclass(frozen=True)
 class KVRanking:
-    """KV heads, those that most need the whole text first."""
+    """KV heads, ordered by how much each needs a full cache."""
 
     name: str
     heads: Sequence[Head]
@@ -68,7 +68,7 @@ def kv_order(query_heads: Iterable[Head], shape: Shape) -> list[Head]:
 
 
 def cache_bytes(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> int:
-    """The keys and values that are held of one text."""
+    """The size of one sequence's cached keys and values."""
     total = 0
     for index, layer in layers.items():
         first = max(tokens - (layer.most_tokens or tokens), 0)

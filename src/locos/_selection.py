@@ -16,7 +16,7 @@ REDUCERS: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "mean": np.
 
 @dataclass(frozen=True)
 class Selection:
-    """The selected heads, best first. Where the user made no ``cut``, that is every head."""
+    """The selected heads, best first. ``cut`` is false if no limit was set, and so all are."""
 
     scores: Scores
     heads: list[Head]
@@ -32,13 +32,13 @@ class Selection:
     @cached_property
     def order(self) -> np.ndarray:
         """Indices of all heads: the selected ones by falling score, then the rest likewise."""
-        # A reader of KV heads cuts anywhere, so their ties are broken as in a compression study.
+        # Other tools choose their own number of KV heads, so ties are broken as in `compress`.
         values, seed = self.scores.values, self.scores.detector
         order = best_first(values) if self.unit == "heads" else best_first_at_random(values, seed)
         return order[np.argsort(~self.mask[order], kind="stable")]
 
     @cached_property
-    def standing(self) -> np.ndarray:
+    def quantiles(self) -> np.ndarray:
         """Each head's place in ``order``, spread evenly over (0, 1]. The best has 1."""
         return 1 - np.argsort(self.order) / len(self.order)
 
@@ -82,12 +82,9 @@ def kv_scores(scores: Scores, shape: Shape, reducer: str) -> Scores:
     """A score for each KV head. It is significant if one of its query heads is."""
     if reducer not in REDUCERS:
         raise InputError(f"There is no reducer {reducer!r}; choose {' or '.join(REDUCERS)}.")
-    groups: dict[Head, list[int]] = {}
-    for index, head in enumerate(shape.heads):
-        groups.setdefault(Head(head.layer, shape.kv_head(head)), []).append(index)
 
     def reduced(values: np.ndarray, reduce: Callable[[np.ndarray], float]) -> np.ndarray:
-        return np.array([reduce(values[group]) for group in groups.values()])
+        return np.array([reduce(values[group]) for group in shape.kv_groups.values()])
 
     return Scores(
         scores.detector,

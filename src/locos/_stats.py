@@ -1,7 +1,7 @@
 """Intervals, tests and agreement.
 
-Trials of one fact are not independent, so whole groups are drawn. A single group says nothing of
-how groups differ: its bounds and its p-value are NaN.
+Trials of one fact are not independent, so the bootstrap resamples whole groups.
+With a single group, the bounds and the p-value are NaN.
 """
 
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ class Difference(NamedTuple):
     p: float
     n: int
 
-    def is_clear(self, looks: int = 1) -> bool:
-        """``looks`` is the number of k at which the difference had a chance to show."""
+    def is_clear(self, tests: int = 1) -> bool:
+        """Whether it is significant, after a Bonferroni correction for ``tests`` values of k."""
         # With few trials that differ, the bootstrap alone leaves 0 out too often.
-        return self.p * looks < ALPHA and not self.ci_low <= 0 <= self.ci_high
+        return self.p * tests < ALPHA and not self.ci_low <= 0 <= self.ci_high
 
 
 def mean_interval(
@@ -45,7 +45,7 @@ def mean_interval(
 def proportion_interval(
     values: ArrayLike, groups: Sequence[str], seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As mean_interval, but all-right and all-wrong get Wilson's bound in place of no width."""
+    """As mean_interval, but a proportion of 0 or 1 gets Wilson's bound, not a width of 0."""
     mean, low, high = mean_interval(values, groups, seed)
     margin = 1.96**2 / (n + 1.96**2) if (n := len(set(groups))) > 1 else np.nan
     return mean, np.where(mean == 1, 1 - margin, low), np.where(mean == 0, margin, high)
@@ -86,9 +86,9 @@ def loss_bound(
 ) -> float:
     """A one-sided 95% bound on 1 - mean(reduced) / mean(full), from paired marks of 0 or 1.
 
-    The groups get random weights, beside a made-up one that is lost whole. Without that, a few
-    groups that all agree would seem to prove no loss. Where trials are independent and none is
-    gained, this is the Clopper-Pearson bound. ``times`` asks what that many times the groups give.
+    It is a Bayesian bootstrap over the groups, with one added group that fails. Without that, a
+    few groups that all agree would seem to prove no loss. Where trials are independent and none is
+    gained, this is the Clopper-Pearson bound. ``times`` projects to that many times the groups.
     """
     sums, _ = _group_totals(np.stack([full, reduced], axis=1), groups)
     rng = np.random.default_rng(seed)
@@ -97,9 +97,9 @@ def loss_bound(
     return float(np.quantile(1 - kept / (had + lost), 1 - ALPHA))
 
 
-def groups_needed(looks: int) -> int:
-    """With fewer, not even a loss in every group is clear: its p is 2 / 2**groups."""
-    return int(np.log2(2 * looks / ALPHA)) + 1
+def groups_needed(tests: int) -> int:
+    """The fewest groups that can give a significant result: the smallest p is 2 / 2**groups."""
+    return int(np.log2(2 * tests / ALPHA)) + 1
 
 
 def rank_correlations(x: np.ndarray, y: np.ndarray) -> tuple[float | None, float | None]:
@@ -117,12 +117,12 @@ def ranks(scores: np.ndarray) -> np.ndarray:
 
 
 def top_set(scores: np.ndarray, k: int) -> set[int]:
-    """Heads that never scored are left out: they would tie in one order, and seem shared."""
+    """The top k, without scores of 0: those tie in index order, and so would seem shared."""
     return {int(head) for head in best_first(scores)[:k] if scores[head] != 0}
 
 
 def peak(values: np.ndarray) -> float:
-    """The end of a scale that is symmetric about 0, and never of no width."""
+    """The largest finite absolute value, or 1 if that is 0: the limit of a symmetric scale."""
     return float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
 
 

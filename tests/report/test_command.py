@@ -12,8 +12,8 @@ from locos._detectors import DETECTORS
 from locos._errors import InputError
 from locos._files import read_csv
 from locos._report.figures import charts, heat_maps
-from locos._report.panels import Overlap, looks
-from locos._report.results import load
+from locos._report.panels import Overlap, series_styles
+from locos._report.results import load_reports
 
 from support.synthetic_runs import cut, detected_run, output, row
 
@@ -56,7 +56,7 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
 
 
 def test_each_research_question_has_its_own_comparison(run):
-    found = {chart.name: chart for chart in charts(load([run]))}
+    found = {chart.name: chart for chart in charts(load_reports([run]))}
     assert found["rq1-accuracy"].methods == ["locos", "wu", "random", "layer-random"]
     assert found["rq2-rouge_l"].methods == ["locos", "attention"]
     assert found["rq3-contribution"].methods[:2] == ["locos", "bottom"]
@@ -71,10 +71,10 @@ def test_each_research_question_has_its_own_comparison(run):
 
 
 def test_a_method_keeps_its_colour_and_no_two_look_alike():
-    chosen = looks(["wu", "wu@niah", "locos", "a.json", "b.json"])
-    assert chosen["wu"] == looks(["wu"])["wu"]
+    chosen = series_styles(["wu", "wu@niah", "locos", "a.json", "b.json"])
+    assert chosen["wu"] == series_styles(["wu"])["wu"]
     assert chosen["wu@niah"].colour == chosen["wu"].colour
-    every = looks([*DETECTORS, "wu@niah", "a.json", *(f"mine-{n}" for n in range(9))])
+    every = series_styles([*DETECTORS, "wu@niah", "a.json", *(f"mine-{n}" for n in range(9))])
     assert len(set(every.values())) == len(every)
     assert len({chosen[name].colour for name in ("wu", "locos", "a.json", "b.json")}) == 4
 
@@ -102,7 +102,7 @@ def test_several_runs_get_a_page_of_their_own_and_those_of_one_shape_are_compare
 
 def test_no_detectors_name_takes_anothers_figure(tmp_path):
     run = detected_run(tmp_path, detectors=["mine", "mine-kv"])
-    assert len({chart.name for chart in heat_maps(load([run]))}) == 4
+    assert len({chart.name for chart in heat_maps(load_reports([run]))}) == 4
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from locos._detectors import DETECTORS
 from locos._report.page import answers_data, heads_data, write_report
-from locos._report.results import load
+from locos._report.results import load_reports
 from locos._run.records import PilotResult
 
 from support.synthetic_runs import AWKWARD, cut, detected_run, full_run, output, row
@@ -304,7 +304,7 @@ def test_answers_are_counted_and_filtered_over_every_question_and_keep_their_end
 
 def test_where_not_every_answer_fits_the_changed_ones_go_first(run, monkeypatch):
     monkeypatch.setattr("locos._report.page._QUOTED_ANSWERS", 18 * 5)
-    (task,) = answers_data(load([run])[0], runs=1)
+    (task,) = answers_data(load_reports([run])[0], runs=1)
     found = next(each for each in task["conditions"] if each["label"] == "the top 5 locos heads")
     assert "22 of 50 questions" in found["note"] and "The table has 5" in found["note"]
     grades = [(task["questions"][i]["intact"][1], reply[1]) for i, reply in found["answers"]]
@@ -413,7 +413,7 @@ def test_several_runs_are_panels(visit, tmp_path):
 def test_a_detector_with_other_trials_has_no_view_by_trial(tmp_path):
     run = detected_run(tmp_path)
     run.save_scores(run.scores("wu"), np.zeros((7, 96), dtype=np.float32))
-    detectors = heads_data(load([run])[0], runs=1)["detectors"]
+    detectors = heads_data(load_reports([run])[0], runs=1)["detectors"]
     assert detectors["wu"]["details"] is None
     assert len(detectors["locos"]["details"]) == 96
 
@@ -423,9 +423,9 @@ def test_prompts_built_to_one_length_share_a_bin(tmp_path):
     trials = [
         t.model_copy(update={"prompt_tokens": 150 + i % 9}) for i, t in enumerate(run.trials())
     ]
-    assert len(heads_data(load([run])[0], runs=1)["splits"][0][1]) == 4
+    assert len(heads_data(load_reports([run])[0], runs=1)["splits"][0][1]) == 4
     run.save_trials(trials)
-    assert len(heads_data(load([run])[0], runs=1)["splits"][0][1]) == 1
+    assert len(heads_data(load_reports([run])[0], runs=1)["splits"][0][1]) == 1
 
 
 def test_a_large_run_gives_a_small_page(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from locos._report import terminal
 from locos._report.figures import charts, heat_maps
 from locos._report.page import heads_data
-from locos._report.results import load
+from locos._report.results import load_reports
 
 from support.synthetic_runs import detected_run, row
 
@@ -59,9 +59,9 @@ def test_the_share_from_other_tokens_pools_the_top_heads_and_skips_uncounted_tri
 
 def test_measures_are_not_shown_as_rankings(tmp_path):
     run = detected_run(tmp_path / "both", detectors=MEASURED)
-    (subject,) = load([run])
-    assert list(charts([subject])[0].panels[0].scores) == ["locos", "wu"]
-    assert {chart.title for chart in heat_maps([subject])} == {"locos", "wu"}
+    (report,) = load_reports([run])
+    assert list(charts([report])[0].panels[0].scores) == ["locos", "wu"]
+    assert {chart.title for chart in heat_maps([report])} == {"locos", "wu"}
     assert list(terminal.as_json(run)["top_heads"]) == ["locos", "wu"]
     alone = detected_run(tmp_path / "alone", detectors=MEASURED[:2])
     assert terminal.summary(alone).endswith("None of this run's detectors ranks heads.")
@@ -74,7 +74,7 @@ def test_the_view_of_a_head_uses_only_the_trials_that_its_detector_counted(tmp_p
     rows[[trial.kind == "what" for trial in passed]] = np.nan
     run.save_scores(run.scores("contrastive"), rows)
     run.save_scores(run.scores("window"), rows * np.nan)
-    data = heads_data(load([run])[0], runs=1)
+    data = heads_data(load_reports([run])[0], runs=1)
     assert data["detectors"]["window"]["details"] is None
     found = data["detectors"]["contrastive"]
     means, examples, _ = found["details"][90]

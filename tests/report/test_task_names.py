@@ -4,7 +4,7 @@ import pytest
 
 from locos._report import terminal
 from locos._report.figures import charts
-from locos._report.results import load
+from locos._report.results import load_reports
 from locos._run.dissociation import parametric_rows
 
 from support.commands import succeeds
@@ -30,7 +30,7 @@ def verdicts(run):
 
 
 def panels(run):
-    return {chart.name: chart.panels for chart in charts(load([run]))}
+    return {chart.name: chart.panels for chart in charts(load_reports([run]))}
 
 
 @pytest.mark.parametrize("suffix", ["+grade", "+strict.rules-grade"])

@@ -9,7 +9,7 @@ import reprlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -100,17 +100,18 @@ def load_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Rank
     if shape is None:
         return Ranking(parsed.best_first, parsed.format, parsed.kv)
     heads = _fit(parsed, shape, file)
-    return Ranking(_query_heads(heads, shape) if parsed.kv else heads, parsed.format)
+    if parsed.kv:
+        heads = [shape.heads[index] for kv_head in heads for index in shape.kv_groups[kv_head]]
+    return Ranking(heads, parsed.format)
 
 
 def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:
     """The file's heads without its padding, if the file can be meant for this model."""
-    counts = shape.kv_heads if parsed.kv else shape.query_heads
-    real = {Head(layer, head) for layer, count in enumerate(counts) for head in range(count)}
-    named = set(parsed.best_first)
+    grid = shape.kv if parsed.kv else shape
+    real, named = set(grid.heads), set(parsed.best_first)
     layers, width = (max(column) + 1 for column in zip(*named, strict=True))
     layers = parsed.layers or layers
-    is_rectangle = (layers, width) == (shape.layers, max(counts))
+    is_rectangle = (layers, width) == (shape.layers, max(grid.query_heads))
     foreign = named - real - (parsed.zeros if is_rectangle else set())
     kind = "KV head" if parsed.kv else "head"
     if foreign:
@@ -133,17 +134,10 @@ def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:
     )
 
 
-def _query_heads(kv_heads: Iterable[Head], shape: Shape) -> list[Head]:
-    served: dict[Head, list[Head]] = {}
-    for head in shape.heads:
-        served.setdefault(Head(head.layer, shape.kv_head(head)), []).append(head)
-    return [head for kv_head in kv_heads for head in served[kv_head]]
-
-
 class _PatternConfig(BaseModel):
     sink_size: int = Field(ge=0)
     recent_size: int = Field(ge=0)
-    # Only our own exports have a sparsity to go by.
+    # Used only if locos exported the folder.
     sparsity: float | None = Field(default=None, ge=0, le=1)
     exported_by: str = ""
     model_name: str | None = None
@@ -161,7 +155,7 @@ def ranking_of_run(run: Run) -> KVRanking:
     if study is not None and study.rankings:
         return ranking_of_study(study)
     window = (study.sink, study.recent) if study else (SINK, RECENT)
-    advice = f"{run.path} has no recommendation that rests on a bound: `locos compress` makes one."
+    advice = f"{run.path} has no recommendation for the cache size: `locos compress` makes one."
     name = run.main_detector
     return KVRanking(name, ranked_kv_heads(run.scores(name)), *window, advice=advice)
 
@@ -282,9 +276,10 @@ def _from_csv(text: str) -> HeadFile:
     heads = [_head([row.get("layer"), row.get("head")]) for row in rows]
     if not rows or "score" not in rows[0]:
         return HeadFile("csv", heads)
-    scored = [(head, _cell(row["score"])) for head, row in zip(heads, rows, strict=True)]
+    scores = (_cell(row["score"]) for row in rows)
+    parsed = _by_score("csv", list(zip(heads, scores, strict=True)))
     # An exported selection has a rank column; it may fill a small grid by chance.
-    return _by_score("csv", scored, selection="rank" in rows[0])
+    return replace(parsed, whole=False) if "rank" in rows[0] else parsed
 
 
 def _from_duoattention(rows: list[list[str]]) -> HeadFile:
@@ -295,7 +290,7 @@ def _from_duoattention(rows: list[list[str]]) -> HeadFile:
         for layer, row in enumerate(rows)
         for kv_head, cell in enumerate(row)
     ]
-    return HeadFile("duoattention", _descending(scored), whole=True, kv=True, zeros=_zeros(scored))
+    return replace(_by_score("duoattention", scored), whole=True, kv=True)
 
 
 def _from_compresskv(data: Mapping[str, Any]) -> HeadFile:
@@ -321,19 +316,10 @@ def _by_mean(format: str, scores: Mapping[str, Any]) -> HeadFile:
     return _by_score(format, scored)
 
 
-def _by_score(
-    format: str, scored: Sequence[tuple[Head, float]], *, selection: bool = False
-) -> HeadFile:
-    heads = _descending(scored)
-    return HeadFile(format, heads, whole=not selection and _fills_grid(heads), zeros=_zeros(scored))
-
-
-def _descending(scored: Sequence[tuple[Head, float]]) -> list[Head]:
-    return [head for head, _ in sorted(scored, key=lambda pair: -pair[1])]
-
-
-def _zeros(scored: Sequence[tuple[Head, float]]) -> frozenset[Head]:
-    return frozenset(head for head, score in scored if score == 0)
+def _by_score(format: str, scored: Sequence[tuple[Head, float]]) -> HeadFile:
+    heads = [head for head, _ in sorted(scored, key=lambda pair: -pair[1])]
+    zeros = frozenset(head for head, score in scored if score == 0)
+    return HeadFile(format, heads, whole=_fills_grid(heads), zeros=zeros)
 
 
 def _fills_grid(heads: Sequence[Head]) -> bool:

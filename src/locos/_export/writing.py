@@ -22,6 +22,8 @@ from locos._selection import Selection, kv_scores, layer_grid, select
 from locos._settings import RECENT, SINK
 from locos._stats import best_first
 
+# These are folders, and rank KV heads. kvpress reads DuoAttention's files through PRESS_FILE.
+KV_FORMATS = ("duoattention", "kvpress")
 PRESS_FILE = "locos_press.py"
 
 # Relative to the largest score: above the rounding of a float64 mean, below any real difference.
@@ -58,7 +60,8 @@ def export_heads(
     """Write one detector's heads, by default those of ``locos`` or else of the run's first.
 
     In a KV format, ``k`` and ``fraction`` count KV heads, and ``sink`` and ``recent`` default to
-    the sizes that the run's compression was measured with. Its recommendation is the default.
+    the sizes that the run's compression was measured with. Without a
+    selection, the heads that the compression recommends are written.
     """
     if format not in FORMATS:
         raise InputError(f"There is no format {format!r}; choose one of {', '.join(FORMATS)}.")
@@ -78,21 +81,18 @@ def export_heads(
         reducer = "max" if reducer is None else reducer
         scores = kv_scores(scores, shape, reducer)
         selection = select(scores, k, fraction, significant, unit="KV heads")
-        files, advice = KV_FORMATS[format](
-            model.name, selection, reducer, *_window(run, sink, recent)
-        )
-        _save_folder(path, files, overwrite, model.name)
-    elif (reducer, sink, recent) == (None, None, None):
-        selection = select(scores, k, fraction, significant)
-        text, advice = FILE_FORMATS[format](run, selection)
-        require_replaceable(path, lambda f: _is_export(f, text.encode()), overwrite, [model.name])
-        write_with_checksum(path, text.encode())
-    else:
+        window = _window(run, sink, recent)
+        return _export_folder(model.name, selection, reducer, window, format, path, overwrite)
+    if (reducer, sink, recent) != (None, None, None):
         raise InputError(
             f"A reducer, sink or recent size applies to {' and '.join(KV_FORMATS)}, "
             f"not to {format}. Leave it out."
         )
-    return Export(path, format, detector, selection.heads, len(scores.values), reducer, advice)
+    selection = select(scores, k, fraction, significant)
+    text, advice = FILE_FORMATS[format](run, selection)
+    require_replaceable(path, lambda f: _is_export(f, text.encode()), overwrite, [model.name])
+    write_with_checksum(path, text.encode())
+    return Export(path, format, detector, selection.heads, len(scores.values), None, advice)
 
 
 def export_ranking(
@@ -105,18 +105,53 @@ def export_ranking(
     fraction: float | None = None,
     overwrite: bool = False,
 ) -> Export:
-    """Without ``k`` or ``fraction``, the heads that it recommends are selected."""
-    scores = _as_scores(ranking, shape)
+    """Write a ranking of KV heads. Without ``k`` or ``fraction``, select those it recommends."""
+    # Scores that give just this order. A head that it does not rank has 0.
+    places = {head: len(ranking.heads) - at for at, head in enumerate(ranking.heads)}
+    values = np.array([float(places.get(head, 0)) for head in shape.kv.heads])
+    unknown = np.full(len(values), np.nan)
+    scores = Scores(ranking.name, shape.kv, values, unknown, unknown, 0)
     if k is None and fraction is None and ranking.recommended is not None:
         selection = Selection(scores, scores.top(ranking.recommended), cut=True)
     else:
         selection = select(scores, k, fraction, significant=False, unit="KV heads")
-    files, advice = KV_FORMATS[format](model, selection, None, ranking.sink, ranking.recent)
-    _save_folder(path, files, overwrite, model)
-    return Export(path, format, ranking.name, selection.heads, len(scores.values), None, advice)
+    window = ranking.sink, ranking.recent
+    return _export_folder(model, selection, None, window, format, path, overwrite)
 
 
-def _save_folder(path: Path, files: dict[str, str], overwrite: bool, model: str) -> None:
+def _export_folder(
+    model: str,
+    selection: Selection,
+    reducer: str | None,
+    window: tuple[int, int],
+    format: str,
+    path: Path,
+    overwrite: bool,
+) -> Export:
+    """Write a selection of KV heads as DuoAttention's folder, which kvpress reads too."""
+    scores, values = selection.scores, selection.quantiles
+    if selection.cut:
+        # Only the selected heads reach the threshold of 0.5, and the order is kept.
+        values = np.where(selection.mask, 0.6, 0.0) + 0.4 * values
+    grid = layer_grid(scores, values, scores._shape.layers, 0)
+    sparsity = 1 - len(selection.heads) / grid.size if selection.cut else None
+    config = {
+        "sink_size": window[0],
+        "recent_size": window[1],
+        "sparsity": sparsity,
+        "threshold": 0.5,
+        "reducer": reducer,
+        "detector": scores.detector,
+        "model_name": model,
+        "exported_by": "locos",
+    }
+    files = {
+        CONFIG_FILE: json.dumps(config, indent=2) + "\n",
+        PATTERN_FILE: "".join("\t".join(map(str, row)) + "\n" for row in grid.tolist()),
+    }
+    if format == "kvpress":
+        files[PRESS_FILE] = resources.files(__package__).joinpath(f"{PRESS_FILE}.txt").read_text()
+
     def is_export(folder: Path) -> bool:
         return b'"exported_by": "locos"' in first_bytes(folder / CONFIG_FILE)
 
@@ -124,10 +159,22 @@ def _save_folder(path: Path, files: dict[str, str], overwrite: bool, model: str)
     with staged_folder(path) as staged:
         for name, text in files.items():
             write_atomic(staged / name, text)
+    advice = _kv_advice(format, sparsity)
+    return Export(path, format, scores.detector, selection.heads, len(values), reducer, advice)
+
+
+def _kv_advice(format: str, sparsity: float | None) -> str:
+    if format == "kvpress" and sparsity is None:
+        return f"LocosPress(head_compression_ratio=R) from {PRESS_FILE} streams a share R."
+    if format == "kvpress":
+        return f"LocosPress() from {PRESS_FILE} keeps a full cache for exactly these."
+    if sparsity is None:
+        return "Give DuoAttention a sparsity: that share of the KV heads will stream."
+    return f"With sparsity {sparsity}, DuoAttention keeps a full cache for exactly these."
 
 
 def _is_export(file: Path, content: bytes) -> bool:
-    """A format proves nothing: a published file of heads may have the same."""
+    """Whether locos wrote the file. Its format cannot tell, since published files share it."""
     checked = has_checksum(file)
     is_signed = checked is None and b'"scores_hold": ' in first_bytes(file)
     return checked or is_signed or file.read_bytes() == content
@@ -145,14 +192,6 @@ def _window(run: Run, sink: int | None, recent: int | None) -> tuple[int, int]:
             f"not {sink} and {recent}."
         )
     return sink, recent
-
-
-def _as_scores(ranking: KVRanking, shape: Shape) -> Scores:
-    """Scores that give just this order. A head that it does not rank has 0."""
-    places = {head: len(ranking.heads) - at for at, head in enumerate(ranking.heads)}
-    values = np.array([float(places.get(head, 0)) for head in shape.kv.heads])
-    unknown = np.full(len(values), np.nan)
-    return Scores(ranking.name, shape.kv, values, unknown, unknown, 0)
 
 
 def csv(run: Run, selection: Selection) -> tuple[str, str]:
@@ -194,7 +233,7 @@ def locos_json(run: Run, selection: Selection) -> tuple[str, str]:
 
 
 def core(run: Run, selection: Selection) -> tuple[str, str]:
-    means = _selected_lead(selection.scores.values[:, None], selection.mask)[:, 0]
+    means = _selected_first(selection.scores.values[:, None], selection.mask)[:, 0]
     content = json.dumps(_by_name(selection.scores.heads, means), indent=2)
     return content + "\n", _take_top(selection)
 
@@ -207,9 +246,9 @@ def headkv(run: Run, selection: Selection) -> tuple[str, str]:
             f"HeadKV shares its cache in proportion to the scores, and no {scores.detector} score "
             "is positive.\nChoose another detector, or a format that holds a ranking."
         )
-    # A negative score would become a negative budget. A trace in its place keeps the order.
-    trace = min(positive.min() / 2, positive.max() * _NEGLIGIBLE) * selection.standing
-    shares = np.where(scores.values > 0, scores.values, trace) * selection.mask
+    # A negative score would become a negative budget. A tiny share instead keeps the order.
+    tiny = min(positive.min() / 2, positive.max() * _NEGLIGIBLE) * selection.quantiles
+    shares = np.where(scores.values > 0, scores.values, tiny) * selection.mask
     grid = layer_grid(scores, shares, shape.layers, 0)
     content = {str(Head(*index)): [share] for index, share in np.ndenumerate(grid)}
     who = "the selected heads" if selection.cut else "all heads"
@@ -238,44 +277,6 @@ def compresskv(run: Run, selection: Selection) -> tuple[str, str]:
     return _line(dict(enumerate(layers))), advice + "."
 
 
-def duoattention(
-    model: str, selection: Selection, reducer: str | None, sink: int, recent: int
-) -> tuple[dict[str, str], str]:
-    """``selection`` is of KV heads."""
-    values = selection.standing
-    if selection.cut:
-        values = np.where(selection.mask, 0.6, 0.0) + 0.4 * values
-    grid = layer_grid(selection.scores, values, selection.scores._shape.layers, 0)
-    sparsity = 1 - len(selection.heads) / grid.size if selection.cut else None
-    config = {
-        "sink_size": sink,
-        "recent_size": recent,
-        "sparsity": sparsity,
-        "threshold": 0.5,
-        "reducer": reducer,
-        "detector": selection.scores.detector,
-        "model_name": model,
-        "exported_by": "locos",
-    }
-    files = {
-        CONFIG_FILE: json.dumps(config, indent=2) + "\n",
-        PATTERN_FILE: "".join("\t".join(map(str, row)) + "\n" for row in grid.tolist()),
-    }
-    if sparsity is None:
-        return files, "Give DuoAttention a sparsity: that share of the KV heads will stream."
-    return files, f"With sparsity {sparsity}, DuoAttention keeps a full cache for exactly these."
-
-
-def kvpress(
-    model: str, selection: Selection, reducer: str | None, sink: int, recent: int
-) -> tuple[dict[str, str], str]:
-    files, _ = duoattention(model, selection, reducer, sink, recent)
-    files[PRESS_FILE] = resources.files(__package__).joinpath(f"{PRESS_FILE}.txt").read_text()
-    if selection.cut:
-        return files, f"LocosPress() from {PRESS_FILE} keeps a full cache for exactly these."
-    return files, f"LocosPress(head_compression_ratio=R) from {PRESS_FILE} streams a share R."
-
-
 FILE_FORMATS: dict[str, Callable[[Run, Selection], tuple[str, str]]] = {
     "csv": csv,
     "retrieval-head": retrieval_head,
@@ -285,7 +286,6 @@ FILE_FORMATS: dict[str, Callable[[Run, Selection], tuple[str, str]]] = {
     "core": core,
     "locos-json": locos_json,
 }
-KV_FORMATS = {"duoattention": duoattention, "kvpress": kvpress}
 FORMATS = (*FILE_FORMATS, *KV_FORMATS)
 
 
@@ -299,7 +299,7 @@ def _score_lists(run: Run, selection: Selection) -> tuple[dict[str, object], lis
     rows = run.trial_scores(scores.detector)
     counted = np.flatnonzero(~np.isnan(rows).any(axis=1))
     by_head = np.ascontiguousarray(rows[counted].T, dtype=np.float64)
-    # A reader's own mean must not part by rounding what ties here.
+    # Readers take each list's mean, so rounding must not give them another order than ours.
     if len(counted) == scores.trials and np.array_equal(
         best_first(by_head.mean(axis=1)), best_first(scores.values)
     ):
@@ -308,15 +308,15 @@ def _score_lists(run: Run, selection: Selection) -> tuple[dict[str, object], lis
     else:
         by_head, ids = scores.values[:, None], []
         advice += f" Each list holds one number: the mean over {scores.trials} trials."
-    return _by_name(scores.heads, _selected_lead(by_head, selection.mask)), ids, advice
+    return _by_name(scores.heads, _selected_first(by_head, selection.mask)), ids, advice
 
 
-def _selected_lead(by_head: np.ndarray, selected: np.ndarray) -> np.ndarray:
+def _selected_first(by_head: np.ndarray, selected: np.ndarray) -> np.ndarray:
     """Lower any other head whose mean ties or beats a selected one's, and change nothing else."""
     means = by_head.mean(axis=1)
     ceiling = means[selected].min() - _NEGLIGIBLE * (np.abs(by_head).max() or 1.0)
-    rivals = ~selected & (means > ceiling)
-    return np.where(rivals[:, None], ceiling, by_head)
+    too_high = ~selected & (means > ceiling)
+    return np.where(too_high[:, None], ceiling, by_head)
 
 
 def _by_name(heads: Sequence[Head], values: np.ndarray) -> dict[str, object]:

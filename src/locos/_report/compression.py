@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from locos._names import INTACT
-from locos._report.formatting import Table, interval, number, size, tally
+from locos._report.formatting import Table, cut_count, interval, number, size
 from locos._run.records import CUT, Compression, CompressionRow, DivergenceRow
 
 _LOSS = "loss at most"
@@ -51,7 +51,7 @@ def _accuracy(study: Compression, rows: Sequence[CompressionRow]) -> Table:
 def _graded(row: CompressionRow) -> list[str]:
     accuracy = f"{number(row.accuracy)} {interval(row.ci_low, row.ci_high)}"
     bound = "" if row.loss_bound is None else f"{max(row.loss_bound, 0):.1%}"
-    return [accuracy, bound, tally(row.cut)]
+    return [accuracy, bound, cut_count(row.cut)]
 
 
 def _divergence(rows: Sequence[DivergenceRow]) -> Table:

@@ -11,7 +11,7 @@ from locos._report.formatting import render
 if TYPE_CHECKING:
     from locos._explanation import Explanation
 
-# The most values in each sort of view: of all heads or of one, for all words or for one.
+# Bounds the page's size: the values kept for all heads together, and again for the single heads.
 _VALUES = 40_000
 _ENTRY = np.dtype([("piece", "<u4"), ("value", "<f4")])
 
@@ -65,12 +65,12 @@ def _views(values: np.ndarray, starts: list[int], firsts: list[int]) -> list[lis
     return [_by_word(total, _VALUES), *views]
 
 
-def _by_word(sums: np.ndarray, room: int) -> list[str]:
-    return [_strongest(sums.sum(0), room), *(_strongest(row, room // len(sums)) for row in sums)]
+def _by_word(sums: np.ndarray, limit: int) -> list[str]:
+    return [_strongest(sums.sum(0), limit), *(_strongest(row, limit // len(sums)) for row in sums)]
 
 
-def _strongest(row: np.ndarray, room: int) -> str:
+def _strongest(row: np.ndarray, limit: int) -> str:
     """The largest values of either sign, in base64."""
-    room = min(max(room, 8), len(row))
-    kept = np.argpartition(-np.abs(row), room - 1)[:room]
+    limit = min(max(limit, 8), len(row))
+    kept = np.argpartition(-np.abs(row), limit - 1)[:limit]
     return base64.b64encode(np.rec.fromarrays([kept, row[kept]], _ENTRY).tobytes()).decode()

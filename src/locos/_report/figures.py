@@ -20,14 +20,24 @@ from locos._files import csv_bytes, has_checksum, write_with_checksum
 from locos._names import INTACT, PARAMETRIC, PROBES, TEXT, parse_ranking, parse_task
 from locos._report import tables
 from locos._report.formatting import Data, mode_name, printable, task_name
-from locos._report.panels import INK, Bars, Curves, HeatMap, Looks, Overlap, Panel, ReadWrite, looks
+from locos._report.panels import (
+    INK,
+    Bars,
+    Curves,
+    HeatMap,
+    Overlap,
+    Panel,
+    ReadWrite,
+    Styles,
+    series_styles,
+)
 from locos._report.results import (
     GRADED,
     ModeResults,
-    Subject,
+    RunReport,
     by_mode,
     controls_for,
-    load,
+    load_reports,
     whole_tasks,
 )
 from locos._report.tables import READS, WRITES
@@ -75,7 +85,7 @@ _METADATA: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Chart:
-    # The stem of its files. None may be that of a run's own CSV, which --figures RUN would replace.
+    # The stem of its files. It must not be that of a run's CSV, which --figures RUN would replace.
     name: str
     section: str
     title: str
@@ -88,24 +98,24 @@ class Chart:
         return list(dict.fromkeys(name for panel in self.panels for name in panel.methods))
 
 
-def charts(subjects: Sequence[Subject]) -> list[Chart]:
+def charts(reports: Sequence[RunReport]) -> list[Chart]:
     """Every figure but the heat maps, which the page draws itself."""
-    found = (*_detectors(subjects), *_ablation(subjects), *_compression(subjects))
+    found = (*_detectors(reports), *_ablation(reports), *_compression(reports))
     return [chart for chart in found if chart.panels]
 
 
-def heat_maps(subjects: Sequence[Subject]) -> Iterator[Chart]:
-    detectors = dict.fromkeys(name for subject in subjects for name in subject.scores)
+def heat_maps(reports: Sequence[RunReport]) -> Iterator[Chart]:
+    detectors = dict.fromkeys(name for report in reports for name in report.scores)
     for detector in detectors:
         # A user's detector may itself end in -kv.
         by_group = ".kv" if f"{detector}-kv" in detectors else "-kv"
         for suffix, unit in (("", "head"), (by_group, "kv_head")):
             panels = []
-            for subject in (s for s in subjects if detector in s.scores):
-                scores, shape = subject.scores[detector], subject.run.manifest.model.shape
+            for report in (s for s in reports if detector in s.scores):
+                scores, shape = report.scores[detector], report.run.manifest.model.shape
                 scores = kv_scores(scores, shape, "mean") if suffix else scores
                 grid = layer_grid(scores, scores.values, shape.layers, np.nan)
-                panels.append(HeatMap(subject.label, detector, grid, unit))
+                panels.append(HeatMap(report.label, detector, grid, unit))
             yield Chart(f"heatmap-{detector}{suffix}", "heads", detector, panels)
 
 
@@ -124,23 +134,23 @@ def curves(
     return [Curves(title, data)] if data else []
 
 
-def _detectors(subjects: Sequence[Subject]) -> Iterator[Chart]:
+def _detectors(reports: Sequence[RunReport]) -> Iterator[Chart]:
     scatters = [
         ReadWrite(s.label, s.scores[READS], s.scores[WRITES], s.top_k)
-        for s in subjects
+        for s in reports
         if {READS, WRITES} <= s.scores.keys()
     ]
     overlaps = [
         Overlap(s.label, {name: scores.values for name, scores in s.scores.items()}, s.top_k)
-        for s in subjects
+        for s in reports
         if len(s.scores) > 1
     ]
     yield Chart("read-write", "detectors", "Where heads read, and what they write", scatters)
     yield Chart("overlap", "detectors", "Top heads shared between detectors", overlaps)
 
 
-def _ablation(subjects: Sequence[Subject]) -> Iterator[Chart]:
-    titled = [(f"{s.label}\n{mode_name(r.mode)}", r) for s in subjects for r in s.modes]
+def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
+    titled = [(f"{s.label}\n{mode_name(r.mode)}", r) for s in reports for r in s.modes]
 
     def panels(name: str | None, metric: str, question: str = "") -> list[Panel]:
         found = []
@@ -180,10 +190,10 @@ def _downstream(results: ModeResults) -> Data:
     ]
 
 
-def _compression(subjects: Sequence[Subject]) -> Iterator[Chart]:
+def _compression(reports: Sequence[RunReport]) -> Iterator[Chart]:
     panels = []
-    for subject in subjects:
-        every = sorted(subject.run.compression(), key=lambda row: row.kv_fraction)
+    for report in reports:
+        every = sorted(report.run.compression(), key=lambda row: row.kv_fraction)
         for task in dict.fromkeys(row.task for row in every):
             rows = [row for row in every if row.task == task]
             full = next((row.accuracy for row in rows if row.heads == INTACT), None)
@@ -195,7 +205,7 @@ def _compression(subjects: Sequence[Subject]) -> Iterator[Chart]:
                 for row in rows
                 if row.heads in (heads, INTACT)
             ]
-            title = f"{subject.label}\n{printable(task_name(task))}"
+            title = f"{report.label}\n{printable(task_name(task))}"
             panels += [Curves(title, data, "kv_fraction", "full cache")] if data else []
     yield Chart("kv-compression", "compression", "Accuracy against KV cache kept", panels)
 
@@ -216,22 +226,22 @@ def questions(rankings: list[str]) -> dict[str, list[str]]:
 
 def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path) -> list[Path]:
     """Write each figure as PDF, SVG and PNG, with its data and the statistics as CSV."""
-    subjects = load(runs)
-    every = [*heat_maps(subjects), *charts(subjects)]
-    chosen = looks(name for chart in every for name in chart.methods)
-    csvs: dict[str, Data] = tables.by_key(tables.between_runs(subjects))
+    reports = load_reports(runs)
+    every = [*heat_maps(reports), *charts(reports)]
+    styles = series_styles(name for chart in every for name in chart.methods)
+    csvs: dict[str, Data] = tables.by_key(tables.between_runs(reports))
     for chart in every:
         titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in chart.panels]
         csvs[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
-    for subject in subjects:
-        for name, rows in tables.by_key(tables.of_run(subject)).items():
-            csvs.setdefault(name, []).extend({"run": subject.label, **row} for row in rows)
+    for report in reports:
+        for name, rows in tables.run_statistics(report).items():
+            csvs.setdefault(name, []).extend({"run": report.label, **row} for row in rows)
     files = [folder / f"{chart.name}.{form}" for chart in every for form in _METADATA]
     files += [folder / f"{name}.csv" for name in csvs]
     for file in files:
         require_replaceable(file, has_checksum, overwrite, [page, *(run.path for run in runs)])
     for chart in every:
-        figure = paper_figure(chart, chosen)
+        figure = paper_figure(chart, styles)
         for form in _METADATA:
             write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
             figure.set_layout_engine("none")
@@ -244,13 +254,13 @@ def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path
 
 def inline_svgs(every: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]:
     """Each panel with its legend and no title, so that a page can wrap panels to its width."""
-    chosen = looks(name for chart in every for name in chart.methods)
+    styles = series_styles(name for chart in every for name in chart.methods)
 
     def drawn(chart: Chart, panel: Panel) -> Markup:
         with warnings.catch_warnings():
             # The browser sets the text, in fonts of its own.
             warnings.filterwarnings("ignore", "Glyph .* missing from")
-            figure = _figure([panel], chart.methods, chosen, columns=1)
+            figure = _figure([panel], chart.methods, styles, columns=1)
             svg = _saved(figure, "svg", _INLINE).decode()
         # Group ids would repeat from panel to panel. matplotlib has escaped the text.
         svg = re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
@@ -259,19 +269,19 @@ def inline_svgs(every: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]:
     return [(chart, [drawn(chart, panel) for panel in chart.panels]) for chart in every]
 
 
-def paper_figure(chart: Chart, chosen: Looks) -> Figure:
+def paper_figure(chart: Chart, styles: Styles) -> Figure:
     columns = 2 if len(chart.panels) == 4 else min(_COLUMNS, len(chart.panels))
-    return _figure(chart.panels, chart.methods, chosen, columns, titled=True)
+    return _figure(chart.panels, chart.methods, styles, columns, titled=True)
 
 
 def _figure(
-    panels: Sequence[Panel], methods: list[str], chosen: Looks, columns: int, titled: bool = False
+    panels: Sequence[Panel], methods: list[str], styles: Styles, columns: int, titled: bool = False
 ) -> Figure:
     rows = math.ceil(len(panels) / columns)
     width, height = (max(side) for side in zip(*(panel.size for panel in panels), strict=True))
     # Fonts and file options have no object API, so they are set for the block and put back.
     with style.context(["default", _STYLE]):
-        keys = [panels[0].key(name, chosen[name]) for name in methods]
+        keys = [panels[0].legend_entry(name, styles[name]) for name in methods]
         labels = [str(key.get_label()) for key in keys]
         per_line = _legend_columns(labels, columns * width)
         legend_height = 0.18 * math.ceil(len(labels) / per_line)
@@ -279,7 +289,7 @@ def _figure(
         figure = Figure(size, layout="constrained")
         for place, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
-            panel.draw(axes, chosen)
+            panel.draw(axes, styles)
             if titled:
                 lines = (textwrap.fill(line, 42) for line in panel.title.split("\n"))
                 axes.set_title("\n".join(lines), pad=11)
@@ -297,9 +307,9 @@ def _legend_columns(labels: list[str], inches: float) -> int:
     return 1
 
 
-def _saved(figure: Figure, form: str, *styles: dict[str, Any]) -> bytes:
+def _saved(figure: Figure, form: str, *overrides: dict[str, Any]) -> bytes:
     file = io.BytesIO()
-    with style.context(["default", _STYLE, *styles]):
+    with style.context(["default", _STYLE, *overrides]):
         figure.savefig(file, format=form, dpi=300, metadata=_METADATA[form])
     return file.getvalue()
 
@@ -315,4 +325,4 @@ def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Fig
         held = dict.fromkeys(m for r, task in whole_tasks(by_mode(rows)) for m in r.metrics(task))
         raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(held)}.")
     chart = Chart("", "", "", panels)
-    return paper_figure(chart, looks(chart.methods))
+    return paper_figure(chart, series_styles(chart.methods))

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from locos._names import INTACT, PARAMETRIC, PROBES, RANDOM_CONTROLS, TEXT, parse_ranking
-from locos._report.formatting import count, estimate, interval, number, selection, tally, task_name
+from locos._report.formatting import (
+    count,
+    cut_count,
+    estimate,
+    interval,
+    number,
+    selection,
+    task_name,
+)
 from locos._report.results import ModeResults, controls_for
 from locos._run.dissociation import probes_beside
 from locos._run.records import AblationRow, Detection, Estimate, PilotResult, TrialRecord, is_cut
@@ -55,7 +63,7 @@ def pilot_choice(pilot: Sequence[PilotResult]) -> str:
 
 
 def why_failed(trial: TrialRecord) -> str:
-    """The gate's stored reason, in plain words."""
+    """Why a detection trial's reply counted as wrong, in plain words."""
     reason = trial.reason or "no reason was recorded"
     if is_cut(trial.ending) and "thinking" not in reason:
         return "a limit on tokens ended the reply before it gave the answer"
@@ -70,7 +78,7 @@ def why_failed(trial: TrialRecord) -> str:
 
 
 def cut_early(trials: Sequence[TrialRecord]) -> str:
-    """To follow the count of all cut replies, since a warning counts only these."""
+    """A clause that says how many of the truncated replies ended before their answer."""
     cut = [trial for trial in trials if is_cut(trial.ending)]
     return f", {sum(not trial.passed for trial in cut):,} of them before the answer" if cut else ""
 
@@ -79,27 +87,27 @@ def evidence(trial: TrialRecord) -> str:
     return " … ".join(trial.prompt[start:end] for start, end in trial.evidence)
 
 
-def obstacle(results: ModeResults, task: str) -> str | None:
+def why_inconclusive(results: ModeResults, task: str) -> str | None:
     """Why ablation cannot show anything on this task, if that is so."""
     intact, chance, name = results.intact(task), results.chance(task), task_name(task)
     if intact is None:
         return None if task == TEXT else f"the intact model's accuracy on {name} was not measured"
-    if math.isnan(intact.ci_low) or results.facts(task) == 1:
+    if math.isnan(intact.ci_low) or results.group_count(task) == 1:
         return f"all the trials of {name} come from one fact or group, which gives no interval"
     scored = f"the intact model's accuracy on {name}, {estimate(intact)},"
     if intact.ci_low <= (chance or 0):
         floor = f"chance ({number(chance)})" if chance else "0"
         return f"{scored} is not clearly above {floor}"
-    blind = results.without_needle(task)
-    if blind and not _apart(blind, intact):
-        return f"{scored} is not clearly above its {estimate(blind)} without the needle"
+    no_needle = results.without_needle(task)
+    if no_needle and not _interval_below(no_needle, intact):
+        return f"{scored} is not clearly above its {estimate(no_needle)} without the needle"
     if intact.n < MIN_TRIALS:
         return f"the result on {name} rests on only {count(intact.n, 'trial')}"
-    looks = max((len(results.ks(task, heads)) for heads in results.rankings(task)[:1]), default=1)
-    if 0 < (facts := results.facts(task)) < (needed := groups_needed(looks)):
+    tests = max((len(results.ks(task, heads)) for heads in results.rankings(task)[:1]), default=1)
+    if 0 < (facts := results.group_count(task)) < (needed := groups_needed(tests)):
         return (
             f"the trials of {name} come from only {count(facts, 'fact')}, "
-            f"and a test at {count(looks, 'value')} of k needs {needed}"
+            f"and a test at {count(tests, 'value')} of k needs {needed}"
         )
     return None
 
@@ -107,7 +115,7 @@ def obstacle(results: ModeResults, task: str) -> str | None:
 def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = False) -> Finding:
     """Whether ablating the leading ranking hurts a task, and more than random heads do."""
     task = task or results.main_tasks[0]
-    if cause := obstacle(results, task):
+    if cause := why_inconclusive(results, task):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     name, intact = task_name(task), results.intact(task)
     heads = next(iter(results.rankings(task)), "")
@@ -121,7 +129,7 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
     def below(lower: AblationRow, upper: AblationRow) -> bool:
         found = results.difference(task, (lower.heads, lower.k), (upper.heads, upper.k))
         if found is None:
-            return _apart(lower, upper)
+            return _interval_below(lower, upper)
         return found.value < 0 and found.is_clear(len(curve))
 
     drops = [row for row in curve if below(row, intact)]
@@ -157,7 +165,7 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
 
 
 def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
-    facts = f" from {count(n, 'fact')}" if (n := results.facts(row.task)) else ""
+    facts = f" from {count(n, 'fact')}" if (n := results.group_count(row.task)) else ""
     text = (
         f"Measured on {count(row.n, 'trial')}{facts}, with 95% intervals: "
         f"intact {estimate(intact)}, ablated {estimate(row)}"
@@ -168,7 +176,9 @@ def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
         text += f", a change of {100 * found.value:+z.0f} points {ends} ({p})"
     before, after = results.cut(intact), results.cut(row)
     if before or after:
-        text += f". A limit cut {tally(before)} intact and {tally(after)} ablated replies short"
+        text += (
+            f". A limit cut {cut_count(before)} intact and {cut_count(after)} ablated replies short"
+        )
     return text + "."
 
 
@@ -180,7 +190,7 @@ def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Findin
         return None
     row = curve[-1]
     probes = probes_beside(task, (t for t in results.tasks if results.get(t, row.heads, row.k)))
-    if cause := obstacle(results, probes or PROBES) or obstacle(results, task):
+    if cause := why_inconclusive(results, probes or PROBES) or why_inconclusive(results, task):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     clear, recall = row.ci_low > 0, "parametric recall" if task == PARAMETRIC else task_name(task)
     return Finding(
@@ -196,5 +206,5 @@ def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
     return [found for heads in names if (found := results.get(row.task, heads, row.k))]
 
 
-def _apart(lower: AblationRow | Estimate, upper: AblationRow) -> bool:
+def _interval_below(lower: AblationRow | Estimate, upper: AblationRow) -> bool:
     return lower.ci_high < upper.ci_low

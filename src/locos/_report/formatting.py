@@ -45,7 +45,7 @@ _WHY_CUT = (
 
 @dataclass
 class Table:
-    """A column without any text is not shown."""
+    """What the terminal, the pages, --json and CSV files show. Empty columns are left out."""
 
     title: str
     header: list[str]
@@ -53,7 +53,7 @@ class Table:
     note: str = ""
     # How many columns, from the left, hold names and not numbers.
     names: int = 1
-    # A table of statistics also has its numbers, and their key in JSON, which names its CSV too.
+    # For statistics only: the key in --json, which also names the CSV file, and the numbers.
     key: str = ""
     data: Data = field(default_factory=list)
 
@@ -102,7 +102,7 @@ def estimate(row: AblationRow | Estimate | Difference | None, metric: str = "acc
     return f"{number(row.value, metric)} {interval(row.ci_low, row.ci_high, metric)}"
 
 
-def signed(found: Difference | None, metric: str = "accuracy", looks: int = 1) -> str:
+def signed(found: Difference | None, metric: str = "accuracy", tests: int = 1) -> str:
     """A difference, with a star if it is clear. In accuracy, it is in percentage points."""
     if found is None:
         return ""
@@ -110,16 +110,16 @@ def signed(found: Difference | None, metric: str = "accuracy", looks: int = 1) -
         f"{100 * x:+z.0f}" if metric == "accuracy" else f"{x:+z.2f}" for x in found[:3]
     )
     ends = NO_INTERVAL if math.isnan(found.ci_low) else f"[{low}, {high}]"
-    return f"{value}{'*' * found.is_clear(looks)} {ends}"
+    return f"{value}{'*' * found.is_clear(tests)} {ends}"
 
 
-def tally(cut: float | None) -> str:
-    """A count that may be a mean over draws, or may not have been recorded."""
+def cut_count(cut: float | None) -> str:
+    """A count of truncated replies, which may be a mean over draws or not recorded."""
     return "" if cut is None else f"{cut:.1f}".removesuffix(".0")
 
 
 def control_cut(detection: Detection) -> str:
-    """To follow the accuracy without the needle, which cut replies may have lowered."""
+    """A clause that says how many replies were truncated in the control without the needle."""
     control, cut = detection.no_needle, detection.no_needle_cut
     return f", with {cut} of {control.n} replies cut" if control and cut else ""
 
@@ -164,6 +164,7 @@ def mode_name(label: str) -> str:
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill a template from assets/. Every value is escaped unless it is marked as markup."""
     page = _environment().get_template(template).render(asset=_asset, **values)
     # Half of a surrogate pair cannot be written as UTF-8.
     return re.sub(r"[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", page)
@@ -171,7 +172,6 @@ def render(template: str, **values: Any) -> str:
 
 @cache
 def _environment() -> Environment:
-    """It keeps the templates that it has compiled."""
     environment = Environment(
         loader=PackageLoader("locos._report", "assets"),
         autoescape=True,

@@ -14,16 +14,9 @@ from locos._files import write_atomic
 from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
 from locos._report.figures import Chart, charts, curves, inline_svgs
-from locos._report.findings import Finding, evidence, finding
-from locos._report.formatting import (
-    WHY_NO_INTERVAL,
-    clipped,
-    count,
-    mode_name,
-    render,
-    selection,
-)
-from locos._report.results import GRADED, ModeResults, Subject, by_mode, load, whole_tasks
+from locos._report.findings import Finding, evidence, finding, why_inconclusive
+from locos._report.formatting import WHY_NO_INTERVAL, clipped, count, mode_name, render, selection
+from locos._report.results import GRADED, ModeResults, RunReport, by_mode, load_reports, whole_tasks
 from locos._report.tables import ablation_table
 from locos._run.folder import Run
 from locos._run.records import AblationOutput, AblationRow, TrialRecord, is_cut
@@ -41,20 +34,20 @@ _QUOTED_ANSWERS = 5000
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
-    subjects = load(runs)
-    every = charts(subjects)
+    reports = load_reports(runs)
+    every = charts(reports)
     sections: dict[str, list[Any]] = {}
     for chart, drawn in inline_svgs(every):
         sections.setdefault(chart.section, []).append((chart, drawn))
     page = render(
         "report.html",
-        runs=[_run_view(s, f"RUN{n}" if runs[1:] else "RUN") for n, s in enumerate(subjects, 1)],
-        compared=list(tables.between_runs(subjects)),
+        runs=[_run_view(s, f"RUN{n}" if runs[1:] else "RUN") for n, s in enumerate(reports, 1)],
+        compared=list(tables.between_runs(reports)),
         sections=sections,
         metrics=list(dict.fromkeys(chart.metric for chart in every if chart.metric)),
         data={
-            "runs": [heads_data(subject, len(runs)) for subject in subjects if subject.scores],
-            "answers": [task for subject in subjects for task in answers_data(subject, len(runs))],
+            "runs": [heads_data(report, len(runs)) for report in reports if report.scores],
+            "answers": [task for report in reports for task in answers_data(report, len(runs))],
         },
         formatting=formatting,
         findings=findings,
@@ -62,49 +55,50 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     write_atomic(path, page)
 
 
-def _run_view(subject: Subject, folder: str) -> dict[str, Any]:
-    manifest, detection, modes = subject.run.manifest, subject.run.detection, subject.modes
-    failed = [trial for trial in subject.trials if not trial.passed]
+def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
+    manifest, detection, modes = report.run.manifest, report.run.detection, report.modes
+    failed = [trial for trial in report.trials if not trial.passed]
     main = detection.main_detector
     ablated = (name for each in modes for task in each.main_tasks for name in each.rankings(task))
     return {
-        "label": subject.label,
+        "label": report.label,
         "manifest": manifest,
         "detection": detection,
-        "top": subject.best(main, 5) if main else [],
-        "headlines": _headlines(subject),
-        "glossary": {n: text for n in (*subject.scores, *ablated) if (text := subject.describe(n))},
-        "warnings": subject.warnings,
+        "top": report.best(main, 5) if main else [],
+        "headlines": _headlines(report),
+        "glossary": {n: text for n in (*report.scores, *ablated) if (text := report.describe(n))},
+        "warnings": report.warnings,
         "modes": list(map(_mode_view, modes)),
         "published": [
             table for results in modes for table in tables.beside_published(manifest, results)
         ],
-        "appendix": tables.appendix(subject),
-        "compression": subject.compression,
+        "appendix": tables.appendix(report),
+        "compression": report.compression,
         "failed": failed,
-        "cut_early": findings.cut_early(subject.trials),
+        "cut_early": findings.cut_early(report.trials),
         "reasons": Counter(map(findings.why_failed, failed)).most_common(8),
         "commands": [shlex.join(folder if w == "RUN" else w for w in c) for c in manifest.commands],
         "settings": json.dumps(manifest.settings, indent=2, ensure_ascii=False),
     }
 
 
-def _headlines(subject: Subject) -> list[tuple[Finding, str]]:
+def _headlines(report: RunReport) -> list[tuple[Finding, str]]:
     """Each finding, with the ablation mode that it holds for."""
-    if subject.modes:
-        return [(finding(r, t), mode_name(r.mode)) for r in subject.modes for t in r.main_tasks]
-    if subject.run.is_only_compressed and (study := subject.run.manifest.compression):
+    if report.modes:
+        modes = {"" if each.mode == INTACT else mode_name(each.mode): each for each in report.modes}
+        return [(finding(r, task), mode) for mode, r in modes.items() for task in r.main_tasks]
+    if report.run.is_only_compressed and (study := report.run.manifest.compression):
         return [(Finding("KV cache", study.recommendation), "")]
-    if subject.scores:
+    if report.scores:
         sentence = "The heads are ranked, but no ablation has tested whether the model needs them."
         return [(Finding("not tested", sentence), "")]
-    return [(Finding("no conclusion", findings.why_unranked(subject.run.detection)), "")]
+    return [(Finding("no conclusion", findings.why_unranked(report.run.detection)), "")]
 
 
 def _mode_view(results: ModeResults) -> dict[str, Any]:
     tasks, main = results.tasks, results.main_tasks
     parametric = [task for task in tasks if parse_task(task).is_parametric]
-    blocked = [finding(results, task) for task in parametric if findings.obstacle(results, task)]
+    blocked = [finding(results, task) for task in parametric if why_inconclusive(results, task)]
     specific = [findings.dissociation_finding(results, t) for t in results.named(PARAMETRIC)]
     downstream = [task for task in results.downstream if not results.is_part(task)]
     numbers = []
@@ -130,42 +124,41 @@ def curves_html(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], 
         shown = [ablation_table(results, task)]
         if metric in GRADED and results.rankings(task):
             shown.append(tables.differences(results, task, metric))
-        finding = findings.finding(results, task) if results.intact(task) else None
-        parts.append((finding, chart, shown))
+        parts.append((finding(results, task) if results.intact(task) else None, chart, shown))
     drawn = inline_svgs([chart for _, chart, _ in parts])
     return render("notebook.html", sections=zip(parts, drawn, strict=True))
 
 
-def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
-    """``runs`` is the number of runs that share the page's budget."""
-    shape, main = subject.run.manifest.model.shape, subject.run.detection.main_detector
-    passed = [trial for trial in subject.trials if trial.passed]
+def heads_data(report: RunReport, runs: int) -> dict[str, Any]:
+    """The data of the page's heat map and table of heads. ``runs`` share its size limits."""
+    shape, main = report.run.manifest.model.shape, report.run.detection.main_detector
+    passed = [trial for trial in report.trials if trial.passed]
     splits = _splits(passed) if passed else {}
     masks = np.array([mask for bins in splits.values() for mask in bins.values()])
     groups = np.unique([trial.group for trial in passed], return_inverse=True)[1]
     quoted: dict[int, int] = {}
     detectors: dict[str, Any] = {}
     budget, quota = _DETAILED_HEADS // runs, _QUOTED_TRIALS // runs
-    for index, name in enumerate(sorted(subject.scores, key=lambda name: name != main)):
-        scores = subject.scores[name]
+    for index, name in enumerate(sorted(report.scores, key=lambda name: name != main)):
+        scores = report.scores[name]
         by_group = kv_scores(scores, shape, "mean").values
         detectors[name] = {
             "query": _ranked(scores.values, low=scores.ci_low, high=scores.ci_high),
             "kv": _ranked(by_group),
-            "about": subject.describe(name),
+            "about": report.describe(name),
             "caveat": WHY_NO_INTERVAL if np.isnan(scores.ci_low).all() else "",
             "trials": scores.trials,
             "details": None,
         }
-        rows = subject.run.trial_scores(name)
-        if len(rows) == len(subject.trials):  # A detector with no gate has the others too.
-            rows = rows[[trial.passed for trial in subject.trials]]
+        rows = report.run.trial_scores(name)
+        if len(rows) == len(report.trials):  # It scored the failed trials too.
+            rows = rows[[trial.passed for trial in report.trials]]
         # A detector's own filter leaves rows of NaN.
         counted = ~np.isnan(rows).any(axis=1)
         # A detector from a second probe set has other trials, even if their number is the same.
         if parse_ranking(name).probe_set or len(rows) != len(passed) or not counted.any():
             continue
-        sharing = len(subject.scores) - index
+        sharing = len(report.scores) - index
         heads = best_first(np.abs(scores.values))[: budget if name == main else budget // sharing]
         budget -= len(heads)
         rows, kept = rows[:, heads], np.flatnonzero(counted)
@@ -174,12 +167,14 @@ def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
         weights = masks[:, kept] / np.maximum(sizes, 1)[:, None]
         means = weights.astype(np.float32) @ rows[kept]
         best = kept[_best_trials(rows[kept], groups[kept])]
-        room = len(quoted) + (quota - len(quoted)) // (min(sharing, 2) if name == main else sharing)
+        most_quoted = len(quoted) + (quota - len(quoted)) // (
+            min(sharing, 2) if name == main else sharing
+        )
         details = detectors[name]["details"] = {}
         for column, head in enumerate(heads.tolist()):
             # A trial on which a head scored nothing is no example of what it does.
             picks = [pick for pick in best[:, column].tolist() if rows[pick, column]]
-            if len(quoted) + sum(pick not in quoted for pick in picks) > room:
+            if len(quoted) + sum(pick not in quoted for pick in picks) > most_quoted:
                 picks = []
             details[head] = [
                 _rounded(means[:, column]),
@@ -187,7 +182,7 @@ def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
                 _rounded(rows[picks, column]),
             ]
     return {
-        "label": subject.label,
+        "label": report.label,
         "queryHeads": shape.query_heads,
         "kvHeads": shape.kv_heads,
         "detectors": detectors,
@@ -196,10 +191,10 @@ def heads_data(subject: Subject, runs: int) -> dict[str, Any]:
     }
 
 
-def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
+def answers_data(report: RunReport, runs: int) -> list[dict[str, Any]]:
     """For each task, its questions and their answers under each set of heads."""
     tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
-    for results in subject.modes:
+    for results in report.modes:
         for task in results.tasks:
             shown = parse_task(task).base not in (TEXT, PARAMETRIC) and not results.is_part(task)
             if shown and results.outputs(task, INTACT, 0):
@@ -211,7 +206,7 @@ def answers_data(subject: Subject, runs: int) -> list[dict[str, Any]]:
                 )
     quota = max(1, _QUOTED_ANSWERS // (runs * sum(map(len, tasks.values())) or 1))
     return [
-        {"label": task if runs == 1 else f"{subject.label}: {task}", **_answers(task, sets, quota)}
+        {"label": task if runs == 1 else f"{report.label}: {task}", **_answers(task, sets, quota)}
         for task, sets in tasks.items()
         if sets
     ]

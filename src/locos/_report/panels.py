@@ -31,24 +31,24 @@ _COLOURS += ["#44aa99", "#ee3377", "#a6761d", "#117733", "#cc6677", "#6699cc", "
 _MARKERS = "osD^PX<>ph*dH8"
 
 
-class Look(NamedTuple):
+class Style(NamedTuple):
     colour: str
     marker: str
     dashes: Any = "-"
     hatch: str = ""
 
 
-Looks = Mapping[str, Look]
+Styles = Mapping[str, Style]
 _CONTROLS = {
-    "bottom": Look("#8866cc", "v"),
-    "random": Look(GREY, "x", "--"),
-    "layer-random": Look("#a89274", "+", "-.", "xxx"),
-    INTACT: Look(INK, "o"),
+    "bottom": Style("#8866cc", "v"),
+    "random": Style(GREY, "x", "--"),
+    "layer-random": Style("#a89274", "+", "-.", "xxx"),
+    INTACT: Style(INK, "o"),
 }
 
 
-def looks(names: Iterable[str]) -> Looks:
-    """A built-in detector has the look of its place in their table; others take the free places.
+def series_styles(names: Iterable[str]) -> Styles:
+    """A built-in detector always has the same colour and marker; others take those left over.
 
     On another probe set (``name@set``) a detector keeps its colour.
     """
@@ -58,13 +58,13 @@ def looks(names: Iterable[str]) -> Looks:
     places = {name: place for place, name in enumerate(built_in) if name in methods}
     free = (place for place in count() if place not in places.values())
     places |= dict(zip(sorted(methods - places.keys()), free, strict=False))
-    chosen = dict(_CONTROLS)
+    styles = dict(_CONTROLS)
     for index, name in enumerate(names):
         place = places[without_probe_set(name)]
         colour, marker = _COLOURS[place % len(_COLOURS)], _MARKERS[place % len(_MARKERS)]
-        other_set = Look(colour, "1234"[index % 4], ":", "///")
-        chosen[name] = Look(colour, marker) if name == without_probe_set(name) else other_set
-    return chosen
+        other_set = Style(colour, "1234"[index % 4], ":", "///")
+        styles[name] = Style(colour, marker) if name == without_probe_set(name) else other_set
+    return styles
 
 
 @dataclass
@@ -81,13 +81,12 @@ class Panel(ABC):
         """What the legend must name."""
         return []
 
-    def key(self, name: str, look: Look) -> Line2D | Patch:
-        """A method's entry in the legend."""
+    def legend_entry(self, name: str, style: Style) -> Line2D | Patch:
         label = short(heads_name(name), 36)
-        return Line2D([], [], color=look.colour, marker=look.marker, ls=look.dashes, label=label)
+        return Line2D([], [], color=style.colour, marker=style.marker, ls=style.dashes, label=label)
 
     @abstractmethod
-    def draw(self, axes: Axes, looks: Looks) -> None: ...
+    def draw(self, axes: Axes, styles: Styles) -> None: ...
 
     @abstractmethod
     def rows(self) -> Data: ...
@@ -130,13 +129,13 @@ class Curves(Measurements):
     # The column that holds the height of a dotted line to compare with.
     level: str = "chance"
 
-    def draw(self, axes: Axes, looks: Looks) -> None:
+    def draw(self, axes: Axes, styles: Styles) -> None:
         for depth, name in enumerate(self.methods):
             own = [row for row in self.data if row["heads"] == name]
             x, value, low, high = (
                 [r[c] for r in own] for c in (self.x, "value", "ci_low", "ci_high")
             )
-            colour, marker, dashes, _ = looks[name]
+            colour, marker, dashes, _ = styles[name]
             axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
             if len(own) == 1:
                 axes.vlines(x, low, high, color=colour)
@@ -169,16 +168,18 @@ class Bars(Measurements):
     def size(self) -> tuple[float, float]:
         return max(3.3, 0.7 + max(1.1, 0.22 * len(self.methods)) * len(self.tasks)), 2.4
 
-    def key(self, name: str, look: Look) -> Patch:
-        return Patch(**_paint(name, look), label=short(heads_name(name), 36))
+    def legend_entry(self, name: str, style: Style) -> Patch:
+        return Patch(**_paint(name, style), label=short(heads_name(name), 36))
 
-    def draw(self, axes: Axes, looks: Looks) -> None:
+    def draw(self, axes: Axes, styles: Styles) -> None:
         labels, width = [], 0.8 / len(self.methods)
         for place, task in enumerate(self.tasks):
             group = [row for row in self.data if row["task"] == task]
             for index, row in enumerate(group):
                 x = place + (index - (len(group) - 1) / 2) * width
-                axes.bar(x, row["value"], width * 0.85, **_paint(row["heads"], looks[row["heads"]]))
+                axes.bar(
+                    x, row["value"], width * 0.85, **_paint(row["heads"], styles[row["heads"]])
+                )
                 axes.vlines(x, row["ci_low"], row["ci_high"], color=INK, linewidth=0.9)
             ks = ", ".join(str(k) for k in sorted({row["k"] for row in group} - {0}))
             labels.append("\n".join([*_task_lines(task), f"k = {ks}"]))
@@ -194,7 +195,7 @@ class HeatMap(Panel):
     grid: np.ndarray
     unit: str
 
-    def draw(self, axes: Axes, looks: Looks) -> None:
+    def draw(self, axes: Axes, styles: Styles) -> None:
         signed = LinearSegmentedColormap.from_list("signed", [NEGATIVE, "white", POSITIVE], N=255)
         scale = signed.with_extremes(bad=to_rgba(GREY, 0.3))
         end = peak(self.grid)
@@ -231,21 +232,21 @@ class ReadWrite(Panel):
     def methods(self) -> list[str]:
         return [self.writes.detector, self.reads.detector]
 
-    def key(self, name: str, look: Look) -> Line2D:
-        fill = look.colour if name == self.writes.detector else "none"
+    def legend_entry(self, name: str, style: Style) -> Line2D:
+        fill = style.colour if name == self.writes.detector else "none"
         return Line2D(
-            [], [], color=look.colour, marker=look.marker, ls="", mfc=fill, label=f"top by {name}"
+            [], [], color=style.colour, marker=style.marker, ls="", mfc=fill, label=f"top by {name}"
         )
 
-    def draw(self, axes: Axes, looks: Looks) -> None:
+    def draw(self, axes: Axes, styles: Styles) -> None:
         x, y, heads = self.reads.values, self.writes.values, self.writes.heads
         for line in (axes.axhline, axes.axvline):
             line(0, color=INK, alpha=0.3, linewidth=0.6)
         # Thousands of vector dots would weigh more than the rest of the page.
         axes.scatter(x, y, 7, GREY, alpha=0.55, linewidths=0, rasterized=len(x) > 1000)
         writers, readers = best_first(y)[: self.k], best_first(x)[: self.k]
-        axes.scatter(x[writers], y[writers], 14, looks[self.writes.detector].colour, linewidths=0)
-        ring = looks[self.reads.detector]
+        axes.scatter(x[writers], y[writers], 14, styles[self.writes.detector].colour, linewidths=0)
+        ring = styles[self.reads.detector]
         axes.scatter(x[readers], y[readers], 30, "none", marker=ring.marker, ec=ring.colour, lw=0.8)
         labelled: list[np.ndarray] = []
         for i in (*writers[:4], *readers[:2]):
@@ -284,7 +285,7 @@ class Overlap(Panel):
         tops = [top_set(values, self.k) for values in self.scores.values()]
         return np.array([[len(first & second) for second in tops] for first in tops])
 
-    def draw(self, axes: Axes, looks: Looks) -> None:
+    def draw(self, axes: Axes, styles: Styles) -> None:
         shared, names = self.shared(), [short(name) for name in self.scores]
         # Shading by opacity keeps the numbers legible on a light page and on a dark one.
         shade = np.tile(to_rgba(NEGATIVE), (*shared.shape, 1))
@@ -309,9 +310,9 @@ class Overlap(Panel):
         ]
 
 
-def _paint(heads: str, look: Look) -> dict[str, Any]:
-    fill = "none" if heads == INTACT or look.hatch else look.colour
-    return {"facecolor": fill, "edgecolor": look.colour, "linewidth": 0.6, "hatch": look.hatch}
+def _paint(heads: str, style: Style) -> dict[str, Any]:
+    fill = "none" if heads == INTACT or style.hatch else style.colour
+    return {"facecolor": fill, "edgecolor": style.colour, "linewidth": 0.6, "hatch": style.hatch}
 
 
 def _task_lines(task: str) -> list[str]:

@@ -35,7 +35,7 @@ TopK = tuple[str, int]
 
 
 def controls_for(heads: str, names: Sequence[str], kinds: Sequence[str] = CONTROLS) -> list[str]:
-    """Of each kind, the control that bears this ranking's name, or else the run's own."""
+    """Of each kind, the control that follows this ranking (bottom:wu), or else the plain one."""
     return [own if (own := f"{kind}:{heads}") in names else kind for kind in kinds]
 
 
@@ -82,6 +82,11 @@ class ModeResults:
         """The probes under each grader, or else one other task."""
         other = min(self.tasks, key=lambda task: (task == TEXT, parse_task(task).is_parametric))
         return self.named(PROBES) or [other]
+
+    @property
+    def other_tasks(self) -> list[str]:
+        """The remaining tasks on which any heads were ablated."""
+        return [task for task in self.tasks if task not in self.main_tasks and self.rankings(task)]
 
     @property
     def probe_kinds(self) -> list[str]:
@@ -149,12 +154,12 @@ class ModeResults:
         """By the trial's id, its output in each draw."""
         return self._draws.get((task, heads, k), {})
 
-    def facts(self, task: str) -> int:
+    def group_count(self, task: str) -> int:
         """How many independent groups the intact model answered; 0 without outputs."""
         return len({draws[0].group for draws in self.outputs(task, INTACT, 0).values()})
 
     def paired(self, task: str, sets: Sequence[TopK], metric: str) -> Paired | None:
-        """A trial's value is the mean of its draws."""
+        """A metric under several sets of heads, by trial. Random draws are averaged."""
         columns = [self.outputs(task, *each) for each in sets]
         shared = [trial for trial in columns[0] if all(trial in column for column in columns)]
         field = "correct" if metric == "accuracy" else metric
@@ -209,7 +214,9 @@ def whole_tasks(modes: Sequence[ModeResults]) -> list[tuple[ModeResults, str]]:
 
 
 @dataclass(frozen=True)
-class Subject:
+class RunReport:
+    """One run of a report, with a label that tells it from the others. Files are read once."""
+
     label: str
     run: Run
 
@@ -242,11 +249,11 @@ class Subject:
 
     def describe(self, name: str) -> str:
         """What a detector or a control is, in a sentence. Empty for a file of heads."""
-        method, other_set, followed = parse_ranking(name)
+        method, other_set, follows = parse_ranking(name)
         known = {name: detector.description for name, detector in DETECTORS.items()}
         known |= self.run.detection.descriptions
         default = self.run.manifest.controls_follow or self.run.detection.main_detector
-        followed = followed or default
+        followed = follows or default
         known |= {
             "random": "A control: heads drawn at random.",
             "layer-random": f"A control: random heads from the layers of the top {followed} heads.",
@@ -264,10 +271,12 @@ class Subject:
         return compression.tables(study, run.compression(), run.divergence()) if study else []
 
 
-def load(runs: Sequence[Run]) -> list[Subject]:
+def load_reports(runs: Sequence[Run]) -> list[RunReport]:
     if not runs:
         raise InputError("A report needs at least one run.")
-    return [Subject(printable(label), run) for label, run in zip(_labels(runs), runs, strict=True)]
+    return [
+        RunReport(printable(label), run) for label, run in zip(_labels(runs), runs, strict=True)
+    ]
 
 
 def _labels(runs: Sequence[Run]) -> list[str]:

@@ -13,32 +13,44 @@ import numpy as np
 
 from locos._comparison import Comparison, unlike_probes
 from locos._detectors import DETECTORS, main_of
-from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_mode, parse_task
+from locos._names import (
+    INTACT,
+    LITERAL,
+    NO_NEEDLE,
+    PROBES,
+    TEXT,
+    parse_mode,
+    parse_ranking,
+    parse_task,
+)
 from locos._report import findings
 from locos._report.formatting import (
     Data,
     Table,
     count,
+    cut_count,
     estimate,
     heads_name,
+    interval,
     metric_name,
     mode_name,
     number,
     signed,
-    tally,
     task_name,
 )
-from locos._report.results import GRADED, ModeResults, Paired, Subject
+from locos._report.results import GRADED, ModeResults, Paired, RunReport
 from locos._run.records import CUT, AblationRow, Estimate, Manifest
+from locos._scores import Scores
 from locos._stats import best_first, resampled_means
 
 _CLEAR = "A star means p<0.05 in a paired sign-flip test"
-_MOVED = 10
-# What a head writes from the needle, and how much it looks there.
+# The rows shown of a ranking, and of the heads that moved between two runs.
+TOP_HEADS = 10
+# The detectors for what a head writes from the needle, and for how much it attends there.
 WRITES, READS = "locos", "attention"
 _PARTS = ("answer-phi", "needle-phi")
 _SIZES = (10, 20, 50)
-# Each as its label, and the heads and k that a run calls it by.
+# The paper's conditions: its label for each, and the ranking and k that a run calls it by.
 _CONDITIONS = (
     ("intact", INTACT, 0),
     *(("LOCOS", "locos", k) for k in (5, 10, 20, 50)),
@@ -60,17 +72,19 @@ _ROUGE_L = {
 _DOWNSTREAM = {"Qwen3-8B": {"musique:steps": (0.55, 0.08), "babilong:steps": (0.62, 0.20)}}
 
 
-def of_run(subject: Subject) -> Iterator[Table]:
+def run_statistics(report: RunReport) -> dict[str, Data]:
     """Every metric on the main task and accuracy on the others, where a conclusion is possible."""
-    yield from appendix(subject)
-    for results in subject.modes:
+    found = appendix(report)
+    for results in report.modes:
         for task in results.tasks:
             for metric in GRADED if task in results.main_tasks else GRADED[:1]:
-                yield from of_task(results, task, metric)
-        yield from beside_published(subject.run.manifest, results)
+                found += of_task(results, task, metric)
+        found += beside_published(report.run.manifest, results)
+    return by_key(found)
 
 
 def by_key(tables: Iterable[Table]) -> dict[str, Data]:
+    """The tables' data, joined where they share a key."""
     found: dict[str, Data] = {}
     for table in (table for table in tables if table.key):
         found.setdefault(table.key, []).extend(table.data)
@@ -80,12 +94,12 @@ def by_key(tables: Iterable[Table]) -> dict[str, Data]:
 def of_task(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:
     """The curves' summaries and their paired differences, where a conclusion is possible."""
     measured = metric in results.metrics(task) and results.rankings(task)
-    if not measured or findings.obstacle(results, task):
+    if not measured or findings.why_inconclusive(results, task):
         return []
     tables = curve_summaries(results, task, metric), differences(results, task, metric)
     if most := max(results.cut(row) or 0 for row in results.rows if row.task == task):
         for table in tables:
-            table.note += f" Up to {tally(most)} replies of a set were cut short by a limit."
+            table.note += f" Up to {cut_count(most)} replies of a set were cut short by a limit."
     return [table for table in tables if table.data]
 
 
@@ -144,7 +158,7 @@ def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -
         gap = None if heads == leader else both.contrast([*weights, *-weights])
         # A log-probability has no half.
         halving = None if metric == "gold_logprob" else _halving(own, ks)
-        needed = _needed(*halving, ks[-1]) if halving else ""
+        needed = _halving_cell(*halving, ks[-1]) if halving else ""
         table.rows.append([heads, estimate(area, metric), signed(gap, metric), needed])
         table.data.append(
             {"mode": results.mode, "task": task, "metric": metric, "heads": heads}
@@ -155,15 +169,15 @@ def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -
     return table
 
 
-def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
+def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
     """Each run against the first one of its shape, on the detectors that both have."""
-    firsts: dict[tuple[int, ...], Subject] = {}
-    for b in subjects:
+    firsts: dict[tuple[int, ...], RunReport] = {}
+    for b in reports:
         a = firsts.setdefault(b.run.manifest.model.query_heads, b)
         shared = [name for name in a.scores if name in b.scores]
         if a is b or (main := main_of(shared)) is None:
-            # Its curves still stand beside those of the first run.
-            both = [s for s in (subjects[0], b) if s.scores]
+            # The figures still show it beside the first run, so say if their probes differ.
+            both = [s for s in (reports[0], b) if s.scores]
             if both[1:] and (note := unlike_probes(*(s.scores[s.run.main_detector] for s in both))):
                 rows = [[s.label, f"{s.run.detection.trials:,}"] for s in both]
                 yield Table("Runs on other probes", ["run", "trials"], rows, note)
@@ -178,7 +192,7 @@ def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
         yield Table(
             f"From {a.label} to {b.label}",
             ["detector", "Spearman", "Kendall", f"top {a.top_k}"],
-            [[name, *agreement_cells([c])] for name, c in found.items()],
+            [[name, *_agreement_cells([c])] for name, c in found.items()],
             f"{unlike}Rank correlations over all heads, and top heads shared (expected by chance).",
             key="run-agreement",
             data=data,
@@ -191,7 +205,7 @@ def between_runs(subjects: Sequence[Subject]) -> Iterator[Table]:
                 [
                     [f"{r['layer']}-{r['head']}", str(r["rank_a"]), str(r["rank_b"])]
                     + [number(r[side], "score") for side in ("score_a", "score_b")]
-                    for r in moved[:_MOVED]
+                    for r in moved[:TOP_HEADS]
                 ],
                 f"{unlike}Of the heads in the top {a.top_k} of either run.",
                 key="moved-heads",
@@ -214,7 +228,7 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
     return k, low, high
 
 
-def _needed(found: float, low: float, high: float, largest: int) -> str:
+def _halving_cell(found: float, low: float, high: float, largest: int) -> str:
     if found == math.inf:
         return f"more than {largest}" if low == high else f"probably more than {largest}"
     if high == math.inf:
@@ -228,8 +242,41 @@ def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | Non
     return {n: v if math.isfinite(v) else None for n, v in ends}
 
 
-def with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
-    return [estimate(row, row.metric), tally(results.cut(row))] if row else ["", ""]
+def _with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
+    return [estimate(row, row.metric), cut_count(results.cut(row))] if row else ["", ""]
+
+
+def top_heads(report: RunReport, main: Scores) -> list[Table]:
+    best = [
+        [f"{layer}-{head}", number(score, "score"), interval(low, high, "score")]
+        for layer, head, score, low, high in (row.values() for row in main.to_table()[:TOP_HEADS])
+    ]
+    others = [
+        [detector, " ".join(report.best(detector, TOP_HEADS)) or "none: the best score is 0"]
+        for detector in report.scores
+        if detector != main.detector
+    ]
+    title = f"Top heads by {main.detector} (layer-head, from 0)"
+    return [
+        Table(title, ["head", "score", "95% interval"], best),
+        Table("", ["detector", "top heads"], others, names=2),
+    ]
+
+
+def other_tasks(results: ModeResults) -> Table:
+    """The leading ranking and a random control, at the largest k of each task."""
+    rows = []
+    for task in results.other_tasks:
+        metric = "loss" if task == TEXT else "accuracy"
+        heads, chance = results.rankings(task)[0], results.chance(task)
+        k = results.ks(task, heads)[-1]
+        control = None if parse_ranking(heads).control else results.get(task, "random", k, metric)
+        found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
+        about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
+        about.append("" if chance is None else number(chance))
+        rows.append(about + [cell for row in found for cell in _with_cut(results, row)])
+    header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
+    return Table(f"Accuracy on other tasks ({mode_name(results.mode)})", header, rows, names=2)
 
 
 def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
@@ -238,7 +285,7 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
 
     def line(label: str, task: str, heads: str, k: int) -> list[str]:
         rest = (estimate(results.get(task, heads, k, metric), metric) for metric in others)
-        return [label, str(k), *with_cut(results, results.get(task, heads, k, first)), *rest]
+        return [label, str(k), *_with_cut(results, results.get(task, heads, k, first)), *rest]
 
     rows, (base, options) = [line("intact", task, INTACT, 0)], parse_task(task)
     for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
@@ -255,26 +302,26 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
     return Table(title, header, rows)
 
 
-def appendix(subject: Subject) -> list[Table]:
-    tables = _causal_agreement(subject), _non_literal_share(subject), _relay(subject)
+def appendix(report: RunReport) -> list[Table]:
+    tables = _causal_agreement(report), _non_literal_share(report), _mediation(report)
     return [*filter(None, tables)]
 
 
-def agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
+def _agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
     correlations = (
         "none" if r is None else f"{r:z.2f}" for r in (by_k[0].spearman, by_k[0].kendall)
     )
     return [*correlations, *(f"{len(c.shared)} ({c.chance:.1f})" for c in by_k)]
 
 
-def _sizes(subject: Subject) -> list[int]:
-    total = len(subject.run.manifest.model.shape.heads)
+def _sizes(report: RunReport) -> list[int]:
+    total = len(report.run.manifest.model.shape.heads)
     return [k for k in _SIZES if k < total] or [total]
 
 
-def _causal_agreement(subject: Subject) -> Table:
-    scores, sizes = subject.scores, _sizes(subject)
-    total = len(subject.run.manifest.model.shape.heads)
+def _causal_agreement(report: RunReport) -> Table:
+    scores, sizes = report.scores, _sizes(report)
+    total = len(report.run.manifest.model.shape.heads)
     table = Table(
         "Agreement with activation patching",
         ["detectors", "Spearman", "Kendall", *(f"top {k}" for k in sizes)],
@@ -289,21 +336,21 @@ def _causal_agreement(subject: Subject) -> Table:
         row |= {"spearman": by_k[0].spearman, "kendall": by_k[0].kendall}
         for found in by_k:
             row |= {f"shared_{found.k}": len(found.shared), f"chance_{found.k}": found.chance}
-        table.rows.append([f"{a} and {b}", *agreement_cells(by_k)])
+        table.rows.append([f"{a} and {b}", *_agreement_cells(by_k)])
         table.data.append(row)
     return table
 
 
-def _non_literal_share(subject: Subject) -> Table | None:
-    """1 - answer / needle, with both summed over the top LOCOS heads and over the trials."""
-    run, sizes = subject.run, _sizes(subject)
+def _non_literal_share(report: RunReport) -> Table | None:
+    """1 - (the answer tokens' contribution) / (the whole needle's), over the top LOCOS heads."""
+    run, sizes = report.run, _sizes(report)
     if not {WRITES, *_PARTS} <= set(run.detection.detectors):
         return None
-    order = best_first(subject.scores[WRITES].values)[: sizes[-1]]
+    order = best_first(report.scores[WRITES].values)[: sizes[-1]]
     sums = [run.trial_scores(name)[:, order].cumsum(axis=1, dtype=float) for name in _PARTS]
     # [trials, sizes, answer or needle]
     totals = np.stack(sums, axis=-1)[:, [k - 1 for k in sizes]]
-    groups = np.array([trial.group for trial in subject.trials if trial.passed])
+    groups = np.array([trial.group for trial in report.trials if trial.passed])
     counted = np.isfinite(totals).all(axis=(1, 2))
     if len(groups) != len(totals) or not counted.any():
         return None
@@ -334,8 +381,8 @@ def _non_literal_share(subject: Subject) -> Table | None:
     return table
 
 
-def _relay(subject: Subject) -> Table | None:
-    if (relay := subject.run.manifest.relay) is None:
+def _mediation(report: RunReport) -> Table | None:
+    if (relay := report.run.manifest.relay) is None:
         return None
     top, others = f"the top {relay.k} of {relay.heads}", "random heads of the same layers"
     rows = {
@@ -351,8 +398,8 @@ def _relay(subject: Subject) -> Table | None:
         f"Do the {relay.heads} heads lead the {WRITES} heads to the needle?",
         ["heads ablated", "attention on the needle"],
         [[name, estimate(found)] for name, found in rows.items()],
-        f"{verdict}. The mean of {WRITES} heads {', '.join(relay.watched)}, in the rows that "
-        f"predict the gold, on {relay.intact.n:,} held-out trials. Ablation: "
+        f"{verdict}. The mean of {WRITES} heads {', '.join(relay.watched)}, at the positions that "
+        f"predict the gold answer, on {relay.intact.n:,} held-out trials. Ablation: "
         f"{mode_name(relay.mode)}. Random draws: {relay.draws}.",
         key="relay",
         data=[{"ablated": name, **found.model_dump()} for name, found in rows.items()],
@@ -385,7 +432,7 @@ def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table
             for model, figure in zip(models, figures, strict=True)
         ]
         # The paper writes accuracy as a fraction too.
-        ours = [estimate(own, "rouge_l") or "not run", tally(results.cut(own))]
+        ours = [estimate(own, "rouge_l") or "not run", cut_count(results.cut(own))]
         cells.append([label, str(k), *ours, *(number(figure, "rouge_l") for figure in figures)])
     columns = [model.removesuffix("-it").removesuffix("-Instruct") for model in models]
     whose = f"for {models[0]}" if matched else "for the paper's six models, not for this one"

@@ -1,36 +1,26 @@
 """A run as plain text and as JSON. No colour and no boxes, so that it reads the same in a pipe."""
 
+import json
 import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from locos._names import INTACT, PARAMETRIC, RANDOM_CONTROLS, TEXT, parse_ranking, parse_task
+from locos._names import INTACT, PARAMETRIC, RANDOM_CONTROLS, parse_ranking, parse_task
 from locos._report import findings, tables
-from locos._report.formatting import (
-    Table,
-    control_cut,
-    count,
-    estimate,
-    interval,
-    mode_name,
-    number,
-    printable,
-)
-from locos._report.results import ModeResults, Subject, by_mode, load
-from locos._report.tables import ablation_table, with_cut
+from locos._report.formatting import Table, control_cut, count, estimate, number, printable
+from locos._report.results import ModeResults, RunReport, by_mode, load_reports
+from locos._report.tables import TOP_HEADS, ablation_table
 from locos._run.folder import Run
-from locos._run.records import CUT
 from locos._scores import Scores
 from locos._selection import layer_grid
 from locos._stats import peak
 
-TOP = 10
 _NOTE_WIDTH = 78
 _MAP_ROWS, _MAP_COLUMNS = 16, 80
 # A cell takes the first mark whose share of the largest score it reaches.
@@ -43,19 +33,20 @@ def summary(run: Run) -> str:
 
 
 def detection_summary(run: Run) -> str:
-    (subject,) = load([run])
+    (report,) = load_reports([run])
     detection, model = run.detection, run.manifest.model
     if run.is_only_compressed:
         return _prose(f"{model.name}: {model.shape}")
     pilot = findings.pilot_choice(run.manifest.pilot)
-    title = _prose(f"{model.name}: {model.shape}", _trust(subject), *filter(None, [pilot]))
+    title = _prose(
+        f"{model.name}: {model.shape}", _detection_statistics(report), *filter(None, [pilot])
+    )
     warned = _warnings(detection.warnings)
     if detection.main_detector is None:
         return _blocks(title, findings.why_unranked(detection), warned)
-    scores = subject.scores[detection.main_detector]
-    heads = map(_text, _top_heads(subject, scores))
-    appendix = map(_text, tables.appendix(subject))
-    return _blocks(title, *heads, _heat_map(scores, model.shape.layers), *appendix, warned)
+    scores = report.scores[detection.main_detector]
+    heads, appendix = map(tables_text, (tables.top_heads(report, scores), tables.appendix(report)))
+    return _blocks(title, heads, _heat_map(scores, model.shape.layers), appendix, warned)
 
 
 def ablation_summary(
@@ -68,52 +59,53 @@ def ablation_summary(
 
 def compression_summary(run: Run) -> str:
     """Empty where the run has no compression results."""
-    return tables_text(load([run])[0].compression)
+    return tables_text(load_reports([run])[0].compression)
 
 
-def tables_text(shown: Sequence[Table]) -> str:
+def tables_text(shown: Iterable[Table]) -> str:
     return _blocks(*map(_text, shown))
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:
     """Empty unless two of the runs have one shape and a detector in common."""
-    return _blocks(*map(_text, tables.between_runs(load(runs))))
+    return tables_text(tables.between_runs(load_reports(runs)))
 
 
 def as_json(run: Run) -> dict[str, Any]:
-    """The summary as strict JSON data: a number that is not finite becomes None."""
-    (subject,) = load([run])
+    (report,) = load_reports([run])
     setup = run.manifest.compression
     budgets = {
         "rows": [row.model_dump() for row in run.compression()],
         "divergence": [row.model_dump() for row in run.divergence()],
     }
-    return _finite(
+    return _strict_json(
         {
             "run": str(run.path),
             "model": run.manifest.model.model_dump(mode="json"),
             "pilot": [result.model_dump() for result in run.manifest.pilot],
             "detection": run.detection.model_dump(),
-            "top_heads": {name: scores.to_table()[:TOP] for name, scores in subject.scores.items()},
+            "top_heads": {
+                name: scores.to_table()[:TOP_HEADS] for name, scores in report.scores.items()
+            },
             "ablation": [row.model_dump() for row in run.ablation()],
             "findings": [
                 {"mode": each.mode, "task": task, **asdict(findings.finding(each, task))}
-                for each in subject.modes
+                for each in report.modes
                 for task in each.main_tasks
             ],
-            "statistics": tables.by_key(tables.of_run(subject)),
+            "statistics": tables.run_statistics(report),
             "compression": setup.model_dump() | budgets if setup else None,
-            "warnings": subject.warnings,
+            "warnings": report.warnings,
         }
     )
 
 
 def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
-    return _finite(tables.by_key(tables.between_runs(load(runs))))
+    return _strict_json(tables.by_key(tables.between_runs(load_reports(runs))))
 
 
-def _trust(subject: Subject) -> str:
-    detection = subject.run.detection
+def _detection_statistics(report: RunReport) -> str:
+    detection = report.run.detection
     if detection.forced:
         parts = [f"{count(detection.passed, 'trial')} scored on forced answers, with no gate"]
     else:
@@ -121,33 +113,16 @@ def _trust(subject: Subject) -> str:
     if detection.accuracy:
         parts.append(f"accuracy {estimate(detection.accuracy)}")
     if detection.cut is not None:
-        early = findings.cut_early(subject.trials) if detection.cut else ""
+        early = findings.cut_early(report.trials) if detection.cut else ""
         parts.append(f"{detection.cut:,} cut short by a limit on tokens{early}")
     if detection.chance is not None:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
-        blind = estimate(detection.no_needle) + control_cut(detection)
-        parts.append(f"without the needle {blind}")
+        no_needle = estimate(detection.no_needle) + control_cut(detection)
+        parts.append(f"without the needle {no_needle}")
     if (stable := detection.stability.get(detection.main_detector or "")) is not None:
         parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
     return "; ".join(parts) + "."
-
-
-def _top_heads(subject: Subject, main: Scores) -> list[Table]:
-    best = [
-        [f"{layer}-{head}", number(score, "score"), interval(low, high, "score")]
-        for layer, head, score, low, high in (row.values() for row in main.to_table()[:TOP])
-    ]
-    others = [
-        [detector, " ".join(subject.best(detector, TOP)) or "none: the best score is 0"]
-        for detector in subject.scores
-        if detector != main.detector
-    ]
-    title = f"Top heads by {main.detector} (layer-head, from 0)"
-    return [
-        Table(title, ["head", "score", "95% interval"], best),
-        Table("", ["detector", "top heads"], others, names=2),
-    ]
 
 
 def _heat_map(scores: Scores, layers: int) -> str:
@@ -178,7 +153,7 @@ def _mark(block: np.ndarray) -> str:
 
 
 def _whole_ablation(run: Run) -> Iterator[str]:
-    for results in load([run])[0].modes:
+    for results in load_reports([run])[0].modes:
         yield _other_tasks(results)
         for task in results.main_tasks:
             yield _text(ablation_table(results, task, without="contribution"))
@@ -212,32 +187,17 @@ def _finding(results: ModeResults, task: str) -> str:
 
 
 def _other_tasks(results: ModeResults) -> str:
-    """The leading ranking and a random control, at the largest k of each task."""
-    rows, notes = [], []
-    for task in results.tasks:
-        if task in results.main_tasks or not results.rankings(task):
-            continue
-        metric = "loss" if task == TEXT else "accuracy"
-        heads, chance = results.rankings(task)[0], results.chance(task)
-        k = results.ks(task, heads)[-1]
-        control = None if parse_ranking(heads).control else results.get(task, "random", k, metric)
-        found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
-        about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
-        about.append("" if chance is None else number(chance))
-        rows.append(about + [cell for row in found for cell in with_cut(results, row)])
-        if cause := findings.obstacle(results, task):
+    notes = []
+    for task in results.other_tasks:
+        if cause := findings.why_inconclusive(results, task):
             notes.append(f"No conclusion: {cause}.")
-        if parse_task(task).base == PARAMETRIC and (
-            verdict := findings.dissociation_finding(results, task)
-        ):
-            notes.append(verdict.sentence)
-    header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
-    title = f"Accuracy on other tasks ({mode_name(results.mode)})"
-    table = _text(Table(title, header, rows, names=2))
-    return "\n".join([table, *map(_prose, dict.fromkeys(notes))])
+        is_pooled = parse_task(task).base == PARAMETRIC
+        if is_pooled and (found := findings.dissociation_finding(results, task)):
+            notes.append(found.sentence)
+    return "\n".join([_text(tables.other_tasks(results)), *map(_prose, dict.fromkeys(notes))])
 
 
-def _text(table: Table | None) -> str:
+def _text(table: Table) -> str:
     if not table:
         return ""
     columns = []
@@ -270,9 +230,7 @@ def _blocks(*blocks: str) -> str:
     return "\n\n".join(block for block in blocks if block)
 
 
-def _finite(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return [_finite(value) for value in data]
-    return None if isinstance(data, float) and not math.isfinite(data) else data
+def _strict_json(data: dict[str, Any]) -> dict[str, Any]:
+    """NaN and infinity, which JSON lacks, become None."""
+    strict: dict[str, Any] = json.loads(json.dumps(data), parse_constant=lambda _: None)
+    return strict

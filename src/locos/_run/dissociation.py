@@ -1,4 +1,4 @@
-"""Which tasks ask for retrieval or for what the model knows, and which an ablation hurts more."""
+"""The dissociation score: whether an ablation hurts retrieval more than parametric recall."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -62,8 +62,8 @@ def _rows(
         if condition == NOTHING_ABLATED or probes is None:
             continue
         rng = np.random.default_rng(seed)
-        known = _kept(recall, condition, "correct", rng)
-        scores = known - _kept(asked[probes], condition, "rouge_l", rng)
+        known = _ratio_to_intact(recall, condition, "correct", rng)
+        scores = known - _ratio_to_intact(asked[probes], condition, "rouge_l", rng)
         # Where the intact model scores 0, there is no share to lose.
         if np.isfinite(scores[0]):
             resampled = scores[np.isfinite(scores)]
@@ -72,7 +72,7 @@ def _rows(
             yield AblationRow.of(task, condition, "dissociation", found, len(right))
 
 
-def _kept(
+def _ratio_to_intact(
     results: Results, condition: Condition, metric: str, rng: np.random.Generator
 ) -> np.ndarray:
     """Ablated over intact on the same trials: as measured, then in each resample of the groups."""

@@ -58,17 +58,15 @@ def kvzip_scores(engine, encoder, text):
     trial, shape = encoder.encode(probe), engine.anatomy.shape
     scores, store = torch.zeros(shape.layers, max(shape.kv_heads)), engine.store()
 
-    layers = {layer.attention: layer for layer in engine.anatomy.layers}
-
     def note(call):
-        layer, length = layers[call.module], len(engine.tap.layout.positions)
+        layer, length = engine.tap.layers[call.module], len(engine.tap.layout.positions)
         alpha = rebuild(layer, call, slice(None), length, {}).alpha
         most = alpha[..., trial.needle[0] : trial.needle[-1] + 1].amax((1, 2))
         by_kv_head = most.view(layer.kv_heads, -1).amax(1).cpu()
         scores[layer.index] = scores[layer.index].maximum(by_kv_head)
 
     (context,) = store.prefill([trial.tokens[: trial.context]])
-    with engine.tap.listening(note):
+    with engine.tap.observing(note):
         store.advance(context, trial.tokens[trial.context :])
     return scores.numpy()
 

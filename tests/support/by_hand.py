@@ -115,3 +115,21 @@ def _visiting(model, family, mode, visit):
                 projection = output_projection(attention, family)
                 hooks.enter_context(projection.register_forward_pre_hook(on_output))
         yield
+
+
+@contextmanager
+def blinded(model, heads, positions, first=0):
+    """From position ``first`` on, these query heads cannot see ``positions``."""
+    layers = {module: layer for layer, module in attentions(model).items()}
+
+    def hide(module, args, kwargs):
+        mask = kwargs["attention_mask"].expand(-1, HEADS, -1, -1).clone()
+        for layer, head in heads:
+            if layer == layers[module]:
+                mask[0, head, first:, list(positions)] = -torch.inf
+        return args, kwargs | {"attention_mask": mask}
+
+    with oracle.eager(model), ExitStack() as hooks:
+        for module in layers:
+            hooks.enter_context(module.register_forward_pre_hook(hide, with_kwargs=True))
+        yield

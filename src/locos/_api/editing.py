@@ -18,7 +18,7 @@ from locos._experiments.calibration import calibration_means, run_means
 from locos._heads import Head, as_head
 from locos._model.anatomy import unwrap
 from locos._model.checks import verified
-from locos._model.edits import Edit, Means, ablation_edits, scaling_edits
+from locos._model.edits import Means, Replace
 from locos._model.engine import Engine
 from locos._model.intervening import intervening
 from locos._model.loading import Source
@@ -50,12 +50,12 @@ def ablated(
     """
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
 
-    def edits(engine: Engine) -> list[Edit]:
+    def edit(engine: Engine) -> Replace:
         wanted = ablation.heads and ablation.needs_means
         means = means_for(engine, ablation, tokenizer, calibration) if wanted else None
-        return ablation_edits(engine.anatomy, ablation, means)
+        return Replace.of(ablation, means)
 
-    with _edited(model, ablation.heads, edits, scope):
+    with _edited(model, ablation.heads, edit, scope):
         yield model
 
 
@@ -69,7 +69,7 @@ def scaled(model: Any, heads: Iterable[HeadLike], factor: float | Tensor) -> Ite
     if not (isinstance(value, Real) and math.isfinite(value)):
         raise InputError(f"The factor must be one finite number, not {factor!r}.")
     chosen, factor = query_heads(heads), factor if isinstance(factor, Tensor) else float(value)
-    with _edited(model, chosen, lambda engine: scaling_edits(engine.anatomy, chosen, factor)):
+    with _edited(model, chosen, lambda _: Replace(sorted(set(chosen)), factor=factor)):
         yield model
 
 
@@ -109,14 +109,16 @@ def _is_path(text: str) -> bool:
 
 @contextmanager
 def _edited(
-    model: Any, heads: Iterable[Head], make: Callable[[Engine], list[Edit]], scope: Scope = "all"
+    model: Any, heads: Iterable[Head], make: Callable[[Engine], Replace], scope: Scope = "all"
 ) -> Iterator[None]:
     with holding(inner := unwrap(model)):
         with verified(model, decodes=False) as engine:
             for head in heads:
                 engine.anatomy.shape.require(head)
-            edits = moved(make(engine), engine.tap.model, inner)
-        with intervening(model, edits, scope):
+            edit = make(engine)
+            layers = [layer for layer, _ in edit.sites(engine.anatomy.layers)]
+            layers = moved(layers, engine.tap.model, inner)
+        with intervening(model, layers, edit, scope):
             yield
 
 

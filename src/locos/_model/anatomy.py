@@ -15,7 +15,7 @@ from locos._heads import Shape
 from locos._model import linear
 from locos._model.tap import AttentionCall, Tap
 from locos._model.tracing import (
-    Step,
+    ModuleCall,
     fit_scale,
     hooked,
     is_norm,
@@ -51,12 +51,13 @@ class Site:
         columns = tensor[..., : self.heads * self.stride]
         return columns.unflatten(-1, (self.heads, self.stride))[..., : self.width]
 
-    def visiting(self, visit: Callable[[Tensor], None]) -> AbstractContextManager[None]:
-        """Let ``visit`` read or overwrite the by-head view on every call."""
+    def visiting(self, *visits: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+        """Let each visitor in turn read or overwrite the by-head view, on every call."""
 
         def edit(tensor: Tensor) -> Tensor:
             tensor = tensor.clone()
-            visit(self.by_head(tensor))
+            for visit in visits:
+                visit(self.by_head(tensor))
             return tensor
 
         def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,7 +69,7 @@ class Site:
 
 
 def find_query_sites(
-    tap: Tap, attention: Step, call: AttentionCall, earlier: list[Step]
+    tap: Tap, attention: ModuleCall, call: AttentionCall, earlier: list[ModuleCall]
 ) -> tuple[Site | None, Site | None]:
     """The first site that isolates a head's query, and the first that sets it at all.
 
@@ -84,7 +85,7 @@ def find_query_sites(
     return None, raw
 
 
-def _candidates(call: AttentionCall, earlier: list[Step]) -> Iterator[Site]:
+def _candidates(call: AttentionCall, earlier: list[ModuleCall]) -> Iterator[Site]:
     _, heads, tokens, width = call.query.shape
     for step in earlier:
         if not isinstance(step.result, Tensor):
@@ -101,7 +102,7 @@ def _candidates(call: AttentionCall, earlier: list[Step]) -> Iterator[Site]:
 
 
 def _effect_of_zeroing(
-    tap: Tap, attention: Step, clean: AttentionCall, site: Site
+    tap: Tap, attention: ModuleCall, clean: AttentionCall, site: Site
 ) -> tuple[bool, bool]:
     """Zero the odd heads at the site: are their queries 0, and is everything else untouched?"""
     chosen = slice(1 if site.heads > 1 else 0, None, 2)
@@ -111,7 +112,7 @@ def _effect_of_zeroing(
     def zero(by_head: Tensor) -> None:
         by_head[:, :, chosen] = 0
 
-    with site.visiting(zero), tap.listening(calls.append):
+    with site.visiting(zero), tap.observing(calls.append):
         attention.repeat()
     (call,) = calls
     kept = same(call.key, clean.key) and same(call.value, clean.value)
@@ -127,7 +128,10 @@ class Ending:
 
 
 def find_ending(
-    trace: list[Step], last_block: Step, unembedding: Step | None, tolerance: float
+    trace: list[ModuleCall],
+    last_block: ModuleCall,
+    unembedding: ModuleCall | None,
+    tolerance: float,
 ) -> Ending:
     """Refuses unless a channel of the residual stream is that channel of the unembedding."""
     if unembedding is not None and unembedding.input is not None:
@@ -143,7 +147,7 @@ def find_ending(
     )
 
 
-def _merges_streams(model: Step, last_block: Step, unembedding: Step) -> bool:
+def _merges_streams(model: ModuleCall, last_block: ModuleCall, unembedding: ModuleCall) -> bool:
     """Zero some channels in every stream: do just those reach the unembedding as 0?"""
     streams, merged = last_block.output, unembedding.input
     assert streams is not None and merged is not None
@@ -187,7 +191,7 @@ class Anatomy:
     unembedding: nn.Module
     tolerance: float
     # The call of each of these parts in the discovery pass, which can be repeated to test it.
-    steps: dict[nn.Module, Step]
+    steps: dict[nn.Module, ModuleCall]
 
     @cached_property
     def shape(self) -> Shape:
@@ -229,7 +233,7 @@ def discover(tap: Tap) -> Anatomy:
     calls: list[tuple[int, AttentionCall]] = []
     with (
         recording(model.modules()) as trace,
-        tap.listening(lambda call: calls.append((len(trace), call))),
+        tap.observing(lambda call: calls.append((len(trace), call))),
     ):
         logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
     if not calls:
@@ -244,6 +248,7 @@ def discover(tap: Tap) -> Anatomy:
     for _, call in calls:
         _require_causal_over_tokens(call, tokens.shape[1])
     layers = [_layer(tap, blocks, steps, trace[:at], trace[at:], call) for at, call in calls]
+    tap.layers = {layer.attention: layer for layer in layers}
     # Blocks that attend to an image are skipped on text.
     stack = [steps[block] for block in blocks if block in steps]
     unembedding = model.get_output_embeddings()
@@ -306,9 +311,9 @@ def _require_causal_over_tokens(call: AttentionCall, tokens: int) -> None:
 def _layer(
     tap: Tap,
     blocks: list[nn.Module],
-    steps: dict[nn.Module, Step],
-    before: list[Step],
-    after: list[Step],
+    steps: dict[nn.Module, ModuleCall],
+    before: list[ModuleCall],
+    after: list[ModuleCall],
     call: AttentionCall,
 ) -> Layer:
     index = _place(blocks, call.module)
@@ -360,12 +365,12 @@ def _layer(
     )
 
 
-def _projects(step: Step, width: int) -> bool:
+def _projects(step: ModuleCall, width: int) -> bool:
     has_weights = bool(step.module.state_dict()) and not is_norm(step.module)
     return has_weights and step.input is not None and step.input.shape[-1] == width
 
 
-def _tolerance(layers: list[Layer], steps: dict[nn.Module, Step]) -> float:
+def _tolerance(layers: list[Layer], steps: dict[nn.Module, ModuleCall]) -> float:
     result = steps[layers[0].output.module].output
     assert result is not None
     tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)
@@ -374,7 +379,7 @@ def _tolerance(layers: list[Layer], steps: dict[nn.Module, Step]) -> float:
     return _QUANTISED_TOLERANCE if any(error > tolerance for error in errors) else tolerance
 
 
-def _rounding(projection: Step) -> float:
+def _rounding(projection: ModuleCall) -> float:
     """How far f(x) + f(y) is from f(x + y) + f(0)."""
     x, f = projection.args[0], projection.module.forward
     return relative_error(f(x) + f(x.flip(-1)), f(x + x.flip(-1)) + f(0 * x))

@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from locos._model.anatomy import require_finite
-from locos._model.kernels import Abreast
+from locos._model.edits import Edits
+from locos._model.kernels import BatchedLayout
 from locos._model.tap import Tap
 from locos._trials.packing import BatchLimits
 
@@ -74,17 +75,18 @@ def _gumbel_noise(size: int, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Past:
+class KVState:
     """What a cache holds of one text: the keys and values of its last tokens, and its states."""
 
     length: int
     parts: dict[Part, Tensor]
+    edits: Edits
     # The cache's layers, where they are the model's own. A recurrent one knows how to go on.
     layers: Sequence[Any] = ()
 
 
 @dataclass
-class Draft:
+class Generation:
     """A reply that is being written. Its last token has not been read yet."""
 
     sampling: Sampling | None
@@ -94,48 +96,50 @@ class Draft:
     ending: str = ""
 
 
-def write(drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Give each draft its next token."""
-    tokens = choose(logits, [d.sampling for d in drafts], [len(d.tokens) for d in drafts])
-    for draft, token in zip(drafts, tokens, strict=True):
-        draft.tokens.append(token)
-        draft.ending = draft.stop_test(token) or ""
+def write(generations: Sequence[Generation], logits: Tensor) -> None:
+    """Give each generation its next token."""
+    tokens = choose(logits, [d.sampling for d in generations], [len(d.tokens) for d in generations])
+    for generation, token in zip(generations, tokens, strict=True):
+        generation.tokens.append(token)
+        generation.ending = generation.stop_test(token) or ""
 
 
 class Batcher:
-    """Finishes drafts, as many at a time as ``room`` allows at the length of the longest."""
+    """Finishes generations, as many at a time as ``room`` allows at the length of the longest."""
 
     def __init__(self, tap: Tap, windows: Sequence[int | None], room: BatchLimits) -> None:
         self._tap, self._room, self._rows = tap, room, BatchCache(windows)
-        self._drafts: list[Draft] = []
-        self._waiting: deque[tuple[Draft, Past]] = deque()
+        self._generations: list[Generation] = []
+        self._waiting: deque[tuple[Generation, KVState]] = deque()
 
-    def add(self, draft: Draft, past: Past) -> None:
-        """Decodes until the draft has a row."""
-        self._waiting.append((draft, past))
+    def add(self, generation: Generation, past: KVState) -> None:
+        """Decodes until the generation has a row."""
+        self._waiting.append((generation, past))
         self._admit()
         while self._waiting:
             self._step()
 
     def finish(self) -> None:
-        while self._drafts:
+        while self._generations:
             self._step()
 
     def _admit(self) -> None:
         while self._waiting and self._rows.put(self._waiting[0][1], self._room):
-            self._drafts.append(self._waiting.popleft()[0])
+            self._generations.append(self._waiting.popleft()[0])
 
     def _step(self) -> None:
-        rows, drafts = self._rows, self._drafts
+        rows, generations = self._rows, self._generations
         while not rows.make_room(rows.lengths, self._room):
             # The replies have outgrown the memory, so one waits on the host.
-            self._waiting.appendleft((drafts.pop(), rows.take_last()))
-        write(drafts, rows.step(self._tap, [draft.tokens[-1] for draft in drafts]))
-        for row in reversed(range(len(drafts))):
-            if drafts[row].ending:
+            self._waiting.appendleft((generations.pop(), rows.take_last()))
+        write(
+            generations, rows.step(self._tap, [generation.tokens[-1] for generation in generations])
+        )
+        for row in reversed(range(len(generations))):
+            if generations[row].ending:
                 rows.drop(row)
-                drafts[row] = drafts[-1]
-                drafts.pop()
+                generations[row] = generations[-1]
+                generations.pop()
         self._admit()
 
 
@@ -145,11 +149,12 @@ class BatchCache(DynamicCache):
     def __init__(self, windows: Sequence[int | None]) -> None:
         super().__init__()
         self.lengths: list[int] = []
+        self._edits: list[Edits] = []
         self._windows = {layer: window for layer, window in enumerate(windows) if window}
         self._buffers: dict[Part, Tensor] = {}
         self._size = self._capacity = 0
 
-    def put(self, past: Past, room: BatchLimits) -> bool:
+    def put(self, past: KVState, room: BatchLimits) -> bool:
         """Give a text the next row, if there is room."""
         if not self._buffers:
             self._buffers = {part: x[:0] for part, x in past.parts.items()}
@@ -164,23 +169,24 @@ class BatchCache(DynamicCache):
             else:
                 row.copy_(held)
         self.lengths.append(past.length)
+        self._edits.append(past.edits)
         return True
 
-    def take_last(self) -> Past:
+    def take_last(self) -> KVState:
         length, parts = self.lengths.pop(), {}
         for part, buffer in self._buffers.items():
             row = buffer[len(self.lengths)][None]
             held = row.index_select(2, self._columns(part, length)) if part[2] is None else row
             parts[part] = held.to("cpu", copy=True)
-        return Past(length, parts)
+        return KVState(length, parts, self._edits.pop())
 
     def drop(self, row: int) -> None:
         """The last row takes its place."""
         last = len(self.lengths) - 1
         for buffer in self._buffers.values() if row < last else ():
             buffer[row] = buffer[last]
-        self.lengths[row] = self.lengths[last]
-        self.lengths.pop()
+        self.lengths[row], self._edits[row] = self.lengths[last], self._edits[last]
+        del self.lengths[last], self._edits[last]
 
     def make_room(self, lengths: Sequence[int], room: BatchLimits) -> bool:
         """Whether texts of these lengths can take another token. One always can."""
@@ -207,10 +213,10 @@ class BatchCache(DynamicCache):
         for (layer, name, number), buffer in self._buffers.items():
             if number is not None:
                 getattr(self.layers[layer], name)[number] = buffer[: len(tokens)]
-        layout = Abreast(torch.tensor(self.lengths)[:, None])
-        self._slots = cache(lambda device, width: layout.asking(device) % width)
+        layout = BatchedLayout(torch.tensor(self.lengths)[:, None])
+        self._slots = cache(lambda device, width: layout.query_positions(device) % width)
         self.lengths = [length + 1 for length in self.lengths]
-        return tap.forward(tokens, self, layout)[0]
+        return tap.forward(tokens, self, layout, edits=self._edits)[0]
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: Any, **_kwargs: Any

@@ -16,7 +16,8 @@ from locos._ablation import Ablation
 from locos._errors import InputError, warn
 from locos._files import staged_folder
 from locos._model import linear
-from locos._model.edits import Edit, Means, ablation_edits, editing, site_of
+from locos._model.anatomy import Site
+from locos._model.edits import Means, Replace, ablating, site_of
 from locos._model.engine import Engine
 from locos._model.loading import auto_class
 from locos._model.tracing import relative_error, sample_tokens
@@ -64,14 +65,15 @@ def write_checkpoint(
     """
     model: Any = engine.tap.model
     config, new_biases = model.config.get_text_config(decoder=True), _new_biases(engine, ablation)
-    edits = ablation_edits(engine.anatomy, ablation, means() if ablation.needs_means else None)
-    with editing(edits):
+    edit = Replace.of(ablation, means() if ablation.needs_means else None)
+    with ablating(engine.anatomy, ablation, edit.means):
         expected = _logits(engine)
     for module in new_biases:
         module.bias = nn.Parameter(module.weight.new_zeros(module.out_features))
         setattr(config, _BIAS_SWITCH, True)
-    for edit in edits:
-        _bake(edit, ablation.needs_means)
+    for layer, site in edit.sites(engine.anatomy.layers):
+        heads = [*edit.by_layer[layer.index]]
+        _bake(site, heads, edit.means[layer.index][heads].flatten() if edit.means else None)
     if not relative_error(_logits(engine), expected) <= engine.anatomy.tolerance:
         raise _refusal(engine, ablation, "the edited weights do not give the ablated logits")
     note = note | {"mode": ablation.label, "heads": list(map(str, ablation.heads))}
@@ -126,10 +128,9 @@ def _switchable_biases(model: Any) -> list[Any]:
     return [model.get_submodule(name.removesuffix(".bias")) for name in added]
 
 
-def _bake(edit: Edit, is_mean: bool) -> None:
-    site, module = edit.site, cast(Any, edit.site.module)
-    mean = edit.replacement.flatten() if is_mean and edit.replacement is not None else None
-    columns = [head * site.stride + at for head in edit.heads.tolist() for at in range(site.width)]
+def _bake(site: Site, heads: list[int], mean: Tensor | None) -> None:
+    module = cast(Any, site.module)
+    columns = [head * site.stride + at for head in heads for at in range(site.width)]
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
     if site.is_input:
         if mean is not None:

@@ -16,16 +16,15 @@ from locos._heads import Head
 from locos._model import linear
 from locos._model.anatomy import Layer, discover, require_finite, unwrap
 from locos._model.batching import BatchCache
-from locos._model.edits import ablating, editing
+from locos._model.edits import ablating, replacing
 from locos._model.engine import Engine, is_out_of_memory
-from locos._model.intervening import standing_edits
+from locos._model.intervening import open_edits
 from locos._model.kernels import Layout
 from locos._model.loading import input_device, require_sound_device
 from locos._model.observing import Rows, Watch, observe
 from locos._model.remembering import (
     Place,
     memory_of,
-    moved,
     rebound,
     remembered,
     replica,
@@ -36,7 +35,7 @@ from locos._model.stores import (
     Store,
     TreeStore,
 )
-from locos._model.tap import attending_with, tapped
+from locos._model.tap import attending_as, attending_with, tapped
 from locos._model.tracing import (
     holding,
     hooked,
@@ -99,12 +98,12 @@ def verified(
             verify = partial(_verify, outer, inner, thorough, report)
             key = "verified", type(model).__name__, thorough
             unbound, fused = verify() if report else remembered(memory, key, verify)
-            if edits := standing_edits(original, decodes=decodes):
-                undo.enter_context(editing(moved(edits, original, inner)))
+            anatomy = rebound(unbound.anatomy, dict(inner.named_modules()).__getitem__)
+            if edits := open_edits(original, decodes=decodes):
+                undo.enter_context(replacing(anatomy.layers, [(e, slice(None)) for e in edits]))
                 memory = remembered(memory, tuple(edit.key for edit in edits), dict)
             tap = undo.enter_context(tapped(inner))
-            tap.fused = fused
-            anatomy = rebound(unbound.anatomy, dict(inner.named_modules()).__getitem__)
+            tap.fused, tap.layers = fused, {layer.attention: layer for layer in anatomy.layers}
             yield replace(unbound, tap=tap, anatomy=anatomy, memory=memory)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
@@ -286,8 +285,13 @@ class _Checks:
         generator = torch.Generator().manual_seed(0)
         exponents = torch.randint(-1, 2, (layer.heads, layer.output.width), generator=generator)
         factors = 2.0**exponents
-        clean = self._head_outputs(layer)
-        with self._tap.listening(lambda call: call.output * factors.to(call.output)):
+        clean, tap = self._head_outputs(layer), self._tap
+
+        def scaled(*args: Any, **options: Any) -> tuple[Tensor, None]:
+            output, _ = tap.attend(*args, **options)
+            return output * factors.to(output), None
+
+        with attending_as(tap.model, f"locos{id(scaled)}", scaled, tap.make_mask):
             return relative_error(self._head_outputs(layer), clean * factors.to(clean))
 
     def _spill(self, layer: Layer) -> float:

@@ -1,4 +1,8 @@
-"""A user's own calls of a model, on a cache that really shrinks: right, or refused."""
+"""A user's own calls of a model, on a cache that really shrinks: right, or refused.
+
+Each layer of the cache has two dense stores: its full heads' and its streaming heads'. A *column*
+is a place in the attention mask of a batch, so padding has columns too.
+"""
 
 import inspect
 import threading
@@ -17,7 +21,7 @@ from locos._errors import InputError, UnsupportedModelError
 from locos._heads import Head
 from locos._kv import Budget, Cached
 from locos._model.anatomy import Layer, unwrap
-from locos._model.budgets import masked
+from locos._model.budgets import streaming_edit
 from locos._model.checks import refusing_crashes
 from locos._model.engine import Engine
 from locos._model.intervening import options_in_force
@@ -70,17 +74,17 @@ class MaskRequest:
             raise InputError("A compressed cache serves causal attention only, as in plain text.")
         self.request: Mapping[str, Any] = request
         # The layers share them, since they all hold the same columns.
-        self._views: dict[tuple[Any, ...], View] = {}
+        self._views: dict[tuple[Any, ...], KeyView] = {}
 
-    def view(self, held: Tensor | int, seen: int, key: Tensor) -> "View":
+    def view(self, held: Tensor | int, seen: int, key: Tensor) -> "KeyView":
         """``held`` is a store's columns, or the number of the last ones that it has."""
         place = held if isinstance(held, int) else None, key.device
         if place not in self._views:
-            self._views[place] = View(self.request, held, seen, key)
+            self._views[place] = KeyView(self.request, held, seen, key)
         return self._views[place]
 
 
-class View:
+class KeyView:
     """A store's keys followed by those of the new tokens."""
 
     def __init__(
@@ -146,8 +150,8 @@ class View:
             keys = slice(max(held + first + 1 - self._window, 0), held + rows.stop)
         columns = self._columns[texts, None, None]
         index = torch.arange(len(self._columns), device=columns.device).view(-1, 1, 1, 1)
-        asking = columns[..., held:][..., rows].mT
-        seen = self._request["mask_function"](index[texts], index[:1], asking, columns[..., keys])
+        queries = columns[..., held:][..., rows].mT
+        seen = self._request["mask_function"](index[texts], index[:1], queries, columns[..., keys])
         mask = additive(seen & self._is_held[texts, None, None, keys], self._dtype)
         return texts, rows, keys, mask
 
@@ -253,7 +257,7 @@ def attend_in_tiles(
     group: HeadGroup,
     query: Tensor,
     states: tuple[Tensor, ...],
-    view: View,
+    view: KeyView,
     options: Mapping[str, Any],
     output: Tensor,
 ) -> None:
@@ -316,9 +320,8 @@ class _Attention:
         self._layers = {layer.attention: layer for layer in layers}
         self._groups: dict[nn.Module, Groups] = {}
         for layer in layers:
-            parts = budget.parted(layer.index, layer.kv_heads)
-            full, streaming = (HeadGroup(layer, own) if own else None for own in parts)
-            self._groups[layer.attention] = full, streaming
+            full, streams = budget.parted(layer.index, layer.kv_heads)
+            self._groups[layer.attention] = _served_by(layer, full), _served_by(layer, streams)
 
     def take_cache(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Whoever made the cache, a layer of it becomes ours while it is still empty."""
@@ -361,9 +364,16 @@ class _Attention:
         # Without a cache, the call is one prompt.
         layer = self._layers[module]
         output = query.new_empty(len(query), key.shape[2], layer.heads, value.shape[-1])
-        every = HeadGroup(layer, range(layer.kv_heads))
+        every = HeadGroup(layer.heads, layer.kv_heads, range(layer.heads))
         attend_in_tiles(every, query, (key, value), mask.view(0, 0, key), options, output)
         return output, None
+
+
+def _served_by(layer: Layer, kv_heads: list[int]) -> HeadGroup | None:
+    heads = [
+        head for head in range(layer.heads) if head * layer.kv_heads // layer.heads in kv_heads
+    ]
+    return HeadGroup(layer.heads, layer.kv_heads, heads) if heads else None
 
 
 def _guarded(generate: Callable[..., Any], model: Any) -> Callable[..., Any]:
@@ -409,8 +419,8 @@ def _check(engine: Engine) -> dict[int, Cached]:
             found.append(result.logits[0, -1])
     store = engine.store()
     texts, first = store.extend(store.prefill([prompt[:-1]]), [prompt[-1:]], [1])
-    with masked(engine, budget, len(prompt)):
-        _, rest = store.extend(texts, [reply], [len(reply)])
+    masked = texts[0].edited(streaming_edit(anatomy.shape, budget))
+    _, rest = store.extend([masked], [reply], [len(reply)])
     error = relative_error(torch.stack(found), torch.cat([*first, *rest]))
     is_taken = cache is not None and all(isinstance(cache.layers[i], SplitLayer) for i in cached)
     if not (is_taken and error <= anatomy.tolerance):

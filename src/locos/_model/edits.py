@@ -1,57 +1,148 @@
-"""Replacing or scaling heads' queries or outputs."""
+"""The one way to change attention.
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+An edit is a record that names query heads and what happens to them. It belongs to a sequence:
+``Prefix.edited`` gives a cached text whose later tokens run under it. Sequences with different
+edits share a forward call, in which ``BatchEdits`` knows the rows of each.
+
+Edits compose, in the order in which they were added. Observers see the edited attention.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from locos._ablation import Ablation
 from locos._errors import UnsupportedModelError
 from locos._heads import Head
-from locos._model.anatomy import Anatomy, Layer, Site
+
+if TYPE_CHECKING:
+    from locos._model.anatomy import Anatomy, Layer, Site
+    from locos._model.kernels import Tile
 
 # By layer index, the calibration mean at a site: [heads, width].
 Means = Mapping[int, Tensor]
 # Some tokens of a forward call: the same in every text of a batch, or a mask [batch, tokens].
 Chosen = slice | Tensor
-# A function is asked anew in each forward call.
-Tokens = Chosen | Callable[[], Chosen]
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """Some heads of one layer, whose values at a site are replaced, or else multiplied."""
+    """A head gives (1 - strength) * its own result + strength * the edited one."""
 
-    layer: Layer
-    site: Site
-    heads: Tensor
-    replacement: Tensor | None = None
-    factor: float | Tensor = 1.0
+    heads: Sequence[Head]
+    # A number, or a tensor with no dimensions or an entry for each head. Gradients reach a tensor.
+    strength: float | Tensor = field(default=1.0, kw_only=True)
+
+    @property
+    def is_full(self) -> bool:
+        return not isinstance(self.strength, Tensor) and self.strength == 1
+
+    @cached_property
+    def by_layer(self) -> dict[int, dict[int, int]]:
+        """For each layer that it changes, its heads there, each with its index in ``heads``."""
+        found = defaultdict[int, dict[int, int]](dict)
+        for index, (layer, head) in enumerate(self.heads):
+            found[layer][head] = index
+        return dict(found)
+
+
+# The edits of one sequence, each with the first position that it changes.
+Edits = tuple[tuple[Edit, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Replace(Edit):
+    """Overwrite the heads' queries (before RoPE) or outputs, with their means or else with 0."""
+
+    # "query", "raw_query" or "output", as ``Layer`` names them.
+    site: str = "output"
+    means: Means | None = None
+    # Multiply by this instead.
+    factor: float | Tensor | None = None
+    _on_device: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, ablation: Ablation, means: Means | None) -> Replace:
+        assert means is not None or not (ablation.heads and ablation.needs_means)
+        return cls(ablation.heads, ablation.site, means if ablation.needs_means else None)
 
     @property
     def key(self) -> str:
         """All that it does, to tell results under it from others."""
-        parts = self.layer.index, self.site, self.heads, self.replacement, self.factor
+        means = [self.means[layer][head] for layer, head in self.heads] if self.means else []
+        parts = self.heads, self.site, self.factor, self.strength, *means
         return repr([part.tolist() if isinstance(part, Tensor) else part for part in parts])
 
-    def apply(self, tokens: Tokens, by_head: Tensor) -> None:
-        chosen, heads = tokens() if callable(tokens) else tokens, self.heads.to(by_head.device)
-        where = slice(None), chosen if isinstance(chosen, slice) else slice(None), heads
-        if self.replacement is None:
+    def sites(self, layers: Collection[Layer]) -> list[tuple[Layer, Site]]:
+        return [(layer, site_of(layer, self)) for layer in layers if layer.index in self.by_layer]
+
+    def apply(self, layer: int, tokens: Chosen, by_head: Tensor) -> None:
+        """Edit a layer's [batch, tokens, heads, width] in place."""
+        heads, indices, new = self._tensors(layer, by_head)
+        where = slice(None), tokens if isinstance(tokens, slice) else slice(None), heads
+        if self.factor is not None:
             new = by_head[where] * self.factor
-        else:
-            new = self.replacement.to(by_head)
-        if isinstance(chosen, Tensor):
+        if not self.is_full:
+            old, strength = by_head[where], torch.as_tensor(self.strength).to(by_head.device)
+            new = old + strength.expand(len(self.heads))[indices, None] * (new - old)
+        if isinstance(tokens, Tensor):
             # Some models run their upper layers on the last tokens only.
-            mask = chosen[:, -by_head.shape[1] :, None, None].to(by_head.device)
+            mask = tokens[:, -by_head.shape[1] :, None, None].to(by_head.device)
             new = new.where(mask, by_head[where])
-        by_head[where] = new
+        by_head[where] = new.to(by_head.dtype)
+
+    def _tensors(self, layer: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The layer's heads, their indices and their new values, sent to the device only once."""
+        if (layer, like.device) not in self._on_device:
+            with torch.inference_mode(False):  # A later call may need them for its gradient.
+                heads, indices = torch.tensor([*self.by_layer[layer].items()]).to(like.device).T
+                new = self.means[layer].to(like.device)[heads] if self.means else like.new_zeros(())
+            self._on_device[layer, like.device] = heads, indices, new
+        return self._on_device[layer, like.device]
 
 
-def site_of(layer: Layer, ablation: Ablation) -> Site:
+@dataclass(frozen=True, eq=False)
+class Hide(Edit):
+    """The heads cannot see these positions. Their attention on the others is renormalised."""
+
+    positions: Sequence[int]
+
+    def hides(self, _queries: Tensor, keys: Tensor) -> Tensor:
+        return torch.isin(keys, torch.tensor(self.positions, dtype=keys.dtype).to(keys.device))
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Edit):
+    """A token sees only itself, the ``recent`` tokens before it and the first ``sink`` tokens."""
+
+    sink: int
+    recent: int
+
+    def hides(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return (keys >= self.sink) & (keys < queries - self.recent)
+
+
+@dataclass(frozen=True, eq=False)
+class SwapQueries(Edit):
+    """The heads attend with other queries (after RoPE), in one forward call of one sequence.
+
+    Its strength blends the two outputs, whereas that of ``Replace`` would blend the queries.
+    """
+
+    # By layer index: [1, all heads, the edited tokens, width]. None stands for zeros.
+    queries: Mapping[int, Tensor] | None = None
+
+
+def site_of(layer: Layer, ablation: Ablation | Replace) -> Site:
     site: Site | None = getattr(layer, ablation.site)
     if site is None:
         raise UnsupportedModelError(
@@ -61,38 +152,150 @@ def site_of(layer: Layer, ablation: Ablation) -> Site:
     return site
 
 
-def ablation_edits(anatomy: Anatomy, ablation: Ablation, means: Means | None) -> list[Edit]:
-    edits = []
-    for layer, heads in _by_layer(anatomy, ablation.heads):
-        replacement = torch.zeros((), device=heads.device)
-        if ablation.needs_means:
-            assert means is not None
-            replacement = means[layer.index].to(heads.device)[heads]
-        edits.append(Edit(layer, site_of(layer, ablation), heads, replacement))
-    return edits
-
-
-def scaling_edits(anatomy: Anatomy, heads: Collection[Head], factor: float | Tensor) -> list[Edit]:
-    return [Edit(x, x.output, own, factor=factor) for x, own in _by_layer(anatomy, heads)]
-
-
 @contextmanager
-def editing(edits: Iterable[Edit], tokens: Tokens = slice(None)) -> Iterator[None]:
-    """Edit the given tokens of every forward call in the block."""
+def replacing(layers: Collection[Layer], edits: Sequence[tuple[Replace, Chosen]]) -> Iterator[None]:
+    """Apply each edit to its tokens, in every forward call of the block."""
+    by_site = defaultdict[Any, list[Callable[[Tensor], None]]](list)
+    for edit, tokens in edits:
+        for layer, site in edit.sites(layers):
+            by_site[site].append(partial(edit.apply, layer.index, tokens))
     with ExitStack() as hooks:
-        for edit in edits:
-            hooks.enter_context(edit.site.visiting(partial(edit.apply, tokens)))
+        for site, changes in by_site.items():
+            hooks.enter_context(site.visiting(*changes))
         yield
 
 
 def ablating(
-    anatomy: Anatomy, ablation: Ablation, means: Means | None, tokens: Tokens = slice(None)
+    anatomy: Anatomy, ablation: Ablation, means: Means | None
 ) -> AbstractContextManager[None]:
-    return editing(ablation_edits(anatomy, ablation, means), tokens)
+    """Ablate every token of every sequence in the block, before the sequences' own edits."""
+    return replacing(anatomy.layers, [(Replace.of(ablation, means), slice(None))])
 
 
-def _by_layer(anatomy: Anatomy, heads: Collection[Head]) -> Iterator[tuple[Layer, Tensor]]:
-    """The heads' numbers lie where their layer runs, so that no forward call waits for a copy."""
-    for layer in anatomy.layers:
-        if own := sorted({head.head for head in heads if head.layer == layer.index}):
-            yield layer, torch.tensor(own, device=anatomy.input_of(layer.output.module).device)
+class EditedRows:
+    """An edit, and the tokens of a forward call that it changes: a mask [batch, tokens]."""
+
+    def __init__(self, edit: Any, mask: Tensor) -> None:
+        self.edit, self.mask, self.mask_on = edit, mask, cache(mask.to)
+
+    @property
+    def tokens(self) -> Chosen:
+        """A slice where one will do, since it need not be sent to the device."""
+        columns = np.flatnonzero(self.mask.numpy().any(0))
+        span = slice(int(columns[0]), int(columns[-1]) + 1)
+        return span if self.mask.numpy()[:, span].all() else self.mask
+
+
+# Hide and Window edits that are applied in full, as a mask on the attention scores.
+Masks = tuple[EditedRows, ...]
+
+
+class BatchEdits:
+    """The edits of all the sequences in one forward call, whose tokens have these ``positions``."""
+
+    def __init__(
+        self, layers: Collection[Layer], sequences: Iterable[tuple[range, Edits]], positions: Tensor
+    ) -> None:
+        flat = positions.flatten().numpy()
+        # Sequences that have the same edit at the same place in their order apply it together.
+        masks = defaultdict[tuple[int, Edit], Any](lambda: flat < 0)
+        for rows, edits in sequences:
+            for order, (edit, start) in enumerate(edits):
+                masks[order, edit][rows.start : rows.stop] = flat[rows.start : rows.stop] >= start
+        self.replacements: list[tuple[Replace, Chosen]] = []
+        self._masks: Masks = ()
+        blended = defaultdict[int, list[EditedRows]](list)
+        for (order, edit), mask in sorted(masks.items(), key=lambda item: item[0][0]):
+            if not (edit.heads and mask.any()):
+                continue
+            own = EditedRows(edit, torch.from_numpy(mask).view_as(positions))
+            if isinstance(edit, Replace):
+                self.replacements.append((edit, own.tokens))
+            elif edit.is_full and not isinstance(edit, SwapQueries):
+                self._masks += (own,)
+            else:
+                blended[order].append(own)
+        self._blends = [_Blend(layers, edits) for edits in blended.values()]
+
+    def attention(
+        self,
+        layer: int,
+        query: Tensor,
+        attend: Callable[[Tensor, Masks], Tensor],
+        rows: Callable[[Tensor], Tensor] = lambda by_row: by_row,
+    ) -> Tensor:
+        """What ``attend(query, masks)`` gives under the edits: [batch, rows, heads, any width].
+
+        If it computes only some of the call's rows, ``rows`` picks those from a tensor of all.
+        """
+        return _blended(self._blends, layer, query, self._masks, attend, rows)
+
+
+class _Blend:
+    """Edits of attention that are not applied in full, each in rows of its own."""
+
+    def __init__(self, layers: Collection[Layer], edits: list[EditedRows]) -> None:
+        self.masks = tuple(own for own in edits if not isinstance(own.edit, SwapQueries))
+        self._swaps = [(own.edit, own.tokens) for own in edits if own not in self.masks]
+        self.layers = {layer for own in edits for layer in own.edit.by_layer}
+        zeros = torch.zeros(max(x.index for x in layers) + 1, max(x.heads for x in layers))
+        strengths, owners = [zeros], torch.zeros(edits[0].mask.numel(), dtype=torch.long)
+        for number, own in enumerate(edits, 1):
+            strength = torch.as_tensor(own.edit.strength).to(zeros)
+            strengths.append(zeros.index_put(tuple(torch.tensor(own.edit.heads).T), strength))
+            owners[own.mask.flatten()] = number
+        # [1 + edits, layers, heads], and which of them each row has.
+        table = torch.stack(strengths)
+        self._table, self._owners, self.is_zero = cache(table.to), cache(owners.to), not table.any()
+
+    def strengths(self, layer: int, device: torch.device) -> Tensor:
+        """[rows, heads]"""
+        return self._table(device)[:, layer][self._owners(device)]
+
+    def queries(self, layer: int, query: Tensor) -> Tensor:
+        query = query.clone() if self._swaps else query
+        for edit, tokens in self._swaps:
+            query[:, :, tokens] = edit.queries[layer] if edit.queries else 0
+        return query
+
+
+def _blended(
+    blends: Sequence[_Blend],
+    layer: int,
+    query: Tensor,
+    masks: Masks,
+    attend: Callable[[Tensor, Masks], Tensor],
+    rows: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Attend without the first blend's edits and with them, and mix the two by their strengths."""
+    if not blends:
+        return attend(query, masks)
+    blend, rest, has_graph = blends[0], blends[1:], torch.is_grad_enabled()
+    plain = _blended(rest, layer, query, masks, attend, rows)
+    if layer not in blend.layers or (blend.is_zero and not has_graph):
+        return plain
+    # At a strength of 0 no gradient flows through the change, so it needs no graph.
+    with torch.set_grad_enabled(has_graph and not blend.is_zero):
+        query, masks = blend.queries(layer, query), masks + blend.masks
+        change = _blended(rest, layer, query, masks, attend, rows) - plain
+    strengths = rows(blend.strengths(layer, plain.device))[:, : plain.shape[2]]
+    return (plain + strengths.reshape(*plain.shape[:3], 1) * change).to(plain.dtype)
+
+
+def heads_by_masks(masks: Masks, layer: Layer) -> dict[Masks, list[int]]:
+    """The layer's query heads, grouped by the masks that they are under."""
+    groups = defaultdict[Masks, list[int]](list)
+    members = [(own, own.edit.by_layer.get(layer.index, ())) for own in masks]
+    for head in range(layer.heads):
+        groups[tuple(own for own, heads in members if head in heads)].append(head)
+    return groups
+
+
+def hidden_keys(masks: Masks, tile: Tile) -> Tensor:
+    """Which of the tile's keys the masks hide from each of its rows."""
+    queries, keys = tile.query_positions, tile.key_positions
+    hidden = keys.new_zeros((), dtype=torch.bool)
+    for own in masks:
+        rows = own.mask_on(keys.device).flatten()[tile.rows].view_as(queries)
+        hidden = hidden | (rows & own.edit.hides(queries, keys))
+    return hidden

@@ -1,12 +1,11 @@
 """Answering prompts, intact or under ablations, in batches that fit the free memory."""
 
 import gc
-import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, groupby, pairwise
 from typing import Any, TypeVar
@@ -18,8 +17,8 @@ from torch import Tensor
 from locos._ablation import Ablation
 from locos._errors import warn
 from locos._model.anatomy import Anatomy, require_finite
-from locos._model.batching import Batcher, Draft, Sampling, write
-from locos._model.edits import Means, ablating, site_of
+from locos._model.batching import Batcher, Generation, Sampling, write
+from locos._model.edits import Edits, Means, Replace, site_of
 from locos._model.readouts import DirectPath
 from locos._model.stores import (
     ChainStore,
@@ -82,7 +81,7 @@ class Batch:
         """The replies, all decoded together."""
         return _answered(self.store, [self], len(self.requests))
 
-    def begin(self, batcher: Batcher | None, patience: int) -> list[Draft]:
+    def begin(self, batcher: Batcher | None, patience: int) -> list[Generation]:
         """Write the replies here for ``patience`` more steps, and hand the rest to the batcher."""
         store, count = self.store, len(self.requests)
         last = [request.prompt[-1:] for request in self.requests]
@@ -93,39 +92,44 @@ class Batch:
         prefixes, logits = store.extend(roots, chunks, [len(chunk) for chunk in chunks])
         along_gold = dict(zip([*range(count), *longer], logits, strict=True))
         logprobs = _logprobs([*along_gold.values()], [request.gold for request in self.requests])
-        live = drafts = [
-            Draft(request.sampling, request.stop_test(), logprob)
+        live = generations = [
+            Generation(request.sampling, request.stop_test(), logprob)
             for request, logprob in zip(self.requests, logprobs, strict=True)
         ]
         while True:
             write(live, torch.cat(logits[: len(live)]))
-            prefixes = [p for p, draft in zip(prefixes, live, strict=False) if not draft.ending]
-            live = [draft for draft in live if not draft.ending]
+            prefixes = [
+                p for p, generation in zip(prefixes, live, strict=False) if not generation.ending
+            ]
+            live = [generation for generation in live if not generation.ending]
             if not live or (batcher and len(live[0].tokens) > patience):
                 break
             prefixes, logits = store.extend(
                 prefixes, [d.tokens[-1:] for d in live], [1] * len(live)
             )
-        for draft, prefix in zip(live, prefixes, strict=True):
+        for generation, prefix in zip(live, prefixes, strict=True):
             assert batcher is not None
-            batcher.add(draft, store.past(prefix))
+            batcher.add(generation, store.past(prefix))
         store.rewind()
-        return drafts
+        return generations
 
 
 def _answered(store: Store, batches: Iterable[Batch], count: int) -> list[Answer]:
     """The answers to ``count`` requests in some batches, in their order."""
     room = store.room and store.room._replace(prompts=min(store.room.prompts, count))
     batcher = room and Batcher(store.tap, store.windows, room)
-    drafts: list[Draft] = []
+    generations: list[Generation] = []
     for batch in batches:
         # Short replies end where they began, beside the prefixes that they share. Once they are
         # as many tokens as those, or if more prompts are waiting, a row for each is cheaper.
         patience = store.size // count if len(batch.requests) == count else 0
-        drafts += batch.begin(batcher, patience)
+        generations += batch.begin(batcher, patience)
     if batcher:
         batcher.finish()
-    return [Answer(draft.tokens, draft.gold_logprob, draft.ending) for draft in drafts]
+    return [
+        Answer(generation.tokens, generation.gold_logprob, generation.ending)
+        for generation in generations
+    ]
 
 
 @dataclass
@@ -210,10 +214,10 @@ class Engine:
             ):
                 sums.clear()
                 store = self.store()
-                (trunk,) = store.prefill([context])
+                (prefix,) = store.prefill([context])
                 in_context = dict(sums)
                 for request in group:
-                    store.advance(trunk, request.prompt[len(context) :])
+                    store.advance(prefix, request.prompt[len(context) :])
                     store.rewind()
                     for index, total in sums.items():
                         means[index] = means[index] + total / (len(request.prompt) * len(requests))
@@ -225,9 +229,11 @@ class Engine:
             require_finite(mean, "activations")
         return means
 
-    def _read(self, requests: Sequence[Request], store: Store, reuse: Reuse) -> Iterator[Batch]:
+    def _read(
+        self, requests: Sequence[Request], store: Store, reuse: Reuse, edits: Edits = ()
+    ) -> Iterator[Batch]:
         texts = [request.prompt[:-1] for request in requests]
-        for roots in store.read(texts, [request.context for request in requests], reuse):
+        for roots in store.read(texts, [request.context for request in requests], reuse, edits):
             yield Batch(store, list(roots), [requests[i] for i in roots], list(roots.values()))
 
     def _answer(
@@ -243,25 +249,15 @@ class Engine:
         # What is near the size of one pack stays whole, since only then can layers be reused.
         packs = pack(prompts, BatchLimits(2 * room.tokens, 2 * room.prompts))
         packs = pack(prompts, room) if packs[1:] else packs
-        # The positions before this one are the prompt's. A store may read them again as it answers.
-        answering = sys.maxsize
-
-        def in_scope() -> slice:
-            return slice(max(answering - self.tap.first_position, 0), None)
-
-        def batches() -> Iterator[Batch]:
-            nonlocal answering
-            for members in packs:
-                own = [requests[i] for i in members]
-                for batch in self._read(own, store, Reuse() if packs[1:] else reuse):
-                    answering = len(batch.roots[0]) if self.rereads or self.rope_switch else 0
-                    yield batch
-                    answering = sys.maxsize
-            answering = 0
-
-        rows = in_scope if ablation.scope == "decode" else slice(None)
-        with ablating(self.anatomy, ablation, means, rows):
-            answers = _answered(store, batches(), len(requests))
+        edit, reuse = Replace.of(ablation, means), Reuse() if packs[1:] else reuse
+        in_prompt: Edits = ((edit, 0),) if ablation.heads and ablation.scope == "all" else ()
+        in_reply = (edit,) if ablation.heads and ablation.scope == "decode" else ()
+        batches = (
+            replace(batch, roots=[root.edited(*in_reply) for root in batch.roots])
+            for members in packs
+            for batch in self._read([requests[i] for i in members], store, reuse, in_prompt)
+        )
+        answers = _answered(store, batches, len(requests))
         placed = dict(zip(chain(*packs), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
 

@@ -1,4 +1,4 @@
-"""A gate on attention in the rows after a context, and the gradient with respect to it.
+"""Gradients of an answer, with respect to heads' outputs and to the strengths of edits.
 
 The context is read once, with no graph. Only the rows that continue it run forward and backward,
 on its cache, so the cost hardly depends on its length.
@@ -6,7 +6,7 @@ on its cache, so the cost hardly depends on its length.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,17 +14,19 @@ from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 from locos._errors import UnsupportedModelError
-from locos._model.anatomy import Layer, require_finite
+from locos._model.anatomy import require_finite
+from locos._model.edits import Edit
 from locos._model.engine import Engine, is_out_of_memory
 from locos._model.linear import is_quantised
-from locos._model.observing import Watch, groups, rows_of, slices
+from locos._model.observing import Watch, groups, rebuild, run_rows, slices
 from locos._model.remembering import remembered, replica
 from locos._model.stores import Store
 from locos._model.tap import AttentionCall, tapped
-from locos._model.tracing import Step, first_tensor, hooked, sample_tokens
+from locos._model.tracing import ModuleCall, first_tensor, hooked, sample_tokens
 
 # A row's graph takes several times the memory of a row that is only run forward.
 _GRAPH_OVER_FORWARD = 4
+_ALL_ROWS = 1 << 30
 
 # One number from the logits of a watch's last rows, which predict its targets.
 Objective = Callable[[Tensor, Sequence[int]], Tensor]
@@ -34,24 +36,6 @@ Objective = Callable[[Tensor, Sequence[int]], Tensor]
 # cross a jump of a router, or of rounding.
 _SMALL, _LARGE = (1e-3, 3e-4, 3e-3), (1.0, 1.0, 1.0)
 _TOLERANCE = 0.1
-
-
-@dataclass(frozen=True)
-class Crossing:
-    """Some watches on their way through one layer."""
-
-    layer: Layer
-    call: AttentionCall
-    # Each with its rows of the call.
-    watches: list[tuple[Watch, slice]]
-
-
-@dataclass(frozen=True)
-class Gate:
-    # Where the gate stands in a layer: [the call's rows, ...].
-    setting: Callable[[Crossing], Tensor]
-    # The attention's output there. ``tap.output`` gives it for other queries or masks.
-    output: Callable[[Crossing, Tensor], Tensor]
 
 
 def log_odds(logits: Tensor, targets: Sequence[int]) -> Tensor:
@@ -64,78 +48,87 @@ def token_log_odds(logits: Tensor, targets: Sequence[int]) -> Tensor:
     return logits.gather(1, picked)[:, 0] - logits.scatter(1, picked, -torch.inf).logsumexp(1)
 
 
-def gate_gradients(
-    engine: Engine,
-    store: Store,
-    watches: Sequence[Watch],
-    gate: Gate,
-    objective: Objective = log_odds,
-) -> Iterator[tuple[Crossing, Tensor]]:
-    """Layer by layer, the gradient of each watch's objective, shaped like the gate's setting."""
-    # A recurrent layer overwrites the state that its gradient needs.
-    guard = nullcontext if store.cuts_back else allow_mutation_on_saved_tensors
-    for group in groups(store, watches, _GRAPH_OVER_FORWARD):
-        with differentiating(engine), guard(), gated(engine, group, gate) as settings:
-            # The texts do not see each other, so one backward pass gives each its own gradient.
-            total = objectives(store, group, objective).sum()
-            slopes = torch.autograd.grad(total, [setting for _, setting in settings])
-        yield from zip((crossing for crossing, _ in settings), slopes, strict=True)
-
-
-def objectives(store: Store, watches: Sequence[Watch], objective: Objective) -> Tensor:
-    prefixes, kept = [watch.branch for watch in watches], [len(w.targets) for w in watches]
-    _, logits = store.extend(prefixes, [watch.fed for watch in watches], kept)
+def objectives(store: Store, watches: Sequence[Watch], objective: Objective = log_odds) -> Tensor:
+    _, logits = run_rows(store, watches)
     found = torch.stack([objective(x, w.targets) for x, w in zip(logits, watches, strict=True)])
     require_finite(found.detach(), "logits")
     return found
 
 
-@contextmanager
-def gated(
-    engine: Engine, watches: Sequence[Watch], gate: Gate
-) -> Iterator[list[tuple[Crossing, Tensor]]]:
-    """The gate stands in the watches' rows of one forward call. Collects each layer's setting."""
-    layers = {layer.attention: layer for layer in engine.anatomy.layers}
-    placed = list(zip(watches, slices(watches), strict=True))
-    rows = sum(len(watch.fed) for watch in watches)
-    settings: list[tuple[Crossing, Tensor]] = []
-
-    def pass_through(call: AttentionCall) -> Tensor:
-        crossing = Crossing(layers[call.module], call, placed)
-        setting = gate.setting(crossing).detach().requires_grad_()
-        settings.append((crossing, setting))
-        output = gate.output(crossing, setting).to(call.output.dtype)
-        # A store may read the context again, and that stays as it was.
-        return torch.cat([call.output[:, :-rows], output[:, -rows:]], dim=1)
-
-    with engine.tap.listening(pass_through):
-        yield settings
-
-
-# It adds to each head's output, and stands at 0: its gradient is that of the output itself.
-_SHIFT = Gate(
-    setting=lambda crossing: torch.zeros_like(crossing.call.output[0]),
-    output=lambda crossing, shift: crossing.call.output + shift,
-)
-
-
 def observe_effects(
-    engine: Engine, store: Store, watches: Sequence[Watch], most_rows: int = 1 << 30
+    engine: Engine, store: Store, watches: Sequence[Watch], most_rows: int = _ALL_ROWS
 ) -> None:
     """As ``observe``, with the readout "total": the gradient of the targets' mean log-odds.
 
     Here the targets belong to a watch's last rows, and it reads ``most_rows`` at a time.
     """
-    for at, slope in gate_gradients(engine, store, watches, _SHIFT):
-        for watch, rows in at.watches:
+    for group in groups(store, watches, _GRAPH_OVER_FORWARD):
+        _backward(engine, store, group, log_odds, [], most_rows)
+
+
+def strength_gradients(
+    engine: Engine,
+    store: Store,
+    watches: Sequence[Watch],
+    edits: Sequence[Edit],
+    objective: Objective = log_odds,
+) -> Tensor:
+    """[watches, heads]: with each watch under its edit, the gradient of each head's strength.
+
+    Watches that read are handed their rows too.
+    """
+    ones = torch.ones(len(edits[0].heads), device=engine.tap.device)
+    strengths = [(ones * edit.strength).detach().requires_grad_() for edit in edits]
+    edited = [
+        watch.edited(replace(edit, strength=strength))
+        for watch, edit, strength in zip(watches, edits, strengths, strict=True)
+    ]
+    found: list[Tensor] = []
+    for group in groups(store, edited, _GRAPH_OVER_FORWARD):
+        found += _backward(engine, store, group, objective, strengths[len(found) :][: len(group)])
+    gradients = torch.stack(found).cpu()
+    require_finite(gradients, "gradients")
+    return gradients
+
+
+def _backward(
+    engine: Engine,
+    store: Store,
+    watches: Sequence[Watch],
+    objective: Objective,
+    strengths: Sequence[Tensor],
+    most_rows: int = _ALL_ROWS,
+) -> Sequence[Tensor]:
+    """The gradients of the strengths, from one pass in which the watches also get their rows."""
+    calls: list[AttentionCall] = []
+    reading = [
+        (w, w.read, rows) for w, rows in zip(watches, slices(watches), strict=True) if w.read
+    ]
+    with (
+        differentiating(engine),
+        # A recurrent layer overwrites the state that its gradient needs.
+        nullcontext() if store.cuts_back else allow_mutation_on_saved_tensors(),
+        engine.tap.observing(calls.append) if reading else nullcontext(),
+    ):
+        # The texts do not see each other, so one backward pass gives each its own gradient.
+        total = objectives(store, watches, objective).sum()
+        gradients = torch.autograd.grad(total, [*(call.output for call in calls), *strengths])
+    for call, gradient in zip(calls, gradients, strict=False):
+        layer = engine.tap.layers[call.module]
+        for watch, read, rows in reading:
             for first in range(0, len(watch.fed), most_rows):
                 part = slice(first, first + most_rows)
-                total = {"total": slope[rows][part].float}
-                watch.read(rows_of(watch, at.layer, at.call, rows, total, part))
+                directions = {"total": gradient[0, rows][part].float}
+                read(rebuild(layer, call, rows, watch.length, directions, part))
+    return gradients[len(calls) :]
 
 
 def gradient_fault(engine: Engine) -> str:
-    """Why the model's gradients cannot be relied on. Empty if they can."""
+    """Why the model's gradients cannot be relied on. Empty if they can.
+
+    Rounding or a kernel with no backward pass can cut a path without an error. A test of the whole
+    model would lose that in the noise of 16 bits, so each module is tested by itself.
+    """
     return remembered(engine.memory, "gradients", partial(_fault, engine))
 
 
@@ -155,13 +148,13 @@ def differentiating(engine: Engine) -> Iterator[None]:
 
 def _fault(engine: Engine) -> str:
     # A new replica has none of the hooks of the job that is asking.
-    model, steps = replica(engine.tap.model), list[Step]()
+    model, steps = replica(engine.tap.model), list[ModuleCall]()
     names = {module: name for name, module in model.named_modules()}
 
     def record(module: nn.Module, *call: object) -> None:
         # Parts that only choose, as the indexer of sparse attention does, turn gradients off.
         if torch.is_grad_enabled():
-            steps.append(Step(module, *call))  # type: ignore[arg-type]
+            steps.append(ModuleCall(module, *call))  # type: ignore[arg-type]
 
     is_precise = engine.anatomy.tolerance < _SMALL[0]
     try:
@@ -176,7 +169,7 @@ def _fault(engine: Engine) -> str:
     return f"the gradient of {names[wrong.module]} does not match its output" if wrong else ""
 
 
-def _holds(step: Step, *, is_precise: bool) -> bool:
+def _holds(step: ModuleCall, *, is_precise: bool) -> bool:
     """Without full precision, only a projection is tested for more than passing a gradient."""
     given = step.input
     if not all(x is not None and x.is_floating_point() for x in (given, step.output)):
@@ -201,7 +194,7 @@ def _holds(step: Step, *, is_precise: bool) -> bool:
     return False
 
 
-def _output(step: Step, given: Tensor) -> Tensor:
+def _output(step: ModuleCall, given: Tensor) -> Tensor:
     def swapped(argument: object) -> object:
         return given.clone() if argument is step.input else argument
 

@@ -1,15 +1,15 @@
-"""How much some tokens' log-odds rest on each stretch of the context.
+"""How much some tokens' log-odds rest on each span of the context.
 
 A head outputs z = sum_j alpha_j v_j. Let g be the gradient of the log-odds with respect to z, and
-phi_j = alpha_j g . v_j. A stretch s has the attention m. Hiding it from the head spreads m over the
-other positions, so that the log-odds fall, to first order in z, by
+phi_j = alpha_j g . v_j. A span s has the attention m. Hiding it from the head spreads m over the
+other positions, so that the log-odds drop, to first order in z, by
 
     sum_{j in s} phi_j  -  m / (1 - m) * sum_{j not in s} phi_j.
 
 Times 1 - m, this is the gradient of a bias on the attention scores of s. That gradient vanishes in
 a head that attends to nothing else, which is the head that matters most.
 
-The falls of all heads and rows are squared and summed. In their plain sum, the few large ones that
+The drops of all heads and rows are squared and summed. In their plain sum, the few large ones that
 fetch an answer are lost among thousands of small ones, and large ones of opposite sign cancel.
 """
 
@@ -21,18 +21,14 @@ import torch
 from torch import Tensor
 
 from locos._model.anatomy import require_finite
+from locos._model.edits import Hide
 from locos._model.engine import Engine
 from locos._model.gradients import (
-    Crossing,
-    Gate,
-    gated,
-    log_odds,
     objectives,
     observe_effects,
     token_log_odds,
 )
-from locos._model.kernels import Tile, additive
-from locos._model.observing import Rows, Watch, groups, slices
+from locos._model.observing import Rows, Watch, groups
 from locos._model.stores import Prefix, Store, chunk_size
 
 # Below this, the attention that is left for the other positions is mostly rounding.
@@ -67,7 +63,7 @@ def read_on(
 def squared_falls(
     engine: Engine, store: Store, watches: Sequence[Watch], edges: Sequence[Sequence[int]]
 ) -> list[Tensor]:
-    """For each watch, the squared falls in its mean log-odds, by stretch between two edges.
+    """For each watch, the squared drops in its mean log-odds, by span between two edges.
 
     One backward pass gives them all, and its graph holds no attention weights. No edge is 0.
     """
@@ -78,44 +74,24 @@ def squared_falls(
         phi, places = rows.phi("total"), before_edges[index](rows.alpha.device)
         own, mass = (x.cumsum(-1).index_select(-1, places).diff() for x in (phi, rows.alpha))
         others = (phi.sum(-1, keepdim=True) - own) / (1 - mass).clamp(min=_LEAST_MASS)
-        fall = (own - mass * others).square().sum((0, 1))
-        sums[index] = fall + sums[index].to(fall.device) if index in sums else fall
+        drop = (own - mass * others).square().sum((0, 1))
+        sums[index] = drop + sums[index].to(drop.device) if index in sums else drop
 
     adding = [replace(watch, read=partial(add, i)) for i, watch in enumerate(watches)]
     # A rebuilt row holds several floats for each head and key, far more than a plain one.
     observe_effects(engine, store, adding, max(engine.tap.rows // 16, 1))
-    falls = [sums[index].cpu() for index in range(len(watches))]
-    for fall in falls:
-        require_finite(fall, "gradients")
-    return falls
+    drops = [sums[index].cpu() for index in range(len(watches))]
+    for drop in drops:
+        require_finite(drop, "gradients")
+    return drops
 
 
 def odds_without(
     engine: Engine, store: Store, watches: Sequence[Watch], hidden: Sequence[range]
 ) -> list[float]:
     """Each watch's mean log-odds when its rows cannot see its own ``hidden`` positions."""
-    found: list[float] = []
-    for group in groups(store, watches, weight=2):
-        with gated(engine, group, _hiding(engine, group, hidden[len(found) :][: len(group)])):
-            found += objectives(store, group, log_odds).tolist()
-    return found
-
-
-def _hiding(engine: Engine, watches: Sequence[Watch], hidden: Sequence[range]) -> Gate:
-    @cache
-    def bounds(count: int, device: torch.device) -> Tensor:
-        """For each row of a call, its first hidden position and the one after its last."""
-        by_row = torch.zeros(count, 2)
-        for rows, positions in zip(slices(watches), hidden, strict=True):
-            by_row[rows] = torch.tensor([positions.start, positions.stop])
-        return by_row.to(device)
-
-    def output(at: Crossing, by_row: Tensor) -> Tensor:
-        def bias(tile: Tile) -> Tensor:
-            start, stop = by_row[tile.rows].split(1, dim=1)
-            is_hidden = (tile.positions >= start) & (tile.positions < stop)
-            return additive(~is_hidden, at.call.query.dtype)
-
-        return engine.tap.output(at.call, bias)
-
-    return Gate(lambda at: bounds(at.call.query.shape[2], at.call.query.device), output)
+    heads = engine.anatomy.shape.heads
+    edited = [w.edited(Hide(heads, own)) for w, own in zip(watches, hidden, strict=True)]
+    return [
+        x for group in groups(store, edited, weight=2) for x in objectives(store, group).tolist()
+    ]

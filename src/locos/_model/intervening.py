@@ -13,45 +13,48 @@ from transformers import Cache
 
 from locos._ablation import Scope
 from locos._errors import InputError, UnsupportedModelError, warn
-from locos._model.anatomy import unwrap
-from locos._model.edits import Chosen, Edit, editing
+from locos._model.anatomy import Layer, unwrap
+from locos._model.edits import Chosen, Replace, replacing
 from locos._model.tracing import hooked, replaced, uncompiled
 
 
 @contextmanager
-def intervening(outer: nn.Module, edits: Sequence[Edit], scope: Scope) -> Iterator[None]:
-    if not edits:
+def intervening(
+    outer: nn.Module, layers: Sequence[Layer], edit: Replace, scope: Scope
+) -> Iterator[None]:
+    """``layers`` are those that the edit changes, in the user's own model."""
+    if not layers:
         yield
         return
     model = unwrap(outer)
-    decoder = _owner(model, _owner(model, edits[0].layer.block))
-    standing = _Standing(edits, PromptEnds(model) if scope == "decode" else None)
+    decoder = _owner(model, _owner(model, layers[0].block))
+    block = _OpenBlock(layers, edit, PromptEnds(model) if scope == "decode" else None)
     with ExitStack() as undo:
         undo.enter_context(uncompiled())
         for owner in {outer, model}:
             undo.enter_context(replaced(owner, "save_pretrained", _refuse_saving))
         # Either may be called by itself, and a wrapper may call the model past its hooks.
-        undo.enter_context(hooked({model, decoder}, standing.expect_edits, before=True))
-        undo.enter_context(hooked({model, decoder}, standing.require_edits))
-        undo.enter_context(hooked([decoder], standing, before=True))
-        undo.enter_context(decoder.register_forward_hook(standing.finish, always_call=True))
-        undo.callback(standing.finish)
-        for edit in edits:
-            undo.enter_context(edit.site.visiting(partial(standing.apply, edit)))
+        undo.enter_context(hooked({model, decoder}, block.expect_edits, before=True))
+        undo.enter_context(hooked({model, decoder}, block.require_edits))
+        undo.enter_context(hooked([decoder], block, before=True))
+        undo.enter_context(decoder.register_forward_hook(block.finish, always_call=True))
+        undo.callback(block.finish)
+        for layer, site in edit.sites(layers):
+            undo.enter_context(site.visiting(partial(block.apply, layer)))
             # A copy of any part that holds the site meets this hook's owner, which refuses.
-            undo.enter_context(hooked([edit.site.module], standing.stand_by, before=True))
-        if standing.prompt_ends is not None:
-            undo.enter_context(standing.prompt_ends.watching_generate())
+            undo.enter_context(hooked([site.module], block.stand_by, before=True))
+        if block.prompt_ends is not None:
+            undo.enter_context(block.prompt_ends.watching_generate())
         yield
 
 
-def standing_edits(model: nn.Module, *, decodes: bool) -> list[Edit]:
+def open_edits(model: nn.Module, *, decodes: bool) -> list[Replace]:
     """Those of the open blocks that apply to every token, the outermost first."""
     hooks = (hook for part in model.modules() for hook in part._forward_pre_hooks.copy().values())
-    blocks = [hook for hook in hooks if isinstance(hook, _Standing)]
+    blocks = [hook for hook in hooks if isinstance(hook, _OpenBlock)]
     if decodes and any(block.prompt_ends for block in blocks):
         raise no_prompt_end("while locos measures the model")
-    return [edit for block in blocks if not block.prompt_ends for edit in block.edits]
+    return [block.edit for block in blocks if not block.prompt_ends]
 
 
 def _refuse_saving(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -67,13 +70,16 @@ class _Call(threading.local):
     def __init__(self) -> None:
         # None between calls.
         self.tokens: Chosen | None = None
-        self.pending: set[Edit] = set()
+        # The layers whose edit has not run yet.
+        self.pending: set[int] = set()
         self.undo = ExitStack()
 
 
-class _Standing:
-    def __init__(self, edits: Sequence[Edit], prompt_ends: "PromptEnds | None") -> None:
-        self.edits, self.prompt_ends, self._call = edits, prompt_ends, _Call()
+class _OpenBlock:
+    def __init__(
+        self, layers: Sequence[Layer], edit: Replace, prompt_ends: "PromptEnds | None"
+    ) -> None:
+        self._layers, self.edit, self.prompt_ends, self._call = layers, edit, prompt_ends, _Call()
 
     def __call__(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.finish()
@@ -82,9 +88,9 @@ class _Standing:
             named = inspect.signature(decoder.forward).bind_partial(*args).arguments
             tokens = self.prompt_ends.tokens_from_there(named | kwargs)
         self._call.tokens = tokens
-        for edit in filter(_is_checkpointed, self.edits):
-            name, block = "_gradient_checkpointing_func", edit.layer.block
-            checkpoint = partial(self._checkpoint, getattr(block, name), edit, tokens)
+        for layer in filter(_is_checkpointed, self._layers):
+            name, block = "_gradient_checkpointing_func", layer.block
+            checkpoint = partial(self._checkpoint, getattr(block, name), layer, tokens)
             self._call.undo.enter_context(replaced(block, name, checkpoint))
 
     def __deepcopy__(self, _memo: Any) -> NoReturn:
@@ -101,28 +107,28 @@ class _Standing:
         self._call.undo.close()
 
     def expect_edits(self, *_: Any) -> None:
-        self._call.pending = set(self.edits)
+        self._call.pending = set(self.edit.by_layer)
 
     def require_edits(self, *_: Any) -> None:
-        if missed := sorted(edit.layer.index for edit in self._call.pending):
+        if missed := sorted(self._call.pending):
             raise UnsupportedModelError(
                 f"The model ran without the change to its heads in layer {missed[0]}. A traced, "
                 "fused or replaced forward passes by the modules that locos hooks."
             )
 
-    def apply(self, edit: Edit, by_head: Tensor) -> None:
-        self._call.pending.discard(edit)
+    def apply(self, layer: Layer, by_head: Tensor) -> None:
+        self._call.pending.discard(layer.index)
         if self._call.tokens is not None:
-            edit.apply(self._call.tokens, by_head)
-        elif not _is_checkpointed(edit):
+            self.edit.apply(layer.index, self._call.tokens, by_head)
+        elif not _is_checkpointed(layer):
             if self.prompt_ends is not None:
                 raise InputError('A layer that is run by itself has no prompt: use scope="all".')
-            edit.apply(slice(None), by_head)
+            self.edit.apply(layer.index, slice(None), by_head)
 
     def _checkpoint(
         self,
         checkpoint: Callable[..., Any],
-        edit: Edit,
+        layer: Layer,
         tokens: Chosen,
         forward: Callable[..., Any],
         *args: Any,
@@ -131,15 +137,14 @@ class _Standing:
         """backward() runs a layer again, maybe after the block: with the edit that it first had."""
 
         def as_at_first(*args: Any, **kwargs: Any) -> Any:
-            with editing([edit] if self._call.tokens is None else [], tokens):
+            with replacing([layer] if self._call.tokens is None else [], [(self.edit, tokens)]):
                 return forward(*args, **kwargs)
 
         return checkpoint(as_at_first, *args, **options)
 
 
-def _is_checkpointed(edit: Edit) -> bool:
-    block = edit.layer.block
-    return block.training and getattr(block, "gradient_checkpointing", False)
+def _is_checkpointed(layer: Layer) -> bool:
+    return layer.block.training and getattr(layer.block, "gradient_checkpointing", False)
 
 
 def _owner(model: nn.Module, part: nn.Module) -> nn.Module:
@@ -147,7 +152,10 @@ def _owner(model: nn.Module, part: nn.Module) -> nn.Module:
 
 
 class PromptEnds(threading.local):
-    """Within ``generate``, the prompts are those that it was given. Any other call is a prompt."""
+    """Where each prompt ends in a user's forward call, given its padding and its cache.
+
+    Within ``generate``, the prompts are those that it was given. Any other call is a prompt.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -238,7 +246,7 @@ def no_prompt_end(where: str) -> InputError:
 
 
 def options_in_force(model: Any, generation_config: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """The call's keywords come first, then its own config, then the model's."""
+    """In a call of ``generate``: its keywords come first, then its config, then the model's."""
     own = getattr(generation_config, "__dict__", {})
     chosen = {name: value for name, value in own.items() if value is not None}
     return vars(model.generation_config) | chosen | given

@@ -4,7 +4,7 @@ A mask of every row and key would keep flash attention out, and a kernel compute
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -36,25 +36,35 @@ class Layout:
 
     positions: Tensor
 
+    def rows(self, tokens: int) -> list[range]:
+        """Which of a call's new tokens belong to each sequence."""
+        return [range(tokens)]
+
 
 @dataclass(frozen=True)
-class Tree(Layout):
+class TreeLayout(Layout):
     """Many texts in one row of a cache."""
 
     runs: Sequence[TextRows]
     # The columns that the sliding layers have kept.
     held: Columns
 
+    def rows(self, _tokens: int) -> list[range]:
+        return [run.rows for run in self.runs]
+
 
 @dataclass(frozen=True)
-class Abreast(Layout):
+class BatchedLayout(Layout):
     """A text in each row of a batch, with the position of its one new token: [texts, 1].
 
     Of K keys, that of position p is in column p % K.
     """
 
+    def rows(self, tokens: int) -> list[range]:
+        return [range(row, row + 1) for row in range(tokens)]
+
     @cached_property
-    def asking(self) -> Callable[[torch.device], Tensor]:
+    def query_positions(self) -> Callable[[torch.device], Tensor]:
         return cache(self.positions[:, None, None].to)
 
 
@@ -65,8 +75,10 @@ class Tile:
     # Additive [batch, 1 or H, rows, keys]. None: the rows are the last keys, and causal.
     mask: Tensor | None
     # Where the rows [..., rows, 1] and the keys [..., 1, keys] stand in their texts.
-    asking: Tensor
-    positions: Tensor
+    query_positions: Tensor
+    key_positions: Tensor
+    # The results of ``without``, by the edits that hide the keys. Layers share their tiles.
+    narrowed: dict[Any, "Tile | None"] = field(default_factory=dict, init=False)
 
     def of(self, states: Tensor) -> Tensor:
         keys = self.keys
@@ -76,15 +88,32 @@ class Tile:
     def grouped(self) -> Callable[[int], Tensor | None]:
         return cache(partial(grouped, self.mask))
 
+    def without(self, hidden: Tensor, query: Tensor) -> "Tile | None":
+        """The tile with more keys masked; None if its rows did not see them anyway."""
+        mask = explicit_mask(self.mask, query, self.key_positions.view(1, 1, -1))
+        lowest, keys = torch.finfo(mask.dtype).min, self.keys
+        if not ((mask > lowest) & hidden).any():
+            return None
+        mask = mask.masked_fill(hidden, lowest)
+        (needed,) = (mask > lowest).flatten(0, -2).any(0).nonzero(as_tuple=True)
+        # Copying the keys that are left pays only if they are few.
+        if not 0 < 2 * len(needed) <= mask.shape[-1]:
+            return replace(self, mask=mask)
+        keys = needed + (keys.start or 0) if isinstance(keys, slice) else keys[needed]
+        positions = self.key_positions[..., needed]
+        return replace(self, keys=keys, mask=mask[..., needed], key_positions=positions)
+
 
 def whole(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice) -> Tile:
     """Some last rows of one text, which has ``end`` tokens, under a mask that is written out."""
     positions = torch.arange(end - key.shape[2], end, device=key.device)
-    asking = positions[-query.shape[2] :][rows, None]
-    return Tile(rows, slice(None), None if mask is None else mask[:, :, rows], asking, positions)
+    query_positions = positions[-query.shape[2] :][rows, None]
+    return Tile(
+        rows, slice(None), None if mask is None else mask[:, :, rows], query_positions, positions
+    )
 
 
-class Sight:
+class LazyMask:
     """Stands in for a mask: the model's own rule (causal, sliding, chunked), yet to be applied.
 
     Its tiles are planned once for all the layers that share it and a device.
@@ -101,7 +130,7 @@ class Sight:
     def tiles(self, key: Tensor) -> list[Tile]:
         place = key.shape[2], key.device
         if place not in self._planned:
-            plan = self._plan if isinstance(self._layout, Tree) else self._abreast
+            plan = self._plan if isinstance(self._layout, TreeLayout) else self._batched
             self._planned[place] = list(plan(*place))
         return self._planned[place]
 
@@ -115,11 +144,11 @@ class Sight:
             self._planned[place] = self._tile([run], key.shape[2], key.device, exact=True)
         return self._planned[place]
 
-    def _abreast(self, count: int, device: torch.device) -> Iterator[Tile]:
-        asking = self._layout.asking(device)
-        positions = asking - (asking - torch.arange(count, device=device)) % count
-        mask = self._mask(asking, positions, positions >= 0)
-        yield Tile(slice(None), slice(None), mask, asking, positions)
+    def _batched(self, count: int, device: torch.device) -> Iterator[Tile]:
+        query_positions = self._layout.query_positions(device)
+        positions = query_positions - (query_positions - torch.arange(count, device=device)) % count
+        mask = self._mask(query_positions, positions, positions >= 0)
+        yield Tile(slice(None), slice(None), mask, query_positions, positions)
 
     def _plan(self, count: int, device: torch.device) -> Iterator[Tile]:
         a_call = _A_CALL_ON_CPU if device.type == "cpu" else _A_CALL
@@ -160,15 +189,17 @@ class Sight:
         # One transfer, since each makes the host wait.
         sent = torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
         keys = slice(first, end) if end - first == len(seen) else sent[0]
-        positions, asking = sent[1].view(1, 1, 1, -1), sent[2].view(1, 1, -1, 1)
+        positions, query_positions = sent[1].view(1, 1, 1, -1), sent[2].view(1, 1, -1, 1)
         if is_alone and self._is_plain and len(runs[0].columns) <= self._window:
-            return Tile(rows, keys, None, asking, positions)
+            return Tile(rows, keys, None, query_positions, positions)
         related = is_alone or torch.from_numpy(members[:, seen]).to(device)[sent[3]]
-        return Tile(rows, keys, self._mask(asking, positions, related), asking, positions)
+        return Tile(
+            rows, keys, self._mask(query_positions, positions, related), query_positions, positions
+        )
 
-    def _mask(self, asking: Tensor, positions: Tensor, related: Tensor | bool) -> Tensor:
-        first = asking.new_zeros(1, 1, 1, 1)
-        return additive(self._rule(first, first, asking, positions) & related, self._dtype)
+    def _mask(self, query_positions: Tensor, positions: Tensor, related: Tensor | bool) -> Tensor:
+        first = query_positions.new_zeros(1, 1, 1, 1)
+        return additive(self._rule(first, first, query_positions, positions) & related, self._dtype)
 
 
 def _cheapest(
@@ -253,13 +284,16 @@ def _merged_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | 
 
 
 class HeadGroup:
-    """Some KV heads of a layer, with the query heads that they serve."""
+    """Some query heads of a layer, with the KV heads that serve them."""
 
-    def __init__(self, layer: Any, kv_heads: Sequence[int]) -> None:
-        size = layer.heads // layer.kv_heads
-        served = [kv * size + head for kv in kv_heads for head in range(size)]
-        self._is_whole = len(kv_heads) == layer.kv_heads
-        self._kv, self._queries = (cache(torch.tensor(own).to) for own in (kv_heads, served))
+    def __init__(self, heads: int, kv_heads: int, chosen: Sequence[int]) -> None:
+        size = heads // kv_heads
+        serving = [head // size for head in chosen]
+        # Where only some query heads of a KV head are chosen, each gets its own copy of it.
+        if len(chosen) == size * len(set(serving)):
+            serving = serving[::size]
+        self._is_whole = len(chosen) == heads
+        self._kv, self._queries = (cache(torch.tensor(own).to) for own in (serving, chosen))
 
     def cached(self, states: Tensor) -> Tensor:
         """Its part of keys or values."""

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from locos._errors import UnsupportedModelError
 from locos._model.anatomy import Layer, require_finite
+from locos._model.edits import Edit, Masks, heads_by_masks, hidden_keys
 from locos._model.engine import Engine
 from locos._model.kernels import attention_weights, explicit_mask
 from locos._model.readouts import Readout, through_lens
 from locos._model.stores import Prefix, Store, chunk_size
 from locos._model.tap import AttentionCall
-from locos._model.tracing import Step, hooked, recording
+from locos._model.tracing import ModuleCall, hooked, recording
 
 
 @dataclass
@@ -52,15 +53,32 @@ def rebuild(
     directions: Mapping[str, Callable[[], Tensor]],
     part: slice = slice(None),
 ) -> Rows:
-    """A ``part`` of the call's ``rows``, which end a text of ``length`` tokens."""
+    """A ``part`` of the call's ``rows``, which end a text of ``length`` tokens, as edited."""
     tile = call.text(rows, length)
-    query, key = call.query[0, :, rows].float(), tile.of(call.key)[0].float()
-    query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
-    alpha = attention_weights(_grouped_product(query, key.mT), query.shape[-1], mask, call.options)
-    return Rows(layer, _pad_left(alpha, length), tile.of(call.value)[0].float(), directions)
+    key = tile.of(call.key)[0].float()
+
+    def weights(queries: Tensor, masks: Masks) -> Tensor:
+        query = queries[0, :, rows].float()
+        query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
+        products = _grouped_product(query, key.mT)
+        for own, heads in heads_by_masks(masks, layer).items() if masks else ():
+            if own:
+                hidden = hidden_keys(own, tile).flatten(0, -2)[part]
+                mask = mask.expand_as(products).clone()
+                mask[heads] = mask[heads].masked_fill(hidden, torch.finfo(mask.dtype).min)
+        return attention_weights(products, query.shape[-1], mask, call.options).transpose(0, 1)[
+            None
+        ]
+
+    if call.edits is None:
+        alpha = weights(call.query, ())
+    else:
+        alpha = call.edits.attention(layer.index, call.query, weights, lambda x: x[rows][part])
+    alpha = _pad_left(alpha[0].transpose(0, 1), length)
+    return Rows(layer, alpha, tile.of(call.value)[0].float(), directions)
 
 
-def gate(call: AttentionCall, projected: Tensor) -> Tensor:
+def _output_gate(call: AttentionCall, projected: Tensor) -> Tensor:
     """The per-channel factor between attention and its projection: [rows, heads, Dv]."""
     attended = call.output[0].float()
     projected = projected.reshape(attended.shape).to(attended)
@@ -87,7 +105,15 @@ class Watch:
     # Empty, in all the watches of a call, if only the attention weights are read.
     targets: Sequence[int]
     # Called once for each attention layer, in order.
-    read: Callable[[Rows], None] = lambda _rows: None
+    read: Callable[[Rows], None] | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.branch) + len(self.fed)
+
+    def edited(self, *edits: Edit) -> "Watch":
+        """The same rows, under these edits too."""
+        return replace(self, branch=self.branch.edited(*edits))
 
 
 def observe(
@@ -125,15 +151,10 @@ def slices(watches: Sequence[Watch]) -> list[slice]:
     return [slice(begin, end or None) for begin, end in pairwise(bounds)]
 
 
-def rows_of(
-    watch: Watch,
-    layer: Layer,
-    call: AttentionCall,
-    rows: slice,
-    directions: Mapping[str, Callable[[], Tensor]],
-    part: slice = slice(None),
-) -> Rows:
-    return rebuild(layer, call, rows, len(watch.branch) + len(watch.fed), directions, part)
+def run_rows(store: Store, watches: Sequence[Watch]) -> tuple[list[Prefix], list[Tensor]]:
+    """In one forward call: the longer texts, and the logits that predict each watch's targets."""
+    kept = [len(watch.targets) for watch in watches]
+    return store.extend([w.branch for w in watches], [w.fed for w in watches], kept)
 
 
 class _Pass:
@@ -152,8 +173,9 @@ class _Pass:
         if targets := [token for watch in self._watches for token in watch.targets]:
             self._aim(torch.tensor(targets), readouts, lens)
         with (
-            self._engine.tap.listening(partial(setattr, self, "_call")),
-            hooked(self._layers, self._before_projection, before=True),
+            self._engine.tap.observing(partial(setattr, self, "_call")),
+            # After the projection, since only then have all the edits of its input been made.
+            hooked(self._layers, self._read_layer),
         ):
             logits = self._forward()
         errors = torch.stack([error.to(self._errors[0].device) for error in self._errors]).cpu()
@@ -187,15 +209,15 @@ class _Pass:
         _, logits = self._store.extend(branches, chunks, [1] * len(chunks))
         return torch.cat(logits)
 
-    def _trim(self, step: Step) -> Step:
+    def _trim(self, step: ModuleCall) -> ModuleCall:
         # A store may run earlier tokens again; ours are the last.
         given, result = (t.flatten(0, -2)[-self._total :] for t in (step.args[0], step.result))
         return replace(step, args=(given,), result=result)
 
-    def _before_projection(self, projection: nn.Module, args: Any, _kwargs: Any) -> None:
+    def _read_layer(self, projection: nn.Module, args: Any, *_: Any) -> None:
         layer, call = self._layers[projection], self._call
         assert call is not None
-        gates = gate(call, args[0])[-self._total :]
+        gates = _output_gate(call, args[0])[-self._total :]
         weights = cache(lambda: self._engine.anatomy.matrix(projection).to(gates.device))
 
         @cache
@@ -210,8 +232,9 @@ class _Pass:
         outputs = []
         for watch, rows in zip(self._watches, slices(self._watches), strict=True):
             directions = {name: partial(part, name, rows) for name in self._readouts}
-            tapped = rows_of(watch, layer, call, rows, directions)
+            tapped = rebuild(layer, call, rows, watch.length, directions)
             outputs.append(tapped.output())
-            watch.read(tapped)
+            if watch.read:
+                watch.read(tapped)
         own = call.output[0, -self._total :].float()
         self._errors.append((torch.cat(outputs) - own).norm() / own.norm().clamp(min=1e-30))

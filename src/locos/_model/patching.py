@@ -1,9 +1,9 @@
-"""Running endings of one text, each time with one head's output taken from another run."""
+"""Activation patching of heads' outputs, and its first-order estimate, attribution patching."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,20 +11,15 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from locos._ablation import Ablation
-from locos._model.anatomy import Layer, require_finite
-from locos._model.edits import Edit, Means, ablating, ablation_edits
+from locos._model.anatomy import Layer
+from locos._model.edits import Means, Replace, SwapQueries
 from locos._model.engine import Engine
 from locos._model.gradients import (
-    Crossing,
-    Gate,
     differentiating,
-    gate_gradients,
-    gated,
-    log_odds,
-    objectives,
+    strength_gradients,
 )
 from locos._model.kernels import Layout
-from locos._model.observing import Watch, groups, rows_of
+from locos._model.observing import Rows, Watch, groups, run_rows, slices
 from locos._model.stores import Store, Tokens, _returning, chunk_size
 from locos._model.tap import AttentionCall
 from locos._model.tracing import hooked
@@ -33,6 +28,8 @@ Metric = Callable[[Tensor], Tensor]
 
 
 class Corruption:
+    """A prompt whose needle is overwritten, beside the heads' outputs on the prompt as it was."""
+
     def __init__(
         self, engine: Engine, tokens: Sequence[int], needle: Sequence[int], blank: int, gold: int
     ) -> None:
@@ -141,9 +138,12 @@ class Gradients:
 def head_gradients(
     engine: Engine, tokens: Tokens, metric: Metric, first: int = 0, logits: int = 1
 ) -> Iterator[Gradients]:
-    """The rows from ``first`` on, in parts, the last part first.
+    """The gradient of ``metric`` at every head's output in the rows from ``first`` on, in parts.
 
     ``metric`` makes a scalar of the last ``logits`` rows' logits; they start at ``first`` or later.
+    The text is differentiated a chunk at a time, from its end. A chunk reaches later ones only
+    through its keys and values, so their gradients are all that is carried, and one chunk's graph
+    all that is held.
     """
     text = _Text(engine, tokens, logits)
     if not engine.shares_cache:
@@ -185,7 +185,8 @@ class _Text:
                 hooks.enter_context(layer.output.visiting(add_zeros))
             if self._cache is not None:
                 self._cut_back(begin)
-                hooks.enter_context(self._exposing(attended))
+                tap = self._engine.tap
+                hooks.enter_context(tap.observing(lambda x: attended.extend((x.key, x.value))))
             logits = self._forward(begin, end, self._logits if metric else 1)
             found = torch.autograd.grad(
                 [metric(logits)] if metric else attended,
@@ -207,29 +208,11 @@ class _Text:
                 layer.keys = layer.keys.detach()[..., :length, :]
                 layer.values = layer.values.detach()[..., :length, :]
 
-    @contextmanager
-    def _exposing(self, attended: list[Tensor]) -> Iterator[None]:
-        """Collect each layer's keys and values, as tensors that only its attention uses."""
-        tap = self._engine.tap
 
-        def attend_again(call: AttentionCall) -> Tensor:
-            # Layers may share their keys, and a gradient would then be carried once for each.
-            key, value = _alias(call.key), _alias(call.value)
-            attended.extend((key, value))
-            return tap.output(replace(call, key=key, value=value))
-
-        with tap.listening(attend_again):
-            yield
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
-
-
-class Faded(NamedTuple):
+class AblationEffects(NamedTuple):
     """Each is [watches, heads]."""
 
-    # The estimated fall in the targets' log-odds.
+    # The estimated drop in the targets' log-odds.
     effects: Tensor
     # On the needle, as a mean over the rows.
     attention: Tensor
@@ -242,80 +225,43 @@ def fade(
     needles: Sequence[Sequence[int]],
     ablation: Ablation,
     means: Means | None,
-) -> Faded:
-    """Of ``ablation``, only the mode counts. A head that is ablated already has no effect."""
-    every = replace(ablation, heads=tuple(engine.anatomy.shape.heads))
-    places = {id(w): torch.tensor(own) for w, own in zip(watches, needles, strict=True)}
-    found: dict[int, list[Tensor]] = {id(watch): [] for watch in watches}
-    with _fading(engine, store, watches, every, means) as gate:
-        for at, slope in gate_gradients(engine, store, watches, gate):
-            for watch, rows in at.watches:
-                alpha = rows_of(watch, at.layer, at.call, rows, {}).alpha
-                mass = alpha[..., places[id(watch)].to(alpha.device)].sum(-1).mean(-1)
-                found[id(watch)].append(
-                    torch.stack([slope[rows].sum(0), mass]).to(engine.tap.device)
-                )
-    both = torch.stack([torch.cat(layers, dim=1) for layers in found.values()], dim=1).cpu()
-    require_finite(both, "gradients")
-    return Faded(*both)
+) -> AblationEffects:
+    """What ablating each head in the watched rows would do, to first order in its output.
+
+    Of ``ablation``, only the mode counts. A head that is ablated already has no effect.
+    """
+    every = Replace.of(replace(ablation, heads=tuple(engine.anatomy.shape.heads)), means)
+    edits: list[Any] = [replace(every, strength=0.0)] * len(watches)
+    if every.site != "output":
+        queries = _rotated(engine, store, watches, every) if every.means else [None] * len(watches)
+        edits = [SwapQueries(every.heads, own, strength=0.0) for own in queries]
+    masses: list[list[Tensor]] = [[] for _ in watches]
+
+    def note(mass: list[Tensor], needle: Callable[..., Tensor], rows: Rows) -> None:
+        mass.append(
+            rows.alpha[..., needle(rows.alpha.device)].sum(-1).mean(-1).to(engine.tap.device)
+        )
+
+    reading = [
+        replace(watch, read=partial(note, mass, cache(torch.tensor(needle).to)))
+        for watch, mass, needle in zip(watches, masses, needles, strict=True)
+    ]
+    effects = -strength_gradients(engine, store, reading, edits)
+    return AblationEffects(effects, torch.stack([*map(torch.cat, masses)]).cpu())
 
 
-def _fading(
-    engine: Engine, store: Store, watches: Sequence[Watch], every: Ablation, means: Means | None
-) -> AbstractContextManager[Gate]:
-    if every.site == "output":
-        return _of_outputs(ablation_edits(engine.anatomy, every, means))
-    queries = _ablated_queries(engine, store, watches, every, means) if every.needs_means else {}
+def _rotated(
+    engine: Engine, store: Store, watches: Sequence[Watch], every: Replace
+) -> list[dict[int, Tensor]]:
+    """By watch and layer, the mean queries after RoPE, which a pass under the ablation shows."""
+    found: list[dict[int, Tensor]] = []
 
-    def output(at: Crossing, shift: Tensor) -> Tensor:
-        # At a shift of 0, nothing flows back through z - z'.
-        with torch.no_grad():
-            query = torch.zeros_like(at.call.query)
-            for watch, rows in at.watches if queries else ():
-                query[:, :, rows] = queries[id(watch), at.layer.index]
-            change = at.call.output - engine.tap.output(replace(at.call, query=query))
-        return at.call.output + shift[..., None] * change
+    def keep(group: Sequence[Watch], call: AttentionCall) -> None:
+        for queries, rows in zip(found[-len(group) :], slices(group), strict=True):
+            queries[engine.tap.layers[call.module].index] = call.query[:, :, rows].clone()
 
-    return nullcontext(Gate(_no_shift, output))
-
-
-def _ablated_queries(
-    engine: Engine, store: Store, watches: Sequence[Watch], every: Ablation, means: Means | None
-) -> dict[tuple[int, int], Tensor]:
-    """By watch and layer. They depend on a row's position alone, so the model can rotate them."""
-    queries = {}
-
-    def keep(at: Crossing, _shift: Tensor) -> Tensor:
-        for watch, rows in at.watches:
-            queries[id(watch), at.layer.index] = at.call.query[:, :, rows].clone()
-        return at.call.output
-
-    for group in groups(store, watches):
-        with ablating(engine.anatomy, every, means), gated(engine, group, Gate(_no_shift, keep)):
-            objectives(store, group, log_odds)
-    return queries
-
-
-@contextmanager
-def _of_outputs(edits: Sequence[Edit]) -> Iterator[Gate]:
-    """An output is replaced at the projection, which may lie behind a gate of the model's own."""
-    shifts: dict[int, tuple[Tensor, int]] = {}
-
-    def note(at: Crossing, shift: Tensor) -> Tensor:
-        shifts[at.layer.index] = shift, sum(len(watch.fed) for watch, _ in at.watches)
-        return at.call.output
-
-    def apply(edit: Edit, by_head: Tensor) -> None:
-        assert edit.replacement is not None
-        shift, rows = shifts.pop(edit.layer.index)
-        change = by_head[:, -rows:].detach() - edit.replacement.to(by_head)
-        by_head[:, -rows:] += shift[-rows:, :, None].to(by_head) * change
-
-    with ExitStack() as hooks:
-        for edit in edits:
-            hooks.enter_context(edit.site.visiting(partial(apply, edit)))
-        yield Gate(_no_shift, note)
-
-
-def _no_shift(at: Crossing) -> Tensor:
-    return at.call.output.new_zeros(at.call.output.shape[1:3]).float()
+    for group in groups(store, [watch.edited(every) for watch in watches]):
+        found += [{} for _ in group]
+        with engine.tap.observing(partial(keep, group)):
+            run_rows(store, group)
+    return found

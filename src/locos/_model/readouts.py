@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from locos._errors import InputError, UnsupportedModelError
 from locos._model.anatomy import Anatomy, Layer
-from locos._model.tracing import Step, first_tensor, fit_scale, hooked, relative_error
+from locos._model.tracing import ModuleCall, first_tensor, fit_scale, hooked, relative_error
 
 # For a layer, the [rows, hidden] direction of each row's token.
 Readout = Callable[[Layer], Tensor]
@@ -33,7 +33,7 @@ class _Norm:
     centres: bool
 
     @classmethod
-    def probe(cls, step: Step, tolerance: float) -> "_Norm":
+    def probe(cls, step: ModuleCall, tolerance: float) -> "_Norm":
         x, y = _ends(step)
         signs = torch.ones(x.shape[-1], device=x.device)
         signs[1::2] = -1
@@ -46,7 +46,7 @@ class _Norm:
             raise _no_exact_form(f"{type(step.module).__name__} is no RMS or layer norm")
         return norm
 
-    def pull_back(self, direction: Tensor, step: Step) -> Tensor:
+    def pull_back(self, direction: Tensor, step: ModuleCall) -> Tensor:
         return self._centred(direction.to(self.gain) * self.gain) * self._scale(*_ends(step))
 
     def _centred(self, x: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class DirectPath:
         self.logit_scale = self._logit_scale(model)
         self._multipliers = self._all_multipliers()
 
-    def readout(self, unembedded: Tensor, steps: list[Step]) -> Readout:
+    def readout(self, unembedded: Tensor, steps: list[ModuleCall]) -> Readout:
         """``steps`` are the calls of ``norms`` on the rows in question."""
         calls = {step.module: step for step in steps}
 
@@ -119,7 +119,7 @@ class DirectPath:
         return multipliers
 
 
-def _at_zero(block: Step) -> Step:
+def _at_zero(block: ModuleCall) -> ModuleCall:
     """The same call with x = 0: in 16 bits, a large x would round away what is added to it."""
     x, _ = _ends(block)
 
@@ -130,7 +130,7 @@ def _at_zero(block: Step) -> Step:
     return replace(block, args=tuple(map(zeroed, block.args)), kwargs=kwargs)
 
 
-def _silenced(block: Step, spared: Step | None) -> Tensor:
+def _silenced(block: ModuleCall, spared: ModuleCall | None) -> Tensor:
     """The block's output when its parts give 0, but for one, which gives what it gave."""
 
     def silence(module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> Any:
@@ -147,7 +147,7 @@ def _silenced(block: Step, spared: Step | None) -> Tensor:
     return _rows(left)
 
 
-def _ends(step: Step) -> tuple[Tensor, Tensor]:
+def _ends(step: ModuleCall) -> tuple[Tensor, Tensor]:
     assert step.input is not None and step.output is not None
     return step.input, step.output
 

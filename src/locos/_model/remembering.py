@@ -21,9 +21,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from locos._model.anatomy import Anatomy, Ending, Layer, Site
-from locos._model.edits import Edit
 from locos._model.engine import Engine
-from locos._model.tracing import Step, is_from, sample_tokens
+from locos._model.tracing import ModuleCall, is_from, sample_tokens
 
 T = TypeVar("T")
 
@@ -74,12 +73,12 @@ def tokenizer_key(tokenizer: Any, texts: Sequence[str] | None = None) -> str:
 
 
 def rebound(part: Any, swap: Callable[[Any], Any]) -> Any:
-    """An anatomy or edits with each module swapped: for its name, or for that of a replica."""
+    """An anatomy or its layers with each module swapped: for its name, or for that of a replica."""
     if isinstance(part, nn.Module | Place):
         return swap(part)
-    if isinstance(part, Step):
+    if isinstance(part, ModuleCall):
         return replace(part, module=swap(part.module))
-    if isinstance(part, Anatomy | Edit | Layer | Site | Ending):
+    if isinstance(part, Anatomy | Layer | Site | Ending):
         fields = part.__dataclass_fields__
         return replace(part, **{name: rebound(getattr(part, name), swap) for name in fields})
     if isinstance(part, dict):
@@ -88,7 +87,7 @@ def rebound(part: Any, swap: Callable[[Any], Any]) -> Any:
 
 
 def moved(part: Any, source: nn.Module, target: nn.Module) -> Any:
-    """The same anatomy or edits in a replica of the model, or back."""
+    """The same anatomy or layers in a replica of the model, or back."""
     return rebound(part, dict(zip(source.modules(), target.modules(), strict=True)).__getitem__)
 
 

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from locos._model.batching import Part, Past, capacity
-from locos._model.kernels import Columns, Layout, TextRows, Tree
+from locos._model.batching import KVState, Part, capacity
+from locos._model.edits import Edit, Edits
+from locos._model.kernels import Columns, Layout, TextRows, TreeLayout
 from locos._model.tap import Tap
 from locos._model.tracing import hooked, replaced
 from locos._trials.packing import BatchLimits, common_prefix
@@ -37,7 +38,7 @@ class GrowingCache(DynamicCache):
         self.layer_class_to_replicate = _GrowingLayer
         self.windows, self.window = windows, max(filter(None, windows), default=0)
         self.sliding = {layer for layer, window in enumerate(windows) if window}
-        # The tokens that are about to be read. BatchLimits for all of them is made at once.
+        # The tokens that are about to be read. Room for all of them is made at once.
         self.expected = 0
         self._kept: Callable[[torch.device], Tensor] | None = None
 
@@ -106,9 +107,15 @@ class Prefix:
     # Where its keys are: columns of a tree's cache, or a chain's own cache.
     columns: Columns = field(default_factory=_NO_COLUMNS.copy)
     cache: Any = None
+    # Whatever continues the text inherits them.
+    edits: Edits = ()
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def edited(self, *edits: Edit) -> "Prefix":
+        """The same cached text, whose tokens from here on also run under these edits."""
+        return replace(self, edits=(*self.edits, *((edit, len(self)) for edit in edits)))
 
 
 @dataclass(frozen=True)
@@ -140,9 +147,16 @@ class Store(ABC):
 
     @abstractmethod
     def read(
-        self, texts: Sequence[Tokens], contexts: Sequence[int], reuse: Reuse = _NOTHING
+        self,
+        texts: Sequence[Tokens],
+        contexts: Sequence[int],
+        reuse: Reuse = _NOTHING,
+        edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
-        """The texts' prefixes by index, as many at a time as can be continued together."""
+        """The texts' prefixes by index, as many at a time as can be continued together.
+
+        ``edits`` apply to all of the texts.
+        """
 
     @abstractmethod
     def extend(
@@ -163,7 +177,7 @@ class Store(ABC):
         """Forget everything since the texts were read."""
 
     @abstractmethod
-    def past(self, prefix: Prefix) -> Past:
+    def past(self, prefix: Prefix) -> KVState:
         """A prefix that ``extend`` gave, to go on in a batch and not here."""
 
     def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NOTHING) -> list[Prefix]:
@@ -184,21 +198,25 @@ class TreeStore(Store):
         self.windows = self._cache.windows
         # Each column's position in its text, and the columns that the sliding layers still hold.
         self._positions = self._held = _NO_COLUMNS
-        # The tokens between the last prefill's cuts.
-        self._trunk: list[list[int]] = []
+        # The tokens between the last prefill's cuts, with the edits that they were read under.
+        self._shared: list[tuple[list[int], Edits]] = []
         # By layer, its input on each chunk of the prefill.
         self._checkpoints: dict[int, list[Any]] = {}
 
     def read(
-        self, texts: Sequence[Tokens], contexts: Sequence[int], reuse: Reuse = _NOTHING
+        self,
+        texts: Sequence[Tokens],
+        contexts: Sequence[int],
+        reuse: Reuse = _NOTHING,
+        edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
         tokens, runs = _merge(texts)
         self.size = self._cache.expected = len(tokens)
         self.rewind()
         if reuse.start < len(self._blocks):
             lasting = self._lasting(runs, contexts, reuse.cuts)
-            self._prefill(tokens, [*runs.values()], lasting, reuse)
-        yield {i: Prefix(tuple(text), runs[i].columns) for i, text in enumerate(texts)}
+            self._prefill(tokens, [*runs.values()], lasting, reuse, edits)
+        yield {i: Prefix(tuple(text), runs[i].columns, edits=edits) for i, text in enumerate(texts)}
 
     def extend(
         self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
@@ -208,12 +226,13 @@ class TreeStore(Store):
         for prefix, chunk, count in zip(prefixes, chunks, keep, strict=True):
             rows = range(len(tokens), len(tokens) + len(chunk))
             columns = np.append(prefix.columns, np.add(rows, len(self._positions)))
-            grown.append(Prefix((*prefix.tokens, *chunk), columns))
+            grown.append(Prefix((*prefix.tokens, *chunk), columns, edits=prefix.edits))
             runs.append(TextRows(rows, columns))
             added += range(len(prefix), len(columns))
             kept += rows[-count:]
             tokens += chunk
-        logits, _ = self.tap.forward(tokens, self._cache, self._appended(added, runs), kept)
+        layout, edits = self._appended(added, runs), [prefix.edits for prefix in prefixes]
+        logits, _ = self.tap.forward(tokens, self._cache, layout, kept, edits)
         return grown, list(logits.split(list(keep)))
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
@@ -225,12 +244,13 @@ class TreeStore(Store):
         shared = common_prefix(text, read.tokens)
         if not np.isin(self._in_window(read.columns[:shared]), self._held).all():
             shared = 0
-        return self.advance(Prefix(text[:shared], read.columns[:shared]), text[shared:])
+        start = Prefix(text[:shared], read.columns[:shared], edits=read.edits)
+        return self.advance(start, text[shared:])
 
     def rewind(self) -> None:
         self._crop(self.size)
 
-    def past(self, prefix: Prefix) -> Past:
+    def past(self, prefix: Prefix) -> KVState:
         every = cache(torch.from_numpy(prefix.columns).to)
         last = cache(torch.from_numpy(self._held.searchsorted(self._in_window(prefix.columns))).to)
         parts: dict[Part, Tensor] = {}
@@ -239,14 +259,14 @@ class TreeStore(Store):
             for name in ("keys", "values") if layer.keys is not None else ():
                 states = getattr(layer, name)
                 parts[index, name, None] = states.index_select(2, own(states.device))
-        return Past(len(prefix), parts)
+        return KVState(len(prefix), parts, prefix.edits)
 
     def _prefill(
-        self, tokens: list[int], runs: list[TextRows], lasting: Columns, reuse: Reuse
+        self, tokens: list[int], runs: list[TextRows], lasting: Columns, reuse: Reuse, edits: Edits
     ) -> None:
-        start, trunk = reuse.start, [tokens[a:b] for a, b in pairwise([0, *reuse.cuts])]
-        bounds = [0, *reuse.cuts, len(tokens)][common_prefix(trunk, self._trunk) :]
-        self._trunk = []
+        start, shared = reuse.start, [(tokens[a:b], edits) for a, b in pairwise([0, *reuse.cuts])]
+        bounds = [0, *reuse.cuts, len(tokens)][common_prefix(shared, self._shared) :]
+        self._shared = []
         self._crop(bounds[0], start)
         replayed = self._checkpoints[start] if start else []
         self._checkpoints = {
@@ -265,8 +285,8 @@ class TreeStore(Store):
                     self._cache.keeping(is_kept),
                     _returning(self._blocks[:start], replayed[chunk] if start else None),
                 ):
-                    self.tap.forward(tokens[begin:end], self._cache, layout, logits=[])
-        self._trunk = trunk
+                    self.tap.forward(tokens[begin:end], self._cache, layout, [], [edits] * len(own))
+        self._shared = shared
 
     def _lasting(
         self, runs: dict[int, TextRows], contexts: Sequence[int], cuts: Sequence[int]
@@ -281,10 +301,10 @@ class TreeStore(Store):
     def _in_window(self, columns: Columns) -> Columns:
         return columns[max(len(columns) - self._cache.window, 0) :]
 
-    def _appended(self, positions: Any, runs: Sequence[TextRows]) -> Tree:
+    def _appended(self, positions: Any, runs: Sequence[TextRows]) -> TreeLayout:
         self._held = np.append(self._held, np.arange(len(positions)) + len(self._positions))
         self._positions = np.append(self._positions, positions)
-        return Tree(torch.from_numpy(self._positions), runs, self._held)
+        return TreeLayout(torch.from_numpy(self._positions), runs, self._held)
 
     def _crop(self, columns: int, first_layer: int = 0) -> None:
         self._positions, self._held = self._positions[:columns], self._held[self._held < columns]
@@ -320,26 +340,34 @@ class ChainStore(Store):
         self._context = Prefix()
 
     def read(
-        self, texts: Sequence[Tokens], contexts: Sequence[int], reuse: Reuse = _NOTHING
+        self,
+        texts: Sequence[Tokens],
+        contexts: Sequence[int],
+        reuse: Reuse = _NOTHING,
+        edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
         if not reuse.cuts:
             self._context = Prefix()
         for index, (text, context) in enumerate(zip(texts, contexts, strict=True)):
-            if self._context.tokens != tuple(text[:context]):
-                self._context = Prefix()  # Its memory is needed for the next.
+            if (self._context.tokens, self._context.edits) != (tuple(text[:context]), edits):
+                self._context = Prefix(edits=edits)  # Its memory is needed for the next.
                 self._context = self.advance(self._context, text[:context])
             yield {index: self.advance(self._context, text[context:])}
 
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
-        read = next(x for x in (read, self._context, Prefix()) if text[: len(x)] == x.tokens)
-        return self.advance(read, text[len(read) :])
+        def fits(start: Prefix) -> bool:
+            before = tuple(each for each in read.edits if each[1] < len(start))
+            return text[: len(start)] == start.tokens and (start is read or start.edits == before)
+
+        start = next(filter(fits, (read, self._context, Prefix())))
+        return self.advance(replace(start, edits=read.edits), text[len(start) :])
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
         text, size = (*prefix.tokens, *tokens), chunk_size(self.tap)
         if not tokens:
             return prefix
         first = self._reread(len(prefix), len(text))
-        chain = self._run(Prefix(), text[:first])[0] if first else _fork(prefix)
+        chain = self._run(Prefix(edits=prefix.edits), text[:first])[0] if first else _fork(prefix)
         for begin in range(len(chain), len(text), size):
             chain, _ = self._run(chain, text[begin : begin + size])
         return chain
@@ -351,14 +379,14 @@ class ChainStore(Store):
         results = []
         for chain, chunk, rows in zip(prefixes, chunks, keep, strict=True):
             if self._reread(len(chain), len(chain) + len(chunk)):
-                chain, chunk = Prefix(), (*chain.tokens, *chunk)
+                chain, chunk = Prefix(edits=chain.edits), (*chain.tokens, *chunk)
             results.append(self._run(_fork(chain), chunk, rows))
         return [chain for chain, _ in results], [logits for _, logits in results]
 
     def rewind(self) -> None:
         """Nothing to forget: a chain's cache goes with it."""
 
-    def past(self, prefix: Prefix) -> Past:
+    def past(self, prefix: Prefix) -> KVState:
         parts: dict[Part, Tensor] = {}
         for index, layer in enumerate(prefix.cache.layers):
             for name in ("keys", "values") if getattr(layer, "keys", None) is not None else ():
@@ -367,7 +395,7 @@ class ChainStore(Store):
             for name in ("conv_states", "recurrent_states"):
                 states = getattr(layer, name, {})
                 parts |= {(index, name, i): x for i, x in states.items() if x is not None}
-        return Past(len(prefix), parts, prefix.cache.layers)
+        return KVState(len(prefix), parts, prefix.edits, prefix.cache.layers)
 
     def _reread(self, before: int, after: int) -> int:
         """If a text that grows so must be read anew, the tokens that its first call must hold."""
@@ -379,13 +407,13 @@ class ChainStore(Store):
     def _run(self, chain: Prefix, tokens: Tokens, rows: int = 1) -> tuple[Prefix, Tensor]:
         text = (*chain.tokens, *tokens)
         layout = Layout(torch.arange(len(text)))
-        logits, cache = self.tap.forward(list(tokens), chain.cache, layout, rows)
-        return Prefix(text, cache=None if self._rereads else cache), logits
+        logits, cache = self.tap.forward(list(tokens), chain.cache, layout, rows, [chain.edits])
+        return Prefix(text, cache=None if self._rereads else cache, edits=chain.edits), logits
 
 
 def _fork(chain: Prefix) -> Prefix:
     # Recurrent states are updated in place, so a shallow copy would not do.
-    return Prefix(chain.tokens, cache=copy.deepcopy(chain.cache))
+    return replace(chain, cache=copy.deepcopy(chain.cache))
 
 
 def _chunks(bounds: Sequence[int], size: int) -> Iterator[tuple[int, int]]:

@@ -18,7 +18,7 @@ _PATIENCE = 300
 
 
 @dataclass(frozen=True)
-class Step:
+class ModuleCall:
     """One finished call of a module."""
 
     module: nn.Module
@@ -68,9 +68,9 @@ def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def recording(modules: Iterable[nn.Module]) -> Iterator[list[Step]]:
-    steps: list[Step] = []
-    with hooked(modules, lambda *call: steps.append(Step(*call))):
+def recording(modules: Iterable[nn.Module]) -> Iterator[list[ModuleCall]]:
+    steps: list[ModuleCall] = []
+    with hooked(modules, lambda *call: steps.append(ModuleCall(*call))):
         yield steps
 
 

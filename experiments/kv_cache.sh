@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The comparison in docs/compression.md: bash experiments/kv_cache.sh MODEL xquad.en.json FOLDER
+# The comparison in docs/results.md: bash experiments/kv_cache.sh MODEL xquad.en.json FOLDER
 set -euo pipefail
 model=$1 xquad=$2 folder=$3
 

@@ -1,4 +1,4 @@
-"""Inputs for the comparison in docs/compression.md: a task file, and KVzip's ranking of heads.
+"""Inputs for the comparison in docs/results.md: a task file, and KVzip's ranking of heads.
 
 python experiments/kv_rivals.py MODEL xquad.en.json FOLDER
 """

@@ -1,4 +1,4 @@
-"""Measure `locos cite` against its rivals, one table at a time. docs/citations.md has the results.
+"""Measure `locos cite` against its rivals, one table at a time. docs/results.md has the results.
 
 Each data set is halved by question: choices are made on the first half, and reported on the
 second. Questions come in a seeded order and finished ones are kept in --work, so a run that is

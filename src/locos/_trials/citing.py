@@ -133,7 +133,7 @@ class Signs(NamedTuple):
 
 
 # A logistic regression in which both kinds of statement weigh the same. `fit` in
-# experiments/citations.py gives it; docs/citations.md says on what.
+# experiments/citations.py gives it; docs/results.md says on what.
 WEIGHTS, INTERCEPT = Signs(0.62, 2.18, 2.21, 1.66), -1.05
 THRESHOLD = 0.5
 

@@ -1,10 +1,13 @@
 """Errors and warnings that are meant for the user."""
 
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
+from traceback import walk_stack
 
 _IN_PYTHON = ContextVar("in_python", default=False)
 # A whole command stands in backticks, and stays as it is.
@@ -25,7 +28,11 @@ class UnsupportedModelError(InputError):
 
 
 def warn(message: str) -> None:
-    warnings.warn(_for_python(message) if _IN_PYTHON.get() else message, stacklevel=2)
+    """The warning points at the user's own line."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    ours = takewhile(lambda name: name.startswith(("locos.", "contextlib")), modules)
+    message = _for_python(message) if _IN_PYTHON.get() else message
+    warnings.warn(message, stacklevel=len(list(ours)) + 1)
 
 
 @contextmanager

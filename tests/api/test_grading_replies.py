@@ -26,9 +26,11 @@ REPLIES = {
         [
             *("-5", "**-5**", "x=-5", "(−5)", "-$5", "`-5`", "minus 5", "是-5", "(.5)", "0.5"),
             *("1/5", "5/8", "5:30", "55", "5.5", "5,500", "not 5", "7. He has 5 pears and"),
+            *("5 million", "5 000"),
         ],
     ),
     (COUNT, "-5", "7"): (["-5", "**−5**", "x=-5"], ["5", "3-5", "-5.5", "-55"]),
+    (COUNT, "500", "7"): (["500.", "It is 500 m."], ["12 500", "12\u202f500", "500 000"]),
     (COUNT, "1/2", "2"): (["1/2", "It is 1/2."], ["-1/2", "1/25", "2"]),
     ("When?", "1931", "1935"): (
         ["On 12/05/1931.", "1931-1940", "It did not open until 1931."],
@@ -46,7 +48,7 @@ REPLIES = {
             *("It is not Yuki", "It isn’t **Yuki**.", "Yuki is not the one.", "Yuki doesn't."),
             *("Yuki does not keep the key.", "Neither Omar nor Yuki.", "Not Omar or Yuki."),
             *("I don't think it is Yuki.", "Lena rather than Yuki", "Omar, not Yuki"),
-            "Omar. Yuki keeps the lamp and",
+            *("Omar. Yuki keeps the lamp and", "It is not Mr. Yuki.", "Yuki does not have it."),
         ],
     ),
     ("Who did not go?", "Yuki", "Omar"): (["Yuki did not go.", "Yuki didn't."], ["Not Yuki."]),
@@ -99,6 +101,21 @@ def test_a_reply_that_corrects_itself_or_retells_the_text_is_read_whole():
     replies = ["Yuki. No, Omar.", "Yuki. Or Omar.", "Yuki left early. Omar stayed. So Omar."]
     trials = detected([row(KEY, "Yuki", "Omar", n) for n in range(3)], replies).trials()
     assert [trial.correct for trial in trials] == [False] * 3
+
+
+def test_zeros_after_a_decimal_change_nothing():
+    trials = detected([row(COUNT, "3.5", "7", n) for n in range(3)], ["3.5", "3.50", "3.55"])
+    assert [trial.correct for trial in trials.trials()] == [True, True, False]
+
+
+def test_a_negation_in_a_prompt_matters_only_where_it_asks():
+    ends = ["Omar did not stay. Who stayed?", "Omar stayed. Who did not?", "Omar stayed. Who?"]
+    rows = [
+        {"prompt": f"Note {n}: a clue. {end}", "answer": "Yuki", "evidence": "clue"}
+        for n, end in enumerate(ends)
+    ]
+    trials = detected(rows, [" Yuki did not."] * 3).trials()
+    assert [trial.correct for trial in trials] == [False, True, False]
 
 
 def test_an_abbreviation_does_not_end_the_answer():

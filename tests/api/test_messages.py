@@ -27,6 +27,7 @@ def test_a_warning_names_the_argument(call):
         call(shared_model(), tiny_tokenizer())
     said = " ".join(str(each.message) for each in caught)
     assert "max_new_tokens" in said
+    assert {each.filename for each in caught} == {__file__}
     assert not re.search("--[a-z]|run folder", said)
 
 

@@ -100,6 +100,19 @@ def test_rows_that_chose_the_heads_are_left_out_under_any_id_and_format(tiny_fol
     assert "10 of its trials overlap" in kept.stdout
 
 
+@pytest.mark.parametrize("chosen_on", ["apart", "joined"])
+def test_a_row_is_known_when_it_is_joined_into_a_prompt(chosen_on, tiny_folder, tmp_path):
+    joined = [
+        {"prompt": f"{row.pop('context')} {row.pop('question')}", **row} for row in days(0, 20)
+    ]
+    files = {"apart": days(0, 20), "joined": joined}
+    files = {name: write_lines(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()}
+    detect(tiny_folder, run := tmp_path / "run", files.pop(chosen_on))
+    (other,) = files.values()
+    succeeds("ablate", run, "--heads", "locos", "--tasks", other, *QUICK)
+    assert manifest(run)["overlap"][str(other)] == {"left_out": 10, "tested": 0}
+
+
 def test_a_study_samples_from_the_rows_that_are_left(tiny_folder, tmp_path):
     run, probes = tmp_path / "run", write_lines(tmp_path / "p.jsonl", days(0, 20))
     options = "--probes", probes, "--forced", "--tasks", probes, "--heads", "locos"

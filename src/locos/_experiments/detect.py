@@ -40,8 +40,7 @@ from locos._model.observing import Watch
 from locos._model.patching import fade
 from locos._model.stores import Prefix, Reuse, Store
 from locos._probes.probe import without_evidence
-from locos._run.journal import content_key
-from locos._run.trial_store import Scored, TrialStore
+from locos._run.journal import Scored, TrialStore, content_key
 from locos._trials.encoding import Trial
 from locos._trials.grading import gate, locate
 from locos._trials.replies import ReplyRules

@@ -13,8 +13,8 @@ from locos._experiments.runner import Answered
 from locos._experiments.sources import ProbeSource
 from locos._heads import Shape
 from locos._probes.probe import Probe
+from locos._run.journal import Scored
 from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
-from locos._run.trial_store import Scored
 from locos._scores import Scores
 from locos._stats import mean_interval, proportion_interval, split_half_overlap
 from locos._trials.encoding import Trial

@@ -21,7 +21,7 @@ from locos._model.remembering import remembered_means
 from locos._model.stores import Store
 from locos._progress import Progress, silent
 from locos._run.journal import Journal, content_key
-from locos._trials.encoding import Encoder, Trial
+from locos._trials.encoding import Encoder, Trial, unshared
 from locos._trials.packing import BatchLimits, pack, trunks, unique_tokens
 from locos._trials.replies import ReplyRules, StopTest
 
@@ -119,7 +119,7 @@ class Runner:
 
     @classmethod
     def of(cls, engine: Engine, tokenizer: Any, progress: Progress = silent) -> "Runner":
-        return cls(engine, tokenizer, room_for(engine), progress)
+        return cls(engine, unshared(tokenizer), room_for(engine), progress)
 
     def encoder(self, *, thinks: bool = False) -> Encoder:
         return Encoder(self.tokenizer, thinks, context_limit(self.engine.tap.model.config))

@@ -4,6 +4,7 @@ A `Sweep` reads the names in two steps. Files and data sets are read when it is 
 input is refused before a model loads. `Sweep.workloads` then builds what needs the tokenizer.
 """
 
+import re
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from locos._model.batching import Sampling
 from locos._probes.files import Rows
 from locos._probes.filler import prose_probes
 from locos._probes.needle_sets import Needle, is_needle_set
-from locos._probes.probe import Framing, Probe, sampled, without_evidence
+from locos._probes.probe import Probe, sampled, without_evidence
 from locos._probes.words import fold
 from locos._run.journal import content_key
 from locos._run.records import (
@@ -108,8 +109,7 @@ class Seen:
 
     def has_row(self, probe: Probe) -> bool:
         """Whether a trial's prompt ends with this text and question, from the start of a word."""
-        asked = Framing.after.format(question=probe.question) if probe.question else ""
-        row, prompts = fold(probe.text + asked)[::-1], self._reversed_prompts
+        row, prompts = _backwards(f"{probe.text} {probe.question or ''}"), self._reversed_prompts
         first, last = bisect_left(prompts, row), bisect_left(prompts, row + chr(sys.maxunicode))
         return any(not prompt[len(row) :][:1].isalnum() for prompt in prompts[first:last])
 
@@ -123,7 +123,12 @@ class Seen:
     @cached_property
     def _reversed_prompts(self) -> list[str]:
         """Each is spelt backwards, so that a binary search finds those with a given ending."""
-        return sorted(fold(text)[::-1] for t in self.trials for text in {t.prompt, t.asked})
+        return sorted(_backwards(text) for t in self.trials for text in {t.prompt, t.asked})
+
+
+def _backwards(text: str) -> str:
+    """Without the labels by which a context and its question may be joined into a prompt."""
+    return " ".join(re.sub(r"\b(?:question|answer|q|a):", "", fold(text)).split())[::-1]
 
 
 class Sweep:

@@ -256,8 +256,9 @@ def as_entered(answer: str, text: str) -> str:
     if re.fullmatch(r"-?\d{5,8}00000", answer):  # In JSON, a date is in milliseconds by default.
         day = str(np.datetime64(int(answer), "ms")).removesuffix("T00:00:00.000")
         return day if day in text else answer
-    if re.fullmatch(r"-?\d{1,6}\.\d{4,20}[1-9]", answer):
-        wide, short = float(single := np.float32(answer)), str(single)
+    if re.fullmatch(r"-?\d{1,6}\.\d{4,20}[1-9](?:e-\d+)?", answer):
+        wide = float(single := np.float32(answer))
+        short = np.format_float_positional(single, trim="-")
         was_single = float(answer) in (wide, float(f"{wide:.16g}"), round(wide, 10))
         # An exact fraction such as 16384.0625 is a float32 too, but hardly shorter as one.
         return short if was_single and len(short) <= len(answer) - 4 else answer

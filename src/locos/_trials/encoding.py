@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, cached_property, lru_cache
 from itertools import chain, cycle
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import regex
 from jinja2 import TemplateError
@@ -26,7 +27,8 @@ _TAIL = 200
 # A token of our own, in characters that Unicode keeps out of texts.
 _BREAK = "\ufdd0\ufdef"
 _LISTED = 5
-_SHORTEN = "Nothing is truncated: shorten them, lower --lengths, or use another model."
+_BACKENDS: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+_SHORTEN = "Nothing is truncated: use shorter texts, or another model."
 # More than a token of prose has.
 _CHARACTERS_PER_TOKEN = 16
 # Such as </think>, [INST] or ◁think▷, but not C++ or .NET. SentencePiece writes a space as ▁.
@@ -362,3 +364,21 @@ def _space_between(text: str, words: str, *, typed: bool) -> str:
     if f"{end} {words}" in text:
         return " "
     return "" if end + words in text or _BINDS.search(line[-3:]) else " "
+
+
+def unshared(tokenizer: Any) -> Any:
+    """A copy whose padding and truncation no call in another thread can set, nor ours unset."""
+    if (shared := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return tokenizer
+    # Copying the vocabulary can take a second, so it is kept until the tokenizer is changed.
+    steps = shared.normalizer, shared.pre_tokenizer, shared.post_processor, shared.decoder
+    rules = id(shared), str(steps), str(shared.get_added_tokens_decoder())
+    known, backend = _BACKENDS.get(tokenizer, (None, shared))
+    if known != rules:
+        backend = deepcopy(shared)
+        backend.no_padding()
+        backend.no_truncation()
+        _BACKENDS[tokenizer] = rules, backend
+    own = copy(tokenizer)
+    own._tokenizer = backend
+    return own

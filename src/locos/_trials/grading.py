@@ -15,18 +15,27 @@ MIN_RECALL = 0.5
 _JOINS = r"[\p{Latin}\p{Cyrillic}\d)%.-]"
 _STARTS_INSIDE = regex.compile(
     rf"(?<=(?<!{_JOINS})[-−–.][*\p{{Sc}}]*|\b(?i:minus|negative) |(?<![\d/])\d\d?/)\p{{Sc}}?\d"
-    rf"|(?<={_JOINS})[-−–.]\d|(?<=\d:)\d\d\b"
+    rf"|(?<={_JOINS})[-−–.]\d|(?<=\d:)\d\d\b|(?<=\b\d{{1,3}}\p{{Zs}})\d{{3}}\b"
 )
-_ENDS_INSIDE = regex.compile(r"(?<=\b\d\d?)(?:/\d|:(?!00)\d\d)")
+_ENDS_INSIDE = regex.compile(
+    r"(?<=\b\d\d?)(?:/\d|:(?!00)\d\d)|(?<=\d) (?:hundred|thousand|[mb]illion)\b"
+    r"|(?<=\b\d{1,3})\p{Zs}\d{3}\b"
+)
 
 _NOT = regex.compile(r"(?i:\b(?:not|cannot|never|neither|nor|rather than|instead of)|n['’]t)\b")
 _IN_CLAUSE = r"""[\w *`'"“”‘’]"""
-_NOT_BEFORE = regex.compile(rf"(?<={_NOT.pattern}(?P<clause>{_IN_CLAUSE}{{0,80}}?)(?:\w+ or )?)")
+_NOT_BEFORE = regex.compile(
+    rf"(?<={_NOT.pattern}(?P<clause>{_IN_CLAUSE}{{0,80}}?)(?:\w+ or )?(?:(?:Mrs?|Ms|Dr)\. )?)"
+)
+# In a verbatim prompt, only a question or the unfinished last sentence asks anything.
+_NOT_ASKED = regex.compile(rf"{_NOT.pattern}[^.!]*(?:\?|$)")
 _NOT_AFTER = regex.compile(
     rf"[*_`]* (?:is|are|was|were|does|did|has) ?{_NOT.pattern}(?P<clause>{_IN_CLAUSE}*)"
 )
 # Words that add nothing to a name, as in "it is not the one".
-_EMPTY_WORDS = "a an the in at to from by with it is was has be been one answer right correct think"
+_EMPTY_WORDS = (
+    "a an the in at to from by with it is was has have be been one answer right correct think"
+)
 
 # It ends at a full stop that closes no abbreviation, and that no correction follows.
 _FIRST_SENTENCE = regex.compile(
@@ -96,7 +105,8 @@ def stems(text: str) -> list[str]:
 
 def _stated(output: str, phrases: Sequence[str], probe: Probe) -> list[Span]:
     """Where the output names a phrase, other than as part of a number or in order to deny it."""
-    padded = (f"{p}{zeros}" for p in phrases if p[-1:].isdigit() for zeros in (".0", ".00"))
+    numbers = [p if "." in p else f"{p}." for p in phrases if p[-1:].isdigit()]
+    padded = [number + zeros for number in numbers for zeros in ("0", "00")]
     return [
         (start, end)
         for start, end in _spans(output, [*phrases, *padded], whole=True)
@@ -106,7 +116,7 @@ def _stated(output: str, phrases: Sequence[str], probe: Probe) -> list[Span]:
 
 
 def _is_denied(before: regex.Match | None, after: regex.Match | None, probe: Probe) -> bool:
-    if _NOT.search(_question(probe)):
+    if (_NOT if probe.question else _NOT_ASKED).search(_question(probe)):
         # "Yuki did not go" is a right reply to "Who did not go?"
         return before is not None and not words(before["clause"])
     return any(found and _adds_nothing(found["clause"], probe) for found in (before, after))

@@ -96,25 +96,25 @@ class Generation:
     ending: str = ""
 
 
-def write(generations: Sequence[Generation], logits: Tensor) -> None:
+def append_tokens(generations: Sequence[Generation], logits: Tensor) -> None:
     """Give each generation its next token."""
-    tokens = choose(logits, [d.sampling for d in generations], [len(d.tokens) for d in generations])
+    tokens = choose(logits, [g.sampling for g in generations], [len(g.tokens) for g in generations])
     for generation, token in zip(generations, tokens, strict=True):
         generation.tokens.append(token)
         generation.ending = generation.stop_test(token) or ""
 
 
 class Batcher:
-    """Finishes generations, as many at a time as ``room`` allows at the length of the longest."""
+    """Finishes generations, as many at a time as ``limits`` allow at the length of the longest."""
 
-    def __init__(self, tap: Tap, windows: Sequence[int | None], room: BatchLimits) -> None:
-        self._tap, self._room, self._rows = tap, room, BatchCache(windows)
+    def __init__(self, tap: Tap, windows: Sequence[int | None], limits: BatchLimits) -> None:
+        self._tap, self._limits, self._rows = tap, limits, BatchCache(windows)
         self._generations: list[Generation] = []
         self._waiting: deque[tuple[Generation, KVState]] = deque()
 
-    def add(self, generation: Generation, past: KVState) -> None:
+    def add(self, generation: Generation, state: KVState) -> None:
         """Decodes until the generation has a row."""
-        self._waiting.append((generation, past))
+        self._waiting.append((generation, state))
         self._admit()
         while self._waiting:
             self._step()
@@ -124,17 +124,15 @@ class Batcher:
             self._step()
 
     def _admit(self) -> None:
-        while self._waiting and self._rows.put(self._waiting[0][1], self._room):
+        while self._waiting and self._rows.put(self._waiting[0][1], self._limits):
             self._generations.append(self._waiting.popleft()[0])
 
     def _step(self) -> None:
         rows, generations = self._rows, self._generations
-        while not rows.make_room(rows.lengths, self._room):
+        while not rows.make_room(rows.lengths, self._limits):
             # The replies have outgrown the memory, so one waits on the host.
             self._waiting.appendleft((generations.pop(), rows.take_last()))
-        write(
-            generations, rows.step(self._tap, [generation.tokens[-1] for generation in generations])
-        )
+        append_tokens(generations, rows.step(self._tap, [g.tokens[-1] for g in generations]))
         for row in reversed(range(len(generations))):
             if generations[row].ending:
                 rows.drop(row)
@@ -154,22 +152,22 @@ class BatchCache(DynamicCache):
         self._buffers: dict[Part, Tensor] = {}
         self._size = self._capacity = 0
 
-    def put(self, past: KVState, room: BatchLimits) -> bool:
+    def put(self, state: KVState, limits: BatchLimits) -> bool:
         """Give a text the next row, if there is room."""
         if not self._buffers:
-            self._buffers = {part: x[:0] for part, x in past.parts.items()}
-            self.layers = list(past.layers)
-        if not self.make_room([*self.lengths, past.length], room):
+            self._buffers = {part: x[:0] for part, x in state.parts.items()}
+            self.layers = list(state.layers)
+        if not self.make_room([*self.lengths, state.length], limits):
             return False
         for part, buffer in self._buffers.items():
-            row, held = buffer[len(self.lengths)], past.parts[part][0].to(buffer.device)
+            row, held = buffer[len(self.lengths)], state.parts[part][0].to(buffer.device)
             if part[2] is None:
-                columns = self._columns(part, past.length)
+                columns = self._columns(part, state.length)
                 row.index_copy_(1, columns, held[:, -len(columns) :])
             else:
                 row.copy_(held)
-        self.lengths.append(past.length)
-        self._edits.append(past.edits)
+        self.lengths.append(state.length)
+        self._edits.append(state.edits)
         return True
 
     def take_last(self) -> KVState:
@@ -188,7 +186,7 @@ class BatchCache(DynamicCache):
         self.lengths[row], self._edits[row] = self.lengths[last], self._edits[last]
         del self.lengths[last], self._edits[last]
 
-    def make_room(self, lengths: Sequence[int], room: BatchLimits) -> bool:
+    def make_room(self, lengths: Sequence[int], limits: BatchLimits) -> bool:
         """Whether texts of these lengths can take another token. One always can."""
         if len(lengths) <= self._size and max(lengths) < self._capacity:
             return True
@@ -197,7 +195,7 @@ class BatchCache(DynamicCache):
         for part, shape in shapes.items():
             shape[1] = self._width(part[0], columns) if part[2] is None else shape[1]
         each = sum(torch.Size(shapes[p]).numel() * x.itemsize for p, x in self._buffers.items())
-        size = max(min(room.prompts, room.reply_bytes // each), 1)
+        size = max(min(limits.prompts, limits.reply_bytes // each), 1)
         if len(lengths) > size:
             return False
         for part, old in self._buffers.items():

@@ -233,7 +233,7 @@ class _Checks:
     def _batch_error(self) -> float:
         store, batch = self._engine.store(), BatchCache(self._engine.windows)
         for prefix in store.prefill([self._tokens[:2], self._tokens[:-2]]):
-            batch.put(store.past(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
+            batch.put(store.kv_state(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
         logits = [batch.step(self._tap, [token] * 2)[1] for token in self._tokens[-2:]]
         return relative_error(torch.stack(logits), self._plain[-2:])
 

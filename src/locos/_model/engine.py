@@ -17,7 +17,7 @@ from torch import Tensor
 from locos._ablation import Ablation
 from locos._errors import warn
 from locos._model.anatomy import Anatomy, require_finite
-from locos._model.batching import Batcher, Generation, Sampling, write
+from locos._model.batching import Batcher, Generation, Sampling, append_tokens
 from locos._model.edits import Edits, Means, Replace, site_of
 from locos._model.readouts import DirectPath
 from locos._model.stores import (
@@ -81,8 +81,8 @@ class Batch:
         """The replies, all decoded together."""
         return _answered(self.store, [self], len(self.requests))
 
-    def begin(self, batcher: Batcher | None, patience: int) -> list[Generation]:
-        """Write the replies here for ``patience`` more steps, and hand the rest to the batcher."""
+    def begin(self, batcher: Batcher | None, shared_steps: int) -> list[Generation]:
+        """Decode ``shared_steps`` steps in the store, and hand the rest to the batcher."""
         store, count = self.store, len(self.requests)
         last = [request.prompt[-1:] for request in self.requests]
         # The row that starts a reply also gives the chance of a gold of one token.
@@ -97,19 +97,19 @@ class Batch:
             for request, logprob in zip(self.requests, logprobs, strict=True)
         ]
         while True:
-            write(live, torch.cat(logits[: len(live)]))
+            append_tokens(live, torch.cat(logits[: len(live)]))
             prefixes = [
                 p for p, generation in zip(prefixes, live, strict=False) if not generation.ending
             ]
             live = [generation for generation in live if not generation.ending]
-            if not live or (batcher and len(live[0].tokens) > patience):
+            if not live or (batcher and len(live[0].tokens) > shared_steps):
                 break
             prefixes, logits = store.extend(
-                prefixes, [d.tokens[-1:] for d in live], [1] * len(live)
+                prefixes, [g.tokens[-1:] for g in live], [1] * len(live)
             )
         for generation, prefix in zip(live, prefixes, strict=True):
             assert batcher is not None
-            batcher.add(generation, store.past(prefix))
+            batcher.add(generation, store.kv_state(prefix))
         store.rewind()
         return generations
 
@@ -122,8 +122,8 @@ def _answered(store: Store, batches: Iterable[Batch], count: int) -> list[Answer
     for batch in batches:
         # Short replies end where they began, beside the prefixes that they share. Once they are
         # as many tokens as those, or if more prompts are waiting, a row for each is cheaper.
-        patience = store.size // count if len(batch.requests) == count else 0
-        generations += batch.begin(batcher, patience)
+        shared_steps = store.size // count if len(batch.requests) == count else 0
+        generations += batch.begin(batcher, shared_steps)
     if batcher:
         batcher.finish()
     return [
@@ -134,7 +134,7 @@ def _answered(store: Store, batches: Iterable[Batch], count: int) -> list[Answer
 
 @dataclass
 class Engine:
-    """A tapped model. Get one from ``checks.verified``, which sets the shortcuts that hold."""
+    """A hooked model. Get one from ``checks.verified``, which sets the shortcuts that hold."""
 
     tap: Tap
     anatomy: Anatomy

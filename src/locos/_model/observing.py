@@ -22,7 +22,7 @@ from locos._model.tracing import ModuleCall, hooked, recording
 
 @dataclass
 class Rows:
-    """One text's tapped rows in one layer. Column j is position j of that text."""
+    """One text's captured attention rows in one layer. Column j is position j of that text."""
 
     layer: Layer
     alpha: Tensor  # [heads, rows, positions]; with sinks a row sums to less than 1
@@ -98,7 +98,7 @@ def _pad_left(tensor: Tensor, length: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Watch:
-    """Rows to tap: ``fed`` continues ``branch``, and row i is read towards ``targets[i]``."""
+    """Rows to observe: ``fed`` continues ``branch``, and row i is read towards ``targets[i]``."""
 
     branch: Prefix
     fed: Sequence[int]
@@ -232,9 +232,9 @@ class _Pass:
         outputs = []
         for watch, rows in zip(self._watches, slices(self._watches), strict=True):
             directions = {name: partial(part, name, rows) for name in self._readouts}
-            tapped = rebuild(layer, call, rows, watch.length, directions)
-            outputs.append(tapped.output())
+            captured = rebuild(layer, call, rows, watch.length, directions)
+            outputs.append(captured.output())
             if watch.read:
-                watch.read(tapped)
+                watch.read(captured)
         own = call.output[0, -self._total :].float()
         self._errors.append((torch.cat(outputs) - own).norm() / own.norm().clamp(min=1e-30))

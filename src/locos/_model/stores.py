@@ -1,4 +1,7 @@
-"""Two ways to hold texts in a KV cache so that each can be continued, any number of times."""
+"""Prefix caches: texts held in a KV cache so that each can be continued any number of times.
+
+``TreeStore`` holds many texts in one cache, and ``ChainStore`` gives each text a cache of its own.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -134,7 +137,7 @@ _NOTHING = Reuse()
 
 
 class Store(ABC):
-    """Holds texts in a KV cache."""
+    """A prefix cache."""
 
     # Whether a text can be continued from its middle, and several texts in one forward call.
     cuts_back: bool
@@ -177,7 +180,7 @@ class Store(ABC):
         """Forget everything since the texts were read."""
 
     @abstractmethod
-    def past(self, prefix: Prefix) -> KVState:
+    def kv_state(self, prefix: Prefix) -> KVState:
         """A prefix that ``extend`` gave, to go on in a batch and not here."""
 
     def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NOTHING) -> list[Prefix]:
@@ -250,7 +253,7 @@ class TreeStore(Store):
     def rewind(self) -> None:
         self._crop(self.size)
 
-    def past(self, prefix: Prefix) -> KVState:
+    def kv_state(self, prefix: Prefix) -> KVState:
         every = cache(torch.from_numpy(prefix.columns).to)
         last = cache(torch.from_numpy(self._held.searchsorted(self._in_window(prefix.columns))).to)
         parts: dict[Part, Tensor] = {}
@@ -386,7 +389,7 @@ class ChainStore(Store):
     def rewind(self) -> None:
         """Nothing to forget: a chain's cache goes with it."""
 
-    def past(self, prefix: Prefix) -> KVState:
+    def kv_state(self, prefix: Prefix) -> KVState:
         parts: dict[Part, Tensor] = {}
         for index, layer in enumerate(prefix.cache.layers):
             for name in ("keys", "values") if getattr(layer, "keys", None) is not None else ():

@@ -63,7 +63,7 @@ class AttentionCall:
 
 
 class Tap:
-    """Runs a model with attention in view. Use it through ``tapped``."""
+    """Runs a model with our attention function hooked in. Use it through ``tapped``."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model

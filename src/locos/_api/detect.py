@@ -50,11 +50,10 @@ def detect(
     function from a view to a score a head, or a ``Detector``. The options are those of
     ``locos detect``, except that only the built-in probes are held out without ``holdout``.
     """
-    rows: Rows | None = None
-    if not isinstance(probes, str | os.PathLike):
-        probes, rows = "rows", probes
-    options |= {"probes": os.fspath(probes), "detectors": detectors}
-    if probes != BUILTIN and options.get("holdout") is None:
+    rows: Any = None if isinstance(probes, str | os.PathLike) else probes
+    name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
+    options |= {"probes": name, "detectors": detectors}
+    if name != BUILTIN and options.get("holdout") is None:
         options["holdout"] = 0
     with in_memory(model, tokenizer, progress) as space:
         run_detection(space, *read_request(space.found, options, rows=rows))

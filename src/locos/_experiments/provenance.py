@@ -140,15 +140,15 @@ def recorded(settings: DetectSettings) -> dict[str, Any]:
 def model_info(source: Source, engine: Engine, tokenizer: Any, *, hashed: bool = True) -> ModelInfo:
     """Hashing reads the weights. A run in memory does without, since nothing can resume it."""
     shape, local = engine.anatomy.shape, Path(source.name)
-    heads: dict[str, Any] = {"query_heads": shape.query_heads, "kv_heads": shape.kv_heads}
+    found: dict[str, Any] = {"query_heads": shape.query_heads, "kv_heads": shape.kv_heads}
     if not hashed:
         unknown = "architecture", "dtype", "device", "weights_hash", "template_hash"
-        return ModelInfo(name=source.name, **heads | dict.fromkeys(unknown, ""))
+        return ModelInfo.model_validate(found | dict.fromkeys(unknown, "") | {"name": source.name})
     return ModelInfo(
         name=str(local.resolve()) if local.is_dir() else source.name,
         trust_remote_code=source.trust_remote_code,
         template_hash=content_key(tokenizer.chat_template, sorted(tokenizer.get_vocab().items())),
-        **heads | describe(engine.tap.model, source),
+        **found | describe(engine.tap.model, source),
     )
 
 

@@ -60,7 +60,8 @@ def run_ablation(
     run, server = space.run, None if settings.serve is None else command_words(settings.serve)
     if server and settings.scope == "decode":
         raise InputError(
-            "--serve exports edited weights, which affect every token. Use --scope all."
+            "--serve exports edited weights, which affect every token, so it cannot be used with "
+            "--scope decode. Use --scope all."
         )
     if server and space.ranks.size > 1:
         raise InputError("--serve runs without torchrun. Let the server use the GPUs.")

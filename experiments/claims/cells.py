@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from experiments.claims.verdicts import above_zero, hurts_more
+from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
 from locos._report.formatting import cut_count, estimate, number, signed
 from locos._report.results import RunReport
 from locos._run.folder import Run
-from locos._run.records import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
 from locos._stats import paired_mean
 
 RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}

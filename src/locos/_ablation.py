@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from locos._errors import InputError
 from locos._heads import Head
+from locos._names import ModeLabel, parse_mode
 
 Mode = Literal["query-mean", "query-zero", "output-mean", "output-zero"]
 Scope = Literal["all", "decode"]
@@ -41,9 +42,9 @@ class Ablation:
 
     @classmethod
     def of_label(cls, heads: Iterable[Head], label: str) -> "Ablation":
-        mode, *marks = label.split("+")
-        scope: Scope = "decode" if "decode" in marks else "all"
-        ablation = cls(tuple(heads), mode, scope, "raw" not in marks)  # type: ignore[arg-type]
+        mode, decode, raw = parse_mode(label)
+        scope: Scope = "decode" if decode else "all"
+        ablation = cls(tuple(heads), mode, scope, not raw)  # type: ignore[arg-type]
         if ablation.label != label:
             raise InputError(f"{label!r} does not name an ablation.")
         return ablation
@@ -62,5 +63,4 @@ class Ablation:
     @property
     def label(self) -> str:
         """The mode as results name it."""
-        decode, raw = self.scope == "decode", self.site == "raw_query"
-        return self.mode + "+decode" * decode + "+raw" * raw
+        return str(ModeLabel(self.mode, self.scope == "decode", self.site == "raw_query"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from locos._errors import InputError
 from locos._heads import Head, Shape, as_head, share_of
+from locos._names import parse_ranking
 from locos._stats import best_first
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class Scores:
         return self._origin.scores(detector)
 
     def _detection(self) -> "Run":
-        if self._origin is None or "@" in self.detector:
+        if self._origin is None or parse_ranking(self.detector).probe_set:
             raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
         return self._origin
 
@@ -108,7 +109,7 @@ class Scores:
         """Those that the scores came from; none, if that is not known."""
         if self._origin is None:
             return []
-        other_set = self.detector.partition("@")[2]
+        other_set = parse_ranking(self.detector).probe_set
         return self._origin.other_records[other_set] if other_set else self._origin.trials()
 
     def _scored(self, k: int) -> list[Head]:

@@ -25,20 +25,12 @@ from locos._experiments.stages import AblationStage, history
 from locos._experiments.workloads import Grader, Sweep, recall_beside
 from locos._experiments.workspace import Workspace, in_memory
 from locos._heads import Head, Shape
+from locos._names import CONTROLS, INTACT, LITERAL, PARAMETRIC, PARAMETRIC_TASKS, PROBES, parse_task
 from locos._presets import preset_named
 from locos._probes.files import Rows
 from locos._run import migrate
-from locos._run.dissociation import base, split_name
 from locos._run.folder import Run
-from locos._run.records import (
-    CONTROLS,
-    INTACT,
-    LITERAL,
-    PARAMETRIC,
-    PARAMETRIC_TASKS,
-    PROBES,
-    Detection,
-)
+from locos._run.records import Detection
 from locos._scores import Scores
 from locos._settings import BUILTIN, AblateSettings, DetectSettings, as_list, takes_options
 
@@ -79,8 +71,8 @@ def run_ablation(
     serving = partial(serve_replies, server, space) if server else None
     measured = [point for stage in stages for point in stage.run(serving)]
     space.save_results()
-    pooled = (point for point in measured if base(point[0]) in PARAMETRIC_TASKS)
-    return measured + [(PARAMETRIC + split_name(point[0])[1], *point[1:]) for point in pooled]
+    pooled = (point for point in measured if parse_task(point[0]).base in PARAMETRIC_TASKS)
+    return measured + [(PARAMETRIC + parse_task(point[0]).options, *point[1:]) for point in pooled]
 
 
 def sweeps_of(

@@ -30,9 +30,10 @@ from locos._model.anatomy import unwrap
 from locos._model.checks import verified
 from locos._model.compressed_cache import checked_layers, compressing, only_block
 from locos._model.remembering import moved
+from locos._names import INTACT
 from locos._probes.files import Rows
 from locos._run.folder import MANIFEST, Run
-from locos._run.records import FISHER, INTACT, Compression
+from locos._run.records import FISHER, Compression
 from locos._scores import Scores
 from locos._settings import CompressSettings, takes_options
 

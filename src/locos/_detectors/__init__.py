@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from locos._detectors import baselines, joint, locos
 from locos._detectors.detector import Detector
+from locos._names import without_probe_set
 
 __all__ = ["DEFAULT_DETECTORS", "DETECTORS", "Detector", "is_joint", "main_of", "rankers"]
 
@@ -13,13 +14,13 @@ DEFAULT_DETECTORS = ("locos", "attention", "dla", "wu")
 
 
 def is_joint(name: str) -> bool:
-    return isinstance(DETECTORS.get(name.partition("@")[0]), joint.Joint)
+    return isinstance(DETECTORS.get(without_probe_set(name)), joint.Joint)
 
 
 def rankers(names: Sequence[str]) -> list[str]:
     """Those that rank heads. A name may be a user's own, or have its probe set after an @."""
     measures = {name for name, detector in DETECTORS.items() if not detector.ranks}
-    return [name for name in names if name.partition("@")[0] not in measures]
+    return [name for name in names if without_probe_set(name) not in measures]
 
 
 def main_of(names: Sequence[str]) -> str | None:

@@ -13,12 +13,10 @@ from locos._experiments.sources import ProbeSource
 from locos._experiments.workloads import Workload
 from locos._heads import as_head
 from locos._model.batching import Sampling
-from locos._run.dissociation import base
+from locos._names import LITERAL, NO_NEEDLE, parse_task
 from locos._run.journal import Journal
 from locos._run.records import (
     CUT,
-    LITERAL,
-    NO_NEEDLE,
     NOTHING_ABLATED,
     AblatedHeads,
     AblationOutput,
@@ -128,7 +126,8 @@ def _point(
     by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
     parts = {workload.name: by_trial}
     kinds = dict.fromkeys(trial.probe.kind for trial in trials)
-    for kind in kinds if base(workload.name) not in (LITERAL, NO_NEEDLE) and len(kinds) > 1 else ():
+    is_control = parse_task(workload.name).base in (LITERAL, NO_NEEDLE)
+    for kind in kinds if len(kinds) > 1 and not is_control else ():
         parts[f"{workload.name}:{kind}"] = [pair for pair in by_trial if pair[0].probe.kind == kind]
     rows = [row for name in parts for row in _means(workload, name, condition, parts[name], seed)]
     return Point(rows, [output for draw in graded for output in draw])

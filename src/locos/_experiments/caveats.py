@@ -5,22 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from locos._experiments.detected import ONE_GROUP
-from locos._probes.needle_sets import is_needle_set
-from locos._run.dissociation import base, split_name
-from locos._run.folder import Run
-from locos._run.records import (
+from locos._names import (
     NO_NEEDLE,
     PARAMETRIC,
     PARAMETRIC_TASKS,
     PROBES,
     TEXT,
-    AblatedHeads,
-    AblationOutput,
-    AblationRow,
-    Overlap,
-    control_of,
-    is_cut,
+    parse_ranking,
+    parse_task,
 )
+from locos._probes.needle_sets import is_needle_set
+from locos._run.folder import Run
+from locos._run.records import AblatedHeads, AblationOutput, AblationRow, Overlap, is_cut
 
 OVERLAP = (
     "Nothing was held out: heads were ablated on the facts that found them, which overstates "
@@ -30,7 +26,7 @@ OVERLAP = (
 
 def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
     rows = run.ablation()
-    overlaps = not holds_out and any(base(row.task) == PROBES for row in rows)
+    overlaps = not holds_out and any(parse_task(row.task).base == PROBES for row in rows)
     return [
         *[OVERLAP] * overlaps,
         *overlap_warnings(run.manifest.overlap),
@@ -45,7 +41,7 @@ def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
 def overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
     for task, found in by_task.items():
         if found.left_out:
-            rows = "needles" if is_needle_set(base(task)) else "rows"
+            rows = "needles" if is_needle_set(parse_task(task).base) else "rows"
             yield f"{task}: {found.left_out} of its {rows} chose the heads, and are left out."
         if found.tested:
             yield (
@@ -55,7 +51,7 @@ def overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
 
 
 def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> Iterator[str]:
-    graded = [line for line in outputs if base(line.task) not in (TEXT, NO_NEEDLE)]
+    graded = [line for line in outputs if parse_task(line.task).base not in (TEXT, NO_NEEDLE)]
     totals = Counter(line.task for line in graded)
     lost = Counter(line.task for line in graded if is_cut(line.ending) and not line.correct)
     if lost:
@@ -75,7 +71,8 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
     sizes = defaultdict(set)
     for row in rows:
         # Kinds of probes and the pooled task only repeat what their own tasks say.
-        derived = base(row.task) == PARAMETRIC or base(row.task).startswith(f"{PROBES}:")
+        name = parse_task(row.task)
+        derived = name.base == PARAMETRIC or name.probe_kind is not None
         if row.metric in ("accuracy", "loss") and not derived:
             sizes[row.task].add(row.n)
     for task, found in sizes.items():
@@ -87,7 +84,7 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
 
 
 def _unpooled(rows: Sequence[AblationRow]) -> Iterator[str]:
-    points = [(*split_name(row.task), row.heads, row.k, row.mode) for row in rows]
+    points = [(*parse_task(row.task), row.heads, row.k, row.mode) for row in rows]
     pooled = {point[1:] for point in points if point[0] == PARAMETRIC}
     asked = [point for point in points if point[0] in PARAMETRIC_TASKS]
     if lacking := sorted({point[1:] for point in asked} - pooled):
@@ -114,9 +111,9 @@ def head_warnings(sets: Sequence[AblatedHeads], follow: str | None) -> Iterator[
     for each in sorted(sets, key=lambda each: each.k):
         if each.tied:
             tied[each.heads].append(f"{each.tied} of {each.k}")
-        followed = each.heads.partition(":")[2] or follow or ""
+        followed = parse_ranking(each.heads).follows or follow or ""
         shared = tested.get((followed, each.k), set()) & {*each.ablated}
-        if shared and control_of(each.heads) == "layer-random":
+        if shared and parse_ranking(each.heads).control == "layer-random":
             crowded.setdefault((each.heads, followed), each.k)
     for name, counts in tied.items():
         yield f"{name} has ties at the cut, so heads were drawn at random: {', '.join(counts)}."

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from locos._detectors import main_of
 from locos._errors import InputError
 from locos._heads import Head, Shape, as_head
-from locos._run.records import CONTROLS, INTACT, RANDOM_CONTROLS, AblatedHeads, control_of
+from locos._names import CONTROLS, INTACT, RANDOM_CONTROLS, parse_ranking
+from locos._run.records import AblatedHeads
 from locos._scores import Scores
 from locos._settings import AblateSettings
 from locos._stats import best_first_at_random
@@ -102,13 +103,14 @@ class HeadPlan:
             (name, k, draw)
             for name in self.names
             for k in self.ks
-            for draw in range(self.draws if control_of(name) in RANDOM_CONTROLS else 1)
+            for draw in range(self.draws if parse_ranking(name).control in RANDOM_CONTROLS else 1)
         ]
 
     def _set(self, name: str, k: int, draw: int, scores: Callable[[str], Scores]) -> AblatedHeads:
         if known := self.stored.get((name, k, draw)):
             return known
-        control, followed, tied = control_of(name), name.partition(":")[2] or self.reference, 0
+        parsed = parse_ranking(name)
+        control, followed, tied = parsed.control, parsed.follows or self.reference, 0
         ranking, step = (followed, -1) if control == "bottom" else (name, 1)
         # One order for every k, so that a draw's sets are nested as the top-k sets are.
         shuffled = random.Random(FIRST_SEED + draw).sample(self.shape.heads, len(self.shape.heads))

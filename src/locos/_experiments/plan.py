@@ -23,10 +23,10 @@ from locos._experiments.stages import AblationStage
 from locos._experiments.workloads import Sweep, Workload
 from locos._experiments.workspace import Workspace
 from locos._model.cost import Cost
+from locos._names import CONTROLS, PROBES, parse_task
 from locos._probes.probe import Probe
-from locos._run.dissociation import base
 from locos._run.journal import Journal
-from locos._run.records import CONTROLS, FISHER, PROBES
+from locos._run.records import FISHER
 from locos._trials.encoding import Trial
 
 # Generated probes come in a balanced order, so only this many are tokenised, and stand for all.
@@ -119,7 +119,7 @@ class Planner:
                 due.update(*missing.values())
             if due:
                 self._add_workload(workload, [trials[i] for i in sorted(due)], shares)
-            if due and stage.relay and base(workload.name) == PROBES:
+            if due and stage.relay and parse_task(workload.name).base == PROBES:
                 self._add("attention", trials, 2 + stage.relay.draws, reply=1)
 
     def add_compression(self, study: CompressionStudy) -> None:

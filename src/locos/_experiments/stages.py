@@ -20,11 +20,11 @@ from locos._experiments.runner import reply_key
 from locos._experiments.workloads import History, Seen, Sweep, Workload
 from locos._experiments.workspace import Workspace
 from locos._heads import as_head
+from locos._names import PROBES, parse_task
 from locos._run import migrate
-from locos._run.dissociation import base
 from locos._run.folder import Run
 from locos._run.journal import content_key
-from locos._run.records import NOTHING_ABLATED, PROBES, AblationRow, Condition
+from locos._run.records import NOTHING_ABLATED, AblationRow, Condition
 from locos._run.tables import Point
 from locos._stats import mean_interval
 from locos._trials.encoding import Trial
@@ -125,7 +125,7 @@ class AblationStage:
             found = measure(
                 space.load_runner(), workload, trials, conditions, calibration, manifest.seed
             )
-            if base(workload.name) == PROBES:
+            if parse_task(workload.name).base == PROBES:
                 for condition, row in _contributions(space.run, workload.name, conditions):
                     found[condition].rows.append(row)
                 if self.relay:

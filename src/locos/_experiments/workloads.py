@@ -19,21 +19,14 @@ from locos._experiments import sources
 from locos._experiments.own_code import is_reference, task_rows, verdict
 from locos._experiments.sources import EVALUATION_TRIALS, NeedleSet, ProbeSource
 from locos._model.batching import Sampling
+from locos._names import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
 from locos._probes.files import Rows
 from locos._probes.filler import prose_probes
 from locos._probes.needle_sets import Needle, is_needle_set
 from locos._probes.probe import Probe, sampled, without_evidence
 from locos._probes.words import fold
 from locos._run.journal import content_key
-from locos._run.records import (
-    LITERAL,
-    NO_NEEDLE,
-    PARAMETRIC_TASKS,
-    PROBES,
-    TEXT,
-    Overlap,
-    TrialRecord,
-)
+from locos._run.records import Overlap, TrialRecord
 from locos._settings import AblateSettings, DetectSettings
 from locos._tasks.tasks import LOADERS, Grade, Task, is_task, load_task, read_task
 from locos._trials.encoding import Encoder

@@ -14,14 +14,6 @@ from locos._stats import RESAMPLES, proportion_interval
 Results = dict[Condition, dict[str, list[AblationOutput]]]
 
 
-def split_name(task: str) -> tuple[str, str]:
-    return parse_task(task)
-
-
-def base(task: str) -> str:
-    return parse_task(task).base
-
-
 def pooled(outputs: Iterable[AblationOutput]) -> Iterator[AblationOutput]:
     """The replies to the parametric tasks, as those of one task for each grader."""
     for output in outputs:

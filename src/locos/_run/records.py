@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from locos._detectors import main_of
 from locos._heads import Shape
+from locos._names import INTACT
 from locos._secrets import without_server
 
 FORMAT_VERSION = 2
@@ -17,17 +18,6 @@ TRIALS = "trials.jsonl"
 ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
 COMPRESSION_FILES = ("compression.csv", "divergence.csv")
 
-INTACT = "none"
-RANDOM_CONTROLS = ("random", "layer-random")
-CONTROLS = ("bottom", *RANDOM_CONTROLS)
-# Tasks named "probes:<variant>" are the held-out probes by kind, or changed as a control.
-PROBES = "probes"
-NO_NEEDLE = "probes:no-needle"
-LITERAL = "probes:literal"
-# What a model knows without a context; the task "parametric" pools them.
-PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic")
-PARAMETRIC = "parametric"
-TEXT = "text"
 # The ranking of KV heads that compress finds, and its tasks that have no right answer.
 FISHER, LONG_REPLIES, OWN_PROMPTS = "fisher", "long replies", "your prompts"
 # The metric that counts the replies which a limit on tokens cut short.
@@ -40,11 +30,6 @@ _Blank = BeforeValidator(lambda cell: None if cell == "" else cell)
 
 def is_cut(ending: str | None) -> bool:
     return ending is not None and ending.endswith("limit")
-
-
-def control_of(heads: str) -> str | None:
-    """Which control a name stands for, if any: layer-random:wu is the one that follows wu."""
-    return kind if (kind := heads.partition(":")[0]) in CONTROLS else None
 
 
 class Record(BaseModel):

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from locos._errors import warn
-from locos._run.dissociation import base, parametric_rows
+from locos._names import PARAMETRIC, parse_task
+from locos._run.dissociation import parametric_rows
 from locos._run.folder import DamagedRunError, Run
 from locos._run.journal import Journal, content_key
 from locos._run.records import (
     ABLATION_FILES,
     COMPRESSION_FILES,
-    PARAMETRIC,
     AblatedHeads,
     AblationOutput,
     AblationRow,
@@ -126,7 +126,7 @@ def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> l
         found[line.task, line.heads, line.k, line.mode].outputs.append(line)
     tasks = {task for task, *_ in found}
     for row in rows:
-        if base(row.task) != PARAMETRIC:
+        if parse_task(row.task).base != PARAMETRIC:
             # The rows of one kind of question are called task:kind.
             task = max(
                 (t for t in tasks if f"{row.task}:".startswith(f"{t}:")), key=len, default=""

@@ -17,12 +17,13 @@ from jinja2 import TemplateError
 from locos._errors import InputError, warn
 from locos._experiments.sources import ProbeSource, read_source
 from locos._experiments.workloads import Sweep
+from locos._names import LITERAL, PROBES
 from locos._probes.files import Rows, probes_with_rows
 from locos._probes.formats import plain
 from locos._probes.probe import Framing, Probe, sampled, split_rows
 from locos._probes.reading import NAMES, written_list
 from locos._probes.words import sentence_spans
-from locos._run.records import LITERAL, LONG_REPLIES, OWN_PROMPTS, PROBES
+from locos._run.records import LONG_REPLIES, OWN_PROMPTS
 from locos._settings import AblateSettings, CompressSettings, DetectSettings, FileSettings
 from locos._tasks.tasks import Grade
 from locos._trials import thinking

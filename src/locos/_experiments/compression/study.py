@@ -18,8 +18,9 @@ from locos._heads import Head, Shape
 from locos._kv import Budget, Cached, cache_bytes, count_of
 from locos._model.budgets import compare, fisher_scores
 from locos._model.compressed_cache import checked_layers
+from locos._names import INTACT, PROBES
 from locos._run.journal import content_key
-from locos._run.records import FISHER, INTACT, PROBES, Compression, CompressionRow, DivergenceRow
+from locos._run.records import FISHER, Compression, CompressionRow, DivergenceRow
 from locos._settings import CompressSettings
 from locos._stats import best_first, loss_bound, mean_interval, proportion_interval
 from locos._trials.encoding import Trial

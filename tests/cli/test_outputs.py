@@ -40,7 +40,7 @@ RELEASED_PAGE = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; \
 style-src 'unsafe-inline'; script-src 'unsafe-inline'">
 <link rel="icon" href="data:,">
-<title>Sources</title>
+<title>Retrieval heads: earlier</title>
 """
 
 
@@ -212,11 +212,30 @@ def test_a_released_page_is_ours_and_a_figure_is_until_it_is_edited(runs, tmp_pa
     succeeds(*words)
     page.write_text(RELEASED_PAGE)
     succeeds("report", runs[1].path, *words[2:])
-    assert "<title>Retrieval heads" in page.read_text()
+    assert "<title>Retrieval heads: earlier" not in page.read_text()
     (figures / "heatmap-locos.svg").write_text("<svg>retouched</svg>")
     before = state(tmp_path)
     assert "heatmap-locos.svg exists" in refused(*words)
     assert state(tmp_path) == before
+
+
+def test_an_edited_file_of_an_exported_folder_is_the_users(runs, tmp_path):
+    words = export(runs[0], "kvpress", tmp_path / "out")
+    succeeds(*words)
+    succeeds(*words)
+    press = tmp_path / "out" / "locos_press.py"
+    press.write_text(edited := press.read_text() + "# Mine.\n")
+    assert "--overwrite" in refused(*words)
+    assert press.read_text() == edited
+
+
+def test_a_page_of_another_kind_is_not_replaced(runs, tiny_folder, tmp_path):
+    (text := tmp_path / "text.txt").write_text("It rained. Noor keeps the key.")
+    asked = "--context", text, "--question", "Who?", "--answer", "Noor", "--device", "cpu"
+    page = tmp_path / "page.html"
+    succeeds("explain", tiny_folder, *asked, "-o", page)
+    succeeds("explain", tiny_folder, *asked, "-o", page)
+    assert "this kind of output" in refused("report", runs[0].path, "-o", page)
 
 
 def test_a_runs_page_shows_that_run_alone(runs, quick_figures):

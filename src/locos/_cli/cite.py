@@ -45,7 +45,9 @@ def cite(
     settings, inputs = CiteSettings.of(**options), (rows, target, loading.get("name"))
     require_replaceable(output, holds_citations, overwrite, inputs)
     if html:
-        require_replaceable(html, is_page, overwrite, [*inputs, output])
+        require_replaceable(
+            html, lambda page: is_page(page, "Sources"), overwrite, [*inputs, output]
+        )
     written = CitationFile(output)
     written.require_work_folder()
     # Probes have no such field, so the settings do not know it.

@@ -1,6 +1,7 @@
 """locos explain"""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +37,8 @@ def explain(
     from locos._run.claiming import is_page, require_replaceable
 
     settings = ExplainSettings.of(**options)
-    require_replaceable(output, is_page, overwrite, [context, target, loading.get("name")])
+    is_ours = partial(is_page, title="Where the answer")
+    require_replaceable(output, is_ours, overwrite, [context, target, loading.get("name")])
     text = read_text(context, settings.encoding)
     if not text.strip() or not question.strip():
         raise InputError(f"{'--question' if text.strip() else context} is empty.")

@@ -12,7 +12,7 @@ import yaml
 
 from locos._errors import InputError
 from locos._export.reading import CONFIG_FILE, PATTERN_FILE, ranking_of_study
-from locos._files import first_bytes, has_checksum, staged_folder, write_atomic, write_with_checksum
+from locos._files import first_bytes, has_checksum, staged_folder, write_with_checksum
 from locos._heads import Head, Shape
 from locos._kv import KVRanking
 from locos._run.claiming import require_replaceable
@@ -153,12 +153,13 @@ def _export_folder(
         files[PRESS_FILE] = resources.files(__package__).joinpath(f"{PRESS_FILE}.txt").read_text()
 
     def is_export(folder: Path) -> bool:
-        return b'"exported_by": "locos"' in first_bytes(folder / CONFIG_FILE)
+        is_edited = any(has_checksum(f) is False for f in folder.iterdir() if f.name in files)
+        return b'"exported_by": "locos"' in first_bytes(folder / CONFIG_FILE) and not is_edited
 
     require_replaceable(path, is_export, overwrite, [model], folder=True)
     with staged_folder(path) as staged:
         for name, text in files.items():
-            write_atomic(staged / name, text)
+            write_with_checksum(staged / name, text.encode())
     advice = _kv_advice(format, sparsity)
     return Export(path, format, scores.detector, selection.heads, len(values), reducer, advice)
 

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
 
-from locos._errors import InputError
+from locos._errors import InputError, warn
 from locos._files import csv_bytes, has_checksum, write_with_checksum
 from locos._names import INTACT, PARAMETRIC, PROBES, TEXT, parse_ranking, parse_task
 from locos._report import tables
@@ -249,6 +249,8 @@ def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path
         header = list(dict.fromkeys(column for row in rows for column in row))
         cells = ([row.get(column) for column in header] for row in rows)
         write_with_checksum(folder / f"{name}.csv", csv_bytes(header, cells))
+    if left := sorted(f.stem for f in folder.glob("*.pdf") if f not in files and has_checksum(f)):
+        warn(f"{folder} still holds figures of an earlier report: {', '.join(left)}.")
     return files
 
 

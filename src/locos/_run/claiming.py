@@ -66,8 +66,9 @@ def require_replaceable(
         refuse_if(not writable, "holds read-only files" if folder else "is read-only", remedy)
 
 
-def is_page(file: Path) -> bool:
-    return _PAGE_SIGNATURE in first_bytes(file)
+def is_page(file: Path, title: str = "Retrieval heads") -> bool:
+    """Whether it is a page of ours, of the kind whose title begins so."""
+    return _PAGE_SIGNATURE + title.encode() in first_bytes(file)
 
 
 def _is_run(folder: Path) -> bool:

@@ -1,5 +1,7 @@
 """Gradients through quantised models are right, or refused."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -102,6 +104,26 @@ def test_a_wrong_gradient_is_refused_by_all_that_rest_on_one(fault, part, dtype,
         with pytest.raises(locos.UnsupportedModelError, match=f"gradient of {name} does not"):
             job()
     assert detect(model, tokenizer, rows()[2:], ["locos"])["locos"].any()
+
+
+def test_a_forward_that_switches_gradients_off_is_refused(tokenizer):
+    model = tiny_model()
+    model.forward = torch.no_grad()(model.forward)
+    with pytest.raises(locos.UnsupportedModelError, match="switches them off"):
+        sources(model, tokenizer)
+
+
+def test_a_quantised_kv_cache_is_refused_with_a_remedy_that_works(tokenizer, tmp_path):
+    folder, plain = save_fp8(tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(locos.UnsupportedModelError, match="kv_cache_scheme to null"):
+        sources(AutoModelForCausalLM.from_pretrained(folder), tokenizer)
+    config["quantization_config"]["kv_cache_scheme"] = None
+    (folder / "config.json").write_text(json.dumps(config))
+    found = sources(AutoModelForCausalLM.from_pretrained(folder), tokenizer)
+    assert found == pytest.approx(sources(plain, tokenizer), rel=0.2)
 
 
 def test_a_backward_pass_saves_nothing_for_the_weights(tokenizer):

@@ -1,5 +1,6 @@
 """Threads that share a model get the serial results, and leave it and the process as they were."""
 
+import asyncio
 import copy
 import random
 import sys
@@ -109,6 +110,40 @@ def test_a_block_that_another_thread_never_leaves_is_an_error_not_a_deadlock(mon
         waiting = pool.submit(scaled, model, None)
         with pytest.raises(locos.InputError, match="in one thread"):
             waiting.result()
+
+
+def test_a_block_may_end_in_another_thread():
+    model, wanted = tiny_model(), scaled(tiny_model(), None)
+
+    def stream():
+        with locos.scaled(model, ["0-0"], 2):
+            yield
+
+    next(replies := stream())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(list, replies).result()
+        torch.testing.assert_close(pool.submit(scaled, model, None).result(), wanted)
+
+
+def test_the_blocks_of_two_tasks_never_combine():
+    model = tiny_model()
+
+    async def request():
+        with locos.scaled(model, ["2-2"], 3):
+            return await asyncio.to_thread(generate, model)
+
+    async def both():
+        return await asyncio.gather(request(), request(), return_exceptions=True)
+
+    first, second = asyncio.run(both())
+    torch.testing.assert_close(first, scaled(tiny_model(), None))
+    assert isinstance(second, locos.InputError)
+
+
+def test_a_table_is_no_calibration(tokenizer):
+    block = locos.ablated(tiny_model(), ["0-1"], tokenizer=tokenizer, calibration={"text": ["A."]})
+    with pytest.raises(locos.InputError, match="one column"), block:
+        pass
 
 
 def test_calls_on_two_models_that_overlap_leave_torch_as_it_was():

@@ -11,7 +11,7 @@ from locos._api.ablate import Ranking
 from locos._api.detect import restore_detection
 from locos._api.editing import query_heads
 from locos._detectors import rankers
-from locos._errors import InputError, warn
+from locos._errors import InputError, python_call, warn
 from locos._experiments.compression.prompts import Prompts, default_source
 from locos._experiments.compression.study import OWN_RANKINGS, CompressionStudy
 from locos._experiments.plan import Plan, Planner
@@ -145,7 +145,7 @@ def compressed(
     A prompt is read with full attention, and its cache is then trimmed.
     """
     with only_block(model):
-        with verified(model, decodes=False) as engine:
+        with python_call(), verified(model, decodes=False) as engine:
             inner = unwrap(model)
             anatomy = moved(engine.anatomy, engine.tap.model, inner)
             ranking, name = _ranking(source, anatomy.shape), inner.name_or_path

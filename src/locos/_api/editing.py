@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Real
@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from locos._ablation import Ablation, Mode, Scope
-from locos._errors import InputError
+from locos._errors import InputError, python_call
 from locos._experiments.calibration import calibration_means, run_means
 from locos._heads import Head, as_head
 from locos._model.anatomy import unwrap
@@ -25,6 +25,7 @@ from locos._model.loading import Source
 from locos._model.remembering import moved, remembered, remembered_means, tokenizer_key
 from locos._model.tracing import holding
 from locos._run.folder import Run
+from locos._trials.encoding import unshared
 
 HeadLike = Head | tuple[int, int] | str
 Calibration = Iterable[str] | str | os.PathLike[str] | None
@@ -85,6 +86,9 @@ def means_for(
     """The means that these arguments of ``ablated`` ask for, computed once."""
     if tokenizer is None:
         tokenizer = _own_tokenizer(engine, ablation.mode)
+    tokenizer = unshared(tokenizer)
+    if isinstance(calibration, Mapping) or hasattr(calibration, "columns"):
+        raise InputError("calibration takes texts, not a table. Give one column of it.")
     if isinstance(calibration, str) and _is_path(calibration):
         calibration = Path(calibration)
     if isinstance(calibration, os.PathLike):
@@ -112,7 +116,7 @@ def _edited(
     model: Any, heads: Iterable[Head], make: Callable[[Engine], Replace], scope: Scope = "all"
 ) -> Iterator[None]:
     with holding(inner := unwrap(model)):
-        with verified(model, decodes=False) as engine:
+        with python_call(), verified(model, decodes=False) as engine:
             for head in heads:
                 engine.anatomy.shape.require(head)
             edit = make(engine)

@@ -220,6 +220,10 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
         raise UnsupportedModelError("It is an encoder-decoder model; locos measures decoders only.")
     if inner.get_output_embeddings() is None:
         raise UnsupportedModelError("It has no unembedding; load it with AutoModelForCausalLM.")
+    if any(type(module).__name__ == "QuantizedKVCache" for module in inner.modules()):
+        raise UnsupportedModelError(
+            "Its checkpoint quantises the KV cache. In config.json, set kv_cache_scheme to null."
+        )
     if any(type(parameter.data).__name__ == "DTensor" for parameter in inner.parameters()):
         raise UnsupportedModelError("It is tensor-parallel; split it with device_map instead.")
     return inner

@@ -138,7 +138,7 @@ def _verify(
                 f"The forward of {name or 'the model'} is replaced by an object that hides what it "
                 "calls. Wrap it in a function, or use a hook."
             )
-    with tapped(inner) as tap, refusing_crashes("runs through transformers' attention interface"):
+    with tapped(inner) as tap, refusing_crashes("can be run one part at a time"):
         engine = Engine(tap, discover(tap))
         if loaded_with == "sdpa" and not tap.fused:
             # Older releases let sdpa drop a soft-cap. The model is what eager computes.

@@ -135,7 +135,8 @@ def gradient_fault(engine: Engine) -> str:
 def require_gradients(engine: Engine) -> None:
     if fault := gradient_fault(engine):
         raise UnsupportedModelError(
-            f"This needs gradients, but {fault}. Load it unquantised, and outside inference mode."
+            f"This needs gradients, but {fault}. Load it unquantised, outside inference mode and "
+            "without hooks or wrappers that stop gradients."
         )
 
 
@@ -161,6 +162,8 @@ def _fault(engine: Engine) -> str:
         with torch.enable_grad(), tapped(model) as tap:
             with hooked(names, record):
                 model(torch.tensor([sample_tokens(model, 4)], device=tap.device), use_cache=False)
+            if not any(step.module is model.get_output_embeddings() for step in steps):
+                return "its forward switches them off"
             wrong = next((step for step in steps if not _holds(step, is_precise=is_precise)), None)
     except RuntimeError as error:
         if is_out_of_memory(error):

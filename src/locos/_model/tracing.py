@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from threading import Lock, RLock
+from threading import Lock, get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from locos._errors import InputError
 
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+# By model, its open block and that block's thread; and the blocks around the running code.
+_OWNERS: WeakKeyDictionary[nn.Module, tuple[int, object]] = WeakKeyDictionary()
+_ENCLOSING = ContextVar[frozenset[object]]("enclosing", default=frozenset())
 # In seconds. The thread that holds a model may itself be waiting for this one.
 _PATIENCE = 300
 
@@ -117,16 +121,24 @@ def sample_tokens(model: Any, count: int, seed: int = 0) -> list[int]:
 
 @contextmanager
 def holding(model: nn.Module) -> Iterator[None]:
-    """A block changes the model for all threads, so the blocks of two threads take turns."""
-    lock = _LOCKS.setdefault(model, RLock())
-    if not lock.acquire(timeout=_PATIENCE):
+    """A block changes the model for everyone, so blocks that are not nested take turns."""
+    lock, owner = _LOCKS.setdefault(model, Lock()), _OWNERS.get(model)
+    if owner in _ENCLOSING.get():
+        yield
+        return
+    # Waiting for another asyncio task of this thread would stop that task too.
+    if not lock.acquire(timeout=0 if owner and owner[0] == get_ident() else _PATIENCE):
         raise InputError(
-            f"Another thread's block has changed this model for {_PATIENCE} s. To nest blocks, "
-            "enter them in one thread."
+            "A block of another thread or task is changing this model. Run such blocks one after "
+            "another, or nest them in one thread."
         )
+    _OWNERS[model] = owner = get_ident(), object()
+    _ENCLOSING.set(_ENCLOSING.get() | {owner})
     try:
         yield
     finally:
+        # A generator may leave its block in another thread.
+        _ENCLOSING.set(_ENCLOSING.get() - {_OWNERS.pop(model)})
         lock.release()
 
 

@@ -284,8 +284,10 @@ class DetectSettings(FileSettings):
     # The user typed the lengths, so they do not grow to make room for a long chat template.
     exact_lengths: bool = Field(default=False, exclude=True)
     exact_ablation_lengths: bool = Field(default=False, exclude=True)
-    # A run begun in format 1 takes a file's first rows, and ends replies at a line break.
-    format_1: bool = Field(default=False, exclude=True)
+    # Take a file's first rows, and not a seeded sample.
+    first_rows: bool = Field(default=False, exclude=True)
+    # A line break always ends a reply, even before the answer.
+    stop_at_line_break: bool = Field(default=False, exclude=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -104,7 +104,7 @@ class Answered(NamedTuple):
     output: str
     # None in a reply from a server.
     gold_logprob: float | None
-    # None in a journal of format 1.
+    # None in an older journal.
     ending: str | None = None
 
 

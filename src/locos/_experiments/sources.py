@@ -127,7 +127,7 @@ class OwnRows(ProbeSource):
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
         rows = self._splits[side if self.holds_out else "detection"]
         settings = self.settings
-        return rows[:trials] if settings.format_1 else sampled(rows, trials, settings.seed)
+        return rows[:trials] if settings.first_rows else sampled(rows, trials, settings.seed)
 
     def fitted(self, encoder: Encoder) -> Self:
         # Of a sample, only the rows that are used have to fit.
@@ -142,7 +142,7 @@ class OwnRows(ProbeSource):
 
     @property
     def _stop(self) -> Stop:
-        return "line" if self.settings.format_1 else "answer"
+        return "line" if self.settings.stop_at_line_break else "answer"
 
 
 class _Generated(ProbeSource):
@@ -285,7 +285,7 @@ class NeedleSet(_Generated):
     def _stop(self) -> Stop:
         # The paper's rule would cut such an answer in two.
         spans_lines = any("\n" in needle.answer for needle in self.needles)
-        return "answer" if spans_lines and not self.settings.format_1 else "line"
+        return "answer" if spans_lines and not self.settings.stop_at_line_break else "line"
 
 
 def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -> ProbeSource:

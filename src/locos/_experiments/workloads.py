@@ -85,7 +85,11 @@ class History:
     trials: Mapping[str, int] = field(default_factory=dict)
     reply_limits: Mapping[str, int] = field(default_factory=dict)
     ablated: Collection[str] = ()
-    format_1: Collection[str] = ()
+    # The tasks that take a file's first rows, that end a reply at a line break, and that always
+    # take their means over the run's calibration prompts.
+    first_rows: Collection[str] = ()
+    stop_at_line_break: Collection[str] = ()
+    run_means: Collection[str] = ()
     seeds: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -173,7 +177,7 @@ class Sweep:
         task = read_task(spec, rows, self.settings.reading)
         # Only the user's grader knows how much of a reply it needs.
         stop = "never" if self.grader else task.stop
-        stop = "line" if self._name(task.name) in self._history.format_1 else stop
+        stop = "line" if self._name(task.name) in self._history.stop_at_line_break else stop
         return replace(task, stop=stop, hash=content_key(list(map(asdict, task.probes))))
 
     def workloads(
@@ -211,7 +215,7 @@ class Sweep:
             # Held-out rows are checked too: a file may have one row twice, in two groups.
             seen = seen if source.holds_out else replace(seen, leave_out=False)
             rows = source.probes("evaluation", encoder, None)
-            probes, overlap = self._sample(name, rows, seen, source, settings.format_1)
+            probes, overlap = self._sample(name, rows, seen, source, settings.first_rows)
         else:
             probes = source.probes("evaluation", encoder, self._trials(name))
             facts = {trial.group for trial in seen.trials}
@@ -257,9 +261,9 @@ class Sweep:
     ) -> Workload:
         """A published task, or a sample of the user's rows."""
         name, settings = self._name(task.name), self._answering(task.name)
-        probes, overlap, format_1 = task.probes, Overlap(), name in self._history.format_1
+        probes, overlap, first_rows = task.probes, Overlap(), name in self._history.first_rows
         if task.rows:
-            probes, overlap = self._sample(name, probes, seen, source, format_1)
+            probes, overlap = self._sample(name, probes, seen, source, first_rows)
             sources.warn_of_sample(task.name, len(task.probes) - overlap.left_out, len(probes))
         encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
         sources.warn_of_missing_bos(probes, encoder)
@@ -274,7 +278,7 @@ class Sweep:
             if settings.temperature
         ]
         # The paper's authors take each task's means over its own prompts.
-        own_means = self._detection.preset == "paper" and not format_1
+        own_means = self._detection.preset == "paper" and name not in self._history.run_means
         return Workload(
             name,
             probes,
@@ -289,12 +293,12 @@ class Sweep:
         )
 
     def _sample(
-        self, name: str, rows: Sequence[Probe], seen: Seen, source: ProbeSource, format_1: bool
+        self, name: str, rows: Sequence[Probe], seen: Seen, source: ProbeSource, first_rows: bool
     ) -> tuple[list[Probe], Overlap]:
         """The user's rows to test on, and how many of all the rows chose the heads."""
         unseen = [row for row in rows if not (seen.leave_out and seen.has_row(row))]
         rest, trials = unseen or _all_seen(name, rows, source), self._trials(name)
-        probes = rest[:trials] if format_1 else sampled(rest, trials, self._detection.seed)
+        probes = rest[:trials] if first_rows else sampled(rest, trials, self._detection.seed)
         tested = sum(map(seen.has_row, probes))
         return probes, Overlap(left_out=len(rows) - len(rest), tested=tested)
 

@@ -79,11 +79,6 @@ class Workspace:
         require_same(self.run, {"data": self.run.manifest.data_hash}, {"data": source.hash})
         return source
 
-    # What serving reads.
-    path = property(lambda self: self.folder)
-    engine = property(lambda self: self.load_engine())
-    runner = property(lambda self: self.load_runner())
-
     # Each of these loads on its first call only, so that cheap refusals can come first.
 
     def load_tokenizer(self) -> Any:

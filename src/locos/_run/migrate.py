@@ -61,12 +61,12 @@ def is_old(manifest: Manifest) -> bool:
 
 def probe_rules(manifest: Manifest) -> dict[str, bool]:
     """The fields of ``DetectSettings`` that keep new rows comparable with the stored ones."""
-    return {"format_1": is_old(manifest)}
+    return dict.fromkeys(("first_rows", "stop_at_line_break"), is_old(manifest))
 
 
 def task_rules(manifest: Manifest) -> dict[str, Collection[str]]:
     """Likewise the fields of ``History``: each lists the tasks that follow its rule."""
-    return {"format_1": manifest.format_1_tasks}
+    return dict.fromkeys(("first_rows", "stop_at_line_break", "run_means"), manifest.format_1_tasks)
 
 
 def why_changed(manifest: Manifest, task: str) -> str:

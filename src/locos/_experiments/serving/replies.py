@@ -43,11 +43,11 @@ class _Model:
 
 def serve_replies(words: Sequence[str], space: Workspace, stage: AblationStage) -> None:
     """What a server cannot give, or cannot be trusted with, is left for our own engine."""
-    folder, models = (space.path / "work" / "served").resolve(), _models(space, stage)
+    folder, models = (space.run.path / "work" / "served").resolve(), _models(space, stage)
     # A command that was killed may have left one.
     shutil.rmtree(folder, ignore_errors=True)
     for model in models:
-        require_holdable(space.engine, model.ablation)
+        require_holdable(space.load_engine(), model.ablation)
     # By mode, the wrong models that canaries have shown the server not to be running.
     ruled_out: set[tuple[str, str]] = set()
     with interruptible():
@@ -62,7 +62,7 @@ def _models(space: Workspace, stage: AblationStage) -> list[_Model]:
     """The largest sets of heads come first: they show best what a server is running."""
     models: dict[str, _Model] = {}
     for workload in (each for each in stage.workloads if each.grade):
-        conditions, rules = stage.conditions(workload), space.runner.with_eos(workload.rules)
+        conditions, rules = stage.conditions(workload), space.load_runner().with_eos(workload.rules)
         calibration, trials = stage.calibration(workload, conditions), stage.trials[workload.name]
         for job, names, sampling in ablation_jobs(workload, trials, conditions, calibration):
             missing = job.missing(space.journal)
@@ -84,7 +84,7 @@ def _serve(
     folder: Path,
     ruled_out: set[tuple[str, str]],
 ) -> None:
-    runner, ablation = space.runner, model.ablation
+    runner, ablation = space.load_runner(), model.ablation
     engine, encoder = runner.engine, runner.encoder()
     means = runner.means(model.calibration, ablation) if ablation.needs_means else {}
     trials = {asked.trial.tokens: asked.trial for asked in model.missing.values()}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from locos._trials.grading import gate, locate
+from locos._text.grading import gate, locate
 
 
 @torch.inference_mode()

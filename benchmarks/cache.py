@@ -18,12 +18,12 @@ from memory import MIB, apart, peak_of
 from transformers import Cache
 
 import locos
-from locos._experiments.compression.prompts import Prompts, default_source
-from locos._experiments.compression.study import fisher_job
-from locos._experiments.runner import Runner
+from locos._cache.prompts import Prompts, default_source
+from locos._cache.study import fisher_job
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
-from locos._settings import RECENT, SINK, CompressSettings
+from locos._options import RECENT, SINK, CompressSettings
+from locos._run.runner import Runner
 
 from shapes import model_of, prompts_of
 
@@ -32,7 +32,7 @@ from shapes import model_of, prompts_of
 def compressed_at_random(model, keep):
     """The ranking is given as a DuoAttention folder."""
     with verified(model) as engine:
-        kv_heads = engine.anatomy.shape.kv_heads
+        kv_heads = engine.structure.shape.kv_heads
     with tempfile.TemporaryDirectory() as folder:
         scores = np.random.default_rng(0).random((len(kv_heads), max(kv_heads)))
         scores[np.equal(kv_heads, 0)] = 0  # A hybrid model's layers without attention.

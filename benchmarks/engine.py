@@ -13,11 +13,11 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from locos._ablation import Ablation
-from locos._model.batching import Sampling
 from locos._model.checks import verified
+from locos._model.decoding import Sampling
 from locos._model.linear import wide_products
 from locos._model.loading import quieten
+from locos._names import Ablation
 
 from shapes import SHAPES, model_of, prompts_of, request_of
 

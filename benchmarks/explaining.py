@@ -5,14 +5,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
-from locos._experiments.explain import TOP_HEADS, explain
-from locos._experiments.sources import read_source
-from locos._experiments.workspace import workspace
+from locos._cite.explain import TOP_HEADS, explain_answer
+from locos._data.builtin import Kind
 from locos._model.loading import quieten
-from locos._probes.builtin import Kind
-from locos._settings import DetectSettings
+from locos._options import DetectSettings
+from locos._run.sources import read_source
+from locos._run.workspace import workspace
 from locos._stats import proportion_interval
-from locos._trials.grading import is_correct
+from locos._text.grading import is_correct
 
 
 def main():
@@ -28,7 +28,7 @@ def main():
         for probe in source.probes("evaluation", encoder, options.trials):
             asked = space.load_engine(), encoder.tokenizer, settings, probe.text, probe.question
             ours, theirs = (
-                explain(*asked, space.run.scores(name).top(TOP_HEADS))
+                explain_answer(*asked, space.run.scores(name).top(TOP_HEADS))
                 for name in ("locos", "attention")
             )
             named = ours.source, ours.source_by_attention, theirs.source_by_attention

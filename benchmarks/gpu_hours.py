@@ -11,9 +11,10 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from locos._api.study import run_study
-from locos._experiments.workspace import workspace
-from locos._model import cost, engine
+from locos._model import engine
+from locos._run import dry_run as cost
+from locos._run.workspace import workspace
+from locos._study import run_study
 
 from shapes import config_of
 

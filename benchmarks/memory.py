@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 import locos
-from locos._ablation import Ablation
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
+from locos._names import Ablation
 
 from shapes import model_of, prompts_of, request_of
 
@@ -42,7 +42,7 @@ def detection(name, detectors, length, trials):
     # Only memory is measured, so the model may run past the length that it was trained on.
     model.config.max_position_embeddings = length + 100
     with verified(model) as engine:
-        per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.anatomy.layers)
+        per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.structure.layers)
     chosen = {"detectors": detectors.split(",")} if detectors else {}
     options = {"lengths": [length], "trials": trials, "forced": True, "progress": False}
     return per_token * length, peak_of(partial(locos.detect, model, tokenizer, **chosen, **options))
@@ -52,7 +52,7 @@ def sliding(length, is_ours):
     """A prompt and a short reply. transformers gets the prompt in chunks of the same size."""
     model, prompts = model_of("gemma-3"), prompts_of(1, length)
     with verified(model) as engine:
-        chunk = engine.tap.rows
+        chunk = engine.hook.rows
         if is_ours:
             return peak_of(lambda: list(engine.sweep([request_of(prompts[0], 4)], [Ablation()])))
     options = {"max_new_tokens": 4, "do_sample": False, "prefill_chunk_size": chunk}

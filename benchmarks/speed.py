@@ -19,20 +19,20 @@ from unittest import mock
 
 import torch
 
-from locos._api.ablate import run_ablation
-from locos._api.detect import read_request, run_detection
-from locos._api.study import run_study, update_report
-from locos._experiments.detect import Scorer
-from locos._experiments.roster import Roster
-from locos._experiments.runner import Runner
-from locos._experiments.workloads import Sweep
-from locos._experiments.workspace import workspace
+from locos._ablate.job import run_ablation
+from locos._ablate.workloads import Sweep
+from locos._detect.detector_list import DetectorList
+from locos._detect.job import read_request, run_detection
+from locos._detect.scoring import Scorer
 from locos._heads import as_head
 from locos._model.checks import verified
 from locos._model.linear import wide_products
 from locos._model.loading import Source, quieten
+from locos._options import AblateSettings
 from locos._presets import PRESETS
-from locos._settings import AblateSettings
+from locos._run.runner import Runner
+from locos._run.workspace import workspace
+from locos._study import run_study, update_report
 
 import baseline
 import workloads
@@ -174,7 +174,7 @@ class Bench:
         encoder = runner.encoder()
         rules = runner.with_eos(source.rules(encoder))
         trials = encoder.encode_all(source.probes("detection", encoder, source.trial_count))
-        return Scorer(runner, Roster.of(detectors), rules, source.settings.forced), trials
+        return Scorer(runner, DetectorList.of(detectors), rules, source.settings.forced), trials
 
     def _means(self, space):
         calibration = space.source.calibration(space.load_runner().encoder())

@@ -2,9 +2,9 @@
 
 import json
 
-from locos._experiments.sources import read_source
-from locos._probes.builtin import facts, names
-from locos._settings import DetectSettings
+from locos._data.builtin import facts, names
+from locos._options import DetectSettings
+from locos._run.sources import read_source
 
 EASY = {"kinds": "what", "level": "easy"}
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from locos._experiments.compression.prompts import default_source
-from locos._experiments.runner import Runner
+from locos._cache.prompts import default_source
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
 from locos._model.observing import rebuild
-from locos._probes.probe import Framing, Probe, scrambled
-from locos._settings import CompressSettings
+from locos._options import CompressSettings
+from locos._run.runner import Runner
+from locos._text.probe import Framing, Probe, scrambled
 
 # Of a context. With its question, a prompt has about 2,048 tokens.
 LENGTH = 2020
@@ -55,18 +55,18 @@ def kvzip_scores(engine, encoder, text):
     asking = Framing(after="\n\n{question}")
     request = "Repeat the previous context exactly."
     probe = Probe("text", text, request, (), ((0, len(text)),), "text", reply=text, framing=asking)
-    trial, shape = encoder.encode(probe), engine.anatomy.shape
+    trial, shape = encoder.encode(probe), engine.structure.shape
     scores, store = torch.zeros(shape.layers, max(shape.kv_heads)), engine.store()
 
     def note(call):
-        layer, length = engine.tap.layers[call.module], len(engine.tap.layout.positions)
+        layer, length = engine.hook.layers[call.module], len(engine.hook.layout.positions)
         alpha = rebuild(layer, call, slice(None), length, {}).alpha
         most = alpha[..., trial.needle[0] : trial.needle[-1] + 1].amax((1, 2))
         by_kv_head = most.view(layer.kv_heads, -1).amax(1).cpu()
         scores[layer.index] = scores[layer.index].maximum(by_kv_head)
 
     (context,) = store.prefill([trial.tokens[: trial.context]])
-    with engine.tap.observing(note):
+    with engine.hook.observing(note):
         store.advance(context, trial.tokens[trial.context :])
     return scores.numpy()
 

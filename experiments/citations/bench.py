@@ -11,7 +11,7 @@ from locos._model.checks import verified
 from locos._model.loading import Source
 from locos._run.journal import Journal, content_key
 from locos._stats import mean_interval, paired_mean
-from locos._trials.encoding import Encoder
+from locos._text.encoding import Encoder
 
 
 class Bench:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from locos._experiments.sources import read_source
-from locos._probes.queries import Query
-from locos._probes.words import sentence_spans
-from locos._settings import DetectSettings
+from locos._cite.queries import Query
+from locos._options import DetectSettings
+from locos._run.sources import read_source
+from locos._text.words import sentence_spans
 
 _QUOTE = re.compile(r"\[ (\d) (.*?) ?\]", re.DOTALL)
 

@@ -8,9 +8,9 @@ import torch
 
 import locos
 from experiments.citations.cases import quotesum
-from locos._probes.queries import Query
-from locos._probes.words import sentence_spans
-from locos._trials.citing import tokenised
+from locos._cite.queries import Query
+from locos._cite.statements import tokenised
+from locos._text.words import sentence_spans
 
 
 def cost_table(bench):

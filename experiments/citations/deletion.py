@@ -13,8 +13,8 @@ import locos
 from experiments.citations.bench import print_means
 from experiments.citations.cases import hotpot
 from experiments.citations.sources import rankings, top_heads
+from locos._cite.statements import tokenised
 from locos._model.checks import verified
-from locos._trials.citing import tokenised
 
 ABLATIONS = 64
 REPLY_TOKENS = 24

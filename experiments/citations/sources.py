@@ -9,11 +9,11 @@ import torch
 
 import locos
 from experiments.citations.bench import print_means
-from locos._experiments import cite
+from locos._cite import sources as cite
+from locos._cite.statements import tokenised
 from locos._model.checks import verified
-from locos._model.observing import Watch, observe
-from locos._trials.citing import tokenised
-from locos._trials.grading import stems
+from locos._model.observing import Capture, observe
+from locos._text.grading import stems
 
 TOP_HEADS = 10
 
@@ -84,7 +84,7 @@ def attention(engine, store, prefix, text, heads):
             mass[name] += rows.alpha[own].sum(0).cpu()
 
     branch = store.branch(prefix, tokens[: start - 1])
-    observe(engine, store, [Watch(branch, tokens[start - 1 : -1], (), read)])
+    observe(engine, store, [Capture(branch, tokens[start - 1 : -1], (), read)])
     return {
         f"attention, top `{name}` heads": [
             [

@@ -8,12 +8,12 @@ from scipy import optimize, stats
 
 from experiments.citations.bench import cell
 from experiments.citations.cases import ragtruth, with_wrong_passages, xquad
-from locos._experiments import cite
+from locos._cite import sources as cite
+from locos._cite import statements as citing
+from locos._cite.statements import tokenised, without_passages
 from locos._model.checks import verified
-from locos._probes.words import words
 from locos._stats import RESAMPLES
-from locos._trials import citing
-from locos._trials.citing import tokenised, without_passages
+from locos._text.words import words
 
 RIDGE = 0.002
 

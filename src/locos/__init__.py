@@ -9,17 +9,19 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
-    from locos._api.ablate import Evaluation, evaluate
-    from locos._api.cite import cite
-    from locos._api.compress import CompressionResult, compress, compressed
-    from locos._api.detect import detect
-    from locos._api.editing import ablated, scaled
-    from locos._api.explain import explain, trace
-    from locos._citations import Citations
-    from locos._explanation import Explanation
-    from locos._loaders import compare, load_heads, load_scores
-    from locos._scores import Scores
-    from locos._trace import Trace
+    from locos._ablate.blocks import ablated, scaled
+    from locos._ablate.job import Evaluation, evaluate
+    from locos._cache.job import CompressionResult, compress, compressed
+    from locos._cite.explain import explain
+    from locos._cite.explanation import Explanation
+    from locos._cite.job import cite
+    from locos._cite.output import Citations
+    from locos._detect.job import detect
+    from locos._detect.trace import Trace, trace
+    from locos._export.reading import load_heads
+    from locos._report.comparison import compare
+    from locos._run.folder import load_scores
+    from locos._run.scores import Scores
 
 __all__ = [
     "Citations",
@@ -50,17 +52,19 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
-    "_api.ablate": ("Evaluation", "evaluate"),
-    "_api.cite": ("cite",),
-    "_api.compress": ("CompressionResult", "compress", "compressed"),
-    "_api.detect": ("detect",),
-    "_api.editing": ("ablated", "scaled"),
-    "_api.explain": ("explain", "trace"),
-    "_citations": ("Citations",),
-    "_explanation": ("Explanation",),
-    "_loaders": ("compare", "load_heads", "load_scores"),
-    "_scores": ("Scores",),
-    "_trace": ("Trace",),
+    "_ablate.blocks": ("ablated", "scaled"),
+    "_ablate.job": ("Evaluation", "evaluate"),
+    "_cache.job": ("CompressionResult", "compress", "compressed"),
+    "_cite.explain": ("explain",),
+    "_cite.explanation": ("Explanation",),
+    "_cite.job": ("cite",),
+    "_cite.output": ("Citations",),
+    "_detect.job": ("detect",),
+    "_detect.trace": ("Trace", "trace"),
+    "_export.reading": ("load_heads",),
+    "_report.comparison": ("compare",),
+    "_run.folder": ("load_scores",),
+    "_run.scores": ("Scores",),
 }
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from locos._data.builtin import needles_for
+from locos._data.needle_sets import is_needle_set
 from locos._errors import InputError
-from locos._probes.builtin import needles_for
-from locos._probes.needle_sets import is_needle_set
-from locos._settings import (
+from locos._options import (
     BUILTIN,
     AblateSettings,
     DetectSettings,

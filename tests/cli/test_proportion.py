@@ -6,7 +6,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 import locos
-from locos._trials.packing import trunks
+from locos._text.batching import shared_prefixes
 
 from support import commands
 from support.commands import ablation, detection, on_rows, refused, succeeds, write_lines
@@ -82,5 +82,5 @@ def test_a_stored_run_opens_whatever_it_asked_for(tiny_run):
 
 def test_many_packs_are_cut_where_others_branch_off():
     prompts = [(0,) * 32 + (n // 2,) * 32 + (n, 0) for n in range(2, 20_001)]
-    packs = [[at] for at in range(len(prompts))]
-    assert trunks(prompts, packs) == [(32, 64)] * (len(packs) - 1) + [(32,)]
+    batches = [[at] for at in range(len(prompts))]
+    assert shared_prefixes(prompts, batches) == [(32, 64)] * (len(batches) - 1) + [(32,)]

@@ -96,7 +96,7 @@ def test_a_study_that_cannot_finish_never_starts(options, cause, remedy, tiny_fo
 def test_a_long_prompt_is_named_and_not_truncated(tiny_folder, tmp_path):
     probes = write_lines(tmp_path / "probes.jsonl", [rows()[0], rows(300)[0] | {"id": "saga"}])
     message = short(*on_rows(tiny_folder, tmp_path / "run", probes))
-    assert all(words in message for words in ("saga", "context of 2048", "shorten them"))
+    assert all(words in message for words in ("saga", "context of 2048", "use shorter texts"))
     assert not (tmp_path / "run").exists()
 
 

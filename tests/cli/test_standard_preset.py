@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 from accelerate import disk_offload
 
-from locos._api.detect import read_request
-from locos._experiments.sources import read_source
+from locos._detect.job import read_request
 from locos._model.loading import Source
 from locos._presets import PRESETS
-from locos._trials.encoding import Encoder
+from locos._run.sources import read_source
+from locos._text.encoding import Encoder
 
 from support.commands import computed, manifest, succeeds, table
 from support.tiny import CHATML, tiny_tokenizer
@@ -36,9 +36,13 @@ def test_only_built_in_probes_of_no_given_size_are_shortened(given, expected):
 
 def test_a_long_template_gets_room_on_both_sides():
     encoder = Encoder(tiny_tokenizer("Be good. " * 150 + CHATML))
-    room = encoder.measure(encoder.frame)
+    limits = encoder.measure(encoder.frame)
     settings = read_source(STANDARD.detection({})).fitted(encoder).settings
-    assert (*settings.lengths, *settings.ablation_lengths) == (160 + room, 500 + room, 1000 + room)
+    assert (*settings.lengths, *settings.ablation_lengths) == (
+        160 + limits,
+        500 + limits,
+        1000 + limits,
+    )
 
 
 def test_a_run_that_was_begun_at_full_length_goes_on(tiny_folder, tmp_path, monkeypatch):

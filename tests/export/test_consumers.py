@@ -15,7 +15,7 @@ import yaml
 from locos._export.writing import PRESS_FILE, export_heads
 from locos._heads import Shape
 from locos._run.records import Compression
-from locos._scores import TieWarning
+from locos._run.scores import TieWarning
 
 from support.exported_runs import GROUPED, HYBRID, run_with_scores, signed_scores
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from locos._errors import InputError
-from locos._export.reading import MAX_TEXT_CHARACTERS, load_heads
+from locos._export.reading import MAX_TEXT_CHARACTERS, read_heads
 from locos._heads import Shape
 
 from support.exported_runs import GROUPED, HYBRID
@@ -15,7 +15,7 @@ def load(tmp_path):
     def load(content, shape=None):
         file = tmp_path / "heads.dat"
         file.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_heads(file, shape)
+        return read_heads(file, shape)
 
     return load
 
@@ -138,13 +138,13 @@ def test_yaml_builds_no_objects(load, tmp_path):
 def test_a_binary_or_huge_file_is_refused(load, monkeypatch):
     with pytest.raises(InputError, match=r"heads\.dat is not a text file"):
         load(bytes(range(256)))
-    monkeypatch.setattr("locos._probes.formats.MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr("locos._data.formats.MAX_FILE_BYTES", 2**20)
     with pytest.raises(InputError, match="over the limit"):
         load(b" " * (2**20 + 1))
 
 
 def test_a_missing_file_or_a_wrong_folder_is_an_input_error(tmp_path):
     with pytest.raises(InputError, match="No such file"):
-        load_heads(tmp_path / "absent.json")
+        read_heads(tmp_path / "absent.json")
     with pytest.raises(InputError, match="folder without"):
-        load_heads(str(tmp_path))
+        read_heads(str(tmp_path))

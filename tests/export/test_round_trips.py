@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos._errors import InputError
-from locos._export.reading import load_heads
+from locos._export.reading import read_heads
 from locos._export.writing import FORMATS, KV_FORMATS, export_heads
 from locos._heads import Head, Shape
 
@@ -66,7 +66,7 @@ def test_every_export_reads_back(model, data):
 def check_export(run, format, groups, scores, k):
     shape = run.manifest.model.shape
     result = export_heads(run, format, "locos", run.path.parent / format, k=k)
-    ranking = load_heads(result.path, shape)
+    ranking = read_heads(result.path, shape)
     # Heads that score 0 fill up no k.
     k = k and len(np.trim_zeros(scores[:k], "b"))
     selected = [head for group in groups[:k] for head in group]
@@ -100,16 +100,16 @@ def test_a_whole_export_is_refused_for_another_model(tmp_path, format, shape, ot
     run = run_with_scores(tmp_path / "run", shape, signed_scores(shape))
     export_heads(run, format, None, tmp_path / "out")
     with pytest.raises(InputError, match=f"model of {shape.layers} layers") as refusal:
-        load_heads(tmp_path / "out", other)
+        read_heads(tmp_path / "out", other)
     assert str(other) in str(refusal.value)
 
 
 def test_a_runs_own_scores_are_a_head_file(tmp_path):
     run = run_with_scores(tmp_path, HYBRID, signed_scores(HYBRID))
-    assert load_heads(tmp_path / "scores/locos.csv", HYBRID) == run.scores("locos").top()
+    assert read_heads(tmp_path / "scores/locos.csv", HYBRID) == run.scores("locos").top()
 
 
 def test_selected_rows_that_fill_a_grid_are_not_taken_for_a_smaller_model(tmp_path):
     run = run_with_scores(tmp_path / "run", GROUPED, -np.arange(96, dtype=np.float32)[None])
     export_heads(run, "csv", None, tmp_path / "out", k=16)
-    assert load_heads(tmp_path / "out", GROUPED) == GROUPED.heads[:16]
+    assert read_heads(tmp_path / "out", GROUPED) == GROUPED.heads[:16]

@@ -10,9 +10,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from locos._cli.export import export
+from locos._cli.report import export
 from locos._errors import InputError
-from locos._export.reading import load_heads
+from locos._export.reading import read_heads
 from locos._export.writing import FORMATS, export_heads
 
 from support.exported_runs import GROUPED, run_with_scores, signed_scores
@@ -39,7 +39,7 @@ def test_the_command_says_what_it_selected(run, tmp_path):
     arguments = [run.path, "--format", "kvpress", "--fraction", 0.25, "-o", tmp_path / "press"]
     assert "6 of 24 KV heads (the max of their query heads) by locos" in command(*arguments)
     result = json.loads(command(*arguments, "--reducer", "mean", "--json"))
-    assert result["selected"] == [str(head) for head in load_heads(result["path"]).top(6)]
+    assert result["selected"] == [str(head) for head in read_heads(result["path"]).top(6)]
     assert (result["total"], result["reducer"]) == (24, "mean")
 
 

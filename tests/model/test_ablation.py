@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import locos
-from locos._ablation import Mode
+from locos._names import Mode
 
 from support import by_hand, oracle
 from support.tiny import FAMILIES, UNUSUAL, shared_model, tiny_model

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from locos._ablation import Ablation
 from locos._errors import LocosError
 from locos._heads import Head
-from locos._model import batching
-from locos._model.batching import Sampling, choose
+from locos._model import decoding as batching
 from locos._model.checks import verified
+from locos._model.decoding import Sampling, choose
 from locos._model.engine import Backoff, room_for
-from locos._trials.packing import BatchLimits
+from locos._names import Ablation
+from locos._text.batching import BatchLimits
 
 from support import by_hand
 from support.requests import after, assert_greedy, unrelated
@@ -25,7 +25,7 @@ HEADS = (Head(0, 1), Head(2, 0))
 def replies(engine, requests, intervention=Ablation()):  # noqa: B008
     """The replies' tokens, and the rows of each forward call's batch."""
     sizes = []
-    embedding = engine.tap.model.get_input_embeddings()
+    embedding = engine.hook.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0]))):
         ((_, answers),) = engine.sweep(requests, [intervention])
     return [answer.tokens for answer in answers], sizes
@@ -38,7 +38,7 @@ def test_replies_that_take_turns_equal_those_of_a_plain_loop(family):
     model, lengths = shared_model(family), [20, 3, 1, 16, 2, 9, 14]
     requests = unrelated(lengths)
     with verified(model) as engine:
-        engine.room = BatchLimits(prompts=3)
+        engine.limits = BatchLimits(prompts=3)
         found, sizes = replies(engine, requests, Ablation(HEADS, "output-zero", "decode"))
     assert [*map(len, found)] == lengths
     assert max(sizes) == 3
@@ -51,7 +51,7 @@ def test_a_finished_reply_makes_room_for_the_next():
     requests = sorted(unrelated([6] * 12), key=lambda request: request.prompt)
     requests[0] = replace(requests[0], stop_test=after(56))
     with verified(shared_model()) as engine:
-        engine.room = BatchLimits(prompts=2)
+        engine.limits = BatchLimits(prompts=2)
         _, sizes = replies(engine, requests)
     # Two calls start each pack of two. The short replies then run beside the long one.
     assert sorted(sizes) == [1] * 12 + [2] * 55
@@ -63,7 +63,7 @@ def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
     model, requests = shared_model(family), unrelated([40] * 9)
     requests = [replace(request, prompt=request.prompt[:2], context=0) for request in requests]
     with verified(model) as engine:
-        engine.room = BatchLimits(prompts=4, reply_bytes=40_000)
+        engine.limits = BatchLimits(prompts=4, reply_bytes=40_000)
         found, sizes = replies(engine, requests)
     assert 0 < sizes.count(4) + sizes.count(3) < 39
     assert max(sizes) > 2
@@ -73,12 +73,12 @@ def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
 
 def test_batches_follow_the_free_memory(monkeypatch):
     per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, width, bytes
-    for free, pack, rows in ((10**6, 4096, 8), (1400, 256, 3), (0, 1, 1)):
+    for free, make_batches, rows in ((10**6, 4096, 8), (1400, 256, 3), (0, 1, 1)):
         monkeypatch.setattr(
             "locos._model.engine.free_bytes", lambda _, tokens=free: tokens * per_token
         )
         with verified(shared_model()) as engine:
-            assert room_for(engine).tokens == pack
+            assert room_for(engine).tokens == make_batches
             assert max(replies(engine, unrelated([24] * 8))[1]) == rows
 
 

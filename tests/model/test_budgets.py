@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from locos._kv import Budget
-from locos._model.budgets import compare, fisher_scores, probe
+from locos._cache.budgets import compare, fisher_scores, probe
+from locos._heads import Budget
 from locos._model.checks import verified
 
 from support import by_hand, oracle

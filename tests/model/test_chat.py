@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import locos
-from locos._trials import replies
-from locos._trials.encoding import Encoder
-from locos._trials.replies import ReplyRules
+from locos._text import replies
+from locos._text.encoding import Encoder
+from locos._text.replies import ReplyRules
 
 from support import oracle
 from support.tiny import CHATML, EOS, VOCAB, shared_model, tiny_model, tiny_tokenizer

@@ -7,9 +7,9 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 import locos
-from locos._kv import Budget, cache_bytes
+from locos._cache.cache import cached_layers
+from locos._heads import Budget, cache_bytes
 from locos._model.checks import verified
-from locos._model.compressed_cache import cached_layers
 
 from support import by_hand, oracle
 from support.patterns import RECENT, SINK, pattern, streaming_half

@@ -12,16 +12,15 @@ import torch
 from accelerate import dispatch_model
 
 import locos
-from locos._ablation import Ablation
-from locos._heads import Head
-from locos._kv import Budget
-from locos._model.batching import Sampling
-from locos._model.budgets import compare
+from locos._cache.budgets import compare
+from locos._heads import Budget, Head
 from locos._model.checks import verified
+from locos._model.decoding import Sampling
 from locos._model.engine import Request
 from locos._model.kernels import fused_attention, grouped
 from locos._model.loading import Source
-from locos._trials.packing import BatchLimits
+from locos._names import Ablation
+from locos._text.batching import BatchLimits
 
 from support import devices, oracle
 from support.commands import ablation, detection, lines, succeeds, table
@@ -78,7 +77,7 @@ def test_long_replies(family, gpus):
     def answers(model):
         with verified(model) as engine:
             assert engine.batches
-            engine.room = BatchLimits(prompts=2)
+            engine.limits = BatchLimits(prompts=2)
             ((_, found),) = engine.sweep(requests, [Ablation(HEADS, "query-zero")])
         return [answer.tokens for answer in found]
 
@@ -99,7 +98,7 @@ def test_prompts_of_any_length_give_the_logits_of_eager_attention(family, width,
     lengths = [*(range(120, 330) if spread is dispatched else LENGTHS), 513, 514, 642]
     model, wrong = spread(model), []
     with block(), verified(model) as engine:
-        engine.tap.rows = 352
+        engine.hook.rows = 352
         for length in lengths:
             store = engine.store()
             _, (logits,) = store.extend(store.prefill([text[:length]]), [[text[length]]], [1])
@@ -246,7 +245,7 @@ def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_bat
     model = devices.spread(tiny_model("gemma3", num_hidden_layers=6))
     with devices.pretending() as counts, verified(model) as engine:
         # Prompts that fill several packs go to a batch at once.
-        engine.room = BatchLimits(prompts=12, tokens=20 if in_batch else 1000)
+        engine.limits = BatchLimits(prompts=12, tokens=20 if in_batch else 1000)
 
         def waits(steps):
             requests = unrelated([steps] * 12, lambda index: Sampling(1, 0.9, index, 5))
@@ -279,7 +278,7 @@ def test_a_long_prefill_needs_no_kernel_but_flash(dtype):
     model = tiny_model("qwen3", head_dim=64).to(DEVICE, dtype)
     texts = [(*range(100, 1500), *range(first, first + 300)) for first in (2000, 3000)]
     with verified(model) as engine:
-        engine.tap.rows, store = 850, engine.store()
+        engine.hook.rows, store = 850, engine.store()
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
             _, prefix = store.prefill(texts)
             _, (logits,) = store.extend([store.prefill([prefix.tokens])[0]], [[7]], [1])

@@ -11,7 +11,7 @@ from locos._model.checks import verified
 from locos._model.edits import Hide, Replace, SwapQueries, Window
 from locos._model.engine import Batch, Request
 from locos._model.gradients import log_odds, objectives, strength_gradients
-from locos._model.observing import Watch, observe
+from locos._model.observing import Capture, observe
 from locos._model.patching import _rotated
 
 from support import by_hand, devices, oracle
@@ -60,8 +60,10 @@ def test_one_head_is_changed_while_the_others_are_observed(family, kind, model):
     with verified(model) as engine:
         store = engine.store()
         (context,) = store.prefill([CONTEXT])
-        watch = Watch(context.edited(edit), QUESTIONS[1], (), lambda rows: found.append(rows.alpha))
-        observe(engine, store, [watch])
+        capture = Capture(
+            context.edited(edit), QUESTIONS[1], (), lambda rows: found.append(rows.alpha)
+        )
+        observe(engine, store, [capture])
     wanted = weights(plainly)
     torch.testing.assert_close(torch.cat(found), wanted, atol=1e-4, rtol=0)
     assert (wanted - weights(nullcontext())).abs().max() > 0.01
@@ -86,7 +88,7 @@ def test_two_sets_of_ablated_heads_share_a_batch_and_a_context(family, length, m
     with verified(model) as engine:
         store = engine.store()
         (context,) = store.prefill([CONTEXT])
-        with engine.tap.observing(lambda call: calls.append(call.module)):
+        with engine.hook.observing(lambda call: calls.append(call.module)):
             starts, asked = [context.edited(*own) for own in chosen], prompt[first:-1]
             roots, _ = store.extend(starts, [asked] * len(chosen), [1] * len(chosen))
         assert len(calls) == len(set(calls)) or not store.cuts_back
@@ -104,12 +106,12 @@ def test_two_sets_of_ablated_heads_share_a_batch_and_a_context(family, length, m
 def test_sequences_with_edits_of_their_own_run_on_two_gpus():
     def results(model):
         with verified(model) as engine:
-            store, heads = engine.store(), engine.anatomy.shape.heads
+            store, heads = engine.store(), engine.structure.shape.heads
             own = [Replace(heads[1::5]), Hide(heads[2::3], HIDDEN, strength=0.5)]
-            watches = [
-                watch.edited(edit) for watch, edit in zip(watches_on(store), own, strict=True)
+            captures = [
+                capture.edited(edit) for capture, edit in zip(watches_on(store), own, strict=True)
             ]
-            return strength_gradients(engine, store, watches, [Window(heads, 2, 4)] * 2)
+            return strength_gradients(engine, store, captures, [Window(heads, 2, 4)] * 2)
 
     wanted, model = results(shared_model("gemma3")), devices.spread(tiny_model("gemma3"))
     with devices.pretending():
@@ -118,25 +120,25 @@ def test_sequences_with_edits_of_their_own_run_on_two_gpus():
 
 def watches_on(store, questions=QUESTIONS):
     (context,) = store.prefill([CONTEXT])
-    return [Watch(context, question, TARGETS) for question in questions]
+    return [Capture(context, question, TARGETS) for question in questions]
 
 
-def mean_query(engine, store, watches, means=None):
+def mean_query(engine, store, captures, means=None):
     means = means or dict.fromkeys(range(4), torch.linspace(-1, 1, 64).view(4, 16))
-    every = Replace(engine.anatomy.shape.heads, "query", means)
-    return [SwapQueries(every.heads, own) for own in _rotated(engine, store, watches, every)]
+    every = Replace(engine.structure.shape.heads, "query", means)
+    return [SwapQueries(every.heads, own) for own in _rotated(engine, store, captures, every)]
 
 
-def zero_output(engine, _store, watches):
-    return [Replace(engine.anatomy.shape.heads)] * len(watches)
+def zero_output(engine, _store, captures):
+    return [Replace(engine.structure.shape.heads)] * len(captures)
 
 
-def window(engine, _store, watches):
-    return [Window(engine.anatomy.shape.heads, 2, 4)] * len(watches)
+def window(engine, _store, captures):
+    return [Window(engine.structure.shape.heads, 2, 4)] * len(captures)
 
 
-def sentences(engine, _store, watches):
-    return [Hide(engine.anatomy.shape.heads, range(16 - at, 22)) for at in range(len(watches))]
+def sentences(engine, _store, captures):
+    return [Hide(engine.structure.shape.heads, range(16 - at, 22)) for at in range(len(captures))]
 
 
 def log_probability(logits, targets):
@@ -158,17 +160,17 @@ def test_the_gradient_equals_finite_differences(family, strength, make, objectiv
     def moved(step):
         store.rewind()
         nudged = [
-            watch.edited(replace(edit, strength=strength + step * own))
-            for watch, edit, own in zip(watches, edits, direction, strict=True)
+            capture.edited(replace(edit, strength=strength + step * own))
+            for capture, edit, own in zip(captures, edits, direction, strict=True)
         ]
         return objectives(store, nudged, objective)
 
     with verified(model) as engine:
         store = engine.store()
-        watches = watches_on(store)
-        edits = [replace(edit, strength=strength) for edit in make(engine, store, watches)]
+        captures = watches_on(store)
+        edits = [replace(edit, strength=strength) for edit in make(engine, store, captures)]
         store.rewind()
-        gradients = strength_gradients(engine, store, watches, edits, objective)
+        gradients = strength_gradients(engine, store, captures, edits, objective)
         # Each sequence and head moves by an amount of its own.
         direction = torch.randn(gradients.shape, generator=torch.Generator().manual_seed(0))
         found, wanted = (gradients * direction).sum(1), (moved(0.005) - moved(-0.005)) / 0.01
@@ -184,19 +186,19 @@ def test_swapped_queries_at_full_strength_are_the_ablation_in_those_rows():
         wanted = log_odds(oracle.logits(model, CONTEXT + QUESTIONS[0])[-2:], TARGETS)
     with verified(model) as engine:
         store = engine.store()
-        (watch,) = watches_on(store, QUESTIONS[:1])
-        (edit,) = mean_query(engine, store, [watch], by_layer(means))
-        found = objectives(store, [watch.edited(replace(edit, heads=[head]))])
+        (capture,) = watches_on(store, QUESTIONS[:1])
+        (edit,) = mean_query(engine, store, [capture], by_layer(means))
+        found = objectives(store, [capture.edited(replace(edit, heads=[head]))])
     torch.testing.assert_close(found[0], wanted)
 
 
 def test_observers_see_the_blend_of_a_partial_edit():
     with verified(shared_model()) as engine:
         store, found = engine.store(), {}
-        (watch,) = watches_on(store, QUESTIONS[:1])
+        (capture,) = watches_on(store, QUESTIONS[:1])
         for strength in (0.0, 0.3, 1.0):
             read = lambda rows, at=strength: found.setdefault(at, rows.alpha)  # noqa: E731
             edit = Hide([Head(0, 1)], HIDDEN, strength=strength)
-            observe(engine, store, [replace(watch, targets=(), read=read).edited(edit)])
+            observe(engine, store, [replace(capture, targets=(), read=read).edited(edit)])
     torch.testing.assert_close(found[0.3], found[0.0].lerp(found[1.0], 0.3))
     assert found[0.0][1, :, HIDDEN].all() and not found[1.0][1, :, HIDDEN].any()

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from locos._ablation import Ablation
 from locos._heads import Head
-from locos._model import stores
+from locos._model import prefix_cache as stores
 from locos._model.checks import verified
 from locos._model.engine import Request
+from locos._names import Ablation
 
 from support import by_hand, oracle
 from support.requests import after
@@ -29,7 +29,7 @@ HEAD_SETS = [[(2, 0)], [], [(0, 1), (2, 0)], [(0, 1), (2, 3)], [(0, 1), (1, 2)],
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setattr(stores, "chunk_size", lambda _tap: 32)
+    monkeypatch.setattr(stores, "chunk_size", lambda _hook: 32)
 
 
 def assert_plain(model, request, answer):
@@ -44,7 +44,7 @@ def assert_plain(model, request, answer):
 def test_a_sweep_equals_a_plain_loop(family, mode, scope):
     model, template = shared_model(family), Ablation((), mode, scope)
     with verified(model) as engine:
-        known = engine.anatomy.shape.heads
+        known = engine.structure.shape.heads
         sets = [tuple(Head(*head) for head in heads if head in known) for heads in HEAD_SETS]
         sets = sets if family == "gemma3" and scope == "all" else sets[1:3]
         means = engine.calibrate(REQUESTS, template, lambda _: None)
@@ -65,7 +65,7 @@ def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablati
     requests = [replace(request, gold=(), stop_test=after(1)) for request in REQUESTS]
     ablations = [Ablation(heads, "output-zero") for heads in [(), (Head(2, 0),), (Head(1, 0),)]]
     with verified(model) as engine:
-        for index, block in enumerate(engine.anatomy.blocks):
+        for index, block in enumerate(engine.structure.blocks):
 
             def count(_module, args, index=index):
                 read[index] += args[0].shape[1]

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import CompileConfig
 
 import locos
-from locos._ablation import Ablation, Mode, Scope
+from locos._names import Ablation, Mode, Scope
 
 from support import by_hand, oracle
 from support.tiny import PAD_ID, shared_model, tiny_model
@@ -62,7 +62,7 @@ def test_a_label_names_its_ablation():
     for settings in itertools.product(get_args(Mode), get_args(Scope), [True, False]):
         ablation = Ablation((locos.Head(1, 2),), *settings)
         named = Ablation.of_label(ablation.heads, ablation.label)
-        assert named == ablation or (named.site, ablation.isolate) == ("output", False)
+        assert named == ablation or (named.hook_point, ablation.isolate) == ("output", False)
     with pytest.raises(locos.InputError):
         Ablation.of_label((), "query-mean+fast")
 

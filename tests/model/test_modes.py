@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import locos
-from locos._ablation import Mode
+from locos._names import Mode
 
 from support import oracle
 from support.tiny import tiny_model, tiny_tokenizer

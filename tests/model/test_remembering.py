@@ -127,7 +127,9 @@ def test_other_texts_and_another_tokenizer(work):
 def test_the_built_in_prompts_are_calibrated_again_for_another_template(monkeypatch):
     model, tokenizer, asked = tiny_model(), tiny_tokenizer(), []
     means = {2: torch.zeros(4, 16)}
-    monkeypatch.setattr("locos._api.editing.calibration_means", lambda *_: asked.append(1) or means)
+    monkeypatch.setattr(
+        "locos._ablate.blocks.calibration_means", lambda *_: asked.append(1) or means
+    )
     for template, count in ((tokenizer.chat_template, 1), (tokenizer.chat_template, 1), (None, 2)):
         tokenizer.chat_template = template
         with locos.ablated(model, [HEAD], tokenizer=tokenizer):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from locos._model.checks import verified
-from locos._model.observing import Watch, observe
+from locos._model.observing import Capture, observe
 
 from support import oracle, tiny_trials
 from support.tiny import FAMILIES, tiny_model, tiny_tokenizer
@@ -29,8 +29,8 @@ def test_tapped_attention_equals_the_models_own(family, model):
     with verified(model) as engine:
         store = engine.store()
         (root,) = store.prefill([tuple(PROMPT[:-1])])
-        watch = Watch(root, PROMPT[-1:], [0], lambda rows: tapped.append(rows.alpha[:, 0]))
-        observe(engine, store, [watch], [])
+        capture = Capture(root, PROMPT[-1:], [0], lambda rows: tapped.append(rows.alpha[:, 0]))
+        observe(engine, store, [capture], [])
     with torch.no_grad():
         own = [weights[0, :, -1] for _, weights in oracle.attend(model, PROMPT)[1].values()]
     torch.testing.assert_close(torch.cat(tapped), torch.cat(own), atol=1e-5, rtol=0)
@@ -48,8 +48,8 @@ def test_exact_contributions_add_up_to_the_attention_blocks_share_of_the_logit()
     with verified(model) as engine:
         store = engine.store()
         (root,) = store.prefill([tuple(PROMPT[:-1])])
-        watch = Watch(root, PROMPT[-1:], [target], lambda r: parts.append(r.phi("exact").sum()))
-        observe(engine, store, [watch], ["exact"])
+        capture = Capture(root, PROMPT[-1:], [target], lambda r: parts.append(r.phi("exact").sum()))
+        observe(engine, store, [capture], ["exact"])
     for layer in model.model.layers:
         layer.self_attn.register_forward_hook(lambda *call: written.append(call[2][0][0, -1]))
     norm = model.model.norm

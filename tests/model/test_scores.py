@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from locos._model.checks import verified
-from locos._model.observing import Watch, observe
-from locos._model.stores import chunk_size
+from locos._model.observing import Capture, observe
+from locos._model.prefix_cache import chunk_size
 
 from support import by_hand, oracle
 from support.tiny import FAMILIES, LONGROPE_SWITCH, UNUSUAL, WINDOW, shared_model, tiny_model
@@ -59,7 +59,7 @@ def test_generated_answers_are_scored_alike(family, tokenizer):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gemma2", "gpt-oss", "qwen3-next"])
 def test_prompts_longer_than_a_prefill_chunk(family, model, tokenizer):
     with verified(model) as engine:
-        chunk = chunk_size(engine.tap)
+        chunk = chunk_size(engine.hook)
     probes = rows(filler=chunk // 12 + 1)[:3]
     assert encode(tokenizer, probes)[0].context > chunk
     assert_close(detect(model, tokenizer, probes), expected(model, tokenizer, probes))
@@ -82,15 +82,15 @@ def test_exact_contributions_sum_to_the_true_direct_effect(family, model, tokeni
     with verified(model) as engine:
         store = engine.store()
         (root,) = store.prefill([tokens[:-1]])
-        watch = Watch(
+        capture = Capture(
             root, tokens[-1:], [target], lambda r: sums.append(r.phi("exact").sum((1, 2)))
         )
-        observe(engine, store, [watch], ["exact"])
+        observe(engine, store, [capture], ["exact"])
 
     effects = []
     with torch.no_grad(), oracle.direct_paths_only(model, tokens), oracle.eager(model):
         intact = oracle.logits(model, tokens)[-1, target]
-        for head in engine.anatomy.shape.heads:
+        for head in engine.structure.shape.heads:
             with by_hand.ablated(model, family, [head], "output-zero"):
                 effects.append(float(intact - oracle.logits(model, tokens)[-1, target]))
     assert_close({"effect": torch.cat(sums).numpy()}, {"effect": np.array(effects)})
@@ -111,6 +111,6 @@ def test_the_shortcuts_are_on_where_they_hold(family, model):
     }
     assert engine.shares_cache == (family not in one_text_a_cache)
     assert engine.reuses_layers == (engine.shares_cache and family != "gemma4")
-    assert engine.tap.fused == (family not in {"gemma2", "gpt-oss"})
+    assert engine.hook.fused == (family not in {"gemma2", "gpt-oss"})
     assert engine.batches == (engine.shares_cache or family in {"qwen3-next", "qwen3.5"})
     assert engine.rereads == (family == "jamba")

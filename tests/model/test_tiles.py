@@ -58,7 +58,7 @@ def test_a_trunk_and_its_long_branches_are_read_without_a_mask(family, spread):
     model = devices.spread(tiny_model(family)) if spread else tiny_model(family)
     plain, texts = tiny_model(family), [text(400) + text(200, seed) for seed in (1, 2)]
     with devices.pretending() if spread else nullcontext(), verified(model) as engine:
-        engine.tap.rows, store = 200, engine.store()
+        engine.hook.rows, store = 200, engine.store()
         with kernels() as calls:
             prefixes = store.prefill(texts)
         assert max(call.keys for call in calls) >= 400
@@ -75,7 +75,7 @@ def test_short_texts_meet_few_keys_but_their_own():
 
 def test_sliding_layers_keep_and_read_only_their_window():
     with verified(tiny_model("mistral")) as engine:
-        engine.tap.rows, store = 150, engine.store()
+        engine.hook.rows, store = 150, engine.store()
         with kernels() as calls:
             (prefix,) = store.prefill([text(900)])
         assert max(call.keys for call in calls) == 150 + WINDOW - 1
@@ -89,7 +89,7 @@ def test_any_tree_of_texts_goes_on_from_anywhere(seed):
     stem = text(420)
     texts = [stem[: rng.randrange(420)] + text(rng.randrange(1, 200), i + 1) for i in range(4)]
     with verified(tiny_model("gemma3")) as engine:
-        engine.tap.rows, store = rng.choice([64, 200]), engine.store()
+        engine.hook.rows, store = rng.choice([64, 200]), engine.store()
         for read in store.prefill(texts):
             assert_continues(store, read, plain)
             cut = store.branch(read, read.tokens[: rng.randrange(len(read))] + text(3, 9))

@@ -1,5 +1,4 @@
-from locos._citations import Citations
-from locos._report.citations import citations_html
+from locos._cite.output import Citations, citations_html
 
 from support.synthetic_runs import AWKWARD
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import locos
-from locos._experiments.sources import stored_source
 from locos._files import read_csv
 from locos._model.loading import Source, describe
 from locos._run.folder import Run
 from locos._run.records import FORMAT_VERSION
+from locos._run.sources import stored_source
 
 from support.commands import computed, manifest, refused, results, succeeds, table
 

@@ -5,7 +5,7 @@ import numpy as np
 from locos._heads import Shape
 from locos._run.folder import Run
 from locos._run.records import Detection, Manifest, ModelInfo, TrialRecord
-from locos._scores import Scores
+from locos._run.scores import Scores
 from locos._stats import mean_interval
 
 # More than 10 layers, so that sorting the keys as strings would change their order.

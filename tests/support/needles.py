@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from locos._experiments.sources import read_source
-from locos._settings import DetectSettings
+from locos._options import DetectSettings
+from locos._run.sources import read_source
 
 
 def read(spec, filler=None):

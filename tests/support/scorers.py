@@ -3,13 +3,13 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
+from locos._detect.detector_list import DetectorList
+from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS
-from locos._experiments.detect import Scorer
-from locos._experiments.roster import Roster
-from locos._experiments.runner import Runner
 from locos._model.checks import verified
 from locos._run.journal import Journal
-from locos._trials.replies import ReplyRules
+from locos._run.runner import Runner
+from locos._text.replies import ReplyRules
 
 REPLY_TOKENS = 4
 
@@ -28,8 +28,8 @@ def runner_of(model, tokenizer, folder=None):
 
 
 def scorer_of(runner, detectors, forced=True, lens=None):
-    roster = Roster({name: DETECTORS[name] for name in detectors}, lens)
-    return Scorer(runner, roster, ReplyRules(runner.encoder(), (), REPLY_TOKENS), forced)
+    detector_list = DetectorList({name: DETECTORS[name] for name in detectors}, lens)
+    return Scorer(runner, detector_list, ReplyRules(runner.encoder(), (), REPLY_TOKENS), forced)
 
 
 def scored(model, tokenizer, trials, detectors, forced=True):

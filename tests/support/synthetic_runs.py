@@ -15,7 +15,7 @@ from locos._run.records import (
     ModelInfo,
     TrialRecord,
 )
-from locos._scores import Scores
+from locos._run.scores import Scores
 
 # Text that a careless page would run, typeset or reorder.
 AWKWARD = '</script><b class="injected">$x^$ & {{ 7 }}</b><!-- שלום مرحبا 🙂'

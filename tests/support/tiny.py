@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
 from locos._model.checks import verified
 from locos._model.loading import Source, auto_class
-from locos._model.remembering import _fingerprint, memory_of
+from locos._model.replica import _fingerprint, memory_of
 
 VOCAB = 4096
 WINDOW = 12
@@ -320,7 +320,7 @@ def verified_once(folder):
 
 @cache
 def _trained_bpe():
-    data = files("locos._probes") / "data"
+    data = files("locos._data") / "built_in"
     facts = json.loads((data / "facts.json").read_text(encoding="utf-8"))
     phrases = [f"{text} {text}" for text in _strings(facts)]
     frame = ["user\nassistant\nQuestion: Answer: The answer is"] * 10

@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 
 import locos
-from locos._probes.files import probes_from_rows
-from locos._trials.encoding import Encoder
+from locos._data.files import read_probes
+from locos._text.encoding import Encoder
 
 from support import oracle
 
@@ -36,7 +36,7 @@ def rows(filler=3):
 
 
 def encode(tokenizer, probes, **options):
-    return Encoder(tokenizer, **options).encode_all(probes_from_rows(probes))
+    return Encoder(tokenizer, **options).encode_all(read_probes(probes))
 
 
 def _detected(model, tokenizer, probes, detectors, **options):

@@ -45,6 +45,6 @@ def _trained(style):
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    filler = (files("locos._probes") / "data" / "filler.txt").read_text(encoding="utf-8")
+    filler = (files("locos._data") / "built_in" / "filler.txt").read_text(encoding="utf-8")
     tokenizer.train_from_iterator([filler], trainer)
     return tokenizer.to_str()

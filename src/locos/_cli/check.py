@@ -50,12 +50,12 @@ def _print(found: dict[str, str], checks: list["Check"]) -> None:
 def _findings(engine: "Engine") -> dict[str, str]:
     from locos._model.gradients import gradient_fault
 
-    model, anatomy = engine.tap.model, engine.anatomy
+    model, structure = engine.hook.model, engine.structure
     names = {module: name for name, module in model.named_modules()}
-    first = anatomy.layers[0]
-    features = Counter(feature for layer in anatomy.layers for feature in layer.features)
+    first = structure.layers[0]
+    features = Counter(feature for layer in structure.layers for feature in layer.features)
     found = [f"{name} ({n} layers)" for name, n in features.items()]
-    if anatomy.ending.merges_streams:
+    if structure.ending.merges_streams:
         found.append("several residual streams")
     if engine.rereads:
         found.append("no usable cache, so every token rereads its text")
@@ -66,13 +66,13 @@ def _findings(engine: "Engine") -> dict[str, str]:
     except UnsupportedModelError as error:
         exact = str(error)
     return {
-        "architecture": f"{type(model).__name__}, {model.dtype}, on {engine.tap.device}",
-        "heads": str(anatomy.shape),
-        "attention": f"{names[first.attention]} ({'fused' if engine.tap.fused else 'eager'})",
+        "architecture": f"{type(model).__name__}, {model.dtype}, on {engine.hook.device}",
+        "heads": str(structure.shape),
+        "attention": f"{names[first.attention]} ({'fused' if engine.hook.fused else 'eager'})",
         "query": names[first.query.module] if first.query else "not separable: output modes only",
         "output projection": names[first.output.module],
-        "final norm": names[anatomy.ending.norm] if anatomy.ending.norm else "none",
-        "unembedding": names[anatomy.unembedding],
+        "final norm": names[structure.ending.norm] if structure.ending.norm else "none",
+        "unembedding": names[structure.unembedding],
         "features": ", ".join(found) or "none",
         "shortcuts": ", ".join(name for name, on in shortcuts.items() if on) or "none",
         "locos-exact": exact,

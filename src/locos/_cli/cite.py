@@ -1,6 +1,7 @@
 """locos cite"""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +9,7 @@ import typer
 
 from locos._cli import options as o
 from locos._errors import InputError, warn
-from locos._settings import CiteSettings, FileSettings, Options
+from locos._options import CiteSettings, ExplainSettings, FileSettings, Options
 
 
 @o.with_flags
@@ -34,12 +35,11 @@ def cite(
     as_json: o.Json = False,
 ) -> None:
     """Find the sources of each statement in some answers, and whether they support it."""
+    from locos._cite.output import CitationFile, citations_html, holds_citations
+    from locos._cite.queries import Query, read_queries
+    from locos._data.files import problem_list
     from locos._files import write_atomic
-    from locos._probes.files import problem_list
-    from locos._probes.queries import Query, read_queries
-    from locos._report.citations import citations_html
     from locos._report.formatting import count, printable
-    from locos._run.citations import CitationFile, holds_citations
     from locos._run.claiming import is_page, require_replaceable
 
     settings, inputs = CiteSettings.of(**options), (rows, target, loading.get("name"))
@@ -59,9 +59,9 @@ def cite(
     if not (queries := [row.query for row in given if isinstance(row.query, Query)]):
         raise InputError(problem_list(str(rows), [(row.place, str(row.query)) for row in given]))
 
-    from locos._api.cite import run_citation
-    from locos._experiments.workspace import model_or_run
+    from locos._cite.job import run_citation
     from locos._model.loading import quieten
+    from locos._run.workspace import model_or_run
 
     quieten()
     with model_or_run(target, loading) as space:
@@ -103,3 +103,55 @@ def cite(
         raise InputError(f"{problems}\nMend them and run this again: the other rows are kept.")
     if bad:
         warn(problems)
+
+
+@o.with_flags
+def explain(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL|RUN",
+            help="A run, whose top heads are used; or a model, where the answer picks its own.",
+        ),
+    ],
+    context: Annotated[Path, typer.Option(metavar="FILE", help="A text file.")],
+    question: Annotated[str, typer.Option(help="What to ask about it.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PAGE", help="The HTML page.")],
+    options: Annotated[Options, ExplainSettings.options()],
+    loading: o.AnyModel,
+    overwrite: o.Overwrite = False,
+    as_json: o.Json = False,
+) -> None:
+    """Answer a question about your own text, and show where the answer came from."""
+    from locos._cite.explanation import explanation_html
+    from locos._data.formats import read_text
+    from locos._files import write_atomic
+    from locos._report.formatting import printable
+    from locos._run.claiming import is_page, require_replaceable
+
+    settings = ExplainSettings.of(**options)
+    is_ours = partial(is_page, title="Where the answer")
+    require_replaceable(output, is_ours, overwrite, [context, target, loading.get("name")])
+    text = read_text(context, settings.encoding)
+    if not text.strip() or not question.strip():
+        raise InputError(f"{'--question' if text.strip() else context} is empty.")
+    if settings.answer is not None and not settings.answer.strip():
+        raise InputError("--answer is empty. Leave it out, and the model writes one.")
+
+    from locos._cite.explain import run_explanation
+    from locos._model.loading import quieten
+    from locos._run.workspace import model_or_run
+
+    quieten()
+    with model_or_run(target, loading) as space:
+        found = run_explanation(space, settings, text, question)
+    write_atomic(output, explanation_html(found))
+    names = [str(head) for head in found.heads]
+    if as_json:
+        result = {"answer": found.answer, "source": found.source_sentence, "span": found.source}
+        print(json.dumps(result | {"heads": names, "page": str(output)}))
+        return
+    print(printable(f"Answer: {found.answer}"))
+    print(printable(f"It came most from: {' '.join(found.source_sentence.split())}"))
+    print(f"Heads: {', '.join(names)}")
+    print(printable(f"Page: {output}"))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from locos._cli import check, cite, explain, export, report, runs
+from locos._cli import check, cite, report, runs
 from locos._errors import InputError, LocosError
 from locos._version import __version__
 
@@ -29,8 +29,8 @@ for _command in (
     runs.ablate,
     report.report,
     cite.cite,
-    explain.explain,
-    export.export,
+    cite.explain,
+    report.export,
     runs.compress,
     check.check,
 ):

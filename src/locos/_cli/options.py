@@ -9,7 +9,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import typer
 
-from locos._settings import ModelSettings, Option, Options
+from locos._options import ModelSettings, Option, Options
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a local folder.")]
 RunIn = Annotated[Path, typer.Argument(metavar="RUN", help="A folder made by `locos detect`.")]

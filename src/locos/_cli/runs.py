@@ -13,12 +13,12 @@ import typer
 
 from locos._cli import options as o
 from locos._errors import InputError
-from locos._secrets import without_server
-from locos._settings import AblateSettings, CompressSettings, DetectSettings, Options
+from locos._options import AblateSettings, CompressSettings, DetectSettings, Options
+from locos._run.records import without_server
 
 if TYPE_CHECKING:
-    from locos._experiments.plan import Plan
-    from locos._experiments.workspace import Workspace
+    from locos._run.dry_run import Plan
+    from locos._run.workspace import Workspace
 
 RunOut = Annotated[
     Path,
@@ -53,7 +53,7 @@ def detect(
     as_json: o.Json = False,
 ) -> None:
     """Score every attention head of a model."""
-    from locos._api.detect import read_request, run_detection
+    from locos._detect.job import read_request, run_detection
     from locos._report import terminal
 
     with _opened(output, loading, dry_run, model) as space:
@@ -71,7 +71,7 @@ def ablate(
 ) -> None:
     """Ablate a run's heads on held-out probes, beside controls."""
     settings = AblateSettings.of(**options)
-    from locos._api.ablate import run_ablation
+    from locos._ablate.job import run_ablation
     from locos._report import terminal
 
     with _opened(run, loading, dry_run) as space:
@@ -91,8 +91,8 @@ def study(
     as_json: o.Json = False,
 ) -> None:
     """Detect, ablate and report, in one go."""
-    from locos._api.study import run_study
     from locos._report import terminal
+    from locos._study import run_study
 
     with _opened(output, loading, dry_run, model) as space:
         plan = run_study(space, preset, detection, ablation)
@@ -123,7 +123,7 @@ def compress(
             f"{target} is not a run folder. For a model, write `locos compress MODEL -o RUN`."
         )
     settings, model = CompressSettings.of(**options), None if is_run else target
-    from locos._api.compress import run_compression
+    from locos._cache.job import run_compression
     from locos._report import terminal
 
     with _opened(output or Path(target), loading, dry_run, model, needs_scores=False) as space:
@@ -135,8 +135,8 @@ def _opened(
     run: Path, loading: Options, dry_run: bool, model: str | None = None, needs_scores: bool = True
 ) -> Iterator["Workspace"]:
     """Without ``model``, the run must exist, and its own is used."""
-    from locos._experiments.workspace import workspace
     from locos._model.loading import quieten
+    from locos._run.workspace import workspace
 
     quieten()
     loading = loading if model is None else {**loading, "name": model}
@@ -165,8 +165,8 @@ def _show(
     space: "Workspace", plan: Any, summary: Callable[..., str], as_json: bool, report: bool = False
 ) -> None:
     """Print a dry run's plan; or else bring the report up to date, and print the results."""
-    from locos._api.study import update_report
     from locos._report import terminal
+    from locos._study import update_report
 
     if space.read_only:
         print(json.dumps(asdict(plan)) if as_json else _plan_text(plan))

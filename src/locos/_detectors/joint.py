@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
-from locos._ablation import Ablation, Mode
 from locos._detectors.detector import Detector
+from locos._names import Ablation, Mode
 
 if TYPE_CHECKING:
     import numpy as np

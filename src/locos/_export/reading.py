@@ -18,15 +18,13 @@ import numpy as np
 import yaml
 from pydantic import BaseModel, Field, ValidationError
 
+from locos._data.formats import read_text
 from locos._errors import InputError
-from locos._heads import Head, Shape, as_head
-from locos._kv import KVRanking, kv_order
-from locos._probes.formats import read_text
+from locos._heads import Head, KVRanking, Shape, as_head, kv_order
+from locos._options import RECENT, SINK
 from locos._run.folder import Run
 from locos._run.records import Compression
-from locos._scores import Scores
-from locos._selection import kv_scores
-from locos._settings import RECENT, SINK
+from locos._run.scores import Scores, kv_scores
 from locos._stats import best_first_at_random
 
 CONFIG_FILE = "config.json"
@@ -80,7 +78,7 @@ class Ranking(list[Head]):
         return f"{len(self)} {'KV ' * self.is_kv}head{'s' * (len(self) != 1)}"
 
 
-def load_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Ranking:
+def read_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Ranking:
     """Read a head file of any known format, in the order that its own tool would give.
 
     With a model's ``shape``, a file for another model is refused and each KV head becomes the
@@ -166,7 +164,7 @@ def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:
             f"{folder} is neither a run nor a DuoAttention folder, which holds {PATTERN_FILE} and "
             f"{CONFIG_FILE}."
         )
-    heads = kv_order(load_heads(folder, shape), shape)
+    heads = kv_order(read_heads(folder, shape), shape)
     try:
         config = _PatternConfig.model_validate(json.loads(read_text(folder / CONFIG_FILE)))
     except (ValidationError, json.JSONDecodeError) as error:
@@ -364,3 +362,16 @@ def _require_distinct(entries: Iterable[object]) -> None:
     for entry, count in Counter(entries).items():
         if count > 1:
             raise InputError(f"it names {reprlib.repr(str(entry))} {count} times; keep one.")
+
+
+def load_heads(path: str | os.PathLike[str], model: Any = None) -> Ranking:
+    """Heads, best first, from a file of any known format.
+
+    With a loaded ``model``, a file for another shape is refused and KV heads become query heads.
+    """
+    if model is None:
+        return read_heads(path)
+    from locos._model.checks import verified
+
+    with verified(model) as engine:
+        return read_heads(path, engine.structure.shape)

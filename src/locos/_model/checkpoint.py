@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from locos._ablation import Ablation
 from locos._errors import InputError, warn
 from locos._files import staged_folder
 from locos._model import linear
-from locos._model.anatomy import Site
-from locos._model.edits import Means, Replace, ablating, site_of
+from locos._model.edits import Means, Replace, ablating, hook_point_of
 from locos._model.engine import Engine
+from locos._model.hooks import relative_error, sample_tokens
 from locos._model.loading import auto_class
-from locos._model.tracing import relative_error, sample_tokens
+from locos._model.structure import HookPoint
+from locos._names import Ablation
 
 # The config's switch for biases on the attention projections, where a family has one.
 _BIAS_SWITCH = "attention_bias"
@@ -63,18 +63,18 @@ def write_checkpoint(
     ``means`` is called only if they are needed and can be held. ``note`` names the ``model`` and
     its ``revision``, and is saved with the weights.
     """
-    model: Any = engine.tap.model
+    model: Any = engine.hook.model
     config, new_biases = model.config.get_text_config(decoder=True), _new_biases(engine, ablation)
     edit = Replace.of(ablation, means() if ablation.needs_means else None)
-    with ablating(engine.anatomy, ablation, edit.means):
+    with ablating(engine.structure, ablation, edit.means):
         expected = _logits(engine)
     for module in new_biases:
         module.bias = nn.Parameter(module.weight.new_zeros(module.out_features))
         setattr(config, _BIAS_SWITCH, True)
-    for layer, site in edit.sites(engine.anatomy.layers):
+    for layer, hook_point in edit.hook_points(engine.structure.layers):
         heads = [*edit.by_layer[layer.index]]
-        _bake(site, heads, edit.means[layer.index][heads].flatten() if edit.means else None)
-    if not relative_error(_logits(engine), expected) <= engine.anatomy.tolerance:
+        _bake(hook_point, heads, edit.means[layer.index][heads].flatten() if edit.means else None)
+    if not relative_error(_logits(engine), expected) <= engine.structure.tolerance:
         raise _refusal(engine, ablation, "the edited weights do not give the ablated logits")
     note = note | {"mode": ablation.label, "heads": list(map(str, ablation.heads))}
     with staged_folder(path) as folder:
@@ -97,14 +97,14 @@ def write_checkpoint(
 
 def _new_biases(engine: Engine, ablation: Ablation) -> list[Any]:
     """The projections that must be given a bias. Refuses weights that cannot hold the ablation."""
-    model, layers = engine.tap.model, engine.anatomy.layers
+    model, layers = engine.hook.model, engine.structure.layers
     adapted = getattr(model, "_hf_peft_config_loaded", False)
     if adapted or not all(linear.is_plain(layer.output.module) for layer in layers):
         raise InputError("Quantised or adapted weights cannot be edited. Merge them first.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError("Offloaded weights cannot be edited. Use --device cpu.")
     edited = [x for x in layers if any(head.layer == x.index for head in ablation.heads)]
-    modules = [site_of(layer, ablation).module for layer in edited]
+    modules = [hook_point_of(layer, ablation).module for layer in edited]
     lacking = {module for module in modules if getattr(module, "bias", None) is None}
     if not (ablation.needs_means and lacking):
         return []
@@ -112,7 +112,7 @@ def _new_biases(engine: Engine, ablation: Ablation) -> list[Any]:
     if not lacking <= set(switchable):
         raw = all(x.raw_query and x.raw_query.module in switchable for x in edited)
         cause = "a mean needs a bias, and this architecture has none there"
-        raise _refusal(engine, ablation, cause, raw and ablation.site == "query")
+        raise _refusal(engine, ablation, cause, raw and ablation.hook_point == "query")
     return switchable
 
 
@@ -128,15 +128,15 @@ def _switchable_biases(model: Any) -> list[Any]:
     return [model.get_submodule(name.removesuffix(".bias")) for name in added]
 
 
-def _bake(site: Site, heads: list[int], mean: Tensor | None) -> None:
-    module = cast(Any, site.module)
-    columns = [head * site.stride + at for head in heads for at in range(site.width)]
+def _bake(hook_point: HookPoint, heads: list[int], mean: Tensor | None) -> None:
+    module = cast(Any, hook_point.module)
+    columns = [head * hook_point.stride + at for head in heads for at in range(hook_point.width)]
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    if site.is_input:
+    if hook_point.is_input:
         if mean is not None:
             module.bias += (weight[:, columns].float() @ mean.to(weight.device)).to(weight)
         weight[:, columns] = 0
-    elif len(weight) >= site.heads * site.stride:
+    elif len(weight) >= hook_point.heads * hook_point.stride:
         # A projection's rows, or the gains of a norm that spans all heads.
         weight[columns] = 0
         if getattr(module, "bias", None) is not None:
@@ -144,15 +144,17 @@ def _bake(site: Site, heads: list[int], mean: Tensor | None) -> None:
 
 
 def _logits(engine: Engine) -> Tensor:
-    tokens = torch.tensor([sample_tokens(engine.tap.model, 16)], device=engine.tap.device)
-    return engine.tap.model(input_ids=tokens, use_cache=False).logits
+    tokens = torch.tensor([sample_tokens(engine.hook.model, 16)], device=engine.hook.device)
+    return engine.hook.model(input_ids=tokens, use_cache=False).logits
 
 
 def _warn_of_other_engines(model_type: str, ablation: Ablation) -> None:
     built = _VLLM_BIASES.get(model_type)
-    if built is not None and ablation.site.removeprefix("raw_") in built:
+    if built is not None and ablation.hook_point.removeprefix("raw_") in built:
         return
-    holding = ", ".join([*(f"{site}-mean" for site in built or ()), "query-zero and output-zero"])
+    holding = ", ".join(
+        [*(f"{hook_point}-mean" for hook_point in built or ()), "query-zero and output-zero"]
+    )
     warn(
         f"The mean is stored as a bias, which transformers reads. For {model_type}, vLLM "
         f"{'drops' if built else 'may drop'} that bias without a word, as may SGLang and others, "
@@ -162,7 +164,7 @@ def _warn_of_other_engines(model_type: str, ablation: Ablation) -> None:
 
 def _refusal(engine: Engine, ablation: Ablation, cause: str, or_raw: bool = False) -> InputError:
     return InputError(
-        f"{type(engine.tap.model).__name__} cannot hold {ablation.mode} in its weights: {cause}.\n"
+        f"{type(engine.hook.model).__name__} cannot hold {ablation.mode} in its weights: {cause}.\n"
         f"{'Add --raw-query, which also moves other heads, or use' if or_raw else 'Use'} "
         "--mode output-zero, which every model can hold."
     )

@@ -10,41 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from locos._ablation import Ablation
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
 from locos._model import linear
-from locos._model.anatomy import Layer, discover, require_finite, unwrap
-from locos._model.batching import BatchCache
+from locos._model.attention import attending_as, attending_with, tapped
+from locos._model.decoding import BatchCache
 from locos._model.edits import ablating, replacing
 from locos._model.engine import Engine, is_out_of_memory
+from locos._model.hooks import holding, hooked, recording, relative_error, sample_tokens, uncompiled
 from locos._model.intervening import open_edits
 from locos._model.kernels import Layout
 from locos._model.loading import input_device, require_sound_device
-from locos._model.observing import Rows, Watch, observe
-from locos._model.remembering import (
-    Place,
-    memory_of,
-    rebound,
-    remembered,
-    replica,
-)
-from locos._model.stores import (
-    GrowingCache,
-    Reuse,
-    Store,
-    TreeStore,
-)
-from locos._model.tap import attending_as, attending_with, tapped
-from locos._model.tracing import (
-    holding,
-    hooked,
-    recording,
-    relative_error,
-    sample_tokens,
-    uncompiled,
-)
-from locos._trials.packing import BatchLimits
+from locos._model.observing import Capture, Rows, observe
+from locos._model.prefix_cache import GrowingCache, PrefixCache, Reuse, TreePrefixCache
+from locos._model.replica import Place, memo, memory_of, rebound, replica
+from locos._model.structure import Layer, discover, require_finite, unwrap
+from locos._names import Ablation
+from locos._text.batching import BatchLimits
 
 _SHORT = 16
 _LONGEST = 4200
@@ -97,14 +79,14 @@ def verified(
                 undo.enter_context(attending_with(inner, "eager"))
             verify = partial(_verify, outer, inner, thorough, report)
             key = "verified", type(model).__name__, thorough
-            unbound, fused = verify() if report else remembered(memory, key, verify)
-            anatomy = rebound(unbound.anatomy, dict(inner.named_modules()).__getitem__)
+            unbound, fused = verify() if report else memo(memory, key, verify)
+            structure = rebound(unbound.structure, dict(inner.named_modules()).__getitem__)
             if edits := open_edits(original, decodes=decodes):
-                undo.enter_context(replacing(anatomy.layers, [(e, slice(None)) for e in edits]))
-                memory = remembered(memory, tuple(edit.key for edit in edits), dict)
-            tap = undo.enter_context(tapped(inner))
-            tap.fused, tap.layers = fused, {layer.attention: layer for layer in anatomy.layers}
-            yield replace(unbound, tap=tap, anatomy=anatomy, memory=memory)
+                undo.enter_context(replacing(structure.layers, [(e, slice(None)) for e in edits]))
+                memory = memo(memory, tuple(edit.key for edit in edits), dict)
+            hook = undo.enter_context(tapped(inner))
+            hook.fused, hook.layers = fused, {layer.attention: layer for layer in structure.layers}
+            yield replace(unbound, hook=hook, structure=structure, memory=memory)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
 
@@ -138,12 +120,12 @@ def _verify(
                 f"The forward of {name or 'the model'} is replaced by an object that hides what it "
                 "calls. Wrap it in a function, or use a hook."
             )
-    with tapped(inner) as tap, refusing_crashes("can be run one part at a time"):
-        engine = Engine(tap, discover(tap))
-        if loaded_with == "sdpa" and not tap.fused:
+    with tapped(inner) as hook, refusing_crashes("can be run one part at a time"):
+        engine = Engine(hook, discover(hook))
+        if loaded_with == "sdpa" and not hook.fused:
             # Older releases let sdpa drop a soft-cap. The model is what eager computes.
             with attending_with(inner, "eager"):
-                plain = _last_logits(model, tokens, tap.device)
+                plain = _last_logits(model, tokens, hook.device)
         for check in _Checks(engine, tokens, plain).run(thorough):
             if report is not None:
                 report(check)
@@ -153,8 +135,8 @@ def _verify(
                     f"limit {check.tolerance:.2g}): {check.cause}."
                 )
     places = {module: Place(name) for name, module in inner.named_modules()}
-    anatomy = rebound(engine.anatomy, places.__getitem__)
-    return replace(engine, tap=None, anatomy=anatomy), tap.fused  # type: ignore[arg-type]
+    structure = rebound(engine.structure, places.__getitem__)
+    return replace(engine, hook=None, structure=structure), hook.fused  # type: ignore[arg-type]
 
 
 class _OverlongCache(GrowingCache):
@@ -168,17 +150,17 @@ class _OverlongCache(GrowingCache):
 class _Checks:
     def __init__(self, engine: Engine, tokens: list[int], plain: Tensor) -> None:
         self._engine, self._tokens, self._plain = engine, tokens, plain
-        self._tap, self._anatomy = engine.tap, engine.anatomy
+        self._hook, self._structure = engine.hook, engine.structure
 
     def run(self, thorough: bool) -> Iterator[Check]:
-        logits = _last_logits(self._tap.model, self._tokens, self._tap.device)
+        logits = _last_logits(self._hook.model, self._tokens, self._hook.device)
         yield self._check(
             "tapped logits equal plain logits",
             relative_error(logits, self._plain),
             "its attention is not standard causal softmax attention, or has an unknown modifier",
         )
         # transformers cannot continue every recurrent state by several tokens at once.
-        is_hybrid = len(self._anatomy.layers) < len(self._anatomy.blocks)
+        is_hybrid = len(self._structure.layers) < len(self._structure.blocks)
         self._engine.rereads = is_hybrid and not self._holds(self._cached_error)
         yield self._check(
             "cached equals uncached",
@@ -192,10 +174,10 @@ class _Checks:
         )
         yield self._check(
             "contributions add up",
-            max(sum_error, *(self._nonlinearity(layer) for layer in self._anatomy.layers)),
+            max(sum_error, *(self._nonlinearity(layer) for layer in self._structure.layers)),
             "a head's output does not reach the layer's output linearly",
         )
-        layers = self._anatomy.layers
+        layers = self._structure.layers
         yield self._check(
             "ablating one head leaves the others alone",
             max(self._spill(layer) for layer in (layers if thorough else layers[-1:])),
@@ -203,9 +185,9 @@ class _Checks:
         )
 
     def _check(self, name: str, error: float, cause: str) -> Check:
-        return Check(name, error, self._anatomy.tolerance, cause)
+        return Check(name, error, self._structure.tolerance, cause)
 
-    def _cached_error(self, store: Store | None = None) -> float:
+    def _cached_error(self, store: PrefixCache | None = None) -> float:
         store = store or self._engine.store()
         # Given a decoy that branches off early, a shared cache has to keep the two apart.
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
@@ -218,14 +200,16 @@ class _Checks:
     def _choose_shortcuts(self) -> None:
         """Turn on each shortcut that gives the plain result here."""
         engine = self._engine
-        _, cache = self._tap.forward(self._tokens[:2], None, Layout(torch.arange(2)))
+        _, cache = self._hook.forward(self._tokens[:2], None, Layout(torch.arange(2)))
         layers = getattr(cache, "layers", [None])
         kinds = {type(layer).__name__ for layer in layers}
         if engine.rope_switch or engine.rereads or not kinds <= _BATCHABLE:
             return
         engine.windows = tuple(getattr(layer, "sliding_window", None) for layer in layers)
         if kinds <= _SHAREABLE:
-            store = TreeStore(self._tap, self._anatomy.blocks, _OverlongCache(engine.windows))
+            store = TreePrefixCache(
+                self._hook, self._structure.blocks, _OverlongCache(engine.windows)
+            )
             engine.shares_cache = self._holds(lambda: self._cached_error(store))
             engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
         engine.batches = self._holds(self._batch_error)
@@ -234,27 +218,27 @@ class _Checks:
         store, batch = self._engine.store(), BatchCache(self._engine.windows)
         for prefix in store.prefill([self._tokens[:2], self._tokens[:-2]]):
             batch.put(store.kv_state(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
-        logits = [batch.step(self._tap, [token] * 2)[1] for token in self._tokens[-2:]]
+        logits = [batch.step(self._hook, [token] * 2)[1] for token in self._tokens[-2:]]
         return relative_error(torch.stack(logits), self._plain[-2:])
 
     def _holds(self, error: Callable[[], float]) -> bool:
         try:
-            return error() <= self._anatomy.tolerance
+            return error() <= self._structure.tolerance
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as failure:
             if is_out_of_memory(failure):
                 raise
             return False
 
     def _reuse_error(self) -> float:
-        store = TreeStore(self._tap, self._anatomy.blocks)
-        text, last = self._tokens[:-_ROWS], len(self._anatomy.blocks) - 1
+        store = TreePrefixCache(self._hook, self._structure.blocks)
+        text, last = self._tokens[:-_ROWS], len(self._structure.blocks) - 1
         store.prefill([text], Reuse(checkpoints=[last]))
         roots = store.prefill([text], Reuse(start=last))
         _, (logits,) = store.extend(roots, [self._tokens[-_ROWS:]], [_ROWS])
         return relative_error(logits, self._plain)
 
     def _contribution_errors(self) -> tuple[float, float]:
-        anatomy, store = self._anatomy, self._engine.store()
+        structure, store = self._structure, self._engine.store()
         (root,) = store.prefill([self._tokens[:-_ROWS]])
         totals: list[Tensor] = []
         targets = self._tokens[:_ROWS]
@@ -262,15 +246,15 @@ class _Checks:
         def total(rows: Rows) -> None:
             totals.append(rows.phi().sum((0, 2)).cpu())
 
-        watch = Watch(root, self._tokens[-_ROWS:], targets, total)
-        with recording(layer.attention for layer in anatomy.layers) as steps:
-            rows_error = observe(self._engine, store, [watch])
-        unembedded = anatomy.matrix(anatomy.unembedding, torch.tensor(targets)).cpu()
+        capture = Capture(root, self._tokens[-_ROWS:], targets, total)
+        with recording(layer.attention for layer in structure.layers) as steps:
+            rows_error = observe(self._engine, store, [capture])
+        unembedded = structure.matrix(structure.unembedding, torch.tensor(targets)).cpu()
         errors = []
-        for layer, step, found in zip(anatomy.layers, steps, totals, strict=True):
+        for layer, step, found in zip(structure.layers, steps, totals, strict=True):
             assert step.output is not None
             projection = layer.output.module
-            bias = linear.bias(projection, anatomy.input_of(projection)).cpu()
+            bias = linear.bias(projection, structure.input_of(projection)).cpu()
             written = step.output.flatten(0, -2)[-_ROWS:].float().cpu()
             terms = unembedded * (written - bias)
             # Against the size of the terms, since their sum may be near 0 by chance.
@@ -285,13 +269,13 @@ class _Checks:
         generator = torch.Generator().manual_seed(0)
         exponents = torch.randint(-1, 2, (layer.heads, layer.output.width), generator=generator)
         factors = 2.0**exponents
-        clean, tap = self._head_outputs(layer), self._tap
+        clean, hook = self._head_outputs(layer), self._hook
 
         def scaled(*args: Any, **options: Any) -> tuple[Tensor, None]:
-            output, _ = tap.attend(*args, **options)
+            output, _ = hook.attend(*args, **options)
             return output * factors.to(output), None
 
-        with attending_as(tap.model, f"locos{id(scaled)}", scaled, tap.make_mask):
+        with attending_as(hook.model, f"locos{id(scaled)}", scaled, hook.make_mask):
             return relative_error(self._head_outputs(layer), clean * factors.to(clean))
 
     def _spill(self, layer: Layer) -> float:
@@ -299,13 +283,13 @@ class _Checks:
         ablation = Ablation((Head(layer.index, layer.heads - 1),), "output-zero")
         errors = []
         for each in (ablation, replace(ablation, mode="query-zero"))[: 2 if layer.query else 1]:
-            with ablating(self._anatomy, each, None):
+            with ablating(self._structure, each, None):
                 errors.append(relative_error(self._head_outputs(layer)[:, :, :-1], clean))
         return max(errors)
 
     def _head_outputs(self, layer: Layer) -> Tensor:
         with recording([layer.output.module]) as steps:
-            self._anatomy.steps[layer.attention].repeat()
+            self._structure.steps[layer.attention].repeat()
         return layer.output.by_head(steps[0].args[0])
 
 

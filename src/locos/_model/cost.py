@@ -12,11 +12,11 @@ from transformers import DynamicCache
 
 from locos._errors import InputError, UnsupportedModelError
 from locos._heads import Shape
-from locos._model.batching import capacity
-from locos._model.engine import free_bytes, room_of
+from locos._model.decoding import capacity
+from locos._model.engine import batch_limits, free_bytes
 from locos._model.linear import wide_products
 from locos._model.loading import Source, auto_class
-from locos._trials.packing import LONG_REPLY, BatchLimits, pack, unique_tokens
+from locos._text.batching import LONG_REPLY, BatchLimits, make_batches, unique_tokens
 
 # What a whole forward pass achieves, against a bare matrix product.
 _EFFICIENCY = 0.7
@@ -47,27 +47,27 @@ class Cost:
     seconds_per_token_pair: float
     seconds_per_step: float
     seconds_per_byte: float
-    room: BatchLimits
+    limits: BatchLimits
 
     def effort(self, prompts: Sequence[tuple[int, ...]], reply: int, *, sweeps: bool) -> Effort:
         """A sweep prefills each batch anew. Otherwise a prefix that batches share stays cached."""
-        packs = pack(prompts, self.room if sweeps else self.room.answering(reply))
-        sizes = [unique_tokens([prompts[i] for i in members]) for members in packs]
+        batches = make_batches(prompts, self.limits if sweeps else self.limits.answering(reply))
+        sizes = [unique_tokens([prompts[i] for i in members]) for members in batches]
         fresh, lengths = sum(sizes) if sweeps else unique_tokens(prompts), [*map(len, prompts)]
         # Tokens after a shared prefix come late in their prompts, and so attend to more keys.
         keys = fmean(lengths) * (1 - fresh / sum(lengths) / 2)
         per_token = self.seconds_per_token + keys * self.seconds_per_token_pair
         held, is_long = self.cache_bytes(max(sizes)), reply >= LONG_REPLY
-        batches, read = float(len(packs)), sum(map(self.cache_bytes, sizes))
+        passes, read = float(len(batches)), sum(map(self.cache_bytes, sizes))
         if is_long:
             # Each long reply gets a row of a batched cache, as long as the longest.
             row = self.cache_bytes(capacity(max(lengths) + reply))
-            rows = max(min(self.room.prompts, self.room.reply_bytes // row), 1)
-            batches = max(len(prompts) / rows, 1 if sweeps else batches)
+            rows = max(min(self.limits.prompts, self.limits.reply_bytes // row), 1)
+            passes = max(len(prompts) / rows, 1 if sweeps else passes)
             held, read = held + min(rows, len(prompts)) * row, len(prompts) * row
-        step = batches * self.seconds_per_step + read * self.seconds_per_byte
+        step = passes * self.seconds_per_step + read * self.seconds_per_byte
         step += len(prompts) * self.seconds_per_token
-        return Effort(fresh, fresh * per_token, reply * step, held, not (is_long and packs[1:]))
+        return Effort(fresh, fresh * per_token, reply * step, held, not (is_long and batches[1:]))
 
     def cache_bytes(self, tokens: int) -> int:
         return self.bytes_per_layer_token * sum(min(tokens, window) for window in self.windows)
@@ -119,7 +119,7 @@ class Cost:
             seconds_per_token_pair=4 * layers * heads * width / flops,
             seconds_per_step=active * dtype.itemsize / bandwidth + layers * _SECONDS_A_LAYER,
             seconds_per_byte=1 / bandwidth,
-            room=room_of(free, token * len(limits), on_cpu=device == "cpu"),
+            limits=batch_limits(free, token * len(limits), on_cpu=device == "cpu"),
         )
 
 

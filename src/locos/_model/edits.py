@@ -20,13 +20,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from locos._ablation import Ablation
 from locos._errors import UnsupportedModelError
 from locos._heads import Head
+from locos._names import Ablation
 
 if TYPE_CHECKING:
-    from locos._model.anatomy import Anatomy, Layer, Site
     from locos._model.kernels import Tile
+    from locos._model.structure import HookPoint, Layer, Structure
 
 # By layer index, the calibration mean at a site: [heads, width].
 Means = Mapping[int, Tensor]
@@ -64,7 +64,7 @@ class Replace(Edit):
     """Overwrite the heads' queries (before RoPE) or outputs, with their means or else with 0."""
 
     # "query", "raw_query" or "output", as ``Layer`` names them.
-    site: str = "output"
+    hook_point: str = "output"
     means: Means | None = None
     # Multiply by this instead.
     factor: float | Tensor | None = None
@@ -73,17 +73,19 @@ class Replace(Edit):
     @classmethod
     def of(cls, ablation: Ablation, means: Means | None) -> Replace:
         assert means is not None or not (ablation.heads and ablation.needs_means)
-        return cls(ablation.heads, ablation.site, means if ablation.needs_means else None)
+        return cls(ablation.heads, ablation.hook_point, means if ablation.needs_means else None)
 
     @property
     def key(self) -> str:
         """All that it does, to tell results under it from others."""
         means = [self.means[layer][head] for layer, head in self.heads] if self.means else []
-        parts = self.heads, self.site, self.factor, self.strength, *means
+        parts = self.heads, self.hook_point, self.factor, self.strength, *means
         return repr([part.tolist() if isinstance(part, Tensor) else part for part in parts])
 
-    def sites(self, layers: Collection[Layer]) -> list[tuple[Layer, Site]]:
-        return [(layer, site_of(layer, self)) for layer in layers if layer.index in self.by_layer]
+    def hook_points(self, layers: Collection[Layer]) -> list[tuple[Layer, HookPoint]]:
+        return [
+            (layer, hook_point_of(layer, self)) for layer in layers if layer.index in self.by_layer
+        ]
 
     def apply(self, layer: int, tokens: Chosen, by_head: Tensor) -> None:
         """Edit a layer's [batch, tokens, heads, width] in place."""
@@ -142,34 +144,34 @@ class SwapQueries(Edit):
     queries: Mapping[int, Tensor] | None = None
 
 
-def site_of(layer: Layer, ablation: Ablation | Replace) -> Site:
-    site: Site | None = getattr(layer, ablation.site)
-    if site is None:
+def hook_point_of(layer: Layer, ablation: Ablation | Replace) -> HookPoint:
+    hook_point: HookPoint | None = getattr(layer, ablation.hook_point)
+    if hook_point is None:
         raise UnsupportedModelError(
             f"One head's query cannot be singled out in layer {layer.index} of this model. "
             "Use the mode output-mean or output-zero."
         )
-    return site
+    return hook_point
 
 
 @contextmanager
 def replacing(layers: Collection[Layer], edits: Sequence[tuple[Replace, Chosen]]) -> Iterator[None]:
     """Apply each edit to its tokens, in every forward call of the block."""
-    by_site = defaultdict[Any, list[Callable[[Tensor], None]]](list)
+    by_hook_point = defaultdict[Any, list[Callable[[Tensor], None]]](list)
     for edit, tokens in edits:
-        for layer, site in edit.sites(layers):
-            by_site[site].append(partial(edit.apply, layer.index, tokens))
+        for layer, hook_point in edit.hook_points(layers):
+            by_hook_point[hook_point].append(partial(edit.apply, layer.index, tokens))
     with ExitStack() as hooks:
-        for site, changes in by_site.items():
-            hooks.enter_context(site.visiting(*changes))
+        for hook_point, changes in by_hook_point.items():
+            hooks.enter_context(hook_point.visiting(*changes))
         yield
 
 
 def ablating(
-    anatomy: Anatomy, ablation: Ablation, means: Means | None
+    structure: Structure, ablation: Ablation, means: Means | None
 ) -> AbstractContextManager[None]:
     """Ablate every token of every sequence in the block, before the sequences' own edits."""
-    return replacing(anatomy.layers, [(Replace.of(ablation, means), slice(None))])
+    return replacing(structure.layers, [(Replace.of(ablation, means), slice(None))])
 
 
 class EditedRows:

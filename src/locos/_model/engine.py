@@ -14,23 +14,23 @@ import psutil
 import torch
 from torch import Tensor
 
-from locos._ablation import Ablation
 from locos._errors import warn
-from locos._model.anatomy import Anatomy, require_finite
-from locos._model.batching import Batcher, Generation, Sampling, append_tokens
-from locos._model.edits import Edits, Means, Replace, site_of
-from locos._model.readouts import DirectPath
-from locos._model.stores import (
-    ChainStore,
+from locos._model.attention import AttentionHook
+from locos._model.decoding import Batcher, Generation, Sampling, append_tokens
+from locos._model.edits import Edits, Means, Replace, hook_point_of
+from locos._model.prefix_cache import (
+    ChainPrefixCache,
     GrowingCache,
     Prefix,
+    PrefixCache,
     Reuse,
-    Store,
-    TreeStore,
+    TreePrefixCache,
     switching_length,
 )
-from locos._model.tap import Tap
-from locos._trials.packing import BatchLimits, common_prefix, pack
+from locos._model.readouts import DirectPath
+from locos._model.structure import Structure, require_finite
+from locos._names import Ablation
+from locos._text.batching import BatchLimits, common_prefix, make_batches
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Answer:
 class Batch:
     """Some of the requests, each read up to but not including its last prompt token."""
 
-    store: Store
+    store: PrefixCache
     indices: list[int]
     requests: list[Request]
     roots: list[Prefix]
@@ -114,10 +114,10 @@ class Batch:
         return generations
 
 
-def _answered(store: Store, batches: Iterable[Batch], count: int) -> list[Answer]:
+def _answered(store: PrefixCache, batches: Iterable[Batch], count: int) -> list[Answer]:
     """The answers to ``count`` requests in some batches, in their order."""
-    room = store.room and store.room._replace(prompts=min(store.room.prompts, count))
-    batcher = room and Batcher(store.tap, store.windows, room)
+    limits = store.limits and store.limits._replace(prompts=min(store.limits.prompts, count))
+    batcher = limits and Batcher(store.hook, store.windows, limits)
     generations: list[Generation] = []
     for batch in batches:
         # Short replies end where they began, beside the prefixes that they share. Once they are
@@ -136,8 +136,8 @@ def _answered(store: Store, batches: Iterable[Batch], count: int) -> list[Answer
 class Engine:
     """A hooked model. Get one from ``checks.verified``, which sets the shortcuts that hold."""
 
-    tap: Tap
-    anatomy: Anatomy
+    hook: AttentionHook
+    structure: Structure
     shares_cache: bool = False
     reuses_layers: bool = False
     # Its cache cannot be continued, so every text is read from its start.
@@ -153,24 +153,29 @@ class Engine:
 
     @cached_property
     def direct_path(self) -> DirectPath:
-        return DirectPath(self.tap.model, self.anatomy)
+        return DirectPath(self.hook.model, self.structure)
 
     @cached_property
     def rope_switch(self) -> int | None:
-        return switching_length(self.tap.model.config)
+        return switching_length(self.hook.model.config)
 
     @cached_property
-    def room(self) -> BatchLimits:
+    def limits(self) -> BatchLimits:
         return room_for(self)
 
-    def store(self) -> Store:
-        room = self.room if self.batches else None
+    def store(self) -> PrefixCache:
+        limits = self.limits if self.batches else None
         if self.shares_cache:
-            return TreeStore(self.tap, self.anatomy.blocks, GrowingCache(self.windows), room)
-        return ChainStore(self.tap, self.rope_switch, self.rereads, self.windows, room)
+            return TreePrefixCache(
+                self.hook, self.structure.blocks, GrowingCache(self.windows), limits
+            )
+        return ChainPrefixCache(self.hook, self.rope_switch, self.rereads, self.windows, limits)
 
     def read(
-        self, requests: Sequence[Request], store: Store | None = None, cuts: Sequence[int] = ()
+        self,
+        requests: Sequence[Request],
+        store: PrefixCache | None = None,
+        cuts: Sequence[int] = (),
     ) -> Iterator[Batch]:
         """Prefill the requests. A batch is valid until the next is taken.
 
@@ -203,10 +208,12 @@ class Engine:
         def add(index: int, by_head: Tensor) -> None:
             sums[index] = by_head[0].float().sum(0) + sums.get(index, 0)
 
-        means = {layer.index: torch.zeros(()) for layer in self.anatomy.layers}
+        means = {layer.index: torch.zeros(()) for layer in self.structure.layers}
         with ExitStack() as hooks:
-            for layer in self.anatomy.layers:
-                hooks.enter_context(site_of(layer, ablation).visiting(partial(add, layer.index)))
+            for layer in self.structure.layers:
+                hooks.enter_context(
+                    hook_point_of(layer, ablation).visiting(partial(add, layer.index))
+                )
             # A context that is read again with its question would count twice.
             shares = self.rope_switch is None and not self.rereads
             for context, group in groupby(
@@ -230,7 +237,7 @@ class Engine:
         return means
 
     def _read(
-        self, requests: Sequence[Request], store: Store, reuse: Reuse, edits: Edits = ()
+        self, requests: Sequence[Request], store: PrefixCache, reuse: Reuse, edits: Edits = ()
     ) -> Iterator[Batch]:
         texts = [request.prompt[:-1] for request in requests]
         for roots in store.read(texts, [request.context for request in requests], reuse, edits):
@@ -239,30 +246,30 @@ class Engine:
     def _answer(
         self,
         requests: Sequence[Request],
-        store: Store,
+        store: PrefixCache,
         reuse: Reuse,
         ablation: Ablation,
         means: Means | None,
     ) -> list[Answer]:
         prompts = [request.prompt for request in requests]
-        room = self.room.answering(max(len(request.gold) for request in requests))
+        limits = self.limits.answering(max(len(request.gold) for request in requests))
         # What is near the size of one pack stays whole, since only then can layers be reused.
-        packs = pack(prompts, BatchLimits(2 * room.tokens, 2 * room.prompts))
-        packs = pack(prompts, room) if packs[1:] else packs
-        edit, reuse = Replace.of(ablation, means), Reuse() if packs[1:] else reuse
+        batches = make_batches(prompts, BatchLimits(2 * limits.tokens, 2 * limits.prompts))
+        batches = make_batches(prompts, limits) if batches[1:] else batches
+        edit, reuse = Replace.of(ablation, means), Reuse() if batches[1:] else reuse
         in_prompt: Edits = ((edit, 0),) if ablation.heads and ablation.scope == "all" else ()
         in_reply = (edit,) if ablation.heads and ablation.scope == "decode" else ()
-        batches = (
+        prefilled = (
             replace(batch, roots=[root.edited(*in_reply) for root in batch.roots])
-            for members in packs
+            for members in batches
             for batch in self._read([requests[i] for i in members], store, reuse, in_prompt)
         )
-        answers = _answered(store, batches, len(requests))
-        placed = dict(zip(chain(*packs), answers, strict=True))
+        answers = _answered(store, prefilled, len(requests))
+        placed = dict(zip(chain(*batches), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
 
     def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
-        signature: list[list[tuple[int, str]]] = [[] for _ in self.anatomy.blocks]
+        signature: list[list[tuple[int, str]]] = [[] for _ in self.structure.blocks]
         for head in ablation.heads if ablation.scope == "all" else ():
             signature[head.layer].append((head.head, ablation.label))
         return signature
@@ -281,15 +288,17 @@ def _logprobs(logits: Sequence[Tensor], golds: Sequence[Sequence[int]]) -> list[
 
 def room_for(engine: Engine) -> BatchLimits:
     per_token = Counter[torch.device]()
-    for layer in engine.anatomy.layers:
-        device = engine.anatomy.input_of(layer.output.module).device
+    for layer in engine.structure.layers:
+        device = engine.structure.input_of(layer.output.module).device
         per_token[device] += layer.kv_heads * layer.kv_bytes
     # Each device holds its own layers' part of the cache.
     tokens = min(free_bytes(device) // own for device, own in per_token.items())
-    return room_of(tokens, per_token.total(), all(device.type == "cpu" for device in per_token))
+    return batch_limits(
+        tokens, per_token.total(), all(device.type == "cpu" for device in per_token)
+    )
 
 
-def room_of(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> BatchLimits:
+def batch_limits(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> BatchLimits:
     """In coarse steps, so that a little more or less free memory changes no batch."""
 
     def coarse(share: float, bits: int) -> int:
@@ -308,7 +317,7 @@ class Backoff:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._tap = engine, engine.tap
+        self._engine, self._hook = engine, engine.hook
 
     def run(
         self, items: Sequence[T], work: Callable[[Sequence[T]], None], tokens: Callable[[T], int]
@@ -334,9 +343,9 @@ class Backoff:
         if items > 1:
             engine = self._engine
             engine.most_tokens = tokens // 2
-            engine.room = engine.room._replace(reply_bytes=engine.room.reply_bytes // 2)
-        elif self._tap.rows > _FEWEST_ROWS:
-            self._tap.rows //= 2
+            engine.limits = engine.limits._replace(reply_bytes=engine.limits.reply_bytes // 2)
+        elif self._hook.rows > _FEWEST_ROWS:
+            self._hook.rows //= 2
         else:
             return False
         warn("Out of memory: going on with smaller batches.")

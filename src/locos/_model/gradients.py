@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 from locos._errors import UnsupportedModelError
-from locos._model.anatomy import require_finite
+from locos._model.attention import AttentionCall, tapped
 from locos._model.edits import Edit
 from locos._model.engine import Engine, is_out_of_memory
+from locos._model.hooks import ModuleCall, first_tensor, hooked, sample_tokens
 from locos._model.linear import is_quantised
-from locos._model.observing import Watch, groups, rebuild, run_rows, slices
-from locos._model.remembering import remembered, replica
-from locos._model.stores import Store
-from locos._model.tap import AttentionCall, tapped
-from locos._model.tracing import ModuleCall, first_tensor, hooked, sample_tokens
+from locos._model.observing import Capture, groups, rebuild, run_rows, slices
+from locos._model.prefix_cache import PrefixCache
+from locos._model.replica import memo, replica
+from locos._model.structure import require_finite
 
 # A row's graph takes several times the memory of a row that is only run forward.
 _GRAPH_OVER_FORWARD = 4
@@ -48,28 +48,30 @@ def token_log_odds(logits: Tensor, targets: Sequence[int]) -> Tensor:
     return logits.gather(1, picked)[:, 0] - logits.scatter(1, picked, -torch.inf).logsumexp(1)
 
 
-def objectives(store: Store, watches: Sequence[Watch], objective: Objective = log_odds) -> Tensor:
-    _, logits = run_rows(store, watches)
-    found = torch.stack([objective(x, w.targets) for x, w in zip(logits, watches, strict=True)])
+def objectives(
+    store: PrefixCache, captures: Sequence[Capture], objective: Objective = log_odds
+) -> Tensor:
+    _, logits = run_rows(store, captures)
+    found = torch.stack([objective(x, w.targets) for x, w in zip(logits, captures, strict=True)])
     require_finite(found.detach(), "logits")
     return found
 
 
 def observe_effects(
-    engine: Engine, store: Store, watches: Sequence[Watch], most_rows: int = _ALL_ROWS
+    engine: Engine, store: PrefixCache, captures: Sequence[Capture], most_rows: int = _ALL_ROWS
 ) -> None:
     """As ``observe``, with the readout "total": the gradient of the targets' mean log-odds.
 
     Here the targets belong to a watch's last rows, and it reads ``most_rows`` at a time.
     """
-    for group in groups(store, watches, _GRAPH_OVER_FORWARD):
+    for group in groups(store, captures, _GRAPH_OVER_FORWARD):
         _backward(engine, store, group, log_odds, [], most_rows)
 
 
 def strength_gradients(
     engine: Engine,
-    store: Store,
-    watches: Sequence[Watch],
+    store: PrefixCache,
+    captures: Sequence[Capture],
     edits: Sequence[Edit],
     objective: Objective = log_odds,
 ) -> Tensor:
@@ -77,11 +79,11 @@ def strength_gradients(
 
     Watches that read are handed their rows too.
     """
-    ones = torch.ones(len(edits[0].heads), device=engine.tap.device)
+    ones = torch.ones(len(edits[0].heads), device=engine.hook.device)
     strengths = [(ones * edit.strength).detach().requires_grad_() for edit in edits]
     edited = [
-        watch.edited(replace(edit, strength=strength))
-        for watch, edit, strength in zip(watches, edits, strengths, strict=True)
+        capture.edited(replace(edit, strength=strength))
+        for capture, edit, strength in zip(captures, edits, strengths, strict=True)
     ]
     found: list[Tensor] = []
     for group in groups(store, edited, _GRAPH_OVER_FORWARD):
@@ -93,8 +95,8 @@ def strength_gradients(
 
 def _backward(
     engine: Engine,
-    store: Store,
-    watches: Sequence[Watch],
+    store: PrefixCache,
+    captures: Sequence[Capture],
     objective: Objective,
     strengths: Sequence[Tensor],
     most_rows: int = _ALL_ROWS,
@@ -102,24 +104,24 @@ def _backward(
     """The gradients of the strengths, from one pass in which the watches also get their rows."""
     calls: list[AttentionCall] = []
     reading = [
-        (w, w.read, rows) for w, rows in zip(watches, slices(watches), strict=True) if w.read
+        (w, w.read, rows) for w, rows in zip(captures, slices(captures), strict=True) if w.read
     ]
     with (
         differentiating(engine),
         # A recurrent layer overwrites the state that its gradient needs.
         nullcontext() if store.cuts_back else allow_mutation_on_saved_tensors(),
-        engine.tap.observing(calls.append) if reading else nullcontext(),
+        engine.hook.observing(calls.append) if reading else nullcontext(),
     ):
         # The texts do not see each other, so one backward pass gives each its own gradient.
-        total = objectives(store, watches, objective).sum()
+        total = objectives(store, captures, objective).sum()
         gradients = torch.autograd.grad(total, [*(call.output for call in calls), *strengths])
     for call, gradient in zip(calls, gradients, strict=False):
-        layer = engine.tap.layers[call.module]
-        for watch, read, rows in reading:
-            for first in range(0, len(watch.fed), most_rows):
+        layer = engine.hook.layers[call.module]
+        for capture, read, rows in reading:
+            for first in range(0, len(capture.fed), most_rows):
                 part = slice(first, first + most_rows)
                 directions = {"total": gradient[0, rows][part].float}
-                read(rebuild(layer, call, rows, watch.length, directions, part))
+                read(rebuild(layer, call, rows, capture.length, directions, part))
     return gradients[len(calls) :]
 
 
@@ -129,7 +131,7 @@ def gradient_fault(engine: Engine) -> str:
     Rounding or a kernel with no backward pass can cut a path without an error. A test of the whole
     model would lose that in the noise of 16 bits, so each module is tested by itself.
     """
-    return remembered(engine.memory, "gradients", partial(_fault, engine))
+    return memo(engine.memory, "gradients", partial(_fault, engine))
 
 
 def require_gradients(engine: Engine) -> None:
@@ -149,7 +151,7 @@ def differentiating(engine: Engine) -> Iterator[None]:
 
 def _fault(engine: Engine) -> str:
     # A new replica has none of the hooks of the job that is asking.
-    model, steps = replica(engine.tap.model), list[ModuleCall]()
+    model, steps = replica(engine.hook.model), list[ModuleCall]()
     names = {module: name for name, module in model.named_modules()}
 
     def record(module: nn.Module, *call: object) -> None:
@@ -157,11 +159,11 @@ def _fault(engine: Engine) -> str:
         if torch.is_grad_enabled():
             steps.append(ModuleCall(module, *call))  # type: ignore[arg-type]
 
-    is_precise = engine.anatomy.tolerance < _SMALL[0]
+    is_precise = engine.structure.tolerance < _SMALL[0]
     try:
-        with torch.enable_grad(), tapped(model) as tap:
+        with torch.enable_grad(), tapped(model) as hook:
             with hooked(names, record):
-                model(torch.tensor([sample_tokens(model, 4)], device=tap.device), use_cache=False)
+                model(torch.tensor([sample_tokens(model, 4)], device=hook.device), use_cache=False)
             if not any(step.module is model.get_output_embeddings() for step in steps):
                 return "its forward switches them off"
             wrong = next((step for step in steps if not _holds(step, is_precise=is_precise)), None)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from locos._ablation import Scope
 from locos._errors import InputError, UnsupportedModelError, warn
-from locos._model.anatomy import Layer, unwrap
 from locos._model.edits import Chosen, Replace, replacing
-from locos._model.tracing import hooked, replaced, uncompiled
+from locos._model.hooks import hooked, replaced, uncompiled
+from locos._model.structure import Layer, unwrap
+from locos._names import Scope
 
 
 @contextmanager
@@ -39,10 +39,10 @@ def intervening(
         undo.enter_context(hooked([decoder], block, before=True))
         undo.enter_context(decoder.register_forward_hook(block.finish, always_call=True))
         undo.callback(block.finish)
-        for layer, site in edit.sites(layers):
-            undo.enter_context(site.visiting(partial(block.apply, layer)))
+        for layer, hook_point in edit.hook_points(layers):
+            undo.enter_context(hook_point.visiting(partial(block.apply, layer)))
             # A copy of any part that holds the site meets this hook's owner, which refuses.
-            undo.enter_context(hooked([site.module], block.stand_by, before=True))
+            undo.enter_context(hooked([hook_point.module], block.stand_by, before=True))
         if block.prompt_ends is not None:
             undo.enter_context(block.prompt_ends.watching_generate())
         yield

@@ -10,7 +10,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from locos._model.tracing import hooked
+from locos._model.hooks import hooked
 
 _IDENTITY_ROWS = 1024
 # A large probe keeps a low-precision bias from rounding the weights away.

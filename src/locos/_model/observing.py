@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from locos._errors import UnsupportedModelError
-from locos._model.anatomy import Layer, require_finite
+from locos._model.attention import AttentionCall
 from locos._model.edits import Edit, Masks, heads_by_masks, hidden_keys
 from locos._model.engine import Engine
+from locos._model.hooks import ModuleCall, hooked, recording
 from locos._model.kernels import attention_weights, explicit_mask
+from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
 from locos._model.readouts import Readout, through_lens
-from locos._model.stores import Prefix, Store, chunk_size
-from locos._model.tap import AttentionCall
-from locos._model.tracing import ModuleCall, hooked, recording
+from locos._model.structure import Layer, require_finite
 
 
 @dataclass
@@ -97,7 +97,7 @@ def _pad_left(tensor: Tensor, length: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Watch:
+class Capture:
     """Rows to observe: ``fed`` continues ``branch``, and row i is read towards ``targets[i]``."""
 
     branch: Prefix
@@ -111,15 +111,15 @@ class Watch:
     def length(self) -> int:
         return len(self.branch) + len(self.fed)
 
-    def edited(self, *edits: Edit) -> "Watch":
+    def edited(self, *edits: Edit) -> "Capture":
         """The same rows, under these edits too."""
         return replace(self, branch=self.branch.edited(*edits))
 
 
 def observe(
     engine: Engine,
-    store: Store,
-    watches: Sequence[Watch],
+    store: PrefixCache,
+    captures: Sequence[Capture],
     readouts: Collection[str] = (),
     lens: list[Tensor] | None = None,
 ) -> float:
@@ -127,61 +127,63 @@ def observe(
 
     The readout "raw" is always there, "lens" with a lens, and "exact" when it is asked for.
     """
-    errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(store, watches))
+    errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(store, captures))
     return max(errors, default=0.0)
 
 
-def groups(store: Store, watches: Sequence[Watch], weight: int = 1) -> Iterator[list[Watch]]:
+def groups(
+    store: PrefixCache, captures: Sequence[Capture], weight: int = 1
+) -> Iterator[list[Capture]]:
     """As many as one forward call takes, if a row needs the memory of ``weight`` plain ones."""
-    most_rows = chunk_size(store.tap) // weight if store.cuts_back else 0
-    group: list[Watch] = []
-    for watch in watches:
-        if group and sum(len(each.fed) for each in [*group, watch]) > most_rows:
+    most_rows = chunk_size(store.hook) // weight if store.cuts_back else 0
+    group: list[Capture] = []
+    for capture in captures:
+        if group and sum(len(each.fed) for each in [*group, capture]) > most_rows:
             yield group
             group = []
-        group.append(watch)
+        group.append(capture)
     if group:
         yield group
 
 
-def slices(watches: Sequence[Watch]) -> list[slice]:
+def slices(captures: Sequence[Capture]) -> list[slice]:
     """Each watch's rows in one call. They count from its end, as a store may run others first."""
-    sizes = [len(watch.fed) for watch in watches]
+    sizes = [len(capture.fed) for capture in captures]
     bounds = accumulate(sizes, initial=-sum(sizes))
     return [slice(begin, end or None) for begin, end in pairwise(bounds)]
 
 
-def run_rows(store: Store, watches: Sequence[Watch]) -> tuple[list[Prefix], list[Tensor]]:
+def run_rows(store: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
     """In one forward call: the longer texts, and the logits that predict each watch's targets."""
-    kept = [len(watch.targets) for watch in watches]
-    return store.extend([w.branch for w in watches], [w.fed for w in watches], kept)
+    kept = [len(capture.targets) for capture in captures]
+    return store.extend([w.branch for w in captures], [w.fed for w in captures], kept)
 
 
 class _Pass:
     """One forward call over some watches."""
 
-    def __init__(self, engine: Engine, store: Store, watches: Sequence[Watch]) -> None:
-        self._engine, self._store, self._watches = engine, store, watches
-        self._layers = {layer.output.module: layer for layer in engine.anatomy.layers}
-        self._total = sum(len(watch.fed) for watch in watches)
+    def __init__(self, engine: Engine, store: PrefixCache, captures: Sequence[Capture]) -> None:
+        self._engine, self._store, self._captures = engine, store, captures
+        self._layers = {layer.output.module: layer for layer in engine.structure.layers}
+        self._total = sum(len(capture.fed) for capture in captures)
         self._readouts: dict[str, Readout] = {}
         self._call: AttentionCall | None = None
         # By layer, the error of alpha @ v. They stay on the device until the pass is over.
         self._errors: list[Tensor] = []
 
     def run(self, readouts: Collection[str], lens: list[Tensor] | None) -> float:
-        if targets := [token for watch in self._watches for token in watch.targets]:
+        if targets := [token for capture in self._captures for token in capture.targets]:
             self._aim(torch.tensor(targets), readouts, lens)
         with (
-            self._engine.tap.observing(partial(setattr, self, "_call")),
+            self._engine.hook.observing(partial(setattr, self, "_call")),
             # After the projection, since only then have all the edits of its input been made.
             hooked(self._layers, self._read_layer),
         ):
             logits = self._forward()
         errors = torch.stack([error.to(self._errors[0].device) for error in self._errors]).cpu()
-        for layer, error in zip(self._engine.anatomy.layers, errors, strict=True):
+        for layer, error in zip(self._engine.structure.layers, errors, strict=True):
             require_finite(error, f"attention output of layer {layer.index}")
-            if error > self._engine.anatomy.tolerance:
+            if error > self._engine.structure.tolerance:
                 raise UnsupportedModelError(
                     f"In layer {layer.index}, softmax attention does not reproduce the model's "
                     f"attention output (relative error {error:.2g}): it has an unknown score "
@@ -191,8 +193,8 @@ class _Pass:
         return float(errors.max())
 
     def _aim(self, targets: Tensor, readouts: Collection[str], lens: list[Tensor] | None) -> None:
-        anatomy = self._engine.anatomy
-        unembedded = anatomy.matrix(anatomy.unembedding, targets)
+        structure = self._engine.structure
+        unembedded = structure.matrix(structure.unembedding, targets)
         self._readouts["raw"] = lambda _: unembedded
         if lens is not None:
             self._readouts["lens"] = through_lens(unembedded, lens)
@@ -204,8 +206,8 @@ class _Pass:
             self._readouts["exact"] = path.readout(unembedded, [self._trim(s) for s in steps])
 
     def _forward(self) -> Tensor:
-        branches = [watch.branch for watch in self._watches]
-        chunks = [watch.fed for watch in self._watches]
+        branches = [capture.branch for capture in self._captures]
+        chunks = [capture.fed for capture in self._captures]
         _, logits = self._store.extend(branches, chunks, [1] * len(chunks))
         return torch.cat(logits)
 
@@ -218,7 +220,7 @@ class _Pass:
         layer, call = self._layers[projection], self._call
         assert call is not None
         gates = _output_gate(call, args[0])[-self._total :]
-        weights = cache(lambda: self._engine.anatomy.matrix(projection).to(gates.device))
+        weights = cache(lambda: self._engine.structure.matrix(projection).to(gates.device))
 
         @cache
         def direction(name: str) -> Tensor:
@@ -230,11 +232,11 @@ class _Pass:
             return direction(name)[rows]
 
         outputs = []
-        for watch, rows in zip(self._watches, slices(self._watches), strict=True):
+        for capture, rows in zip(self._captures, slices(self._captures), strict=True):
             directions = {name: partial(part, name, rows) for name in self._readouts}
-            captured = rebuild(layer, call, rows, watch.length, directions)
+            captured = rebuild(layer, call, rows, capture.length, directions)
             outputs.append(captured.output())
-            if watch.read:
-                watch.read(captured)
+            if capture.read:
+                capture.read(captured)
         own = call.output[0, -self._total :].float()
         self._errors.append((torch.cat(outputs) - own).norm() / own.norm().clamp(min=1e-30))

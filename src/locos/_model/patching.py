@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from locos._ablation import Ablation
-from locos._model.anatomy import Layer
+from locos._model.attention import AttentionCall
 from locos._model.edits import Means, Replace, SwapQueries
 from locos._model.engine import Engine
 from locos._model.gradients import (
     differentiating,
     strength_gradients,
 )
+from locos._model.hooks import hooked
 from locos._model.kernels import Layout
-from locos._model.observing import Rows, Watch, groups, run_rows, slices
-from locos._model.stores import Store, Tokens, _returning, chunk_size
-from locos._model.tap import AttentionCall
-from locos._model.tracing import hooked
+from locos._model.observing import Capture, Rows, groups, run_rows, slices
+from locos._model.prefix_cache import PrefixCache, Tokens, _returning, chunk_size
+from locos._model.structure import Layer
+from locos._names import Ablation
 
 Metric = Callable[[Tensor], Tensor]
 
@@ -67,7 +67,7 @@ class Patcher:
 
     def outputs(self, ending: Tokens) -> list[Tensor]:
         """Every head's output on the ending, held on the CPU."""
-        layers = self._engine.anatomy.layers
+        layers = self._engine.structure.layers
         kept: dict[int, Tensor] = {}
 
         def keep(index: int, rows: slice, by_head: Tensor) -> None:
@@ -83,14 +83,14 @@ class Patcher:
 
     def each_head_restored(self, ending: Tokens, outputs: Sequence[Tensor]) -> Iterator[Tensor]:
         """The last row's logits: unchanged, then with each head in turn set to ``outputs``."""
-        anatomy = self._engine.anatomy
+        structure = self._engine.structure
         # By block, its result on each chunk. A patch changes nothing in the blocks below it.
-        results: dict[Any, list[Any]] = {block: [] for block in anatomy.blocks}
-        recorded = anatomy.blocks[:-1] if self._engine.reuses_layers else []
+        results: dict[Any, list[Any]] = {block: [] for block in structure.blocks}
+        recorded = structure.blocks[:-1] if self._engine.reuses_layers else []
         with hooked(recorded, lambda block, *call: results[block].append(call[-1])):
             unchanged = self._run(ending)
         yield unchanged
-        for layer, source in zip(anatomy.layers, outputs, strict=True):
+        for layer, source in zip(structure.layers, outputs, strict=True):
             below = recorded[: layer.index]
             for head in range(layer.heads):
                 with self._visiting(layer, partial(_restore, source, head)):
@@ -100,7 +100,7 @@ class Patcher:
     def _run(
         self, ending: Tokens, skipped: Sequence[Any] = (), results: Sequence[Any] = ()
     ) -> Tensor:
-        size = len(ending) if self._engine.rereads else chunk_size(self._engine.tap)
+        size = len(ending) if self._engine.rereads else chunk_size(self._engine.hook)
         branch = self._root
         for chunk, begin in enumerate(range(0, len(ending), size)):
             with _returning(skipped, results[chunk] if skipped else None):
@@ -115,7 +115,7 @@ class Patcher:
 
         def on_call(by_head: Tensor) -> None:
             # A store may read the prefix again.
-            at = self._engine.tap.first_position - self._first
+            at = self._engine.hook.first_position - self._first
             visit(slice(max(at, 0), at + by_head.shape[1]), by_head[0, max(-at, 0) :])
 
         return layer.output.visiting(on_call)
@@ -152,7 +152,7 @@ def head_gradients(
         outputs, slopes = ([t[first:] for t in ts] for ts in (whole.outputs, whole.slopes))
         yield Gradients(first, outputs, slopes)
         return
-    size = max(chunk_size(engine.tap), logits)
+    size = max(chunk_size(engine.hook), logits)
     chunks = [(max(end - size, first), end) for end in range(len(tokens), first, -size)]
     text.read(chunks[0][0], size)
     for begin, end in chunks:
@@ -181,12 +181,12 @@ class _Text:
             outputs.append(by_head[0].detach())
 
         with differentiating(self._engine), ExitStack() as hooks:
-            for layer in self._engine.anatomy.layers:
+            for layer in self._engine.structure.layers:
                 hooks.enter_context(layer.output.visiting(add_zeros))
             if self._cache is not None:
                 self._cut_back(begin)
-                tap = self._engine.tap
-                hooks.enter_context(tap.observing(lambda x: attended.extend((x.key, x.value))))
+                hook = self._engine.hook
+                hooks.enter_context(hook.observing(lambda x: attended.extend((x.key, x.value))))
             logits = self._forward(begin, end, self._logits if metric else 1)
             found = torch.autograd.grad(
                 [metric(logits)] if metric else attended,
@@ -200,7 +200,7 @@ class _Text:
 
     def _forward(self, begin: int, end: int, logits: int = 1) -> Tensor:
         tokens, layout = list(self._tokens[begin:end]), Layout(torch.arange(end))
-        return self._engine.tap.forward(tokens, self._cache, layout, logits)[0]
+        return self._engine.hook.forward(tokens, self._cache, layout, logits)[0]
 
     def _cut_back(self, length: int) -> None:
         for layer in self._cache.layers:
@@ -220,8 +220,8 @@ class AblationEffects(NamedTuple):
 
 def fade(
     engine: Engine,
-    store: Store,
-    watches: Sequence[Watch],
+    store: PrefixCache,
+    captures: Sequence[Capture],
     needles: Sequence[Sequence[int]],
     ablation: Ablation,
     means: Means | None,
@@ -230,38 +230,40 @@ def fade(
 
     Of ``ablation``, only the mode counts. A head that is ablated already has no effect.
     """
-    every = Replace.of(replace(ablation, heads=tuple(engine.anatomy.shape.heads)), means)
-    edits: list[Any] = [replace(every, strength=0.0)] * len(watches)
-    if every.site != "output":
-        queries = _rotated(engine, store, watches, every) if every.means else [None] * len(watches)
+    every = Replace.of(replace(ablation, heads=tuple(engine.structure.shape.heads)), means)
+    edits: list[Any] = [replace(every, strength=0.0)] * len(captures)
+    if every.hook_point != "output":
+        queries = (
+            _rotated(engine, store, captures, every) if every.means else [None] * len(captures)
+        )
         edits = [SwapQueries(every.heads, own, strength=0.0) for own in queries]
-    masses: list[list[Tensor]] = [[] for _ in watches]
+    masses: list[list[Tensor]] = [[] for _ in captures]
 
     def note(mass: list[Tensor], needle: Callable[..., Tensor], rows: Rows) -> None:
         mass.append(
-            rows.alpha[..., needle(rows.alpha.device)].sum(-1).mean(-1).to(engine.tap.device)
+            rows.alpha[..., needle(rows.alpha.device)].sum(-1).mean(-1).to(engine.hook.device)
         )
 
     reading = [
-        replace(watch, read=partial(note, mass, cache(torch.tensor(needle).to)))
-        for watch, mass, needle in zip(watches, masses, needles, strict=True)
+        replace(capture, read=partial(note, mass, cache(torch.tensor(needle).to)))
+        for capture, mass, needle in zip(captures, masses, needles, strict=True)
     ]
     effects = -strength_gradients(engine, store, reading, edits)
     return AblationEffects(effects, torch.stack([*map(torch.cat, masses)]).cpu())
 
 
 def _rotated(
-    engine: Engine, store: Store, watches: Sequence[Watch], every: Replace
+    engine: Engine, store: PrefixCache, captures: Sequence[Capture], every: Replace
 ) -> list[dict[int, Tensor]]:
     """By watch and layer, the mean queries after RoPE, which a pass under the ablation shows."""
     found: list[dict[int, Tensor]] = []
 
-    def keep(group: Sequence[Watch], call: AttentionCall) -> None:
+    def keep(group: Sequence[Capture], call: AttentionCall) -> None:
         for queries, rows in zip(found[-len(group) :], slices(group), strict=True):
-            queries[engine.tap.layers[call.module].index] = call.query[:, :, rows].clone()
+            queries[engine.hook.layers[call.module].index] = call.query[:, :, rows].clone()
 
-    for group in groups(store, [watch.edited(every) for watch in watches]):
+    for group in groups(store, [capture.edited(every) for capture in captures]):
         found += [{} for _ in group]
-        with engine.tap.observing(partial(keep, group)):
+        with engine.hook.observing(partial(keep, group)):
             run_rows(store, group)
     return found

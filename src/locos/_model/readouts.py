@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from locos._errors import InputError, UnsupportedModelError
-from locos._model.anatomy import Anatomy, Layer
-from locos._model.tracing import ModuleCall, first_tensor, fit_scale, hooked, relative_error
+from locos._model.hooks import ModuleCall, first_tensor, fit_scale, hooked, relative_error
+from locos._model.structure import Layer, Structure
 
 # For a layer, the [rows, hidden] direction of each row's token.
 Readout = Callable[[Layer], Tensor]
@@ -65,13 +65,13 @@ class _Norm:
 class DirectPath:
     """The linear path from each layer's attention output to the logits, before any soft-cap."""
 
-    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
-        if anatomy.ending.merges_streams:
+    def __init__(self, model: nn.Module, structure: Structure) -> None:
+        if structure.ending.merges_streams:
             raise _no_exact_form("it has several residual streams")
-        self._anatomy = anatomy
-        norms = [anatomy.ending.norm, *(layer.post_norm for layer in anatomy.layers)]
+        self._structure = structure
+        norms = [structure.ending.norm, *(layer.post_norm for layer in structure.layers)]
         self.norms = {
-            module: _Norm.probe(anatomy.steps[module], anatomy.tolerance)
+            module: _Norm.probe(structure.steps[module], structure.tolerance)
             for module in norms
             if module is not None
         }
@@ -85,35 +85,35 @@ class DirectPath:
         def before(norm: nn.Module | None, direction: Tensor) -> Tensor:
             return direction if norm is None else self.norms[norm].pull_back(direction, calls[norm])
 
-        final = before(self._anatomy.ending.norm, unembedded * self.logit_scale)
+        final = before(self._structure.ending.norm, unembedded * self.logit_scale)
         return lambda layer: before(layer.post_norm, final * self._multipliers[layer.index])
 
     def _logit_scale(self, model: nn.Module) -> float:
-        anatomy = self._anatomy
-        last = [block for block in anatomy.blocks if block in anatomy.steps][-1]
-        _, hidden = _ends(anatomy.steps[anatomy.ending.norm or last])
-        scale, _ = fit_scale(hidden, anatomy.input_of(anatomy.unembedding))
+        structure = self._structure
+        last = [block for block in structure.blocks if block in structure.steps][-1]
+        _, hidden = _ends(structure.steps[structure.ending.norm or last])
+        scale, _ = fit_scale(hidden, structure.input_of(structure.unembedding))
         # At a small logit a soft-cap has slope 1, and only the linear scale is left.
-        with hooked([anatomy.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):
-            logits = anatomy.steps[model].repeat().logits
+        with hooked([structure.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):
+            logits = structure.steps[model].repeat().logits
         return scale * float(logits.median()) / _SMALL_LOGIT
 
     def _all_multipliers(self) -> dict[int, float]:
         """By layer, the factor from its attention's output to the end of the residual stream."""
-        anatomy = self._anatomy
-        branches = {layer.index: layer.post_norm or layer.attention for layer in anatomy.layers}
+        structure = self._structure
+        branches = {layer.index: layer.post_norm or layer.attention for layer in structure.layers}
         multipliers, carried = {}, 1.0
-        for index in reversed(range(anatomy.layers[0].index, len(anatomy.blocks))):
-            block = anatomy.steps.get(anatomy.blocks[index])
+        for index in reversed(range(structure.layers[0].index, len(structure.blocks))):
+            block = structure.steps.get(structure.blocks[index])
             if block is None:
                 continue
             # With its other parts silenced, a block must give a * x + c * attention.
             kept, error = fit_scale(_ends(block)[0], _silenced(block, None))
             if index in branches:
-                branch = anatomy.steps[branches[index]]
+                branch = structure.steps[branches[index]]
                 multiplier, misfit = fit_scale(_ends(branch)[1], _silenced(_at_zero(block), branch))
                 multipliers[index], error = multiplier * carried, max(error, misfit)
-            if not (error <= anatomy.tolerance and kept):
+            if not (error <= structure.tolerance and kept):
                 raise _no_exact_form(f"layer {index} does not simply add to the residual stream")
             carried *= kept
         return multipliers

@@ -44,7 +44,7 @@ from locos._report.tables import READS, WRITES
 from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
 from locos._run.records import CUT, AblationRow
-from locos._selection import kv_scores, layer_grid
+from locos._run.scores import kv_scores, layer_grid
 
 _QUESTIONS = {
     "rq1": "Top heads against the baselines (RQ1)",

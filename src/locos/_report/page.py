@@ -20,7 +20,7 @@ from locos._report.results import GRADED, ModeResults, RunReport, by_mode, load_
 from locos._report.tables import ablation_table
 from locos._run.folder import Run
 from locos._run.records import AblationOutput, AblationRow, TrialRecord, is_cut
-from locos._selection import kv_scores
+from locos._run.scores import kv_scores
 from locos._stats import best_first, ranks
 
 _BINS = 4

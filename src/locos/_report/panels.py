@@ -18,7 +18,7 @@ from locos._detectors import DEFAULT_DETECTORS, DETECTORS
 from locos._names import INTACT, parse_task, without_probe_set
 from locos._report.formatting import Data, heads_name, metric_name, printable
 from locos._run.records import CUT
-from locos._scores import Scores
+from locos._run.scores import Scores
 from locos._stats import best_first, peak, top_set
 
 # The page swaps this for its own text colour, which follows the reader's theme.

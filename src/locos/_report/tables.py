@@ -11,7 +11,6 @@ from pathlib import PurePath
 
 import numpy as np
 
-from locos._comparison import Comparison, unlike_probes
 from locos._detectors import DETECTORS, main_of
 from locos._names import (
     INTACT,
@@ -24,6 +23,7 @@ from locos._names import (
     parse_task,
 )
 from locos._report import findings
+from locos._report.comparison import Comparison, unlike_probes
 from locos._report.formatting import (
     Data,
     Table,
@@ -40,7 +40,7 @@ from locos._report.formatting import (
 )
 from locos._report.results import GRADED, ModeResults, Paired, RunReport
 from locos._run.records import CUT, AblationRow, Estimate, Manifest
-from locos._scores import Scores
+from locos._run.scores import Scores
 from locos._stats import best_first, resampled_means
 
 _CLEAR = "A star means p<0.05 in a paired sign-flip test"

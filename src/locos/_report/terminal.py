@@ -17,8 +17,7 @@ from locos._report.formatting import Table, control_cut, count, estimate, number
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
 from locos._report.tables import TOP_HEADS, ablation_table
 from locos._run.folder import Run
-from locos._scores import Scores
-from locos._selection import layer_grid
+from locos._run.scores import Scores, layer_grid
 from locos._stats import peak
 
 _NOTE_WIDTH = 78

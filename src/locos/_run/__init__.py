@@ -1,1 +1,1 @@
-"""The run folder: its format, atomic writes and resumable work."""
+"""A run: its folder and journal, and the runner that computes what the journal lacks."""

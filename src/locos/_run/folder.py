@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from safetensors import SafetensorError, numpy, safe_open
 
 from locos._errors import InputError
 from locos._files import read_csv, write_atomic, write_csv
-from locos._probes.probe import Probe
+from locos._options import DetectSettings
 from locos._run import migrate
 from locos._run.records import (
     ABLATION_FILES,
@@ -34,8 +35,8 @@ from locos._run.records import (
     Record,
     TrialRecord,
 )
-from locos._scores import Scores
-from locos._settings import DetectSettings
+from locos._run.scores import Scores
+from locos._text.probe import Probe
 
 R = TypeVar("R", bound=Record)
 
@@ -312,3 +313,9 @@ def _readable(file: Path) -> Iterator[None]:
         raise DamagedRunError(
             f"{file} {state}. Repeat the command that made the run: it rebuilds every result file."
         ) from error
+
+
+def load_scores(run: str | os.PathLike[str], detector: str | None = None) -> Scores:
+    """One detector's scores from a run folder: by default those of locos."""
+    opened = Run.open(Path(run))
+    return opened.scores(detector or opened.main_detector)

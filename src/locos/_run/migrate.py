@@ -15,7 +15,7 @@ import numpy as np
 
 from locos._errors import InputError
 from locos._run.records import ABLATION_FILES, FORMAT_VERSION, TRIALS, Manifest
-from locos._scores import Scores
+from locos._run.scores import Scores
 
 # The folder under superseded/ for rows whose tokens nothing makes any more.
 OLD_ROWS = "format-1"

@@ -1,0 +1,1 @@
+"""Proving retrieval heads by ablating them. Start at job.py."""

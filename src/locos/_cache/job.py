@@ -1,0 +1,271 @@
+"""The compress job, which finds a budget for the KV cache, and the block that applies one."""
+
+import os
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from locos._ablate.job import Ranking
+from locos._cache.cache import checked_layers, compressing, only_block
+from locos._cache.prompts import Prompts, Questions, default_source
+from locos._cache.study import OWN_RANKINGS, CompressionStudy, budget_job, fisher_job
+from locos._data.files import Rows
+from locos._detect.job import restore_detection
+from locos._detectors import rankers
+from locos._errors import InputError, python_call, warn
+from locos._export.reading import (
+    has_ties,
+    load_heads,
+    ranked_kv_heads,
+    ranking_of_folder,
+    ranking_of_run,
+)
+from locos._export.writing import export_ranking
+from locos._heads import Head, KVRanking, Shape, as_head, kv_order, query_heads
+from locos._model.checks import verified
+from locos._model.replica import moved
+from locos._model.structure import unwrap
+from locos._names import INTACT
+from locos._options import CompressSettings, takes_options
+from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
+from locos._run.folder import MANIFEST, Run
+from locos._run.journal import Journal
+from locos._run.records import FISHER, Compression
+from locos._run.scores import Scores
+from locos._run.workspace import Workspace, in_memory
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CompressionResult:
+    """What each budget costs and saves. ``locos.compressed`` takes it as it is."""
+
+    _run: Run
+
+    @property
+    def _summary(self) -> Compression:
+        assert self._run.manifest.compression is not None
+        return self._run.manifest.compression
+
+    @property
+    def recommendation(self) -> str:
+        return self._summary.recommendation
+
+    def to_table(self) -> list[dict[str, Any]]:
+        """The rows of compression.csv: bytes, accuracy and the bound on its loss."""
+        return [row.model_dump() for row in self._run.compression()]
+
+    def divergence(self) -> list[dict[str, Any]]:
+        """The rows of divergence.csv: KL and top-token agreement with the full cache."""
+        return [row.model_dump() for row in self._run.divergence()]
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the ranking and its recommendation as a DuoAttention folder."""
+        model, ranking, path = self._run.manifest.model, ranking_of_run(self._run), Path(folder)
+        export_ranking(model.name, model.shape, ranking, "duoattention", path, overwrite=overwrite)
+
+    def __repr__(self) -> str:
+        from locos._report.compression import tables
+        from locos._report.terminal import tables_text
+
+        return tables_text(tables(self._summary, self._run.compression(), self._run.divergence()))
+
+
+@takes_options(CompressSettings.options(without="heads,field,encoding,skip_bad_rows"))
+def compress(
+    model: Any,
+    tokenizer: Any,
+    prompts: str | os.PathLike[str] | Iterable[str | Mapping[str, Any]] | None = None,
+    *,
+    rivals: Mapping[str, Ranking] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> CompressionResult:
+    """Rank the KV heads by how much they need the whole context, and test each budget.
+
+    ``prompts`` is a file, rows or texts to calibrate on; they need no answers. ``rivals`` are
+    further rankings of query heads to measure.
+    """
+    settings = CompressSettings.of(**options)
+    if taken := {*OWN_RANKINGS, INTACT} & {*(rivals or ())}:
+        raise InputError(f"A rival cannot be called {min(taken)}.")
+    with in_memory(model, tokenizer, progress) as space:
+        shape = space.load_engine().structure.shape
+        given = {name: _kv_heads(name, each, shape) for name, each in (rivals or {}).items()}
+        run_compression(space, settings, _traffic(prompts), given)
+    return CompressionResult(space.run)
+
+
+def run_compression(
+    space: Workspace,
+    settings: CompressSettings,
+    traffic: Path | Rows | None = None,
+    rankings: Mapping[str, list[Head]] | None = None,
+) -> Plan | None:
+    """Replace the run's compression study, or begin a run with one.
+
+    ``traffic`` stands in for the file of ``prompts``. ``rankings`` of KV heads are tested too.
+    """
+    if space.found and not space.read_only:
+        restore_detection(space)
+    source = space.source if space.found else default_source(settings)
+    thinks, seed = source.settings.thinking, source.settings.seed
+    traffic = settings.prompts if traffic is None else traffic
+    prompts = Prompts.of(settings, source, space.encoder(thinks=thinks), traffic)
+    study = CompressionStudy(settings, prompts, _kv_rankings(space, settings, rankings or {}), seed)
+    _warn_of_calibration(study, space.found)
+    if space.read_only:
+        planner = Planner(space, thinks=thinks)
+        _price_compression(planner, study)
+        return planner.plan()
+    if space.found is None:
+        checked_layers(space.load_engine())
+        space.begin_run(source, only_compress=True)
+    run, (summary, accuracy, divergence) = space.run, study.run(space.load_runner())
+    summary.recommendation += "" if source.holds_out else " Nothing was held out."
+    scored = (name for name in study.given if name in run.detection.detectors)
+    if tied := ", ".join(name for name in scored if has_ties(run.scores(name))):
+        summary.recommendation += f" KV heads that tie in {tied} are in a random order."
+    space.tables.set_compression(accuracy, divergence)
+    run.manifest.compression = summary
+    space.save_results()
+    return None
+
+
+@contextmanager
+def compressed(
+    model: Any, source: str | os.PathLike[str] | CompressionResult, keep: float | None = None
+) -> Iterator[Any]:
+    """Within the block, most KV heads hold only the first and the latest tokens of a text.
+
+    ``source`` is a run, a DuoAttention folder, or what ``locos.compress`` returned. ``keep`` is
+    the share of the KV heads with a full cache; by default, what the source recommends.
+    A prompt is read with full attention, and its cache is then trimmed.
+    """
+    with only_block(model):
+        with python_call(), verified(model, decodes=False) as engine:
+            inner = unwrap(model)
+            structure = moved(engine.structure, engine.hook.model, inner)
+            ranking, name = _ranking(source, structure.shape), inner.name_or_path
+            budget, cached = ranking.budget(structure.shape, keep), checked_layers(engine)
+        if name and ranking.model and PurePath(name).name != PurePath(ranking.model).name:
+            warn(f"The ranking is that of {ranking.model}, not of {name}.")
+        with compressing(inner, structure.layers, cached, budget):
+            yield model
+
+
+def _ranking(source: Any, shape: Shape) -> KVRanking:
+    if isinstance(source, CompressionResult):
+        run = source._run
+    elif not isinstance(source, str | os.PathLike):
+        raise InputError("Give a run, a DuoAttention folder, or the result of locos.compress.")
+    elif (Path(source) / MANIFEST).exists():
+        run = Run.open(Path(source))
+    else:
+        return ranking_of_folder(Path(source), shape)
+    ranking, model = ranking_of_run(run), run.manifest.model
+    if model.shape != shape:
+        raise InputError(f"The ranking is for a model of {model.shape}, but this one has {shape}.")
+    return replace(ranking, model=model.name)
+
+
+def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:
+    earlier, prompts = run and run.manifest.compression, study.settings.prompts
+    if prompts and FISHER not in study.given:
+        warn(f"--prompts calibrates {FISHER}, which --heads leaves out.")
+    if earlier and earlier.prompts and not prompts:
+        warn(
+            f"This replaces a study that was calibrated on {earlier.prompts}. To keep to your own "
+            "prompts, give --prompts again; nothing is computed twice."
+        )
+
+
+def _kv_rankings(
+    space: Workspace, settings: CompressSettings, given: Mapping[str, list[Head]]
+) -> dict[str, list[Head] | None]:
+    run = space.found
+    detectors = run.manifest.detection.detectors if run and run.manifest.detection else []
+    found: dict[str, list[Head] | None] = {}
+    for name in settings.heads or (FISHER, *rankers(detectors), *given, "random"):
+        if name in (*OWN_RANKINGS, *given):
+            found[name] = given.get(name)
+        elif name in detectors:
+            # The order that the run measured stays, however its ties were broken.
+            earlier = space.run.manifest.compression
+            stored = earlier.rankings.get(name, []) if earlier else []
+            found[name] = [*map(as_head, stored)] or ranked_kv_heads(space.run.scores(name))
+        elif name == INTACT or not Path(name).exists():
+            known = ", ".join([*OWN_RANKINGS, *detectors])
+            raise InputError(f"--heads {name} is neither a file nor one of: {known}.")
+        elif run or not space.read_only:
+            shape = run.manifest.model.shape if run else space.load_engine().structure.shape
+            found[name] = kv_order(load_heads(name, shape), shape)
+        else:
+            found[name] = []
+    return found
+
+
+def _kv_heads(name: str, ranking: Ranking, shape: Shape) -> list[Head]:
+    if isinstance(ranking, Scores):
+        if ranking._shape != shape:
+            raise InputError(f"{name} is for a model of {ranking._shape}, but this has {shape}.")
+        return ranked_kv_heads(ranking)
+    heads = query_heads(ranking)
+    for head in heads:
+        shape.require(head)
+    return kv_order(heads, shape)
+
+
+def _traffic(prompts: Any) -> Path | Rows | None:
+    if prompts is None:
+        return None
+    if isinstance(prompts, str | os.PathLike):
+        return Path(prompts)
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+        return prompts
+    return [{"prompt": each} if isinstance(each, str) else each for each in prompts]
+
+
+# A forward and a backward pass cost as much as this many forward ones.
+_FISHER_PASSES = 3
+
+
+def _price_compression(planner: Planner, study: CompressionStudy) -> None:
+    found, calibration = planner.space.found, study.prompts.calibration
+    journal = planner.space.journal if found else Journal()
+    shape = found.manifest.model.shape if found else planner.cost.shape
+    job, heads = fisher_job(calibration, study.settings), shape.kv.heads
+    # Any order stands in for a ranking that is not known yet.
+    scores = np.zeros(len(heads))
+    if not (missing := job.missing(journal)):
+        scores = np.mean([journal.get(key) for key in job.keys], axis=0)
+    elif FISHER in study.given:
+        _price_questions(planner, "calibration", calibration, missing, _FISHER_PASSES)
+    rankings = {
+        name: ranked or random.Random(name).sample(heads, len(heads))
+        for name, ranked in study.rankings(shape, scores).items()
+    }
+    budgets = [*study.budgets(shape, rankings).values()]
+    for name, task in study.prompts.tasks.items():
+        if missing := budget_job([task], budgets).missing(journal):
+            _price_questions(planner, f"compression, {name}", task, missing, len(missing))
+
+
+def _price_questions(
+    planner: Planner, name: str, task: Questions, missing: Mapping[str, set[int]], passes: int
+) -> None:
+    """A context is read once, and a question with its reply in each of the passes."""
+    trials = [task.trials[i] for i in sorted(set[int]().union(*missing.values()))]
+    reply = task.rules.max_new_tokens if task.rules.stop == "never" else GUESSED_SHORT_REPLY
+    stage, cost = planner.add(name, trials, reply=min(reply, GUESSED_LONG_REPLY)), planner.cost
+    tokens = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
+    context = fmean(trial.context for trial in trials)
+    stage.runs *= len(missing)
+    stage.prompt_tokens *= len(missing)
+    stage.computed_tokens += tokens
+    stage.seconds += tokens * (cost.seconds_per_token + context * cost.seconds_per_token_pair)

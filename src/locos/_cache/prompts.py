@@ -1,0 +1,218 @@
+"""The prompts on which a compressed cache is calibrated and tested.
+
+In each trial the first `context` tokens are read in full and then trimmed. The rest, from the
+question on, see only what the trimmed cache has kept.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from locos._ablate.workloads import Sweep
+from locos._data.fields import NAMES, written_list
+from locos._data.files import Rows, probes_with_rows
+from locos._data.formats import plain
+from locos._data.tasks import Grade
+from locos._errors import InputError, warn
+from locos._names import LITERAL, PROBES
+from locos._options import AblateSettings, CompressSettings, DetectSettings, FileSettings
+from locos._run.records import LONG_REPLIES, OWN_PROMPTS
+from locos._run.sources import ProbeSource, read_source
+from locos._text.encoding import Encoder, Trial, skip_thinking
+from locos._text.probe import Framing, Probe, sampled, split_rows
+from locos._text.replies import ReplyRules
+from locos._text.words import sentence_spans
+
+_LENGTH = 2048
+_QUESTION_TOKENS = 32
+_CALIBRATION_REPLY = 16
+_HELD_OUT_PROMPTS = 0.25
+_TRIALS_FOR_A_LONG_REPLY = 32
+_CUE_WORDS = 5
+_SPARE = 8
+_SUM_UP = "What is the text about?"
+_RETELL = "Retell the whole text in your own words, with every detail."
+
+
+class Questions(NamedTuple):
+    trials: Sequence[Trial]
+    rules: ReplyRules
+    # None where there is no right answer, and only the divergence is measured.
+    grade: Grade | None = None
+
+
+@dataclass(frozen=True)
+class Prompts:
+    calibration: Questions
+    # By task, the prompts to test on. None of them is calibrated on.
+    tasks: dict[str, Questions]
+
+    @classmethod
+    def of(
+        cls,
+        settings: CompressSettings,
+        source: ProbeSource,
+        encoder: Encoder,
+        traffic: Path | Rows | None = None,
+    ) -> "Prompts":
+        if source.rows and settings.length:
+            raise InputError("--length applies to generated probes; this run has your own.")
+        length = (settings.length or min(_LENGTH, encoder.limit or _LENGTH),)
+        source = source.changed(lengths=length, ablation_lengths=length)
+        tasks = _graded(settings, source, encoder)
+        # A few tokens of thinking would say nothing about the answer.
+        direct = replace(encoder, thinks=False)
+        contexts = _by_context([trial.probe for trial in tasks[PROBES].trials])
+        count = settings.trials // _TRIALS_FOR_A_LONG_REPLY + 2
+        long = ReplyRules(direct, (), settings.long_reply, "never")
+        if retold := _fitting(direct, [_asking(probe, _RETELL) for probe in contexts[:count]]):
+            tasks[LONG_REPLIES] = Questions(retold, long)
+        if traffic is None:
+            calibration = _fitting(direct, _probes_and_prose(source, direct, settings))
+        else:
+            direct = replace(direct, plain_texts=True)
+            calibration, held_out = _own_prompts(traffic, direct, settings)
+            tasks |= {OWN_PROMPTS: Questions(held_out, long)} if held_out else {}
+            _warn_of_longer_traffic(calibration, tasks[PROBES].trials)
+        brief = ReplyRules(direct, (), _CALIBRATION_REPLY, "never")
+        return cls(Questions(_past_the_window("calibration", calibration, settings), brief), tasks)
+
+
+def default_source(settings: CompressSettings) -> ProbeSource:
+    """The probes of a study that has no detection: those that most models can do."""
+    length = settings.length or _LENGTH
+    return read_source(DetectSettings.of(kinds="what", level="easy", lengths=length))
+
+
+def _graded(
+    settings: CompressSettings, source: ProbeSource, encoder: Encoder
+) -> dict[str, Questions]:
+    shared = settings.model_dump(include={*FileSettings.model_fields, "trials", "max_new_tokens"})
+    names = (PROBES, *[LITERAL] * bool(source.twins()), *settings.tasks)
+    sweep, tasks = Sweep(AblateSettings.of(tasks=names, **shared), source.settings), {}
+    for task in (each for each in sweep.workloads(source, encoder) if not each.is_control):
+        trials = [*map(_with_context, task.rules.encoder.encode_all(task.probes))]
+        tasks[task.name] = Questions(
+            _past_the_window(task.name, trials, settings), task.rules, task.grade
+        )
+    return tasks
+
+
+def _probes_and_prose(
+    source: ProbeSource, encoder: Encoder, settings: CompressSettings
+) -> list[Probe]:
+    """Questions on needles, half of them literal; and two on the prose of each context."""
+    probes = source.probes("detection", encoder, settings.calibration_trials)
+    if twins := source.twins():
+        half = (len(probes) + 1) // 2
+        probes[half:] = twins.probes("detection", encoder, len(probes))[half:]
+    for probe in _by_context(probes):
+        sentences = [probe.text[start:end].split() for start, end in sentence_spans(probe.text)]
+        middle = sentences[len(sentences) // 8 : len(sentences) * 3 // 4]
+        probes.append(_asking(probe, _SUM_UP))
+        if long := [words for words in middle if len(words) > 2 * _CUE_WORDS]:
+            cue = " ".join(random.Random(probe.id).choice(long)[:_CUE_WORDS])
+            probes.append(_asking(probe, f'Quote the sentence that begins "{cue}".', cue))
+    return probes
+
+
+def _own_prompts(
+    traffic: Path | Rows, encoder: Encoder, settings: CompressSettings
+) -> tuple[list[Trial], list[Trial]]:
+    """Those to calibrate on, and those held out. Prompts on one text stay together."""
+    rows = probes_with_rows(traffic, settings.reading, partial(_unlabelled, encoder))
+    # A log may be huge, so only a sample is tokenised. Some of that will be too short or too long.
+    chosen = sampled([*rows], _SPARE * (settings.calibration_trials + settings.trials), 0)
+    fitting = _fitting(encoder, [replace(probe, answers=(), rivals=()) for probe in chosen])
+    if not fitting:
+        raise InputError(f"Every prompt is longer than the model's {encoder.limit} tokens.")
+    if len(fitting) < len(chosen):
+        warn(
+            f"{len(chosen) - len(fitting)} of {len(chosen)} prompts are left out, as they are "
+            f"longer than the model's {encoder.limit} tokens."
+        )
+    trials = _past_the_window("--prompts", fitting, settings)
+    by_id = {trial.probe.id: trial for trial in trials}
+    held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_PROMPTS, 0)["evaluation"]
+    is_held_out = {probe.id for probe in held_out}
+    kept = [trial.probe for trial in trials if trial.probe.id not in is_held_out]
+    sides = sampled(kept, settings.calibration_trials, 0), sampled(held_out, settings.trials, 0)
+    calibration, evaluation = ([by_id[probe.id] for probe in side] for side in sides)
+    return calibration, evaluation
+
+
+def _warn_of_longer_traffic(traffic: Sequence[Trial], probes: Sequence[Trial]) -> None:
+    usual, tested = (round(median(trial.context for trial in own)) for own in (traffic, probes))
+    if usual > 2 * tested:
+        warn(
+            f"Your prompts have about {usual:,} tokens, but accuracy is tested at {tested:,}. "
+            "Raise --length, so that the recommendation holds for yours."
+        )
+
+
+def _unlabelled(encoder: Encoder, row: dict[str, Any]) -> dict[str, Any]:
+    """A row of the user's --prompts as a probe's row, with a dummy answer."""
+    labels = {name for field in ("answer", "answer_start", "evidence") for name in NAMES[field]}
+    row = {k: v for k, v in row.items() if k not in labels and plain(v) is not None}
+    named = {name: row.get(name) for name in ("id", "group")} | {"answer": "-"}
+    if "messages" in row:
+        return named | {"prompt": _conversation(encoder, plain(row["messages"]))}
+    texts = [row[name] for name in NAMES["context"] if name in row]
+    if texts and not row.keys() & {*NAMES["question"], "prompt", "input"}:
+        return named | {"prompt": texts[0]}
+    return row | named
+
+
+def _conversation(encoder: Encoder, messages: Any) -> str:
+    turns = written_list(messages, "messages")
+    try:
+        # A log may end with the reply, which the model is to write itself.
+        asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+        return skip_thinking(encoder.conversation(asked))
+    except (TemplateError, TypeError, LookupError, ValueError) as error:
+        raise InputError(
+            f"the chat template cannot take these `messages` ({str(error)[:80]}). Give a JSON "
+            "list of objects, each with a role and a content."
+        ) from error
+
+
+def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
+    """Those longer than the streaming window. Shorter ones would make any budget look safe."""
+    past = [trial for trial in trials if trial.context > settings.sink + settings.recent]
+    window = f"every head keeps {settings.sink} + {settings.recent} tokens"
+    if not past:
+        longest = max((trial.context for trial in trials), default=0)
+        raise InputError(
+            f"Nothing would be saved on {name}: its contexts have at most {longest} tokens, and "
+            f"{window}. Use longer contexts, or lower --sink and --recent."
+        )
+    if short := len(trials) - len(past):
+        warn(f"{name}: {short} of {len(trials)} prompts are left out as too short, since {window}.")
+    return past
+
+
+def _by_context(probes: Sequence[Probe]) -> list[Probe]:
+    return [*{probe.text: probe for probe in probes if probe.question is not None}.values()]
+
+
+def _asking(probe: Probe, question: str, reply: str = "") -> Probe:
+    framing = replace(probe.framing, after=Framing.after)
+    name = f"{probe.id}: {question}"
+    return Probe(name, probe.text, question, (), (), probe.id, reply=reply, framing=framing)
+
+
+def _fitting(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
+    """Those that leave the model room to reply."""
+    trials = (_with_context(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
+    return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
+
+
+def _with_context(trial: Trial) -> Trial:
+    """A verbatim prompt has no separate question, so its last tokens stand for one."""
+    return replace(trial, context=trial.context or max(len(trial.tokens) - _QUESTION_TOKENS, 0))

@@ -1,0 +1,126 @@
+"""Questions about passages, whose answers are to be cited, from a user's file or from Python."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from locos._data.fields import (
+    NAMES,
+    Fields,
+    ReadOptions,
+    at,
+    cell_text,
+    renamed_fields,
+    written_list,
+    written_texts,
+)
+from locos._data.files import listed_fields, source_rows, text_and_question
+from locos._data.formats import CLASH, Row, plain
+from locos._data.published import published_passages, with_lists
+from locos._errors import InputError
+
+# In each, the first name that a row has wins.
+_PASSAGES = ("passages", "contexts", "documents", "docs", "ctxs", "retrieved_contexts")
+_TEXTS = ("text", "page_content", "content")
+_REPLIES = ("response", "output")
+_READ = {name for field in ("context", "question", "input", "answer") for name in NAMES[field]}
+
+
+@dataclass(frozen=True)
+class Query:
+    passages: tuple[str, ...]
+    question: str
+    # None is for the model to write.
+    answer: str | None = None
+
+    @classmethod
+    def of(cls, passages: Any, question: Any, answer: Any = None) -> "Query":
+        """A lone text is one passage. A blank passage keeps its number."""
+        given = plain(passages)
+        if isinstance(given, set | frozenset):
+            raise InputError("`passages` is a set, which has no order. Give a list.")
+        items = given if isinstance(given, list | tuple) else [given]
+        texts = tuple(_text("passages", _unwrapped(item)) for item in items)
+        query = cls(
+            texts, _text("question", question), None if answer is None else _text("answer", answer)
+        )
+        if not "".join(texts).strip():
+            raise InputError("there are no passages. Give `passages`, or `context` for just one.")
+        if not query.question.strip():
+            raise InputError("there is no question. Give `question`.")
+        if query.answer is not None and not query.answer.strip():
+            raise InputError("`answer` is blank. Leave it out, and the model writes one.")
+        return query
+
+
+@dataclass(frozen=True)
+class QueryRow:
+    id: str
+    place: str
+    # Or why the row holds none.
+    query: Query | InputError
+
+
+def read_queries(path: Path, options: ReadOptions, passages: str | None = None) -> list[QueryRow]:
+    """Every row of the file, bad ones too. ``passages`` is the file's own name for that field."""
+    paths = [*options.fields.values(), *filter(None, [passages])]
+    _, rows = source_rows(path, paths, options.encoding, (*_PASSAGES, *_REPLIES))
+    found = []
+    for number, row in enumerate(rows, 1):
+        name = f"row-{number}"
+        try:
+            name = _text("id", at(row.named, options.fields.get("id", "id"))).strip() or name
+            found.append(QueryRow(name, row.place, _query(row, options.fields, passages)))
+        except InputError as error:
+            found.append(QueryRow(name, row.place, error))
+    if not found:
+        raise InputError(f"{path}: there are no rows to cite, under a header. Add one.")
+    return found
+
+
+def _query(row: Row, renamed: Mapping[str, str], own_name: str | None) -> Query:
+    if row.problem:
+        raise InputError(row.problem)
+    whole = with_lists(row.named) if row.has_cells else row.named
+    named = renamed_fields(whole, whole, renamed)
+    listed = None
+    if own_name or "context" not in renamed:
+        listed = plain(at(whole, own_name) if own_name else _first(named, _PASSAGES))
+        listed = written_list(listed, "passages") or published_passages(whole)
+    if not listed:
+        context = _first(named, NAMES["context"])
+        context = written_texts(context, _TEXTS) if row.has_cells else context
+        listed = context if isinstance(context, list | tuple) else None
+
+    # Fields that only a probe needs cannot make this row bad.
+    read = _READ - set(NAMES["context"]) if listed else _READ
+    given = {name: value for name, value in named.items() if name in read}
+    fields = Fields.of(given, row.has_cells)
+    passages, question = (
+        (listed, fields.question or fields.input) if listed else text_and_question(fields, given)
+    )
+    if not question or not passages:
+        lacking = "passages" if question else "question"
+        raise InputError(f"there is no `{lacking}`. {listed_fields(row)} Add it, or give --field.")
+    return Query.of(passages, question, next(iter(fields.answer), None) or _first(named, _REPLIES))
+
+
+def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+    return next((row[name] for name in names if plain(row.get(name)) is not None), None)
+
+
+def _unwrapped(passage: Any) -> Any:
+    """Retrievers give a passage as an object with its text."""
+    if isinstance(passage, Mapping) and passage.keys() & set(_TEXTS):
+        return _first(passage, _TEXTS)
+    return passage
+
+
+def _text(field: str, value: Any) -> str:
+    if value is CLASH:
+        raise InputError(f"`{field}` is given twice, with different values. Keep one.")
+    try:
+        return "" if plain(value) is None else cell_text(plain(value))
+    except ValueError as error:
+        raise InputError(f"`{field}` {error}") from None

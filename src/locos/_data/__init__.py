@@ -1,0 +1,1 @@
+"""Users' files, published data sets, built-in probes and tasks."""

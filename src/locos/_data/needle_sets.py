@@ -1,0 +1,356 @@
+"""The probe sets `niah` and `nolima`: one needle in a haystack, over a grid.
+
+The grid's axes are the needles, lengths, depths and names.
+"""
+
+import math
+import random
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.resources import as_file, files
+from itertools import chain, cycle
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from locos._data.filler import Filler, Measure, read_filler
+from locos._data.published import HubDataset, PublishedRow, Spec, Text, read_records
+from locos._errors import InputError, warn
+from locos._text.probe import Framing, Probe, Side, Span, scrambled, split
+from locos._text.words import find, fold, mentions
+
+# Stands for the name in a needle, its question and its answer.
+NAME = "{CHAR}"
+
+# In tokens. A longer sentence is passed over, so a haystack ends less than this short of its room.
+LONGEST_SENTENCE = 80
+# Texts can take more tokens joined than apart, and a system turn has marks of its own.
+_JOINTS = 4
+_SYSTEM_TURN = 12
+
+
+@dataclass(frozen=True)
+class Needle:
+    id: str
+    # Needles that state the same thing share this.
+    fact: str
+    kind: str
+    text: str
+    question: str
+    answer: str
+    framing: Framing
+    # Empty where the needle takes no name.
+    names: tuple[str, ...] = ()
+
+    def named(self, name: str) -> tuple[str, str, str]:
+        """The text, the question and the answer."""
+        text, question, answer = (
+            part.replace(NAME, name) for part in (self.text, self.question, self.answer)
+        )
+        return text, question, answer
+
+    def size(self, measure: Measure) -> int:
+        """The most tokens that it takes with its question and framing."""
+        framing = self.framing
+        system = measure(framing.system) + _SYSTEM_TURN if framing.system else 0
+        own = (
+            _either_way(text, measure) + measure(framing.after.replace("{question}", question, 1))
+            for text, question, _ in map(self.named, self.names or [""])
+        )
+        return system + measure(framing.before) + max(own) + _JOINTS
+
+
+@dataclass(frozen=True)
+class Haystack:
+    """Sentences that every context takes from the first on, so that prompts share their starts."""
+
+    sentences: list[str]
+    # Tokens before each sentence, and after the last.
+    bounds: list[int]
+
+    @classmethod
+    def of(
+        cls, sentences: Sequence[str], tokens: int, measure: Measure, avoid: Sequence[str]
+    ) -> "Haystack":
+        """At least ``tokens`` long. A short filler repeats."""
+        usable = (
+            sentence
+            for sentence in sentences
+            if 0 < measure(f" {sentence}") <= LONGEST_SENTENCE and not mentions(sentence, avoid)
+        )
+        chosen: list[str] = []
+        bounds = [0]
+        for sentence in cycle(usable):
+            size = measure(f" {sentence}") if chosen else _either_way(sentence, measure)
+            chosen.append(sentence)
+            bounds.append(bounds[-1] + size)
+            if bounds[-1] >= tokens:
+                return cls(chosen, bounds)
+        raise InputError(
+            f"Each sentence of the filler is over {LONGEST_SENTENCE} tokens or mentions an answer. "
+            "Give --filler ordinary prose."
+        )
+
+    def around(self, tokens: int, depth: float) -> tuple[str, str]:
+        """At most ``tokens``, cut at the last sentence end before ``depth``."""
+        count = bisect_right(self.bounds, tokens) - 1
+        cut = bisect_right(self.bounds, depth * self.bounds[count]) - 1
+        before, after = self.sentences[:cut], self.sentences[cut:count]
+        return " ".join([*before, ""]), " ".join(["", *after])
+
+
+def is_needle_set(spec: str) -> bool:
+    return Spec.family_of(spec) in ("nolima", "niah")
+
+
+def read_needle_set(
+    spec: str, filler: Path | None, encoding: str | None
+) -> tuple[list[Needle], Filler]:
+    """The needles and the filler: the user's, else NoLiMa's own books, else the built-in text."""
+    parsed = Spec.parse(spec)
+    parsed.require_one_of("nolima", "nolima:twohop", "nolima:hard", "niah")
+    is_nolima = parsed.family == "nolima"
+    needles = _nolima_needles(parsed) if is_nolima else _niah_needles(parsed)
+    if is_nolima and parsed.path is None and filler is None:
+        paragraphs = [p for book in _BOOKS for p in read_filler(_NOLIMA.file(book, parsed))]
+    else:
+        paragraphs = read_filler(filler, encoding)
+    if is_nolima:
+        warn(_NOLIMA_NOTICE)
+    return needles, Filler.of(paragraphs, continuous=True)
+
+
+def grid_probes(
+    name: str,
+    needles: Sequence[Needle],
+    filler: Filler,
+    side: Side,
+    trials: int,
+    *,
+    lengths: Sequence[int],
+    depths: int,
+    names: int,
+    holdout: float,
+    seed: int,
+    measure: Measure,
+    overhead: int,
+) -> list[Probe]:
+    """Asking for more trials keeps the earlier ones, up to the side's whole grid."""
+    lengths, levels = sorted(set(lengths)), _evenly_spaced(depths)
+    # The same for all needles and sides, so that contexts of one length have one haystack.
+    fixed = overhead + max(needle.size(measure) for needle in needles)
+    if lengths[0] < fixed:
+        raise InputError(
+            f"A length of {lengths[0]} tokens is too short: the template, a needle of "
+            f"{name} and its question can take {fixed}. Use --lengths {fixed} or more."
+        )
+    # With nothing held out, each side has all the needles and all the filler.
+    part = side if holdout else "detection"
+    if not (own := _needles_of(part, needles, holdout)):
+        raise InputError(
+            f"{name} has too few facts or names to leave any for {side}. "
+            "Add needles, or use --holdout 0."
+        )
+    paragraphs = filler.part(part, holdout).paragraphs
+    start = random.Random(seed).randrange(len(paragraphs))
+    sentences = list(chain.from_iterable(paragraphs[start:] + paragraphs[:start]))
+    answers = list({word for needle in needles for word in needle.names or [needle.answer]})
+    around = cache(Haystack.of(sentences, lengths[-1] - fixed, measure, answers).around)
+
+    sizes = len(own), len(lengths), depths, min(names, *(len(each.names) or 1 for each in own))
+    order, probes = balanced_order(sizes, random.Random(f"{seed}-{side}")), []
+    for which, length, depth, turn in order[:trials]:
+        needle = own[which]
+        if holdout:
+            turn += which + length + depth
+        person = needle.names[turn % len(needle.names)] if needle.names else ""
+        label = side, needle.id, person, str(lengths[length]), f"{100 * levels[depth]:.4g}%"
+        context = around(lengths[length] - fixed, levels[depth])
+        probes.append(_hide(needle, person, context, "-".join(filter(None, label))))
+    return probes
+
+
+def _needles_of(side: Side, needles: Sequence[Needle], holdout: float) -> list[Needle]:
+    """The side's needles, with the side's names. The seed has no say in it."""
+    facts = split(scrambled(list({needle.fact for needle in needles})), holdout)[side]
+    people = split(scrambled(list({n for needle in needles for n in needle.names})), holdout)[side]
+    return [
+        replace(needle, names=names)
+        for needle in needles
+        if needle.fact in facts
+        and ((names := tuple(n for n in needle.names if n in people)) or not needle.names)
+    ]
+
+
+def _evenly_spaced(depths: int) -> list[float]:
+    """From 0 to 1. A lone depth is the middle."""
+    return [step / (depths - 1) for step in range(depths)] if depths > 1 else [0.5]
+
+
+def balanced_order(sizes: Sequence[int], rng: random.Random) -> list[tuple[int, ...]]:
+    """Each point of a grid once. In any prefix, the counts along an axis differ by 2 at most."""
+    order: list[tuple[int, ...]] = [()]
+    for size in sizes:
+        count = len(order)
+        # A diagonal, moved on by one whenever it would repeat, visits each pair once.
+        period = math.lcm(count, size)
+        # Shuffling its whole turns keeps the balance, and stops two axes from moving in step.
+        turns = [rng.sample(range(size), size) for _ in range(count // size)] + [[*range(size)]]
+        order = [
+            (*order[at % count], turns[at % count // size][(at + at // period) % size])
+            for at in range(count * size)
+        ]
+    labels = [rng.sample(range(size), size) for size in sizes]
+    return [tuple(axis[at] for axis, at in zip(labels, point, strict=True)) for point in order]
+
+
+def _hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Probe:
+    text, question, answer = needle.named(name)
+    before, after = around
+    start = len(before)
+    phrase: tuple[Span, ...] = ()
+    if not needle.names:
+        first, last = next(find(text, answer))
+        phrase = ((start + first, start + last),)
+    return Probe(
+        id=label,
+        text=before + text + after,
+        question=question,
+        answers=(answer,),
+        evidence=((start, start + len(text)),),
+        group=needle.fact,
+        kind=needle.kind,
+        framing=needle.framing,
+        phrase=phrase,
+    )
+
+
+def _either_way(text: str, measure: Measure) -> int:
+    """A context's first sentence has no space before it."""
+    return max(measure(text), measure(f" {text}"))
+
+
+# --- niah: the answer is a phrase to be copied. The format is that of Wu et al. 2024 ---
+
+_NIAH_FRAMING = Framing(
+    before="Read this text. A question about it follows.\n\n",
+    after="\n\nQuestion: {question}\nAnswer in one line, in the text's own words.",
+)
+
+
+class _NiahRow(PublishedRow):
+    needle: Text
+    question: Text
+    real_needle: Text
+
+    @model_validator(mode="after")
+    def _holds_its_answer(self) -> Self:
+        if not self.phrase:
+            raise ValueError("real_needle is not a part of the needle")
+        return self
+
+    @property
+    def phrase(self) -> str:
+        """As the needle spells it, without the full stop that a right answer may lack."""
+        start, end = next(find(self.needle, self.real_needle.removesuffix(".")), (0, 0))
+        return self.needle[start:end]
+
+
+def _niah_needles(spec: Spec) -> list[Needle]:
+    with as_file(files("locos._data") / "built_in" / "needles.jsonl") as own:
+        path = spec.path or own
+        rows = read_records(path / own.name if path.is_dir() else path, _NiahRow, "Wu et al.")
+    facts: dict[str, str] = {}
+    return [
+        Needle(
+            id=f"needle{number}",
+            fact=facts.setdefault(fold(row.needle), f"needle{number}"),
+            kind="literal",
+            text=row.needle,
+            question=row.question,
+            answer=row.phrase,
+            framing=_NIAH_FRAMING,
+        )
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+# --- NoLiMa (Modarressi et al. 2025): needles that share no words with their questions ---
+
+_NOLIMA = HubDataset("amodaresi/NoLiMa", "378115b1f136b6ba78f90f78682bc55f70ec3ddd")
+_NOLIMA_NOTICE = (
+    "NoLiMa (Modarressi et al. 2025) is under the Adobe Research License: "
+    "non-commercial research use only."
+)
+
+_BOOKS = [f"haystack/rand_shuffle/rand_book_{number}.txt" for number in range(1, 6)]
+_ARGUMENT = re.compile(r"\{(\d{1,4})\}")
+
+
+class _NolimaTest(PublishedRow):
+    input_args: list[str]
+
+    def fill(self, template: str) -> str:
+        return _ARGUMENT.sub(lambda mark: self.input_args[int(mark[1]) - 1], template)
+
+
+class _NolimaEntry(PublishedRow):
+    id: Text
+    needle: Text
+    questions: dict[str, Text]
+    character_set: list[Text] = Field(min_length=1)
+    tests: dict[str, _NolimaTest]
+    task_template: str
+    system_prompt: str = ""
+
+    @model_validator(mode="after")
+    def _can_be_filled(self) -> Self:
+        if NAME not in self.needle:
+            raise ValueError(f"the needle lacks {NAME}")
+        if "{question}" not in self.task_template.partition("{haystack}")[2]:
+            raise ValueError("task_template lacks {haystack}, or {question} after it")
+        marks = _ARGUMENT.findall(" ".join([self.needle, *self.questions.values()]))
+        for label, test in self.tests.items():
+            for mark in marks:
+                if not 1 <= int(mark) <= len(test.input_args):
+                    raise ValueError(f"test {label} has no input_args for {{{mark}}}")
+        return self
+
+    def needles(self) -> Iterator[Needle]:
+        before, _, after = self.task_template.partition("{haystack}")
+        texts = {label: test.fill(self.needle) for label, test in self.tests.items()}
+        for label, test in self.tests.items():
+            # Some tests differ only in their questions, and an "Inv" entry rewords its twin.
+            first = min(other for other, text in texts.items() if text == texts[label])
+            for key, question in self.questions.items():
+                yield Needle(
+                    id=f"{self.id}-{label}-{key}",
+                    fact=f"{self.id.removesuffix('Inv')}-{first}",
+                    kind=key.rstrip("0123456789") or "custom",
+                    text=texts[label],
+                    question=test.fill(question),
+                    answer=NAME,
+                    framing=Framing(before, after, self.system_prompt),
+                    names=tuple(dict.fromkeys(self.character_set)),
+                )
+
+
+def _nolima_needles(spec: Spec) -> list[Needle]:
+    variant = spec.options[0] if spec.options else "onehop"
+    filename = "needle_set_hard.json" if variant == "hard" else "needle_set.json"
+    path = _NOLIMA.file(f"needlesets/{filename}", spec)
+    entries = read_records(path, _NolimaEntry, "NoLiMa")
+    [(commonest, count)] = Counter(entry.id for entry in entries).most_common(1)
+    if count > 1:
+        raise InputError(f"{path} has {count} entries with the id {commonest}. Give each its own.")
+    found = [n for entry in entries for n in entry.needles() if variant in ("hard", n.kind)]
+    if not found:
+        raise InputError(
+            f"{path} has no {variant} questions. Use nolima:hard=PATH to take all that a file has."
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Finding retrieval heads. Start at job.py."""

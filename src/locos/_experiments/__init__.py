@@ -1,1 +1,0 @@
-"""What is done with a model: detection, ablation, compression and explanation."""

@@ -1,0 +1,295 @@
+"""Our function in transformers' attention interface, which applies edits and calls observers."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from locos._errors import UnsupportedModelError
+from locos._model.edits import BatchEdits, Edits, Masks, heads_by_masks, hidden_keys, replacing
+from locos._model.hooks import without_cudnn_attention
+from locos._model.kernels import (
+    BatchedLayout,
+    HeadGroup,
+    Layout,
+    LazyMask,
+    Tile,
+    TreeLayout,
+    additive,
+    explicit_mask,
+    fused_attention,
+    whole,
+)
+from locos._model.linear import straight_through, wide_products
+from locos._model.loading import input_device
+
+if TYPE_CHECKING:
+    from locos._model.structure import Layer
+
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
+# Some models hand all of their own arguments on to attention.
+_UNDERSTOOD |= {"position_ids", "cache_position", "logits_to_keep"}
+# The most masks that a tile keeps for later layers. Each is as large as its scores in one head.
+_KEPT_MASKS = 8
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """What one layer attended with: after norms, RoPE and the cache, before GQA repetition."""
+
+    module: nn.Module
+    query: Tensor  # [B, H, Q, D]; B is 1 unless long replies are decoded
+    key: Tensor  # [B, KV, K, D]
+    value: Tensor  # [B, KV, K, Dv]
+    mask: Any  # additive [1, 1 or H, Q, K], or a LazyMask; None is plain causality
+    options: dict[str, Any]
+    output: Tensor  # [B, Q, H, Dv]
+    tiles: list[Tile]
+    # The query and the mask are from before these edits, and the output from after them.
+    edits: BatchEdits | None
+
+    def text(self, rows: slice, length: int) -> Tile:
+        """The rows of one text, which has ``length`` tokens, over the last of its keys."""
+        if isinstance(self.mask, LazyMask):
+            return self.mask.text(self.key, rows)
+        return whole(self.query, self.key, self.mask, length, rows)
+
+
+class AttentionHook:
+    """Runs a model with our attention function hooked in. Use it through ``tapped``."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+        self.device = input_device(model)
+        # By attention module, once they have been found. Edits need them.
+        self.layers: dict[nn.Module, Layer] = {}
+        self._observers: list[Callable[[AttentionCall], None]] = []
+        self._edits: BatchEdits | None = None
+        self._head_group = cache(HeadGroup)
+        # The position of the first token in the latest call of forward.
+        self.first_position = 0
+        self.fused = bool(model._supports_sdpa)
+        # The most tokens in one forward call of a prefill.
+        self.rows = 512 if self.device.type == "cpu" else 2048
+        self.layout: Layout | None = None
+        # The argument was renamed, and a wrong name is swallowed without an error.
+        arguments = inspect.signature(model.forward).parameters
+        self.cache_argument = "cache" if "cache" in arguments else "past_key_values"
+
+    def forward(
+        self,
+        tokens: list[int],
+        cache: Any,
+        layout: Layout,
+        logits: int | list[int] = 1,
+        edits: Sequence[Edits] = (),
+    ) -> tuple[Tensor, Any]:
+        """The logits of the chosen rows (an int takes the last ones), and the cache.
+
+        ``edits`` are those of each sequence in the layout.
+        """
+        positions = layout.positions[-len(tokens) :]
+        self.layout, self.first_position = layout, int(positions[0])
+        texts = len(tokens) if isinstance(layout, BatchedLayout) else 1
+        given = torch.stack([torch.tensor(tokens), positions.flatten()]).view(2, texts, -1)
+        # Given an int, some models also drop the other rows from their upper layers. A tensor
+        # would be moved to the first device, and fail on the last.
+        rows = [*range(given.shape[2])][-logits:] if isinstance(logits, int) else logits
+        input_ids, position_ids = given.to(self.device)
+        try:
+            hooks: Any = nullcontext()
+            if any(edits):
+                sequences = zip(layout.rows(len(tokens)), edits, strict=True)
+                self._edits = BatchEdits(self.layers.values(), sequences, given[1])
+                hooks = replacing(self.layers.values(), self._edits.replacements)
+            with hooks:
+                result = self.model(
+                    input_ids=input_ids,
+                    position_ids=position_ids,
+                    use_cache=True,
+                    logits_to_keep=rows,
+                    return_dict=True,
+                    **{self.cache_argument: cache},
+                )
+        finally:
+            self.layout = self._edits = None
+        kept = result.logits
+        if kept.shape[1] > len(rows):  # Some models ignore logits_to_keep.
+            kept = kept[:, rows]
+        return kept.flatten(0, 1).float(), result.get(self.cache_argument)
+
+    @contextmanager
+    def observing(self, observer: Callable[[AttentionCall], None]) -> Iterator[None]:
+        """Show it each attention call. With gradients on, a call's keys, values and output are in
+        the graph, and are that call's alone.
+        """
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
+
+    def make_mask(self, **request: Any) -> Tensor | LazyMask | None:
+        if isinstance(self.layout, TreeLayout | BatchedLayout):
+            return LazyMask(self.layout, request)
+        # A model that never meets sdpa may count on having a mask.
+        may_skip = self.fused and request.get("allow_is_causal_skip", True)
+        if may_skip and self.layout and request["mask_function"] is causal_mask_function:
+            return None
+        request["allow_is_causal_skip"] = may_skip
+        visible = sdpa_mask(**request)
+        return None if visible is None else additive(visible, request["dtype"])
+
+    def attend(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        mask, top = attention_mask, options.pop("indices", None)
+        refuse_unknown(options)
+        # sdpa raises on a soft-cap, but silently drops sinks.
+        if options.get("softcap") is not None or options.get("s_aux") is not None:
+            self.fused = False
+        if top is not None:
+            mask = explicit_mask(mask, query, key)
+            mask = mask.masked_fill(_unselected(top, key.shape[2]), torch.finfo(mask.dtype).min)
+        if isinstance(mask, LazyMask):
+            tiles = mask.tiles(key)
+        else:
+            mask = None if mask is None else explicit_mask(mask, query, key)
+            end = len(self.layout.positions) if self.layout else key.shape[2]
+            tiles = [whole(query, key, mask, end, slice(None))]
+        if self._observers and torch.is_grad_enabled():
+            key, value = _alias(key), _alias(value)
+        call = AttentionCall(module, query, key, value, mask, options, query, tiles, self._edits)
+        if call.edits is None:
+            output = self._plain(call, query)
+        else:
+            attend = partial(self._masked, call)
+            output = call.edits.attention(self.layers[module].index, query, attend)
+        for observer in self._observers:
+            observer(replace(call, output=output))
+        return output, None
+
+    def _plain(self, call: AttentionCall, queries: Tensor) -> Tensor:
+        parts = []
+        for tile in call.tiles:
+            query, key, value = queries[:, :, tile.rows], tile.of(call.key), tile.of(call.value)
+            if self.fused:
+                mask = tile.grouped(query.shape[1] // key.shape[1])
+                part = fused_attention(query, key, value, mask, call.options.get("scaling"))
+                parts.append(part.transpose(1, 2))
+            else:
+                eager, mask = _own_eager(call.module), explicit_mask(tile.mask, query, key)
+                parts.append(eager(call.module, query, key, value, mask, **call.options)[0])
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()
+
+    def _masked(self, call: AttentionCall, query: Tensor, masks: Masks) -> Tensor:
+        """Heads under the same masks attend together, over just the keys that they still see."""
+        layer = self.layers[call.module]
+        parts = [
+            (heads, tile, _narrowed(tile, own, query))
+            for own, heads in (heads_by_masks(masks, layer).items() if masks else ())
+            for tile in call.tiles
+        ]
+        if not any(narrowed for *_, narrowed in parts):
+            # The unedited call, so that not even the rounding differs.
+            return self._plain(call, query)
+        output = query.new_empty(len(query), query.shape[2], layer.heads, call.value.shape[-1])
+        for heads, whole_tile, narrowed in parts:
+            group = self._head_group(layer.heads, layer.kv_heads, tuple(heads))
+            tile = narrowed or whole_tile
+            key, value = (group.cached(tile.of(states)) for states in (call.key, call.value))
+            part = group.attend(query[:, :, tile.rows], key, value, tile.mask, call.options)
+            group.place(part, output[:, tile.rows])
+        return output
+
+
+def _narrowed(tile: Tile, masks: Masks, query: Tensor) -> Tile | None:
+    if masks and masks not in tile.narrowed:
+        if len(tile.narrowed) == _KEPT_MASKS:
+            tile.narrowed.clear()
+        tile.narrowed[masks] = tile.without(hidden_keys(masks, tile), query[:, :, tile.rows])
+    return tile.narrowed.get(masks)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Layers may share their keys, and each needs the gradient of its own use of them."""
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
+@contextmanager
+def tapped(model: PreTrainedModel) -> Iterator[AttentionHook]:
+    """Route the attention of a ``replica`` through a Tap."""
+    hook = AttentionHook(model)
+    with (
+        attending_as(model, f"locos{id(hook)}", hook.attend, hook.make_mask),
+        wide_products(model),
+        straight_through(model),
+        without_cudnn_attention(),
+    ):
+        yield hook
+
+
+@contextmanager
+def attending_as(
+    model: PreTrainedModel, name: str, attend: Callable[..., Any], make_mask: Callable[..., Any]
+) -> Iterator[None]:
+    with ExitStack() as undo:
+        # A name that the mask interface does not know gets no mask at all, without a warning.
+        for interface, function in (
+            (AttentionInterface, attend),
+            (AttentionMaskInterface, make_mask),
+        ):
+            interface.register(name, function)
+            undo.callback(interface._global_mapping.pop, name)
+        undo.enter_context(attending_with(model, name))
+        yield
+
+
+@contextmanager
+def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
+    # The public setter would validate the name, and change a vision tower too.
+    config = model.config.get_text_config(decoder=True)
+    before, config._attn_implementation_internal = config._attn_implementation_internal, name
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
+
+
+def _unselected(top: Tensor, keys: int) -> Tensor:
+    """From each row's chosen keys [1, (H,) Q, k], where an index out of range is padding."""
+    chosen = top.long().where((top >= 0) & (top < keys), keys)
+    unselected = chosen.new_ones(*top.shape[:-1], keys + 1, dtype=torch.bool)
+    return unselected.scatter_(-1, chosen, False)[..., :keys]
+
+
+def refuse_unknown(options: dict[str, Any]) -> None:
+    for name, option in options.items():
+        if name not in _UNDERSTOOD and isinstance(option, Tensor | float):
+            raise UnsupportedModelError(
+                f"Its attention takes an unknown score modifier, `{name}`, so the attention "
+                "weights cannot be rebuilt."
+            )
+
+
+def _own_eager(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
+    # "eager" is not in the registry: each modelling file has its own.
+    for owner in type(module).__mro__:
+        if eager := getattr(inspect.getmodule(owner), "eager_attention_forward", None):
+            return eager
+    raise UnsupportedModelError(
+        f"{type(module).__name__} supports neither sdpa nor a standard eager attention function."
+    )

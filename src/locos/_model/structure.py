@@ -1,0 +1,389 @@
+"""Finding a model's parts by watching it run, with no list of class names."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from locos._errors import LocosError, UnsupportedModelError
+from locos._heads import Shape
+from locos._model import linear
+from locos._model.attention import AttentionCall, AttentionHook
+from locos._model.hooks import (
+    ModuleCall,
+    fit_scale,
+    hooked,
+    is_norm,
+    recording,
+    relative_error,
+    same,
+    sample_tokens,
+)
+
+# Columns from one head's query to the next, in query widths: [Q, K, V], [q, gate], [q, k, v].
+_STRIDES = (1, 2, 3)
+
+# The relative error that rounding alone can leave between two routes to one tensor.
+_TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.15}
+_FULL_PRECISION_TOLERANCE = 5e-4
+_QUANTISED_TOLERANCE = 0.15
+
+
+@dataclass(frozen=True)
+class HookPoint:
+    module: nn.Module
+    heads: int
+    width: int
+    stride: int
+    is_input: bool = False
+    # The axis that already separates the heads, if one does.
+    head_axis: int | None = None
+
+    def by_head(self, tensor: Tensor) -> Tensor:
+        """A [batch, tokens, heads, width] view."""
+        if self.head_axis is not None:
+            return tensor.movedim(self.head_axis, 2)
+        columns = tensor[..., : self.heads * self.stride]
+        return columns.unflatten(-1, (self.heads, self.stride))[..., : self.width]
+
+    def visiting(self, *visits: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+        """Let each visitor in turn read or overwrite the by-head view, on every call."""
+
+        def edit(tensor: Tensor) -> Tensor:
+            tensor = tensor.clone()
+            for visit in visits:
+                visit(self.by_head(tensor))
+            return tensor
+
+        def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (edit(args[0]), *args[1:]), kwargs
+
+        if self.is_input:
+            return hooked([self.module], on_input, before=True)
+        return hooked([self.module], lambda _module, _args, _kwargs, result: edit(result))
+
+
+def find_query_hook_points(
+    hook: AttentionHook, attention: ModuleCall, call: AttentionCall, earlier: list[ModuleCall]
+) -> tuple[HookPoint | None, HookPoint | None]:
+    """The first site that isolates a head's query, and the first that sets it at all.
+
+    They differ where a norm spans the whole projection (OLMo-2): there, replacing one head's
+    projection rescales all the others. Both lie before RoPE.
+    """
+    raw = None
+    for hook_point in _candidates(call, earlier):
+        zeroed, alone = _effect_of_zeroing(hook, attention, call, hook_point)
+        raw = raw or (hook_point if zeroed else None)
+        if zeroed and alone:
+            return hook_point, raw
+    return None, raw
+
+
+def _candidates(call: AttentionCall, earlier: list[ModuleCall]) -> Iterator[HookPoint]:
+    _, heads, tokens, width = call.query.shape
+    for step in earlier:
+        if not isinstance(step.result, Tensor):
+            continue
+        shape = tuple(step.result.shape)
+        if shape == (1, tokens, heads, width):
+            yield HookPoint(step.module, heads, width, width, head_axis=2)
+        elif shape == (1, heads, tokens, width):
+            yield HookPoint(step.module, heads, width, width, head_axis=1)
+        elif len(shape) == 3:
+            for stride in _STRIDES:
+                if heads * width * stride <= shape[-1]:
+                    yield HookPoint(step.module, heads, width, width * stride)
+
+
+def _effect_of_zeroing(
+    hook: AttentionHook, attention: ModuleCall, clean: AttentionCall, hook_point: HookPoint
+) -> tuple[bool, bool]:
+    """Zero the odd heads at the site: are their queries 0, and is everything else untouched?"""
+    chosen = slice(1 if hook_point.heads > 1 else 0, None, 2)
+    others = slice(0, None if hook_point.heads > 1 else 0, 2)
+    calls: list[AttentionCall] = []
+
+    def zero(by_head: Tensor) -> None:
+        by_head[:, :, chosen] = 0
+
+    with hook_point.visiting(zero), hook.observing(calls.append):
+        attention.repeat()
+    (call,) = calls
+    kept = same(call.key, clean.key) and same(call.value, clean.value)
+    zeroed = kept and not call.query[:, chosen].any()
+    return zeroed, same(call.query[:, others], clean.query[:, others])
+
+
+@dataclass(frozen=True)
+class Ending:
+    norm: nn.Module | None
+    # Several residual streams are weighted and summed, channel by channel (hyper-connections).
+    merges_streams: bool = False
+
+
+def find_ending(
+    trace: list[ModuleCall],
+    last_block: ModuleCall,
+    unembedding: ModuleCall | None,
+    tolerance: float,
+) -> Ending:
+    """Refuses unless a channel of the residual stream is that channel of the unembedding."""
+    if unembedding is not None and unembedding.input is not None:
+        norms = [s for s in trace if is_norm(s.module) and same(s.input, last_block.output)]
+        final = norms[-1] if norms else last_block
+        if final.output is not None and fit_scale(final.output, unembedding.input)[1] <= tolerance:
+            return Ending(final.module if norms else None)
+        if _merges_streams(trace[-1], last_block, unembedding):
+            return Ending(None, merges_streams=True)
+    raise UnsupportedModelError(
+        "More than a norm lies between its last layer and its unembedding, so a head has no "
+        "direct path to the logits."
+    )
+
+
+def _merges_streams(model: ModuleCall, last_block: ModuleCall, unembedding: ModuleCall) -> bool:
+    """Zero some channels in every stream: do just those reach the unembedding as 0?"""
+    streams, merged = last_block.output, unembedding.input
+    assert streams is not None and merged is not None
+    count, left = divmod(streams.numel(), merged.numel())
+    if count < 2 or left:
+        return False
+    zeroed = merged[(0,) * (merged.ndim - 1)] > 0  # An irregular pattern, about half of them.
+    rest = streams.reshape(-1, len(zeroed)).masked_fill(zeroed.to(streams.device), 0)
+    result: Any = rest.view_as(streams)
+    if isinstance(last_block.result, tuple):
+        result = (result, *last_block.result[1:])
+    with hooked([last_block.module], lambda *_: result), recording([unembedding.module]) as steps:
+        model.repeat()
+    reached = steps[0].input
+    assert reached is not None
+    return bool(zeroed.any()) and same(reached.flatten(0, -2).any(0), ~zeroed)
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    block: nn.Module
+    attention: nn.Module
+    heads: int
+    kv_heads: int
+    # Bytes of key and value that one KV head holds for one token.
+    kv_bytes: int
+    output: HookPoint  # the input of the output projection
+    query: HookPoint | None
+    raw_query: HookPoint | None
+    # The norm between attention and the residual stream (Gemma, OLMo-2).
+    post_norm: nn.Module | None
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Structure:
+    blocks: list[nn.Module]
+    layers: list[Layer]  # those with softmax attention
+    ending: Ending
+    unembedding: nn.Module
+    tolerance: float
+    # The call of each of these parts in the discovery pass, which can be repeated to test it.
+    steps: dict[nn.Module, ModuleCall]
+
+    @cached_property
+    def shape(self) -> Shape:
+        counts = {layer.index: (layer.heads, layer.kv_heads) for layer in self.layers}
+        query, kv = zip(*(counts.get(i, (0, 0)) for i in range(len(self.blocks))), strict=True)
+        return Shape(query, kv)
+
+    def matrix(self, module: nn.Module, rows: Tensor | None = None) -> Tensor:
+        return linear.matrix(module, self.input_of(module), rows)
+
+    def input_of(self, module: nn.Module) -> Tensor:
+        tensor = self.steps[module].input
+        assert tensor is not None
+        return tensor
+
+
+def unwrap(model: nn.Module) -> PreTrainedModel:
+    """The transformers model inside a PEFT, compile or data-parallel wrapper."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if inner is None:
+        raise UnsupportedModelError(f"{type(model).__name__} is not a transformers model.")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise UnsupportedModelError("Its adapter adds virtual tokens, which no text accounts for.")
+    if inner.config.is_encoder_decoder:
+        raise UnsupportedModelError("It is an encoder-decoder model; locos measures decoders only.")
+    if inner.get_output_embeddings() is None:
+        raise UnsupportedModelError("It has no unembedding; load it with AutoModelForCausalLM.")
+    if any(type(module).__name__ == "QuantizedKVCache" for module in inner.modules()):
+        raise UnsupportedModelError(
+            "Its checkpoint quantises the KV cache. In config.json, set kv_cache_scheme to null."
+        )
+    if any(type(parameter.data).__name__ == "DTensor" for parameter in inner.parameters()):
+        raise UnsupportedModelError("It is tensor-parallel; split it with device_map instead.")
+    return inner
+
+
+def discover(hook: AttentionHook) -> Structure:
+    model = hook.model
+    heads = getattr(model.config.get_text_config(decoder=True), "num_attention_heads", 0)
+    # The token axis must be told from the head axis by its length.
+    tokens = torch.tensor([sample_tokens(model, 5 if heads == 7 else 7)], device=hook.device)
+    calls: list[tuple[int, AttentionCall]] = []
+    with (
+        recording(model.modules()) as trace,
+        hook.observing(lambda call: calls.append((len(trace), call))),
+    ):
+        logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
+    if not calls:
+        raise UnsupportedModelError(
+            "No layer uses transformers' attention interface: it is a pure state-space or "
+            "recurrent model, or it computes attention in code of its own."
+        )
+    require_finite(logits, "logits")
+    steps = {step.module: step for step in trace}
+    blocks = _blocks(model, [call.module for _, call in calls])
+    _require_every_attention_once(blocks, [call.module for _, call in calls])
+    for _, call in calls:
+        _require_causal_over_tokens(call, tokens.shape[1])
+    layers = [_layer(hook, blocks, steps, trace[:at], trace[at:], call) for at, call in calls]
+    hook.layers = {layer.attention: layer for layer in layers}
+    # Blocks that attend to an image are skipped on text.
+    stack = [steps[block] for block in blocks if block in steps]
+    unembedding = model.get_output_embeddings()
+    tolerance = _tolerance(layers, steps)
+    ending = find_ending(trace, stack[-1], steps.get(unembedding), tolerance)
+    # The anatomy is remembered, so it keeps no more of the pass than is used again.
+    used = {model, unembedding, ending.norm, *blocks}
+    used.update(part for x in layers for part in (x.attention, x.output.module, x.post_norm))
+    steps = {module: step for module, step in steps.items() if module in used}
+    return Structure(blocks, layers, ending, unembedding, tolerance, steps)
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not tensor.isfinite().all():
+        raise LocosError(
+            f"The model produced NaN or infinity in its {what}, so nothing was averaged in. "
+            "Try --dtype float32, in a new run folder; if that fails too, its weights are damaged."
+        )
+
+
+def _blocks(model: nn.Module, attentions: list[nn.Module]) -> list[nn.Module]:
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and set(attentions) <= set(module.modules()):
+            return list(module)
+    raise UnsupportedModelError("Its attention layers do not form one stack.")
+
+
+def _require_every_attention_once(blocks: list[nn.Module], attentions: list[nn.Module]) -> None:
+    indices = [_place(blocks, attention) for attention in attentions]
+    if indices != sorted(set(indices)):
+        raise UnsupportedModelError(
+            "A layer attends more than once (differential, cross or looped attention)."
+        )
+    kinds = tuple(set(map(type, attentions)))
+    for index, block in enumerate(blocks):
+        if index not in indices and any(isinstance(part, kinds) for part in block.modules()):
+            raise UnsupportedModelError(f"Layer {index} bypasses the attention interface.")
+
+
+def _place(blocks: list[nn.Module], attention: nn.Module) -> int:
+    return next(index for index, block in enumerate(blocks) if attention in set(block.modules()))
+
+
+def _require_causal_over_tokens(call: AttentionCall, tokens: int) -> None:
+    if call.key.shape[2] != tokens:
+        raise UnsupportedModelError(
+            "It attends to keys that are not the text's tokens (compressed or virtual ones)."
+        )
+    if call.mask is not None:
+        is_causal = not (call.mask == 0).triu(1).any()
+    else:
+        asked = call.options.get("is_causal")
+        is_causal = getattr(call.module, "is_causal", True) if asked is None else asked
+    if not is_causal:
+        raise UnsupportedModelError(
+            "Its attention is bidirectional, as in an encoder; locos measures causal decoders only."
+        )
+
+
+def _layer(
+    hook: AttentionHook,
+    blocks: list[nn.Module],
+    steps: dict[nn.Module, ModuleCall],
+    before: list[ModuleCall],
+    after: list[ModuleCall],
+    call: AttentionCall,
+) -> Layer:
+    index = _place(blocks, call.module)
+    block = blocks[index]
+    if call.value.ndim != 4 or call.module not in steps:
+        raise UnsupportedModelError(f"Layer {index} calls attention in an unknown way.")
+    heads, (_, kv_heads, _, value_width) = call.query.shape[1], call.value.shape
+    parts = set(call.module.children())
+    projections = [
+        step
+        for step in after
+        if step.module in parts and _projects(step, heads * value_width)
+    ]  # fmt: skip
+    if not projections:
+        raise UnsupportedModelError(
+            f"The attention module of layer {index} holds no single output projection."
+        )
+    projection, attention = projections[-1], steps[call.module]
+    query, raw_query = find_query_hook_points(
+        hook, attention, call, [step for step in before if step.module in parts]
+    )
+    siblings = set(block.children())
+    post_norms = [
+        step.module
+        for step in after
+        if step.module in siblings and is_norm(step.module) and same(step.input, attention.output)
+    ]
+    features = {
+        "gated output": not same(projection.input, call.output),
+        "attention sinks": call.options.get("s_aux") is not None,
+        "soft-capped scores": call.options.get("softcap") is not None,
+        "sliding window": call.options.get("sliding_window") is not None,
+        "norm after attention": bool(post_norms),
+        "norm across all queries": query != raw_query,
+        "quantised or adapted projection": not linear.is_plain(projection.module),
+    }
+    return Layer(
+        index=index,
+        block=block,
+        attention=call.module,
+        heads=heads,
+        kv_heads=kv_heads,
+        kv_bytes=(call.key.shape[-1] + value_width) * call.value.itemsize,
+        output=HookPoint(projection.module, heads, value_width, value_width, is_input=True),
+        query=query,
+        raw_query=raw_query,
+        post_norm=post_norms[0] if post_norms else None,
+        features=tuple(name for name, present in features.items() if present),
+    )
+
+
+def _projects(step: ModuleCall, width: int) -> bool:
+    has_weights = bool(step.module.state_dict()) and not is_norm(step.module)
+    return has_weights and step.input is not None and step.input.shape[-1] == width
+
+
+def _tolerance(layers: list[Layer], steps: dict[nn.Module, ModuleCall]) -> float:
+    result = steps[layers[0].output.module].output
+    assert result is not None
+    tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)
+    # A projection that also rounds its input is linear only roughly.
+    errors = (_rounding(step) for step in steps.values() if linear.is_quantised(step.module))
+    return _QUANTISED_TOLERANCE if any(error > tolerance for error in errors) else tolerance
+
+
+def _rounding(projection: ModuleCall) -> float:
+    """How far f(x) + f(y) is from f(x + y) + f(0)."""
+    x, f = projection.args[0], projection.module.forward
+    return relative_error(f(x) + f(x.flip(-1)), f(x + x.flip(-1)) + f(0 * x))

@@ -1,1 +1,0 @@
-"""Facts, filler and users' files, as text with character spans."""

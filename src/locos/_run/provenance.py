@@ -1,0 +1,132 @@
+"""What a run records about how it was made, and whether a command may carry it on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from locos._errors import warn
+from locos._model.engine import Engine
+from locos._model.loading import Source, describe, library_versions
+from locos._options import DetectSettings
+from locos._presets import is_file
+from locos._run import migrate
+from locos._run.claiming import require_same
+from locos._run.folder import Run
+from locos._run.journal import content_key
+from locos._run.records import Manifest, ModelInfo
+from locos._run.sources import ProbeSource
+from locos._version import __version__
+
+# A run may move with its files, so these are compared by content; the others may grow.
+_NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors", "also"}
+_NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows"}
+
+
+def continuing(run: Run, source: ProbeSource) -> DetectSettings:
+    """The settings with which to go on, unless they describe another run."""
+    asked, stored, manifest = source.settings, run.settings, run.manifest
+    if run.is_only_compressed:
+        # Nobody chose its probes, so the first detection may.
+        manifest.settings, manifest.data_hash, manifest.seed = (
+            recorded(asked),
+            source.hash,
+            asked.seed,
+        )
+        return asked
+
+    def compared(settings: DetectSettings, data: str) -> dict[str, object]:
+        values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)
+        flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+        return flags | {"data (--probes or --filler)": data}
+
+    if migrate.is_old(manifest) and source.rows and source.hash != manifest.data_hash:
+        warn(migrate.OTHER_ROWS)
+    require_same(run, compared(stored, run.manifest.data_hash), compared(asked, source.hash))
+    finished = run.manifest.detection
+    if finished is not None and source.trial_count < finished.trials:
+        name = "--trials (can only grow)"
+        require_same(run, {name: finished.trials}, {name: source.trial_count})
+    if not run.manifest.commands:
+        # No command has finished, so there is nothing to keep; it may have failed on what it asked.
+        return asked
+    # A further probe set that is named again may have moved.
+    also = {Path(spec.partition("=")[0]).name: spec for spec in stored.also + asked.also}
+    grown = {
+        "detectors": tuple(dict.fromkeys(stored.detectors + asked.detectors)),
+        "lens": asked.lens or stored.lens,
+        "also": tuple(also.values()),
+    }
+    return asked.model_copy(update=grown)
+
+
+def agree(found: Any, stored: np.ndarray, engine: Engine) -> bool:
+    """Whether two vectors of scores differ by no more than rounding would leave."""
+    return bool(
+        np.linalg.norm(found - stored) <= engine.structure.tolerance * np.linalg.norm(stored)
+    )
+
+
+def require_same_sets(run: Run, others: Sequence[ProbeSource]) -> None:
+    """Ablations may rest on a further probe set's scores, so it must stay as it was."""
+    stored = run.manifest.detection.other_sets if run.manifest.detection else {}
+    for other in others:
+        if other.name in stored:
+            label = f"data of {other.name}"
+            require_same(run, {label: stored[other.name].data_hash}, {label: other.hash})
+
+
+def new_manifest(source: ProbeSource, model: ModelInfo) -> Manifest:
+    return Manifest(
+        seed=source.settings.seed,
+        settings=recorded(source.settings),
+        model=model,
+        data_hash=source.hash,
+        versions=_versions(),
+    )
+
+
+def recorded(settings: DetectSettings) -> dict[str, Any]:
+    stored = settings.model_dump(mode="json")
+    # Later commands may run from another directory.
+    for name in ("filler", "lens"):
+        stored[name] = stored[name] and str(Path(stored[name]).resolve())
+    if not is_file(settings.probes):
+        stored["probes"] = _resolved(settings.probes)
+    stored["also"] = list(map(_resolved, settings.also))
+    return stored
+
+
+def model_info(source: Source, engine: Engine, tokenizer: Any, *, hashed: bool = True) -> ModelInfo:
+    """Hashing reads the weights. A run in memory does without, since nothing can resume it."""
+    shape, local = engine.structure.shape, Path(source.name)
+    found: dict[str, Any] = {"query_heads": shape.query_heads, "kv_heads": shape.kv_heads}
+    if not hashed:
+        unknown = "architecture", "dtype", "device", "weights_hash", "template_hash"
+        return ModelInfo.model_validate(found | dict.fromkeys(unknown, "") | {"name": source.name})
+    return ModelInfo(
+        name=str(local.resolve()) if local.is_dir() else source.name,
+        trust_remote_code=source.trust_remote_code,
+        template_hash=content_key(tokenizer.chat_template, sorted(tokenizer.get_vocab().items())),
+        **found | describe(engine.hook.model, source),
+    )
+
+
+def warn_of_other_versions(run: Run) -> None:
+    then = run.manifest.versions
+    if changed := [
+        f"{n} {then.get(n)} (now {v})" for n, v in _versions().items() if then.get(n) != v
+    ]:
+        warn(f"The run was started with {', '.join(changed)}. New results may round differently.")
+
+
+def _resolved(spec: str) -> str:
+    if is_file(spec):
+        return str(Path(spec).resolve())
+    name, _, path = spec.partition("=")
+    return f"{name}={Path(path).expanduser().resolve()}" if path else name
+
+
+def _versions() -> dict[str, str]:
+    return {"locos": __version__} | library_versions()

@@ -1,0 +1,302 @@
+"""Jobs, and the runner that deduplicates, batches, shards and stores every one of them."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from locos._model.checks import context_limit
+from locos._model.decoding import Sampling
+from locos._model.edits import Means
+from locos._model.engine import Answer, Backoff, Engine, Request, room_for
+from locos._model.loading import eos_ids
+from locos._model.prefix_cache import PrefixCache
+from locos._model.replica import memoised_means
+from locos._names import Ablation
+from locos._progress import Progress, silent
+from locos._run.journal import Journal, content_key
+from locos._run.ranks import Ranks
+from locos._text.batching import BatchLimits, make_batches, shared_prefixes, unique_tokens
+from locos._text.encoding import Encoder, Trial, unshared
+from locos._text.replies import ReplyRules, StopTest
+
+
+class JobBatch(NamedTuple):
+    """The trials of a job that are computed together."""
+
+    runner: "Runner"
+    # Their positions in the job, the trials, and their keys.
+    indices: Sequence[int]
+    trials: list[Trial]
+    keys: list[str]
+    # By key, the conditions under which they have no result yet.
+    conditions: dict[str, Any]
+    # The calibrated activations, if one of the job's conditions is a mean ablation.
+    means: Means | None
+    # A prefix cache that lasts for the whole job, and the lengths at which other batches' prompts
+    # branch off from this batch's shared prefix. Only for a job that gives ``prefixes``.
+    cache: PrefixCache
+    branch_points: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One result for each trial under each condition, stored at ``trial key + condition key``."""
+
+    # For the progress bar.
+    label: str
+    trials: Sequence[Trial]
+    # A hash of all that a trial's result depends on, apart from the model and the condition.
+    keys: Sequence[str]
+    # Yields a batch's results by their journal keys. Each dictionary is stored atomically.
+    compute: Callable[[JobBatch], Iterator[Mapping[str, Any]]]
+    # The tokens that a typical reply adds to the KV cache.
+    reply_tokens: int = 1
+    # Each key with its ablation or KV budget.
+    conditions: Sequence[tuple[str, Any]] = (("", None),)
+    # The prompts to average over, if a condition is a mean ablation.
+    calibration: Sequence[Trial] = ()
+    # For each trial, the start of its prompt that may stay cached from one batch to the next.
+    prefixes: Sequence[tuple[int, ...]] = ()
+    # ``Engine.sweep`` computes it, which takes larger batches of long replies.
+    is_sweep: bool = False
+    # Reads a result back. Unless ``is_done`` says otherwise, one that is there is complete.
+    load: Callable[[Journal, str], Any] = Journal.get
+    is_done: Callable[[str], bool] | None = None
+
+    def has(self, journal: Journal, key: str) -> bool:
+        return self.is_done(key) if self.is_done else bool(self.load(journal, key))
+
+    @property
+    def distinct(self) -> list[int]:
+        """Of trials with equal keys, only the last is computed."""
+        return [*{key: index for index, key in enumerate(self.keys)}.values()]
+
+    def missing(self, journal: Journal) -> dict[str, set[int]]:
+        """By condition key, the trials that are still to be computed, where there are any."""
+        distinct = self.distinct
+        found = {
+            condition: {i for i in distinct if not self.has(journal, self.keys[i] + condition)}
+            for condition in dict(self.conditions)
+        }
+        return {condition: indices for condition, indices in found.items() if indices}
+
+    def mean_ablation(self, missing: Collection[str]) -> Ablation | None:
+        """One of the ``missing`` conditions that needs calibrated means. They all share them."""
+        ablations = (c for key, c in self.conditions if key in missing and isinstance(c, Ablation))
+        return next((each for each in ablations if each.heads and each.needs_means), None)
+
+    def batches(self, limits: BatchLimits) -> list[list[int]]:
+        """Trial indices. They do not depend on what is stored, so a resumed run gets the same."""
+        limits = (limits.sweeping if self.is_sweep else limits.answering)(self.reply_tokens)
+        # Duplicates hold a place in a batch, except in a sweep. Stored results round accordingly.
+        indices = self.distinct if self.is_sweep else range(len(self.trials))
+        batches = make_batches([self.trials[i].tokens for i in indices], limits)
+        return [[indices[at] for at in batch] for batch in batches]
+
+
+class Answered(NamedTuple):
+    output: str
+    # None in a reply from a server.
+    gold_logprob: float | None
+    # None in an older journal.
+    ending: str | None = None
+
+
+@dataclass(frozen=True)
+class Runner:
+    engine: Engine
+    tokenizer: Any
+    limits: BatchLimits
+    progress: Progress = silent
+    journal: Journal = field(default_factory=Journal)
+    ranks: Ranks = field(default_factory=Ranks)
+
+    @classmethod
+    def of(cls, engine: Engine, tokenizer: Any, progress: Progress = silent) -> "Runner":
+        return cls(engine, unshared(tokenizer), room_for(engine), progress)
+
+    def encoder(self, *, thinks: bool = False) -> Encoder:
+        return Encoder(self.tokenizer, thinks, context_limit(self.engine.hook.model.config))
+
+    def with_eos(self, rules: ReplyRules) -> ReplyRules:
+        """Rules are made before the model is loaded, and only it knows all its end tokens."""
+        return replace(rules, eos=eos_ids(self.engine.hook.model, self.tokenizer))
+
+    def run(self, job: Job) -> list[list[Any]]:
+        """The results by condition and trial, in every process. Stored ones are not recomputed."""
+        journal, conditions = self.journal, dict(job.conditions)
+        missing, batches = job.missing(journal), job.batches(self.limits)
+        averaged = job.mean_ablation(missing)
+        means = self.means(job.calibration, averaged) if averaged else None
+        cache = self.engine.store()
+        branch_points = (
+            shared_prefixes(job.prefixes, batches) if job.prefixes else [()] * len(batches)
+        )
+        computed: dict[str, Any] = {}
+
+        def compute(number: int, wanted: Sequence[str], indices: Sequence[int]) -> None:
+            trials, keys = [job.trials[i] for i in indices], [job.keys[i] for i in indices]
+            # On a retry after running out of memory, some conditions may be done already.
+            left = {
+                condition: conditions[condition]
+                for condition in wanted
+                if not all(job.has(journal, key + condition) for key in keys)
+            }
+            batch = JobBatch(self, indices, trials, keys, left, means, cache, branch_points[number])
+            for records in job.compute(batch) if left else ():
+                journal.put(records)
+                computed.update(records)
+                advance(sum(job.has(journal, key) for key in records))
+
+        shard = self.ranks.share(_units(job, batches, missing), lambda unit: unit.tokens)
+        with self.progress(job.label, sum(len(unit.indices) for unit in shard)) as advance:
+            for (number, indices), units in groupby(shard, lambda u: (u.batch, u.indices)):
+                attempt = partial(compute, number, [unit.condition for unit in units])
+                Backoff(self.engine).run(indices, attempt, lambda i: len(job.trials[i].tokens))
+        self._exchange(computed)
+        return [[job.load(journal, key + c) for key in job.keys] for c, _ in job.conditions]
+
+    def means(self, calibration: Sequence[Trial], ablation: Ablation) -> Means:
+        """Each head's mean activation on the calibration prompts, where the ablation acts."""
+        key = means_key(calibration, ablation)
+        if stored := self.journal.get_arrays(key):
+            return {int(layer): torch.tensor(mean) for layer, mean in stored.items()}
+        requests, means = [_gold_request(trial) for trial in calibration], dict[int, Tensor]()
+
+        def calibrate(_: object) -> None:
+            with self.progress("Calibrating", len(calibration)) as advance:
+                means.update(self.engine.calibrate(requests, ablation, advance))
+
+        def compute() -> Means:
+            Backoff(self.engine).run([requests], calibrate, len)
+            return means
+
+        found = memoised_means(self.engine, key, compute)
+        if self.ranks.leads:
+            self.journal.put_arrays(key, {str(i): mean.numpy() for i, mean in found.items()})
+        return found
+
+    def _exchange(self, computed: Mapping[str, Any]) -> None:
+        """Send this process's new results to the others, and store theirs."""
+        if self.ranks.size > 1:
+            for rank, sent in enumerate(self.ranks.gather(json.dumps(computed).encode())):
+                if rank != self.ranks.rank:
+                    self.journal.learn(json.loads(sent))
+            self.ranks.wait()
+            self.journal.drop_own_journal()
+
+
+class _Unit(NamedTuple):
+    """What is handed to one process: a batch's missing trials under one condition."""
+
+    batch: int
+    indices: tuple[int, ...]
+    condition: str
+    tokens: int
+
+
+def _units(job: Job, batches: list[list[int]], missing: Mapping[str, set[int]]) -> list[_Unit]:
+    """Rounding depends on the batch. So each condition is computed on just the trials of a batch
+    that lack it, which are the same wherever an earlier attempt stopped.
+    """
+    units = []
+    for number, batch in enumerate(batches):
+        by_trials: dict[tuple[int, ...], list[str]] = {}
+        for condition, lacking in missing.items():
+            if indices := tuple(i for i in batch if i in lacking):
+                by_trials.setdefault(indices, []).append(condition)
+        for indices, conditions in by_trials.items():
+            tokens = unique_tokens([job.trials[i].tokens for i in indices])
+            units += [_Unit(number, indices, condition, tokens) for condition in conditions]
+    return units
+
+
+def reply_job(
+    label: str,
+    trials: Sequence[Trial],
+    rules: ReplyRules,
+    ablations: Sequence[Ablation] = (Ablation(),),
+    calibration: Sequence[Trial] = (),
+    sampling: Sampling | None = None,
+) -> Job:
+    """Each trial's ``Answered`` under each ablation. The ablations must be of one mode."""
+
+    def compute(batch: JobBatch) -> Iterator[dict[str, Answered]]:
+        own, conditions = batch.runner.with_eos(rules), [*batch.conditions]
+        requests = [request_for(trial, own, sampling) for trial in batch.trials]
+        requests += [_gold_request(trial.forcing) for trial in batch.trials if trial.before_gold]
+        ablated = [*batch.conditions.values()]
+        for at, answers in batch.runner.engine.sweep(requests, ablated, batch.means):
+            keys = (key + conditions[at] for key in batch.keys)
+            yield dict(zip(keys, _answered(batch.trials, answers, own), strict=True))
+
+    return Job(
+        label,
+        trials,
+        [reply_key(trial, rules, sampling) for trial in trials],
+        compute,
+        typical_reply(trials, rules),
+        conditions=[*zip(condition_keys(ablations, calibration), ablations, strict=True)],
+        calibration=calibration,
+        is_sweep=True,
+        load=lambda journal, key: (record := journal.get(key)) and Answered(*record),
+    )
+
+
+def typical_reply(trials: Sequence[Trial], rules: ReplyRules) -> int:
+    """The tokens to leave room for. Most replies end long before their limit."""
+    return max([rules.token_limit // 8, *(len(trial.gold) for trial in trials)])
+
+
+# Stored runs rest on these keys. What is added must leave the earlier keys as they are.
+def reply_key(trial: Trial, rules: ReplyRules, sampling: Sampling | None = None) -> str:
+    """All that a trial's reply depends on, the run's model aside."""
+    probe = trial.probe
+    stop = {"line": False, "never": True, "answer": (probe.answers, probe.rivals)}[rules.stop]
+    manner = rules.max_new_tokens, stop, rules.encoder.thinks
+    drawn = sampling and astuple(sampling)[: 4 if sampling.top_k else 3]
+    gold = trial.gold if trial.before_gold is None else (trial.before_gold, trial.gold)
+    return content_key(trial.tokens, gold, manner, drawn)
+
+
+def condition_keys(ablations: Sequence[Ablation], calibration: Sequence[Trial]) -> list[str]:
+    prompts = content_key([trial.tokens for trial in calibration])
+    return [
+        content_key(each.heads, each.label, each.needs_means and prompts) * bool(each.heads)
+        for each in ablations
+    ]
+
+
+def means_key(calibration: Sequence[Trial], ablation: Ablation) -> str:
+    hook_point = ablation.mode, ablation.isolate
+    return content_key("means", hook_point, [trial.tokens for trial in calibration])
+
+
+def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = None) -> Request:
+    # Each trial has random numbers of its own, the same under every ablation.
+    if sampling is not None:
+        sampling = replace(sampling, seed=int(reply_key(trial, rules, sampling)[:12], 16))
+    stop_test = partial(StopTest, rules, trial)
+    return Request(trial.tokens, trial.gold, stop_test, trial.context, sampling)
+
+
+def _gold_request(trial: Trial) -> Request:
+    return Request(trial.tokens, trial.gold, lambda: lambda _token: "limit", trial.context)
+
+
+def _answered(
+    trials: Sequence[Trial], found: Sequence[Answer], rules: ReplyRules
+) -> Iterator[Answered]:
+    """``found`` has an answer for each trial, and then one more for each trial whose gold answer
+    is tokenised together with the end of its prompt. That one gives the gold's log-probability.
+    """
+    joined = iter(found[len(trials) :])
+    for trial, answer in zip(trials, found, strict=False):
+        gold_logprob = (next(joined) if trial.before_gold else answer).gold_logprob
+        yield Answered(rules.text(trial, answer.tokens), gold_logprob, answer.ending)

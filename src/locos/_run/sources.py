@@ -1,0 +1,370 @@
+"""Where probes come from: the built-in facts, a set of needles, or the user's own rows."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+from locos._data.builtin import (
+    REPLY_TOKENS,
+    Design,
+    Kind,
+    Pool,
+    builtin_probes,
+    facts_json,
+    needles_for,
+)
+from locos._data.files import read_probes
+from locos._data.filler import Filler, read_filler
+from locos._data.needle_sets import Needle, grid_probes, read_needle_set
+from locos._errors import InputError, warn
+from locos._options import BUILTIN, DetectSettings
+from locos._presets import is_file
+from locos._run.journal import content_key
+from locos._run.records import PilotResult
+from locos._text.encoding import Encoder, Trial
+from locos._text.probe import Probe, Side, sampled, split_rows
+from locos._text.replies import MAX_NEW_TOKENS, ReplyRules, Stop
+
+if TYPE_CHECKING:
+    from locos._run.folder import Run
+
+EVALUATION_TRIALS = 120
+CALIBRATION_PROMPTS = 50
+
+
+@dataclass(frozen=True)
+class ProbeSource(ABC):
+    """A set of probes, split into sides for detection, calibration and evaluation."""
+
+    settings: DetectSettings
+    # The user's own. A run has to keep them, since they cannot be generated again.
+    rows: Sequence[Probe] = ()
+    # The results of the pilot that has already chosen the designs of its probes.
+    pilot: Sequence[PilotResult] = ()
+
+    @property
+    @abstractmethod
+    def hash(self) -> str:
+        """Of its content. A stored run is resumed only while this stays the same."""
+
+    @abstractmethod
+    def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
+        """Asking for more keeps the earlier ones. If nothing is held out, the sides are one."""
+
+    @abstractmethod
+    def fitted(self, encoder: Encoder) -> Self:
+        """With lengths that suit this model. Raises now if any stage's prompts would not fit."""
+
+    @property
+    def name(self) -> str:
+        """What follows the @ in ``wu@niah``. It has to be safe in a file's name."""
+        return re.sub(r"[^\w-]", "-", Path(self.settings.probes).stem)
+
+    @property
+    def trial_count(self) -> int:
+        """The most detection trials that there can be."""
+        return self.settings.trials or self.settings.most_trials
+
+    @property
+    def stops_early(self) -> bool:
+        return self.settings.trials is None
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.settings.holdout)
+
+    @property
+    def designs_to_try(self) -> list[list[Design]]:
+        """What a pilot has to choose among: for each kind of probe, its levels, hardest first."""
+        return []
+
+    def after(self, pilot: Sequence[PilotResult]) -> Self:
+        return self
+
+    def twins(self) -> Self | None:
+        """The same probes with needles that state their answers, if there are such."""
+        return None
+
+    def changed(self, **settings: Any) -> Self:
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    def rules(self, encoder: Encoder) -> ReplyRules:
+        return ReplyRules(encoder, (), self._reply_tokens, self._stop)
+
+    def calibration(self, encoder: Encoder) -> list[Trial]:
+        return encoder.encode_all(self.probes("calibration", encoder, CALIBRATION_PROMPTS))
+
+    @property
+    def _reply_tokens(self) -> int:
+        return self.settings.max_new_tokens or MAX_NEW_TOKENS
+
+    @property
+    def _stop(self) -> Stop:
+        return "line"
+
+
+class OwnRows(ProbeSource):
+    @cached_property
+    def hash(self) -> str:
+        return content_key([content_key(asdict(row)) for row in self.rows])
+
+    @property
+    def trial_count(self) -> int:
+        return len(self._splits["detection"][: self.settings.trials])
+
+    @property
+    def stops_early(self) -> bool:
+        return False
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self._splits["evaluation"])
+
+    def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
+        rows = self._splits[side if self.holds_out else "detection"]
+        settings = self.settings
+        return rows[:trials] if settings.first_rows else sampled(rows, trials, settings.seed)
+
+    def fitted(self, encoder: Encoder) -> Self:
+        # Of a sample, only the rows that are used have to fit.
+        trials = self.settings.trials
+        encoder.encode_all(self.probes("detection", encoder, trials) if trials else self.rows)
+        warn_of_missing_bos(self.rows, encoder)
+        return self
+
+    @cached_property
+    def _splits(self) -> dict[Side, list[Probe]]:
+        return split_rows(self.rows, self.settings.holdout, self.settings.seed)
+
+    @property
+    def _stop(self) -> Stop:
+        return "line" if self.settings.stop_at_line_break else "answer"
+
+
+class _Generated(ProbeSource):
+    """Probes that are built to a length in tokens."""
+
+    def fitted(self, encoder: Encoder) -> Self:
+        try:
+            return self._checked(encoder)
+        except InputError:
+            if self.settings.exact_lengths:
+                raise
+        # Lengths that the user did not choose make room for a long chat template.
+        template = encoder.measure(encoder.frame)
+        names = ["lengths", *["ablation_lengths"] * (not self.settings.exact_ablation_lengths)]
+        grown = {name: tuple(n + template for n in getattr(self.settings, name)) for name in names}
+        return self.changed(**grown)._checked(encoder)
+
+    def _checked(self, encoder: Encoder) -> Self:
+        """Builds one probe of each side at its least and greatest length, which may raise."""
+        for side in get_args(Side):
+            lengths = self._lengths(side, encoder)
+            for length in {min(lengths), max(lengths)}:
+                self.changed(lengths=(length,), ablation_lengths=()).probes(side, encoder, 1)
+        return self
+
+    def _lengths(self, side: Side, encoder: Encoder) -> Sequence[int]:
+        lengths = (side == "evaluation" and self.settings.ablation_lengths) or self.settings.lengths
+        if not encoder.limit:
+            return lengths
+        if max(lengths) > encoder.limit:
+            raise InputError(
+                f"A length of {max(lengths)} is longer than the model's context of {encoder.limit} "
+                "tokens. Lower --lengths or --ablation-lengths, or use another model."
+            )
+        # A prompt that fills the context leaves no room to answer.
+        return [min(n, encoder.limit - min(self._reply_tokens, MAX_NEW_TOKENS)) for n in lengths]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builtin(_Generated):
+    filler: Filler
+    designs: Sequence[Design]
+    # In each context. Set once, from the first lengths: a later change of them leaves it alone.
+    needles: int
+    literal: bool = False
+    # Added to the seed, to draw other probes from the same facts.
+    stream: str = ""
+
+    @classmethod
+    def of(cls, settings: DetectSettings) -> Self:
+        paragraphs = read_filler(settings.filler, settings.encoding)
+        designs = [Design(k, settings.level or "easy") for k in settings.kinds or get_args(Kind)]
+        needles = settings.needles or needles_for(settings.lengths + settings.ablation_lengths)
+        filler = Filler.of(paragraphs, continuous=bool(settings.filler))
+        return cls(settings, filler=filler, designs=designs, needles=needles)
+
+    @property
+    def hash(self) -> str:
+        return content_key(facts_json(), self.filler.paragraphs)
+
+    @property
+    def designs_to_try(self) -> list[list[Design]]:
+        settings = self.settings
+        if self.pilot or settings.forced or (settings.kinds and settings.level):
+            return []
+        levels: Any = [settings.level] if settings.level else ["hard", "easy"]
+        return [[Design(kind, level) for level in levels] for kind, _ in self.designs]
+
+    def after(self, pilot: Sequence[PilotResult]) -> Self:
+        chosen = [Design(r.kind, r.level) for r in pilot if r.chosen]  # type: ignore[arg-type]
+        return replace(self, designs=chosen or self.designs, pilot=pilot)
+
+    def twins(self) -> Self:
+        return replace(self, literal=True)
+
+    def fitted(self, encoder: Encoder) -> Self:
+        fit = super().fitted(encoder)
+        # Store the count: reopening the run would derive a larger one from the grown lengths.
+        return fit if fit is self else fit.changed(needles=self.needles)
+
+    def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
+        settings, designs, needles = self.settings, self.designs, self.needles
+        pool = Pool.of(side if self.holds_out else "detection", self.filler, settings.holdout)
+        if side == "evaluation":
+            needles = settings.ablation_needles or needles
+        if side == "calibration":
+            # This side has too few facts of any one relation for the hard level.
+            designs = [Design(design.kind, "easy") for design in designs]
+            needles = min(needles, len(pool.names))
+        return builtin_probes(
+            pool,
+            designs,
+            trials or EVALUATION_TRIALS,
+            needles=needles,
+            lengths=self._lengths(side, encoder),
+            seed=f"{settings.seed}{self.stream}",
+            measure=encoder.measure,
+            overhead=encoder.measure(encoder.frame),
+            literal=self.literal,
+        )
+
+    @property
+    def _reply_tokens(self) -> int:
+        usual = MAX_NEW_TOKENS if self.settings.thinking else REPLY_TOKENS
+        return self.settings.max_new_tokens or usual
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeedleSet(_Generated):
+    needles: Sequence[Needle]
+    filler: Filler
+
+    @property
+    def name(self) -> str:
+        return self.settings.probes.partition("=")[0].replace(":", "-")
+
+    @property
+    def hash(self) -> str:
+        needles = [asdict(needle) for needle in self.needles]
+        return content_key({"needles": needles, "filler": self.filler.paragraphs})
+
+    def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
+        settings, evaluates = self.settings, side == "evaluation"
+        return grid_probes(
+            self.settings.probes.partition("=")[0],
+            self.needles,
+            self.filler,
+            side,
+            trials or EVALUATION_TRIALS,
+            lengths=self._lengths(side, encoder),
+            depths=(evaluates and settings.ablation_depths) or settings.depths,
+            names=(evaluates and settings.ablation_names) or settings.names,
+            holdout=settings.holdout,
+            seed=settings.seed,
+            measure=encoder.measure,
+            overhead=encoder.measure(encoder.frame),
+        )
+
+    @property
+    def _stop(self) -> Stop:
+        # The paper's rule would cut such an answer in two.
+        spans_lines = any("\n" in needle.answer for needle in self.needles)
+        return "answer" if spans_lines and not self.settings.stop_at_line_break else "line"
+
+
+def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -> ProbeSource:
+    shaped = settings.kinds or settings.level or settings.needles or settings.ablation_needles
+    if rows is not None or is_file(settings.probes):
+        if shaped or settings.filler:
+            raise InputError(
+                "--filler, --kinds, --level, --needles and --ablation-needles do not apply to your "
+                "own probes."
+            )
+        return OwnRows(settings, rows or read_probes(Path(settings.probes), settings.reading))
+    if settings.probes == BUILTIN:
+        return Builtin.of(settings)
+    if shaped:
+        raise InputError(
+            "--kinds, --level, --needles and --ablation-needles apply to the built-in probes only."
+        )
+    needles, filler = read_needle_set(settings.probes, settings.filler, settings.encoding)
+    return NeedleSet(settings, needles=needles, filler=filler)
+
+
+def stored_source(run: "Run") -> ProbeSource:
+    settings = run.settings
+    if is_file(settings.probes):
+        return OwnRows(settings, run.probes())
+    files = {"--filler": settings.filler, "--probes": settings.probes.partition("=")[2]}
+    for flag, file in files.items():
+        if file and not Path(file).exists():
+            raise InputError(
+                f"The run's data is no longer at {file}. Repeat its `locos detect` command with "
+                f"the new {flag}; nothing is computed again."
+            )
+    return read_source(settings).after(run.pilot)
+
+
+def whole_set(settings: DetectSettings, probes: str, **changes: Any) -> ProbeSource:
+    """Another probe set, with the run's settings and with nothing held out."""
+    changes |= {"probes": probes, "also": (), "holdout": 0}
+    if probes != BUILTIN:
+        changes |= {"kinds": (), "level": None, "needles": None, "ablation_needles": None}
+    if is_file(probes):
+        changes["filler"] = None
+    return read_source(settings.model_copy(update=changes))
+
+
+def further_sets(first: ProbeSource) -> list[ProbeSource]:
+    """The sets on which the same detectors are scored too. They are never ablated on."""
+    own = first.settings
+    sizes = {"lengths": own.also_lengths or own.lengths, "trials": own.also_trials or own.trials}
+    found = [whole_set(own, probes, ablation_lengths=(), **sizes) for probes in own.also]
+    names = [source.name for source in (first, *found)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--probes has two sets called {twice[0]}. Leave out or rename one.")
+    for source in found:
+        warn_of_sample(source.settings.probes, len(source.rows), source.settings.trials)
+    return found
+
+
+def fit_further(source: ProbeSource, encoder: Encoder) -> ProbeSource:
+    """A preset's lengths for a further set stop at the model's context; the user's must fit."""
+    asked = source.settings.also_lengths
+    lengths = tuple(length for length in asked if length <= (encoder.limit or length))
+    if lengths and lengths != asked:
+        warn(f"On {source.name}, lengths stop at {max(lengths)}, for the model's context.")
+    return source.changed(lengths=lengths or source.settings.lengths).fitted(encoder)
+
+
+def warn_of_sample(file: str, rows: int, trials: int | None) -> None:
+    if trials is not None and trials < rows:
+        warn(
+            f"Only {trials} of the {rows} rows of {file} are used. For more, raise the number of "
+            "trials."
+        )
+
+
+def warn_of_missing_bos(probes: Sequence[Probe], encoder: Encoder) -> None:
+    lacking = (encoder.missing_bos(probe.text) for probe in probes if probe.question is None)
+    if bos := next(filter(None, lacking), None):
+        warn(
+            f"A `prompt` is tokenised as written, and yours lack the {bos} that this model's "
+            f"tokenizer puts before every text. Unless you mean that, start them with {bos}."
+        )

@@ -1,0 +1,234 @@
+"""What a job works on: a run, its journal and its model.
+
+The command's workspace is a folder and a model to load. Python's is a run in memory and a model
+that is loaded already. Jobs do not tell the two apart.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from locos._errors import InputError
+from locos._model.checks import context_limit, verified
+from locos._model.engine import Engine
+from locos._model.loading import Source, free_weights
+from locos._model.structure import unwrap
+from locos._options import Options
+from locos._progress import Progress, silent, visible
+from locos._run import provenance
+from locos._run.caveats import ablation_warnings
+from locos._run.claiming import claimed, require_same, require_same_model
+from locos._run.folder import MANIFEST, Run
+from locos._run.journal import Journal, content_key
+from locos._run.ranks import Ranks, joined
+from locos._run.records import ModelInfo
+from locos._run.runner import Runner
+from locos._run.sources import ProbeSource, stored_source
+from locos._run.tables import Tables
+from locos._text.batching import BatchLimits
+from locos._text.encoding import Encoder
+
+
+@dataclass
+class Workspace:
+    model: Source
+    # Closed when the job ends.
+    stack: ExitStack
+    # None for a run in memory.
+    folder: Path | None = None
+    # None until a new run has passed all that can refuse it.
+    found: Run | None = None
+    # Nothing in the folder changes, and it is not locked. A job that adds to a run only plans.
+    read_only: bool = False
+    ranks: Ranks = field(default_factory=Ranks)
+    progress: Progress = silent
+    journal: Journal = field(default_factory=Journal)
+    # The command line, as the run records it.
+    command: list[str] = field(default_factory=list)
+    # The model is the one that the run names, which may have moved since.
+    model_of_run: bool = False
+    # Python's own; or None until they are loaded.
+    weights: Any = None
+    tokenizer: Any = None
+    _engine: Engine | None = None
+    _info: ModelInfo | None = None
+    _runner: Runner | None = None
+    _engine_stack: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def run(self) -> Run:
+        assert self.found is not None
+        return self.found
+
+    @property
+    def writes(self) -> bool:
+        return self.ranks.leads and not self.read_only
+
+    @property
+    def tables(self) -> Tables:
+        return Tables(self.journal)
+
+    @cached_property
+    def source(self) -> ProbeSource:
+        """The run's own probes."""
+        source = stored_source(self.run)
+        require_same(self.run, {"data": self.run.manifest.data_hash}, {"data": source.hash})
+        return source
+
+    # Each of these loads on its first call only, so that cheap refusals can come first.
+
+    def load_tokenizer(self) -> Any:
+        try:
+            self.tokenizer = self.model.tokenizer() if self.tokenizer is None else self.tokenizer
+        except InputError as error:
+            moved = "\nIf the run's model has moved, give it as --model." * self.model_of_run
+            raise InputError(f"{error}{moved}") from error
+        return self.tokenizer
+
+    def encoder(self, *, thinks: bool) -> Encoder:
+        tokenizer, config = self.load_tokenizer(), self.folder and self.model.config()
+        # An adapter has no config of its own, so its limit is known only once it is loaded.
+        limit = context_limit(config or self.load_engine().hook.model.config)
+        return Encoder(tokenizer, thinks, limit)
+
+    def load_engine(self) -> Engine:
+        if self._engine is None:
+            self.weights = self.model.model() if self.folder else self.weights
+            stack = self.stack.enter_context(self._engine_stack)
+            self._engine = stack.enter_context(verified(self.weights))
+        return self._engine
+
+    def identify_model(self) -> ModelInfo:
+        """If the folder holds a run, the model must be that run's."""
+        if self._info is None:
+            loaded = self.model, self.load_engine(), self.load_tokenizer()
+            self._info = provenance.model_info(*loaded, hashed=self.folder is not None)
+            if self.found is not None:
+                require_same_model(self.found, self._info)
+        return self._info
+
+    def load_runner(self) -> Runner:
+        if self._runner is not None:
+            return self._runner
+        if self.found is not None:
+            self.identify_model()
+        engine, ranks = self.load_engine(), self.ranks
+        runner = Runner.of(engine, self.load_tokenizer(), self.progress if ranks.leads else silent)
+        # All processes must make the same batches.
+        all_limits = ranks.gather(" ".join(map(str, runner.limits)).encode())
+        engine.limits = limits = min(BatchLimits(*map(int, sent.split())) for sent in all_limits)
+        self._runner = replace(runner, journal=self.journal, ranks=ranks, limits=limits)
+        if self.found is not None and not self.read_only:
+            provenance.warn_of_other_versions(self.run)
+        return self._runner
+
+    def unload(self) -> None:
+        """Give up the model and its memory. When next needed, it is loaded and identified anew."""
+        models = self.load_engine().hook.model, self.weights
+        self._engine_stack.close()
+        self.weights = self._engine = self._info = self._runner = None
+        free_weights(*models)
+
+    def begin_run(self, source: ProbeSource, *, only_compress: bool = False) -> None:
+        self.found = Run(self.folder, provenance.new_manifest(source, self.identify_model()))
+        self.found.manifest.only_compress = only_compress
+        self.save_manifest()
+        if self.folder:
+            self.journal = shared_journal(self.folder / "work", self.ranks)
+
+    def save_manifest(self) -> None:
+        """Afterwards every process sees the run as the leader left it."""
+        run = self.run
+        if self.writes:
+            run.save_manifest()
+        leaders, *_ = self.ranks.gather(run.manifest.model_dump_json().encode())
+        if not self.ranks.leads:
+            run.manifest = run.manifest.model_validate_json(leaders)
+
+    def save_results(self) -> None:
+        """Write the result files from the journal, and record the command."""
+        run, command = self.run, self.command
+        if self.writes:
+            self.tables.write_files(run)
+        if self.writes and run.manifest.detection:
+            run.manifest.ablation_warnings = ablation_warnings(run, holds_out=self.source.holds_out)
+        # A repeat may undo what came after its first time. Then a replay needs it again.
+        described = run.manifest.model_dump(mode="json", exclude={"commands", "state"})
+        state, commands = content_key(described, self.tables.hash()), run.manifest.commands
+        if command not in commands or (state != run.manifest.state and command != commands[-1]):
+            commands.append(command)
+        run.manifest.state = state
+        self.save_manifest()
+
+
+@contextmanager
+def in_memory(model: Any, tokenizer: Any, progress: bool = False) -> Iterator[Workspace]:
+    """For a call from Python."""
+    name = getattr(unwrap(model), "name_or_path", None) or ""
+    with ExitStack() as stack:
+        source, shown = Source(name), visible if progress else silent
+        yield Workspace(source, stack, progress=shown, weights=model, tokenizer=tokenizer)
+
+
+@contextmanager
+def workspace(
+    path: Path,
+    loading: Options,
+    *,
+    read_only: bool = False,
+    model_of_run: bool = True,
+    needs_scores: bool = True,
+) -> Iterator[Workspace]:
+    """A run folder, locked by the leader for all processes. ``loading`` is of ``ModelSettings``."""
+    if model_of_run:
+        run = Run.open(path)
+        if needs_scores or (run.manifest.detection is None and not run.is_only_compressed):
+            run.require_scores()
+    with ExitStack() as stack:
+        ranks = Ranks() if read_only else stack.enter_context(joined())
+        if ranks.leads and not read_only:
+            stack.enter_context(claimed(path))
+        ranks.wait()
+        if not (read_only or path.is_dir()):
+            raise InputError(f"This machine does not see {path}. Use a shared file system.")
+        found = Run.open(path) if (path / MANIFEST).exists() else None
+        ranks.wait()
+        model = _model_of(found if model_of_run else None, loading)
+        space = Workspace(model, stack, path, found, read_only, ranks, visible)
+        space.model_of_run = model_of_run
+        if found is not None:
+            space.journal = shared_journal(path / "work", ranks, read_only=read_only)
+            space.tables.recover(found, writes=space.writes)
+            ranks.wait()
+        yield space
+
+
+@contextmanager
+def model_or_run(target: str, loading: Options) -> Iterator[Workspace]:
+    """For a command that takes either, and changes no run."""
+    path = Path(target)
+    found = Run.open(path) if (path / MANIFEST).is_file() else None
+    model = _model_of(found, loading if found else {"name": target, **loading})
+    with ExitStack() as stack:
+        ranks = stack.enter_context(joined())
+        yield Workspace(model, stack, path, found, True, ranks, visible, model_of_run=bool(found))
+
+
+def shared_journal(folder: Path, ranks: Ranks, *, read_only: bool = False) -> Journal:
+    """All processes start from the same records: the leader's first takes in the others'."""
+    first = Journal(folder, read_only=read_only) if ranks.leads else None
+    ranks.wait()
+    return first or Journal(folder, ranks.rank)
+
+
+def _model_of(run: Run | None, loading: Options) -> Source:
+    """A run's own model stands in for what the command leaves out."""
+    if run is None:
+        return Source(**loading)
+    # Remote code is never run on a folder's say-so: only this command's flag allows it.
+    stored = run.manifest.model
+    revision = None if "name" in loading else stored.revision
+    return replace(Source(stored.name, revision, dtype=stored.dtype), **loading)

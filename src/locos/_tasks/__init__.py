@@ -1,1 +1,0 @@
-"""Question sets that ablated models are graded on, and their graders."""

@@ -1,0 +1,1 @@
+"""Probes as text and as tokens, and the reading and grading of replies."""

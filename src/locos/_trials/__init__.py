@@ -1,1 +1,0 @@
-"""Probes as token ids, and the grading of answers."""

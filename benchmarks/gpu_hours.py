@@ -11,8 +11,7 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from locos._model import engine
-from locos._run import dry_run as cost
+from locos._model import cost, engine
 from locos._run.workspace import workspace
 from locos._study import run_study
 

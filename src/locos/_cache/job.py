@@ -70,10 +70,9 @@ class CompressionResult:
         export_ranking(model.name, model.shape, ranking, "duoattention", path, overwrite=overwrite)
 
     def __repr__(self) -> str:
-        from locos._report.compression import tables
-        from locos._report.terminal import tables_text
+        from locos._report.terminal import compression_summary
 
-        return tables_text(tables(self._summary, self._run.compression(), self._run.divergence()))
+        return compression_summary(self._run)
 
 
 @takes_options(CompressSettings.options(without="heads,field,encoding,skip_bad_rows"))

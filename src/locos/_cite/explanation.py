@@ -90,7 +90,12 @@ def explanation_html(explanation: "Explanation") -> str:
     }
     sizes = {"tokens": np.diff([*starts, len(tokens)]).tolist()}
     return render(
-        "explanation.html", explanation=explanation, words=words, pieces=pieces, data=data | sizes
+        "explanation.html",
+        "locos._cite",
+        explanation=explanation,
+        words=words,
+        pieces=pieces,
+        data=data | sizes,
     )
 
 

@@ -34,7 +34,7 @@ def citations_html(rows: Sequence[Mapping[str, Any]]) -> str:
         {**row, "passages": [texts.setdefault(text, len(texts)) for text in row["passages"]]}
         for row in rows
     ]
-    return render("citations.html", data={"rows": shown, "texts": list(texts)})
+    return render("citations.html", "locos._cite", data={"rows": shown, "texts": list(texts)})
 
 
 FORMAT_VERSION = 1

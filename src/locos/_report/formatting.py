@@ -5,10 +5,9 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 from html import escape
-from importlib.resources import files
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_mode, parse_ranking, parse_task
@@ -163,22 +162,25 @@ def mode_name(label: str) -> str:
     return f"{mode}, {scope}{', at the un-isolated query site' if raw else ''}"
 
 
-def render(template: str, **values: Any) -> str:
-    """Fill a template from assets/. Every value is escaped unless it is marked as markup."""
-    page = _environment().get_template(template).render(asset=_asset, **values)
+def render(template: str, package: str = "locos._report", **values: Any) -> str:
+    """Fill a template from the package's assets/. Values are escaped unless they are markup."""
+    page = _environment(package).get_template(template).render(**values)
     # Half of a surrogate pair cannot be written as UTF-8.
     return re.sub(r"[\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", page)
 
 
 @cache
-def _environment() -> Environment:
+def _environment(package: str) -> Environment:
+    # Every page extends base.html, which is in this package.
+    loader = ChoiceLoader([PackageLoader(name, "assets") for name in (package, "locos._report")])
     environment = Environment(
-        loader=PackageLoader("locos._report", "assets"),
+        loader=loader,
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals["asset"] = lambda name: Markup(loader.get_source(environment, name)[0])
     environment.policies["json.dumps_kwargs"] = {
         "ensure_ascii": False,
         "allow_nan": False,
@@ -193,7 +195,3 @@ def framed(page: str, title: str) -> str:
         f'<iframe sandbox="allow-scripts" srcdoc="{escape(page)}" title="{escape(title)}" '
         'style="width:100%;height:760px;border:0"></iframe>'
     )
-
-
-def _asset(name: str) -> Markup:
-    return Markup((files("locos._report") / "assets" / name).read_text(encoding="utf-8"))

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import locos
-from locos._detect import ranking as detected
-from locos._detect import scoring as detect
+from locos._detect import ranking
 from locos._heads import Head
 from locos._model.checks import verified
 from locos._model.decoding import Sampling
@@ -159,8 +158,8 @@ def test_memory_that_no_batch_fits_is_reported():
     ("trials", "overlap", "expected"), [(None, 0.9, 16), (None, 0.5, 40), (40, 0.9, 40)]
 )
 def test_detection_stops_once_the_ranking_is_stable(monkeypatch, trials, overlap, expected):
-    monkeypatch.setattr(detect, "ROUND", 16)
-    monkeypatch.setattr(detected, "split_half_overlap", lambda *_: overlap)
+    monkeypatch.setattr(ranking, "ROUND", 16)
+    monkeypatch.setattr(ranking, "split_half_overlap", lambda *_: overlap)
     monkeypatch.setattr("locos._run.sources.ProbeSource.trial_count", trials or 40)
     options = {"forced": True, "lengths": 160, "detectors": "locos", "progress": False}
     found = locos.detect(tiny_model(), tiny_tokenizer(), trials=trials, **options)

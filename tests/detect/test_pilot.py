@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from locos._detect.pilot import pilot_warnings, run_pilot
+from locos._detect.ranking import pilot_warnings, run_pilot
 from locos._options import DetectSettings
 from locos._run.records import PilotResult
 from locos._run.runner import Answered

@@ -18,7 +18,7 @@ from locos._ablate.stage import AblationStage, history
 from locos._ablate.workloads import Grader, Sweep, recall_beside
 from locos._data.files import Rows
 from locos._detect.job import restore_detection
-from locos._detect.pilot import run_pilot
+from locos._detect.ranking import run_pilot
 from locos._detectors import is_joint
 from locos._errors import InputError, warn
 from locos._export.reading import read_heads

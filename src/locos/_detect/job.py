@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from locos._data.files import Rows, read_probes
-from locos._detect import scoring
+from locos._detect import ranking
 from locos._detect.detector_list import DetectorList
-from locos._detect.pilot import pilot_probes
-from locos._detect.ranking import Detected
-from locos._detect.scoring import CONTROL_TRIALS, ROUND, Scorer
+from locos._detect.ranking import CONTROL_TRIALS, ROUND, Detected, pilot_probes
+from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.joint import Joint, round_sizes
 from locos._errors import InputError, warn
@@ -154,7 +153,7 @@ def _detect_and_save(
 ) -> Detected:
     run, earlier, tables = space.run, space.run.manifest.detection, space.tables
     at_least = earlier.trials if earlier else 0
-    found = scoring.detect(space.load_runner(), detector_list, source, further, at_least)
+    found = ranking.detect(space.load_runner(), detector_list, source, further, at_least)
     # A compression study that came first rests on no detector.
     stands = run.is_only_compressed or _stands(space, found)
     space.ranks.wait()

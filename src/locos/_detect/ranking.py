@@ -2,24 +2,35 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from math import comb
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from locos._data.builtin import Design
 from locos._detect.detector_list import DetectorList
-from locos._detect.pilot import pilot_warnings
-from locos._errors import LocosError
+from locos._detect.scoring import (
+    Scorer,
+    measure_round,
+)
+from locos._errors import InputError, LocosError
 from locos._heads import Shape
 from locos._run.caveats import ONE_GROUP
 from locos._run.journal import Scored
 from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
-from locos._run.runner import Answered
+from locos._run.runner import (
+    Answered,
+    Runner,
+    reply_job,
+)
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource
 from locos._stats import mean_interval, proportion_interval, split_half_overlap
-from locos._text.encoding import Trial
+from locos._text.encoding import Encoder, Trial
 from locos._text.grading import is_correct
-from locos._text.probe import Probe
+from locos._text.probe import Probe, without_evidence
 from locos._text.replies import graded_ending
 
 _ENOUGH_GROUPS = 10
@@ -269,3 +280,140 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
         answer_steps=result.answer_steps,
         ending=graded_ending(result.ending, result.output, probe),
     )
+
+
+TRIALS = 16
+# A design is within a model's reach when it is right half the time, and not by luck.
+_OFTEN = 0.5
+_LUCK = 0.01
+
+
+def run_pilot(runner: Runner, source: ProbeSource, encoder: Encoder) -> list[PilotResult]:
+    """Choose, for each kind, the hardest level within reach; failing all, the best design."""
+    results = [*source.pilot]
+    for designs in source.designs_to_try:
+        for design in designs:
+            if design == designs[-1] or _can_be_built(_only(source, design), encoder):
+                results.append(_try(runner, source, encoder, design))
+                if results[-1].chosen:
+                    break
+    if results and not any(result.chosen for result in results):
+        # A tie goes to the easier design, which was tried later.
+        min(reversed(results), key=_luck).chosen = True
+    return results
+
+
+def pilot_probes(source: ProbeSource, encoder: Encoder, design: Design) -> list[Probe]:
+    """Facts of the detection split, in contexts like the shortest that the ablation will use."""
+    settings = source.settings
+    shortest = _only(source, design, stream="pilot", needles=settings.ablation_needles).changed(
+        lengths=(min(settings.ablation_lengths or settings.lengths),)
+    )
+    return shortest.probes("detection", encoder, TRIALS)
+
+
+def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
+    if not pilot or any(_luck(result) < _LUCK for result in pilot):
+        return []
+    tried = "; ".join(f"{r.level} {r.kind} {r.accuracy:.2f}, chance {r.chance:.2f}" for r in pilot)
+    return [f"The model can do none of the built-in probes ({TRIALS} pilot trials each: {tried})."]
+
+
+def _only(source: Any, design: Design, stream: str = "", needles: int | None = None) -> ProbeSource:
+    return replace(source, designs=[design], stream=stream, needles=needles or source.needles)
+
+
+def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:
+    """A split with few facts may have too few of any one relation for the hard level."""
+    try:
+        source.probes("detection", encoder, 1)
+        source.probes("evaluation", encoder, 1)
+    except InputError:
+        return False
+    return True
+
+
+def _try(runner: Runner, source: ProbeSource, encoder: Encoder, design: Design) -> PilotResult:
+    probes, label = pilot_probes(source, encoder, design), f"Pilot, {design.level} {design.kind}"
+    (replies,) = runner.run(reply_job(label, encoder.encode_all(probes), source.rules(encoder)))
+    pairs = zip(replies, probes, strict=True)
+    result = PilotResult(
+        kind=design.kind,
+        level=design.level,
+        accuracy=fmean(is_correct(reply.output, p) for reply, p in pairs),
+        chance=fmean(probe.chance or 0 for probe in probes),
+        n=TRIALS,
+        chosen=False,
+    )
+    result.chosen = result.accuracy >= _OFTEN and _luck(result) < _LUCK
+    return result
+
+
+def _luck(result: PilotResult) -> float:
+    """The probability that guessing does at least this well."""
+    n, p = result.n, result.chance
+    right = round(result.accuracy * n)
+    return 1 - sum(comb(n, i) * p**i * (1 - p) ** (n - i) for i in range(right))
+
+
+# Without --trials, detection goes on in rounds of this many trials until the ranking is stable.
+ROUND = 64
+CONTROL_TRIALS = 32
+
+
+def detect(
+    runner: Runner,
+    detector_list: DetectorList,
+    source: ProbeSource,
+    further: Sequence[ProbeSource] = (),
+    at_least: int = 0,
+) -> Detected:
+    """Score every head on a source's probes, and then on each further set."""
+    found = _accumulator(runner, detector_list, source, at_least, with_control=True).detected()
+    for other in further if found.detection.detectors else ():
+        found.add_set(_accumulator(runner, detector_list, other, 0, with_control=False))
+    return found
+
+
+def _accumulator(
+    runner: Runner,
+    detector_list: DetectorList,
+    source: ProbeSource,
+    at_least: int,
+    *,
+    with_control: bool,
+) -> Accumulator:
+    settings = source.settings
+    encoder = runner.encoder(thinks=settings.thinking)
+    pilot = run_pilot(runner, source, encoder)
+    source, rules = source.after(pilot), source.rules(encoder)
+    probes = source.probes("detection", encoder, source.trial_count)
+    is_paper = settings.preset == "paper"
+    scorer = Scorer(
+        runner, detector_list, runner.with_eos(rules), settings.forced, paper_gate=is_paper
+    )
+    accumulator = Accumulator(
+        source, detector_list, pilot, runner.engine.structure.shape, len(probes)
+    )
+
+    size = ROUND if source.stops_early else len(probes)
+    for first in range(0, len(probes), size):
+        trials = encoder.encode_all(probes[first : first + size])
+        accumulator.add(trials, scorer.score(trials))
+        if at_least <= first + size < len(probes) and accumulator.is_stable():
+            break
+
+    # If no trial passed, a joint detector runs only where the user named it. It needs no gate.
+    for joint in (
+        detector_list.joint if accumulator.passed or not detector_list.offers_joint else ()
+    ):
+        scored = encoder.encode_all(probes[: len(accumulator.records)])
+        calibration = source.calibration(encoder) if joint.ablation.needs_means else []
+        measure = partial(measure_round, runner, scored, joint.ablation, calibration)
+        accumulator.add_joint(joint.name, *joint.score(measure))
+
+    if with_control and accumulator.passed and not settings.forced:
+        bare = without_evidence(probes[: len(accumulator.records)])[:CONTROL_TRIALS]
+        (replies,) = runner.run(reply_job("No needle", encoder.encode_all(bare), rules))
+        accumulator.add_control(bare, replies)
+    return accumulator

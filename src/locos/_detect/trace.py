@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from locos._data.files import read_probes
-from locos._detect.passes import GradedReply, Reading, score_rows
+from locos._detect.scoring import GradedReply, Reading, score_rows
 from locos._detectors import Detector
 from locos._detectors.detector import View
 from locos._detectors.locos import contrast

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from locos._text.grading import gate, locate
+from locos._text.replies import gate_failure, locate
 
 
 @torch.inference_mode()
@@ -69,7 +69,7 @@ def detect(model, reader, trial, detector):
     cache = _prefill(model, trial.tokens[:-1])
     said, rows = _decode(model, reader, trial, cache, attentions=True)
     reply = reader.parse(trial, said)
-    if gate(reply.text, trial.probe):
+    if gate_failure(reply.text, trial.probe):
         return None
     steps = reply.steps(locate(reply.text, trial.probe.answers))
     rows, needle = rows[: len(reply.tokens)], list(trial.needle)

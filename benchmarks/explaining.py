@@ -12,7 +12,7 @@ from locos._options import DetectSettings
 from locos._run.sources import read_source
 from locos._run.workspace import workspace
 from locos._stats import proportion_interval
-from locos._text.grading import is_correct
+from locos._text.replies import is_correct
 
 
 def main():

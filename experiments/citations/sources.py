@@ -13,7 +13,7 @@ from locos._cite import sources as cite
 from locos._cite.statements import tokenised
 from locos._model.checks import verified
 from locos._model.observing import Capture, observe
-from locos._text.grading import stems
+from locos._text.replies import stems
 
 TOP_HEADS = 10
 

@@ -85,7 +85,7 @@ class Budget:
     sink: int
     recent: int
 
-    def parted(self, layer: int, kv_heads: int) -> tuple[list[int], list[int]]:
+    def split_heads(self, layer: int, kv_heads: int) -> tuple[list[int], list[int]]:
         """A layer's full KV heads, and its streaming ones."""
         streaming = [kv for kv in range(kv_heads) if Head(layer, kv) in self.streaming]
         return [kv for kv in range(kv_heads) if kv not in streaming], streaming
@@ -120,13 +120,13 @@ class KVRanking:
             raise InputError(f"{self.advice}\nGive keep, the share of KV heads with a full cache.")
         if keep is not None and not (isinstance(keep, Real) and 0 <= keep <= 1):
             raise InputError(f"keep is a share of the KV heads, from 0 to 1, not {keep!r}.")
-        count = self.recommended if keep is None else count_of(keep, shape)
+        count = self.recommended if keep is None else kv_head_count(keep, shape)
         if (count or 0) > len(self.heads):
             raise InputError(f"{self.name} ranks only {len(self.heads)} KV heads. Lower keep.")
         return Budget(frozenset(shape.kv.heads) - {*self.heads[:count]}, self.sink, self.recent)
 
 
-def count_of(share: float, shape: Shape) -> int:
+def kv_head_count(share: float, shape: Shape) -> int:
     return share_of(sum(shape.kv_heads), share)
 
 
@@ -141,7 +141,7 @@ def cache_bytes(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> in
     for index, layer in layers.items():
         first = max(tokens - (layer.most_tokens or tokens), 0)
         dropped = max(tokens - budget.recent - max(first, budget.sink), 0)
-        _, streaming = budget.parted(index, layer.kv_heads)
+        _, streaming = budget.split_heads(index, layer.kv_heads)
         total += layer.token_bytes * (layer.kv_heads * (tokens - first) - len(streaming) * dropped)
     return total
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from locos._data.builtin import needles_for
-from locos._data.needle_sets import is_needle_set
+from locos._data.haystack import is_needle_set
 from locos._errors import InputError
 from locos._options import (
     BUILTIN,

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 import torch
 
-from locos._data.filler import prose_probes
+from locos._data.builtin import prose_probes
 from locos._export.writing import FORMATS
 from locos._names import Mode
 

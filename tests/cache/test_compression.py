@@ -174,7 +174,7 @@ def full_heads(model, source, keep=None):
     with locos.compressed(model, source, keep):
         result = model(torch.arange(100, 130)[None], use_cache=True)
     layers = next(value for value in result.values() if hasattr(value, "layers")).layers
-    return {f"{i}-{kv}" for i in range(3) for kv in layers[i].budget.parted(i, 2)[0]}
+    return {f"{i}-{kv}" for i in range(3) for kv in layers[i].budget.split_heads(i, 2)[0]}
 
 
 def test_the_recommendation_is_what_is_exported_and_loaded(run, tmp_path):

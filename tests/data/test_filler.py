@@ -1,6 +1,6 @@
 import pytest
 
-from locos._data.filler import read_filler
+from locos._data.haystack import read_filler
 from locos._errors import InputError
 
 from support.shared import shared

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos import InputError
-from locos._data.needle_sets import LONGEST_SENTENCE, Haystack, balanced_order, is_needle_set
+from locos._data.haystack import LONGEST_SENTENCE, Haystack, balanced_order, is_needle_set
 from locos._options import DetectSettings
 from locos._text.encoding import Encoder
 

@@ -10,9 +10,8 @@ from locos import InputError
 from locos._data.files import read_probes
 from locos._text.batching import BatchLimits, make_batches, unique_tokens
 from locos._text.encoding import Encoder
-from locos._text.grading import locate
 from locos._text.probe import Probe
-from locos._text.replies import ReplyRules
+from locos._text.replies import ReplyRules, locate
 
 from support.tiny import BOS, CHATML, EOS, tiny_tokenizer
 from support.tokenizers import INST, STYLES, small_tokenizer

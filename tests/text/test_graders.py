@@ -1,6 +1,7 @@
 import pytest
 
-from locos._text.grading import (
+from locos._text.probe import Probe
+from locos._text.replies import (
     choice,
     contains,
     contains_all,
@@ -10,7 +11,6 @@ from locos._text.grading import (
     overlaps,
     tagged,
 )
-from locos._text.probe import Probe
 
 
 @pytest.mark.parametrize(

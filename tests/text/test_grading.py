@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from locos._data.filler import read_filler
-from locos._text.grading import gate, is_correct, locate, rouge_l, stems
+from locos._data.haystack import read_filler
 from locos._text.probe import Probe
+from locos._text.replies import gate_failure, is_correct, locate, rouge_l, stems
 from locos._text.words import mentions, words
 
 NFD_ZOE = unicodedata.normalize("NFD", "Zoë")
@@ -51,7 +51,7 @@ def test_locate_gives_offsets_into_the_output_as_given(before, answer):
     [("It was Zoë.", "Zoë"), ("Это Юки.", "юки"), ("是东京。", "东京"), ("ゆきさんです", "ゆき")],
 )
 def test_a_right_answer_in_any_script(output, answer):
-    assert gate(output, asking("other", answer)) is None
+    assert gate_failure(output, asking("other", answer)) is None
     assert is_correct(output, asking(answer))
     assert 0 < rouge_l(output, [answer]) < rouge_l(answer, ["other", answer]) == 1
 
@@ -67,7 +67,7 @@ def test_a_right_answer_in_any_script(output, answer):
     ],
 )
 def test_gate_says_why_not(output, answers, reason):
-    assert reason in gate(output, asking(*answers))
+    assert reason in gate_failure(output, asking(*answers))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_is_correct(output, answer, rivals, expected):
 
 @pytest.mark.parametrize(("output", "answer"), [("4,812 seats", "4812"), ("4812 seats", "4,812")])
 def test_the_gate_ignores_thousands_separators(output, answer):
-    assert gate(output, asking(answer)) is None
+    assert gate_failure(output, asking(answer)) is None
 
 
 ascii_text = st.lists(

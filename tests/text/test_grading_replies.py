@@ -203,7 +203,7 @@ def test_a_released_runs_rows_are_graded_again_beside_new_ones(tmp_path, monkeyp
     stored = Path(__file__).parents[1] / "run/format-2/planted"
     run = shutil.copytree(stored / "gated", tmp_path / "run")
     # Under this rule every reply is wrong.
-    monkeypatch.setattr("locos._text.grading._stated", lambda *_: [])
+    monkeypatch.setattr("locos._text.replies._stated", lambda *_: [])
     options = "--model", stored / "inputs/model", "--heads", "locos", "--k", 1, "--device", "cpu"
     assert computed(succeeds("ablate", run, *options), "Ablating") == 0
     replies = [line for line in lines(run / "ablation_outputs.jsonl") if line["task"] == "probes"]

@@ -32,7 +32,7 @@ from locos._run.folder import Run
 from locos._run.journal import Journal
 from locos._run.runner import Runner
 from locos._run.sources import read_source, stored_source
-from locos._text.encoding import unshared
+from locos._text.encoding import private_copy
 from locos._text.probe import Probe
 
 Calibration = Iterable[str] | str | os.PathLike[str] | None
@@ -87,7 +87,7 @@ def means_for(
     """The means that these arguments of ``ablated`` ask for, computed once."""
     if tokenizer is None:
         tokenizer = _own_tokenizer(engine, ablation.mode)
-    tokenizer = unshared(tokenizer)
+    tokenizer = private_copy(tokenizer)
     if isinstance(calibration, Mapping) or hasattr(calibration, "columns"):
         raise InputError("calibration takes texts, not a table. Give one column of it.")
     if isinstance(calibration, str) and _is_path(calibration):

@@ -26,8 +26,7 @@ from locos._run.sources import ProbeSource
 from locos._run.tables import Point
 from locos._stats import mean_interval, proportion_interval
 from locos._text.encoding import Encoder, Trial
-from locos._text.grading import rouge_l
-from locos._text.replies import graded_ending
+from locos._text.replies import graded_ending, rouge_l
 
 # Under each condition, the ablation of each draw of its heads.
 Conditions = Mapping[Condition, Sequence[Ablation]]

@@ -13,9 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from locos._data.builtin import prose_probes
 from locos._data.files import Rows
-from locos._data.filler import prose_probes
-from locos._data.needle_sets import Needle, is_needle_set
+from locos._data.haystack import Needle, is_needle_set
 from locos._data.tasks import LOADERS, Grade, Task, is_task, load_task, read_task
 from locos._detectors import is_joint
 from locos._errors import InputError
@@ -28,9 +28,8 @@ from locos._run.own_code import is_reference, task_rows, verdict
 from locos._run.records import Overlap, TrialRecord
 from locos._run.sources import EVALUATION_TRIALS, NeedleSet, ProbeSource
 from locos._text.encoding import Encoder
-from locos._text.grading import is_correct
 from locos._text.probe import Probe, sampled, without_evidence
-from locos._text.replies import ReplyRules
+from locos._text.replies import ReplyRules, is_correct
 from locos._text.words import fold
 
 T = TypeVar("T")

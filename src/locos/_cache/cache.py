@@ -319,7 +319,7 @@ class _Attention:
         self._layers = {layer.attention: layer for layer in layers}
         self._groups: dict[nn.Module, Groups] = {}
         for layer in layers:
-            full, streams = budget.parted(layer.index, layer.kv_heads)
+            full, streams = budget.split_heads(layer.index, layer.kv_heads)
             self._groups[layer.attention] = _served_by(layer, full), _served_by(layer, streams)
 
     def take_cache(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

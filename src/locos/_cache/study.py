@@ -15,7 +15,7 @@ from locos._cache.budgets import compare, fisher_scores
 from locos._cache.cache import checked_layers
 from locos._cache.prompts import Prompts, Questions
 from locos._detect.ranking import chance_of, count_cut
-from locos._heads import Budget, Cached, Head, Shape, cache_bytes, count_of
+from locos._heads import Budget, Cached, Head, Shape, cache_bytes, kv_head_count
 from locos._names import INTACT, PROBES
 from locos._options import CompressSettings
 from locos._run.journal import content_key
@@ -116,7 +116,9 @@ class CompressionStudy:
 
     def budgets(self, shape: Shape, rankings: Mapping[str, Sequence[Head]]) -> Budgets:
         every, settings = shape.kv.heads, self.settings
-        counts = sorted({0, *(count_of(share, shape) for share in settings.budgets)} - {len(every)})
+        counts = sorted(
+            {0, *(kv_head_count(share, shape) for share in settings.budgets)} - {len(every)}
+        )
         return {
             (name, count): Budget(
                 frozenset(every) - {*heads[:count]}, settings.sink, settings.recent

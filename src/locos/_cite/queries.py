@@ -9,9 +9,9 @@ from locos._data.fields import (
     NAMES,
     Fields,
     ReadOptions,
-    at,
     cell_text,
     renamed_fields,
+    value_at,
     written_list,
     written_texts,
 )
@@ -70,7 +70,7 @@ def read_queries(path: Path, options: ReadOptions, passages: str | None = None) 
     for number, row in enumerate(rows, 1):
         name = f"row-{number}"
         try:
-            name = _text("id", at(row.named, options.fields.get("id", "id"))).strip() or name
+            name = _text("id", value_at(row.named, options.fields.get("id", "id"))).strip() or name
             found.append(QueryRow(name, row.place, _query(row, options.fields, passages)))
         except InputError as error:
             found.append(QueryRow(name, row.place, error))
@@ -86,7 +86,7 @@ def _query(row: Row, renamed: Mapping[str, str], own_name: str | None) -> Query:
     named = renamed_fields(whole, whole, renamed)
     listed = None
     if own_name or "context" not in renamed:
-        listed = plain(at(whole, own_name) if own_name else _first(named, _PASSAGES))
+        listed = plain(value_at(whole, own_name) if own_name else _first(named, _PASSAGES))
         listed = written_list(listed, "passages") or published_passages(whole)
     if not listed:
         context = _first(named, NAMES["context"])

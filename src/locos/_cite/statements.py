@@ -13,8 +13,8 @@ import numpy as np
 from locos._cite.queries import Query
 from locos._errors import InputError
 from locos._text.encoding import Encoder, Trial
-from locos._text.grading import stems
 from locos._text.probe import Probe, Span
+from locos._text.replies import stems
 from locos._text.words import sentence_spans
 
 BETWEEN_PASSAGES = "\n\n"

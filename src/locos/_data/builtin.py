@@ -13,7 +13,7 @@ from importlib import resources
 from itertools import chain, cycle, islice
 from typing import Literal, NamedTuple
 
-from locos._data.filler import Filler, Measure, place
+from locos._data.haystack import Filler, Measure, place, read_filler
 from locos._errors import InputError
 from locos._text.probe import Probe, Side, scrambled, split
 from locos._text.words import mentioned, mentions
@@ -259,3 +259,20 @@ def _clash(a: Fact, b: Fact) -> bool:
         mentions(" ".join([one.cue, *one.answers]), other.answers)
         for one, other in ((a, b), (b, a))
     )
+
+
+_GIVEN_WORDS, _SCORED_WORDS = 8, 48
+
+
+def prose_probes(count: int) -> list[Probe]:
+    """Openings of the built-in filler's paragraphs, each with its next words as the answer.
+
+    They come from the filler's end, which detection sees only if little is held out.
+    """
+    found = []
+    for number, sentences in reversed(list(enumerate(read_filler(None)))):
+        words = " ".join(sentences).split()[: _GIVEN_WORDS + _SCORED_WORDS]
+        given, scored = " ".join(words[:_GIVEN_WORDS]), " ".join(words[_GIVEN_WORDS:])
+        if scored:
+            found.append(Probe(f"text-{number}", given, None, (scored,), (), f"text-{number}"))
+    return found[:count]

@@ -146,11 +146,13 @@ def renamed_fields(
     gone = {*map(field_name, renamed.values()), *(name for field in stale for name in NAMES[field])}
     fields = {name: value for name, value in fields.items() if name not in gone}
     for ours, theirs in renamed.items():
-        fields["answers" if ours == "answer" and theirs.endswith("s") else ours] = at(row, theirs)
+        fields["answers" if ours == "answer" and theirs.endswith("s") else ours] = value_at(
+            row, theirs
+        )
     return fields
 
 
-def at(row: dict[str, Any], path: str) -> Any:
+def value_at(row: dict[str, Any], path: str) -> Any:
     """A field, or a value inside one, as in steps.0.answer. None if there is none."""
     value: Any = row
     for step in [path] if field_name(path) in row else path.split("."):

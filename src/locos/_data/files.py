@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from locos._data.fields import NAMES, Fields, ReadOptions, at, quote, spellings, written_texts
+from locos._data.fields import NAMES, Fields, ReadOptions, quote, spellings, value_at, written_texts
 from locos._data.formats import Row, field_name, read_rows, records, rows_in, to_fields
 from locos._data.published import usual_fields, with_lists
 from locos._errors import InputError, warn
@@ -83,7 +83,7 @@ def source_rows(
             [row for n, each in given for row in rows_in(each, f"row {n}", columns)],
         )
     for path in paths:
-        if rows and all(at(row.named, path) is None for row in rows):
+        if rows and all(value_at(row.named, path) is None for row in rows):
             has = listed_fields(rows[0])
             raise InputError(f"{name}: no row has `{path}`. {has} Correct --field.")
     return name, rows

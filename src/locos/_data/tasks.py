@@ -18,7 +18,10 @@ from locos._data.files import Rows, probes_with_rows
 from locos._data.formats import plain
 from locos._data.published import HubDataset, PublishedRow, Spec, Text, passages, read_records
 from locos._errors import InputError, warn
-from locos._text.grading import (
+from locos._text.probe import Framing, Probe, scrambled
+from locos._text.replies import (
+    MAX_NEW_TOKENS,
+    Stop,
     choice,
     contains,
     contains_all,
@@ -28,8 +31,6 @@ from locos._text.grading import (
     overlaps,
     tagged,
 )
-from locos._text.probe import Framing, Probe, scrambled
-from locos._text.replies import MAX_NEW_TOKENS, Stop
 from locos._text.words import fold, mentions
 
 Grade = Callable[[str, Probe], bool]

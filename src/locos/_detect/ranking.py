@@ -29,9 +29,8 @@ from locos._run.scores import Scores
 from locos._run.sources import ProbeSource
 from locos._stats import mean_interval, proportion_interval, split_half_overlap
 from locos._text.encoding import Encoder, Trial
-from locos._text.grading import is_correct
 from locos._text.probe import Probe, without_evidence
-from locos._text.replies import graded_ending
+from locos._text.replies import graded_ending, is_correct
 
 _ENOUGH_GROUPS = 10
 _STABILITY_K = 20

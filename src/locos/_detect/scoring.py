@@ -34,8 +34,7 @@ from locos._run.runner import (
 )
 from locos._text.batching import common_prefix
 from locos._text.encoding import Encoder, Trial
-from locos._text.grading import gate, locate
-from locos._text.replies import ReplyRules
+from locos._text.replies import ReplyRules, gate_failure, locate
 from locos._text.words import find
 
 PROMPT_END_ROWS = 8
@@ -411,7 +410,7 @@ class Scorer:
             result.answer_steps = len(result.tokens)
             return GradedReply((), result.tokens, range(len(result.tokens)))
         reply = self.rules.parse(each.trial, result.tokens)
-        reason = gate(result.output, probe, paper=self.paper_gate)
+        reason = gate_failure(result.output, probe, paper=self.paper_gate)
         reason = _THINKING if reply.thought == len(result.tokens) else reason
         span = None if reason else locate(reply.text, probe.answers)
         steps = reply.steps(span) if span else []
@@ -435,7 +434,9 @@ class Scorer:
             return _Pending(key, trial, detectors, None, is_judged=False)
         verdict = replace(known, scores={}, declined=set())
         is_gated = not self.forced and known.reason not in (_THINKING, _NO_STEP)
-        if is_gated and known.reason != gate(known.output, trial.probe, paper=self.paper_gate):
+        if is_gated and known.reason != gate_failure(
+            known.output, trial.probe, paper=self.paper_gate
+        ):
             # It was graded by an older rule. The stored reply is graded and scored again.
             return _Pending(key, trial, detectors, verdict, is_judged=False)
         lacking = [

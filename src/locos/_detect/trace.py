@@ -25,9 +25,8 @@ from locos._options import DetectSettings
 from locos._run.runner import Runner, request_for
 from locos._run.sources import OwnRows
 from locos._text.encoding import Encoder, Trial
-from locos._text.grading import locate
 from locos._text.probe import Framing, Probe
-from locos._text.replies import MAX_NEW_TOKENS, ReplyRules
+from locos._text.replies import MAX_NEW_TOKENS, ReplyRules, locate
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -51,7 +51,7 @@ class Cost:
 
     def effort(self, prompts: Sequence[tuple[int, ...]], reply: int, *, sweeps: bool) -> Effort:
         """A sweep prefills each batch anew. Otherwise a prefix that batches share stays cached."""
-        batches = make_batches(prompts, self.limits if sweeps else self.limits.answering(reply))
+        batches = make_batches(prompts, self.limits if sweeps else self.limits.for_replies(reply))
         sizes = [unique_tokens([prompts[i] for i in members]) for members in batches]
         fresh, lengths = sum(sizes) if sweeps else unique_tokens(prompts), [*map(len, prompts)]
         # Tokens after a shared prefix come late in their prompts, and so attend to more keys.

@@ -252,7 +252,7 @@ class Engine:
         means: Means | None,
     ) -> list[Answer]:
         prompts = [request.prompt for request in requests]
-        limits = self.limits.answering(max(len(request.gold) for request in requests))
+        limits = self.limits.for_replies(max(len(request.gold) for request in requests))
         # What is near the size of one pack stays whole, since only then can layers be reused.
         batches = make_batches(prompts, BatchLimits(2 * limits.tokens, 2 * limits.prompts))
         batches = make_batches(prompts, limits) if batches[1:] else batches

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from locos._data.needle_sets import is_needle_set
+from locos._data.haystack import is_needle_set
 from locos._names import (
     NO_NEEDLE,
     PARAMETRIC,

@@ -22,7 +22,7 @@ from locos._progress import Progress, silent
 from locos._run.journal import Journal, content_key
 from locos._run.ranks import Ranks
 from locos._text.batching import BatchLimits, make_batches, shared_prefixes, unique_tokens
-from locos._text.encoding import Encoder, Trial, unshared
+from locos._text.encoding import Encoder, Trial, private_copy
 from locos._text.replies import ReplyRules, StopTest
 
 
@@ -93,7 +93,7 @@ class Job:
 
     def batches(self, limits: BatchLimits) -> list[list[int]]:
         """Trial indices. They do not depend on what is stored, so a resumed run gets the same."""
-        limits = (limits.sweeping if self.is_sweep else limits.answering)(self.reply_tokens)
+        limits = (limits.for_sweep if self.is_sweep else limits.for_replies)(self.reply_tokens)
         # Duplicates hold a place in a batch, except in a sweep. Stored results round accordingly.
         indices = self.distinct if self.is_sweep else range(len(self.trials))
         batches = make_batches([self.trials[i].tokens for i in indices], limits)
@@ -119,7 +119,7 @@ class Runner:
 
     @classmethod
     def of(cls, engine: Engine, tokenizer: Any, progress: Progress = silent) -> "Runner":
-        return cls(engine, unshared(tokenizer), room_for(engine), progress)
+        return cls(engine, private_copy(tokenizer), room_for(engine), progress)
 
     def encoder(self, *, thinks: bool = False) -> Encoder:
         return Encoder(self.tokenizer, thinks, context_limit(self.engine.hook.model.config))

@@ -18,8 +18,7 @@ from locos._data.builtin import (
     needles_for,
 )
 from locos._data.files import read_probes
-from locos._data.filler import Filler, read_filler
-from locos._data.needle_sets import Needle, grid_probes, read_needle_set
+from locos._data.haystack import Filler, Needle, grid_probes, read_filler, read_needle_set
 from locos._errors import InputError, warn
 from locos._options import BUILTIN, DetectSettings
 from locos._presets import is_file

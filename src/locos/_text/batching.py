@@ -24,14 +24,14 @@ class BatchLimits(NamedTuple):
     # For the cache of a batch of long replies.
     reply_bytes: int = 1 << 30
 
-    def answering(self, reply_tokens: int) -> "BatchLimits":
+    def for_replies(self, reply_tokens: int) -> "BatchLimits":
         """Long replies fill the cache too, so fewer prompts fit."""
         return self._replace(prompts=min(self.prompts, self.tokens // max(reply_tokens, 1)) or 1)
 
-    def sweeping(self, reply_tokens: int) -> "BatchLimits":
+    def for_sweep(self, reply_tokens: int) -> "BatchLimits":
         """For a sweep of ablations, which decodes long replies with continuous batching."""
         if reply_tokens < LONG_REPLY:
-            return self.answering(reply_tokens)
+            return self.for_replies(reply_tokens)
         return self._replace(tokens=sys.maxsize, prompts=_BATCHES * self.prompts)
 
 

@@ -44,9 +44,8 @@ def skip_thinking(prompt: str) -> str:
 
 
 def left_open(prompt: str) -> Marks | None:
-    return next(
-        (marks for marks in THINKING_MARKS if prompt.rstrip().endswith(marks.opening)), None
-    )
+    prompt = prompt.rstrip()
+    return next((marks for marks in THINKING_MARKS if prompt.endswith(marks.opening)), None)
 
 
 class Tracker:
@@ -422,7 +421,7 @@ def _space_between(text: str, words: str, *, typed: bool) -> str:
     return "" if end + words in text or _BINDS.search(line[-3:]) else " "
 
 
-def unshared(tokenizer: Any) -> Any:
+def private_copy(tokenizer: Any) -> Any:
     """A copy whose padding and truncation no call in another thread can set, nor ours unset."""
     if (shared := getattr(tokenizer, "backend_tokenizer", None)) is None:
         return tokenizer

@@ -1,16 +1,235 @@
 """When and why a reply is over, what it says, and which of its tokens say what."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Literal
 
 import regex
 
 from locos._text.batching import common_prefix
 from locos._text.encoding import Encoder, Tracker, Trial
-from locos._text.grading import short_answer
 from locos._text.probe import Probe, Span
-from locos._text.words import fold, mentions
+from locos._text.words import find, fold, mentioned, mentions, ungrouped, words
+
+MIN_RECALL = 0.5
+
+# These match where a span starts or ends inside a number: "-5", ".5", "1/5", "5:30", or "3-5".
+_JOINS = r"[\p{Latin}\p{Cyrillic}\d)%.-]"
+_STARTS_INSIDE = regex.compile(
+    rf"(?<=(?<!{_JOINS})[-−–.][*\p{{Sc}}]*|\b(?i:minus|negative) |(?<![\d/])\d\d?/)\p{{Sc}}?\d"
+    rf"|(?<={_JOINS})[-−–.]\d|(?<=\d:)\d\d\b|(?<=\b\d{{1,3}}\p{{Zs}})\d{{3}}\b"
+)
+_ENDS_INSIDE = regex.compile(
+    r"(?<=\b\d\d?)(?:/\d|:(?!00)\d\d)|(?<=\d) (?:hundred|thousand|[mb]illion)\b"
+    r"|(?<=\b\d{1,3})\p{Zs}\d{3}\b"
+)
+
+_NOT = regex.compile(r"(?i:\b(?:not|cannot|never|neither|nor|rather than|instead of)|n['’]t)\b")
+_IN_CLAUSE = r"""[\w *`'"“”‘’]"""
+_NOT_BEFORE = regex.compile(
+    rf"(?<={_NOT.pattern}(?P<clause>{_IN_CLAUSE}{{0,80}}?)(?:\w+ or )?(?:(?:Mrs?|Ms|Dr)\. )?)"
+)
+# In a verbatim prompt, only a question or the unfinished last sentence asks anything.
+_NOT_ASKED = regex.compile(rf"{_NOT.pattern}[^.!]*(?:\?|$)")
+_NOT_AFTER = regex.compile(
+    rf"[*_`]* (?:is|are|was|were|does|did|has) ?{_NOT.pattern}(?P<clause>{_IN_CLAUSE}*)"
+)
+# Words that add nothing to a name, as in "it is not the one".
+_EMPTY_WORDS = (
+    "a an the in at to from by with it is was has have be been one answer right correct think"
+)
+
+# It ends at a full stop that closes no abbreviation, and that no correction follows.
+_FIRST_SENTENCE = regex.compile(
+    r"""(.+?)[*_`'"”’)]*(?:(?<!\b\p{Lu}\p{Ll}{0,3}|\.\p{L})[.!][*_'"”’]*(?:\s++|$)|。)"""
+    r"(?!(?i:or|no|wait|actually|sorry|maybe)\b)"
+)
+_NAME = "\0"
+# The last characters of a verbatim prompt stand for its question.
+_ASKED = 100
+
+
+def locate(output: str, answers: Sequence[str]) -> Span | None:
+    """The first match of any alias: whole words before substrings, the longer of two that tie."""
+    spans = _spans(output, answers, whole=True) or _spans(output, answers, whole=False)
+    return min(spans, key=lambda span: (span[0], -span[1]), default=None)
+
+
+def gate_failure(output: str, probe: Probe, *, paper: bool = False) -> str | None:
+    """Why a detection trial does not count, or None if it does. ``paper`` only looks for words."""
+    if not output.strip():
+        return "the output is empty"
+    recalls = {answer: _recall(output, answer) for answer in probe.answers}
+    recalled = [answer for answer, recall in recalls.items() if recall > MIN_RECALL]
+    if not recalled:
+        return f"ROUGE-1 recall is {max(recalls.values()):.2f}, not above {MIN_RECALL}"
+    if locate(output, recalled) is None:
+        return "the output has the answer's words, but not the answer as written"
+    if not (paper or _stated(short_answer(output, probe) or output, probe.answers, probe)):
+        return "the reply has the answer's words, but gives another answer or none"
+    return None
+
+
+def is_correct(output: str, probe: Probe) -> bool:
+    """The output states an answer, and no rival other than as a part of that answer."""
+    output = short_answer(output, probe) or output
+    named = _stated(output, probe.answers, probe)
+    return bool(named) and all(
+        any(start <= rival_start and rival_end <= end for start, end in named)
+        for rival_start, rival_end in _stated(output, probe.rivals, probe)
+    )
+
+
+def short_answer(output: str, probe: Probe) -> str | None:
+    """The first sentence, where that is plainly the answer: a base model rambles on after it."""
+    masked = output
+    for start, end in _stated(output, (*probe.answers, *probe.rivals), probe):
+        masked = masked[:start] + _NAME * (end - start) + masked[end:]
+    # Before a number, as in "approx. 5", a full stop proves nothing.
+    if not (first := _FIRST_SENTENCE.match(masked)) or output[first.end() :][:1].isdigit():
+        return None
+    completes_prompt = probe.text[-1:].isalnum() and probe.question is None
+    completes_reply = probe.reply and output[0].islower()
+    is_name = first[1].endswith(_NAME) or (_NAME in first[1] and _adds_nothing(first[1], probe))
+    return output[: first.end(1)] if completes_prompt or completes_reply or is_name else None
+
+
+def rouge_l(output: str, answers: Sequence[str]) -> float:
+    """Stemmed ROUGE-L F1 against the alias that scores best."""
+    said = _tokens(output)
+    return max(_subsequence_f1(said, _tokens(answer)) for answer in answers)
+
+
+def stems(text: str) -> list[str]:
+    """Its stemmed words, with 4,812 as one word."""
+    return _tokens(ungrouped(text))
+
+
+def _stated(output: str, phrases: Sequence[str], probe: Probe) -> list[Span]:
+    """Where the output names a phrase, other than as part of a number or in order to deny it."""
+    numbers = [p if "." in p else f"{p}." for p in phrases if p[-1:].isdigit()]
+    padded = [number + zeros for number in numbers for zeros in ("0", "00")]
+    return [
+        (start, end)
+        for start, end in _spans(output, [*phrases, *padded], whole=True)
+        if not (_STARTS_INSIDE.match(output, start) or _ENDS_INSIDE.match(output, end))
+        if not _is_denied(_NOT_BEFORE.match(output, start), _NOT_AFTER.match(output, end), probe)
+    ]
+
+
+def _is_denied(before: regex.Match | None, after: regex.Match | None, probe: Probe) -> bool:
+    if (_NOT if probe.question else _NOT_ASKED).search(_question(probe)):
+        # "Yuki did not go" is a right reply to "Who did not go?"
+        return before is not None and not words(before["clause"])
+    return any(found and _adds_nothing(found["clause"], probe) for found in (before, after))
+
+
+def _adds_nothing(text: str, probe: Probe) -> bool:
+    return {*_tokens(text)} <= {*_tokens(f"{_EMPTY_WORDS} {_question(probe)}")}
+
+
+def _question(probe: Probe) -> str:
+    return probe.question or probe.text[-_ASKED:]
+
+
+def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
+    if whole:
+        phrases = list(mentioned(output, phrases))
+    return [span for phrase in phrases for span in find(output, phrase, whole=whole)]
+
+
+def _tokens(text: str) -> list[str]:
+    """As rouge-score stems and splits a text, except that letters beyond a-z are kept."""
+    return [_stemmer()(word) if len(word) > 3 else word for word in words(text)]
+
+
+@cache
+def _stemmer() -> Callable[[str], str]:
+    from nltk.stem.porter import PorterStemmer  # It takes over a second to load.
+
+    return lru_cache(maxsize=2**16)(PorterStemmer().stem)
+
+
+def _recall(output: str, answer: str) -> float:
+    said, wanted = Counter(stems(output)), Counter(stems(answer))
+    return (said & wanted).total() / max(wanted.total(), 1)
+
+
+def _subsequence_f1(said: list[str], wanted: list[str]) -> float:
+    lengths = [0] * (len(wanted) + 1)
+    for word in filter(set(wanted).__contains__, said):
+        above = lengths.copy()
+        for at, other in enumerate(wanted):
+            lengths[at + 1] = above[at] + 1 if word == other else max(above[at + 1], lengths[at])
+    if not lengths[-1]:
+        return 0.0
+    precision, recall = lengths[-1] / len(said), lengths[-1] / len(wanted)
+    return 2 * precision * recall / (precision + recall)
+
+
+_TAGGED = regex.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", regex.I | regex.S)
+_PUNCTUATION = regex.compile(r"[[:punct:]]")
+_ARTICLE = regex.compile(r"\b(?:an?|the)\b")
+_NOT_CODE = regex.compile(r"\s*(?:$|```|#|//)")
+# The surest form first: "A" also begins many a sentence.
+_CHOICES = [
+    regex.compile(rf"(?<={lead})[A-D]\b") for lead in (r"(?i:answer)(?: is)?\W*", r"\(", r"\b")
+]
+
+
+def exact(reply: str, probe: Probe) -> bool:
+    """The reply is an answer, but for case, emphasis and what follows its full stop."""
+    return _bare(short_answer(reply, probe) or reply) in map(_bare, probe.answers)
+
+
+def contains(reply: str, probe: Probe) -> bool:
+    """An answer is a substring of the reply, once both are normalised."""
+    said = _normalised(reply)
+    return any(answer and answer in said for answer in map(_normalised, probe.answers))
+
+
+def tagged(reply: str, probe: Probe) -> bool:
+    """As ``contains``, on the last tagged answer or, if there is none, on the whole reply."""
+    return contains([reply, *_TAGGED.findall(reply)][-1], probe)
+
+
+def contains_all(reply: str, probe: Probe) -> bool:
+    """The answers are the parts of one, and each is a substring of the reply."""
+    return all(fold(answer) in fold(reply) for answer in probe.answers)
+
+
+def overlaps(reply: str, probe: Probe) -> bool:
+    """The reply names an answer, or its word-level F1 with one is above a half."""
+    said = Counter(words(_normalised(reply)))
+    golds = (Counter(words(_normalised(answer))) for answer in probe.answers)
+    return mentions(reply, probe.answers) or any(
+        4 * (said & gold).total() > said.total() + gold.total() for gold in golds
+    )
+
+
+def next_line(reply: str, probe: Probe) -> bool:
+    """The reply's first line of code is the answer, but for spacing."""
+    lines = (line.split() for line in reply.splitlines() if not _NOT_CODE.match(line))
+    return "".join(next(lines, [])) in ("".join(answer.split()) for answer in probe.answers)
+
+
+def choice(reply: str, probe: Probe) -> bool:
+    """The letter that the reply picks is the answer."""
+    picked = next(filter(None, (form.search(reply) for form in _CHOICES)), None)
+    return picked is not None and picked[0] in probe.answers
+
+
+def _bare(text: str) -> str:
+    return fold(text).strip("*_`").rstrip("*_`.")
+
+
+def _normalised(text: str) -> str:
+    plain = _PUNCTUATION.sub("", fold(text))
+    # An answer may be nothing but an article.
+    return " ".join(_ARTICLE.sub(" ", plain).split() or plain.split())
+
 
 MAX_NEW_TOKENS = 50
 THINKING_TOKENS = 4096

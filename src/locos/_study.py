@@ -14,10 +14,9 @@ from locos._errors import InputError, warn
 from locos._model.edits import hook_point_of
 from locos._options import AblateSettings, Options
 from locos._presets import preset_named
-from locos._run.claiming import is_page, require_replaceable
-from locos._run.dry_run import Plan, Planner
+from locos._run.outputs import is_page, require_replaceable
 from locos._run.sources import ProbeSource
-from locos._run.workspace import Workspace
+from locos._run.workspace import Plan, Planner, Workspace
 
 
 def run_study(

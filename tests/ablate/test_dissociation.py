@@ -1,7 +1,7 @@
 import pytest
 
+from locos._run.analysis import parametric_rows
 from locos._run.records import AblationOutput
-from locos._run.tables import parametric_rows
 
 
 def outputs(task, heads, marks, draw=0):

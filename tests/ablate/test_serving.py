@@ -20,8 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from locos._ablate.server import Asked, Client, as_text
 from locos._model.loading import Source
-from locos._run.ranks import Ranks
-from locos._run.runner import Answered
+from locos._run.runner import Answered, Ranks
 from locos._text.encoding import Encoder
 from locos._text.probe import Probe
 from locos._text.replies import ReplyRules

@@ -10,8 +10,8 @@ import torch
 
 import locos as api
 from locos._model import engine
-from locos._run.claiming import locked
 from locos._run.journal import Journal
+from locos._run.outputs import locked
 from locos._text.batching import BatchLimits
 
 from support import faults

@@ -5,7 +5,7 @@ import pytest
 from locos._report import terminal
 from locos._report.figures import charts
 from locos._report.results import load_reports
-from locos._run.tables import parametric_rows
+from locos._run.analysis import parametric_rows
 
 from support.commands import succeeds
 from support.synthetic_runs import detected_run, output, row

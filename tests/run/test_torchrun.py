@@ -11,9 +11,8 @@ import sys
 import pytest
 import torch
 
-from locos._run import ranks
 from locos._run.journal import Journal
-from locos._run.ranks import Ranks
+from locos._run.runner import Ranks, _take_own_gpus
 
 from support.commands import succeeds
 
@@ -101,5 +100,5 @@ def test_a_machines_gpus_are_divided(monkeypatch, visible, count, processes, exp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     for place, own in enumerate(expected):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-        ranks._take_own_gpus(place, processes)
+        _take_own_gpus(place, processes)
         assert os.environ["CUDA_VISIBLE_DEVICES"] == own

@@ -27,9 +27,9 @@ from locos._model.structure import unwrap
 from locos._names import Ablation, Mode, Scope
 from locos._options import DetectSettings
 from locos._run import migrate, provenance
-from locos._run.claiming import require_same_model
 from locos._run.folder import Run
 from locos._run.journal import Journal
+from locos._run.provenance import require_same_model
 from locos._run.runner import Runner
 from locos._run.sources import read_source, stored_source
 from locos._text.encoding import private_copy

@@ -9,9 +9,9 @@ from locos._ablate.stage import AblationStage
 from locos._ablate.workloads import Sweep, Workload
 from locos._detectors import main_of
 from locos._names import CONTROLS, PROBES, parse_task
-from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Planner
 from locos._run.runner import means_key
 from locos._run.sources import ProbeSource
+from locos._run.workspace import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Planner
 from locos._text.encoding import Trial
 from locos._text.probe import Probe
 

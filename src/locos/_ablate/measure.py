@@ -11,7 +11,7 @@ from locos._detect.ranking import chance_of, count_cut
 from locos._heads import as_head
 from locos._model.decoding import Sampling
 from locos._names import LITERAL, NO_NEEDLE, Ablation, parse_task
-from locos._run.journal import Journal
+from locos._run.journal import Journal, Point
 from locos._run.records import (
     CUT,
     NOTHING_ABLATED,
@@ -23,7 +23,6 @@ from locos._run.records import (
 )
 from locos._run.runner import Answered, Job, Runner, reply_job
 from locos._run.sources import ProbeSource
-from locos._run.tables import Point
 from locos._stats import mean_interval, proportion_interval
 from locos._text.encoding import Encoder, Trial
 from locos._text.replies import graded_ending, rouge_l

@@ -18,12 +18,12 @@ from queue import Empty, SimpleQueue
 from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
 from threading import Thread
 from typing import IO, Any, Literal, NamedTuple
+from urllib.parse import unquote
 
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from locos._errors import InputError, LocosError
 from locos._model.decoding import Sampling
-from locos._run.records import redactor
 from locos._run.runner import Answered, request_for
 from locos._text.encoding import THINKING_MARKS, Encoder, Trial
 from locos._text.replies import ReplyRules, StopTest
@@ -331,3 +331,29 @@ def _answered(asked: Asked, reply: _Reply) -> Answered | None:
 def _budget(asked: Asked) -> int:
     most, context = asked.rules.token_limit, asked.rules.encoder.limit
     return min(most, context - len(asked.trial.tokens)) if context else most
+
+
+# A server may cut, wrap or escape a secret. So many characters in a row give a part of one away.
+_RUN = 6
+_WORD = re.compile(rf"[^\W_]+|[^\w\s]{{{_RUN},}}")
+_NO_VALUE = re.compile(r"\{model\}|\{port\}|(?<!\S)--[a-z-]+(?![^\s=])")
+
+
+def redactor(command: Sequence[str]) -> Callable[[str], str]:
+    """Hides what a server echoes of its command, but for option names, and of its environment."""
+    values = _NO_VALUE.sub(" ", " ".join(command[1:]))
+    values += f" {unquote(values)} {json.dumps(values)}"
+    words = set(_WORD.findall(values))
+    inherited = sorted((v for v in os.environ.values() if len(v) >= _RUN), key=len, reverse=True)
+
+    def shown(match: re.Match[str]) -> str:
+        word = match[0]
+        runs = (word[at : at + _RUN] for at in range(len(word) - _RUN + 1))
+        return "***" if word in words or any(run in values for run in runs) else word
+
+    def redact(text: str) -> str:
+        for value in inherited:
+            text = text.replace(value, "***")
+        return _WORD.sub(shown, text)
+
+    return redact

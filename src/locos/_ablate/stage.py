@@ -20,10 +20,9 @@ from locos._heads import as_head
 from locos._names import PROBES, Ablation, parse_task
 from locos._run import migrate
 from locos._run.folder import Run
-from locos._run.journal import content_key
+from locos._run.journal import Point, content_key
 from locos._run.records import NOTHING_ABLATED, AblationRow, Condition
 from locos._run.runner import reply_key
-from locos._run.tables import Point
 from locos._run.workspace import Workspace
 from locos._stats import mean_interval
 from locos._text.encoding import Trial

@@ -8,8 +8,8 @@ from locos._cite.queries import Query
 from locos._cite.sources import Cited, Citer
 from locos._errors import InputError
 from locos._options import CiteSettings, takes_options
-from locos._run.claiming import locked
 from locos._run.journal import content_key
+from locos._run.outputs import locked
 from locos._run.workspace import Workspace, in_memory, shared_journal
 
 _IDENTITY = {"weights_hash", "config_hash", "config", "template_hash", "dtype"}

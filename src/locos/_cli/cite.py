@@ -40,7 +40,7 @@ def cite(
     from locos._data.files import problem_list
     from locos._files import write_atomic
     from locos._report.formatting import count, printable
-    from locos._run.claiming import is_page, require_replaceable
+    from locos._run.outputs import is_page, require_replaceable
 
     settings, inputs = CiteSettings.of(**options), (rows, target, loading.get("name"))
     require_replaceable(output, holds_citations, overwrite, inputs)
@@ -127,7 +127,7 @@ def explain(
     from locos._data.formats import read_text
     from locos._files import write_atomic
     from locos._report.formatting import printable
-    from locos._run.claiming import is_page, require_replaceable
+    from locos._run.outputs import is_page, require_replaceable
 
     settings = ExplainSettings.of(**options)
     is_ours = partial(is_page, title="Where the answer")

@@ -36,8 +36,8 @@ def report(
     from locos._report.figures import write_figures
     from locos._report.formatting import count, printable
     from locos._report.page import write_report
-    from locos._run.claiming import is_page, require_replaceable
     from locos._run.folder import Run
+    from locos._run.outputs import is_page, require_replaceable
 
     opened = [Run.open(path) for path in runs]
     page = output or runs[0] / ("report.html" if len(runs) == 1 else "comparison.html")

@@ -17,8 +17,7 @@ from locos._options import AblateSettings, CompressSettings, DetectSettings, Opt
 from locos._run.records import without_server
 
 if TYPE_CHECKING:
-    from locos._run.dry_run import Plan
-    from locos._run.workspace import Workspace
+    from locos._run.workspace import Plan, Workspace
 
 RunOut = Annotated[
     Path,

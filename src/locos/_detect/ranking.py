@@ -17,7 +17,7 @@ from locos._detect.scoring import (
 )
 from locos._errors import InputError, LocosError
 from locos._heads import Shape
-from locos._run.caveats import ONE_GROUP
+from locos._run.analysis import ONE_GROUP
 from locos._run.journal import Scored
 from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
 from locos._run.runner import (

@@ -11,8 +11,8 @@ from locos._export.writing import Export, export_heads
 from locos._heads import Head
 from locos._names import Ablation
 from locos._options import ExportSettings, Options
-from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
+from locos._run.outputs import require_replaceable
 from locos._run.scores import select
 
 _FOR_CHECKPOINT, _FOR_KV_HEADS = {"mode", "isolate"}, {"reducer", "sink", "recent"}

@@ -15,8 +15,8 @@ from locos._export.reading import CONFIG_FILE, PATTERN_FILE, ranking_of_study
 from locos._files import first_bytes, has_checksum, staged_folder, write_with_checksum
 from locos._heads import Head, KVRanking, Shape
 from locos._options import RECENT, SINK
-from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
+from locos._run.outputs import require_replaceable
 from locos._run.scores import Scores, Selection, kv_scores, layer_grid, select
 from locos._stats import best_first
 

@@ -41,8 +41,8 @@ from locos._report.results import (
     whole_tasks,
 )
 from locos._report.tables import READS, WRITES
-from locos._run.claiming import require_replaceable
 from locos._run.folder import Run
+from locos._run.outputs import require_replaceable
 from locos._run.records import CUT, AblationRow
 from locos._run.scores import kv_scores, layer_grid
 

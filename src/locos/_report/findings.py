@@ -20,8 +20,8 @@ from locos._report.formatting import (
     task_name,
 )
 from locos._report.results import ModeResults, controls_for
+from locos._run.analysis import probes_beside
 from locos._run.records import AblationRow, Detection, Estimate, PilotResult, TrialRecord, is_cut
-from locos._run.tables import probes_beside
 from locos._stats import groups_needed
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.

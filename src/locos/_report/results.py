@@ -23,10 +23,10 @@ from locos._names import (
 )
 from locos._report import compression
 from locos._report.formatting import Table, printable
+from locos._run.analysis import parametric_rows, pooled
 from locos._run.folder import Run
 from locos._run.records import CUT, AblationOutput, AblationRow, Estimate, TrialRecord
 from locos._run.scores import Scores
-from locos._run.tables import parametric_rows, pooled
 from locos._stats import Difference, paired_mean, proportion_interval
 
 GRADED = ("accuracy", "rouge_l", "gold_logprob")

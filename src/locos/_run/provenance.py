@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from locos._errors import warn
+from locos._errors import InputError, warn
 from locos._model.engine import Engine
 from locos._model.loading import Source, describe, library_versions
 from locos._options import DetectSettings
 from locos._presets import is_file
 from locos._run import migrate
-from locos._run.claiming import require_same
 from locos._run.folder import Run
 from locos._run.journal import content_key
 from locos._run.records import Manifest, ModelInfo
@@ -130,3 +129,46 @@ def _resolved(spec: str) -> str:
 
 def _versions() -> dict[str, str]:
     return {"locos": __version__} | library_versions()
+
+
+def require_same(run: Run, stored: dict[str, object], asked: dict[str, object]) -> None:
+    differences = [
+        f"  {name}: the run has {_shown(stored.get(name))}, this command {_shown(value)}"
+        for name, value in asked.items()
+        if stored.get(name) != value
+    ]
+    if differences:
+        raise InputError(
+            "\n".join([f"{run.path} holds another run.", *differences])
+            + "\nRepeat its settings to carry on, or choose another folder."
+        )
+
+
+def require_same_model(run: Run, model: ModelInfo) -> None:
+    """The name may differ: a model is its weights, wherever they lie."""
+
+    # A setting that only one side has came or went with a release of transformers.
+    settings = sorted(run.manifest.model.config.keys() & model.config.keys())
+
+    def identity(info: ModelInfo) -> dict[str, object]:
+        return {
+            **{f"model config, {name}": info.config[name] for name in settings},
+            "--dtype": info.dtype,
+            "model weights": info.weights_hash,
+            "model config": info.config_hash,
+            "tokenizer and chat template": info.template_hash,
+        }
+
+    stored, asked = identity(run.manifest.model), identity(model)
+    if stored != asked:
+        stored["model"], asked["model"] = run.manifest.model.name, model.name
+    require_same(run, stored, asked)
+
+
+def _shown(value: object) -> str:
+    """A setting as the user would type it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == []:
+        return "the default"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -4,7 +4,7 @@ The command's workspace is a folder and a model to load. Python's is a run in me
 that is loaded already. Jobs do not tell the two apart.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,23 +13,24 @@ from typing import Any
 
 from locos._errors import InputError
 from locos._model.checks import context_limit, verified
+from locos._model.cost import Cost
 from locos._model.engine import Engine
 from locos._model.loading import Source, free_weights
 from locos._model.structure import unwrap
 from locos._options import Options
 from locos._progress import Progress, silent, visible
 from locos._run import provenance
-from locos._run.caveats import ablation_warnings
-from locos._run.claiming import claimed, require_same, require_same_model
+from locos._run.analysis import ablation_warnings
 from locos._run.folder import MANIFEST, Run
-from locos._run.journal import Journal, content_key
-from locos._run.ranks import Ranks, joined
+from locos._run.journal import Journal, Tables, content_key
+from locos._run.outputs import claimed
+from locos._run.provenance import require_same, require_same_model
 from locos._run.records import ModelInfo
-from locos._run.runner import Runner
+from locos._run.runner import Ranks, Runner, joined
 from locos._run.sources import ProbeSource, stored_source
-from locos._run.tables import Tables
 from locos._text.batching import BatchLimits
-from locos._text.encoding import Encoder
+from locos._text.encoding import Encoder, Trial
+from locos._text.probe import Probe
 
 
 @dataclass
@@ -232,3 +233,72 @@ def _model_of(run: Run | None, loading: Options) -> Source:
     stored = run.manifest.model
     revision = None if "name" in loading else stored.revision
     return replace(Source(stored.name, revision, dtype=stored.dtype), **loading)
+
+
+# Generated probes come in a balanced order, so only this many are tokenised, and stand for all.
+_SAMPLE = 128
+# The rest are guesses at what depends on results. The longest reply in a batch:
+GUESSED_SHORT_REPLY, GUESSED_LONG_REPLY = 10, 300
+
+
+@dataclass
+class Stage:
+    name: str
+    trials: int
+    # How often each trial is answered: once for each set of heads and each sampling seed.
+    runs: int
+    prompt_tokens: int
+    # What is left to compute once prefixes and layers are shared.
+    computed_tokens: int
+    seconds: float
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[Stage]
+    weight_bytes: int
+    cache_bytes: int
+
+
+class Planner:
+    """Prices a command's jobs, less what the run has stored.
+
+    The jobs of a study depend on its pilot and its scores, so those are estimated from the probes.
+    """
+
+    def __init__(self, space: Workspace, *, thinks: bool) -> None:
+        self.space, self.cost = space, Cost.of(space.model)
+        self.encoder, self._stages = space.encoder(thinks=thinks), list[Stage]()
+
+    def plan(self) -> Plan:
+        cache = max((stage.cache_bytes for stage in self._stages), default=0)
+        return Plan(self._stages, self.cost.weight_bytes, cache)
+
+    def add(
+        self,
+        name: str,
+        prompts: Sequence[Probe | Trial],
+        runs: int = 1,
+        prefills: float | None = None,
+        *,
+        reply: int = GUESSED_SHORT_REPLY,
+        keeps_prefixes: bool = False,
+    ) -> Stage:
+        """Each prompt is answered ``runs`` times. If layers are shared, ``prefills`` is less."""
+        sample = [p if isinstance(p, Trial) else self.encoder.encode(p) for p in prompts[:_SAMPLE]]
+        tokens, scale = [trial.tokens for trial in sample], len(prompts) / len(sample)
+        effort = self.cost.effort(tokens, reply, sweeps=not keeps_prefixes)
+        prefills = runs if prefills is None else prefills
+        prefills = prefills if effort.reuses_layers else max(prefills, runs)
+        stage = Stage(
+            name=name,
+            trials=len(prompts),
+            runs=runs,
+            prompt_tokens=round(scale * runs * sum(map(len, tokens))),
+            computed_tokens=round(scale * prefills * effort.tokens),
+            seconds=scale * (prefills * effort.reading_seconds + runs * effort.answering_seconds),
+            cache_bytes=effort.cache_bytes,
+        )
+        self._stages.append(stage)
+        return stage

@@ -11,7 +11,6 @@ from filelock import FileLock, Timeout
 from locos._errors import InputError
 from locos._files import PARTIAL, first_bytes
 from locos._run.folder import MANIFEST, NAMES, Run
-from locos._run.records import ModelInfo
 
 _LOCK = ".lock"
 # From the head of base.html, which every page has.
@@ -119,49 +118,6 @@ def locked(path: Path) -> Iterator[None]:
             with suppress(OSError):
                 (path / _LOCK).unlink(missing_ok=True)
                 path.rmdir()
-
-
-def require_same(run: Run, stored: dict[str, object], asked: dict[str, object]) -> None:
-    differences = [
-        f"  {name}: the run has {_shown(stored.get(name))}, this command {_shown(value)}"
-        for name, value in asked.items()
-        if stored.get(name) != value
-    ]
-    if differences:
-        raise InputError(
-            "\n".join([f"{run.path} holds another run.", *differences])
-            + "\nRepeat its settings to carry on, or choose another folder."
-        )
-
-
-def require_same_model(run: Run, model: ModelInfo) -> None:
-    """The name may differ: a model is its weights, wherever they lie."""
-
-    # A setting that only one side has came or went with a release of transformers.
-    settings = sorted(run.manifest.model.config.keys() & model.config.keys())
-
-    def identity(info: ModelInfo) -> dict[str, object]:
-        return {
-            **{f"model config, {name}": info.config[name] for name in settings},
-            "--dtype": info.dtype,
-            "model weights": info.weights_hash,
-            "model config": info.config_hash,
-            "tokenizer and chat template": info.template_hash,
-        }
-
-    stored, asked = identity(run.manifest.model), identity(model)
-    if stored != asked:
-        stored["model"], asked["model"] = run.manifest.model.name, model.name
-    require_same(run, stored, asked)
-
-
-def _shown(value: object) -> str:
-    """A setting as the user would type it."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if value is None or value == []:
-        return "the default"
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _is_content(entry: Path) -> bool:

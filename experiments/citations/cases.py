@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from locos._cite.queries import Query
+from locos._cite.records import Query
 from locos._options import DetectSettings
 from locos._run.sources import read_source
 from locos._text.words import sentence_spans

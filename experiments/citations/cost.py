@@ -8,7 +8,7 @@ import torch
 
 import locos
 from experiments.citations.cases import quotesum
-from locos._cite.queries import Query
+from locos._cite.records import Query
 from locos._cite.statements import tokenised
 from locos._text.words import sentence_spans
 

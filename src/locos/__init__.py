@@ -12,10 +12,9 @@ if TYPE_CHECKING:
     from locos._ablate.blocks import ablated, scaled
     from locos._ablate.job import Evaluation, evaluate
     from locos._cache.job import CompressionResult, compress, compressed
-    from locos._cite.explain import explain
-    from locos._cite.explanation import Explanation
+    from locos._cite.explain import Explanation, explain
     from locos._cite.job import cite
-    from locos._cite.output import Citations
+    from locos._cite.records import Citations
     from locos._detect.job import detect
     from locos._detect.trace import Trace, trace
     from locos._export.reading import load_heads
@@ -55,10 +54,9 @@ _LAZY = {
     "_ablate.blocks": ("ablated", "scaled"),
     "_ablate.job": ("Evaluation", "evaluate"),
     "_cache.job": ("CompressionResult", "compress", "compressed"),
-    "_cite.explain": ("explain",),
-    "_cite.explanation": ("Explanation",),
+    "_cite.explain": ("Explanation", "explain"),
     "_cite.job": ("cite",),
-    "_cite.output": ("Citations",),
+    "_cite.records": ("Citations",),
     "_detect.job": ("detect",),
     "_detect.trace": ("Trace", "trace"),
     "_export.reading": ("load_heads",),

@@ -12,7 +12,7 @@ from transformers.masking_utils import eager_mask
 
 import locos
 from locos._cite import sources as citing
-from locos._cite.queries import Query
+from locos._cite.records import Query
 from locos._model.attention import AttentionHook, attending_with
 from locos._model.checks import verified
 from locos._run.runner import Runner

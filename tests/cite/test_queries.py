@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from locos._cite.queries import Query, read_queries
+from locos._cite.records import Query, read_queries
 from locos._data.fields import ReadOptions
 
 WANTED = Query(("Rain\nIt fell.", "Yuki\nShe left."), "Who?", "Yuki")

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from locos._cite.queries import Query
+from locos._cite.records import Query
 from locos._cite.statements import THRESHOLD, signs, support, tokenised
 from locos._text.encoding import Encoder
 

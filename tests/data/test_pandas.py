@@ -12,7 +12,7 @@ import pytest
 import locos
 from locos import InputError
 from locos._cache.prompts import _own_prompts
-from locos._cite.queries import Query, read_queries
+from locos._cite.records import Query, read_queries
 from locos._data.fields import ReadOptions
 from locos._data.files import read_probes
 from locos._data.tasks import read_task

@@ -1,4 +1,4 @@
-from locos._cite.output import Citations, citations_html
+from locos._cite.records import Citations, citations_html
 
 from support.synthetic_runs import AWKWARD
 

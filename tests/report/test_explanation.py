@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from locos._cite.explanation import Explanation, explanation_html
+from locos._cite.explain import Explanation, explanation_html
 from locos._heads import Head
 
 from support.synthetic_runs import AWKWARD
@@ -94,7 +94,7 @@ def test_a_word_has_the_sum_of_its_tokens_and_the_choice_survives_a_reload(show)
 
 def test_a_tokens_value_shows_by_touch_and_by_keyboard(show):
     page = show(explanation_html(EXPLANATION), width=390)
-    page.hook("#phi span:has-text('Rain')")
+    page.tap("#phi span:has-text('Rain')")
     assert "−1.00 for “Rain”" in page.inner_text("main")
     page.press("#phi", "ArrowRight")
     assert "0.500 for “fell.”" in page.inner_text("main")

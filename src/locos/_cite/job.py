@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from locos._cite.output import CitationFile, Citations
-from locos._cite.queries import Query
+from locos._cite.records import CitationFile, Citations, Query
 from locos._cite.sources import Cited, Citer
 from locos._errors import InputError
 from locos._options import CiteSettings, takes_options

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from locos._cite.queries import Query
+from locos._cite.records import Query
 from locos._cite.statements import (
     THRESHOLD,
     Tokenised,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from locos._cite.queries import Query
+from locos._cite.records import Query
 from locos._errors import InputError
 from locos._text.encoding import Encoder, Trial
 from locos._text.probe import Probe, Span

@@ -35,8 +35,13 @@ def cite(
     as_json: o.Json = False,
 ) -> None:
     """Find the sources of each statement in some answers, and whether they support it."""
-    from locos._cite.output import CitationFile, citations_html, holds_citations
-    from locos._cite.queries import Query, read_queries
+    from locos._cite.records import (
+        CitationFile,
+        Query,
+        citations_html,
+        holds_citations,
+        read_queries,
+    )
     from locos._data.files import problem_list
     from locos._files import write_atomic
     from locos._report.formatting import count, printable
@@ -123,7 +128,6 @@ def explain(
     as_json: o.Json = False,
 ) -> None:
     """Answer a question about your own text, and show where the answer came from."""
-    from locos._cite.explanation import explanation_html
     from locos._data.formats import read_text
     from locos._files import write_atomic
     from locos._report.formatting import printable
@@ -138,7 +142,7 @@ def explain(
     if settings.answer is not None and not settings.answer.strip():
         raise InputError("--answer is empty. Leave it out, and the model writes one.")
 
-    from locos._cite.explain import run_explanation
+    from locos._cite.explain import explanation_html, run_explanation
     from locos._model.loading import quieten
     from locos._run.workspace import model_or_run
 

@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 
 from locos._ablate.job import run_ablation
-from locos._ablate.workloads import Sweep
+from locos._ablate.workloads import TaskSet
 from locos._detect.detector_list import DetectorList
 from locos._detect.job import read_request, run_detection
 from locos._detect.scoring import Scorer
@@ -209,7 +209,7 @@ class Bench:
             plain = baseline.answer(self.plain, rules, trial, heads, means)
             return "replies" if plain == output.output else None
 
-        for load in Sweep(settings, run.settings).workloads(
+        for load in TaskSet(settings, run.settings).workloads(
             space.source, space.load_runner().encoder()
         ):
             rules = space.load_runner().with_eos(load.rules)

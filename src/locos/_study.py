@@ -7,7 +7,7 @@ from functools import partial
 
 from locos._ablate.dry_run import price_sweeps
 from locos._ablate.job import ablation_stage, head_plan, sweeps_of
-from locos._ablate.workloads import Sweep, recall_beside
+from locos._ablate.workloads import TaskSet, recall_beside
 from locos._detect.detector_list import DetectorList
 from locos._detect.job import price_detection, read_request, run_detection
 from locos._errors import InputError, warn
@@ -44,7 +44,7 @@ def run_study(
     return None
 
 
-def _check_tasks(space: Workspace, sweeps: Sequence[Sweep], source: ProbeSource) -> None:
+def _check_tasks(space: Workspace, sweeps: Sequence[TaskSet], source: ProbeSource) -> None:
     encoder = space.encoder(thinks=source.settings.thinking)
     for workload in (w for sweep in sweeps for w in sweep.workloads(source, encoder)):
         # Generated probes were made to fit.
@@ -54,7 +54,7 @@ def _check_tasks(space: Workspace, sweeps: Sequence[Sweep], source: ProbeSource)
         source.calibration(encoder)
 
 
-def _check_heads(space: Workspace, sweeps: Sequence[Sweep], rankings: Sequence[str]) -> None:
+def _check_heads(space: Workspace, sweeps: Sequence[TaskSet], rankings: Sequence[str]) -> None:
     structure = space.load_engine().structure
     for sweep in sweeps:
         for layer in structure.layers:

@@ -18,7 +18,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from locos._ablate.server import Asked, Client, as_text
+from locos._ablate.serving import Asked, Client, as_text
 from locos._model.loading import Source
 from locos._run.runner import Answered, Ranks
 from locos._text.encoding import Encoder
@@ -221,7 +221,7 @@ def test_a_failing_server_is_reported(server, tiny_run, task, monkeypatch, path,
     def fault(at, body):
         if at == "/health" == path:
             late = SimpleNamespace(monotonic=lambda: float("inf"))
-            monkeypatch.setattr("locos._ablate.server.time", late)
+            monkeypatch.setattr("locos._ablate.serving.time", late)
         return at == path and answer
 
     server.fault = fault
@@ -270,7 +270,7 @@ def test_nonsense_is_not_stored(server, tiny_run, task, kind):
 
 
 def test_a_first_request_that_stalls_is_given_up(server, tiny_run, task, monkeypatch):
-    monkeypatch.setattr("locos._ablate.server._TO_BEGIN", 0.01, raising=False)
+    monkeypatch.setattr("locos._ablate.serving._TO_BEGIN", 0.01, raising=False)
     over = threading.Event()
     server.fault = lambda path, _: path == "/v1/completions" and over.wait(20) and (200, {})
     result = locos(*ablation(tiny_run, task, "--mode", "output-zero", "--serve", server.command))

@@ -7,7 +7,7 @@ from hashlib import sha256
 import pytest
 
 from locos import InputError
-from locos._ablate.workloads import Sweep
+from locos._ablate.workloads import TaskSet
 from locos._data.tasks import is_task, load_task
 from locos._options import AblateSettings, DetectSettings
 from locos._text.encoding import Encoder
@@ -188,7 +188,7 @@ def test_a_bad_spec_or_file_is_refused_with_the_remedy(tmp_path, spec, cause):
 
 def test_an_unknown_task_is_refused_with_the_known_ones():
     with pytest.raises(InputError, match=r"trivia is neither a file.* cities, arithmetic"):
-        Sweep(AblateSettings.of(tasks="trivia"), DetectSettings())
+        TaskSet(AblateSettings.of(tasks="trivia"), DetectSettings())
 
 
 def test_specs_are_told_from_file_names():

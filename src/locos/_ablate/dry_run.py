@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from locos._ablate.head_sets import FOLLOWING, HeadPlan
-from locos._ablate.measure import ablation_jobs
-from locos._ablate.stage import AblationStage
-from locos._ablate.workloads import Sweep, Workload
+from locos._ablate.stage import AblationStage, ablation_jobs
+from locos._ablate.workloads import TaskSet, Workload
 from locos._detectors import main_of
 from locos._names import CONTROLS, PROBES, parse_task
 from locos._run.runner import means_key
@@ -44,7 +43,7 @@ def price_stage(planner: Planner, stage: AblationStage) -> None:
             planner.add("attention", trials, 2 + stage.relay.draws, reply=1)
 
 
-def _guessed_shares(planner: Planner, sweep: Sweep, source: ProbeSource) -> list[float]:
+def _guessed_shares(planner: Planner, sweep: TaskSet, source: ProbeSource) -> list[float]:
     """For each set of heads, which are not yet known, the share of the layers to recompute."""
     own = source.settings
     sets = ["", *(f"@{spec.partition('=')[0]}" for spec in own.also)]
@@ -67,7 +66,7 @@ def _price_workload(
     planner.add(name, prompts, len(shares), sum(shares), reply=reply)
 
 
-def price_sweeps(planner: Planner, sweeps: Sequence[Sweep], source: ProbeSource) -> None:
+def price_sweeps(planner: Planner, sweeps: Sequence[TaskSet], source: ProbeSource) -> None:
     """For a study, whose heads are not known yet."""
     encoder = planner.encoder
     for sweep in sweeps:

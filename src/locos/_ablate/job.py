@@ -12,10 +12,9 @@ import numpy as np
 
 from locos._ablate.dry_run import price_stage
 from locos._ablate.head_sets import HeadPlan
-from locos._ablate.server import command_words
-from locos._ablate.serving import serve_replies
+from locos._ablate.serving import command_words, serve_replies
 from locos._ablate.stage import AblationStage, history
-from locos._ablate.workloads import Grader, Sweep, recall_beside
+from locos._ablate.workloads import Grader, TaskSet, recall_beside
 from locos._data.files import Rows
 from locos._detect.job import restore_detection
 from locos._detect.ranking import run_pilot
@@ -91,10 +90,10 @@ def sweeps_of(
     detection: DetectSettings,
     typed: Collection[str],
     task_rows: Mapping[str, Rows] | None = None,
-) -> list[Sweep]:
+) -> list[TaskSet]:
     """Read the tasks, and warn of those ``typed`` options that apply to none of them."""
     shared = detection, history(space), _grader(asked[0].grade, space.found)
-    sweeps = [Sweep(each, *shared, task_rows, keep_overlap=each.keep_overlap) for each in asked]
+    sweeps = [TaskSet(each, *shared, task_rows, keep_overlap=each.keep_overlap) for each in asked]
     free = [sweep.settings for sweep in sweeps if sweep.takes_sampling]
     applies = {"temperature": bool(free), "thinking": bool(free) or detection.thinking}
     applies |= dict.fromkeys(("top_p", "top_k", "seeds"), any(s.temperature for s in free))
@@ -108,7 +107,7 @@ def sweeps_of(
 
 
 def ablation_stage(
-    space: Workspace, sweep: Sweep, head_lists: Mapping[str, list[Head]] | None = None
+    space: Workspace, sweep: TaskSet, head_lists: Mapping[str, list[Head]] | None = None
 ) -> AblationStage:
     return AblationStage(space, sweep, _plan(space.run, sweep.settings, head_lists))
 

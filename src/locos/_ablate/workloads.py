@@ -1,7 +1,7 @@
 """From the names in --tasks to workloads: questions, and how each is answered and graded.
 
-A `Sweep` reads the names in two steps. Files and data sets are read when it is made, so that bad
-input is refused before a model loads. `Sweep.workloads` then builds what needs the tokenizer.
+A `TaskSet` reads the names in two steps. Files and data sets are read when it is made, so that bad
+input is refused before a model loads. `TaskSet.workloads` then builds what needs the tokenizer.
 """
 
 import re
@@ -127,7 +127,7 @@ def _backwards(text: str) -> str:
     return " ".join(re.sub(r"\b(?:question|answer|q|a):", "", fold(text)).split())[::-1]
 
 
-class Sweep:
+class TaskSet:
     """The tasks of one ablation command. ``given`` holds rows in memory, by the task's name."""
 
     def __init__(

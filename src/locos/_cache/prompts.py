@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from locos._ablate.workloads import Sweep
+from locos._ablate.workloads import TaskSet
 from locos._data.fields import NAMES, written_list
 from locos._data.files import Rows, probes_with_rows
 from locos._data.formats import plain
@@ -95,7 +95,7 @@ def _graded(
 ) -> dict[str, Questions]:
     shared = settings.model_dump(include={*FileSettings.model_fields, "trials", "max_new_tokens"})
     names = (PROBES, *[LITERAL] * bool(source.twins()), *settings.tasks)
-    sweep, tasks = Sweep(AblateSettings.of(tasks=names, **shared), source.settings), {}
+    sweep, tasks = TaskSet(AblateSettings.of(tasks=names, **shared), source.settings), {}
     for task in (each for each in sweep.workloads(source, encoder) if not each.is_control):
         trials = [*map(_with_context, task.rules.encoder.encode_all(task.probes))]
         tasks[task.name] = Questions(

@@ -82,7 +82,7 @@ def calibration(options):
         questions = Prompts.of(settings, default_source(settings), runner.encoder()).calibration
         texts = [trial.tokens for trial in questions.trials]
         job = fisher_job(questions, CompressSettings(sink=SINK, recent=RECENT))
-        read, score = partial(engine.store().prefill, texts), partial(runner.run, job)
+        read, score = partial(engine.prefix_cache().prefill, texts), partial(runner.run, job)
         return len(texts), timed(read), timed(score)
 
 

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from locos._model.checks import verified
 from locos._model.decoding import Sampling
-from locos._model.linear import wide_products
+from locos._model.kernels import wide_products
 from locos._model.loading import quieten
 from locos._names import Ablation
 

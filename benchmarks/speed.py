@@ -26,7 +26,7 @@ from locos._detect.job import read_request, run_detection
 from locos._detect.scoring import Scorer
 from locos._heads import as_head
 from locos._model.checks import verified
-from locos._model.linear import wide_products
+from locos._model.kernels import wide_products
 from locos._model.loading import Source, quieten
 from locos._options import AblateSettings
 from locos._presets import PRESETS

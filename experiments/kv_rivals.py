@@ -56,7 +56,7 @@ def kvzip_scores(engine, encoder, text):
     request = "Repeat the previous context exactly."
     probe = Probe("text", text, request, (), ((0, len(text)),), "text", reply=text, framing=asking)
     trial, shape = encoder.encode(probe), engine.structure.shape
-    scores, store = torch.zeros(shape.layers, max(shape.kv_heads)), engine.store()
+    scores, cache = torch.zeros(shape.layers, max(shape.kv_heads)), engine.prefix_cache()
 
     def note(call):
         layer, length = engine.hook.layers[call.module], len(engine.hook.layout.positions)
@@ -65,9 +65,9 @@ def kvzip_scores(engine, encoder, text):
         by_kv_head = most.view(layer.kv_heads, -1).amax(1).cpu()
         scores[layer.index] = scores[layer.index].maximum(by_kv_head)
 
-    (context,) = store.prefill([trial.tokens[: trial.context]])
+    (context,) = cache.prefill([trial.tokens[: trial.context]])
     with engine.hook.observing(note):
-        store.advance(context, trial.tokens[trial.context :])
+        cache.advance(context, trial.tokens[trial.context :])
     return scores.numpy()
 
 

@@ -91,11 +91,11 @@ def reply_logits(model, texts, said):
     """Those that predict each text's last tokens. What the texts begin with alike is read once."""
     distinct, found = [*dict.fromkeys(map(tuple, texts))], {}
     with verified(model) as engine:
-        store = engine.store()
-        for roots in store.read([text[: -said - 1] for text in distinct], [0] * len(distinct)):
-            own = [distinct[at] for at in roots]
+        cache = engine.prefix_cache()
+        for prefixes in cache.read([text[: -said - 1] for text in distinct], [0] * len(distinct)):
+            own = [distinct[at] for at in prefixes]
             ends = [text[-said - 1 : -1] for text in own]
-            _, logits = store.extend([*roots.values()], ends, [said] * len(own))
+            _, logits = cache.extend([*prefixes.values()], ends, [said] * len(own))
             found.update(zip(own, logits, strict=True))
     return torch.stack([found[tuple(text)] for text in texts])
 

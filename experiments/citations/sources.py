@@ -12,7 +12,7 @@ from experiments.citations.bench import print_means
 from locos._cite import sources as cite
 from locos._cite.statements import tokenised
 from locos._model.checks import verified
-from locos._model.observing import Capture, observe
+from locos._model.observing import Capture
 from locos._text.replies import stems
 
 TOP_HEADS = 10
@@ -52,19 +52,19 @@ def rankings(bench, queries, heads, precise):
     """By query and method, [statements, sentences]. The passages are read once for all."""
     texts, found = [tokenised(bench.encoder, query) for query in queries], []
     with verified(bench.model) as engine:
-        store = engine.store()
-        for roots in cite.read_passages(store, [text.trial for text in texts]):
-            for at, root in roots.items():
+        cache = engine.prefix_cache()
+        for prefixes in cite.read_passages(cache, [text.trial for text in texts]):
+            for at, prefix in prefixes.items():
                 text = texts[at]
-                grown, odds = cite.read_answers(store, [root], [text])
-                by_method = attention(engine, store, grown[0], text, heads) | lexical(text)
+                grown, odds = cite.read_answers(cache, [prefix], [text])
+                by_method = attention(engine, cache, grown[0], text, heads) | lexical(text)
                 for name in ["cite", "cite --precise"][: 1 + precise]:
                     weighed = cite.source_scores(
-                        engine, store, grown, [text], odds, precise=name != "cite"
+                        engine, cache, grown, [text], odds, precise=name != "cite"
                     )
                     by_method[name] = [_listed_first(each) for each in weighed[0]]
                 found.append(by_method)
-                store.rewind()
+                cache.rewind()
     return found
 
 
@@ -74,7 +74,7 @@ def _listed_first(weighed):
     return scores.tolist()
 
 
-def attention(engine, store, prefix, text, heads):
+def attention(engine, cache, prefix, text, heads):
     tokens, start = text.trial.tokens, text.answer_start
     mass = {name: torch.zeros(len(tokens) - start, len(tokens) - 1) for name in heads}
 
@@ -83,8 +83,8 @@ def attention(engine, store, prefix, text, heads):
             own = [head for layer, head in chosen if layer == rows.layer.index]
             mass[name] += rows.alpha[own].sum(0).cpu()
 
-    branch = store.branch(prefix, tokens[: start - 1])
-    observe(engine, store, [Capture(branch, tokens[start - 1 : -1], (), read)])
+    branch = cache.branch(prefix, tokens[: start - 1])
+    engine.observe(cache, [Capture(branch, tokens[start - 1 : -1], (), read)])
     return {
         f"attention, top `{name}` heads": [
             [

@@ -86,11 +86,11 @@ def likelihoods(bench, queries):
     """By query, the log-odds of its answer's tokens with the passages and without."""
     texts, found = [tokenised(bench.encoder, query) for query in queries], []
     with verified(bench.model) as engine:
-        store = engine.store()
-        for roots in cite.read_passages(store, [text.trial for text in texts]):
-            for at, root in roots.items():
+        cache = engine.prefix_cache()
+        for prefixes in cite.read_passages(cache, [text.trial for text in texts]):
+            for at, prefix in prefixes.items():
                 both = [texts[at], without_passages(bench.encoder, texts[at])]
-                found.append([x.tolist() for x in cite.read_answers(store, [root] * 2, both)[1]])
+                found.append([x.tolist() for x in cite.read_answers(cache, [prefix] * 2, both)[1]])
     return found
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import locos
-from locos._model import patching
+from locos._model import gradients as patching
 
 from support import by_hand, oracle
 from support.scorers import runner_of

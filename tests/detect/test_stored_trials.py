@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from locos._model.engine import Batch
-from locos._model.hooks import recording
+from locos._model.modules import recording
 
 from support.scorers import runner_of, scored, scorer_of
 from support.tiny import shared_model

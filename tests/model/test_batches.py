@@ -11,7 +11,7 @@ from locos._heads import Head
 from locos._model import decoding as batching
 from locos._model.checks import verified
 from locos._model.decoding import Sampling, choose
-from locos._model.engine import Backoff, room_for
+from locos._model.engine import Backoff, limits_for
 from locos._names import Ablation
 from locos._text.batching import BatchLimits
 
@@ -78,7 +78,7 @@ def test_batches_follow_the_free_memory(monkeypatch):
             "locos._model.engine.free_bytes", lambda _, tokens=free: tokens * per_token
         )
         with verified(shared_model()) as engine:
-            assert room_for(engine).tokens == make_batches
+            assert limits_for(engine).tokens == make_batches
             assert max(replies(engine, unrelated([24] * 8))[1]) == rows
 
 

@@ -100,8 +100,8 @@ def test_prompts_of_any_length_give_the_logits_of_eager_attention(family, width,
     with block(), verified(model) as engine:
         engine.hook.rows = 352
         for length in lengths:
-            store = engine.store()
-            _, (logits,) = store.extend(store.prefill([text[:length]]), [[text[length]]], [1])
+            cache = engine.prefix_cache()
+            _, (logits,) = cache.extend(cache.prefill([text[:length]]), [[text[length]]], [1])
             if (logits[0].cpu() - wanted[length]).abs().max() > 3e-3:
                 wrong.append(length)
     assert not wrong
@@ -278,10 +278,10 @@ def test_a_long_prefill_needs_no_kernel_but_flash(dtype):
     model = tiny_model("qwen3", head_dim=64).to(DEVICE, dtype)
     texts = [(*range(100, 1500), *range(first, first + 300)) for first in (2000, 3000)]
     with verified(model) as engine:
-        engine.hook.rows, store = 850, engine.store()
+        engine.hook.rows, cache = 850, engine.prefix_cache()
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-            _, prefix = store.prefill(texts)
-            _, (logits,) = store.extend([store.prefill([prefix.tokens])[0]], [[7]], [1])
+            _, prefix = cache.prefill(texts)
+            _, (logits,) = cache.extend([cache.prefill([prefix.tokens])[0]], [[7]], [1])
     with torch.no_grad():
         plain = model(torch.tensor([[*prefix.tokens, 7]], device=DEVICE)).logits[0, -1:].float()
     assert (logits - plain).norm() < 0.15 * plain.norm()

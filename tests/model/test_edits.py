@@ -10,9 +10,8 @@ from locos import Head
 from locos._model.checks import verified
 from locos._model.edits import Hide, Replace, SwapQueries, Window
 from locos._model.engine import Batch, Request
-from locos._model.gradients import log_odds, objectives, strength_gradients
-from locos._model.observing import Capture, observe
-from locos._model.patching import _rotated
+from locos._model.gradients import _rotated, log_odds, objectives, strength_gradients
+from locos._model.observing import Capture
 
 from support import by_hand, devices, oracle
 from support.requests import after
@@ -58,12 +57,12 @@ def test_one_head_is_changed_while_the_others_are_observed(family, kind, model):
 
     found = []
     with verified(model) as engine:
-        store = engine.store()
-        (context,) = store.prefill([CONTEXT])
+        cache = engine.prefix_cache()
+        (context,) = cache.prefill([CONTEXT])
         capture = Capture(
             context.edited(edit), QUESTIONS[1], (), lambda rows: found.append(rows.alpha)
         )
-        observe(engine, store, [capture])
+        engine.observe(cache, [capture])
     wanted = weights(plainly)
     torch.testing.assert_close(torch.cat(found), wanted, atol=1e-4, rtol=0)
     assert (wanted - weights(nullcontext())).abs().max() > 0.01
@@ -86,13 +85,13 @@ def test_two_sets_of_ablated_heads_share_a_batch_and_a_context(family, length, m
     # They end at different steps, so that the rows of the batch change places.
     requests = [Request(prompt, (7, 8), after(length + at % 3)) for at in range(len(chosen))]
     with verified(model) as engine:
-        store = engine.store()
-        (context,) = store.prefill([CONTEXT])
+        cache = engine.prefix_cache()
+        (context,) = cache.prefill([CONTEXT])
         with engine.hook.observing(lambda call: calls.append(call.module)):
             starts, asked = [context.edited(*own) for own in chosen], prompt[first:-1]
-            roots, _ = store.extend(starts, [asked] * len(chosen), [1] * len(chosen))
-        assert len(calls) == len(set(calls)) or not store.cuts_back
-        answers = Batch(store, [*range(len(chosen))], requests, roots).answer()
+            prefixes, _ = cache.extend(starts, [asked] * len(chosen), [1] * len(chosen))
+        assert len(calls) == len(set(calls)) or not cache.can_truncate
+        answers = Batch(cache, [*range(len(chosen))], requests, prefixes).answer()
     for at, (own, answer) in enumerate(zip(chosen, answers, strict=True)):
         with oracle.eager(model), ExitStack() as blocks:
             for edit in own:
@@ -106,38 +105,38 @@ def test_two_sets_of_ablated_heads_share_a_batch_and_a_context(family, length, m
 def test_sequences_with_edits_of_their_own_run_on_two_gpus():
     def results(model):
         with verified(model) as engine:
-            store, heads = engine.store(), engine.structure.shape.heads
+            cache, heads = engine.prefix_cache(), engine.structure.shape.heads
             own = [Replace(heads[1::5]), Hide(heads[2::3], HIDDEN, strength=0.5)]
             captures = [
-                capture.edited(edit) for capture, edit in zip(watches_on(store), own, strict=True)
+                capture.edited(edit) for capture, edit in zip(captures_on(cache), own, strict=True)
             ]
-            return strength_gradients(engine, store, captures, [Window(heads, 2, 4)] * 2)
+            return strength_gradients(engine, cache, captures, [Window(heads, 2, 4)] * 2)
 
     wanted, model = results(shared_model("gemma3")), devices.spread(tiny_model("gemma3"))
     with devices.pretending():
         torch.testing.assert_close(results(model), wanted, atol=1e-3, rtol=0)
 
 
-def watches_on(store, questions=QUESTIONS):
-    (context,) = store.prefill([CONTEXT])
+def captures_on(cache, questions=QUESTIONS):
+    (context,) = cache.prefill([CONTEXT])
     return [Capture(context, question, TARGETS) for question in questions]
 
 
-def mean_query(engine, store, captures, means=None):
+def mean_query(engine, cache, captures, means=None):
     means = means or dict.fromkeys(range(4), torch.linspace(-1, 1, 64).view(4, 16))
     every = Replace(engine.structure.shape.heads, "query", means)
-    return [SwapQueries(every.heads, own) for own in _rotated(engine, store, captures, every)]
+    return [SwapQueries(every.heads, own) for own in _rotated(engine, cache, captures, every)]
 
 
-def zero_output(engine, _store, captures):
+def zero_output(engine, _prefix_cache, captures):
     return [Replace(engine.structure.shape.heads)] * len(captures)
 
 
-def window(engine, _store, captures):
+def window(engine, _prefix_cache, captures):
     return [Window(engine.structure.shape.heads, 2, 4)] * len(captures)
 
 
-def sentences(engine, _store, captures):
+def sentences(engine, _prefix_cache, captures):
     return [Hide(engine.structure.shape.heads, range(16 - at, 22)) for at in range(len(captures))]
 
 
@@ -158,19 +157,19 @@ def log_probability(logits, targets):
 )
 def test_the_gradient_equals_finite_differences(family, strength, make, objective, model):
     def moved(step):
-        store.rewind()
+        cache.rewind()
         nudged = [
             capture.edited(replace(edit, strength=strength + step * own))
             for capture, edit, own in zip(captures, edits, direction, strict=True)
         ]
-        return objectives(store, nudged, objective)
+        return objectives(cache, nudged, objective)
 
     with verified(model) as engine:
-        store = engine.store()
-        captures = watches_on(store)
-        edits = [replace(edit, strength=strength) for edit in make(engine, store, captures)]
-        store.rewind()
-        gradients = strength_gradients(engine, store, captures, edits, objective)
+        cache = engine.prefix_cache()
+        captures = captures_on(cache)
+        edits = [replace(edit, strength=strength) for edit in make(engine, cache, captures)]
+        cache.rewind()
+        gradients = strength_gradients(engine, cache, captures, edits, objective)
         # Each sequence and head moves by an amount of its own.
         direction = torch.randn(gradients.shape, generator=torch.Generator().manual_seed(0))
         found, wanted = (gradients * direction).sum(1), (moved(0.005) - moved(-0.005)) / 0.01
@@ -185,20 +184,20 @@ def test_swapped_queries_at_full_strength_are_the_ablation_in_those_rows():
     with by_hand.ablated(model, "llama", [head], "query-mean", means, first=len(CONTEXT)):
         wanted = log_odds(oracle.logits(model, CONTEXT + QUESTIONS[0])[-2:], TARGETS)
     with verified(model) as engine:
-        store = engine.store()
-        (capture,) = watches_on(store, QUESTIONS[:1])
-        (edit,) = mean_query(engine, store, [capture], by_layer(means))
-        found = objectives(store, [capture.edited(replace(edit, heads=[head]))])
+        cache = engine.prefix_cache()
+        (capture,) = captures_on(cache, QUESTIONS[:1])
+        (edit,) = mean_query(engine, cache, [capture], by_layer(means))
+        found = objectives(cache, [capture.edited(replace(edit, heads=[head]))])
     torch.testing.assert_close(found[0], wanted)
 
 
 def test_observers_see_the_blend_of_a_partial_edit():
     with verified(shared_model()) as engine:
-        store, found = engine.store(), {}
-        (capture,) = watches_on(store, QUESTIONS[:1])
+        cache, found = engine.prefix_cache(), {}
+        (capture,) = captures_on(cache, QUESTIONS[:1])
         for strength in (0.0, 0.3, 1.0):
             read = lambda rows, at=strength: found.setdefault(at, rows.alpha)  # noqa: E731
             edit = Hide([Head(0, 1)], HIDDEN, strength=strength)
-            observe(engine, store, [replace(capture, targets=(), read=read).edited(edit)])
+            engine.observe(cache, [replace(capture, targets=(), read=read).edited(edit)])
     torch.testing.assert_close(found[0.3], found[0.0].lerp(found[1.0], 0.3))
     assert found[0.0][1, :, HIDDEN].all() and not found[1.0][1, :, HIDDEN].any()

@@ -5,8 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from locos._model.kernels import FEW_ROWS, fused_attention, grouped
-from locos._model.linear import has_wide_kernel, wide_products
+from locos._model.kernels import FEW_ROWS, fused_attention, grouped, has_wide_kernel, wide_products
 
 from support.tiny import tiny_model
 from support.tiny_trials import assert_close, detect, expected
@@ -67,6 +66,6 @@ def test_products_and_gradients_equal_the_plain_ones(bias):
 @needs_avx512
 @pytest.mark.parametrize("family", ["llama", "qwen3-next"])
 def test_scores_equal_the_plain_ones(family, tokenizer, monkeypatch):
-    monkeypatch.setattr("locos._model.linear._LARGE", 0)
+    monkeypatch.setattr("locos._model.kernels._LARGE", 0)
     model = tiny_model(family)
     assert_close(detect(model, tokenizer), expected(model, tokenizer))

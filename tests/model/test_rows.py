@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from locos._model.checks import verified
-from locos._model.observing import Capture, observe
+from locos._model.observing import Capture
 
 from support import oracle, tiny_trials
 from support.tiny import FAMILIES, tiny_model, tiny_tokenizer
@@ -25,15 +25,15 @@ def peak_bytes(job):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tapped_attention_equals_the_models_own(family, model):
-    tapped = []
+    captured = []
     with verified(model) as engine:
-        store = engine.store()
-        (root,) = store.prefill([tuple(PROMPT[:-1])])
-        capture = Capture(root, PROMPT[-1:], [0], lambda rows: tapped.append(rows.alpha[:, 0]))
-        observe(engine, store, [capture], [])
+        cache = engine.prefix_cache()
+        (prefix,) = cache.prefill([tuple(PROMPT[:-1])])
+        capture = Capture(prefix, PROMPT[-1:], [0], lambda rows: captured.append(rows.alpha[:, 0]))
+        engine.observe(cache, [capture], [])
     with torch.no_grad():
         own = [weights[0, :, -1] for _, weights in oracle.attend(model, PROMPT)[1].values()]
-    torch.testing.assert_close(torch.cat(tapped), torch.cat(own), atol=1e-5, rtol=0)
+    torch.testing.assert_close(torch.cat(captured), torch.cat(own), atol=1e-5, rtol=0)
 
 
 def test_scores_of_a_bfloat16_model_have_more_than_its_precision():
@@ -46,10 +46,12 @@ def test_scores_of_a_bfloat16_model_have_more_than_its_precision():
 def test_exact_contributions_add_up_to_the_attention_blocks_share_of_the_logit():
     model, target, parts, written, final = tiny_model("qwen3"), 40, [], [], []
     with verified(model) as engine:
-        store = engine.store()
-        (root,) = store.prefill([tuple(PROMPT[:-1])])
-        capture = Capture(root, PROMPT[-1:], [target], lambda r: parts.append(r.phi("exact").sum()))
-        observe(engine, store, [capture], ["exact"])
+        cache = engine.prefix_cache()
+        (prefix,) = cache.prefill([tuple(PROMPT[:-1])])
+        capture = Capture(
+            prefix, PROMPT[-1:], [target], lambda r: parts.append(r.phi("exact").sum())
+        )
+        engine.observe(cache, [capture], ["exact"])
     for layer in model.model.layers:
         layer.self_attn.register_forward_hook(lambda *call: written.append(call[2][0][0, -1]))
     norm = model.model.norm

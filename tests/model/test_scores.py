@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from locos._model.checks import verified
-from locos._model.observing import Capture, observe
+from locos._model.observing import Capture
 from locos._model.prefix_cache import chunk_size
 
 from support import by_hand, oracle
@@ -80,12 +80,12 @@ def test_exact_contributions_sum_to_the_true_direct_effect(family, model, tokeni
     tokens, target = trial.tokens, trial.gold[0]
     sums = []
     with verified(model) as engine:
-        store = engine.store()
-        (root,) = store.prefill([tokens[:-1]])
+        cache = engine.prefix_cache()
+        (prefix,) = cache.prefill([tokens[:-1]])
         capture = Capture(
-            root, tokens[-1:], [target], lambda r: sums.append(r.phi("exact").sum((1, 2)))
+            prefix, tokens[-1:], [target], lambda r: sums.append(r.phi("exact").sum((1, 2)))
         )
-        observe(engine, store, [capture], ["exact"])
+        engine.observe(cache, [capture], ["exact"])
 
     effects = []
     with torch.no_grad(), oracle.direct_paths_only(model, tokens), oracle.eager(model):

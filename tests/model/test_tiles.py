@@ -44,8 +44,8 @@ def text(length, seed=0):
     return tuple(random.Random(seed).choices(range(100, 4000), k=length))
 
 
-def assert_continues(store, prefix, model):
-    _, (logits,) = store.extend([prefix], [[7]], [1])
+def assert_continues(cache, prefix, model):
+    _, (logits,) = cache.extend([prefix], [[7]], [1])
     with torch.no_grad():
         wanted = oracle.logits(model, [*prefix.tokens, 7])[-1:]
     torch.testing.assert_close(logits.cpu(), wanted, atol=2e-4, rtol=0)
@@ -58,29 +58,29 @@ def test_a_trunk_and_its_long_branches_are_read_without_a_mask(family, spread):
     model = devices.spread(tiny_model(family)) if spread else tiny_model(family)
     plain, texts = tiny_model(family), [text(400) + text(200, seed) for seed in (1, 2)]
     with devices.pretending() if spread else nullcontext(), verified(model) as engine:
-        engine.hook.rows, store = 200, engine.store()
+        engine.hook.rows, cache = 200, engine.prefix_cache()
         with kernels() as calls:
-            prefixes = store.prefill(texts)
+            prefixes = cache.prefill(texts)
         assert max(call.keys for call in calls) >= 400
         assert not any(call.is_masked for call in calls)
-        assert_continues(store, prefixes[1], plain)
+        assert_continues(cache, prefixes[1], plain)
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_short_texts_meet_few_keys_but_their_own():
     with verified(tiny_model(num_hidden_layers=1)) as engine, kernels() as calls:
-        engine.store().prefill([text(100, seed) for seed in range(5)])
+        engine.prefix_cache().prefill([text(100, seed) for seed in range(5)])
     assert sum(call.rows * call.keys for call in calls) == 4 * 5 * 100 * 100
 
 
 def test_sliding_layers_keep_and_read_only_their_window():
     with verified(tiny_model("mistral")) as engine:
-        engine.hook.rows, store = 150, engine.store()
+        engine.hook.rows, cache = 150, engine.prefix_cache()
         with kernels() as calls:
-            (prefix,) = store.prefill([text(900)])
+            (prefix,) = cache.prefill([text(900)])
         assert max(call.keys for call in calls) == 150 + WINDOW - 1
-        assert all(len(layer.keys.untyped_storage()) < 150 * 128 for layer in store._cache.layers)
-        assert_continues(store, prefix, tiny_model("mistral"))
+        assert all(len(layer.keys.untyped_storage()) < 150 * 128 for layer in cache._cache.layers)
+        assert_continues(cache, prefix, tiny_model("mistral"))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -89,8 +89,8 @@ def test_any_tree_of_texts_goes_on_from_anywhere(seed):
     stem = text(420)
     texts = [stem[: rng.randrange(420)] + text(rng.randrange(1, 200), i + 1) for i in range(4)]
     with verified(tiny_model("gemma3")) as engine:
-        engine.hook.rows, store = rng.choice([64, 200]), engine.store()
-        for read in store.prefill(texts):
-            assert_continues(store, read, plain)
-            cut = store.branch(read, read.tokens[: rng.randrange(len(read))] + text(3, 9))
-            assert_continues(store, cut, plain)
+        engine.hook.rows, cache = rng.choice([64, 200]), engine.prefix_cache()
+        for read in cache.prefill(texts):
+            assert_continues(cache, read, plain)
+            cut = cache.branch(read, read.tokens[: rng.randrange(len(read))] + text(3, 9))
+            assert_continues(cache, cut, plain)

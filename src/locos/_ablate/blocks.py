@@ -19,9 +19,9 @@ from locos._heads import Head, HeadLike, query_heads
 from locos._model.checks import verified
 from locos._model.edits import Means, Replace
 from locos._model.engine import Engine
-from locos._model.hooks import holding
 from locos._model.intervening import intervening
 from locos._model.loading import Source
+from locos._model.modules import holding
 from locos._model.replica import memo, memoised_means, moved, tokenizer_key
 from locos._model.structure import unwrap
 from locos._names import Ablation, Mode, Scope

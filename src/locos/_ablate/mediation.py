@@ -15,7 +15,6 @@ from locos._detect.scoring import Scorer
 from locos._detectors import Detector, is_joint
 from locos._detectors.detector import mean, total
 from locos._heads import as_head
-from locos._model.edits import ablating
 from locos._names import Ablation
 from locos._run.records import Estimate, Mediation
 from locos._run.runner import Runner, condition_keys
@@ -67,7 +66,7 @@ def measure_mediation(
         scorer = Scorer(
             runner, detector_list, runner.with_eos(rules), forced=True, label="Watching"
         )
-        with ablating(engine.structure, ablation, means):
+        with engine.ablating(ablation, means):
             return np.array([each.scores[name][columns].mean() for each in scorer.score(trials)])
 
     def estimate(values: np.ndarray) -> Estimate:

@@ -28,7 +28,7 @@ from locos._ablate.stage import AblationStage, ablation_jobs
 from locos._errors import InputError, LocosError, warn
 from locos._model.checkpoint import require_holdable, write_checkpoint
 from locos._model.decoding import Sampling
-from locos._model.edits import Means, ablating
+from locos._model.edits import Means
 from locos._model.engine import Engine
 from locos._model.loading import eos_ids
 from locos._names import Ablation, Mode
@@ -536,7 +536,7 @@ def require_ablated(client: Client, found: Mapping[str, Sequence[Canary]]) -> No
 def _logits(
     engine: Engine, text: Tokens, start: int, ablation: Ablation, means: Means | None
 ) -> Tensor:
-    store = engine.store()
-    with ablating(engine.structure, ablation, means):
-        roots = store.prefill([text[:start]])
-        return store.extend(roots, [text[start:]], [len(text) - start])[1][0].float()
+    cache = engine.prefix_cache()
+    with engine.ablating(ablation, means):
+        prefixes = cache.prefill([text[:start]])
+        return cache.extend(prefixes, [text[start:]], [len(text) - start])[1][0].float()

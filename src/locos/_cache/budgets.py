@@ -56,34 +56,34 @@ def compare(
     found: list[dict[int, Compared]] = [{} for _ in budgets]
     windows = [streaming_edit(engine.structure.shape, budget) for budget in budgets]
     for batch in engine.read(requests):
-        store, cases = batch.store, _cases(batch, _COMPARED_TOKENS)
+        cache, cases = batch.cache, _cases(batch, _COMPARED_TOKENS)
         # Two sets of logits are held: the full cache's and a budget's.
-        for captures in groups(store, [case.capture for case in cases], weight=2):
+        for captures in groups(cache, [case.capture for case in cases], weight=2):
             own, cases = cases[: len(captures)], cases[len(captures) :]
             # The same call as under a budget, since one of another shape would round otherwise.
-            full = _along(store, captures)[1]
-            store.rewind()
+            full = _along(cache, captures)[1]
+            cache.rewind()
             for window, results in zip(windows, found, strict=True):
-                results.update(_beside(store, own, full, window, answered))
+                results.update(_beside(cache, own, full, window, answered))
             del full  # Before the next group's are made.
     return [[results[index] for index in range(len(requests))] for results in found]
 
 
 def _cases(batch: Batch, most_tokens: int | None = None) -> list[_Case]:
     cases = []
-    for index, request, root, full in zip(
-        batch.indices, batch.requests, batch.roots, batch.answer(), strict=True
+    for index, request, prefix, full in zip(
+        batch.indices, batch.requests, batch.prefixes, batch.answer(), strict=True
     ):
         prompt, reply = request.prompt, full.tokens[:most_tokens]
-        context = batch.store.branch(root, prompt[: request.context])
+        context = batch.cache.branch(prefix, prompt[: request.context])
         capture = Capture(context, (*prompt[len(context) :], *reply[:-1]), reply)
         cases.append(_Case(index, request, full, capture))
     return cases
 
 
-def _along(store: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
+def _along(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
     """The texts with their replies, and views of the replies' logits, a few rows each."""
-    texts, logits = run_rows(store, captures)
+    texts, logits = run_rows(cache, captures)
     return texts, [part for reply in logits for part in reply.split(FEW_ROWS)]
 
 
@@ -96,7 +96,7 @@ def _divergence(full: Tensor, own: Tensor) -> Tensor:
 
 
 def _beside(
-    store: PrefixCache,
+    cache: PrefixCache,
     cases: Sequence[_Case],
     full: list[Tensor],
     window: Window,
@@ -105,7 +105,7 @@ def _beside(
     sizes = [len(case.capture.targets) for case in cases]
     captures = [case.capture.edited(window) for case in cases]
     if window.heads:
-        texts, own = _along(store, captures)
+        texts, own = _along(cache, captures)
         by_token = torch.cat([*map(_divergence, full, own)], dim=1).cpu()
         require_finite(by_token, "logits")
     else:
@@ -120,15 +120,17 @@ def _beside(
         if answer and texts and len(shared) < len(answer.tokens):
             prompt = (*case.request.prompt, *shared)
             stop_test = partial(_resumed, case.request, shared)
-            root = store.branch(texts[at] if store.cuts_back else captures[at].branch, prompt[:-1])
+            prefix = cache.branch(
+                texts[at] if cache.can_truncate else captures[at].branch, prompt[:-1]
+            )
             request = replace(case.request, prompt=prompt, stop_test=stop_test)
-            parted[case.number] = shared, request, root
+            parted[case.number] = shared, request, prefix
     if parted:
-        beginnings, requests, roots = map(list, zip(*parted.values(), strict=True))
-        rests = Batch(store, [*parted], requests, roots).answer()
+        beginnings, requests, prefixes = map(list, zip(*parted.values(), strict=True))
+        rests = Batch(cache, [*parted], requests, prefixes).answer()
         for index, begun, rest in zip(parted, beginnings, rests, strict=True):
             found[index] = found[index]._replace(answer=replace(rest, tokens=begun + rest.tokens))
-    store.rewind()
+    cache.rewind()
     return found
 
 
@@ -152,7 +154,7 @@ def fisher_scores(
     sizes = [x.heads // x.kv_heads for x in engine.structure.layers for _ in range(x.kv_heads)]
     for batch in engine.read(requests):
         captures = [case.capture for case in _cases(batch)]
-        by_head = strength_gradients(engine, batch.store, captures, [window] * len(captures), probe)
+        by_head = strength_gradients(engine, batch.cache, captures, [window] * len(captures), probe)
         squares = torch.stack([own.sum(1) for own in by_head.split(sizes, 1)], 1).square()
         require_finite(squares, "gradients")
         scores.update(zip(batch.indices, squares.tolist(), strict=True))

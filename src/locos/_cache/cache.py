@@ -23,7 +23,15 @@ from locos._heads import Budget, Cached, Head
 from locos._model.attention import attending_as, refuse_unknown
 from locos._model.checks import refusing_crashes
 from locos._model.engine import Engine
-from locos._model.hooks import (
+from locos._model.intervening import options_in_force
+from locos._model.kernels import (
+    FEW_ROWS,
+    HeadGroup,
+    Layout,
+    additive,
+)
+from locos._model.modules import (
+    Layer,
     holding,
     hooked,
     relative_error,
@@ -32,15 +40,8 @@ from locos._model.hooks import (
     uncompiled,
     without_cudnn_attention,
 )
-from locos._model.intervening import options_in_force
-from locos._model.kernels import (
-    FEW_ROWS,
-    HeadGroup,
-    Layout,
-    additive,
-)
 from locos._model.replica import memo
-from locos._model.structure import Layer, unwrap
+from locos._model.structure import unwrap
 
 # A slot that holds no token, in a text that is shorter than the others.
 EMPTY = -1
@@ -416,10 +417,10 @@ def _check(engine: Engine) -> dict[int, Cached]:
             result = model(input_ids=ids, use_cache=True, return_dict=True, **given)
             cache = result[engine.hook.cache_argument]
             found.append(result.logits[0, -1])
-    store = engine.store()
-    texts, first = store.extend(store.prefill([prompt[:-1]]), [prompt[-1:]], [1])
+    prefix_cache = engine.prefix_cache()
+    texts, first = prefix_cache.extend(prefix_cache.prefill([prompt[:-1]]), [prompt[-1:]], [1])
     masked = texts[0].edited(streaming_edit(structure.shape, budget))
-    _, rest = store.extend([masked], [reply], [len(reply)])
+    _, rest = prefix_cache.extend([masked], [reply], [len(reply)])
     error = relative_error(torch.stack(found), torch.cat([*first, *rest]))
     is_taken = cache is not None and all(isinstance(cache.layers[i], SplitLayer) for i in cached)
     if not (is_taken and error <= structure.tolerance):

@@ -16,7 +16,7 @@ from locos._cite.statements import Tokenised, tokenised
 from locos._errors import InputError, LocosError, warn
 from locos._heads import Head, HeadLike, query_heads
 from locos._model.engine import Engine
-from locos._model.observing import Capture, Rows, observe
+from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import Prefix, PrefixCache
 from locos._options import DetectSettings, ExplainSettings, takes_options
 from locos._report.formatting import framed, render
@@ -179,8 +179,8 @@ def explain_answer(
         text = tokenised(encoder, Query.of(context, question, answer))
     except InputError as error:
         raise InputError(f"Cannot explain this: {error}") from None
-    sentences, store = _Sentences.of(text), engine.store()
-    branch, fed, reply = _given(store, text) if answer else _written(engine, store, text, rules)
+    sentences, cache = _Sentences.of(text), engine.prefix_cache()
+    branch, fed, reply = _given(cache, text) if answer else _written(engine, cache, text, rules)
     if not (steps := reply.steps((0, len(reply.text)))):
         raise LocosError("The model gave an empty answer, so there is nothing to explain.")
 
@@ -191,7 +191,7 @@ def explain_answer(
             )
             read(rows.layer.index, phi, alpha)
 
-        observe(engine, store, [Capture(branch, fed, reply.tokens, on_context)])
+        engine.observe(cache, [Capture(branch, fed, reply.tokens, on_context)])
 
     if isinstance(heads, int):
         peaks: list[Tensor] = []
@@ -221,23 +221,23 @@ def explain_answer(
     )
 
 
-def _given(store: PrefixCache, text: Tokenised) -> tuple[Prefix, Sequence[int], Reply]:
+def _given(cache: PrefixCache, text: Tokenised) -> tuple[Prefix, Sequence[int], Reply]:
     """The prompt but for its last token, the rows that predict the answer, and the answer."""
     tokens, start = text.trial.tokens, text.answer_start
     reply = Reply(text.query.answer or "", 0, list(tokens[start:]), text.answer_spans)
-    return store.prefill([tokens[: start - 1]])[0], tokens[start - 1 : -1], reply
+    return cache.prefill([tokens[: start - 1]])[0], tokens[start - 1 : -1], reply
 
 
 def _written(
-    engine: Engine, store: PrefixCache, text: Tokenised, rules: ReplyRules
+    engine: Engine, cache: PrefixCache, text: Tokenised, rules: ReplyRules
 ) -> tuple[Prefix, Sequence[int], Reply]:
     """As ``_given``, for the model's own answer. The prefix holds its thinking too."""
-    batch = next(engine.read([request_for(text.trial, rules)], store))
+    batch = next(engine.read([request_for(text.trial, rules)], cache))
     (answer,) = batch.answer()
     if is_cut(answer.ending):
         warn("The answer was cut at the token limit. Raise --max-new-tokens.")
     reply, fed = rules.parse(text.trial, answer.tokens), [text.trial.tokens[-1], *answer.tokens]
-    branch = store.advance(batch.roots[0], fed[: reply.thought])
+    branch = cache.advance(batch.prefixes[0], fed[: reply.thought])
     return branch, fed[reply.thought :][: len(reply.tokens)], reply
 
 

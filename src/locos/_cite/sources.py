@@ -1,8 +1,9 @@
 """Citing answers: read the passages once, then weigh each statement's sources and support."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,46 +98,48 @@ class Citer:
         return content_key(__version__, _CODE, self.model, astuple(query), self.precise, writing)
 
     def _cite_batch(self, every: Sequence[Query], batch: JobBatch) -> Iterator[dict[str, Any]]:
-        store, queries = batch.cache, [every[i] for i in batch.indices]
+        cache, queries = batch.cache, [every[i] for i in batch.indices]
         records: list[dict[str, Any]] = [{"ending": None} for _ in queries]
-        for roots in read_passages(store, batch.trials, batch.branch_points):
-            unanswered = {at: root for at, root in roots.items() if not queries[at].answer}
-            for at, (answer, ending) in self._write(store, batch.trials, unanswered).items():
+        for prefixes in read_passages(cache, batch.trials, batch.branch_points):
+            unanswered = {at: prefix for at, prefix in prefixes.items() if not queries[at].answer}
+            for at, (answer, ending) in self._write(cache, batch.trials, unanswered).items():
                 queries[at], records[at]["ending"] = replace(queries[at], answer=answer), ending
             texts = {}
-            for at in roots:
+            for at in prefixes:
                 try:
                     texts[at] = tokenised(self.encoder, queries[at])
                 except InputError as error:  # As text, an answer may take more tokens.
                     records[at]["error"] = str(error)
-            for group in _together(texts, chunk_size(store.hook)):
-                found = self._group(store, [roots[at] for at in group], [texts[at] for at in group])
+            for group in _together(texts, chunk_size(cache.hook)):
+                found = self._group(
+                    cache, [prefixes[at] for at in group], [texts[at] for at in group]
+                )
                 for at, cited in zip(group, found, strict=True):
                     records[at]["cited"] = cited
         yield dict(zip(batch.keys, records, strict=True))
 
     def _group(
-        self, store: PrefixCache, roots: list[Prefix], texts: list[Tokenised]
+        self, cache: PrefixCache, prefixes: list[Prefix], texts: list[Tokenised]
     ) -> list[Cited]:
         # Each answer is also read after its question alone, in the same forward calls.
         bare, count = [without_passages(self.encoder, text) for text in texts], len(texts)
-        grown, odds = read_answers(store, roots * 2, texts + bare)
+        grown, odds = read_answers(cache, prefixes * 2, texts + bare)
         scores = source_scores(
-            self.runner.engine, store, grown[:count], texts, odds[:count], precise=self.precise
+            self.runner.engine, cache, grown[:count], texts, odds[:count], precise=self.precise
         )
-        store.rewind()
+        cache.rewind()
         return [*map(_cited, texts, scores, odds[:count], odds[count:])]
 
     def _write(
-        self, store: PrefixCache, trials: Sequence[Trial], roots: dict[int, Prefix]
+        self, cache: PrefixCache, trials: Sequence[Trial], prefixes: dict[int, Prefix]
     ) -> dict[int, tuple[str, str]]:
         """The model's own answers, and how each ended."""
-        requests = [request_for(trials[at], self.rules) for at in roots]
-        prompts = [store.branch(root, trials[at].tokens[:-1]) for at, root in roots.items()]
-        answers = Batch(store, [*roots], requests, prompts).answer() if roots else []
+        requests = [request_for(trials[at], self.rules) for at in prefixes]
+        prompts = [cache.branch(prefix, trials[at].tokens[:-1]) for at, prefix in prefixes.items()]
+        answers = Batch(cache, [*prefixes], requests, prompts).answer() if prefixes else []
         return {
             at: (self.rules.text(trials[at], answer.tokens), answer.ending)
-            for at, answer in zip(roots, answers, strict=True)
+            for at, answer in zip(prefixes, answers, strict=True)
         }
 
 
@@ -150,30 +153,30 @@ class Weighed(NamedTuple):
 
 
 def read_passages(
-    store: PrefixCache, trials: Sequence[Trial], cuts: Sequence[int] = ()
+    cache: PrefixCache, trials: Sequence[Trial], cuts: Sequence[int] = ()
 ) -> Iterator[dict[int, Prefix]]:
     """Prefill each trial up to its question. Yields, by index, those that share one KV cache."""
     contexts = [trial.context for trial in trials]
     reuse = Reuse([cut for cut in cuts if cut <= min(contexts)])
-    return store.read([trial.tokens[: trial.context] for trial in trials], contexts, reuse)
+    return cache.read([trial.tokens[: trial.context] for trial in trials], contexts, reuse)
 
 
 def read_answers(
-    store: PrefixCache, roots: Sequence[Prefix], texts: Sequence[Tokenised]
+    cache: PrefixCache, prefixes: Sequence[Prefix], texts: Sequence[Tokenised]
 ) -> tuple[list[Prefix], list[Tensor]]:
     """The prefixes that statements can branch from, and the log-odds of each answer's tokens."""
     tokens = [text.trial.tokens for text in texts]
-    roots = [
-        store.branch(r, t.trial.tokens[: t.trial.context])
-        for r, t in zip(roots, texts, strict=True)
+    prefixes = [
+        cache.branch(r, t.trial.tokens[: t.trial.context])
+        for r, t in zip(prefixes, texts, strict=True)
     ]
-    grown, odds = read_on(store, roots, tokens, [len(text.answer_spans) for text in texts])
-    return grown if store.cuts_back else roots, odds
+    grown, odds = read_on(cache, prefixes, tokens, [len(text.answer_spans) for text in texts])
+    return grown if cache.can_truncate else prefixes, odds
 
 
 def source_scores(
     engine: Engine,
-    store: PrefixCache,
+    cache: PrefixCache,
     prefixes: Sequence[Prefix],
     texts: Sequence[Tokenised],
     odds: Sequence[Tensor],
@@ -181,10 +184,10 @@ def source_scores(
     precise: bool,
 ) -> list[list[Weighed]]:
     """For each text and statement. ``prefixes`` and ``odds`` are those of ``read_answers``."""
-    claims = chain(*map(partial(_claims, store), prefixes, texts, odds))
+    claims = chain(*map(partial(_claims, cache), prefixes, texts, odds))
     # A cache that cannot be truncated is copied for each statement, so those go one at a time.
-    batches = [[*claims]] if store.cuts_back else ([claim] for claim in claims)
-    found = (each for batch in batches for each in _weigh(engine, store, batch, precise))
+    batches = [[*claims]] if cache.can_truncate else ([claim] for claim in claims)
+    found = (each for batch in batches for each in _weigh(engine, cache, batch, precise))
     return [[*islice(found, len(text.statements))] for text in texts]
 
 
@@ -205,7 +208,7 @@ class _Claim(NamedTuple):
         return [size / sum(sizes) for size in sizes]
 
 
-def _claims(store: PrefixCache, prefix: Prefix, text: Tokenised, odds: Tensor) -> Iterator[_Claim]:
+def _claims(cache: PrefixCache, prefix: Prefix, text: Tokenised, odds: Tensor) -> Iterator[_Claim]:
     tokens, asking = text.trial.tokens, text.sentences[-1].positions.stop
     # Position 0 draws attention whatever it holds, and a model fails without it.
     edges = [*(max(sentence.positions.start, 1) for sentence in text.sentences), asking]
@@ -216,18 +219,18 @@ def _claims(store: PrefixCache, prefix: Prefix, text: Tokenised, odds: Tensor) -
             if start == text.answer_start:
                 # A short answer is looked up while the question is still being read.
                 first = max(asking, stop - 1 - FEW_ROWS)
-            branch = store.branch(prefix, tokens[:first])
-            prefix = prefix if store.cuts_back else branch
+            branch = cache.branch(prefix, tokens[:first])
+            prefix = prefix if cache.can_truncate else branch
             parts.append(Capture(branch, tokens[first : stop - 1], tokens[start:stop]))
         own = odds[positions.start - text.answer_start :][: len(positions)]
         yield _Claim(edges, parts, float(own.mean()))
 
 
 def _weigh(
-    engine: Engine, store: PrefixCache, claims: list[_Claim], precise: bool
+    engine: Engine, cache: PrefixCache, claims: list[_Claim], precise: bool
 ) -> list[Weighed]:
     parts = [(part, claim.edges) for claim in claims for part in claim.parts]
-    falls = iter(squared_falls(engine, store, [p[0] for p in parts], [p[1] for p in parts]))
+    falls = iter(squared_falls(engine, cache, [p[0] for p in parts], [p[1] for p in parts]))
     found = []
     for claim in claims:
         squares = (next(falls) * share**2 for share in claim.shares)
@@ -242,7 +245,7 @@ def _weigh(
         for index in best
         for part in claim.parts
     ]
-    without = iter(odds_without(engine, store, [c[0] for c in checks], [c[1] for c in checks]))
+    without = iter(odds_without(engine, cache, [c[0] for c in checks], [c[1] for c in checks]))
     checked = []
     for claim, (estimates, listed) in zip(claims, found, strict=True):
         for index in listed if claim.parts else ():
@@ -288,7 +291,7 @@ _LEAST_MASS = 1e-4
 
 
 def read_on(
-    store: PrefixCache,
+    cache: PrefixCache,
     prefixes: Sequence[Prefix],
     texts: Sequence[tuple[int, ...]],
     last: Sequence[int],
@@ -297,7 +300,7 @@ def read_on(
     grown, found = list(prefixes), [[torch.zeros(0)] for _ in texts]
     while unread := [i for i, text in enumerate(texts) if len(grown[i]) < len(text) - 1]:
         # A row's logits take more memory than its other activations.
-        limits, chunks, targets = chunk_size(store.hook) // 2, [], []
+        limits, chunks, targets = chunk_size(cache.hook) // 2, [], []
         for i in unread:
             if limits:
                 begin = len(grown[i])
@@ -306,7 +309,7 @@ def read_on(
                 targets.append(texts[i][first : begin + 1 + len(chunks[-1])])
                 limits -= len(chunks[-1])
         taken, keep = unread[: len(chunks)], [len(own) or 1 for own in targets]
-        longer, logits = store.extend([grown[i] for i in taken], chunks, keep)
+        longer, logits = cache.extend([grown[i] for i in taken], chunks, keep)
         for i, prefix, rows, own in zip(taken, longer, logits, targets, strict=True):
             grown[i] = prefix
             found[i] += [token_log_odds(rows, own).cpu()] if own else []
@@ -316,14 +319,14 @@ def read_on(
 
 
 def squared_falls(
-    engine: Engine, store: PrefixCache, captures: Sequence[Capture], edges: Sequence[Sequence[int]]
+    engine: Engine, cache: PrefixCache, captures: Sequence[Capture], edges: Sequence[Sequence[int]]
 ) -> list[Tensor]:
     """For each watch, the squared drops in its mean log-odds, by span between two edges.
 
     One backward pass gives them all, and its graph holds no attention weights. No edge is 0.
     """
     sums: dict[int, Tensor] = {}
-    before_edges = [cache((torch.tensor(own) - 1).to) for own in edges]
+    before_edges = [functools.cache((torch.tensor(own) - 1).to) for own in edges]
 
     def add(index: int, rows: Rows) -> None:
         phi, places = rows.phi("total"), before_edges[index](rows.alpha.device)
@@ -334,7 +337,7 @@ def squared_falls(
 
     adding = [replace(capture, read=partial(add, i)) for i, capture in enumerate(captures)]
     # A rebuilt row holds several floats for each head and key, far more than a plain one.
-    observe_effects(engine, store, adding, max(engine.hook.rows // 16, 1))
+    observe_effects(engine, cache, adding, max(engine.hook.rows // 16, 1))
     drops = [sums[index].cpu() for index in range(len(captures))]
     for drop in drops:
         require_finite(drop, "gradients")
@@ -342,11 +345,11 @@ def squared_falls(
 
 
 def odds_without(
-    engine: Engine, store: PrefixCache, captures: Sequence[Capture], hidden: Sequence[range]
+    engine: Engine, cache: PrefixCache, captures: Sequence[Capture], hidden: Sequence[range]
 ) -> list[float]:
     """Each watch's mean log-odds when its rows cannot see its own ``hidden`` positions."""
     heads = engine.structure.shape.heads
     edited = [w.edited(Hide(heads, own)) for w, own in zip(captures, hidden, strict=True)]
     return [
-        x for group in groups(store, edited, weight=2) for x in objectives(store, group).tolist()
+        x for group in groups(cache, edited, weight=2) for x in objectives(cache, group).tolist()
     ]

@@ -17,7 +17,7 @@ from locos._errors import InputError, warn
 from locos._model.edits import hook_point_of
 from locos._model.engine import Engine
 from locos._model.gradients import gradient_fault, require_gradients
-from locos._model.readouts import read_lens, require_fit
+from locos._model.observing import read_lens, require_fit
 from locos._names import RESERVED
 from locos._options import DetectSettings, as_list
 from locos._run.journal import content_key

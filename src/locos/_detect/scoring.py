@@ -1,8 +1,9 @@
 """Detection, from top to bottom: prefill, answer, gate, score, aggregate."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,9 @@ from locos._detectors import DETECTORS, Detector
 from locos._detectors.detector import View
 from locos._detectors.joint import Round
 from locos._errors import LocosError
-from locos._model.edits import ablating
 from locos._model.engine import Batch, Engine, Request
-from locos._model.gradients import observe_effects
-from locos._model.observing import Capture, Rows, observe
-from locos._model.patching import Corruption, fade
+from locos._model.gradients import Corruption, estimate_ablation_effects, observe_effects
+from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import Prefix, PrefixCache, Reuse
 from locos._names import Ablation
 from locos._run.journal import Scored, TrialStore, content_key
@@ -106,7 +105,7 @@ class RowSpan:
             # Whitespace and the pieces of a split character have no text to compare.
             return text if text and "\ufffd" not in text else token
 
-        return self._matches(cache(text_of))
+        return self._matches(functools.cache(text_of))
 
     def _matches(self, form: Any) -> Tensor:
         phrase, predicted = (
@@ -162,11 +161,11 @@ class Reading(NamedTuple):
     detectors: Sequence[Detector]
     # The trial's cached prompt: up to ``unread_from``, and up to its last token.
     read: Prefix
-    root: Prefix
+    prefix: Prefix
 
 
 def score_rows(
-    engine: Engine, store: PrefixCache, encoder: Encoder, readings: Sequence[Reading], lens: Any
+    engine: Engine, cache: PrefixCache, encoder: Encoder, readings: Sequence[Reading], lens: Any
 ) -> list[dict[str, Tensor | None]]:
     """For each trial, each detector's scores. Those that read the same rows share a pass."""
     found: list[dict[str, Tensor | None]] = [{} for _ in readings]
@@ -178,12 +177,12 @@ def score_rows(
             readouts |= {detector.readout for detector in detectors}
             own = row_spans(detectors[0], encoder, reading.trial, reading.said)
             collectors = [_Collector(span, detectors) for span in own]
-            captures += [collector.capture(store, reading) for collector in collectors]
+            captures += [collector.capture(cache, reading) for collector in collectors]
             collected += [(scores, d, reading.trial, collectors) for d in detectors]
         if "total" in readouts:
-            observe_effects(engine, store, captures)
+            observe_effects(engine, cache, captures)
         else:
-            observe(engine, store, captures, list(filter(None, readouts)), lens)
+            engine.observe(cache, captures, list(filter(None, readouts)), lens)
         for scores, detector, trial, collectors in collected:
             parts = [_joined(collector.layers[detector.name]) for collector in collectors]
             scores[detector.name] = (
@@ -208,10 +207,10 @@ class _Collector:
         self._span, self._detectors = span, detectors
         self.layers: dict[str, list[Tensor]] = {detector.name: [] for detector in detectors}
 
-    def capture(self, store: PrefixCache, reading: Reading) -> Capture:
+    def capture(self, cache: PrefixCache, reading: Reading) -> Capture:
         text, first = self._span.text, self._span.first
         is_past_prompt = text[: first + 1][: len(reading.trial.tokens)] == reading.trial.tokens
-        before = store.branch(reading.root if is_past_prompt else reading.read, text[:first])
+        before = cache.branch(reading.prefix if is_past_prompt else reading.read, text[:first])
         return Capture(before, text[first:], self._span.targets, self._read)
 
     def _read(self, rows: Rows) -> None:
@@ -221,7 +220,7 @@ class _Collector:
                 scores = detector.score(View(rows, detector.readout, marks))
             else:
                 # Other detectors read the same tensors, so this one gets copies.
-                view = View(rows, detector.readout, marks, cache(torch.clone))
+                view = View(rows, detector.readout, marks, functools.cache(torch.clone))
                 with reported(f"The detector {detector.name} failed on {trial.probe.id}"):
                     scores = checked_scores(detector.score(view), len(rows.alpha))
             self.layers[detector.name].append(scores)
@@ -278,16 +277,18 @@ def measure_round(
 
     def compute(batch: JobBatch) -> Iterator[dict[str, Any]]:
         texts, results = [contexts[i] for i in batch.indices], {}
-        with ablating(engine.structure, ablation, batch.means):
-            for roots in batch.cache.read(texts, [*map(len, texts)], Reuse(batch.branch_points)):
-                own = [batch.trials[at] for at in roots]
+        with engine.ablating(ablation, batch.means):
+            for prefixes in batch.cache.read(texts, [*map(len, texts)], Reuse(batch.branch_points)):
+                own = [batch.trials[at] for at in prefixes]
                 captures = [
-                    Capture(root, trial.tokens[len(root) :], trial.gold[:1])
-                    for trial, root in zip(own, roots.values(), strict=True)
+                    Capture(prefix, trial.tokens[len(prefix) :], trial.gold[:1])
+                    for trial, prefix in zip(own, prefixes.values(), strict=True)
                 ]
                 needles = [trial.needle for trial in own]
-                effects = fade(engine, batch.cache, captures, needles, mode, batch.means)
-                for row, at in enumerate(roots):
+                effects = estimate_ablation_effects(
+                    engine, batch.cache, captures, needles, mode, batch.means
+                )
+                for row, at in enumerate(prefixes):
                     scores = {name: x[row].numpy() for name, x in effects._asdict().items()}
                     results[batch.keys[at]] = Scored("", None, scores=scores)
         yield stored.records(results)
@@ -347,30 +348,30 @@ class Scorer:
         return self.runner.run(job)[0]
 
     def _score_batch(self, job_batch: JobBatch) -> Iterator[Mapping[str, Any]]:
-        engine, encoder, store = self.runner.engine, self.rules.encoder, job_batch.cache
+        engine, encoder, cache = self.runner.engine, self.rules.encoder, job_batch.cache
         members = [*filter(None, map(self._pending, job_batch.keys, job_batch.trials))]
         # Causal detectors rerun the model many times on a trial, so each trial is stored at once.
         slow = [each for each in members if any(detector.causal for detector in each.lacking)]
         unread = [e for e in members if not (e.is_judged and all(d.causal for d in e.lacking))]
 
         # Prefill.
-        requests = [self._request(each, store) for each in unread]
-        for batch in engine.read(requests, store, job_batch.branch_points) if unread else ():
+        requests = [self._request(each, cache) for each in unread]
+        for batch in engine.read(requests, cache, job_batch.branch_points) if unread else ():
             own = [unread[index] for index in batch.indices]
-            roots = [
-                store.branch(read, each.trial.tokens[:-1])
-                for read, each in zip(batch.roots, own, strict=True)
+            prefixes = [
+                cache.branch(read, each.trial.tokens[:-1])
+                for read, each in zip(batch.prefixes, own, strict=True)
             ]
             # Answer.
-            self._answer(own, store, roots)
+            self._answer(own, cache, prefixes)
             # Gate: a detector of the reply's rows counts only a trial that passes.
             readings = []
-            for each, read, root in zip(own, batch.roots, roots, strict=True):
+            for each, read, prefix in zip(own, batch.prefixes, prefixes, strict=True):
                 said = self._gate(each)
                 detectors = [d for d in each.lacking if not d.causal and (said or not d.gated)]
-                readings.append(Reading(each.trial, said, detectors, read, root))
+                readings.append(Reading(each.trial, said, detectors, read, prefix))
             # Score.
-            found = score_rows(engine, store, encoder, readings, self.detector_list.lens)
+            found = score_rows(engine, cache, encoder, readings, self.detector_list.lens)
             for each, scores in zip(own, found, strict=True):
                 _note(each, scores)
         if unread:
@@ -381,15 +382,15 @@ class Scorer:
             _note(each, dict(score_corrupted(engine, encoder, each.trial, causal)))
             yield self._records([each])
 
-    def _request(self, each: _Pending, store: PrefixCache) -> Request:
+    def _request(self, each: _Pending, cache: PrefixCache) -> Request:
         request = request_for(each.trial, self.rules)
-        if store.cuts_back:
+        if cache.can_truncate:
             return request
         # This cache cannot be truncated, so the prefill stops before the rows to be scored.
         cut = unread_from(each.lacking, self.rules.encoder, each.trial)
         return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
 
-    def _answer(self, members: list[_Pending], store: PrefixCache, roots: list[Prefix]) -> None:
+    def _answer(self, members: list[_Pending], cache: PrefixCache, prefixes: list[Prefix]) -> None:
         """Generate replies where there are none. A detector added later reads the stored one."""
         fresh = [i for i, each in enumerate(members) if each.result is None]
         if self.forced:
@@ -397,7 +398,7 @@ class Scorer:
                 each.result = Scored(each.trial.probe.answers[0], None, tokens=[*each.trial.gold])
         elif fresh:
             requests = [request_for(members[i].trial, self.rules) for i in fresh]
-            answers = Batch(store, fresh, requests, [roots[i] for i in fresh]).answer()
+            answers = Batch(cache, fresh, requests, [prefixes[i] for i in fresh]).answer()
             for i, answer in zip(fresh, answers, strict=True):
                 text = self.rules.text(members[i].trial, answer.tokens)
                 members[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)

@@ -18,8 +18,8 @@ from locos._detectors.detector import View
 from locos._detectors.locos import contrast
 from locos._errors import InputError, LocosError, python_call
 from locos._heads import Head, HeadLike, query_heads
-from locos._model import linear
 from locos._model.checks import verified
+from locos._model.modules import bias_vector
 from locos._model.structure import Structure
 from locos._options import DetectSettings
 from locos._run.runner import Runner, request_for
@@ -90,12 +90,12 @@ def _trace(
     def keep_outputs(layer: int, by_head: Tensor) -> None:
         outputs[layer] = by_head[0, -len(reply.tokens) :]
 
-    said, (root,) = GradedReply(generated[: reply.thought], reply.tokens, steps), batch.roots
+    said, (prefix,) = GradedReply(generated[: reply.thought], reply.tokens, steps), batch.prefixes
     with ExitStack() as hooks:
         for layer in engine.structure.layers:
             hooks.enter_context(layer.output.visiting(partial(keep_outputs, layer.index)))
-        reading = Reading(trial, said, [Detector(keep_scores)], root, root)
-        score_rows(engine, batch.store, encoder, [reading], None)
+        reading = Reading(trial, said, [Detector(keep_scores)], prefix, prefix)
+        score_rows(engine, batch.cache, encoder, [reading], None)
 
     promoted = {}
     for head in heads:
@@ -171,7 +171,7 @@ def _logits(structure: Structure, head: Head, output: Tensor) -> Tensor:
     own = structure.matrix(projection).split(len(output), dim=1)[head.head]
     like = structure.input_of(structure.unembedding)
     written = (own @ output.to(own)).to(like)[None, None]
-    return structure.unembedding(written)[0, 0].float() - linear.bias(structure.unembedding, like)
+    return structure.unembedding(written)[0, 0].float() - bias_vector(structure.unembedding, like)
 
 
 @python_call()

@@ -10,7 +10,7 @@ from locos._detectors.detector import Detector, View, mean, total
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from locos._model.patching import Corruption
+    from locos._model.gradients import Corruption
 
 # How many of the most attended positions `contrastive` looks at.
 _TOP = 10

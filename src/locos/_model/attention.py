@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from locos._errors import UnsupportedModelError
 from locos._model.edits import BatchEdits, Edits, Masks, heads_by_masks, hidden_keys, replacing
-from locos._model.hooks import without_cudnn_attention
 from locos._model.kernels import (
     BatchedLayout,
     HeadGroup,
@@ -26,12 +25,10 @@ from locos._model.kernels import (
     explicit_mask,
     fused_attention,
     whole,
+    wide_products,
 )
-from locos._model.linear import straight_through, wide_products
 from locos._model.loading import input_device
-
-if TYPE_CHECKING:
-    from locos._model.structure import Layer
+from locos._model.modules import Layer, straight_through, without_cudnn_attention
 
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -63,7 +60,7 @@ class AttentionCall:
 
 
 class AttentionHook:
-    """Runs a model with our attention function hooked in. Use it through ``tapped``."""
+    """Runs a model with our attention function hooked in. Use it through ``hooked_attention``."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
@@ -230,7 +227,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def tapped(model: PreTrainedModel) -> Iterator[AttentionHook]:
+def hooked_attention(model: PreTrainedModel) -> Iterator[AttentionHook]:
     """Route the attention of a ``replica`` through a Tap."""
     hook = AttentionHook(model)
     with (

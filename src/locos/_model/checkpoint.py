@@ -14,12 +14,15 @@ from transformers.utils import cached_file
 
 from locos._errors import InputError, warn
 from locos._files import staged_folder
-from locos._model import linear
-from locos._model.edits import Means, Replace, ablating, hook_point_of
+from locos._model.edits import Means, Replace, hook_point_of
 from locos._model.engine import Engine
-from locos._model.hooks import relative_error, sample_tokens
 from locos._model.loading import auto_class
-from locos._model.structure import HookPoint
+from locos._model.modules import (
+    HookPoint,
+    is_plain_linear,
+    relative_error,
+    sample_tokens,
+)
 from locos._names import Ablation
 
 # The config's switch for biases on the attention projections, where a family has one.
@@ -66,7 +69,7 @@ def write_checkpoint(
     model: Any = engine.hook.model
     config, new_biases = model.config.get_text_config(decoder=True), _new_biases(engine, ablation)
     edit = Replace.of(ablation, means() if ablation.needs_means else None)
-    with ablating(engine.structure, ablation, edit.means):
+    with engine.ablating(ablation, edit.means):
         expected = _logits(engine)
     for module in new_biases:
         module.bias = nn.Parameter(module.weight.new_zeros(module.out_features))
@@ -99,7 +102,7 @@ def _new_biases(engine: Engine, ablation: Ablation) -> list[Any]:
     """The projections that must be given a bias. Refuses weights that cannot hold the ablation."""
     model, layers = engine.hook.model, engine.structure.layers
     adapted = getattr(model, "_hf_peft_config_loaded", False)
-    if adapted or not all(linear.is_plain(layer.output.module) for layer in layers):
+    if adapted or not all(is_plain_linear(layer.output.module) for layer in layers):
         raise InputError("Quantised or adapted weights cannot be edited. Merge them first.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise InputError("Offloaded weights cannot be edited. Use --device cpu.")

@@ -12,19 +12,27 @@ from torch import Tensor, nn
 
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
-from locos._model import linear
-from locos._model.attention import attending_as, attending_with, tapped
+from locos._model.attention import attending_as, attending_with, hooked_attention
 from locos._model.decoding import BatchCache
-from locos._model.edits import ablating, replacing
+from locos._model.edits import replacing
 from locos._model.engine import Engine, is_out_of_memory
-from locos._model.hooks import holding, hooked, recording, relative_error, sample_tokens, uncompiled
 from locos._model.intervening import open_edits
 from locos._model.kernels import Layout
 from locos._model.loading import input_device, require_sound_device
-from locos._model.observing import Capture, Rows, observe
+from locos._model.modules import (
+    Layer,
+    bias_vector,
+    holding,
+    hooked,
+    recording,
+    relative_error,
+    sample_tokens,
+    uncompiled,
+)
+from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import GrowingCache, PrefixCache, Reuse, TreePrefixCache
 from locos._model.replica import Place, memo, memory_of, rebound, replica
-from locos._model.structure import Layer, discover, require_finite, unwrap
+from locos._model.structure import discover, require_finite, unwrap
 from locos._names import Ablation
 from locos._text.batching import BatchLimits
 
@@ -84,7 +92,7 @@ def verified(
             if edits := open_edits(original, decodes=decodes):
                 undo.enter_context(replacing(structure.layers, [(e, slice(None)) for e in edits]))
                 memory = memo(memory, tuple(edit.key for edit in edits), dict)
-            hook = undo.enter_context(tapped(inner))
+            hook = undo.enter_context(hooked_attention(inner))
             hook.fused, hook.layers = fused, {layer.attention: layer for layer in structure.layers}
             yield replace(unbound, hook=hook, structure=structure, memory=memory)
     except UnsupportedModelError as error:
@@ -120,7 +128,7 @@ def _verify(
                 f"The forward of {name or 'the model'} is replaced by an object that hides what it "
                 "calls. Wrap it in a function, or use a hook."
             )
-    with tapped(inner) as hook, refusing_crashes("can be run one part at a time"):
+    with hooked_attention(inner) as hook, refusing_crashes("can be run one part at a time"):
         engine = Engine(hook, discover(hook))
         if loaded_with == "sdpa" and not hook.fused:
             # Older releases let sdpa drop a soft-cap. The model is what eager computes.
@@ -187,14 +195,14 @@ class _Checks:
     def _check(self, name: str, error: float, cause: str) -> Check:
         return Check(name, error, self._structure.tolerance, cause)
 
-    def _cached_error(self, store: PrefixCache | None = None) -> float:
-        store = store or self._engine.store()
+    def _cached_error(self, cache: PrefixCache | None = None) -> float:
+        cache = cache or self._engine.prefix_cache()
         # Given a decoy that branches off early, a shared cache has to keep the two apart.
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
-        roots = store.prefill([text, decoy])
+        prefixes = cache.prefill([text, decoy])
         rest = self._tokens[-_ROWS:]
-        grown, first = store.extend(roots[::-1], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
-        _, last = store.extend([grown[1]], [rest[-1:]], [1])
+        grown, first = cache.extend(prefixes[::-1], [decoy[:2], rest[:-1]], [1, _ROWS - 1])
+        _, last = cache.extend([grown[1]], [rest[-1:]], [1])
         return relative_error(torch.cat([first[1], last[0]]), self._plain)
 
     def _choose_shortcuts(self) -> None:
@@ -207,17 +215,17 @@ class _Checks:
             return
         engine.windows = tuple(getattr(layer, "sliding_window", None) for layer in layers)
         if kinds <= _SHAREABLE:
-            store = TreePrefixCache(
+            cache = TreePrefixCache(
                 self._hook, self._structure.blocks, _OverlongCache(engine.windows)
             )
-            engine.shares_cache = self._holds(lambda: self._cached_error(store))
+            engine.shares_cache = self._holds(lambda: self._cached_error(cache))
             engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
         engine.batches = self._holds(self._batch_error)
 
     def _batch_error(self) -> float:
-        store, batch = self._engine.store(), BatchCache(self._engine.windows)
-        for prefix in store.prefill([self._tokens[:2], self._tokens[:-2]]):
-            batch.put(store.kv_state(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
+        cache, batch = self._engine.prefix_cache(), BatchCache(self._engine.windows)
+        for prefix in cache.prefill([self._tokens[:2], self._tokens[:-2]]):
+            batch.put(cache.kv_state(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
         logits = [batch.step(self._hook, [token] * 2)[1] for token in self._tokens[-2:]]
         return relative_error(torch.stack(logits), self._plain[-2:])
 
@@ -230,31 +238,31 @@ class _Checks:
             return False
 
     def _reuse_error(self) -> float:
-        store = TreePrefixCache(self._hook, self._structure.blocks)
+        cache = TreePrefixCache(self._hook, self._structure.blocks)
         text, last = self._tokens[:-_ROWS], len(self._structure.blocks) - 1
-        store.prefill([text], Reuse(checkpoints=[last]))
-        roots = store.prefill([text], Reuse(start=last))
-        _, (logits,) = store.extend(roots, [self._tokens[-_ROWS:]], [_ROWS])
+        cache.prefill([text], Reuse(checkpoints=[last]))
+        prefixes = cache.prefill([text], Reuse(start=last))
+        _, (logits,) = cache.extend(prefixes, [self._tokens[-_ROWS:]], [_ROWS])
         return relative_error(logits, self._plain)
 
     def _contribution_errors(self) -> tuple[float, float]:
-        structure, store = self._structure, self._engine.store()
-        (root,) = store.prefill([self._tokens[:-_ROWS]])
+        structure, cache = self._structure, self._engine.prefix_cache()
+        (prefix,) = cache.prefill([self._tokens[:-_ROWS]])
         totals: list[Tensor] = []
         targets = self._tokens[:_ROWS]
 
         def total(rows: Rows) -> None:
             totals.append(rows.phi().sum((0, 2)).cpu())
 
-        capture = Capture(root, self._tokens[-_ROWS:], targets, total)
+        capture = Capture(prefix, self._tokens[-_ROWS:], targets, total)
         with recording(layer.attention for layer in structure.layers) as steps:
-            rows_error = observe(self._engine, store, [capture])
+            rows_error = self._engine.observe(cache, [capture])
         unembedded = structure.matrix(structure.unembedding, torch.tensor(targets)).cpu()
         errors = []
         for layer, step, found in zip(structure.layers, steps, totals, strict=True):
             assert step.output is not None
             projection = layer.output.module
-            bias = linear.bias(projection, structure.input_of(projection)).cpu()
+            bias = bias_vector(projection, structure.input_of(projection)).cpu()
             written = step.output.flatten(0, -2)[-_ROWS:].float().cpu()
             terms = unembedded * (written - bias)
             # Against the size of the terms, since their sum may be near 0 by chance.
@@ -283,7 +291,7 @@ class _Checks:
         ablation = Ablation((Head(layer.index, layer.heads - 1),), "output-zero")
         errors = []
         for each in (ablation, replace(ablation, mode="query-zero"))[: 2 if layer.query else 1]:
-            with ablating(self._structure, each, None):
+            with self._engine.ablating(each, None):
                 errors.append(relative_error(self._head_outputs(layer)[:, :, :-1], clean))
         return max(errors)
 

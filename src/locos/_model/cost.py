@@ -14,7 +14,7 @@ from locos._errors import InputError, UnsupportedModelError
 from locos._heads import Shape
 from locos._model.decoding import capacity
 from locos._model.engine import batch_limits, free_bytes
-from locos._model.linear import wide_products
+from locos._model.kernels import wide_products
 from locos._model.loading import Source, auto_class
 from locos._text.batching import LONG_REPLY, BatchLimits, make_batches, unique_tokens
 

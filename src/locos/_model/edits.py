@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +22,9 @@ from torch import Tensor
 
 from locos._errors import UnsupportedModelError
 from locos._heads import Head
+from locos._model.kernels import Tile
+from locos._model.modules import HookPoint, Layer
 from locos._names import Ablation
-
-if TYPE_CHECKING:
-    from locos._model.kernels import Tile
-    from locos._model.structure import HookPoint, Layer, Structure
 
 # By layer index, the calibration mean at a site: [heads, width].
 Means = Mapping[int, Tensor]
@@ -165,13 +163,6 @@ def replacing(layers: Collection[Layer], edits: Sequence[tuple[Replace, Chosen]]
         for hook_point, changes in by_hook_point.items():
             hooks.enter_context(hook_point.visiting(*changes))
         yield
-
-
-def ablating(
-    structure: Structure, ablation: Ablation, means: Means | None
-) -> AbstractContextManager[None]:
-    """Ablate every token of every sequence in the block, before the sequences' own edits."""
-    return replacing(structure.layers, [(Replace.of(ablation, means), slice(None))])
 
 
 class EditedRows:

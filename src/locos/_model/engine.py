@@ -3,8 +3,8 @@
 import gc
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, groupby, pairwise
@@ -17,7 +17,8 @@ from torch import Tensor
 from locos._errors import warn
 from locos._model.attention import AttentionHook
 from locos._model.decoding import Batcher, Generation, Sampling, append_tokens
-from locos._model.edits import Edits, Means, Replace, hook_point_of
+from locos._model.edits import Edits, Means, Replace, hook_point_of, replacing
+from locos._model.observing import Capture, CapturePass, DirectPath, groups
 from locos._model.prefix_cache import (
     ChainPrefixCache,
     GrowingCache,
@@ -27,7 +28,6 @@ from locos._model.prefix_cache import (
     TreePrefixCache,
     switching_length,
 )
-from locos._model.readouts import DirectPath
 from locos._model.structure import Structure, require_finite
 from locos._names import Ablation
 from locos._text.batching import BatchLimits, common_prefix, make_batches
@@ -72,24 +72,24 @@ class Answer:
 class Batch:
     """Some of the requests, each read up to but not including its last prompt token."""
 
-    store: PrefixCache
+    cache: PrefixCache
     indices: list[int]
     requests: list[Request]
-    roots: list[Prefix]
+    prefixes: list[Prefix]
 
     def answer(self) -> list[Answer]:
         """The replies, all decoded together."""
-        return _answered(self.store, [self], len(self.requests))
+        return _answered(self.cache, [self], len(self.requests))
 
     def begin(self, batcher: Batcher | None, shared_steps: int) -> list[Generation]:
         """Decode ``shared_steps`` steps in the store, and hand the rest to the batcher."""
-        store, count = self.store, len(self.requests)
+        cache, count = self.cache, len(self.requests)
         last = [request.prompt[-1:] for request in self.requests]
         # The row that starts a reply also gives the chance of a gold of one token.
         longer = [i for i, request in enumerate(self.requests) if len(request.gold) > 1]
         chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in longer)]
-        roots = [*self.roots, *(self.roots[i] for i in longer)]
-        prefixes, logits = store.extend(roots, chunks, [len(chunk) for chunk in chunks])
+        starts = [*self.prefixes, *(self.prefixes[i] for i in longer)]
+        prefixes, logits = cache.extend(starts, chunks, [len(chunk) for chunk in chunks])
         along_gold = dict(zip([*range(count), *longer], logits, strict=True))
         logprobs = _logprobs([*along_gold.values()], [request.gold for request in self.requests])
         live = generations = [
@@ -104,25 +104,25 @@ class Batch:
             live = [generation for generation in live if not generation.ending]
             if not live or (batcher and len(live[0].tokens) > shared_steps):
                 break
-            prefixes, logits = store.extend(
+            prefixes, logits = cache.extend(
                 prefixes, [g.tokens[-1:] for g in live], [1] * len(live)
             )
         for generation, prefix in zip(live, prefixes, strict=True):
             assert batcher is not None
-            batcher.add(generation, store.kv_state(prefix))
-        store.rewind()
+            batcher.add(generation, cache.kv_state(prefix))
+        cache.rewind()
         return generations
 
 
-def _answered(store: PrefixCache, batches: Iterable[Batch], count: int) -> list[Answer]:
+def _answered(cache: PrefixCache, batches: Iterable[Batch], count: int) -> list[Answer]:
     """The answers to ``count`` requests in some batches, in their order."""
-    limits = store.limits and store.limits._replace(prompts=min(store.limits.prompts, count))
-    batcher = limits and Batcher(store.hook, store.windows, limits)
+    limits = cache.limits and cache.limits._replace(prompts=min(cache.limits.prompts, count))
+    batcher = limits and Batcher(cache.hook, cache.windows, limits)
     generations: list[Generation] = []
     for batch in batches:
         # Short replies end where they began, beside the prefixes that they share. Once they are
         # as many tokens as those, or if more prompts are waiting, a row for each is cheaper.
-        shared_steps = store.size // count if len(batch.requests) == count else 0
+        shared_steps = cache.size // count if len(batch.requests) == count else 0
         generations += batch.begin(batcher, shared_steps)
     if batcher:
         batcher.finish()
@@ -161,9 +161,9 @@ class Engine:
 
     @cached_property
     def limits(self) -> BatchLimits:
-        return room_for(self)
+        return limits_for(self)
 
-    def store(self) -> PrefixCache:
+    def prefix_cache(self) -> PrefixCache:
         limits = self.limits if self.batches else None
         if self.shares_cache:
             return TreePrefixCache(
@@ -174,14 +174,33 @@ class Engine:
     def read(
         self,
         requests: Sequence[Request],
-        store: PrefixCache | None = None,
+        cache: PrefixCache | None = None,
         cuts: Sequence[int] = (),
     ) -> Iterator[Batch]:
         """Prefill the requests. A batch is valid until the next is taken.
 
-        A ``store`` that has read others keeps what these share with them, up to one of ``cuts``.
+        A ``cache`` that has read others keeps what these share with them, up to one of ``cuts``.
         """
-        return self._read(requests, store or self.store(), Reuse(cuts))
+        return self._read(requests, cache or self.prefix_cache(), Reuse(cuts))
+
+    def observe(
+        self,
+        cache: PrefixCache,
+        captures: Sequence[Capture],
+        readouts: Collection[str] = (),
+        lens: list[Tensor] | None = None,
+    ) -> float:
+        """Hand each capture its rows. Returns the worst error of alpha @ v against the model's own.
+
+        The readout "raw" is always available, "lens" with a lens, and "exact" if it is asked for.
+        """
+        path = self.direct_path if captures and "exact" in readouts else None
+        passes = (CapturePass(self.structure, cache, group) for group in groups(cache, captures))
+        return max((each.run(path, lens) for each in passes), default=0.0)
+
+    def ablating(self, ablation: Ablation, means: Means | None) -> AbstractContextManager[None]:
+        """Ablate every token of every sequence in the block, before the sequences' own edits."""
+        return replacing(self.structure.layers, [(Replace.of(ablation, means), slice(None))])
 
     def sweep(
         self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None = None
@@ -193,11 +212,11 @@ class Engine:
         starts = [0] + [common_prefix(signatures[a], signatures[b]) for a, b in pairwise(order)]
         if not self.reuses_layers:
             starts = [0] * len(order)
-        store = self.store()
+        cache = self.prefix_cache()
         for step, index in enumerate(order if requests else ()):
             # A later start is of no use once an earlier one has recomputed its layer.
             reuse = Reuse((), starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
-            yield index, self._answer(requests, store, reuse, ablations[index], means)
+            yield index, self._answer(requests, cache, reuse, ablations[index], means)
 
     def calibrate(
         self, requests: Sequence[Request], ablation: Ablation, done: Callable[[int], None]
@@ -220,12 +239,12 @@ class Engine:
                 requests, lambda r: r.prompt[: r.context * shares or None]
             ):
                 sums.clear()
-                store = self.store()
-                (prefix,) = store.prefill([context])
+                cache = self.prefix_cache()
+                (prefix,) = cache.prefill([context])
                 in_context = dict(sums)
                 for request in group:
-                    store.advance(prefix, request.prompt[len(context) :])
-                    store.rewind()
+                    cache.advance(prefix, request.prompt[len(context) :])
+                    cache.rewind()
                     for index, total in sums.items():
                         means[index] = means[index] + total / (len(request.prompt) * len(requests))
                     sums.clear()
@@ -237,16 +256,18 @@ class Engine:
         return means
 
     def _read(
-        self, requests: Sequence[Request], store: PrefixCache, reuse: Reuse, edits: Edits = ()
+        self, requests: Sequence[Request], cache: PrefixCache, reuse: Reuse, edits: Edits = ()
     ) -> Iterator[Batch]:
         texts = [request.prompt[:-1] for request in requests]
-        for roots in store.read(texts, [request.context for request in requests], reuse, edits):
-            yield Batch(store, list(roots), [requests[i] for i in roots], list(roots.values()))
+        for prefixes in cache.read(texts, [request.context for request in requests], reuse, edits):
+            yield Batch(
+                cache, list(prefixes), [requests[i] for i in prefixes], list(prefixes.values())
+            )
 
     def _answer(
         self,
         requests: Sequence[Request],
-        store: PrefixCache,
+        cache: PrefixCache,
         reuse: Reuse,
         ablation: Ablation,
         means: Means | None,
@@ -260,11 +281,11 @@ class Engine:
         in_prompt: Edits = ((edit, 0),) if ablation.heads and ablation.scope == "all" else ()
         in_reply = (edit,) if ablation.heads and ablation.scope == "decode" else ()
         prefilled = (
-            replace(batch, roots=[root.edited(*in_reply) for root in batch.roots])
+            replace(batch, prefixes=[prefix.edited(*in_reply) for prefix in batch.prefixes])
             for members in batches
-            for batch in self._read([requests[i] for i in members], store, reuse, in_prompt)
+            for batch in self._read([requests[i] for i in members], cache, reuse, in_prompt)
         )
-        answers = _answered(store, prefilled, len(requests))
+        answers = _answered(cache, prefilled, len(requests))
         placed = dict(zip(chain(*batches), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
 
@@ -286,7 +307,7 @@ def _logprobs(logits: Sequence[Tensor], golds: Sequence[Sequence[int]]) -> list[
     return sums.tolist()
 
 
-def room_for(engine: Engine) -> BatchLimits:
+def limits_for(engine: Engine) -> BatchLimits:
     per_token = Counter[torch.device]()
     for layer in engine.structure.layers:
         device = engine.structure.input_of(layer.output.module).device

@@ -4,25 +4,36 @@ The context is read once, with no graph. Only the rows that continue it run forw
 on its cache, so the cost hardly depends on its length.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
+from transformers import DynamicCache
 
 from locos._errors import UnsupportedModelError
-from locos._model.attention import AttentionCall, tapped
-from locos._model.edits import Edit
+from locos._model.attention import AttentionCall, hooked_attention
+from locos._model.edits import Edit, Means, Replace, SwapQueries
 from locos._model.engine import Engine, is_out_of_memory
-from locos._model.hooks import ModuleCall, first_tensor, hooked, sample_tokens
-from locos._model.linear import is_quantised
-from locos._model.observing import Capture, groups, rebuild, run_rows, slices
-from locos._model.prefix_cache import PrefixCache
+from locos._model.kernels import Layout
+from locos._model.modules import (
+    Layer,
+    ModuleCall,
+    first_tensor,
+    hooked,
+    is_quantised,
+    sample_tokens,
+)
+from locos._model.observing import Capture, Rows, groups, rebuild, run_rows, slices
+from locos._model.prefix_cache import PrefixCache, Tokens, _returning, chunk_size
 from locos._model.replica import memo, replica
 from locos._model.structure import require_finite
+from locos._names import Ablation
 
 # A row's graph takes several times the memory of a row that is only run forward.
 _GRAPH_OVER_FORWARD = 4
@@ -49,28 +60,28 @@ def token_log_odds(logits: Tensor, targets: Sequence[int]) -> Tensor:
 
 
 def objectives(
-    store: PrefixCache, captures: Sequence[Capture], objective: Objective = log_odds
+    cache: PrefixCache, captures: Sequence[Capture], objective: Objective = log_odds
 ) -> Tensor:
-    _, logits = run_rows(store, captures)
+    _, logits = run_rows(cache, captures)
     found = torch.stack([objective(x, w.targets) for x, w in zip(logits, captures, strict=True)])
     require_finite(found.detach(), "logits")
     return found
 
 
 def observe_effects(
-    engine: Engine, store: PrefixCache, captures: Sequence[Capture], most_rows: int = _ALL_ROWS
+    engine: Engine, cache: PrefixCache, captures: Sequence[Capture], most_rows: int = _ALL_ROWS
 ) -> None:
     """As ``observe``, with the readout "total": the gradient of the targets' mean log-odds.
 
     Here the targets belong to a watch's last rows, and it reads ``most_rows`` at a time.
     """
-    for group in groups(store, captures, _GRAPH_OVER_FORWARD):
-        _backward(engine, store, group, log_odds, [], most_rows)
+    for group in groups(cache, captures, _GRAPH_OVER_FORWARD):
+        _backward(engine, cache, group, log_odds, [], most_rows)
 
 
 def strength_gradients(
     engine: Engine,
-    store: PrefixCache,
+    cache: PrefixCache,
     captures: Sequence[Capture],
     edits: Sequence[Edit],
     objective: Objective = log_odds,
@@ -86,8 +97,8 @@ def strength_gradients(
         for capture, edit, strength in zip(captures, edits, strengths, strict=True)
     ]
     found: list[Tensor] = []
-    for group in groups(store, edited, _GRAPH_OVER_FORWARD):
-        found += _backward(engine, store, group, objective, strengths[len(found) :][: len(group)])
+    for group in groups(cache, edited, _GRAPH_OVER_FORWARD):
+        found += _backward(engine, cache, group, objective, strengths[len(found) :][: len(group)])
     gradients = torch.stack(found).cpu()
     require_finite(gradients, "gradients")
     return gradients
@@ -95,7 +106,7 @@ def strength_gradients(
 
 def _backward(
     engine: Engine,
-    store: PrefixCache,
+    cache: PrefixCache,
     captures: Sequence[Capture],
     objective: Objective,
     strengths: Sequence[Tensor],
@@ -109,11 +120,11 @@ def _backward(
     with (
         differentiating(engine),
         # A recurrent layer overwrites the state that its gradient needs.
-        nullcontext() if store.cuts_back else allow_mutation_on_saved_tensors(),
+        nullcontext() if cache.can_truncate else allow_mutation_on_saved_tensors(),
         engine.hook.observing(calls.append) if reading else nullcontext(),
     ):
         # The texts do not see each other, so one backward pass gives each its own gradient.
-        total = objectives(store, captures, objective).sum()
+        total = objectives(cache, captures, objective).sum()
         gradients = torch.autograd.grad(total, [*(call.output for call in calls), *strengths])
     for call, gradient in zip(calls, gradients, strict=False):
         layer = engine.hook.layers[call.module]
@@ -161,7 +172,7 @@ def _fault(engine: Engine) -> str:
 
     is_precise = engine.structure.tolerance < _SMALL[0]
     try:
-        with torch.enable_grad(), tapped(model) as hook:
+        with torch.enable_grad(), hooked_attention(model) as hook:
             with hooked(names, record):
                 model(torch.tensor([sample_tokens(model, 4)], device=hook.device), use_cache=False)
             if not any(step.module is model.get_output_embeddings() for step in steps):
@@ -207,3 +218,250 @@ def _output(step: ModuleCall, given: Tensor) -> Tensor:
     output = first_tensor(step.module(*map(swapped, step.args), **kwargs))
     assert output is not None
     return output
+
+
+Metric = Callable[[Tensor], Tensor]
+
+
+class Corruption:
+    """A prompt whose needle is overwritten, beside the heads' outputs on the prompt as it was."""
+
+    def __init__(
+        self, engine: Engine, tokens: Sequence[int], needle: Sequence[int], blank: int, gold: int
+    ) -> None:
+        self.gold = gold
+        # Before the needle the two runs are the same, so only the rows from it on can matter.
+        self._engine, self._first, hidden = engine, needle[0], set(needle)
+        self._tokens = [blank if at in hidden else token for at, token in enumerate(tokens)]
+        self._patcher: Patcher | None = Patcher(engine, tokens[: self._first])
+        self._clean = self._patcher.outputs(tokens[self._first :])
+
+    def each_head_restored(self) -> Iterator[Tensor]:
+        """The last row's logits: as they are, then with each head in turn made clean."""
+        patcher = self._patcher or Patcher(self._engine, self._tokens[: self._first])
+        return patcher.each_head_restored(self._tokens[self._first :], self._clean)
+
+    def gradients(
+        self, metric: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """For some rows of a layer: its number, its clean and corrupt outputs, and the gradient."""
+        self._patcher = None  # Its cache is not needed beside the gradients' own.
+        for part in head_gradients(self._engine, self._tokens, metric, self._first):
+            layers = zip(self._clean, part.outputs, part.slopes, strict=True)
+            for layer, (clean, corrupt, slope) in enumerate(layers):
+                rows = clean[part.first - self._first :][: len(corrupt)].to(corrupt.device)
+                yield layer, rows.float(), corrupt.float(), slope.float()
+
+
+class Patcher:
+    """Reads a prefix once. Outputs are [the ending's rows, heads, width], a layer each."""
+
+    def __init__(self, engine: Engine, prefix: Tokens) -> None:
+        self._engine, self._first = engine, len(prefix)
+        self._prefix_cache = engine.prefix_cache()
+        self._prefix = self._prefix_cache.prefill([prefix])[0]
+
+    def outputs(self, ending: Tokens) -> list[Tensor]:
+        """Every head's output on the ending, held on the CPU."""
+        layers = self._engine.structure.layers
+        kept: dict[int, Tensor] = {}
+
+        def keep(index: int, rows: slice, by_head: Tensor) -> None:
+            if index not in kept:
+                kept[index] = torch.zeros(len(ending), *by_head.shape[1:], dtype=by_head.dtype)
+            kept[index][rows] = by_head.cpu()
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(self._visiting(layer, partial(keep, layer.index)))
+            self._run(ending)
+        return [kept[layer.index] for layer in layers]
+
+    def each_head_restored(self, ending: Tokens, outputs: Sequence[Tensor]) -> Iterator[Tensor]:
+        """The last row's logits: unchanged, then with each head in turn set to ``outputs``."""
+        structure = self._engine.structure
+        # By block, its result on each chunk. A patch changes nothing in the blocks below it.
+        results: dict[Any, list[Any]] = {block: [] for block in structure.blocks}
+        recorded = structure.blocks[:-1] if self._engine.reuses_layers else []
+        with hooked(recorded, lambda block, *call: results[block].append(call[-1])):
+            unchanged = self._run(ending)
+        yield unchanged
+        for layer, source in zip(structure.layers, outputs, strict=True):
+            below = recorded[: layer.index]
+            for head in range(layer.heads):
+                with self._visiting(layer, partial(_restore, source, head)):
+                    logits = self._run(ending, below, results[below[-1]] if below else ())
+                yield logits
+
+    def _run(
+        self, ending: Tokens, skipped: Sequence[Any] = (), results: Sequence[Any] = ()
+    ) -> Tensor:
+        size = len(ending) if self._engine.rereads else chunk_size(self._engine.hook)
+        branch = self._prefix
+        for chunk, begin in enumerate(range(0, len(ending), size)):
+            with _returning(skipped, results[chunk] if skipped else None):
+                (branch,), (logits,) = self._prefix_cache.extend(
+                    [branch], [ending[begin:][:size]], [1]
+                )
+        self._prefix_cache.rewind()
+        return logits[-1]
+
+    def _visiting(
+        self, layer: Layer, visit: Callable[[slice, Tensor], None]
+    ) -> AbstractContextManager[None]:
+        """Show ``visit`` which of the ending's rows a call holds, and their outputs."""
+
+        def on_call(by_head: Tensor) -> None:
+            # A store may read the prefix again.
+            at = self._engine.hook.first_position - self._first
+            visit(slice(max(at, 0), at + by_head.shape[1]), by_head[0, max(-at, 0) :])
+
+        return layer.output.visiting(on_call)
+
+
+def _restore(source: Tensor, head: int, rows: slice, by_head: Tensor) -> None:
+    by_head[:, head] = source[rows, head].to(by_head)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """For the rows from position ``first`` on, by attention layer: [rows, heads, width]."""
+
+    first: int
+    # The input of the output projection, and the metric's gradient with respect to it.
+    outputs: list[Tensor]
+    slopes: list[Tensor]
+
+
+def head_gradients(
+    engine: Engine, tokens: Tokens, metric: Metric, first: int = 0, logits: int = 1
+) -> Iterator[Gradients]:
+    """The gradient of ``metric`` at every head's output in the rows from ``first`` on, in parts.
+
+    ``metric`` makes a scalar of the last ``logits`` rows' logits; they start at ``first`` or later.
+    The text is differentiated a chunk at a time, from its end. A chunk reaches later ones only
+    through its keys and values, so their gradients are all that is carried, and one chunk's graph
+    all that is held.
+    """
+    text = _Text(engine, tokens, logits)
+    if not engine.shares_cache:
+        # A recurrent state would carry gradient between chunks unseen, so there is only one.
+        whole = text.differentiate(0, len(tokens), metric)
+        outputs, slopes = ([t[first:] for t in ts] for ts in (whole.outputs, whole.slopes))
+        yield Gradients(first, outputs, slopes)
+        return
+    size = max(chunk_size(engine.hook), logits)
+    chunks = [(max(end - size, first), end) for end in range(len(tokens), first, -size)]
+    text.read(chunks[0][0], size)
+    for begin, end in chunks:
+        yield text.differentiate(begin, end, metric if end == len(tokens) else None)
+
+
+class _Text:
+    def __init__(self, engine: Engine, tokens: Tokens, logits: int) -> None:
+        self._engine, self._tokens, self._logits = engine, tokens, logits
+        self._cache: Any = DynamicCache() if engine.shares_cache else None
+        # The later chunks' gradient with respect to each layer's keys and values.
+        self._carried: list[Tensor] = []
+
+    def read(self, end: int, size: int) -> None:
+        for begin in range(0, end, size):
+            self._forward(begin, min(begin + size, end))
+
+    def differentiate(self, begin: int, end: int, metric: Metric | None) -> Gradients:
+        outputs: list[Tensor] = []
+        zeros: list[Tensor] = []
+        attended: list[Tensor] = []
+
+        def add_zeros(by_head: Tensor) -> None:
+            zeros.append(torch.zeros_like(by_head[0], requires_grad=True))
+            by_head.add_(zeros[-1])
+            outputs.append(by_head[0].detach())
+
+        with differentiating(self._engine), ExitStack() as hooks:
+            for layer in self._engine.structure.layers:
+                hooks.enter_context(layer.output.visiting(add_zeros))
+            if self._cache is not None:
+                self._cut_back(begin)
+                hook = self._engine.hook
+                hooks.enter_context(hook.observing(lambda x: attended.extend((x.key, x.value))))
+            logits = self._forward(begin, end, self._logits if metric else 1)
+            found = torch.autograd.grad(
+                [metric(logits)] if metric else attended,
+                [*zeros, *attended],
+                None if metric else [carried[:, :, :end] for carried in self._carried],
+                # The last layer's earlier rows affect nothing.
+                materialize_grads=metric is None,
+            )
+        self._carried = list(found[len(zeros) :])
+        return Gradients(begin, outputs, list(found[: len(zeros)]))
+
+    def _forward(self, begin: int, end: int, logits: int = 1) -> Tensor:
+        tokens, layout = list(self._tokens[begin:end]), Layout(torch.arange(end))
+        return self._engine.hook.forward(tokens, self._cache, layout, logits)[0]
+
+    def _cut_back(self, length: int) -> None:
+        for layer in self._cache.layers:
+            if layer.get_seq_length():
+                layer.keys = layer.keys.detach()[..., :length, :]
+                layer.values = layer.values.detach()[..., :length, :]
+
+
+class AblationEffects(NamedTuple):
+    """Each is [watches, heads]."""
+
+    # The estimated drop in the targets' log-odds.
+    effects: Tensor
+    # On the needle, as a mean over the rows.
+    attention: Tensor
+
+
+def estimate_ablation_effects(
+    engine: Engine,
+    cache: PrefixCache,
+    captures: Sequence[Capture],
+    needles: Sequence[Sequence[int]],
+    ablation: Ablation,
+    means: Means | None,
+) -> AblationEffects:
+    """What ablating each head in the watched rows would do, to first order in its output.
+
+    Of ``ablation``, only the mode counts. A head that is ablated already has no effect.
+    """
+    every = Replace.of(replace(ablation, heads=tuple(engine.structure.shape.heads)), means)
+    edits: list[Any] = [replace(every, strength=0.0)] * len(captures)
+    if every.hook_point != "output":
+        queries = (
+            _rotated(engine, cache, captures, every) if every.means else [None] * len(captures)
+        )
+        edits = [SwapQueries(every.heads, own, strength=0.0) for own in queries]
+    masses: list[list[Tensor]] = [[] for _ in captures]
+
+    def note(mass: list[Tensor], needle: Callable[..., Tensor], rows: Rows) -> None:
+        mass.append(
+            rows.alpha[..., needle(rows.alpha.device)].sum(-1).mean(-1).to(engine.hook.device)
+        )
+
+    reading = [
+        replace(capture, read=partial(note, mass, functools.cache(torch.tensor(needle).to)))
+        for capture, mass, needle in zip(captures, masses, needles, strict=True)
+    ]
+    effects = -strength_gradients(engine, cache, reading, edits)
+    return AblationEffects(effects, torch.stack([*map(torch.cat, masses)]).cpu())
+
+
+def _rotated(
+    engine: Engine, cache: PrefixCache, captures: Sequence[Capture], every: Replace
+) -> list[dict[int, Tensor]]:
+    """By watch and layer, the mean queries after RoPE, which a pass under the ablation shows."""
+    found: list[dict[int, Tensor]] = []
+
+    def keep(group: Sequence[Capture], call: AttentionCall) -> None:
+        for queries, rows in zip(found[-len(group) :], slices(group), strict=True):
+            queries[engine.hook.layers[call.module].index] = call.query[:, :, rows].clone()
+
+    for group in groups(cache, [capture.edited(every) for capture in captures]):
+        found += [{} for _ in group]
+        with engine.hook.observing(partial(keep, group)):
+            run_rows(cache, group)
+    return found

@@ -13,8 +13,8 @@ from transformers import Cache
 
 from locos._errors import InputError, UnsupportedModelError, warn
 from locos._model.edits import Chosen, Replace, replacing
-from locos._model.hooks import hooked, replaced, uncompiled
-from locos._model.structure import Layer, unwrap
+from locos._model.modules import Layer, hooked, replaced, uncompiled
+from locos._model.structure import unwrap
 from locos._names import Scope
 
 

@@ -4,6 +4,7 @@ A mask of every row and key would keep flash attention out, and a kernel compute
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import groupby
@@ -14,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+
+from locos._model.modules import is_plain_linear
 
 Columns = NDArray[np.int64]
 
@@ -353,3 +356,58 @@ def attention_weights(
         sink_scores = sinks.to(scores).view(-1, 1, 1).expand_as(scores[..., :1])
         scores = torch.cat([scores, sink_scores], dim=-1)
     return scores.softmax(-1)[..., : products.shape[-1]]
+
+
+# Below this many weights, choosing a kernel takes longer than the product.
+_LARGE = 1 << 16
+
+
+def has_wide_kernel() -> bool:
+    """oneDNN's, for fp32. torch's default, MKL, leaves AVX-512 unused on AMD CPUs."""
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and bool(torch.backends.mkldnn.enabled)
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+@contextmanager
+def wide_products(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in filter(_gains, model.modules()) if has_wide_kernel() else ():
+            undo.callback(delattr, module, "forward")
+            module.forward = partial(_forward, module)
+        yield
+
+
+def _gains(module: nn.Module) -> bool:
+    # accelerate puts a forward of its own on the instance.
+    if not (isinstance(module, nn.Linear) and is_plain_linear(module)) or "forward" in vars(module):
+        return False
+    weight = module.weight
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE
+
+
+def _forward(module: Any, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu") or not inputs.numel():
+        return nn.functional.linear(inputs, module.weight, module.bias)
+    product = _Product.apply if torch.is_grad_enabled() else _product
+    return product(inputs, module.weight, module.bias)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    """Differentiable in its input alone, since nothing here trains a weight."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        # The kernel gives a view, which a model could then not edit in place.
+        return _product(inputs, weight, bias).detach()
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        return _product(slopes[0], context.weight.T, None), None, None

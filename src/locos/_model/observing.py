@@ -1,23 +1,214 @@
 """Rebuilding the attention weights of a few rows, and what each position adds to a logit."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from locos._errors import UnsupportedModelError
+from locos._errors import InputError, UnsupportedModelError
 from locos._model.attention import AttentionCall
 from locos._model.edits import Edit, Masks, heads_by_masks, hidden_keys
-from locos._model.engine import Engine
-from locos._model.hooks import ModuleCall, hooked, recording
 from locos._model.kernels import attention_weights, explicit_mask
+from locos._model.modules import (
+    Layer,
+    ModuleCall,
+    first_tensor,
+    fit_scale,
+    hooked,
+    recording,
+    relative_error,
+)
 from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
-from locos._model.readouts import Readout, through_lens
-from locos._model.structure import Layer, require_finite
+from locos._model.structure import Structure, require_finite
+
+# For a layer, the [rows, hidden] direction of each row's token.
+Readout = Callable[[Layer], Tensor]
+
+_SMALL_LOGIT = 2.0**-7
+
+
+def through_lens(unembedded: Tensor, translators: list[Tensor]) -> Readout:
+    """(I + A_l)^T u"""
+    return lambda layer: unembedded + unembedded @ translators[layer.index].to(unembedded)
+
+
+@dataclass(frozen=True)
+class _Norm:
+    """y = gain * centre(x) / size(x) + bias, which is linear in x once size(x) is frozen."""
+
+    gain: Tensor
+    bias: Tensor
+    centres: bool
+
+    @classmethod
+    def probe(cls, step: ModuleCall, tolerance: float) -> "_Norm":
+        x, y = _ends(step)
+        signs = torch.ones(x.shape[-1], device=x.device)
+        signs[1::2] = -1
+        inputs = torch.stack([0 * signs, 100 * signs, 100 * signs.abs()]).to(x.dtype)
+        bias, signed, constant = step.module.forward(inputs[None])[0].float()
+        gain = (signed - bias) * signs.to(bias)
+        norm = cls(gain, bias, centres=bool((constant - bias).norm() < 0.5 * gain.norm()))
+        rebuilt = norm._unscaled(x) * norm._scale(x, y) + bias
+        if relative_error(rebuilt, y) > tolerance:
+            raise _no_exact_form(f"{type(step.module).__name__} is no RMS or layer norm")
+        return norm
+
+    def pull_back(self, direction: Tensor, step: ModuleCall) -> Tensor:
+        return self._centred(direction.to(self.gain) * self.gain) * self._scale(*_ends(step))
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if self.centres else x
+
+    def _unscaled(self, x: Tensor) -> Tensor:
+        return self.gain * self._centred(_rows(x).to(self.gain))
+
+    def _scale(self, x: Tensor, y: Tensor) -> Tensor:
+        # Fitted, since every family keeps its epsilon somewhere else.
+        unscaled = self._unscaled(x)
+        product = (unscaled * (_rows(y).to(self.bias) - self.bias)).sum(-1, keepdim=True)
+        return product / unscaled.square().sum(-1, keepdim=True).clamp(min=1e-30)
+
+
+class DirectPath:
+    """The linear path from each layer's attention output to the logits, before any soft-cap."""
+
+    def __init__(self, model: nn.Module, structure: Structure) -> None:
+        if structure.ending.merges_streams:
+            raise _no_exact_form("it has several residual streams")
+        self._structure = structure
+        norms = [structure.ending.norm, *(layer.post_norm for layer in structure.layers)]
+        self.norms = {
+            module: _Norm.probe(structure.steps[module], structure.tolerance)
+            for module in norms
+            if module is not None
+        }
+        self.logit_scale = self._logit_scale(model)
+        self._multipliers = self._all_multipliers()
+
+    def readout(self, unembedded: Tensor, steps: list[ModuleCall]) -> Readout:
+        """``steps`` are the calls of ``norms`` on the rows in question."""
+        calls = {step.module: step for step in steps}
+
+        def before(norm: nn.Module | None, direction: Tensor) -> Tensor:
+            return direction if norm is None else self.norms[norm].pull_back(direction, calls[norm])
+
+        final = before(self._structure.ending.norm, unembedded * self.logit_scale)
+        return lambda layer: before(layer.post_norm, final * self._multipliers[layer.index])
+
+    def _logit_scale(self, model: nn.Module) -> float:
+        structure = self._structure
+        last = [block for block in structure.blocks if block in structure.steps][-1]
+        _, hidden = _ends(structure.steps[structure.ending.norm or last])
+        scale, _ = fit_scale(hidden, structure.input_of(structure.unembedding))
+        # At a small logit a soft-cap has slope 1, and only the linear scale is left.
+        with hooked([structure.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):
+            logits = structure.steps[model].repeat().logits
+        return scale * float(logits.median()) / _SMALL_LOGIT
+
+    def _all_multipliers(self) -> dict[int, float]:
+        """By layer, the factor from its attention's output to the end of the residual stream."""
+        structure = self._structure
+        branches = {layer.index: layer.post_norm or layer.attention for layer in structure.layers}
+        multipliers, carried = {}, 1.0
+        for index in reversed(range(structure.layers[0].index, len(structure.blocks))):
+            block = structure.steps.get(structure.blocks[index])
+            if block is None:
+                continue
+            # With its other parts silenced, a block must give a * x + c * attention.
+            kept, error = fit_scale(_ends(block)[0], _silenced(block, None))
+            if index in branches:
+                branch = structure.steps[branches[index]]
+                multiplier, misfit = fit_scale(_ends(branch)[1], _silenced(_at_zero(block), branch))
+                multipliers[index], error = multiplier * carried, max(error, misfit)
+            if not (error <= structure.tolerance and kept):
+                raise _no_exact_form(f"layer {index} does not simply add to the residual stream")
+            carried *= kept
+        return multipliers
+
+
+def _at_zero(block: ModuleCall) -> ModuleCall:
+    """The same call with x = 0: in 16 bits, a large x would round away what is added to it."""
+    x, _ = _ends(block)
+
+    def zeroed(argument: Any) -> Any:
+        return torch.zeros_like(x) if argument is x else argument
+
+    kwargs = {name: zeroed(argument) for name, argument in block.kwargs.items()}
+    return replace(block, args=tuple(map(zeroed, block.args)), kwargs=kwargs)
+
+
+def _silenced(block: ModuleCall, spared: ModuleCall | None) -> Tensor:
+    """The block's output when its parts give 0, but for one, which gives what it gave."""
+
+    def silence(module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> Any:
+        if spared is not None and module is spared.module:
+            return spared.result
+        if isinstance(result, tuple):
+            return (torch.zeros_like(result[0]), *result[1:])
+        return torch.zeros_like(result)
+
+    parts = [part for part in block.module.children() if not isinstance(part, nn.Dropout)]
+    with hooked(parts, silence):
+        left = first_tensor(block.repeat())
+    assert left is not None
+    return _rows(left)
+
+
+def _ends(step: ModuleCall) -> tuple[Tensor, Tensor]:
+    assert step.input is not None and step.output is not None
+    return step.input, step.output
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2).float()
+
+
+def _no_exact_form(cause: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"locos-exact is not defined for this model: {cause}.")
+
+
+def read_lens(path: Path) -> list[Tensor]:
+    """A_l for each layer, from a tuned-lens folder, its params.pt, or the same as safetensors."""
+    if path.is_dir():
+        path = next(iter(sorted(path.glob("*.safetensors"))), path / "params.pt")
+    if not path.is_file():
+        raise InputError(f"There is no lens file {path}.")
+    try:
+        if path.suffix == ".safetensors":
+            state = load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"Cannot read the lens {path}: {error.strerror or error}.") from error
+    except Exception as error:  # A damaged file can make the reader raise almost anything.
+        raise InputError(
+            f"{path} is not a plain file of tensors. A lens that holds code is never loaded; "
+            "save its state dict as safetensors."
+        ) from error
+    named = state if isinstance(state, dict) else {}
+    named = {str(name).removeprefix("layer_translators."): item for name, item in named.items()}
+    translators: list[Tensor] = []
+    while isinstance(weight := named.get(f"{len(translators)}.weight"), Tensor):
+        translators.append(weight.float())
+    if not translators or not all(weight.isfinite().all() for weight in translators):
+        raise InputError(f"{path} holds no finite translators named 0.weight, 1.weight and so on.")
+    return translators
+
+
+def require_fit(translators: list[Tensor], layers: int, hidden: int) -> None:
+    if len(translators) != layers or any(a.shape != (hidden, hidden) for a in translators):
+        raise InputError(
+            f"The lens has {len(translators)} translators of shape {tuple(translators[0].shape)}, "
+            f"but the model needs {layers} of shape {(hidden, hidden)}."
+        )
 
 
 @dataclass
@@ -116,26 +307,11 @@ class Capture:
         return replace(self, branch=self.branch.edited(*edits))
 
 
-def observe(
-    engine: Engine,
-    store: PrefixCache,
-    captures: Sequence[Capture],
-    readouts: Collection[str] = (),
-    lens: list[Tensor] | None = None,
-) -> float:
-    """Hand each watch its rows. Returns the worst error of alpha @ v against the model's own.
-
-    The readout "raw" is always there, "lens" with a lens, and "exact" when it is asked for.
-    """
-    errors = (_Pass(engine, store, group).run(readouts, lens) for group in groups(store, captures))
-    return max(errors, default=0.0)
-
-
 def groups(
-    store: PrefixCache, captures: Sequence[Capture], weight: int = 1
+    cache: PrefixCache, captures: Sequence[Capture], weight: int = 1
 ) -> Iterator[list[Capture]]:
     """As many as one forward call takes, if a row needs the memory of ``weight`` plain ones."""
-    most_rows = chunk_size(store.hook) // weight if store.cuts_back else 0
+    most_rows = chunk_size(cache.hook) // weight if cache.can_truncate else 0
     group: list[Capture] = []
     for capture in captures:
         if group and sum(len(each.fed) for each in [*group, capture]) > most_rows:
@@ -153,37 +329,39 @@ def slices(captures: Sequence[Capture]) -> list[slice]:
     return [slice(begin, end or None) for begin, end in pairwise(bounds)]
 
 
-def run_rows(store: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
+def run_rows(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
     """In one forward call: the longer texts, and the logits that predict each watch's targets."""
     kept = [len(capture.targets) for capture in captures]
-    return store.extend([w.branch for w in captures], [w.fed for w in captures], kept)
+    return cache.extend([w.branch for w in captures], [w.fed for w in captures], kept)
 
 
-class _Pass:
+class CapturePass:
     """One forward call over some watches."""
 
-    def __init__(self, engine: Engine, store: PrefixCache, captures: Sequence[Capture]) -> None:
-        self._engine, self._store, self._captures = engine, store, captures
-        self._layers = {layer.output.module: layer for layer in engine.structure.layers}
+    def __init__(
+        self, structure: Structure, cache: PrefixCache, captures: Sequence[Capture]
+    ) -> None:
+        self._structure, self._prefix_cache, self._captures = structure, cache, captures
+        self._layers = {layer.output.module: layer for layer in structure.layers}
         self._total = sum(len(capture.fed) for capture in captures)
         self._readouts: dict[str, Readout] = {}
         self._call: AttentionCall | None = None
         # By layer, the error of alpha @ v. They stay on the device until the pass is over.
         self._errors: list[Tensor] = []
 
-    def run(self, readouts: Collection[str], lens: list[Tensor] | None) -> float:
+    def run(self, path: DirectPath | None, lens: list[Tensor] | None) -> float:
         if targets := [token for capture in self._captures for token in capture.targets]:
-            self._aim(torch.tensor(targets), readouts, lens)
+            self._aim(torch.tensor(targets), path, lens)
         with (
-            self._engine.hook.observing(partial(setattr, self, "_call")),
+            self._prefix_cache.hook.observing(partial(setattr, self, "_call")),
             # After the projection, since only then have all the edits of its input been made.
             hooked(self._layers, self._read_layer),
         ):
             logits = self._forward()
         errors = torch.stack([error.to(self._errors[0].device) for error in self._errors]).cpu()
-        for layer, error in zip(self._engine.structure.layers, errors, strict=True):
+        for layer, error in zip(self._structure.layers, errors, strict=True):
             require_finite(error, f"attention output of layer {layer.index}")
-            if error > self._engine.structure.tolerance:
+            if error > self._structure.tolerance:
                 raise UnsupportedModelError(
                     f"In layer {layer.index}, softmax attention does not reproduce the model's "
                     f"attention output (relative error {error:.2g}): it has an unknown score "
@@ -192,15 +370,14 @@ class _Pass:
         require_finite(logits.max(), "logits")
         return float(errors.max())
 
-    def _aim(self, targets: Tensor, readouts: Collection[str], lens: list[Tensor] | None) -> None:
-        structure = self._engine.structure
+    def _aim(self, targets: Tensor, path: DirectPath | None, lens: list[Tensor] | None) -> None:
+        structure = self._structure
         unembedded = structure.matrix(structure.unembedding, targets)
         self._readouts["raw"] = lambda _: unembedded
         if lens is not None:
             self._readouts["lens"] = through_lens(unembedded, lens)
-        if "exact" in readouts:
+        if path is not None:
             # The final norm's size is known only after the last layer, so it takes a pass.
-            path = self._engine.direct_path
             with recording(path.norms) as steps:
                 self._forward()
             self._readouts["exact"] = path.readout(unembedded, [self._trim(s) for s in steps])
@@ -208,7 +385,7 @@ class _Pass:
     def _forward(self) -> Tensor:
         branches = [capture.branch for capture in self._captures]
         chunks = [capture.fed for capture in self._captures]
-        _, logits = self._store.extend(branches, chunks, [1] * len(chunks))
+        _, logits = self._prefix_cache.extend(branches, chunks, [1] * len(chunks))
         return torch.cat(logits)
 
     def _trim(self, step: ModuleCall) -> ModuleCall:
@@ -220,9 +397,9 @@ class _Pass:
         layer, call = self._layers[projection], self._call
         assert call is not None
         gates = _output_gate(call, args[0])[-self._total :]
-        weights = cache(lambda: self._engine.structure.matrix(projection).to(gates.device))
+        weights = functools.cache(lambda: self._structure.matrix(projection).to(gates.device))
 
-        @cache
+        @functools.cache
         def direction(name: str) -> Tensor:
             # Contracting u with W_O first means that no per-position residual vector exists.
             pulled = self._readouts[name](layer).to(gates.device) @ weights()

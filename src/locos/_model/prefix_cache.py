@@ -22,8 +22,8 @@ from transformers.cache_utils import DynamicLayer
 from locos._model.attention import AttentionHook
 from locos._model.decoding import KVState, Part, capacity
 from locos._model.edits import Edit, Edits
-from locos._model.hooks import hooked, replaced
 from locos._model.kernels import Columns, Layout, TextRows, TreeLayout
+from locos._model.modules import hooked, replaced
 from locos._text.batching import BatchLimits, common_prefix
 
 Tokens = Sequence[int]
@@ -140,7 +140,7 @@ class PrefixCache(ABC):
     """A prefix cache."""
 
     # Whether a text can be continued from its middle, and several texts in one forward call.
-    cuts_back: bool
+    can_truncate: bool
     hook: AttentionHook
     windows: Sequence[int | None]
     # For replies in batches; None where the model takes none.
@@ -191,7 +191,7 @@ class PrefixCache(ABC):
 class TreePrefixCache(PrefixCache):
     """Many texts in one cache, each shared prefix once."""
 
-    cuts_back = True
+    can_truncate = True
 
     def __init__(
         self,
@@ -332,7 +332,7 @@ class TreePrefixCache(PrefixCache):
 class ChainPrefixCache(PrefixCache):
     """One text a cache, copied to continue it. This suits every model, recurrent layers too."""
 
-    cuts_back = False
+    can_truncate = False
 
     def __init__(
         self,

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from locos._model.engine import Engine
-from locos._model.hooks import ModuleCall, is_from, sample_tokens
-from locos._model.structure import Ending, HookPoint, Layer, Structure
+from locos._model.modules import HookPoint, Layer, ModuleCall, is_from, sample_tokens
+from locos._model.structure import Ending, Structure
 
 T = TypeVar("T")
 

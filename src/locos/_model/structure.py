@@ -1,7 +1,6 @@
 """Finding a model's parts by watching it run, with no list of class names."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,17 +11,21 @@ from transformers import PreTrainedModel
 
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Shape
-from locos._model import linear
 from locos._model.attention import AttentionCall, AttentionHook
-from locos._model.hooks import (
+from locos._model.modules import (
+    HookPoint,
+    Layer,
     ModuleCall,
     fit_scale,
     hooked,
     is_norm,
+    is_plain_linear,
+    is_quantised,
     recording,
     relative_error,
     same,
     sample_tokens,
+    weight_matrix,
 )
 
 # Columns from one head's query to the next, in query widths: [Q, K, V], [q, gate], [q, k, v].
@@ -32,40 +35,6 @@ _STRIDES = (1, 2, 3)
 _TOLERANCES = {torch.float16: 0.03, torch.bfloat16: 0.15}
 _FULL_PRECISION_TOLERANCE = 5e-4
 _QUANTISED_TOLERANCE = 0.15
-
-
-@dataclass(frozen=True)
-class HookPoint:
-    module: nn.Module
-    heads: int
-    width: int
-    stride: int
-    is_input: bool = False
-    # The axis that already separates the heads, if one does.
-    head_axis: int | None = None
-
-    def by_head(self, tensor: Tensor) -> Tensor:
-        """A [batch, tokens, heads, width] view."""
-        if self.head_axis is not None:
-            return tensor.movedim(self.head_axis, 2)
-        columns = tensor[..., : self.heads * self.stride]
-        return columns.unflatten(-1, (self.heads, self.stride))[..., : self.width]
-
-    def visiting(self, *visits: Callable[[Tensor], None]) -> AbstractContextManager[None]:
-        """Let each visitor in turn read or overwrite the by-head view, on every call."""
-
-        def edit(tensor: Tensor) -> Tensor:
-            tensor = tensor.clone()
-            for visit in visits:
-                visit(self.by_head(tensor))
-            return tensor
-
-        def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return (edit(args[0]), *args[1:]), kwargs
-
-        if self.is_input:
-            return hooked([self.module], on_input, before=True)
-        return hooked([self.module], lambda _module, _args, _kwargs, result: edit(result))
 
 
 def find_query_hook_points(
@@ -167,23 +136,6 @@ def _merges_streams(model: ModuleCall, last_block: ModuleCall, unembedding: Modu
 
 
 @dataclass(frozen=True)
-class Layer:
-    index: int
-    block: nn.Module
-    attention: nn.Module
-    heads: int
-    kv_heads: int
-    # Bytes of key and value that one KV head holds for one token.
-    kv_bytes: int
-    output: HookPoint  # the input of the output projection
-    query: HookPoint | None
-    raw_query: HookPoint | None
-    # The norm between attention and the residual stream (Gemma, OLMo-2).
-    post_norm: nn.Module | None
-    features: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Structure:
     blocks: list[nn.Module]
     layers: list[Layer]  # those with softmax attention
@@ -200,7 +152,7 @@ class Structure:
         return Shape(query, kv)
 
     def matrix(self, module: nn.Module, rows: Tensor | None = None) -> Tensor:
-        return linear.matrix(module, self.input_of(module), rows)
+        return weight_matrix(module, self.input_of(module), rows)
 
     def input_of(self, module: nn.Module) -> Tensor:
         tensor = self.steps[module].input
@@ -352,7 +304,7 @@ def _layer(
         "sliding window": call.options.get("sliding_window") is not None,
         "norm after attention": bool(post_norms),
         "norm across all queries": query != raw_query,
-        "quantised or adapted projection": not linear.is_plain(projection.module),
+        "quantised or adapted projection": not is_plain_linear(projection.module),
     }
     return Layer(
         index=index,
@@ -379,7 +331,7 @@ def _tolerance(layers: list[Layer], steps: dict[nn.Module, ModuleCall]) -> float
     assert result is not None
     tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)
     # A projection that also rounds its input is linear only roughly.
-    errors = (_rounding(step) for step in steps.values() if linear.is_quantised(step.module))
+    errors = (_rounding(step) for step in steps.values() if is_quantised(step.module))
     return _QUANTISED_TOLERANCE if any(error > tolerance for error in errors) else tolerance
 
 

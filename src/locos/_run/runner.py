@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 from locos._model.checks import context_limit
 from locos._model.decoding import Sampling
 from locos._model.edits import Means
-from locos._model.engine import Answer, Backoff, Engine, Request, room_for
+from locos._model.engine import Answer, Backoff, Engine, Request, limits_for
 from locos._model.loading import eos_ids
 from locos._model.prefix_cache import PrefixCache
 from locos._model.replica import memoised_means
@@ -186,7 +186,7 @@ class Runner:
 
     @classmethod
     def of(cls, engine: Engine, tokenizer: Any, progress: Progress = silent) -> "Runner":
-        return cls(engine, private_copy(tokenizer), room_for(engine), progress)
+        return cls(engine, private_copy(tokenizer), limits_for(engine), progress)
 
     def encoder(self, *, thinks: bool = False) -> Encoder:
         return Encoder(self.tokenizer, thinks, context_limit(self.engine.hook.model.config))
@@ -201,7 +201,7 @@ class Runner:
         missing, batches = job.missing(journal), job.batches(self.limits)
         averaged = job.mean_ablation(missing)
         means = self.means(job.calibration, averaged) if averaged else None
-        cache = self.engine.store()
+        cache = self.engine.prefix_cache()
         branch_points = (
             shared_prefixes(job.prefixes, batches) if job.prefixes else [()] * len(batches)
         )

@@ -9,7 +9,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from locos._errors import InputError
 
@@ -179,3 +181,127 @@ def without_cudnn_attention() -> AbstractContextManager[Any]:
     undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
     cuda.enable_cudnn_sdp(enabled=False)
     return undo
+
+
+@dataclass(frozen=True)
+class HookPoint:
+    module: nn.Module
+    heads: int
+    width: int
+    stride: int
+    is_input: bool = False
+    # The axis that already separates the heads, if one does.
+    head_axis: int | None = None
+
+    def by_head(self, tensor: Tensor) -> Tensor:
+        """A [batch, tokens, heads, width] view."""
+        if self.head_axis is not None:
+            return tensor.movedim(self.head_axis, 2)
+        columns = tensor[..., : self.heads * self.stride]
+        return columns.unflatten(-1, (self.heads, self.stride))[..., : self.width]
+
+    def visiting(self, *visits: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+        """Let each visitor in turn read or overwrite the by-head view, on every call."""
+
+        def edit(tensor: Tensor) -> Tensor:
+            tensor = tensor.clone()
+            for visit in visits:
+                visit(self.by_head(tensor))
+            return tensor
+
+        def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return (edit(args[0]), *args[1:]), kwargs
+
+        if self.is_input:
+            return hooked([self.module], on_input, before=True)
+        return hooked([self.module], lambda _module, _args, _kwargs, result: edit(result))
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    block: nn.Module
+    attention: nn.Module
+    heads: int
+    kv_heads: int
+    # Bytes of key and value that one KV head holds for one token.
+    kv_bytes: int
+    output: HookPoint  # the input of the output projection
+    query: HookPoint | None
+    raw_query: HookPoint | None
+    # The norm between attention and the residual stream (Gemma, OLMo-2).
+    post_norm: nn.Module | None
+    features: tuple[str, ...]
+
+
+_IDENTITY_ROWS = 1024
+# A large probe keeps a low-precision bias from rounding the weights away.
+_PROBE = 16.0
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether ``.weight`` is the whole truth: no packing, scale or adapter."""
+    return _has_matrix(module) and not _is_simulated(module)
+
+
+def is_quantised(module: nn.Module) -> bool:
+    """Whether it is a projection that stores its weights, or rounds its input, in few bits."""
+    is_adapter = any(map(is_plain_linear, module.children()))
+    return hasattr(module, "in_features") and not is_adapter and not is_plain_linear(module)
+
+
+def weight_matrix(module: nn.Module, like: Tensor, rows: Tensor | None = None) -> Tensor:
+    """The fp32 [out, in] matrix, or some of its rows. ``like`` is an input that it has taken."""
+    pick = slice(None) if rows is None else rows.cpu()
+    if _has_matrix(module):
+        with align_module_device(module):
+            weight: Tensor = module.weight  # type: ignore[assignment]
+            return (weight.T if isinstance(module, Conv1D) else weight)[pick].float()
+    # Quantised or adapted: see what it does to each basis vector. forward() fires no hooks.
+    width = like.shape[-1]
+    offset = bias_vector(module, like)[pick]
+    columns = []
+    for indices in torch.arange(width, device=like.device).split(_IDENTITY_ROWS):
+        basis = nn.functional.one_hot(indices, width).to(like.dtype) * _PROBE
+        columns.append((module.forward(basis[None])[0][:, pick].float() - offset) / _PROBE)
+    return torch.cat(columns).T
+
+
+def bias_vector(module: nn.Module, like: Tensor) -> Tensor:
+    return module.forward(like.new_zeros(1, 1, like.shape[-1]))[0, 0].float()
+
+
+def straight_through(model: nn.Module) -> AbstractContextManager[None]:
+    """Give a quantised projection the gradient of its matrix, where rounding leaves it none."""
+
+    def attach(module: nn.Module, args: Any, _kwargs: Any, output: Tensor) -> Tensor | None:
+        is_wanted = torch.is_grad_enabled() and args[0].requires_grad
+        if is_wanted and (_is_simulated(module) or not output.requires_grad):
+            return _StraightThrough.apply(args[0], output.detach(), module)
+        return None
+
+    return hooked(filter(is_quantised, model.modules()), attach)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, output: Tensor, module: nn.Module) -> Tensor:
+        context.module, context.like = module, inputs.new_empty(0, inputs.shape[-1])
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        weights = weight_matrix(context.module, context.like).to(slopes[0])
+        return (slopes[0] @ weights).to(context.like), None, None
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    if type(module) not in (nn.Linear, Conv1D):
+        return False
+    weight = module.weight
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1
+
+
+def _is_simulated(module: nn.Module) -> bool:
+    """compressed-tensors keeps an nn.Linear with unpacked weights, and rounds in its forward."""
+    return hasattr(module, "quantization_scheme")

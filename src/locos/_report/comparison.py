@@ -16,13 +16,13 @@ from locos._run.folder import load_scores
 from locos._run.scores import Scores
 from locos._stats import rank_correlations, ranks, top_set
 
-# What shapes a trial without showing in its question, answer or needle.
+# Settings that change a trial but cannot be seen in its question, answer or needle.
 _SETTINGS = ("lengths", "filler", "forced", "thinking")
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Two rankings, ``a`` and ``b``, of the heads of one shape of model.
+    """Two rankings, ``a`` and ``b``, of the heads of models of the same shape.
 
     ``spearman`` and ``kendall`` (tau-b) are over all heads, and None if one side's scores are all
     equal. ``shared`` are the heads in the top ``k`` of both, ``overlap`` is their share of it, and
@@ -49,7 +49,7 @@ class Comparison:
             raise InputError(f"k = {k}, but a comparison needs the top 1 or more.")
         first, second = top_set(a.values, k), top_set(b.values, k)
         shared = [heads[i] for i in sorted(first & second)]
-        # Further down, scores lie so close together that ranks move by noise alone.
+        # Only top heads count as moved: below them, noise alone changes the ranks.
         change = np.abs(ranks(a.values) - ranks(b.values))
         moved = sorted((i for i in first | second if change[i]), key=lambda i: (-change[i], i))
         return cls(
@@ -69,7 +69,7 @@ class Comparison:
         return unlike_probes(self.a, self.b)
 
     def to_table(self) -> list[dict[str, float]]:
-        """A row a head, ``moved`` first. Ranks count from 1, and equal scores share the better."""
+        """One row for each head, ``moved`` first. Ranks count from 1; ties share the best rank."""
         columns = {"rank_a": ranks(self.a.values), "rank_b": ranks(self.b.values)}
         columns |= {"score_a": self.a.values, "score_b": self.b.values}
         index = {head: i for i, head in enumerate(self.a.heads)}
@@ -80,10 +80,11 @@ class Comparison:
 
     def __str__(self) -> str:
         rho, tau = ("none" if r is None else f"{r:.2f}" for r in (self.spearman, self.kendall))
-        return (
+        text = (
             f"{self.a.detector} against {self.b.detector}: Spearman {rho}, Kendall {tau}, "
             f"{len(self.shared)} of the top {self.k} shared ({self.chance:.1f} by chance)"
-        ) + (self.note and f". {self.note}")
+        )
+        return f"{text}. {self.note}" if self.note else text
 
     def __repr__(self) -> str:
         return f"<Comparison of {self}>"
@@ -93,12 +94,13 @@ class Comparison:
             "<tr><td>{layer}-{head}</td><td>{rank_a} → {rank_b}</td>"
             "<td>{score_a:.4g} → {score_b:.4g}</td></tr>"
         )
-        rows = "".join(map(line.format_map, self.to_table()[: len(self.moved[:10])]))
+        rows = "".join(map(line.format_map, self.to_table()[: min(10, len(self.moved))]))
         header = "<tr><th>moved most</th><th>rank</th><th>score</th></tr>"
         return f"<table><caption>{escape(str(self))}</caption>{header}{rows}</table>"
 
 
 def unlike_probes(a: Scores, b: Scores) -> str:
+    """A sentence on how the probes behind two rankings differ, or an empty string."""
     if a._origin is None or b._origin is None:
         return ""
     first, second = a._origin.settings, b._origin.settings
@@ -110,12 +112,13 @@ def unlike_probes(a: Scores, b: Scores) -> str:
 
 
 def _contents(scores: Scores) -> Counter[tuple[object, ...]]:
+    """The trials, identified in a way that does not depend on the model or its tokenizer."""
     trials = scores._trials()
     if scores._origin and is_file(scores._origin.settings.probes):
-        # What all prompts begin with holds the model's template. A file's ids may be anything.
+        # A file's ids are arbitrary, so compare the prompts, less the chat template's prefix.
         start = len(commonprefix([trial.asked for trial in trials]))  # noqa: RUF071
         return Counter((t.asked[start:], t.answer, t.needle, t.depth) for t in trials)
-    # Generated filler suits the model's tokenizer, so the id has to give level, length and depth.
+    # Generated filler varies with the tokenizer. The id names the level, length and depth.
     return Counter((t.question, t.answer, t.needle, t.id) for t in trials)
 
 
@@ -128,8 +131,8 @@ def compare(
 ) -> Comparison:
     """Rank correlation, overlap of the top ``k`` and the heads that moved most, from a to b.
 
-    Each is a ``Scores`` or a run folder, of models of one shape. Without ``detector``, a folder
-    gives the detector of the other side, or else that of ``load_scores``.
+    Each is a ``Scores`` or a run folder, and their models must have the same shape. Without
+    ``detector``, a folder is read for the other side's detector, or else as in ``load_scores``.
     """
 
     def scores(side: Scores | str | os.PathLike[str], default: str | None) -> Scores:

@@ -38,6 +38,7 @@ from locos._report.results import (
     by_mode,
     controls_for,
     load_reports,
+    unique,
     whole_tasks,
 )
 from locos._report.tables import READS, WRITES
@@ -51,7 +52,6 @@ _QUESTIONS = {
     "rq2": "LOCOS against attention alone (RQ2)",
     "rq3": "Top heads against bottom heads (RQ3)",
 }
-_COLUMNS = 3
 _STYLE = {
     "font.size": 8.5,
     "axes.titlesize": 8.5,
@@ -68,7 +68,7 @@ _STYLE = {
     "legend.handletextpad": 0.5,
     **{f"{part}color": INK for part in ("text.", "axes.edge", "axes.label", "xtick.", "ytick.")},
     "grid.color": INK,
-    # A dollar sign in a name is not mathematics.
+    # A dollar sign in a name must not start a formula.
     "text.parse_math": False,
     # Publishers refuse Type 3 fonts.
     "pdf.fonttype": 42,
@@ -85,7 +85,7 @@ _METADATA: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Chart:
-    # The stem of its files. It must not be that of a run's CSV, which --figures RUN would replace.
+    # Names its files. It must differ from a run's own CSV files, or --figures RUN replaces those.
     name: str
     section: str
     title: str
@@ -95,7 +95,7 @@ class Chart:
 
     @property
     def methods(self) -> list[str]:
-        return list(dict.fromkeys(name for panel in self.panels for name in panel.methods))
+        return unique(name for panel in self.panels for name in panel.methods)
 
 
 def charts(reports: Sequence[RunReport]) -> list[Chart]:
@@ -108,10 +108,10 @@ def heat_maps(reports: Sequence[RunReport]) -> Iterator[Chart]:
     detectors = dict.fromkeys(name for report in reports for name in report.scores)
     for detector in detectors:
         # A user's detector may itself end in -kv.
-        by_group = ".kv" if f"{detector}-kv" in detectors else "-kv"
-        for suffix, unit in (("", "head"), (by_group, "kv_head")):
+        kv_suffix = ".kv" if f"{detector}-kv" in detectors else "-kv"
+        for suffix, unit in (("", "head"), (kv_suffix, "kv_head")):
             panels = []
-            for report in (s for s in reports if detector in s.scores):
+            for report in (r for r in reports if detector in r.scores):
                 scores, shape = report.scores[detector], report.run.manifest.model.shape
                 scores = kv_scores(scores, shape, "mean") if suffix else scores
                 grid = layer_grid(scores, scores.values, shape.layers, np.nan)
@@ -122,12 +122,12 @@ def heat_maps(reports: Sequence[RunReport]) -> Iterator[Chart]:
 def curves(
     title: str, results: ModeResults, task: str, metric: str, question: str = ""
 ) -> list[Panel]:
-    """One panel of every ranking, or of those that a research question is about; or none."""
+    """A panel of curves for every ranking, or for those of one research question. [] if no data."""
     rankings, intact = results.rankings(task), results.curve(task, INTACT, metric)
     chance = {"chance": level} if metric == "accuracy" and (level := results.chance(task)) else {}
     data = [
         row.model_dump(exclude={"task", "mode"}) | {"heads": heads, CUT: results.cut(row)} | chance
-        for heads in (questions(rankings)[question] if question else rankings)
+        for heads in (_compared(rankings)[question] if question else rankings)
         if (curve := results.curve(task, heads, metric))
         for row in (*intact, *curve)
     ]
@@ -136,23 +136,24 @@ def curves(
 
 def _detectors(reports: Sequence[RunReport]) -> Iterator[Chart]:
     scatters = [
-        ReadWrite(s.label, s.scores[READS], s.scores[WRITES], s.top_k)
-        for s in reports
-        if {READS, WRITES} <= s.scores.keys()
+        ReadWrite(r.label, r.scores[READS], r.scores[WRITES], r.top_k)
+        for r in reports
+        if {READS, WRITES} <= r.scores.keys()
     ]
     overlaps = [
-        Overlap(s.label, {name: scores.values for name, scores in s.scores.items()}, s.top_k)
-        for s in reports
-        if len(s.scores) > 1
+        Overlap(r.label, {name: scores.values for name, scores in r.scores.items()}, r.top_k)
+        for r in reports
+        if len(r.scores) > 1
     ]
     yield Chart("read-write", "detectors", "Where heads read, and what they write", scatters)
     yield Chart("overlap", "detectors", "Top heads shared between detectors", overlaps)
 
 
 def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
-    titled = [(f"{s.label}\n{mode_name(r.mode)}", r) for s in reports for r in s.modes]
+    titled = [(f"{r.label}\n{mode_name(m.mode)}", m) for r in reports for m in r.modes]
 
     def panels(name: str | None, metric: str, question: str = "") -> list[Panel]:
+        """For each run and mode, the panels of the task ``name``, or of the main tasks."""
         found = []
         for title, results in titled:
             for task in results.named(name) if name else results.main_tasks:
@@ -176,7 +177,7 @@ def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
         ("text-loss", "Loss on ordinary text", TEXT, "loss"),
     ):
         yield Chart(name, "dissociation", title, panels(task, metric))
-    bars = [Bars(title, rows) for title, s in titled if (rows := _downstream(s))]
+    bars = [Bars(title, rows) for title, results in titled if (rows := _downstream(results))]
     yield Chart("rq5-downstream", "downstream", "Accuracy at the largest k", bars)
 
 
@@ -193,9 +194,9 @@ def _downstream(results: ModeResults) -> Data:
 def _compression(reports: Sequence[RunReport]) -> Iterator[Chart]:
     panels = []
     for report in reports:
-        every = sorted(report.run.compression(), key=lambda row: row.kv_fraction)
-        for task in dict.fromkeys(row.task for row in every):
-            rows = [row for row in every if row.task == task]
+        budgets = sorted(report.run.compression(), key=lambda row: row.kv_fraction)
+        for task in unique(row.task for row in budgets):
+            rows = [row for row in budgets if row.task == task]
             full = next((row.accuracy for row in rows if row.heads == INTACT), None)
             data = [
                 {"heads": heads, "kv_fraction": row.kv_fraction, "metric": "accuracy"}
@@ -206,20 +207,20 @@ def _compression(reports: Sequence[RunReport]) -> Iterator[Chart]:
                 if row.heads in (heads, INTACT)
             ]
             title = f"{report.label}\n{printable(task_name(task))}"
-            panels += [Curves(title, data, "kv_fraction", "full cache")] if data else []
+            if data:
+                panels.append(Curves(title, data, "kv_fraction", "full cache"))
     yield Chart("kv-compression", "compression", "Accuracy against KV cache kept", panels)
 
 
-def questions(rankings: list[str]) -> dict[str, list[str]]:
+def _compared(rankings: list[str]) -> dict[str, list[str]]:
     """The rankings that each of the first three research questions compares."""
-    contrasted = [WRITES, READS] if {WRITES, READS} <= set(rankings) else []
+    has_both = {WRITES, READS} <= set(rankings)
     top = [name for name in rankings if not parse_ranking(name).control][:1]
     bottom, *random = controls_for("".join(top), rankings)
+    baselines = [name for name in rankings if parse_ranking(name).control != "bottom"]
     return {
-        "rq1": [
-            n for n in rankings if parse_ranking(n).control != "bottom" and n not in contrasted[1:]
-        ],
-        "rq2": contrasted,
+        "rq1": [name for name in baselines if not (has_both and name == READS)],
+        "rq2": [WRITES, READS] if has_both else [],
         "rq3": [*top, bottom, *random] if bottom in rankings else [],
     }
 
@@ -227,40 +228,40 @@ def questions(rankings: list[str]) -> dict[str, list[str]]:
 def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path) -> list[Path]:
     """Write each figure as PDF, SVG and PNG, with its data and the statistics as CSV."""
     reports = load_reports(runs)
-    every = [*heat_maps(reports), *charts(reports)]
-    styles = series_styles(name for chart in every for name in chart.methods)
+    all_charts = [*heat_maps(reports), *charts(reports)]
+    styles = series_styles(name for chart in all_charts for name in chart.methods)
     csvs: dict[str, Data] = tables.by_key(tables.between_runs(reports))
-    for chart in every:
+    for chart in all_charts:
         titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in chart.panels]
         csvs[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
     for report in reports:
         for name, rows in tables.run_statistics(report).items():
             csvs.setdefault(name, []).extend({"run": report.label, **row} for row in rows)
-    files = [folder / f"{chart.name}.{form}" for chart in every for form in _METADATA]
+    files = [folder / f"{chart.name}.{form}" for chart in all_charts for form in _METADATA]
     files += [folder / f"{name}.csv" for name in csvs]
     for file in files:
         require_replaceable(file, has_checksum, overwrite, [page, *(run.path for run in runs)])
-    for chart in every:
+    for chart in all_charts:
         figure = paper_figure(chart, styles)
         for form in _METADATA:
             write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
-            figure.set_layout_engine("none")
+            figure.set_layout_engine("none")  # The other formats reuse the first layout.
     for name, rows in csvs.items():
-        header = list(dict.fromkeys(column for row in rows for column in row))
+        header = unique(column for row in rows for column in row)
         cells = ([row.get(column) for column in header] for row in rows)
         write_with_checksum(folder / f"{name}.csv", csv_bytes(header, cells))
-    if left := sorted(f.stem for f in folder.glob("*.pdf") if f not in files and has_checksum(f)):
-        warn(f"{folder} still holds figures of an earlier report: {', '.join(left)}.")
+    if stale := sorted(f.stem for f in folder.glob("*.pdf") if f not in files and has_checksum(f)):
+        warn(f"{folder} still holds figures of an earlier report: {', '.join(stale)}.")
     return files
 
 
-def inline_svgs(every: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]:
-    """Each panel with its legend and no title, so that a page can wrap panels to its width."""
-    styles = series_styles(name for chart in every for name in chart.methods)
+def inline_svgs(all_charts: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]:
+    """An SVG for each panel, with a legend and no title, so that a page can reflow the panels."""
+    styles = series_styles(name for chart in all_charts for name in chart.methods)
 
     def drawn(chart: Chart, panel: Panel) -> Markup:
         with warnings.catch_warnings():
-            # The browser sets the text, in fonts of its own.
+            # The browser draws the text with its own fonts.
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             figure = _figure([panel], chart.methods, styles, columns=1)
             svg = _saved(figure, "svg", _INLINE).decode()
@@ -268,11 +269,11 @@ def inline_svgs(every: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]:
         svg = re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
         return Markup(svg.replace(f": {INK}", ": currentColor"))
 
-    return [(chart, [drawn(chart, panel) for panel in chart.panels]) for chart in every]
+    return [(chart, [drawn(chart, panel) for panel in chart.panels]) for chart in all_charts]
 
 
 def paper_figure(chart: Chart, styles: Styles) -> Figure:
-    columns = 2 if len(chart.panels) == 4 else min(_COLUMNS, len(chart.panels))
+    columns = 2 if len(chart.panels) == 4 else min(3, len(chart.panels))
     return _figure(chart.panels, chart.methods, styles, columns, titled=True)
 
 
@@ -281,13 +282,13 @@ def _figure(
 ) -> Figure:
     rows = math.ceil(len(panels) / columns)
     width, height = (max(side) for side in zip(*(panel.size for panel in panels), strict=True))
-    # Fonts and file options have no object API, so they are set for the block and put back.
+    # Some options exist only as global rcParams, so they are set for this block alone.
     with style.context(["default", _STYLE]):
         keys = [panels[0].legend_entry(name, styles[name]) for name in methods]
         labels = [str(key.get_label()) for key in keys]
         per_line = _legend_columns(labels, columns * width)
         legend_height = 0.18 * math.ceil(len(labels) / per_line)
-        size = (columns * width, rows * (height + 0.3 * titled) + legend_height)
+        size = (columns * width, rows * (height + 0.3 if titled else height) + legend_height)
         figure = Figure(size, layout="constrained")
         for place, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
@@ -301,7 +302,7 @@ def _figure(
 
 
 def _legend_columns(labels: list[str], inches: float) -> int:
-    """As many as fit, by an estimate: a key takes 0.42 inches and a letter 0.068."""
+    """How many legend columns fit, if a symbol takes about 0.42 inches and a letter 0.068."""
     lengths = np.array([len(label) for label in labels])
     for columns in range(len(labels), 1, -1):
         if sum(0.42 + 0.068 * part.max() for part in np.array_split(lengths, columns)) <= inches:
@@ -318,13 +319,13 @@ def _saved(figure: Figure, form: str, *overrides: dict[str, Any]) -> bytes:
 
 def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Figure:
     """A panel for each task and mode, by default in the task's first metric."""
-    panels = []
-    for results, task in whole_tasks(by_mode(rows)):
+    panels, tasks = [], whole_tasks(by_mode(rows))
+    for results, task in tasks:
         title = f"{printable(task_name(task))}\n{mode_name(results.mode)}"
-        for each in [m for m in results.metrics(task) if metric in (m, None)][:1]:
-            panels += curves(title, results, task, each)
+        if shown := [m for m in results.metrics(task) if metric in (m, None)]:
+            panels += curves(title, results, task, shown[0])
     if not panels:
-        held = dict.fromkeys(m for r, task in whole_tasks(by_mode(rows)) for m in r.metrics(task))
-        raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(held)}.")
+        measured = unique(m for results, task in tasks for m in results.metrics(task))
+        raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(measured)}.")
     chart = Chart("", "", "", panels)
     return paper_figure(chart, series_styles(chart.methods))

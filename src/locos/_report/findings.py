@@ -26,7 +26,8 @@ from locos._stats import groups_needed
 
 # A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
 MIN_TRIALS = 10
-_PLAIN = {
+# The grader's reasons for a failure, in the report's words.
+_REASONS = {
     "the output is empty": "the reply is empty",
     "no output token overlaps the answer": "no token of the reply could be matched to the answer",
 }
@@ -58,8 +59,9 @@ def pilot_choice(pilot: Sequence[PilotResult]) -> str:
 
     if not pilot:
         return ""
-    beyond = f" The model could not do: {probes(False)}." if probes(False) else ""
-    return f"A pilot of {count(pilot[0].n, 'trial')} each chose the probes: {probes(True)}.{beyond}"
+    too_hard = f" The model could not do: {probes(False)}." if probes(False) else ""
+    trials = count(pilot[0].n, "trial")
+    return f"A pilot of {trials} each chose the probes: {probes(True)}.{too_hard}"
 
 
 def why_failed(trial: TrialRecord) -> str:
@@ -68,7 +70,7 @@ def why_failed(trial: TrialRecord) -> str:
     if is_cut(trial.ending) and "thinking" not in reason:
         return "a limit on tokens ended the reply before it gave the answer"
     if not (recall := re.match(r"ROUGE-1 recall is ([\d.]+)", reason)):
-        return _PLAIN.get(reason, reason)
+        return _REASONS.get(reason, reason)
     if float(recall[1]):
         return "the reply has only some of the answer's words"
     reply = trial.output.strip().strip('."').casefold()
@@ -113,13 +115,13 @@ def why_inconclusive(results: ModeResults, task: str) -> str | None:
 
 
 def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = False) -> Finding:
-    """Whether ablating the leading ranking hurts a task, and more than random heads do."""
+    """Whether ablating the main ranking hurts a task, and hurts it more than random heads do."""
     task = task or results.main_tasks[0]
     if cause := why_inconclusive(results, task):
         return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
     name, intact = task_name(task), results.intact(task)
     heads = next(iter(results.rankings(task)), "")
-    curve = results.curve(task, heads)[-1 if largest_k else 0 :]
+    curve = results.curve(task, heads)[-1:] if largest_k else results.curve(task, heads)
     if intact is None or not curve:
         return Finding("no conclusion", f"No accuracy under ablation was measured on {name}.")
 
@@ -139,13 +141,14 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
         judged = "a rise, not a drop" if rose else "which these trials cannot tell from no change"
         sentence = f"Ablating {selection(heads, row.k)} takes {change(row)}, {judged}."
         return Finding("no effect shown", sentence, _basis(results, intact, row))
+    # The values of k at which these heads also do more damage than every random control.
     specific = [
         row
         for row in drops
         if (controls := _controls(results, row)) and all(below(row, other) for other in controls)
     ]
     row = (specific or drops)[0]
-    cut = f"Ablating {selection(heads, row.k)} cuts {change(row)}"
+    effect = f"Ablating {selection(heads, row.k)} cuts {change(row)}"
     against = " and ".join(
         f"{number(other.value)} for {selection(other.heads, other.k)}"
         for other in _controls(results, row)
@@ -161,7 +164,7 @@ def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = 
     else:
         rest = ", but no random control shows that these heads are special."
     basis = _basis(results, intact, row)
-    return Finding("clear effect" if specific else "unclear", cut + rest, basis)
+    return Finding("clear effect" if specific else "unclear", effect + rest, basis)
 
 
 def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
@@ -183,7 +186,7 @@ def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
 
 
 def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Finding | None:
-    """Whether retrieval suffers more than what the model knows, at the largest k."""
+    """Whether ablation hurts retrieval more than parametric recall, at the largest k."""
     curves = (results.curve(task, heads, "dissociation") for heads in results.rankings(task))
     curve = next(filter(None, curves), None)
     if curve is None:
@@ -201,6 +204,7 @@ def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Findin
 
 
 def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
+    """The random controls that were measured at the same k. A control has none of its own."""
     kinds = () if parse_ranking(row.heads).control else RANDOM_CONTROLS
     names = controls_for(row.heads, results.rankings(row.task), kinds)
     return [found for heads in names if (found := results.get(row.task, heads, row.k))]

@@ -32,9 +32,9 @@ _TASKS = {
     "parametric": "the parametric tasks",
     "text": "ordinary text",
 }
-# Controls, line separators, overrides of the writing direction, and halves of surrogate pairs.
+# Control characters, line separators, text direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# Numbers for JSON and CSV, a dict a row.
+# The numbers behind a table or figure, for JSON and CSV: one dict for each row.
 Data = list[dict[str, Any]]
 _WHY_CUT = (
     "cut: the replies that a limit on tokens ended, which may be wrong for that reason alone. "
@@ -44,7 +44,7 @@ _WHY_CUT = (
 
 @dataclass
 class Table:
-    """What the terminal, the pages, --json and CSV files show. Empty columns are left out."""
+    """A table of text cells for the terminal and the pages. Empty columns are not shown."""
 
     title: str
     header: list[str]
@@ -52,7 +52,7 @@ class Table:
     note: str = ""
     # How many columns, from the left, hold names and not numbers.
     names: int = 1
-    # For statistics only: the key in --json, which also names the CSV file, and the numbers.
+    # Tables of statistics also go to --json and to <key>.csv, as ``data``.
     key: str = ""
     data: Data = field(default_factory=list)
 
@@ -65,22 +65,21 @@ class Table:
 
     @property
     def notes(self) -> list[str]:
-        cut = any(name == CUT and set(cells) - {"", "0"} for name, *cells in self.columns)
-        lacking = any(NO_INTERVAL in cell for row in self.rows for cell in row)
-        return [
-            *[self.note] * bool(self.note),
-            *[_WHY_CUT] * cut,
-            *[WHY_NO_INTERVAL] * lacking,
-        ]
+        notes = [self.note] if self.note else []
+        if any(name == CUT and set(cells) - {"", "0"} for name, *cells in self.columns):
+            notes.append(_WHY_CUT)
+        if any(NO_INTERVAL in cell for row in self.rows for cell in row):
+            notes.append(WHY_NO_INTERVAL)
+        return notes
 
 
 def printable(text: str) -> str:
-    """One line of text that cannot steer a terminal: such characters are written as escapes."""
+    """Escape the characters that could control a terminal or break the line."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def clipped(text: str, limit: int) -> str:
-    """Long text loses its middle: a reply's end is the part that is graded."""
+    """Shorten text by dropping its middle, since the end of a reply is what is graded."""
     return text if len(text) <= limit else f"{text[: limit // 3]} … {text[3 - 2 * limit // 3 :]}"
 
 
@@ -102,14 +101,14 @@ def estimate(row: AblationRow | Estimate | Difference | None, metric: str = "acc
 
 
 def signed(found: Difference | None, metric: str = "accuracy", tests: int = 1) -> str:
-    """A difference, with a star if it is clear. In accuracy, it is in percentage points."""
+    """A difference, starred if it is significant. Accuracy is in percentage points."""
     if found is None:
         return ""
     value, low, high = (
         f"{100 * x:+z.0f}" if metric == "accuracy" else f"{x:+z.2f}" for x in found[:3]
     )
     ends = NO_INTERVAL if math.isnan(found.ci_low) else f"[{low}, {high}]"
-    return f"{value}{'*' * found.is_clear(tests)} {ends}"
+    return f"{value}* {ends}" if found.is_clear(tests) else f"{value} {ends}"
 
 
 def cut_count(cut: float | None) -> str:
@@ -141,7 +140,7 @@ def selection(heads: str, k: int) -> str:
     ranking = parse_ranking(heads)
     if kind := ranking.control:
         name = f"the bottom {count(k, 'head')}" if kind == "bottom" else count(k, f"{kind} head")
-        return name + (ranking.follows and f" (following {ranking.follows})")
+        return f"{name} (following {ranking.follows})" if ranking.follows else name
     return f"the top {heads} head" if k == 1 else f"the top {k} {heads} heads"
 
 
@@ -156,7 +155,7 @@ def task_name(task: str) -> str:
 
 
 def mode_name(label: str) -> str:
-    """The mode with its scope, which a result must always name."""
+    """An ablation mode in words. The scope is always named, even the default one."""
     mode, decode, raw = parse_mode(label)
     scope = "decode only" if decode else "prefill and decode"
     return f"{mode}, {scope}{', at the un-isolated query site' if raw else ''}"

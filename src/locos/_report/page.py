@@ -16,7 +16,15 @@ from locos._report import findings, formatting, tables
 from locos._report.figures import Chart, charts, curves, inline_svgs
 from locos._report.findings import Finding, evidence, finding, why_inconclusive
 from locos._report.formatting import WHY_NO_INTERVAL, clipped, count, mode_name, render, selection
-from locos._report.results import GRADED, ModeResults, RunReport, by_mode, load_reports, whole_tasks
+from locos._report.results import (
+    GRADED,
+    ModeResults,
+    RunReport,
+    by_mode,
+    load_reports,
+    unique,
+    whole_tasks,
+)
 from locos._report.tables import ablation_table
 from locos._run.folder import Run
 from locos._run.records import AblationOutput, AblationRow, TrialRecord, is_cut
@@ -35,16 +43,18 @@ _QUOTED_ANSWERS = 5000
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
     reports = load_reports(runs)
-    every = charts(reports)
+    figures = charts(reports)
     sections: dict[str, list[Any]] = {}
-    for chart, drawn in inline_svgs(every):
+    for chart, drawn in inline_svgs(figures):
         sections.setdefault(chart.section, []).append((chart, drawn))
     page = render(
         "report.html",
-        runs=[_run_view(s, f"RUN{n}" if runs[1:] else "RUN") for n, s in enumerate(reports, 1)],
+        runs=[
+            _run_view(r, f"RUN{n}" if len(runs) > 1 else "RUN") for n, r in enumerate(reports, 1)
+        ],
         compared=list(tables.between_runs(reports)),
         sections=sections,
-        metrics=list(dict.fromkeys(chart.metric for chart in every if chart.metric)),
+        metrics=unique(chart.metric for chart in figures if chart.metric),
         data={
             "runs": [heads_data(report, len(runs)) for report in reports if report.scores],
             "answers": [task for report in reports for task in answers_data(report, len(runs))],
@@ -56,6 +66,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
 
 
 def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
+    """What the template shows of one run. ``folder`` stands for its path in the commands."""
     manifest, detection, modes = report.run.manifest, report.run.detection, report.modes
     failed = [trial for trial in report.trials if not trial.passed]
     main = detection.main_detector
@@ -73,7 +84,7 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
             table for results in modes for table in tables.beside_published(manifest, results)
         ],
         "appendix": tables.appendix(report),
-        "compression": report.compression,
+        "compression": tables.compression(report.run),
         "failed": failed,
         "cut_early": findings.cut_early(report.trials),
         "reasons": Counter(map(findings.why_failed, failed)).most_common(8),
@@ -98,17 +109,20 @@ def _headlines(report: RunReport) -> list[tuple[Finding, str]]:
 def _mode_view(results: ModeResults) -> dict[str, Any]:
     tasks, main = results.tasks, results.main_tasks
     parametric = [task for task in tasks if parse_task(task).is_parametric]
-    blocked = [finding(results, task) for task in parametric if why_inconclusive(results, task)]
-    specific = [findings.dissociation_finding(results, t) for t in results.named(PARAMETRIC)]
+    inconclusive = [
+        finding(results, task) for task in parametric if why_inconclusive(results, task)
+    ]
+    dissociations = [findings.dissociation_finding(results, t) for t in results.named(PARAMETRIC)]
     downstream = [task for task in results.downstream if not results.is_part(task)]
     numbers = []
     for task in tasks:
         numbers.append(ablation_table(results, task))
-        numbers += tables.of_task(results, task)[-1:] if task not in main else []
+        if task not in main:
+            numbers += tables.of_task(results, task)[-1:]  # Only the paired differences.
     return {
         "mode": mode_name(results.mode),
         "kinds": [finding(results, task) for task in results.probe_kinds],
-        "dissociation": dict.fromkeys(filter(None, specific + blocked)),
+        "dissociation": dict.fromkeys(filter(None, dissociations + inconclusive)),
         "downstream": [finding(results, task, largest_k=True) for task in downstream],
         "statistics": [(m, t) for m in GRADED for n in main for t in tables.of_task(results, n, m)],
         "numbers": numbers,
@@ -116,7 +130,7 @@ def _mode_view(results: ModeResults) -> dict[str, Any]:
 
 
 def curves_html(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], seed: int) -> str:
-    """A fragment without scripts, whose styles reach nothing outside it."""
+    """Ablation curves and tables for a notebook: HTML with scoped styles and no scripts."""
     parts = []
     for results, task in whole_tasks(by_mode(rows, outputs, seed)):
         metric = results.metrics(task)[0]
@@ -130,21 +144,24 @@ def curves_html(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], 
 
 
 def heads_data(report: RunReport, runs: int) -> dict[str, Any]:
-    """The data of the page's heat map and table of heads. ``runs`` share its size limits."""
+    """The data for heads.js: the heat map and the table of heads.
+
+    A head's ``details`` are its mean score in each bin of trials, its example trials and its
+    scores on those. The limits on the page's size are divided among its ``runs``.
+    """
     shape, main = report.run.manifest.model.shape, report.run.detection.main_detector
     passed = [trial for trial in report.trials if trial.passed]
     splits = _splits(passed) if passed else {}
     masks = np.array([mask for bins in splits.values() for mask in bins.values()])
     groups = np.unique([trial.group for trial in passed], return_inverse=True)[1]
-    quoted: dict[int, int] = {}
+    quoted: dict[int, int] = {}  # From an index into passed to one into the examples.
     detectors: dict[str, Any] = {}
-    budget, quota = _DETAILED_HEADS // runs, _QUOTED_TRIALS // runs
+    heads_left, max_quoted = _DETAILED_HEADS // runs, _QUOTED_TRIALS // runs
     for index, name in enumerate(sorted(report.scores, key=lambda name: name != main)):
         scores = report.scores[name]
-        by_group = kv_scores(scores, shape, "mean").values
         detectors[name] = {
             "query": _ranked(scores.values, low=scores.ci_low, high=scores.ci_high),
-            "kv": _ranked(by_group),
+            "kv": _ranked(kv_scores(scores, shape, "mean").values),
             "about": report.describe(name),
             "caveat": WHY_NO_INTERVAL if np.isnan(scores.ci_low).all() else "",
             "trials": scores.trials,
@@ -158,18 +175,21 @@ def heads_data(report: RunReport, runs: int) -> dict[str, Any]:
         # A detector from a second probe set has other trials, even if their number is the same.
         if parse_ranking(name).probe_set or len(rows) != len(passed) or not counted.any():
             continue
-        sharing = len(report.scores) - index
-        heads = best_first(np.abs(scores.values))[: budget if name == main else budget // sharing]
-        budget -= len(heads)
+        # The main detector may use all of the limit on heads, and half of that on examples. The
+        # others divide what is left evenly.
+        remaining = len(report.scores) - index
+        head_shares, quote_shares = (
+            (1, min(remaining, 2)) if name == main else (remaining, remaining)
+        )
+        heads = best_first(np.abs(scores.values))[: heads_left // head_shares]
+        heads_left -= len(heads)
+        most_quoted = len(quoted) + (max_quoted - len(quoted)) // quote_shares
         rows, kept = rows[:, heads], np.flatnonzero(counted)
         sizes = masks[:, kept].sum(axis=1)
         detectors[name]["binTrials"] = sizes.tolist()
         weights = masks[:, kept] / np.maximum(sizes, 1)[:, None]
         means = weights.astype(np.float32) @ rows[kept]
         best = kept[_best_trials(rows[kept], groups[kept])]
-        most_quoted = len(quoted) + (quota - len(quoted)) // (
-            min(sharing, 2) if name == main else sharing
-        )
         details = detectors[name]["details"] = {}
         for column, head in enumerate(heads.tolist()):
             # A trial on which a head scored nothing is no example of what it does.
@@ -192,17 +212,17 @@ def heads_data(report: RunReport, runs: int) -> dict[str, Any]:
 
 
 def answers_data(report: RunReport, runs: int) -> list[dict[str, Any]]:
-    """For each task, its questions and their answers under each set of heads."""
+    """The data for answers.js: each task's questions, and the answers under each set of heads."""
     tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
     for results in report.modes:
         for task in results.tasks:
             shown = parse_task(task).base not in (TEXT, PARAMETRIC) and not results.is_part(task)
             if shown and results.outputs(task, INTACT, 0):
-                sets = [
-                    (heads, k) for heads in results.rankings(task) for k in results.ks(task, heads)
-                ]
                 tasks.setdefault(task, []).extend(
-                    (results, *s) for s in sets if results.outputs(task, *s)
+                    (results, heads, k)
+                    for heads in results.rankings(task)
+                    for k in results.ks(task, heads)
+                    if results.outputs(task, heads, k)
                 )
     quota = max(1, _QUOTED_ANSWERS // (runs * sum(map(len, tasks.values())) or 1))
     return [
@@ -213,6 +233,7 @@ def answers_data(report: RunReport, runs: int) -> list[dict[str, Any]]:
 
 
 def _answers(task: str, sets: list[tuple[ModeResults, str, int]], quota: int) -> dict[str, Any]:
+    """One task's answers, at most ``quota`` for each set of heads."""
     intact = {trial: draws[0] for trial, draws in sets[0][0].outputs(task, INTACT, 0).items()}
     quoted: dict[str, int] = {}
     conditions = []
@@ -259,7 +280,7 @@ def _reply(output: AblationOutput) -> tuple[str, bool, bool]:
 
 
 def _ranked(score: np.ndarray, **bounds: np.ndarray) -> dict[str, list[Any]]:
-    """Ranks are taken before rounding."""
+    """Rounded scores and bounds, with the ranks of the exact scores."""
     columns = {key: _rounded(values) for key, values in {"score": score, **bounds}.items()}
     return {**columns, "rank": ranks(score).tolist()}
 

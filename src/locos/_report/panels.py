@@ -17,6 +17,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS
 from locos._names import INTACT, parse_task, without_probe_set
 from locos._report.formatting import Data, heads_name, metric_name, printable
+from locos._report.results import unique
 from locos._run.records import CUT
 from locos._run.scores import Scores
 from locos._stats import best_first, peak, top_set
@@ -24,8 +25,8 @@ from locos._stats import best_first, peak, top_set
 # The page swaps this for its own text colour, which follows the reader's theme.
 INK = "#1f2329"
 GREY, POSITIVE, NEGATIVE = "#8a8f98", "#d55e00", "#0072b2"
-# From the Okabe-Ito and Tol sets or near them, and visible on white and on black. No such set is
-# safe for every reader, so markers differ too; there are fewer, which makes each pair unique.
+# Close to the colour-blind palettes of Okabe-Ito and Tol, and visible on white and on black.
+# Markers differ too. The two lists differ in length, so a repeated colour gets another marker.
 _COLOURS = [POSITIVE, NEGATIVE, "#cc79a7", "#009e73", "#e69f00", "#56b4e9", "#aa4499", "#999933"]
 _COLOURS += ["#44aa99", "#ee3377", "#a6761d", "#117733", "#cc6677", "#6699cc", "#ee8866"]
 _MARKERS = "osD^PX<>ph*dH8"
@@ -73,16 +74,16 @@ class Panel(ABC):
 
     @property
     def size(self) -> tuple[float, float]:
-        """Inches: one column of a two-column paper, or the width of a phone."""
+        """Width and height in inches. It fits one column of a two-column paper, or a phone."""
         return 3.3, 2.4
 
     @property
     def methods(self) -> list[str]:
-        """What the legend must name."""
+        """The rankings that the legend lists."""
         return []
 
     def legend_entry(self, name: str, style: Style) -> Line2D | Patch:
-        label = short(heads_name(name), 36)
+        label = _short(heads_name(name), 36)
         return Line2D([], [], color=style.colour, marker=style.marker, ls=style.dashes, label=label)
 
     @abstractmethod
@@ -100,7 +101,7 @@ class Measurements(Panel):
 
     @property
     def methods(self) -> list[str]:
-        return list(dict.fromkeys(row["heads"] for row in self.data))
+        return unique(row["heads"] for row in self.data)
 
     def rows(self) -> Data:
         return self.data
@@ -113,12 +114,12 @@ class Measurements(Panel):
             axes.set_ylim(-0.03, 1.03)
         if metric == "accuracy":
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        caveats = ["no interval: one group"] * any(np.isnan(row["ci_low"]) for row in self.data)
-        caveats += ["some replies were cut"] * any(row[CUT] for row in self.data)
-        if caveats:
-            axes.text(
-                1, 1, "; ".join(caveats), transform=axes.transAxes, size=7, ha="right", va="bottom"
-            )
+        caveats = {
+            "no interval: one group": any(np.isnan(row["ci_low"]) for row in self.data),
+            "some replies were cut": any(row[CUT] for row in self.data),
+        }
+        if note := "; ".join(text for text, applies in caveats.items() if applies):
+            axes.text(1, 1, note, transform=axes.transAxes, size=7, ha="right", va="bottom")
 
 
 @dataclass
@@ -126,7 +127,7 @@ class Curves(Measurements):
     """A metric with its band, against k or against the share of the KV cache kept."""
 
     x: str = "k"
-    # The column that holds the height of a dotted line to compare with.
+    # The column of ``data`` that holds the height of the dotted reference line.
     level: str = "chance"
 
     def draw(self, axes: Axes, styles: Styles) -> None:
@@ -162,14 +163,14 @@ class Bars(Measurements):
 
     @property
     def tasks(self) -> list[str]:
-        return list(dict.fromkeys(row["task"] for row in self.data))
+        return unique(row["task"] for row in self.data)
 
     @property
     def size(self) -> tuple[float, float]:
         return max(3.3, 0.7 + max(1.1, 0.22 * len(self.methods)) * len(self.tasks)), 2.4
 
     def legend_entry(self, name: str, style: Style) -> Patch:
-        return Patch(**_paint(name, style), label=short(heads_name(name), 36))
+        return Patch(**_paint(name, style), label=_short(heads_name(name), 36))
 
     def draw(self, axes: Axes, styles: Styles) -> None:
         labels, width = [], 0.8 / len(self.methods)
@@ -177,12 +178,13 @@ class Bars(Measurements):
             group = [row for row in self.data if row["task"] == task]
             for index, row in enumerate(group):
                 x = place + (index - (len(group) - 1) / 2) * width
-                axes.bar(
-                    x, row["value"], width * 0.85, **_paint(row["heads"], styles[row["heads"]])
-                )
+                paint = _paint(row["heads"], styles[row["heads"]])
+                axes.bar(x, row["value"], width * 0.85, **paint)
                 axes.vlines(x, row["ci_low"], row["ci_high"], color=INK, linewidth=0.9)
             ks = ", ".join(str(k) for k in sorted({row["k"] for row in group} - {0}))
-            labels.append("\n".join([*_task_lines(task), f"k = {ks}"]))
+            base, options = parse_task(task)
+            option_lines = textwrap.wrap(printable(options).replace("+", " "), 16)
+            labels.append("\n".join([_short(base), *option_lines, f"k = {ks}"]))
         axes.set_xticks(range(len(labels)), labels)
         axes.set_xlim(-0.6, len(labels) - 0.4)
         self.label(axes)
@@ -202,7 +204,7 @@ class HeatMap(Panel):
         image = axes.imshow(
             self.grid.T, scale, vmin=-end, vmax=end, aspect="auto", interpolation="none"
         )
-        axes.figure.colorbar(image, ax=axes, label=f"{short(self.detector)} score")
+        axes.figure.colorbar(image, ax=axes, label=f"{_short(self.detector)} score")
         axes.set(xlabel="layer", ylabel=self.unit.replace("kv_", "KV "))
         axes.spines[:].set_visible(True)
         for axis in (axes.xaxis, axes.yaxis):
@@ -233,29 +235,27 @@ class ReadWrite(Panel):
         return [self.writes.detector, self.reads.detector]
 
     def legend_entry(self, name: str, style: Style) -> Line2D:
-        fill = style.colour if name == self.writes.detector else "none"
-        return Line2D(
-            [], [], color=style.colour, marker=style.marker, ls="", mfc=fill, label=f"top by {name}"
-        )
+        fill, label = style.colour if name == self.writes.detector else "none", f"top by {name}"
+        return Line2D([], [], color=style.colour, marker=style.marker, ls="", mfc=fill, label=label)
 
     def draw(self, axes: Axes, styles: Styles) -> None:
         x, y, heads = self.reads.values, self.writes.values, self.writes.heads
         for line in (axes.axhline, axes.axvline):
             line(0, color=INK, alpha=0.3, linewidth=0.6)
-        # Thousands of vector dots would weigh more than the rest of the page.
+        # Thousands of vector dots would be larger than the rest of the page.
         axes.scatter(x, y, 7, GREY, alpha=0.55, linewidths=0, rasterized=len(x) > 1000)
         writers, readers = best_first(y)[: self.k], best_first(x)[: self.k]
         axes.scatter(x[writers], y[writers], 14, styles[self.writes.detector].colour, linewidths=0)
         ring = styles[self.reads.detector]
         axes.scatter(x[readers], y[readers], 30, "none", marker=ring.marker, ec=ring.colour, lw=0.8)
+        # Name the best few heads, unless the label would overlap an earlier one.
         labelled: list[np.ndarray] = []
         for i in (*writers[:4], *readers[:2]):
             place = np.array([x[i] / peak(x), y[i] / peak(y)])
             if all((np.abs(place - other) > (0.2, 0.08)).any() for other in labelled):
                 labelled.append(place)
-                axes.annotate(
-                    str(heads[i]), (x[i], y[i]), (5, 3), textcoords="offset points", size=7.5
-                )
+                name = str(heads[i])
+                axes.annotate(name, (x[i], y[i]), (5, 3), textcoords="offset points", size=7.5)
         axes.margins(0.12)
         axes.set(xlabel="reads: attention contrast", ylabel="writes: LOCOS score")
 
@@ -286,7 +286,7 @@ class Overlap(Panel):
         return np.array([[len(first & second) for second in tops] for first in tops])
 
     def draw(self, axes: Axes, styles: Styles) -> None:
-        shared, names = self.shared(), [short(name) for name in self.scores]
+        shared, names = self.shared(), [_short(name) for name in self.scores]
         # Shading by opacity keeps the numbers legible on a light page and on a dark one.
         shade = np.tile(to_rgba(NEGATIVE), (*shared.shape, 1))
         shade[..., 3] = 0.04 + 0.56 * shared / self.k
@@ -315,11 +315,5 @@ def _paint(heads: str, style: Style) -> dict[str, Any]:
     return {"facecolor": fill, "edgecolor": style.colour, "linewidth": 0.6, "hatch": style.hatch}
 
 
-def _task_lines(task: str) -> list[str]:
-    """babilong:steps+thinking+T0.6:qa2 as the task with its kind, and then its options."""
-    base, options = parse_task(task)
-    return [short(base), *textwrap.wrap(printable(options).replace("+", " "), 16)]
-
-
-def short(name: str, limit: int = 18) -> str:
+def _short(name: str, limit: int = 18) -> str:
     return printable(name if len(name) <= limit else f"…{name[1 - limit :]}")

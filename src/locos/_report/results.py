@@ -21,32 +21,38 @@ from locos._names import (
     parse_ranking,
     parse_task,
 )
-from locos._report import compression
-from locos._report.formatting import Table, printable
+from locos._report.formatting import printable
 from locos._run.analysis import parametric_rows, pooled
 from locos._run.folder import Run
 from locos._run.records import CUT, AblationOutput, AblationRow, Estimate, TrialRecord
 from locos._run.scores import Scores
 from locos._stats import Difference, paired_mean, proportion_interval
 
+# The metrics that each reply has, and so can be compared trial by trial.
 GRADED = ("accuracy", "rouge_l", "gold_logprob")
 # A ranking, and how many of its heads were ablated.
 TopK = tuple[str, int]
 
 
+def unique(names: Iterable[str]) -> list[str]:
+    """Without repeats, in order of first appearance."""
+    return list(dict.fromkeys(names))
+
+
 def controls_for(heads: str, names: Sequence[str], kinds: Sequence[str] = CONTROLS) -> list[str]:
-    """Of each kind, the control that follows this ranking (bottom:wu), or else the plain one."""
+    """For each kind of control, the one made for this ranking (bottom:wu), or else the default."""
     return [own if (own := f"{kind}:{heads}") in names else kind for kind in kinds]
 
 
 class Paired(NamedTuple):
-    """[trials, sets of heads], on the trials that were answered under every set."""
+    """A metric as [trials, sets of heads], on the trials that were answered under every set."""
 
     values: np.ndarray
     groups: list[str]
     seed: int
 
     def contrast(self, weights: Sequence[float] | np.ndarray) -> Difference:
+        """The mean over trials of a weighted sum of the sets, with its interval and p-value."""
         # Weights that cancel must give 0, not a rounding error with a sign.
         return paired_mean(np.round(self.values @ np.asarray(weights), 12), self.groups, self.seed)
 
@@ -63,17 +69,21 @@ class ModeResults:
         for row in sorted(self.rows, key=lambda row: row.k):
             self._curves[row.task, row.heads, row.metric][row.k] = row
         self._draws: dict[tuple[str, str, int], dict[str, list[AblationOutput]]] = defaultdict(dict)
-        self._answered = {output.task for output in outputs}
+        self._tasks_with_outputs = {output.task for output in outputs}
         outputs = [o for o in outputs if o.mode == mode or o.heads == INTACT]
-        # Rows for one kind, and those that pool tasks, have no outputs of their own.
-        for output in (*outputs, *(o for o in pooled(outputs) if self.get(o.task, o.heads, o.k))):
-            for task in {output.task} | ({f"{output.task}:{output.kind}"} - self._answered):
+        # The pooled parametric task and each task:kind have rows but store no outputs, so they
+        # borrow those of the tasks that they were computed from.
+        outputs += [o for o in pooled(outputs) if self.get(o.task, o.heads, o.k)]
+        for output in outputs:
+            for task in {output.task} | (
+                {f"{output.task}:{output.kind}"} - self._tasks_with_outputs
+            ):
                 self._draws[task, output.heads, output.k].setdefault(output.id, []).append(output)
 
     @property
     def tasks(self) -> list[str]:
         """The tasks that this mode was run on, the pooled probes first."""
-        tasks = _unique(row.task for row in self.rows if row.mode == self.mode)
+        tasks = unique(row.task for row in self.rows if row.mode == self.mode)
         tasks = [task for task in tasks if parse_task(task).base != NO_NEEDLE]
         return sorted(tasks, key=lambda task: (task != PROBES, parse_task(task).base != PROBES))
 
@@ -98,35 +108,32 @@ class ModeResults:
         return [task for task in self.tasks if parse_task(task).is_downstream]
 
     def named(self, name: str) -> list[str]:
+        """A task in all its variants, such as ``probes`` and ``probes+mine``."""
         return [task for task in self.tasks if parse_task(task).base == name]
 
     def is_part(self, task: str) -> bool:
         """Whether a task is one kind of another's questions, as babilong:qa2 is."""
-        return task not in self._answered and parent_task(task) in self.tasks
+        return task not in self._tasks_with_outputs and parent_task(task) in self.tasks
 
     def without_needle(self, task: str) -> AblationRow | Estimate | None:
         """The intact model's accuracy on the probes, or on one kind of them, with no needle."""
         name = parse_task(task)
         if name.base == PROBES:
             return self.intact(NO_NEEDLE + name.options)
-        kind = self.outputs(f"{NO_NEEDLE}{name.options}:{name.probe_kind}", INTACT, 0)
-        if name.probe_kind is None or not kind:
+        trials = self.outputs(f"{NO_NEEDLE}{name.options}:{name.probe_kind}", INTACT, 0).values()
+        if name.probe_kind is None or not trials:
             return None
-        right, groups = zip(*((own[0].correct, own[0].group) for own in kind.values()), strict=True)
+        right, groups = zip(*((draws[0].correct, draws[0].group) for draws in trials), strict=True)
         return Estimate.of(proportion_interval(right, groups, self._seed), len(right))
 
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""
-        names = _unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
-        own = sorted(
-            (n for n in names if not parse_ranking(n).control), key=lambda n: n != main_of(names)
-        )
-        return own + [
-            name for kind in CONTROLS for name in names if parse_ranking(name).control == kind
-        ]
+        names = unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
+        order, main = (None, *CONTROLS), main_of(names)
+        return sorted(names, key=lambda n: (order.index(parse_ranking(n).control), n != main))
 
     def metrics(self, task: str) -> list[str]:
-        measured = _unique(row.metric for row in self.rows if row.task == task)
+        measured = unique(row.metric for row in self.rows if row.task == task)
         return [metric for metric in measured if metric not in ("chance", CUT)]
 
     def ks(self, task: str, heads: str) -> list[int]:
@@ -146,12 +153,12 @@ class ModeResults:
         return row.value if row else None
 
     def cut(self, row: AblationRow | None) -> float | None:
-        """How many of a row's replies a limit cut short, where that was recorded."""
+        """How many of a row's replies were truncated by a token limit, if that was recorded."""
         found = row and self.get(row.task, row.heads, row.k, CUT)
         return found.value if found else None
 
     def outputs(self, task: str, heads: str, k: int) -> dict[str, list[AblationOutput]]:
-        """By the trial's id, its output in each draw."""
+        """For each trial id, its outputs: one for each random draw of heads."""
         return self._draws.get((task, heads, k), {})
 
     def group_count(self, task: str) -> int:
@@ -183,12 +190,8 @@ def by_mode(
     rows: Sequence[AblationRow], outputs: Sequence[AblationOutput] = (), seed: int = 0
 ) -> list[ModeResults]:
     """The results of each mode, or those of the intact model where only it was measured."""
-    modes = _unique(row.mode for row in rows if row.heads != INTACT) or [INTACT]
+    modes = unique(row.mode for row in rows if row.heads != INTACT) or [INTACT]
     return [found for mode in modes if (found := ModeResults(mode, rows, outputs, seed)).tasks]
-
-
-def _unique(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(names))
 
 
 def paired_difference(
@@ -202,7 +205,8 @@ def paired_difference(
     """``a`` minus ``b`` on the trials that both answered. The intact model is ("none", 0)."""
     results, task = by_mode(rows, outputs, seed)[0], rows[0].task
     measured = results.metrics(task)
-    if (metric := metric or measured[0]) not in (*measured, *GRADED * ("loss" not in measured)):
+    metric = metric or measured[0]
+    if metric not in measured and (metric not in GRADED or "loss" in measured):
         raise InputError(f"{task} has no {metric!r}. Measured: {', '.join(measured)}.")
     if (found := results.difference(task, a, b, metric)) is None:
         raise InputError(f"No trial of {task!r} has a finite {metric} under both {a} and {b}.")
@@ -210,6 +214,7 @@ def paired_difference(
 
 
 def whole_tasks(modes: Sequence[ModeResults]) -> list[tuple[ModeResults, str]]:
+    """Each mode with each of its tasks, leaving out the breakdowns by kind of question."""
     return [(mode, task) for mode in modes for task in mode.tasks if not mode.is_part(task)]
 
 
@@ -237,13 +242,13 @@ class RunReport:
     def modes(self) -> list[ModeResults]:
         run, seed = self.run, self.run.manifest.seed
         rows, outputs = run.ablation(), run.ablation_outputs()
-        # A stored run may lack the pooled rows of a grader.
+        # Older runs lack the pooled parametric rows of a custom grader.
         stored = {row.task for row in rows}
         rows = rows + [row for row in parametric_rows(outputs, seed) if row.task not in stored]
         return by_mode(rows, outputs, seed)
 
     def best(self, detector: str, k: int) -> list[str]:
-        """The top heads, without those that never scored and are there by a tie alone."""
+        """The names of the top ``k`` heads, leaving out any that score 0."""
         rows = self.scores[detector].to_table()[:k]
         return [f"{row['layer']}-{row['head']}" for row in rows if row["score"]]
 
@@ -252,8 +257,7 @@ class RunReport:
         method, other_set, follows = parse_ranking(name)
         known = {name: detector.description for name, detector in DETECTORS.items()}
         known |= self.run.detection.descriptions
-        default = self.run.manifest.controls_follow or self.run.detection.main_detector
-        followed = follows or default
+        followed = follows or self.run.manifest.controls_follow or self.run.detection.main_detector
         known |= {
             "random": "A control: heads drawn at random.",
             "layer-random": f"A control: random heads from the layers of the top {followed} heads.",
@@ -264,11 +268,6 @@ class RunReport:
     @property
     def warnings(self) -> list[str]:
         return [*self.run.detection.warnings, *self.run.manifest.ablation_warnings]
-
-    @cached_property
-    def compression(self) -> list[Table]:
-        run, study = self.run, self.run.manifest.compression
-        return compression.tables(study, run.compression(), run.divergence()) if study else []
 
 
 def load_reports(runs: Sequence[Run]) -> list[RunReport]:

@@ -1,4 +1,4 @@
-"""Every table of a run's report, and of several runs compared.
+"""The tables of a report: on detection, ablation and compression, and on several runs compared.
 
 The terminal and the pages show a table's cells; --json and the figures' CSV files hold its data.
 "The paper" is Gema, Alex and Minervini (arXiv 2607.01002).
@@ -36,21 +36,29 @@ from locos._report.formatting import (
     mode_name,
     number,
     signed,
+    size,
     task_name,
 )
-from locos._report.results import GRADED, ModeResults, Paired, RunReport
-from locos._run.records import CUT, AblationRow, Estimate, Manifest
+from locos._report.results import GRADED, ModeResults, Paired, RunReport, unique
+from locos._run.folder import Run
+from locos._run.records import (
+    CUT,
+    AblationRow,
+    Compression,
+    CompressionRow,
+    DivergenceRow,
+    Estimate,
+    Manifest,
+)
 from locos._run.scores import Scores
 from locos._stats import best_first, resampled_means
 
-_CLEAR = "A star means p<0.05 in a paired sign-flip test"
-# The rows shown of a ranking, and of the heads that moved between two runs.
+_STAR_NOTE = "A star means p<0.05 in a paired sign-flip test"
+# How many heads a table lists.
 TOP_HEADS = 10
 # The detectors for what a head writes from the needle, and for how much it attends there.
 WRITES, READS = "locos", "attention"
-_PARTS = ("answer-phi", "needle-phi")
-_SIZES = (10, 20, 50)
-# The paper's conditions: its label for each, and the ranking and k that a run calls it by.
+# The paper's conditions, as (the paper's label, our name for the ranking, k).
 _CONDITIONS = (
     ("intact", INTACT, 0),
     *(("LOCOS", "locos", k) for k in (5, 10, 20, 50)),
@@ -73,11 +81,11 @@ _DOWNSTREAM = {"Qwen3-8B": {"musique:steps": (0.55, 0.08), "babilong:steps": (0.
 
 
 def run_statistics(report: RunReport) -> dict[str, Data]:
-    """Every metric on the main task and accuracy on the others, where a conclusion is possible."""
+    """The statistics for --json and CSV: every metric on the main tasks, accuracy on the others."""
     found = appendix(report)
     for results in report.modes:
         for task in results.tasks:
-            for metric in GRADED if task in results.main_tasks else GRADED[:1]:
+            for metric in GRADED if task in results.main_tasks else ["accuracy"]:
                 found += of_task(results, task, metric)
         found += beside_published(report.run.manifest, results)
     return by_key(found)
@@ -89,161 +97,6 @@ def by_key(tables: Iterable[Table]) -> dict[str, Data]:
     for table in (table for table in tables if table.key):
         found.setdefault(table.key, []).extend(table.data)
     return found
-
-
-def of_task(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:
-    """The curves' summaries and their paired differences, where a conclusion is possible."""
-    measured = metric in results.metrics(task) and results.rankings(task)
-    if not measured or findings.why_inconclusive(results, task):
-        return []
-    tables = curve_summaries(results, task, metric), differences(results, task, metric)
-    if most := max(results.cut(row) or 0 for row in results.rows if row.task == task):
-        for table in tables:
-            table.note += f" Up to {cut_count(most)} replies of a set were cut short by a limit."
-    return [table for table in tables if table.data]
-
-
-def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
-    """The leading ranking minus the intact model and each other ranking, at each of its k."""
-    leader, *others = results.rankings(task)
-    ks = results.ks(task, leader)
-    unit = "In percentage points. " if metric == "accuracy" else ""
-    table = Table(
-        f"Paired differences in {metric_name(metric)} on {task_name(task)}",
-        [f"{leader} compared with", *(f"k = {k}" for k in ks)],
-        [],
-        f"{unit}Below 0, ablating {leader} does more damage. {_CLEAR}, "
-        "corrected for the number of k.",
-        key="paired-differences",
-    )
-    about = {"mode": results.mode, "task": task, "metric": metric, "heads": leader}
-    for other in (INTACT, *others):
-        gaps = [
-            results.difference(task, (leader, k), (other, 0 if other == INTACT else k), metric)
-            for k in ks
-        ]
-        table.rows.append([heads_name(other), *(signed(gap, metric, len(ks)) for gap in gaps)])
-        table.data += [
-            {**about, "minus": other, "k": k, **gap._asdict(), "clear": gap.is_clear(len(ks))}
-            for k, gap in zip(ks, gaps, strict=True)
-            if gap
-        ]
-    return table
-
-
-def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
-    """Each ranking's area under its curve, and the heads that it needs to halve the metric."""
-    leader, name = results.rankings(task)[0], metric_name(metric)
-    ks = [k for k in results.ks(task, leader) if k]
-    table = Table(
-        f"Area under each {name} curve on {task_name(task)}",
-        ["heads", "area", "difference", f"heads to halve {name}"],
-        [],
-        f"Area is the curve's mean height over log(1 + k), k = 0 to {max(ks, default=0)}; lower is "
-        f"more damage. A difference below 0 means that ablating {leader} does more damage than "
-        f"the row's heads. {_CLEAR}.",
-        key="curve-summaries",
-    )
-    # The trapezoid rule, scaled to sum to 1.
-    widths = np.diff(np.log1p([0, *ks]))
-    weights = (np.append(widths, 0) + np.append(0, widths)) / (2 * widths.sum() or 1)
-    curves = {heads: [(INTACT, 0), *((heads, k) for k in ks)] for heads in results.rankings(task)}
-    for heads, curve in curves.items():
-        # Areas are comparable only over the same k, so a ranking that lacks one is left out.
-        own = results.paired(task, curve, metric)
-        both = results.paired(task, curves[leader] + curve, metric)
-        if not (ks and own and both):
-            continue
-        area = own.contrast(weights)
-        gap = None if heads == leader else both.contrast([*weights, *-weights])
-        # A log-probability has no half.
-        halving = None if metric == "gold_logprob" else _halving(own, ks)
-        needed = _halving_cell(*halving, ks[-1]) if halving else ""
-        table.rows.append([heads, estimate(area, metric), signed(gap, metric), needed])
-        table.data.append(
-            {"mode": results.mode, "task": task, "metric": metric, "heads": heads}
-            | {"largest_k": ks[-1], "n": area.n, **_columns("area", area), "leader": leader}
-            | {**_columns("leader_minus", gap), "leader_minus_p": gap.p if gap else None}
-            | _columns("k_to_halve", halving)
-        )
-    return table
-
-
-def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
-    """Each run against the first one of its shape, on the detectors that both have."""
-    firsts: dict[tuple[int, ...], RunReport] = {}
-    for b in reports:
-        a = firsts.setdefault(b.run.manifest.model.query_heads, b)
-        shared = [name for name in a.scores if name in b.scores]
-        if a is b or (main := main_of(shared)) is None:
-            # The figures still show it beside the first run, so say if their probes differ.
-            both = [s for s in (reports[0], b) if s.scores]
-            if both[1:] and (note := unlike_probes(*(s.scores[s.run.main_detector] for s in both))):
-                rows = [[s.label, f"{s.run.detection.trials:,}"] for s in both]
-                yield Table("Runs on other probes", ["run", "trials"], rows, note)
-            continue
-        found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
-        pair, unlike = {"a": a.label, "b": b.label}, found[main].note and f"{found[main].note} "
-        data: Data = [
-            {**pair, "detector": name, "spearman": c.spearman, "kendall": c.kendall, "k": c.k}
-            | {"overlap": c.overlap, "shared": len(c.shared), "chance": c.chance, "note": c.note}
-            for name, c in found.items()
-        ]
-        yield Table(
-            f"From {a.label} to {b.label}",
-            ["detector", "Spearman", "Kendall", f"top {a.top_k}"],
-            [[name, *_agreement_cells([c])] for name, c in found.items()],
-            f"{unlike}Rank correlations over all heads, and top heads shared (expected by chance).",
-            key="run-agreement",
-            data=data,
-        )
-        moved = found[main].to_table()[: len(found[main].moved)]
-        if moved:
-            yield Table(
-                f"The {main} heads that moved most from {a.label} to {b.label}",
-                ["head", "rank before", "rank after", "score before", "score after"],
-                [
-                    [f"{r['layer']}-{r['head']}", str(r["rank_a"]), str(r["rank_b"])]
-                    + [number(r[side], "score") for side in ("score_a", "score_b")]
-                    for r in moved[:TOP_HEADS]
-                ],
-                f"{unlike}Of the heads in the top {a.top_k} of either run.",
-                key="moved-heads",
-                data=[{**pair, "detector": main, **row} for row in moved],
-            )
-
-
-def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
-    """The smallest k that halves the intact value, and its interval. Infinite where none does."""
-
-    def smallest(means: np.ndarray) -> np.ndarray:
-        halved = means[..., 1:] <= means[..., :1] / 2 + 1e-9
-        return np.where(halved, ks, math.inf).min(axis=-1)
-
-    found = float(smallest(curve.values.mean(axis=0)))
-    low, high = np.percentile(smallest(resampled_means(*curve)), [2.5, 97.5], method="nearest")
-    k, low, high = (
-        int(k) if k < math.inf else k for k in (found, min(low, found), max(high, found))
-    )
-    return k, low, high
-
-
-def _halving_cell(found: float, low: float, high: float, largest: int) -> str:
-    if found == math.inf:
-        return f"more than {largest}" if low == high else f"probably more than {largest}"
-    if high == math.inf:
-        return f"{found}, perhaps more"
-    return f"{found}" if low == high else f"{found} [{low}, {high}]"
-
-
-def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | None]:
-    names = (name, f"{name}_ci_low", f"{name}_ci_high")
-    ends = zip(names, values or [math.nan] * 3, strict=False)
-    return {n: v if math.isfinite(v) else None for n, v in ends}
-
-
-def _with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
-    return [estimate(row, row.metric), cut_count(results.cut(row))] if row else ["", ""]
 
 
 def top_heads(report: RunReport, main: Scores) -> list[Table]:
@@ -263,60 +116,10 @@ def top_heads(report: RunReport, main: Scores) -> list[Table]:
     ]
 
 
-def other_tasks(results: ModeResults) -> Table:
-    """The leading ranking and a random control, at the largest k of each task."""
-    rows = []
-    for task in results.other_tasks:
-        metric = "loss" if task == TEXT else "accuracy"
-        heads, chance = results.rankings(task)[0], results.chance(task)
-        k = results.ks(task, heads)[-1]
-        control = None if parse_ranking(heads).control else results.get(task, "random", k, metric)
-        found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
-        about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
-        about.append("" if chance is None else number(chance))
-        rows.append(about + [cell for row in found for cell in _with_cut(results, row)])
-    header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
-    return Table(f"Accuracy on other tasks ({mode_name(results.mode)})", header, rows, names=2)
-
-
-def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
-    """Every set of heads on one task, under the intact model and the floors."""
-    first, *others = [m for m in results.metrics(task) if m != without] or ["accuracy"]
-
-    def line(label: str, task: str, heads: str, k: int) -> list[str]:
-        rest = (estimate(results.get(task, heads, k, metric), metric) for metric in others)
-        return [label, str(k), *_with_cut(results, results.get(task, heads, k, first)), *rest]
-
-    rows, (base, options) = [line("intact", task, INTACT, 0)], parse_task(task)
-    for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
-        if base == PROBES and results.intact(control + options):
-            rows.append(line(label, control + options, INTACT, 0))
-    if (chance := results.chance(task)) is not None:
-        rows.append(["chance", "", number(chance), "", *[""] * len(others)])
-    rankings, intact = results.rankings(task), results.intact(task, first)
-    rows += [line(heads, task, heads, k) for heads in rankings for k in results.ks(task, heads)]
-    setting = [mode_name(results.mode)] if rankings else []
-    setting += [count(intact.n, "trial")] if intact else []
-    title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
-    header = ["heads", "k", metric_name(first), CUT, *map(metric_name, others)]
-    return Table(title, header, rows)
-
-
 def appendix(report: RunReport) -> list[Table]:
+    """The analyses that only some runs have the data for."""
     tables = _causal_agreement(report), _non_literal_share(report), _mediation(report)
     return [*filter(None, tables)]
-
-
-def _agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
-    correlations = (
-        "none" if r is None else f"{r:z.2f}" for r in (by_k[0].spearman, by_k[0].kendall)
-    )
-    return [*correlations, *(f"{len(c.shared)} ({c.chance:.1f})" for c in by_k)]
-
-
-def _sizes(report: RunReport) -> list[int]:
-    total = len(report.run.manifest.model.shape.heads)
-    return [k for k in _SIZES if k < total] or [total]
 
 
 def _causal_agreement(report: RunReport) -> Table:
@@ -343,11 +146,11 @@ def _causal_agreement(report: RunReport) -> Table:
 
 def _non_literal_share(report: RunReport) -> Table | None:
     """1 - (the answer tokens' contribution) / (the whole needle's), over the top LOCOS heads."""
-    run, sizes = report.run, _sizes(report)
-    if not {WRITES, *_PARTS} <= set(run.detection.detectors):
+    run, sizes, parts = report.run, _sizes(report), ("answer-phi", "needle-phi")
+    if not {WRITES, *parts} <= set(run.detection.detectors):
         return None
     order = best_first(report.scores[WRITES].values)[: sizes[-1]]
-    sums = [run.trial_scores(name)[:, order].cumsum(axis=1, dtype=float) for name in _PARTS]
+    sums = [run.trial_scores(name)[:, order].cumsum(axis=1, dtype=float) for name in parts]
     # [trials, sizes, answer or needle]
     totals = np.stack(sums, axis=-1)[:, [k - 1 for k in sizes]]
     groups = np.array([trial.group for trial in report.trials if trial.passed])
@@ -382,32 +185,195 @@ def _non_literal_share(report: RunReport) -> Table | None:
 
 
 def _mediation(report: RunReport) -> Table | None:
-    if (relay := report.run.manifest.relay) is None:
+    if (test := report.run.manifest.relay) is None:
         return None
-    top, others = f"the top {relay.k} of {relay.heads}", "random heads of the same layers"
+    top, others = f"the top {test.k} of {test.heads}", "random heads of the same layers"
     rows = {
-        "none": relay.intact,
-        top: relay.ablated,
-        others: relay.matched,
-        "the top minus the random": relay.difference,
+        "none": test.intact,
+        top: test.ablated,
+        others: test.matched,
+        "the top minus the random": test.difference,
     }
-    verdict = "They are not shown to"
-    if relay.difference.ci_high < 0 and relay.ablated.value < relay.intact.value:
-        verdict = "They do"
+    is_shown = test.difference.ci_high < 0 and test.ablated.value < test.intact.value
+    verdict = "They do" if is_shown else "They are not shown to"
     return Table(
-        f"Do the {relay.heads} heads lead the {WRITES} heads to the needle?",
+        f"Do the {test.heads} heads lead the {WRITES} heads to the needle?",
         ["heads ablated", "attention on the needle"],
         [[name, estimate(found)] for name, found in rows.items()],
-        f"{verdict}. The mean of {WRITES} heads {', '.join(relay.watched)}, at the positions that "
-        f"predict the gold answer, on {relay.intact.n:,} held-out trials. Ablation: "
-        f"{mode_name(relay.mode)}. Random draws: {relay.draws}.",
+        f"{verdict}. The mean of {WRITES} heads {', '.join(test.watched)}, at the positions that "
+        f"predict the gold answer, on {test.intact.n:,} held-out trials. Ablation: "
+        f"{mode_name(test.mode)}. Random draws: {test.draws}.",
         key="relay",
         data=[{"ablated": name, **found.model_dump()} for name, found in rows.items()],
     )
 
 
+def _sizes(report: RunReport) -> list[int]:
+    total = len(report.run.manifest.model.shape.heads)
+    return [k for k in (10, 20, 50) if k < total] or [total]
+
+
+def _agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
+    correlations = (
+        "none" if r is None else f"{r:z.2f}" for r in (by_k[0].spearman, by_k[0].kendall)
+    )
+    return [*correlations, *(f"{len(c.shared)} ({c.chance:.1f})" for c in by_k)]
+
+
+def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
+    """One task: the intact model, its baselines and each set of heads. Omits metric ``without``."""
+    first, *others = [m for m in results.metrics(task) if m != without] or ["accuracy"]
+
+    def line(label: str, task: str, heads: str, k: int) -> list[str]:
+        rest = (estimate(results.get(task, heads, k, metric), metric) for metric in others)
+        return [label, str(k), *_with_cut(results, results.get(task, heads, k, first)), *rest]
+
+    rows, (base, options) = [line("intact", task, INTACT, 0)], parse_task(task)
+    for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
+        if base == PROBES and results.intact(control + options):
+            rows.append(line(label, control + options, INTACT, 0))
+    if (chance := results.chance(task)) is not None:
+        rows.append(["chance", "", number(chance), "", *[""] * len(others)])
+    rankings, intact = results.rankings(task), results.intact(task, first)
+    rows += [line(heads, task, heads, k) for heads in rankings for k in results.ks(task, heads)]
+    setting = [mode_name(results.mode)] if rankings else []
+    setting += [count(intact.n, "trial")] if intact else []
+    title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
+    header = ["heads", "k", metric_name(first), CUT, *map(metric_name, others)]
+    return Table(title, header, rows)
+
+
+def other_tasks(results: ModeResults) -> Table:
+    """The main ranking and a random control, at the largest k of each task."""
+    rows = []
+    for task in results.other_tasks:
+        metric = "loss" if task == TEXT else "accuracy"
+        heads, chance = results.rankings(task)[0], results.chance(task)
+        k = results.ks(task, heads)[-1]
+        control = None if parse_ranking(heads).control else results.get(task, "random", k, metric)
+        found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
+        about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
+        about.append("" if chance is None else number(chance))
+        rows.append(about + [cell for row in found for cell in _with_cut(results, row)])
+    header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
+    return Table(f"Accuracy on other tasks ({mode_name(results.mode)})", header, rows, names=2)
+
+
+def _with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
+    """Two cells: a row's estimate, and its number of truncated replies."""
+    return [estimate(row, row.metric), cut_count(results.cut(row))] if row else ["", ""]
+
+
+def of_task(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:
+    """The curves' summaries and their paired differences, where a conclusion is possible."""
+    measured = metric in results.metrics(task) and results.rankings(task)
+    if not measured or findings.why_inconclusive(results, task):
+        return []
+    tables = curve_summaries(results, task, metric), differences(results, task, metric)
+    if most := max(results.cut(row) or 0 for row in results.rows if row.task == task):
+        for table in tables:
+            table.note += f" Up to {cut_count(most)} replies of a set were cut short by a limit."
+    return [table for table in tables if table.data]
+
+
+def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
+    """The main ranking minus the intact model, and minus each other ranking, at each k."""
+    leader, *others = results.rankings(task)
+    ks = results.ks(task, leader)
+    unit = "In percentage points. " if metric == "accuracy" else ""
+    table = Table(
+        f"Paired differences in {metric_name(metric)} on {task_name(task)}",
+        [f"{leader} compared with", *(f"k = {k}" for k in ks)],
+        [],
+        f"{unit}Below 0, ablating {leader} does more damage. {_STAR_NOTE}, "
+        "corrected for the number of k.",
+        key="paired-differences",
+    )
+    about = {"mode": results.mode, "task": task, "metric": metric, "heads": leader}
+    for other in (INTACT, *others):
+        gaps = [
+            results.difference(task, (leader, k), (other, 0 if other == INTACT else k), metric)
+            for k in ks
+        ]
+        table.rows.append([heads_name(other), *(signed(gap, metric, len(ks)) for gap in gaps)])
+        table.data += [
+            {**about, "minus": other, "k": k, **gap._asdict(), "clear": gap.is_clear(len(ks))}
+            for k, gap in zip(ks, gaps, strict=True)
+            if gap
+        ]
+    return table
+
+
+def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
+    """Each ranking's area under its curve, and the heads that it needs to halve the metric."""
+    leader, name = results.rankings(task)[0], metric_name(metric)
+    ks = [k for k in results.ks(task, leader) if k]
+    table = Table(
+        f"Area under each {name} curve on {task_name(task)}",
+        ["heads", "area", "difference", f"heads to halve {name}"],
+        [],
+        f"Area is the curve's mean height over log(1 + k), k = 0 to {max(ks, default=0)}; lower is "
+        f"more damage. A difference below 0 means that ablating {leader} does more damage than "
+        f"the row's heads. {_STAR_NOTE}.",
+        key="curve-summaries",
+    )
+    # The trapezoid rule, scaled to sum to 1.
+    widths = np.diff(np.log1p([0, *ks]))
+    weights = (np.append(widths, 0) + np.append(0, widths)) / (2 * widths.sum() or 1)
+    curves = {heads: [(INTACT, 0), *((heads, k) for k in ks)] for heads in results.rankings(task)}
+    for heads, curve in curves.items():
+        # Areas are comparable only over the same k, so a ranking that lacks one is left out.
+        own = results.paired(task, curve, metric)
+        both = results.paired(task, curves[leader] + curve, metric)
+        if not (ks and own and both):
+            continue
+        area = own.contrast(weights)
+        gap = None if heads == leader else both.contrast([*weights, *-weights])
+        # Halving makes no sense for a log-probability.
+        halving = None if metric == "gold_logprob" else _halving(own, ks)
+        needed = _halving_cell(*halving, ks[-1]) if halving else ""
+        table.rows.append([heads, estimate(area, metric), signed(gap, metric), needed])
+        table.data.append(
+            {"mode": results.mode, "task": task, "metric": metric, "heads": heads}
+            | {"largest_k": ks[-1], "n": area.n, **_columns("area", area), "leader": leader}
+            | {**_columns("leader_minus", gap), "leader_minus_p": gap.p if gap else None}
+            | _columns("k_to_halve", halving)
+        )
+    return table
+
+
+def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
+    """The smallest k that halves the intact value, and its interval. Infinite where none does."""
+
+    def smallest(means: np.ndarray) -> np.ndarray:
+        halved = means[..., 1:] <= means[..., :1] / 2 + 1e-9
+        return np.where(halved, ks, math.inf).min(axis=-1)
+
+    found = float(smallest(curve.values.mean(axis=0)))
+    low, high = np.percentile(smallest(resampled_means(*curve)), [2.5, 97.5], method="nearest")
+    k, low, high = (
+        int(k) if k < math.inf else k for k in (found, min(low, found), max(high, found))
+    )
+    return k, low, high
+
+
+def _halving_cell(found: float, low: float, high: float, largest: int) -> str:
+    if found == math.inf:
+        return f"more than {largest}" if low == high else f"probably more than {largest}"
+    if high == math.inf:
+        return f"{found}, perhaps more"
+    return f"{found}" if low == high else f"{found} [{low}, {high}]"
+
+
+def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | None]:
+    """A value and its interval as three columns, with None for what is missing or infinite."""
+    names = (name, f"{name}_ci_low", f"{name}_ci_high")
+    ends = zip(names, values or [math.nan] * 3, strict=False)
+    return {n: v if math.isfinite(v) else None for n, v in ends}
+
+
 def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
-    """One table, if the run followed the paper's protocol."""
+    """This run beside the paper's results. Yields nothing unless it followed their protocol."""
     mode, decode, _ = parse_mode(results.mode)
     paper_mode = mode == "query-mean" and not decode
     if manifest.settings.get("preset") != "paper" or not paper_mode or not results.named(PROBES):
@@ -421,14 +387,9 @@ def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table
         own = results.get(task, heads, k, metric)
         about = {"mode": results.mode, "task": task, "metric": metric, "heads": heads, "k": k}
         measured = {key: getattr(own, key, None) for key in Estimate.model_fields}
+        measured[CUT] = results.cut(own)
         data += [
-            {
-                **about,
-                **measured,
-                CUT: results.cut(own),
-                "published_model": model,
-                "published": figure,
-            }
+            {**about, **measured, "published_model": model, "published": figure}
             for model, figure in zip(models, figures, strict=True)
         ]
         # The paper writes accuracy as a fraction too.
@@ -449,13 +410,121 @@ def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table
 def _published(
     models: list[str], results: ModeResults
 ) -> Iterator[tuple[str, str, str, str, int, list[float]]]:
+    """Each published result, as (label, task, metric, heads, k, its value for each model)."""
     for place, (label, heads, k) in enumerate(_CONDITIONS):
         figures = [_ROUGE_L[model][place] for model in models]
         yield label, results.main_tasks[0], "rouge_l", heads, k, figures
     tasks = _DOWNSTREAM.get(models[0], {}) if len(models) == 1 else {}
     for task in results.tasks:
-        if parse_task(task).base not in tasks:
+        if parse_task(task).base in tasks:
+            intact, ablated = tasks[parse_task(task).base]
+            yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
+            yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]
+
+
+def compression(run: Run) -> list[Table]:
+    """What each KV cache budget saves and loses. The last table ends with the recommendation."""
+    if (study := run.manifest.compression) is None:
+        return []
+    tables = _divergence(run.divergence()), _budgets(study, run.compression())
+    return [table for table in tables if table]
+
+
+def _budgets(study: Compression, rows: Sequence[CompressionRow]) -> Table:
+    """A row for each budget, with three columns for each task."""
+    tasks = unique(row.task for row in rows)
+    cells = {}
+    for row in rows:
+        accuracy = f"{number(row.accuracy)} {interval(row.ci_low, row.ci_high)}"
+        bound = "" if row.loss_bound is None else f"{max(row.loss_bound, 0):.1%}"
+        cells[row.heads, row.full_kv_heads, row.task] = [accuracy, bound, cut_count(row.cut)]
+    lines: list[list[str]] = []
+    for row in (row for row in rows if row.task == tasks[0]):
+        # With no full KV head, every ranking gives the same cache.
+        if row.full_kv_heads == 0 and any(line[1] == "0" for line in lines):
             continue
-        intact, ablated = tasks[parse_task(task).base]
-        yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
-        yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]
+        sizes = (size(n) if n else "" for n in (row.kv_bytes, row.projected_bytes))
+        line = [*_budget_cells(row), f"{row.kv_fraction:.0%}", *sizes]
+        for task in tasks:
+            line += cells.get((row.heads, row.full_kv_heads, task), ["", "", ""])
+        lines.append(line)
+    title = (
+        f"KV cache at {study.context_tokens:,} tokens; other heads keep {study.sink} sink and "
+        f"{study.recent} recent tokens (accuracy, 95% intervals)"
+    )
+    projected = f"at {study.projected_batch} x {study.projected_tokens or 0:,}"
+    header = ["ranking", "full KV heads", "cache kept", "size", projected]
+    header += [name for task in tasks for name in (task, "loss at most", CUT)]
+    note = study.recommendation
+    if any(row.loss_bound is not None for row in rows):
+        note = (
+            "loss at most: a 95% upper bound on the share of the full cache's accuracy that is "
+            f"lost, from the same trials under both. {note}"
+        )
+    return Table(title, header, lines, note)
+
+
+def _divergence(rows: Sequence[DivergenceRow]) -> Table:
+    lines: dict[tuple[str, int], list[str]] = {}
+    for row in rows:
+        if row.full_kv_heads or row.heads == rows[0].heads:
+            line = lines.setdefault((row.heads, row.full_kv_heads), _budget_cells(row))
+            line += [f"{row.kl:.3f}", f"{row.agreement:.0%}"]
+    tasks = unique(row.task for row in rows)
+    return Table(
+        "Divergence from the full cache",
+        ["ranking", "full KV heads", *(name for t in tasks for name in (f"KL, {t}", "same"))],
+        list(lines.values()),
+        "Along the full cache's replies. KL: the divergence from its predictions, in nats a token. "
+        "same: how often the two put the same token first.",
+    )
+
+
+def _budget_cells(row: CompressionRow | DivergenceRow) -> list[str]:
+    ranking = row.heads if row.full_kv_heads else "any"
+    return ["full cache" if row.heads == INTACT else ranking, str(row.full_kv_heads)]
+
+
+def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
+    """Each run against the first one of its shape, on the detectors that both have."""
+    firsts: dict[tuple[int, ...], RunReport] = {}
+    for b in reports:
+        a = firsts.setdefault(b.run.manifest.model.query_heads, b)
+        shared = [name for name in a.scores if name in b.scores]
+        if a is b or (main := main_of(shared)) is None:
+            # The figures still show it beside the first run, so say if their probes differ.
+            ranked = [r.scores[r.run.main_detector] for r in (reports[0], b) if r.scores]
+            if len(ranked) == 2 and (note := unlike_probes(*ranked)):
+                rows = [[r.label, f"{r.run.detection.trials:,}"] for r in (reports[0], b)]
+                yield Table("Runs on other probes", ["run", "trials"], rows, note)
+            continue
+        found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
+        pair = {"a": a.label, "b": b.label}
+        unlike = f"{found[main].note} " if found[main].note else ""
+        data: Data = [
+            {**pair, "detector": name, "spearman": c.spearman, "kendall": c.kendall, "k": c.k}
+            | {"overlap": c.overlap, "shared": len(c.shared), "chance": c.chance, "note": c.note}
+            for name, c in found.items()
+        ]
+        yield Table(
+            f"From {a.label} to {b.label}",
+            ["detector", "Spearman", "Kendall", f"top {a.top_k}"],
+            [[name, *_agreement_cells([c])] for name, c in found.items()],
+            f"{unlike}Rank correlations over all heads, and top heads shared (expected by chance).",
+            key="run-agreement",
+            data=data,
+        )
+        moved = found[main].to_table()[: len(found[main].moved)]
+        if moved:
+            yield Table(
+                f"The {main} heads that moved most from {a.label} to {b.label}",
+                ["head", "rank before", "rank after", "score before", "score after"],
+                [
+                    [f"{r['layer']}-{r['head']}", str(r["rank_a"]), str(r["rank_b"])]
+                    + [number(r[side], "score") for side in ("score_a", "score_b")]
+                    for r in moved[:TOP_HEADS]
+                ],
+                f"{unlike}Of the heads in the top {a.top_k} of either run.",
+                key="moved-heads",
+                data=[{**pair, "detector": main, **row} for row in moved],
+            )

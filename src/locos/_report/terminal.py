@@ -22,7 +22,7 @@ from locos._stats import peak
 
 _NOTE_WIDTH = 78
 _MAP_ROWS, _MAP_COLUMNS = 16, 80
-# A cell takes the first mark whose share of the largest score it reaches.
+# A cell of the heat map gets the first mark whose threshold it reaches, as a share of the peak.
 _MARKS = ((0.6, "#"), (0.3, "*"), (0.1, "+"), (-0.1, "."), (-math.inf, "-"))
 
 
@@ -34,17 +34,15 @@ def summary(run: Run) -> str:
 def detection_summary(run: Run) -> str:
     (report,) = load_reports([run])
     detection, model = run.detection, run.manifest.model
+    name = f"{model.name}: {model.shape}"
     if run.is_only_compressed:
-        return _prose(f"{model.name}: {model.shape}")
-    pilot = findings.pilot_choice(run.manifest.pilot)
-    title = _prose(
-        f"{model.name}: {model.shape}", _detection_statistics(report), *filter(None, [pilot])
-    )
+        return _prose(name)
+    title = _prose(name, _detection_statistics(report), findings.pilot_choice(run.manifest.pilot))
     warned = _warnings(detection.warnings)
     if detection.main_detector is None:
         return _blocks(title, findings.why_unranked(detection), warned)
     scores = report.scores[detection.main_detector]
-    heads, appendix = map(tables_text, (tables.top_heads(report, scores), tables.appendix(report)))
+    heads, appendix = _tables(tables.top_heads(report, scores)), _tables(tables.appendix(report))
     return _blocks(title, heads, _heat_map(scores, model.shape.layers), appendix, warned)
 
 
@@ -58,16 +56,12 @@ def ablation_summary(
 
 def compression_summary(run: Run) -> str:
     """Empty where the run has no compression results."""
-    return tables_text(load_reports([run])[0].compression)
-
-
-def tables_text(shown: Iterable[Table]) -> str:
-    return _blocks(*map(_text, shown))
+    return _tables(tables.compression(run))
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:
     """Empty unless two of the runs have one shape and a detector in common."""
-    return tables_text(tables.between_runs(load_reports(runs)))
+    return _tables(tables.between_runs(load_reports(runs)))
 
 
 def as_json(run: Run) -> dict[str, Any]:
@@ -106,7 +100,7 @@ def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
 def _detection_statistics(report: RunReport) -> str:
     detection = report.run.detection
     if detection.forced:
-        parts = [f"{count(detection.passed, 'trial')} scored on forced answers, with no gate"]
+        parts = [f"{count(detection.passed, 'trial')} scored on forced answers, none filtered out"]
     else:
         parts = [f"{detection.passed:,} of {count(detection.trials, 'trial')} passed"]
     if detection.accuracy:
@@ -126,20 +120,19 @@ def _detection_statistics(report: RunReport) -> str:
 
 def _heat_map(scores: Scores, layers: int) -> str:
     grid = layer_grid(scores, scores.values, layers, np.nan).T / peak(scores.values)
-    heads = len(grid)
-    tall, wide = math.ceil(heads / _MAP_ROWS), math.ceil(layers / _MAP_COLUMNS)
+    # In a large model, one cell covers several heads and layers.
+    tall, wide = math.ceil(len(grid) / _MAP_ROWS), math.ceil(layers / _MAP_COLUMNS)
     pad = " " if 2 * layers <= _MAP_COLUMNS else ""
     starts = range(0, layers, wide)
     ticks = "".join(f"{layer:<{5 * (1 + len(pad))}}" for layer in starts[::5])
     lines = [f"Heat map of {scores.detector} (layers across, heads down)", f"      {ticks}"]
-    for head in range(0, heads, tall):
+    for head in range(0, len(grid), tall):
         marks = (_mark(grid[head : head + tall, layer : layer + wide]) for layer in starts)
         lines.append(f"  {head:>3} {pad.join(marks)}")
     lines.append("  Share of the largest |score|: # 60%  * 30%  + 10%  . near 0  - below -10%")
     if tall * wide > 1:
-        lines.append(
-            f"  A cell is the strongest of {count(tall, 'head')} x {count(wide, 'layer')}."
-        )
+        block = f"{count(tall, 'head')} x {count(wide, 'layer')}"
+        lines.append(f"  A cell is the strongest of {block}.")
     return _lines(*lines)
 
 
@@ -156,8 +149,8 @@ def _whole_ablation(run: Run) -> Iterator[str]:
         yield _other_tasks(results)
         for task in results.main_tasks:
             yield _text(ablation_table(results, task, without="contribution"))
-            yield from map(_text, tables.of_task(results, task)[:1])
-        yield from map(_text, tables.beside_published(run.manifest, results))
+            yield _tables(tables.of_task(results, task)[:1])
+        yield _tables(tables.beside_published(run.manifest, results))
         yield from (_finding(results, task) for task in results.main_tasks)
 
 
@@ -165,24 +158,25 @@ def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterat
     every, outputs = run.ablation(), run.ablation_outputs()
 
     def modes(*also: str) -> list[ModeResults]:
+        """The results of the measured rows, and of every row of the rankings in ``also``."""
         rows = [r for r in every if r.heads in also or (r.task, r.heads, r.k, r.mode) in measured]
         return by_mode(rows, outputs, run.manifest.seed)
 
-    # A finding still weighs the random controls that an earlier command measured.
+    # A finding also uses the random controls that an earlier command measured.
     controls = {row.heads for row in every if parse_ranking(row.heads).control in RANDOM_CONTROLS}
     controlled = {results.mode: results for results in modes(INTACT, *controls)}
+    measured_tasks = {task for task, *_ in measured}
     for results in modes(INTACT):
-        for task in (task for task in results.tasks if any(task == each[0] for each in measured)):
+        for task in (task for task in results.tasks if task in measured_tasks):
             yield _text(ablation_table(results, task, without="contribution"))
-            if results.intact(task) and any(
-                not parse_ranking(name).control for name in results.rankings(task)
-            ):
+            only_controls = all(parse_ranking(name).control for name in results.rankings(task))
+            if results.intact(task) and not only_controls:
                 yield _finding(controlled[results.mode], task)
 
 
 def _finding(results: ModeResults, task: str) -> str:
     found = findings.finding(results, task)
-    return _prose(*filter(None, [found.sentence, found.basis]))
+    return _prose(found.sentence, found.basis)
 
 
 def _other_tasks(results: ModeResults) -> str:
@@ -194,6 +188,10 @@ def _other_tasks(results: ModeResults) -> str:
         if is_pooled and (found := findings.dissociation_finding(results, task)):
             notes.append(found.sentence)
     return "\n".join([_text(tables.other_tasks(results)), *map(_prose, dict.fromkeys(notes))])
+
+
+def _tables(shown: Iterable[Table]) -> str:
+    return _blocks(*map(_text, shown))
 
 
 def _text(table: Table) -> str:
@@ -213,12 +211,12 @@ def _warnings(messages: list[str]) -> str:
 
 
 def _prose(*sentences: str) -> str:
-    """Broken between words on a terminal, and a line each in a pipe."""
+    """The sentences that are not empty: wrapped on a terminal, and one line each in a pipe."""
     if not sys.stdout.isatty():
-        return _lines(*sentences)
+        return _lines(*filter(None, sentences))
     width = max(40, shutil.get_terminal_size().columns)
     wrapper = textwrap.TextWrapper(width, break_on_hyphens=False)
-    return "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences)
+    return "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences if sentence)
 
 
 def _lines(*lines: str) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from locos._data.builtin import prose_probes
-from locos._export.writing import FORMATS
+from locos._export.job import FORMATS
 from locos._names import Mode
 
 from support.commands import (

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import yaml
 
-from locos._export.writing import PRESS_FILE, export_heads
+from locos._export.kv_heads import PRESS_FILE
 from locos._heads import Shape
 from locos._run.records import Compression
 from locos._run.scores import TieWarning
 
-from support.exported_runs import GROUPED, HYBRID, run_with_scores, signed_scores
+from support.exported_runs import GROUPED, HYBRID, export_heads, run_with_scores, signed_scores
 
 TRIALS = signed_scores(GROUPED)
 MEANS = TRIALS.mean(axis=0, dtype=float)
@@ -31,7 +31,8 @@ def run(tmp_path):
 
 
 def exported(run, format, **options):
-    return export_heads(run, format, None, run.path.parent / format, **options).path
+    export_heads(run, format, None, run.path.parent / format, **options)
+    return run.path.parent / format
 
 
 def first_line(file):

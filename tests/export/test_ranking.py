@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import locos
-from locos._export.writing import FORMATS, KV_FORMATS, export_heads
+from locos._export.job import FORMATS
+from locos._export.kv_heads import KV_FORMATS
 from locos._run.folder import Run
 
-from support.exported_runs import GROUPED, run_with_scores, signed_scores
+from support.exported_runs import GROUPED, export_heads, run_with_scores, signed_scores
 
 COUNTED = signed_scores(GROUPED)
 # What a run stores of the six trials that a detector counted: a row for each that passed.
@@ -57,7 +58,7 @@ def test_every_format_holds_the_printed_ranking(run, format, tmp_path):
 
 def test_the_lists_say_what_they_hold(run, tmp_path):
     result = export_heads(run, "locos-json", None, tmp_path / "out")
-    content = strict_json(result.path)
+    content = strict_json(tmp_path / "out")
     ids = {"locos": "t0 t1 t2 t3 t4 t5", "contrastive": "t0 t1 t3 t4 t5 t6"}.get(result.detector)
     assert content["trial_ids"] == (ids or "mean").split()
     assert content["meta"]["scores_hold"] == ("trials" if ids else "mean")
@@ -75,7 +76,8 @@ def test_a_stored_run_exports_its_rankings(format, tmp_path):
 
 def test_one_group_exports_no_interval_and_has_no_significant_heads(tmp_path):
     run = run_with_scores(tmp_path / "run", GROUPED, COUNTED[:1])
-    content = strict_json(export_heads(run, "locos-json", None, tmp_path / "json").path)
+    export_heads(run, "locos-json", None, tmp_path / "json")
+    content = strict_json(tmp_path / "json")
     assert content["confidence_intervals"]["0-0"] == [None, None]
     assert reads_back(run, "locos", "csv", tmp_path / "csv")
     assert (tmp_path / "csv").read_text().endswith(",,\n")

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from locos._errors import InputError
+from locos._export.job import FORMATS
+from locos._export.kv_heads import KV_FORMATS
 from locos._export.reading import read_heads
-from locos._export.writing import FORMATS, KV_FORMATS, export_heads
 from locos._heads import Head, Shape
 
-from support.exported_runs import GROUPED, HYBRID, run_with_scores, signed_scores
+from support.exported_runs import GROUPED, HYBRID, export_heads, run_with_scores, signed_scores
 
 pytestmark = pytest.mark.filterwarnings("ignore::locos._scores.TieWarning")
 
@@ -66,7 +67,7 @@ def test_every_export_reads_back(model, data):
 def check_export(run, format, groups, scores, k):
     shape = run.manifest.model.shape
     result = export_heads(run, format, "locos", run.path.parent / format, k=k)
-    ranking = read_heads(result.path, shape)
+    ranking = read_heads(run.path.parent / format, shape)
     # Heads that score 0 fill up no k.
     k = k and len(np.trim_zeros(scores[:k], "b"))
     selected = [head for group in groups[:k] for head in group]

@@ -10,12 +10,12 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from locos._cli.report import export
+from locos._cli.commands import export
 from locos._errors import InputError
+from locos._export.job import FORMATS
 from locos._export.reading import read_heads
-from locos._export.writing import FORMATS, export_heads
 
-from support.exported_runs import GROUPED, run_with_scores, signed_scores
+from support.exported_runs import GROUPED, export_heads, run_with_scores, signed_scores
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_help_names_every_format():
 
 
 def test_the_command_imports_nothing_heavy_until_it_runs():
-    code = "import sys, locos._cli.export; print({'numpy', 'torch', 'yaml'} & set(sys.modules))"
+    code = "import sys, locos._cli.main; print({'numpy', 'torch', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 import locos
-from locos._cli.report import report
+from locos._cli.commands import report
 from locos._detectors import DETECTORS
 from locos._errors import InputError
 from locos._files import read_csv

@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from locos._export.job import run_export
 from locos._heads import Shape
+from locos._options import ExportSettings
 from locos._run.folder import Run
 from locos._run.records import Detection, Manifest, ModelInfo, TrialRecord
 from locos._run.scores import Scores
@@ -61,3 +63,9 @@ def _trial(name, passed):
         prompt_tokens=6,
         depth=0.0,
     )
+
+
+def export_heads(run, format, detector, path, **options):
+    """What ``locos export`` does, without the printing."""
+    settings = ExportSettings.of(detector=detector, **options)
+    return run_export(run.path, format, path, settings, {}, overwrite=False)

@@ -19,14 +19,14 @@ from locos._data.files import Rows
 from locos._detect.job import restore_detection
 from locos._detectors import rankers
 from locos._errors import InputError, python_call, warn
-from locos._export.reading import (
+from locos._export.kv_heads import (
+    export_ranking,
     has_ties,
-    load_heads,
     ranked_kv_heads,
     ranking_of_folder,
     ranking_of_run,
 )
-from locos._export.writing import export_ranking
+from locos._export.reading import load_heads
 from locos._heads import Head, KVRanking, Shape, as_head, kv_order, query_heads
 from locos._model.checks import verified
 from locos._model.replica import moved
@@ -73,7 +73,7 @@ class CompressionResult:
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the ranking and its recommendation as a DuoAttention folder."""
         model, ranking, path = self._run.manifest.model, ranking_of_run(self._run), Path(folder)
-        export_ranking(model.name, model.shape, ranking, "duoattention", path, overwrite=overwrite)
+        export_ranking(model, ranking, "duoattention", path, overwrite=overwrite)
 
     def __repr__(self) -> str:
         from locos._report.terminal import compression_summary

@@ -9,13 +9,13 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from locos._cli import check, cite, report, runs
+from locos._cli import cite, commands
 from locos._errors import InputError, LocosError
 from locos._version import __version__
 
 _RESUME = "Finished work is kept: the same command carries on."
-# The commands whose work torchrun's processes share.
-_SHARED = ("study", "detect", "ablate", "compress", "cite")
+# The commands that can share their work among torchrun's processes.
+_DISTRIBUTED = ("study", "detect", "ablate", "compress", "cite")
 
 app = typer.Typer(
     help="Find a language model's retrieval heads, prove them by ablation, and put them to use.",
@@ -24,15 +24,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (
-    runs.study,
-    runs.detect,
-    runs.ablate,
-    report.report,
+    commands.study,
+    commands.detect,
+    commands.ablate,
+    commands.report,
     cite.cite,
     cite.explain,
-    report.export,
-    runs.compress,
-    check.check,
+    commands.export,
+    commands.compress,
+    commands.check,
 ):
     app.command()(_command)
 
@@ -50,30 +50,31 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
     debug: Annotated[
-        bool, typer.Option("--debug", help="Show tracebacks. It may stand anywhere.")
+        bool, typer.Option("--debug", help="Show tracebacks. Works with any command.")
     ] = False,
 ) -> None:
     pass
 
 
 def main() -> None:
-    _spin_briefly()
+    _limit_openmp_spinning()
     debug = "--debug" in sys.argv
-    words = [word for word in sys.argv[1:] if word != "--debug"]
-    if not (words and words[0] in _SHARED) or {"--dry-run", "-h", "--help"} & set(words):
-        if not _leads():
+    args = [arg for arg in sys.argv[1:] if arg != "--debug"]
+    wants_help = not args or "-h" in args or "--help" in args
+    if wants_help or args[0] not in _DISTRIBUTED or "--dry-run" in args:
+        if not _is_main_process():
             return
-        # The first process runs as if it were alone, and has every GPU.
+        # Under torchrun, rank 0 does such a command alone and may use every GPU.
         os.environ.pop("TORCHELASTIC_RUN_ID", None)
-    # Help comes in panels. A usage error, like any other, is a few plain lines.
-    app.rich_markup_mode = "rich" if not words or {"-h", "--help"} & set(words) else None
+    # Use rich's panels for help only, so that usage errors are plain text like other errors.
+    app.rich_markup_mode = "rich" if wants_help else None
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            app(words, prog_name="locos")
+            app(args, prog_name="locos")
     except SystemExit as stop:
         # typer turns Ctrl-C into this status.
         if stop.code == 130:
@@ -88,14 +89,15 @@ def main() -> None:
         _fail(f"Error: {_describe(error)}", 2 if isinstance(error, InputError) else 1)
 
 
-def _leads() -> bool:
-    """Of the processes that torchrun starts, only the first prints."""
+def _is_main_process() -> bool:
+    """False for all of torchrun's processes but rank 0."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"
 
 
-def _spin_briefly() -> None:
-    """OpenMP's idle threads spin. Beside a busy process they then take the cores from the working
-    ones; if they sleep at once, waking them slows an idle machine. Read when torch is imported.
+def _limit_openmp_spinning() -> None:
+    """Make idle OpenMP threads spin briefly and then sleep. Call it before torch is imported.
+
+    Long spinning starves the working threads on a busy machine; none at all slows an idle one.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -103,12 +105,12 @@ def _spin_briefly() -> None:
 
 
 def _flush() -> None:
-    """Left to Python's own exit, a failure here would be printed raw, with status 120."""
+    """Flush stdout now: if that fails at exit, Python prints a raw error and returns 120."""
     try:
         sys.stdout.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):  # The reader, such as head, has seen enough.
+        if isinstance(error, BrokenPipeError):  # The reader, such as `head`, closed the pipe.
             sys.exit(1)
         _fail(f"Error: {_describe(error)}", 1)
 
@@ -127,16 +129,16 @@ def _describe(error: Exception) -> str:
 
 
 def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
-    if _leads():
-        print(f"Warning: {_defused(str(message))}", file=sys.stderr)
+    if _is_main_process():
+        print(f"Warning: {_escaped(str(message))}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(_defused(message), file=sys.stderr)
+    print(_escaped(message), file=sys.stderr)
     sys.exit(status)
 
 
-def _defused(message: str) -> str:
+def _escaped(message: str) -> str:
     """Messages quote users' files, whose control characters must not reach the terminal."""
     from locos._report.formatting import printable
 

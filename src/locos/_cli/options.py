@@ -1,4 +1,4 @@
-"""The settings models as typer flags, and the few arguments that only the command has."""
+"""Turn the fields of the settings classes into typer flags. Also arguments that commands share."""
 
 import inspect
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Also replace a file that locos did not write.")
 ]
-# How to load a model that the command names; a run's model; and either.
+# The flags for loading a model: one given as an argument, the one that a run records, or either.
 NamedModel = Annotated[Options, ModelSettings.options(without="name")]
 RunModel = Annotated[Options, ModelSettings.options(without="revision,dtype")]
 AnyModel = Annotated[Options, ModelSettings.options()]
@@ -26,7 +26,7 @@ AnyModel = Annotated[Options, ModelSettings.options()]
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Expand each parameter of type ``Annotated[Options, [Option, ...]]`` into its flags.
 
-    The parameter receives those that the user typed. Two parameters may share a flag.
+    The parameter receives a dict of the options that were given. Two parameters may share a flag.
     """
     groups: dict[str, list[Option]] = {}
     flat: dict[str, inspect.Parameter] = {}
@@ -41,7 +41,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def call(**values: Any) -> None:
         for name, options in groups.items():
             typed = ((option, values[_key(option)]) for option in options)
-            # A switch turns its default over.
+            # A switch that is given, such as --raw-query, inverts its option's default.
             values[name] = {
                 option.name: not option.default if value is True else value
                 for option, value in typed
@@ -59,6 +59,7 @@ def _flag(option: Option) -> str:
 
 
 def _key(option: Option) -> str:
+    """The name of a flag's parameter. The prefix keeps it apart from the command's own."""
     return "flag" + _flag(option)[1:].replace("-", "_")
 
 

@@ -1,4 +1,4 @@
-"""Reading rankings of heads from other tools' files, and rankings of KV heads from runs."""
+"""Read a ranking of heads from any tool's file. The format is recognised from the content."""
 
 import csv
 import io
@@ -16,18 +16,12 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import yaml
-from pydantic import BaseModel, Field, ValidationError
 
 from locos._data.formats import read_text
 from locos._errors import InputError
-from locos._heads import Head, KVRanking, Shape, as_head, kv_order
-from locos._options import RECENT, SINK
-from locos._run.folder import Run
-from locos._run.records import Compression
-from locos._run.scores import Scores, kv_scores
-from locos._stats import best_first_at_random
+from locos._heads import Head, Shape
 
-CONFIG_FILE = "config.json"
+# The scores in a DuoAttention folder.
 PATTERN_FILE = "full_attention_heads.tsv"
 # Only JSON holds scores by trial; every other format is a few bytes a head.
 MAX_TEXT_CHARACTERS = 4 * 2**20
@@ -41,15 +35,17 @@ _UNKNOWN = (
 
 
 @dataclass(frozen=True)
-class HeadFile:
+class _HeadFile:
+    """A parsed file, with what it tells about the model that it was made for."""
+
     format: str
     best_first: list[Head]
-    # Whether the file lists a whole model, and so gives away that model's shape.
+    # Whether the file lists every head of a model, and so tells that model's shape.
     whole: bool = False
-    # The model's depth, where a file of some of its heads still names every layer.
+    # The model's number of layers, if the file names them all.
     layers: int | None = None
     kv: bool = False
-    # Entries scored exactly 0, which a rectangular format may hold for heads that do not exist.
+    # Heads scored exactly 0. Rectangular formats use 0 as padding for heads that do not exist.
     zeros: frozenset[Head] = frozenset()
 
 
@@ -75,7 +71,21 @@ class Ranking(list[Head]):
         return f"<Ranking of {self._count()} from {self.format}: {best}>"
 
     def _count(self) -> str:
-        return f"{len(self)} {'KV ' * self.is_kv}head{'s' * (len(self) != 1)}"
+        noun = "KV head" if self.is_kv else "head"
+        return f"1 {noun}" if len(self) == 1 else f"{len(self)} {noun}s"
+
+
+def load_heads(path: str | os.PathLike[str], model: Any = None) -> Ranking:
+    """Heads, best first, from a file of any known format.
+
+    With a loaded ``model``, a file for another shape is refused and KV heads become query heads.
+    """
+    if model is None:
+        return read_heads(path)
+    from locos._model.checks import verified
+
+    with verified(model) as engine:
+        return read_heads(path, engine.structure.shape)
 
 
 def read_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Ranking:
@@ -92,7 +102,7 @@ def read_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Rank
         )
     text = read_text(file / PATTERN_FILE if file.is_dir() else file)
     try:
-        parsed = parse(text)
+        parsed = _parse(text)
     except InputError as error:
         raise InputError(f"Cannot read heads from {file}: {error}") from None
     if shape is None:
@@ -103,28 +113,28 @@ def read_heads(path: str | os.PathLike[str], shape: Shape | None = None) -> Rank
     return Ranking(heads, parsed.format)
 
 
-def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:
-    """The file's heads without its padding, if the file can be meant for this model."""
+def _fit(parsed: _HeadFile, shape: Shape, file: Path) -> list[Head]:
+    """The file's heads without padding. Refuses a file that was made for another shape."""
     grid = shape.kv if parsed.kv else shape
-    real, named = set(grid.heads), set(parsed.best_first)
-    layers, width = (max(column) + 1 for column in zip(*named, strict=True))
+    in_model, in_file = set(grid.heads), set(parsed.best_first)
+    layers, width = (max(column) + 1 for column in zip(*in_file, strict=True))
     layers = parsed.layers or layers
     is_rectangle = (layers, width) == (shape.layers, max(grid.query_heads))
-    foreign = named - real - (parsed.zeros if is_rectangle else set())
+    foreign = in_file - in_model - (parsed.zeros if is_rectangle else set())
     kind = "KV head" if parsed.kv else "head"
     if foreign:
         difference = f"The model has no {kind} {max(foreign)}, counted from 0."
-    elif parsed.whole and real - named:
-        difference = f"The file lacks {kind} {min(real - named)}."
+    elif parsed.whole and in_model - in_file:
+        difference = f"The file lacks {kind} {min(in_model - in_file)}."
     elif parsed.layers not in (None, shape.layers):
         difference = "They differ in depth."
     else:
-        return [head for head in parsed.best_first if head in real]
+        return [head for head in parsed.best_first if head in in_model]
 
     theirs = f"{layers} layers x {width} {kind}s"
     if not parsed.whole:
         theirs = f"at least {theirs}"
-    elif without := layers - len({head.layer for head in named}):
+    elif without := layers - len({head.layer for head in in_file}):
         theirs += f", {without} layers without attention"
     raise InputError(
         f"{file} is for a model of {theirs}, but this model has {shape}.\n"
@@ -132,65 +142,7 @@ def _fit(parsed: HeadFile, shape: Shape, file: Path) -> list[Head]:
     )
 
 
-class _PatternConfig(BaseModel):
-    sink_size: int = Field(ge=0)
-    recent_size: int = Field(ge=0)
-    # Used only if locos exported the folder.
-    sparsity: float | None = Field(default=None, ge=0, le=1)
-    exported_by: str = ""
-    model_name: str | None = None
-
-
-def ranking_of_study(study: Compression, name: str | None = None) -> KVRanking:
-    name = name or study.default_ranking or ""
-    count = study.best_full_kv_heads if name == study.default_ranking else None
-    heads = [*map(as_head, study.rankings[name])]
-    return KVRanking(name, heads, study.sink, study.recent, count, study.recommendation)
-
-
-def ranking_of_run(run: Run) -> KVRanking:
-    study = run.manifest.compression
-    if study is not None and study.rankings:
-        return ranking_of_study(study)
-    window = (study.sink, study.recent) if study else (SINK, RECENT)
-    advice = f"{run.path} has no recommendation for the cache size: `locos compress` makes one."
-    name = run.main_detector
-    return KVRanking(name, ranked_kv_heads(run.scores(name)), *window, advice=advice)
-
-
-def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:
-    if not (folder / PATTERN_FILE).is_file() or not (folder / CONFIG_FILE).is_file():
-        raise InputError(
-            f"{folder} is neither a run nor a DuoAttention folder, which holds {PATTERN_FILE} and "
-            f"{CONFIG_FILE}."
-        )
-    heads = kv_order(read_heads(folder, shape), shape)
-    try:
-        config = _PatternConfig.model_validate(json.loads(read_text(folder / CONFIG_FILE)))
-    except (ValidationError, json.JSONDecodeError) as error:
-        raise InputError(
-            f"{folder / CONFIG_FILE} must be JSON with a sink_size and a recent_size of 0 or more."
-        ) from error
-    count = None
-    if config.exported_by and config.sparsity is not None:
-        # The sparsity counts the places of layers without attention too.
-        count = round((1 - config.sparsity) * shape.layers * max(shape.kv_heads))
-    advice = f"{folder} does not say how many KV heads to keep."
-    window = config.sink_size, config.recent_size
-    return KVRanking(str(folder), heads, *window, count, advice, config.model_name or "")
-
-
-def ranked_kv_heads(scores: Scores) -> list[Head]:
-    """A KV head ranks where the best of its query heads does. Ties are in a random order."""
-    reduced = kv_scores(scores, scores._shape, "max")
-    return [reduced.heads[index] for index in best_first_at_random(reduced.values, scores.detector)]
-
-
-def has_ties(scores: Scores) -> bool:
-    return len(set(kv_scores(scores, scores._shape, "max").values)) < sum(scores._shape.kv_heads)
-
-
-def parse(text: str) -> HeadFile:
+def _parse(text: str) -> _HeadFile:
     """An InputError's message continues the sentence "Cannot read heads from FILE: "."""
     try:
         is_json = re.match(r"\s*[\[{]", text)
@@ -216,11 +168,11 @@ def _decode_json(text: str) -> Any:
         raise InputError(f"its JSON is malformed ({error}).") from None
 
 
-def _from_json(data: list[Any] | dict[str, Any]) -> HeadFile:
+def _from_json(data: list[Any] | dict[str, Any]) -> _HeadFile:
     if isinstance(data, list):
         if data and all(_is_pair(entry) and isinstance(entry[0], str) for entry in data):
             return _by_score("qrhead", [(_head(name), _number(score)) for name, score in data])
-        return HeadFile("list", [_head(entry) for entry in data])
+        return _HeadFile("list", [_head(entry) for entry in data])
     if "attn_head_set" in data:
         return _from_qrhead(data)
     if isinstance(data.get("scores"), dict):
@@ -233,7 +185,7 @@ def _from_json(data: list[Any] | dict[str, Any]) -> HeadFile:
     raise InputError(_UNKNOWN)
 
 
-def _from_text(text: str) -> HeadFile:
+def _from_text(text: str) -> _HeadFile:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError(f"it is not JSON, and {len(text):,} characters are too many for a list.")
     lines = [kept for line in text.splitlines() if (kept := line.partition("#")[0].strip())]
@@ -241,7 +193,7 @@ def _from_text(text: str) -> HeadFile:
         return _from_qrhead(_decode_yaml(text))
     words = " ".join(lines).replace(",", " ").split()
     if not words or _HEAD.fullmatch(words[0]):
-        return HeadFile("list", [_head(word) for word in words])
+        return _HeadFile("list", [_head(word) for word in words])
     if {"layer", "head"} <= {name.strip('" ') for name in lines[0].split(",")}:
         return _from_csv("\n".join(lines))
     if _is_float(lines[0].split("\t")[0]):
@@ -259,28 +211,28 @@ def _decode_yaml(text: str) -> Any:
         raise InputError(f"its YAML is malformed{where}.") from None
 
 
-def _from_qrhead(config: object) -> HeadFile:
+def _from_qrhead(config: object) -> _HeadFile:
     names = config.get("attn_head_set") if isinstance(config, dict) else None
     if not isinstance(names, str):
         raise InputError('attn_head_set must be one string, such as "13-18,8-11".')
-    return HeadFile("qrhead", [_head(name) for name in names.replace(",", " ").split()])
+    return _HeadFile("qrhead", [_head(name) for name in names.replace(",", " ").split()])
 
 
-def _from_csv(text: str) -> HeadFile:
+def _from_csv(text: str) -> _HeadFile:
     try:
         rows = list(csv.DictReader(io.StringIO(text), restval="", skipinitialspace=True))
     except csv.Error as error:
         raise InputError(f"its CSV is malformed ({error}).") from None
     heads = [_head([row.get("layer"), row.get("head")]) for row in rows]
     if not rows or "score" not in rows[0]:
-        return HeadFile("csv", heads)
+        return _HeadFile("csv", heads)
     scores = (_cell(row["score"]) for row in rows)
     parsed = _by_score("csv", list(zip(heads, scores, strict=True)))
-    # An exported selection has a rank column; it may fill a small grid by chance.
+    # A rank column marks an exported selection, which can look like a small whole model.
     return replace(parsed, whole=False) if "rank" in rows[0] else parsed
 
 
-def _from_duoattention(rows: list[list[str]]) -> HeadFile:
+def _from_duoattention(rows: list[list[str]]) -> _HeadFile:
     if len({len(row) for row in rows}) > 1:
         raise InputError("its rows differ in length; DuoAttention has a column for each KV head.")
     scored = [
@@ -291,18 +243,19 @@ def _from_duoattention(rows: list[list[str]]) -> HeadFile:
     return replace(_by_score("duoattention", scored), whole=True, kv=True)
 
 
-def _from_compresskv(data: Mapping[str, Any]) -> HeadFile:
+def _from_compresskv(data: Mapping[str, Any]) -> _HeadFile:
     layers = []
     for layer in sorted(data, key=int):
         if not isinstance(data[layer], list):
             raise InputError(f"layer {layer} should hold a list of heads, best first.")
         layers.append([_head([layer, head]) for head in data[layer]])
+    # The file ranks heads within each layer, so take every layer's first, then its second, ...
     heads = [head for place in zip_longest(*layers) for head in place if head is not None]
     every_layer = all(str(layer) in data for layer in range(len(data)))
-    return HeadFile("compresskv", heads, _fills_grid(heads), len(data) if every_layer else None)
+    return _HeadFile("compresskv", heads, _fills_grid(heads), len(data) if every_layer else None)
 
 
-def _by_mean(format: str, scores: Mapping[str, Any]) -> HeadFile:
+def _by_mean(format: str, scores: Mapping[str, Any]) -> _HeadFile:
     scored = []
     for name, value in scores.items():
         head, trials = _head(name), value if isinstance(value, list) else [value]
@@ -314,14 +267,14 @@ def _by_mean(format: str, scores: Mapping[str, Any]) -> HeadFile:
     return _by_score(format, scored)
 
 
-def _by_score(format: str, scored: Sequence[tuple[Head, float]]) -> HeadFile:
+def _by_score(format: str, scored: Sequence[tuple[Head, float]]) -> _HeadFile:
     heads = [head for head, _ in sorted(scored, key=lambda pair: -pair[1])]
     zeros = frozenset(head for head, score in scored if score == 0)
-    return HeadFile(format, heads, whole=_fills_grid(heads), zeros=zeros)
+    return _HeadFile(format, heads, whole=_fills_grid(heads), zeros=zeros)
 
 
 def _fills_grid(heads: Sequence[Head]) -> bool:
-    """Whether each layer that is named has several heads, from 0 on and without a gap."""
+    """Whether each layer in ``heads`` has at least two, numbered from 0 without a gap."""
     counts = Counter(head.layer for head in heads)
     return all(counts[layer] > max(head, 1) for layer, head in heads)
 
@@ -362,16 +315,3 @@ def _require_distinct(entries: Iterable[object]) -> None:
     for entry, count in Counter(entries).items():
         if count > 1:
             raise InputError(f"it names {reprlib.repr(str(entry))} {count} times; keep one.")
-
-
-def load_heads(path: str | os.PathLike[str], model: Any = None) -> Ranking:
-    """Heads, best first, from a file of any known format.
-
-    With a loaded ``model``, a file for another shape is refused and KV heads become query heads.
-    """
-    if model is None:
-        return read_heads(path)
-    from locos._model.checks import verified
-
-    with verified(model) as engine:
-        return read_heads(path, engine.structure.shape)

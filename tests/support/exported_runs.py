@@ -68,4 +68,4 @@ def _trial(name, passed):
 def export_heads(run, format, detector, path, **options):
     """What ``locos export`` does, without the printing."""
     settings = ExportSettings.of(detector=detector, **options)
-    return run_export(run.path, format, path, settings, {}, overwrite=False)
+    return run_export(run, format, path, settings, {}, overwrite=False)

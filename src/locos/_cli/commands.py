@@ -276,8 +276,10 @@ def export(
     """Write a run's heads in the format that another tool reads."""
     from locos._export.job import Checkpoint, run_export
     from locos._export.kv_heads import KV_FORMATS
+    from locos._run.folder import Run
 
-    result = run_export(run, format, output, ExportSettings.of(**options), loading, overwrite)
+    settings = ExportSettings.of(**options)
+    result = run_export(Run.open(run), format, output, settings, loading, overwrite)
     names = [str(head) for head in result.selected]
     first_ten = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
     if as_json:

@@ -34,7 +34,7 @@ class Checkpoint:
 
 
 def run_export(
-    path: Path,
+    run: Run,
     format: str,
     output: Path,
     settings: ExportSettings,
@@ -42,12 +42,11 @@ def run_export(
     overwrite: bool,
 ) -> Export | Checkpoint:
     if format == "checkpoint":
-        return _checkpoint(path, output, settings, loading, overwrite)
+        return _checkpoint(run, output, settings, loading, overwrite)
     if loading or settings.model_fields_set & _CHECKPOINT_OPTIONS:
         raise InputError(
             "--mode, --raw-query and the model's options apply to --format checkpoint only."
         )
-    run = Run.open(path)
     if format not in FORMATS:
         raise InputError(f"There is no format {format!r}; choose one of {', '.join(FORMATS)}.")
     if format in KV_FORMATS:
@@ -92,7 +91,7 @@ def _kv_heads(
 
 
 def _checkpoint(
-    path: Path, output: Path, settings: ExportSettings, loading: Options, overwrite: bool
+    run: Run, output: Path, settings: ExportSettings, loading: Options, overwrite: bool
 ) -> Checkpoint:
     from locos._model.checkpoint import is_checkpoint, write_checkpoint
     from locos._model.loading import quieten
@@ -100,16 +99,16 @@ def _checkpoint(
 
     if settings.model_fields_set & _KV_OPTIONS:
         raise InputError("--reducer, --sink and --recent do not apply to a checkpoint.")
-    run = Run.open(path)
     scores = run.scores(settings.detector or run.main_detector)
     selection = select(scores, settings.k, settings.fraction, settings.significant)
     if not selection.cut:
         raise InputError("Say which heads to ablate: --k, --fraction or --significant.")
     ablation = Ablation(tuple(selection.heads), settings.mode, isolate=settings.isolate)
-    require_replaceable(output, is_checkpoint, overwrite, [path, loading.get("name")], folder=True)
+    inputs = [run.path, loading.get("name")]
+    require_replaceable(output, is_checkpoint, overwrite, inputs, folder=True)
     note = {"model": run.manifest.model.name, "revision": run.manifest.model.revision}
     quieten()
-    with workspace(path, loading) as space:
+    with workspace(run.path, loading) as space:
         source, runner = space.source, space.load_runner()
         encoder = space.encoder(thinks=source.settings.thinking)
         added_biases = write_checkpoint(

@@ -1,6 +1,6 @@
 import pytest
 
-from locos._names import parent_task, parse_mode, parse_ranking, parse_task
+from locos._names import Ablation, parent_task, parse_ranking, parse_task
 
 
 @pytest.mark.parametrize(
@@ -37,4 +37,4 @@ def test_a_ranking_is_a_detector_or_a_control(name, parts, control):
 
 @pytest.mark.parametrize("label", ["output-zero", "query-mean+raw", "query-zero+decode+raw"])
 def test_a_mode_is_written_as_it_was_read(label):
-    assert str(parse_mode(label)) == label
+    assert Ablation.of_label((), label).label == label

@@ -10,8 +10,9 @@ from itertools import takewhile
 from traceback import walk_stack
 
 _IN_PYTHON = ContextVar("in_python", default=False)
-# A whole command stands in backticks, and stays as it is.
+# Matches a --flag, or a whole command in backticks so that its flags are left alone.
 _FLAG = re.compile(r"`locos [^`]*`|(?<![^\s(])--([a-z][a-z-]*)")
+# Flags whose Python argument has another name.
 _ARGUMENTS = {"field": "fields", "raw-query": "isolate=False"}
 
 
@@ -28,7 +29,7 @@ class UnsupportedModelError(InputError):
 
 
 def warn(message: str) -> None:
-    """The warning points at the user's own line."""
+    """Warn at the line of the user's code that called into locos."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
     ours = takewhile(lambda name: name.startswith(("locos.", "contextlib")), modules)
     message = _for_python(message) if _IN_PYTHON.get() else message
@@ -37,7 +38,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def python_call() -> Iterator[None]:
-    """Messages are written for the command. Within this, they name arguments instead of flags."""
+    """Within this block, errors and warnings name Python arguments instead of command flags."""
     outer = _IN_PYTHON.set(True)
     try:
         yield
@@ -52,4 +53,5 @@ def _for_python(message: str) -> str:
     def argument(flag: re.Match[str]) -> str:
         return _ARGUMENTS.get(flag[1], flag[1].replace("-", "_")) if flag[1] else flag[0]
 
+    # A call from Python has no run folder.
     return re.sub(r"(, | \()in a new run folder\)?", "", _FLAG.sub(argument, message))

@@ -1,4 +1,4 @@
-"""Names for attention heads and for a model's grid of them."""
+"""Attention heads, a model's grid of them, and which KV heads keep a full cache."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +20,9 @@ class Head(NamedTuple):
         return f"{self.layer}-{self.head}"
 
 
+HeadLike = Head | tuple[int, int] | str
+
+
 def as_head(value: object) -> Head:
     """Accept ``"3-7"`` or any pair of whole numbers."""
     parts = value.split("-") if isinstance(value, str) else value
@@ -28,6 +31,13 @@ def as_head(value: object) -> Head:
     except (TypeError, ValueError):
         raise InputError(f"{value!r} is not a head; write '3-7' or (3, 7).") from None
     return Head(layer, head)
+
+
+def query_heads(heads: Iterable[HeadLike]) -> list[Head]:
+    """Parse the one head or many that a user passes from Python."""
+    if getattr(heads, "is_kv", False):
+        raise InputError("These are KV heads. locos.load_heads(path, model) gives query heads.")
+    return [as_head(head) for head in ([heads] if isinstance(heads, str | Head) else heads)]
 
 
 def share_of(total: int, share: float) -> int:
@@ -77,9 +87,12 @@ class Shape:
         return f"{text}, {without} layers without attention" if without else text
 
 
+# --- KV cache budgets ---
+
+
 @dataclass(frozen=True)
 class Budget:
-    """These KV heads *stream*: they keep only the first ``sink`` and the last ``recent`` tokens."""
+    """The ``streaming`` KV heads cache only the first ``sink`` and the last ``recent`` tokens."""
 
     streaming: frozenset[Head]
     sink: int
@@ -97,7 +110,7 @@ class Cached(NamedTuple):
     kv_heads: int
     # For one KV head and one token.
     token_bytes: int
-    # The most tokens that a sliding layer keeps.
+    # The most tokens that a sliding-window layer keeps; None for full attention.
     most_tokens: int | None
 
 
@@ -116,6 +129,7 @@ class KVRanking:
     model: str = ""
 
     def budget(self, shape: Shape, keep: float | None = None) -> Budget:
+        """The top ``keep`` share of KV heads get a full cache, and the others stream."""
         if keep is None and self.recommended is None:
             raise InputError(f"{self.advice}\nGive keep, the share of KV heads with a full cache.")
         if keep is not None and not (isinstance(keep, Real) and 0 <= keep <= 1):
@@ -131,7 +145,7 @@ def kv_head_count(share: float, shape: Shape) -> int:
 
 
 def kv_order(query_heads: Iterable[Head], shape: Shape) -> list[Head]:
-    """A KV head ranks where the best of its query heads does."""
+    """Turn a ranking of query heads into one of KV heads, each at its best query head's rank."""
     return [*dict.fromkeys(Head(head.layer, shape.kv_head(head)) for head in query_heads)]
 
 
@@ -139,17 +153,9 @@ def cache_bytes(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> in
     """The size of one sequence's cached keys and values."""
     total = 0
     for index, layer in layers.items():
+        # The oldest position in a sliding window, and the tokens that a streaming head evicts.
         first = max(tokens - (layer.most_tokens or tokens), 0)
         dropped = max(tokens - budget.recent - max(first, budget.sink), 0)
         _, streaming = budget.split_heads(index, layer.kv_heads)
         total += layer.token_bytes * (layer.kv_heads * (tokens - first) - len(streaming) * dropped)
     return total
-
-
-HeadLike = Head | tuple[int, int] | str
-
-
-def query_heads(heads: Iterable[HeadLike]) -> list[Head]:
-    if getattr(heads, "is_kv", False):
-        raise InputError("These are KV heads. locos.load_heads(path, model) gives query heads.")
-    return [as_head(head) for head in ([heads] if isinstance(heads, str | Head) else heads)]

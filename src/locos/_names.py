@@ -1,6 +1,6 @@
-"""The names that results give to tasks, rankings and ablation modes, and their parsers.
+"""What labels a result: its task, its ranking of heads and its ablation.
 
-Run folders store them as strings. Code that needs a part of one reads it from these records.
+Run folders store each as a string, which is parsed only here.
 """
 
 import re
@@ -15,7 +15,16 @@ from locos._heads import Head
 INTACT = "none"
 RANDOM_CONTROLS = ("random", "layer-random")
 CONTROLS = ("bottom", *RANDOM_CONTROLS)
-# Tasks named "probes:<variant>" are the held-out probes by kind, or changed as a control.
+# The heads in the first ranking's top k that are (True) or are not (False) in the second's.
+COMBINED = {
+    "consensus": ("locos", "wu", True),
+    "locos-only": ("locos", "wu", False),
+    "wu-only": ("wu", "locos", False),
+}
+# Names that a detector or a head file cannot have.
+RESERVED = (INTACT, *CONTROLS, *COMBINED)
+
+# The held-out probes. "probes:<variant>" is one kind of them, or a control made from them.
 PROBES = "probes"
 NO_NEEDLE = "probes:no-needle"
 LITERAL = "probes:literal"
@@ -29,9 +38,9 @@ _TASK = re.compile(r"((?:.*\.(?:jsonl?|[ct]sv|xlsx|parquet)(?![^+:]))?[^+]*)([^:
 
 
 class TaskName(NamedTuple):
-    """``probes+mine:who`` asks ``probes:who``, and has the options ``+mine``."""
+    """``probes+mine:who`` has the base ``probes:who`` and the options ``+mine``."""
 
-    # What is asked.
+    # The questions: a data set, and perhaps one kind of question in it.
     base: str
     # How it is answered and graded: thinking, a temperature, a grader. Each begins with a plus.
     options: str
@@ -61,7 +70,7 @@ def parse_task(name: str) -> TaskName:
 
 
 def parent_task(name: str) -> str | None:
-    """The task of which this could be one kind of question: ``babilong`` for ``babilong:qa2``."""
+    """The task that would pool this one: ``babilong`` for ``babilong:qa2``."""
     parent, _, kind = name.rpartition(":")
     # Reasoning step by step, or any option, makes a task of its own.
     return None if kind == "steps" or "+" in kind else parent
@@ -95,48 +104,25 @@ def without_probe_set(name: str) -> str:
     return name.partition("@")[0]
 
 
-class ModeLabel(NamedTuple):
-    """``query-mean``, ``query-mean+decode+raw`` and so on."""
-
-    mode: str
-    # The prompt is read intact, and only decoding is ablated.
-    decode: bool = False
-    # The query projection is replaced even where a shared norm then moves other heads.
-    raw: bool = False
-
-    def __str__(self) -> str:
-        return self.mode + "+decode" * self.decode + "+raw" * self.raw
-
-
-def parse_mode(label: str) -> ModeLabel:
-    mode, *options = label.split("+")
-    return ModeLabel(mode, "decode" in options, "raw" in options)
-
-
 Mode = Literal["query-mean", "query-zero", "output-mean", "output-zero"]
 Scope = Literal["all", "decode"]
 
 
-class _Replacement(NamedTuple):
-    of_query: bool
-    by_mean: bool
-
-
-_REPLACEMENTS: dict[Mode, _Replacement] = {
-    "query-mean": _Replacement(of_query=True, by_mean=True),
-    "query-zero": _Replacement(of_query=True, by_mean=False),
-    "output-mean": _Replacement(of_query=False, by_mean=True),
-    "output-zero": _Replacement(of_query=False, by_mean=False),
-}
+def parse_mode(label: str) -> tuple[str, bool, bool]:
+    """A label such as ``query-mean+decode+raw``: the mode, and whether it has each suffix."""
+    mode, *options = label.split("+")
+    return mode, "decode" in options, "raw" in options
 
 
 @dataclass(frozen=True)
 class Ablation:
+    """Which heads are ablated, and how: their queries or outputs become a mean or zero."""
+
     heads: tuple[Head, ...] = ()
     mode: Mode = "query-mean"
-    # "decode" leaves the prompt's rows alone, but for the last, which predicts the first token.
+    # "decode" leaves the prompt intact, except its last position, which predicts the first token.
     scope: Scope = "all"
-    # False replaces the raw query projection even where a shared norm then moves other heads.
+    # False replaces the raw query projection, even if a norm across heads then changes the others.
     isolate: bool = True
 
     def __post_init__(self) -> None:
@@ -156,26 +142,18 @@ class Ablation:
 
     @property
     def needs_means(self) -> bool:
-        return _REPLACEMENTS[self.mode].by_mean
+        return self.mode in ("query-mean", "output-mean")
 
     @property
     def hook_point(self) -> Literal["output", "query", "raw_query"]:
-        """What is replaced, as a layer of the anatomy names it."""
-        if not _REPLACEMENTS[self.mode].of_query:
+        """The activation that is replaced, as an attribute of a layer's structure."""
+        if self.mode in ("output-mean", "output-zero"):
             return "output"
         return "query" if self.isolate else "raw_query"
 
     @property
     def label(self) -> str:
-        """The mode as results name it."""
-        return str(ModeLabel(self.mode, self.scope == "decode", self.hook_point == "raw_query"))
-
-
-# The top k of one ranking that are, or are not, in the top k of another.
-COMBINED = {
-    "consensus": ("locos", "wu", True),
-    "locos-only": ("locos", "wu", False),
-    "wu-only": ("wu", "locos", False),
-}
-# Names that a detector or a head file cannot have.
-RESERVED = (INTACT, *CONTROLS, *COMBINED)
+        """The mode as results name it, which ``parse_mode`` reads."""
+        decode = "+decode" if self.scope == "decode" else ""
+        raw = "+raw" if self.hook_point == "raw_query" else ""
+        return self.mode + decode + raw

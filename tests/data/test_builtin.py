@@ -10,8 +10,18 @@ import pytest
 from nltk.stem.porter import PorterStemmer
 
 from locos import InputError
-from locos._data.builtin import NEEDLES, Design, Kind, Level, Pool, builtin_probes, facts, names
-from locos._data.haystack import Filler, place, read_filler
+from locos._data.builtin import (
+    NEEDLES,
+    Design,
+    Kind,
+    Level,
+    Pool,
+    builtin_probes,
+    facts,
+    names,
+    place,
+)
+from locos._data.haystack import Filler, read_filler
 from locos._text.probe import Side, without_evidence
 from locos._text.words import sentence_spans
 

@@ -276,7 +276,7 @@ def test_limits_are_enforced_without_loading_the_file(
 
 UNDER_A_CAP = """
 import pathlib, resource, sys, psutil, pyarrow.parquet
-from locos._probes.files import read_probes
+from locos._data.files import read_probes
 cap = psutil.Process().memory_info().vms + 400 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for name in sys.argv[1:]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from locos._data.haystack import place
+from locos._data.builtin import place
 
 
 @pytest.mark.parametrize("depth", [0, 0.25, 0.6, 1])

@@ -1,16 +1,8 @@
 import pytest
 
+from locos._data.tasks import choice, contains, contains_all, exact, next_line, overlaps, tagged
 from locos._text.probe import Probe
-from locos._text.replies import (
-    choice,
-    contains,
-    contains_all,
-    exact,
-    is_correct,
-    next_line,
-    overlaps,
-    tagged,
-)
+from locos._text.replies import is_correct
 
 
 @pytest.mark.parametrize(

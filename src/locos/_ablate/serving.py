@@ -244,7 +244,7 @@ class Client:
         self._takes_ids = first is not None
         self._gives_ids = bool(first and re.search(r'"token_ids":\s*\[', first))
         # In a reply that comes as text, special tokens are left out.
-        closings = (marks.closing for marks in THINKING_MARKS)
+        closings = THINKING_MARKS.values()
         self._hides_marks = any(
             encoder.decode(tokens) != encoder.decode(tokens, special=True)
             for tokens in map(self._tokens, closings)

@@ -1,6 +1,6 @@
-"""The built-in probes: several needles a context, each the target of one question.
+"""The built-in probes: each context has several needles, and one question about each.
 
-A language model wrote and labelled the facts and names in data/facts.json.
+A language model wrote and labelled the facts and names in built_in/facts.json.
 """
 
 import json
@@ -10,20 +10,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
-from itertools import chain, cycle, islice
+from itertools import accumulate, chain, cycle, islice
 from typing import Literal, NamedTuple
 
-from locos._data.haystack import Filler, Measure, place, read_filler
+from locos._data.haystack import Filler, Measure, read_filler
 from locos._errors import InputError
-from locos._text.probe import Probe, Side, scrambled, split
+from locos._text.probe import Probe, Side, Span, scrambled, split
 from locos._text.words import mentioned, mentions
 
 Kind = Literal["what", "who"]
 Level = Literal["easy", "hard"]
 
 NEEDLES = 4
-# From this length a context has room for twice the needles, and one prefill serves them all.
-_ROOMY = 500
+# A context of this many tokens gets twice the needles, since one prefill serves them all.
+_LONG_CONTEXT = 500
 # Answers are a word or two, and come first.
 REPLY_TOKENS = 10
 WHO_INSTRUCTION = "Answer with the name only."
@@ -61,7 +61,7 @@ class Fact:
 
 
 # The name and the fact of each needle in a context.
-_Cast = list[tuple[str, Fact]]
+_Needles = list[tuple[str, Fact]]
 
 
 def facts_json() -> str:
@@ -84,11 +84,11 @@ def facts() -> dict[Relation, tuple[Fact, ...]]:
 
 
 def needles_for(lengths: Sequence[int]) -> int:
-    return NEEDLES * (2 if min(lengths) >= _ROOMY else 1)
+    return NEEDLES * (2 if min(lengths) >= _LONG_CONTEXT else 1)
 
 
 class Design(NamedTuple):
-    """What is asked, and whether a context's needles share one relation (hard) or not (easy)."""
+    """The kind of question, and whether a context's needles share a relation (hard) or not."""
 
     kind: Kind
     level: Level
@@ -96,7 +96,7 @@ class Design(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
-    """The facts, names and filler of one side of the split. The seed has no say in it."""
+    """The facts, names and filler of one side of the split, which ignores the seed."""
 
     side: Side
     facts: dict[Relation, list[Fact]]
@@ -128,7 +128,7 @@ def builtin_probes(
     """Contexts take the designs in turn. Asking for more keeps the earlier probes as they are.
 
     ``lengths`` are of whole prompts, of which the chat template takes ``overhead`` tokens.
-    ``literal`` gives the twins: the same in all but needles that state their value.
+    ``literal`` gives the same probes, but with needles that state their value outright.
     """
     if not 0 < needles <= len(pool.names):
         raise InputError(
@@ -147,21 +147,21 @@ def builtin_probes(
         draws = zip(
             _names_in_turn(pool.names, needles, rng),
             _facts_in_turn(pool, design.level, needles, rng),
-            _rounds(lengths, rng),
+            _lengths_in_turn(lengths, rng),
             strict=True,
         )
         for number, (people, chosen, length) in enumerate(draws):
-            cast = list(zip(people, chosen, strict=True))
-            yield context(f"{label}-{number}", design, cast, length)
+            contents = list(zip(people, chosen, strict=True))
+            yield context(f"{label}-{number}", design, contents, length)
 
-    def context(label: str, design: Design, cast: _Cast, length: int) -> list[Probe]:
-        questions = [_question(design, name, fact, cast) for name, fact in cast]
-        implied = [fact.fill(fact.relation.needle, name) for name, fact in cast]
-        stated = [fact.fill(fact.relation.literal, name) for name, fact in cast]
-        # Room is left for the longer of the two wordings, so that twins get the same filler.
+    def context(label: str, design: Design, contents: _Needles, length: int) -> list[Probe]:
+        questions = [_question(design, name, fact, contents) for name, fact in contents]
+        implied = [fact.fill(fact.relation.needle, name) for name, fact in contents]
+        stated = [fact.fill(fact.relation.literal, name) for name, fact in contents]
+        # Leave space for the longer wording, so that the literal probes get the same filler.
         fixed = overhead + max(measure(" " + " ".join(texts)) for texts in (implied, stated))
         fixed += max(measure(f" {asked.question} {asked.reply}") for asked in questions)
-        avoid = [word for name, fact in cast for word in (name, *fact.answers)]
+        avoid = [word for name, fact in contents for word in (name, *fact.answers)]
         rng = random.Random(f"{seed}-{label}")
         sentences = pool.filler.sentences(length - fixed, measure, avoid, rng)
         depths = [(slot + rng.random()) / needles for slot in range(needles)]
@@ -192,18 +192,19 @@ def _wording(design: Design, name: str, fact: Fact) -> tuple[str, str]:
     return fact.fill(fact.relation.what, name), fact.fill(fact.relation.what_reply, name)
 
 
-def _question(design: Design, name: str, fact: Fact, cast: _Cast) -> Probe:
-    """The probe of one needle, as yet without an id or a context."""
+def _question(design: Design, name: str, fact: Fact, contents: _Needles) -> Probe:
+    """The probe for one needle. The caller adds its id, context and evidence."""
     question, reply = _wording(design, name, fact)
-    asked = Probe("", "", question, fact.answers, (), fact.id, design.kind, reply)
+    asked = Probe("", "", question, fact.answers, (), group=fact.id, kind=design.kind, reply=reply)
     if design.kind == "who":
-        others = tuple(other for other, _ in cast if other != name)
-        return replace(asked, answers=(name,), rivals=others, chance=1 / len(cast))
+        others = tuple(other for other, _ in contents if other != name)
+        return replace(asked, answers=(name,), rivals=others, chance=1 / len(contents))
     values = Counter(other.answers[0] for other in facts()[fact.relation])
-    innocent = set(mentioned(" ".join([fact.cue, *fact.answers]), values))
-    rivals = tuple(value for value in values if value not in innocent)
+    # A value that the cue or the answer mentions may well appear in a right reply.
+    allowed = set(mentioned(" ".join([fact.cue, *fact.answers]), values))
+    rivals = tuple(value for value in values if value not in allowed)
     # The best blind guess is the commonest value; at the hard level, any one needle's.
-    chance = 1 / len(cast) if design.level == "hard" else max(values.values()) / values.total()
+    chance = 1 / len(contents) if design.level == "hard" else max(values.values()) / values.total()
     return replace(asked, rivals=rivals, chance=chance)
 
 
@@ -219,47 +220,70 @@ def _names_in_turn(names: list[str], needles: int, rng: random.Random) -> Iterat
 def _facts_in_turn(
     pool: Pool, level: Level, needles: int, rng: random.Random
 ) -> Iterator[list[Fact]]:
-    """In a round each relation takes each place once; its facts come up in turn."""
-    decks = {r: deque(rng.sample(own, len(own))) for r, own in pool.facts.items()}
+    """Each context's facts. In a round, each relation takes each place in a context once."""
+    queues = {r: deque(rng.sample(own, len(own))) for r, own in pool.facts.items()}
     steps = range(needles) if level == "easy" else [0] * needles
     while True:
-        order = rng.sample(list(decks), len(decks))
-        hands = [
-            _deal([decks[order[(first + step) % len(order)]] for step in steps])
+        order = rng.sample(list(queues), len(queues))
+        draws = [
+            _draw_facts([queues[order[(first + step) % len(order)]] for step in steps])
             for first in range(len(order))
         ]
-        if not any(hands):
+        if not any(draws):
             raise InputError(
                 f"--holdout leaves too few facts for {level} {pool.side}. Change it, or "
                 "lower --needles."
             )
-        yield from filter(None, hands)
+        yield from filter(None, draws)
 
 
-def _rounds(lengths: Sequence[int], rng: random.Random) -> Iterator[int]:
+def _lengths_in_turn(lengths: Sequence[int], rng: random.Random) -> Iterator[int]:
     while True:
         yield from rng.sample(lengths, len(lengths))
 
 
-def _deal(decks: list[deque[Fact]]) -> list[Fact]:
-    """From each deck the first fact that clashes with none before it; nothing if there is none."""
-    hand: list[Fact] = []
-    for deck in decks:
-        fact = next((f for f in deck if not any(_clash(f, held) for held in hand)), None)
+def _draw_facts(queues: list[deque[Fact]]) -> list[Fact]:
+    """From each queue, the first fact that clashes with none chosen so far. Empty on failure."""
+    chosen: list[Fact] = []
+    for queue in queues:
+        fact = next((f for f in queue if not any(_clash(f, other) for other in chosen)), None)
         if fact is None:
             return []
-        deck.remove(fact)
-        deck.append(fact)
-        hand.append(fact)
-    return hand
+        queue.remove(fact)
+        queue.append(fact)
+        chosen.append(fact)
+    return chosen
 
 
 def _clash(a: Fact, b: Fact) -> bool:
+    """Whether either fact mentions the other's answer."""
     return any(
         mentions(" ".join([one.cue, *one.answers]), other.answers)
         for one, other in ((a, b), (b, a))
     )
 
+
+def place(
+    sentences: Sequence[str], needles: Sequence[str], depths: Sequence[float]
+) -> tuple[str, list[Span]]:
+    """Put each needle at the sentence boundary nearest its depth. Depths rise from 0 to 1."""
+    boundaries = [0, *accumulate(len(sentence) + 1 for sentence in sentences)]
+    slots = [
+        min(range(len(boundaries)), key=lambda i: abs(boundaries[i] - depth * boundaries[-1]))
+        for depth in depths
+    ]
+    pieces = list(sentences)
+    spans = []
+    inserted = 0
+    for earlier, (slot, needle) in enumerate(zip(slots, needles, strict=True)):
+        pieces.insert(slot + earlier, needle)
+        start = boundaries[slot] + inserted
+        spans.append((start, start + len(needle)))
+        inserted += len(needle) + 1
+    return " ".join(pieces), spans
+
+
+# --- Ordinary text, to measure what an ablation does to language modelling ---
 
 _GIVEN_WORDS, _SCORED_WORDS = 8, 48
 

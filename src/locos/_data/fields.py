@@ -1,4 +1,7 @@
-"""What one row of a probe file says, under whichever names and in whichever types."""
+"""The fields of one row of a probe file, whatever their column names and types.
+
+Also undoes what pandas and spreadsheets do to lists, numbers and dates when they write a cell.
+"""
 
 import ast
 import dataclasses
@@ -20,7 +23,7 @@ from locos._text.words import ungrouped
 
 _QUOTED_ITEMS = re.compile(r"""[\[({]\s*(?:["'\[({]|np\.)|\[(?:[A-Z]\w+|\w+\.\w+|array|list)\(""")
 _QUOTED_TEXTS = re.compile(r"""(?s)[\[(]\s*(?:np\.str_\(|\{)?["'].*["'}][),\s]*[\])]""")
-# Where NumPy's and pandas' printing departs from Python's notation. Strings are passed over.
+# What NumPy and pandas print that is not a Python literal. Strings match only to be skipped.
 _PRINTED = re.compile(
     r"""(?P<string>'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)|(?P<missing>\bnan\b|<NA>)
     | (?P<type>,\s*+dtype=[^)]*+|\b(?:array|list|Decimal|np\.\w++)(?=\())
@@ -39,9 +42,9 @@ def quote(value: object) -> str:
 
 
 def cell_text(value: Any) -> str:
-    if isinstance(
-        value, ValueError
-    ):  # The file's reader left this for a cell that it could not read.
+    """A scalar as text. A ValueError's message continues a sentence that names the field."""
+    # The file's reader leaves an error in place of a cell that it could not read.
+    if isinstance(value, ValueError):
         raise value
     if value is ...:
         raise ValueError("was shortened with ... as it was written. Write a list, not an array.")
@@ -62,6 +65,7 @@ def _offset(value: object) -> int:
 
 
 def _evidence(items: list[Any]) -> list[object]:
+    """Quotations and [start, end] pairs. Two bare numbers are one pair."""
     if len(items) == 2 and all(isinstance(item, int | float) for item in items):
         items = [items]
     if any(isinstance(item, list | tuple) and len(item) != 2 for item in items):
@@ -70,7 +74,7 @@ def _evidence(items: list[Any]) -> list[object]:
 
 
 _Text = Annotated[str, BeforeValidator(cell_text)]
-_Answer = Annotated[_Text, AfterValidator(lambda answer, info: as_entered(answer, info.context))]
+_Answer = Annotated[_Text, AfterValidator(lambda answer, info: _as_entered(answer, info.context))]
 _Offset = Annotated[int, BeforeValidator(_offset)]
 
 
@@ -139,16 +143,15 @@ class ReadOptions:
 def renamed_fields(
     fields: dict[str, Any], row: dict[str, Any], renamed: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The fields, with those that are renamed taken from the row."""
+    """Apply --field: ``fields``, with each renamed one looked up in ``row``."""
     # If --field takes the answer from another column, the aliases and the offset no longer apply.
-    is_other = "answer" in renamed and row.keys() & NAMES["answer"]
-    stale = [*renamed, "aliases", "answer_start"] if is_other else renamed
+    replaces_answer = "answer" in renamed and row.keys() & NAMES["answer"]
+    stale = [*renamed, "aliases", "answer_start"] if replaces_answer else renamed
     gone = {*map(field_name, renamed.values()), *(name for field in stale for name in NAMES[field])}
     fields = {name: value for name, value in fields.items() if name not in gone}
     for ours, theirs in renamed.items():
-        fields["answers" if ours == "answer" and theirs.endswith("s") else ours] = value_at(
-            row, theirs
-        )
+        is_plural = ours == "answer" and theirs.endswith("s")
+        fields["answers" if is_plural else ours] = value_at(row, theirs)
     return fields
 
 
@@ -163,14 +166,14 @@ def value_at(row: dict[str, Any], path: str) -> Any:
 
 
 def _pick(row: Mapping[str, Any], field: str) -> Any:
+    """The field's value, under its own name or a synonym."""
     given = {name: value for name in NAMES[field] if (value := plain(row.get(name))) is not None}
     given = {field: given[field]} if field in given else given
     if CLASH in given.values():
         raise InputError(f"`{field}` is given twice, with different values. Keep one.")
     if len(given) > 1 and len(set(map(repr, given.values()))) > 1:
-        raise InputError(
-            f"{' and '.join(given)} could each be the {field}. Rename one to `{field}`."
-        )
+        names = " and ".join(given)
+        raise InputError(f"{names} could each be the {field}. Rename one to `{field}`.")
     return next(iter(given.values()), None)
 
 
@@ -184,7 +187,7 @@ def _items(value: Any, field: str, text: str, is_text: bool = False) -> list[Any
 
 
 def written_list(value: Any, field: str) -> Any:
-    """What a cell holds in JSON, or as pandas writes it. Anything else stays as it is."""
+    """Parse a list or object in a cell, in JSON or as pandas prints it. Other values are kept."""
     if not isinstance(value, str) or not (cell := value.strip()).startswith(("[", "(", "{")):
         return value
     with suppress(ValueError, RecursionError):
@@ -200,14 +203,16 @@ def written_list(value: Any, field: str) -> Any:
         is_list = isinstance(parsed, list) or field == "evidence" or _QUOTED_ITEMS.match(cell)
         return parsed if is_list and isinstance(parsed, list | tuple | dict | set) else value
     if _QUOTED_ITEMS.match(cell):
-        raise InputError(
-            f'`{field}` looks like a list but is none: {quote(cell)}. Write ["a", "b"].'
-        )
+        cause = f"`{field}` looks like a list but is none: {quote(cell)}."
+        raise InputError(f'{cause} Write ["a", "b"].')
     return value
 
 
 def written_texts(value: Any, keys: Collection[str] = ()) -> Any:
-    """A context may be prose or code. It is a list only of texts, or of objects with such a key."""
+    """Parse a context that is a list of strings, or of objects with one of ``keys``.
+
+    Anything else stays text, since a context may be code that only looks like a list.
+    """
     if not isinstance(value, str) or not _QUOTED_TEXTS.fullmatch(value.strip()):
         return value
     items = written_list(value, "context")
@@ -219,7 +224,7 @@ def written_texts(value: Any, keys: Collection[str] = ()) -> Any:
 
 _NUMBER = re.compile(r"(?<![0-9a-z.])-?[0-9]+(?: [0-9]{3}(?![0-9]))*(?:[.,'][0-9]+)*")
 _EXPONENT = re.compile(r"-?[0-9](?:[.,][0-9]+)?e[+-]?[0-9]{1,3}")
-_PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*[1-9])?")
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]*[1-9])?")
 
 
 def spellings(answer: str, evidence: str) -> list[str]:
@@ -227,14 +232,15 @@ def spellings(answer: str, evidence: str) -> list[str]:
     typed = answer.strip().lower()
     if not (_NUMBER.fullmatch(typed) or _EXPONENT.fullmatch(typed)):
         return [answer]
-    same = {number for number in _NUMBER.findall(evidence.lower()) if _same(typed, number)}
+    same = {number for number in _NUMBER.findall(evidence.lower()) if _same_number(typed, number)}
     if len(same) != 1 or typed in same:
         return [answer]
-    # A plain number has no spelling of its own, so the evidence's is the one to expect.
-    return [*same, answer] if _PLAIN.fullmatch(typed) else [answer, *same]
+    # A plain number may have lost its formatting, so the evidence's spelling becomes the gold.
+    return [*same, answer] if _PLAIN_NUMBER.fullmatch(typed) else [answer, *same]
 
 
-def _same(written: str, number: str) -> bool:
+def _same_number(written: str, number: str) -> bool:
+    """Whether the two are equal, to the precision of ``written`` if that has an exponent."""
     if not _EXPONENT.fullmatch(written):
         return not _values(written).isdisjoint(_values(number))
     rounded = Decimal(written.replace(",", "."))
@@ -251,8 +257,8 @@ def _values(number: str) -> set[Decimal]:
     return values
 
 
-def as_entered(answer: str, text: str) -> str:
-    """A date or a float32, as it was before pandas wrote it out. The text's own spelling stays."""
+def _as_entered(answer: str, text: str) -> str:
+    """Restore a date or a float32 that pandas respelt, unless the text spells it that way too."""
     if answer in text:
         return answer
     if re.fullmatch(r"-?\d{5,8}00000", answer):  # In JSON, a date is in milliseconds by default.

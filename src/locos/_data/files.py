@@ -1,4 +1,4 @@
-"""Probes from a user's file, or from rows in memory."""
+"""Builds probes from a user's file or from rows in memory, and reports the bad rows."""
 
 import hashlib
 import re
@@ -16,10 +16,11 @@ from locos._errors import InputError, warn
 from locos._text.probe import Probe, Span
 from locos._text.words import find, fold, mentioned, sentence_spans
 
-# Each row on a text is compared with the others, so their number has to be bounded.
+# Rows that share a text are compared pairwise, so their number has to be bounded.
 MAX_RIVAL_ROWS = 200
 _PLACES_SHOWN = 50
 _MORE_COLUMNS = ("outputs", "messages")
+# Answers that a spreadsheet may have mangled: a date, a date's serial number, or a formula's 0.
 _SUSPECT = re.compile(r"\d{1,4}([-/. ])(\d\d?|[A-Z]\w\w)\1\d{2,4}|\d\d?-[A-Z][a-z]{2}|4\d{4}|0")
 _SUSPECT_NOTE = "answers absent from their text that look like respelt dates or unrun formulas"
 
@@ -36,7 +37,7 @@ def probes_with_rows(
     options: ReadOptions,
     as_task: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> dict[Probe, Row]:
-    """A task's rows need no evidence, and pass through ``as_task`` first."""
+    """Each probe with its row. ``as_task`` rewrites the fields, and makes evidence optional."""
     name, rows = source_rows(source, options.fields.values(), options.encoding, _MORE_COLUMNS)
     good: dict[str, tuple[Probe, Row]] = {}
     bad, notes = [], Counter[str]()
@@ -48,49 +49,51 @@ def probes_with_rows(
             if (fields := usual_fields(named, options.fields, notes)) is None:
                 continue
             probe = _probe(as_task(fields) if as_task else fields, row, number, not as_task)
-            gold = probe.answers[0] if row.has_cells else ""
-            notes[_SUSPECT_NOTE] += bool(_SUSPECT.fullmatch(gold)) and gold not in probe.text
-            if (first := good.setdefault(probe.id, (probe, row))[1]) is not row:
-                cause = f"the id {quote(probe.id)} is also that of {first.place}."
+            gold = probe.answers[0]
+            if row.has_cells and _SUSPECT.fullmatch(gold) and gold not in probe.text:
+                notes[_SUSPECT_NOTE] += 1
+            if probe.id in good:
+                cause = f"the id {quote(probe.id)} is also that of {good[probe.id][1].place}."
                 raise InputError(f"{cause} Make ids unique, or leave them out.")
+            good[probe.id] = probe, row
         except InputError as error:
             bad.append((row.place, str(error)))
     for note, count in (+notes).items():
         warn(f"{name}: {note}: {count:,}.")
     if bad and not (good and options.skip_bad_rows):
-        way_on = f"\nTo go on with the other {len(good):,}, give --skip-bad-rows." if good else ""
-        raise InputError(problem_list(name, bad) + way_on)
+        remedy = f"\nTo go on with the other {len(good):,}, give --skip-bad-rows." if good else ""
+        raise InputError(problem_list(name, bad) + remedy)
     if bad:
         warn(f"Bad rows left out: {len(bad):,}.\n{problem_list(name, bad)}")
     if not good:
         raise InputError(f"{name}: there are no rows to answer, under a header. Add a probe.")
     probes, kept = zip(*good.values(), strict=True)
-    return dict(zip(_related(list(probes)), kept, strict=True))
+    return dict(zip(_with_groups_and_rivals(list(probes)), kept, strict=True))
 
 
 def source_rows(
     source: Path | Rows, paths: Collection[str], encoding: str | None, more: Iterable[str]
 ) -> tuple[str, list[Row]]:
-    """The source's name and its rows. ``paths`` are what --field names; ``more``, known columns."""
+    """The source's name and its rows.
+
+    ``paths`` are the fields that --field names, and ``more`` are other columns to expect.
+    """
     steps = [step for path in paths for step in (path, path.split(".")[0])]
     columns = {*more, *chain(*NAMES.values()), *map(field_name, steps)}
     if isinstance(source, Path):
         name, rows = str(source), read_rows(source, columns, encoding)
     else:
-        given = enumerate(_given(source, columns), 1)
-        name, rows = (
-            "probes",
-            [row for n, each in given for row in rows_in(each, f"row {n}", columns)],
-        )
+        name, given = "probes", enumerate(_in_memory(source, columns), 1)
+        rows = [row for n, each in given for row in rows_in(each, f"row {n}", columns)]
     for path in paths:
         if rows and all(value_at(row.named, path) is None for row in rows):
-            has = listed_fields(rows[0])
-            raise InputError(f"{name}: no row has `{path}`. {has} Correct --field.")
+            found = listed_fields(rows[0])
+            raise InputError(f"{name}: no row has `{path}`. {found} Correct --field.")
     return name, rows
 
 
-def _given(source: Any, columns: Collection[str]) -> Iterable[object]:
-    """A DataFrame's rows hold its index too, and keep each column's type."""
+def _in_memory(source: Any, columns: Collection[str]) -> Iterable[object]:
+    """The records of an in-memory source. A DataFrame keeps its index and its columns' types."""
     if hasattr(source, "reset_index"):
         frame = source.reset_index(allow_duplicates=True)
         rows = zip(*(column.array for _, column in frame.items()), strict=True)
@@ -99,7 +102,7 @@ def _given(source: Any, columns: Collection[str]) -> Iterable[object]:
 
 
 def problem_list(source: str, bad: list[tuple[str, str]]) -> str:
-    """One line for each kind of problem: those that name the same fields and the same remedy."""
+    """One line for each kind of problem. Two are alike if they share their fields and remedy."""
     faults = defaultdict(list)
     for place, problem in bad:
         faults[*re.findall(r"`\w+`", problem), problem.rpartition(". ")[2]].append((place, problem))
@@ -144,6 +147,7 @@ def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool
 
 
 def text_and_question(fields: Fields, given: Mapping[str, Any]) -> tuple[str, str | None]:
+    """A context and its question, or a verbatim prompt and None."""
     context, question = fields.context, fields.question
     if fields.prompt and (question or str(given.get("context") or "").strip()):
         cause = "there is a `prompt` as well as a context or a question."
@@ -166,8 +170,8 @@ def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text.strip() for text in texts))
 
 
-def _related(probes: list[Probe]) -> list[Probe]:
-    """Rows on one text share a group unless told otherwise, and are one another's rivals."""
+def _with_groups_and_rivals(probes: list[Probe]) -> list[Probe]:
+    """Rows on one text share a group by default, and their answers distract from each other."""
     on_text = defaultdict(list)
     for probe in probes:
         on_text[probe.text].append(probe)
@@ -183,14 +187,15 @@ def _related(probes: list[Probe]) -> list[Probe]:
 
 
 def _rivals(probe: Probe, others: list[tuple[str, ...]]) -> list[str]:
-    """Other rows' answers, which make a reply wrong; but not those that this row mentions."""
+    """Other rows' answers, except those that this row's question, evidence or answer mentions."""
     evidence = (probe.text[start:end] for start, end in probe.evidence)
     own = " | ".join([probe.question or "", *evidence, *probe.answers])
-    fair = {*probe.answers, *mentioned(own, (answer for other in others for answer in other))}
-    return [answer for other in others if fair.isdisjoint(other) for answer in other]
+    allowed = {*probe.answers, *mentioned(own, (answer for other in others for answer in other))}
+    return [answer for other in others if allowed.isdisjoint(other) for answer in other]
 
 
 def _span_of(text: str, evidence: str | Span) -> Span:
+    """Check evidence that is given as offsets, or find the one place of a quotation."""
     if not isinstance(evidence, str):
         if evidence[1] <= len(text) and text[slice(*evidence)].strip():
             return evidence
@@ -225,6 +230,7 @@ def _merged(spans: Iterable[Span]) -> tuple[Span, ...]:
     result: list[Span] = []
     for start, end in sorted(spans):
         if result and start < result[-1][1]:
-            start, end = result[-1][0], max(end, result.pop()[1])
-        result.append((start, end))
+            result[-1] = result[-1][0], max(end, result[-1][1])
+        else:
+            result.append((start, end))
     return tuple(result)

@@ -1,4 +1,4 @@
-"""A user's file, gzipped or not, as text or as rows. Its content tells the format.
+"""Reads a user's file, gzipped or not, as text or as rows. The format is told from the content.
 
 Rows come from JSON Lines, JSON, CSV, TSV, xlsx or parquet.
 """
@@ -11,7 +11,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
@@ -27,10 +27,12 @@ from locos._errors import InputError, warn
 # --- Bytes and text ---
 
 MAX_FILE_BYTES = 512 * 2**20
-TOO_LARGE = f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB, unpacked. Use a part of it."
+_TOO_LARGE = (
+    f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB, unpacked. Use a part of it."
+)
 
-# chardet weighs only the first 16 kB, so ASCII that is far from any other byte is left out.
-# It goes in blocks, which keeps UTF-16 and UTF-32 in step.
+# chardet looks at only the first 16 kB, so long runs of ASCII are removed from its sample.
+# They are removed 8 bytes at a time, which keeps UTF-16 and UTF-32 aligned.
 _PLAIN_ASCII = re.compile(rb"\A[\1-\x7f]++\Z|(?<=[\1-\x7f]{32})(?:[\1-\x7f]{8}(?=[\1-\x7f]{32}))++")
 _BINARY_STARTS = (b"%PDF-", b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x89PNG")
 
@@ -41,22 +43,22 @@ class NotTextError(InputError):
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, without a byte-order mark and with every line ending as \\n."""
-    with open_bytes(path) as file, as_text(file, path, encoding) as text:
+    with _open_bytes(path) as file, _as_text(file, path, encoding) as text:
         return text.read().removeprefix("\ufeff")
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """A stream that can be rewound. What goes wrong in reading it becomes an InputError."""
+def _open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """A seekable stream of the decompressed file. Errors in reading it become InputError."""
     try:
         with path.open("rb") as opened:
             file: Any = opened if opened.seekable() else io.BytesIO(opened.read(MAX_FILE_BYTES + 1))
-            if begins(file, b"\x1f\x8b"):
+            if _begins(file, b"\x1f\x8b"):
                 file.seek(0)
                 file = gzip.GzipFile(fileobj=file)
             file.seek(MAX_FILE_BYTES)
             if file.read(1):
-                raise InputError(f"{path}: {TOO_LARGE}")
+                raise InputError(f"{path}: {_TOO_LARGE}")
             yield file
     except UnicodeError as error:
         raise InputError(f"{path} is not all in one encoding: {error}. Save it as UTF-8.") from None
@@ -67,13 +69,13 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from error
 
 
-def begins(file: BinaryIO, *starts: bytes) -> bool:
+def _begins(file: BinaryIO, *starts: bytes) -> bool:
     file.seek(0)
     return file.read(8).startswith(starts)
 
 
-def as_text(file: BinaryIO, path: Path, encoding: str | None) -> TextIO:
-    if begins(file, *_BINARY_STARTS) or not (encoding := encoding or _encoding(file, path)):
+def _as_text(file: BinaryIO, path: Path, encoding: str | None) -> TextIO:
+    if _begins(file, *_BINARY_STARTS) or not (encoding := encoding or _encoding(file, path)):
         raise NotTextError(
             f"{path} is not a text file, or is in an unusual encoding. Unpack an archive, save a "
             "document as plain text and an old workbook as xlsx, or give --encoding."
@@ -111,7 +113,7 @@ _CONTAINERS = ("probes", "rows", "items", "examples", "data", "paragraphs", "qas
 
 @dataclass(frozen=True)
 class Row:
-    # As the user would look for it: a spreadsheet's row, a line, or an item of an array.
+    # Where the user will find it, for messages: a spreadsheet's row, a line, or an array's item.
     place: str
     fields: Mapping[str, Any] = field(default_factory=dict)
     # Why the row could not be read, with the remedy. It then has no fields.
@@ -121,10 +123,12 @@ class Row:
 
     @cached_property
     def named(self) -> dict[str, Any]:
+        """The fields, with normalised names and Python's own types."""
         return to_fields((field_name(name), native(value)) for name, value in self.fields.items())
 
 
 def to_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Like ``dict(pairs)``, but a name with two different values that are not blank gets CLASH."""
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if plain(fields.get(name)) is None:
@@ -199,7 +203,7 @@ MAX_ROWS = 200_000
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_NESTING = 32
 MAX_TITLE_LINES = 50
-# The most values parsed at once. A value takes far more room in memory than in a file.
+# The most values parsed at once. A value takes far more space in memory than in a file.
 MAX_VALUES = 20_000_000
 # The characters that a workbook's cell can hold. Spreadsheets cut off what is longer.
 _FULL_CELL = 32_767
@@ -219,26 +223,32 @@ _Reader = Callable[[], Iterable[Row]]
 
 
 class _Unreadable(Exception):
-    """Nothing further can be read: the problem, after its place if it has one."""
+    """The rest of the file cannot be read. Arguments: the place, if any, and the problem."""
 
 
 def read_rows(path: Path, columns: Collection[str], encoding: str | None = None) -> list[Row]:
     """Every row that is not blank. A header is the row near the top that names most columns."""
     usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
-        with open_bytes(path) as file:
-            is_packed = begins(file, b"PAR1", b"PK\x03\x04")
-            with nullcontext() if is_packed else as_text(file, path, encoding) as text:
-                readers = _text_readers(text, columns) if text else [lambda: _packed(file, columns)]
-                return list(min(readers, key=_count_problems)())
+        with _open_bytes(path) as file:
+            if _begins(file, b"PAR1", b"PK\x03\x04"):
+                return _best_rows([partial(_binary_rows, file, columns)])
+            with _as_text(file, path, encoding) as text:
+                return _best_rows(_text_readers(text, columns))
     except _Unreadable as stop:
-        raise InputError(f"{path}{', ' if stop.args[1:] else ': '}{': '.join(stop.args)}") from None
+        *place, problem = stop.args
+        raise InputError(f"{', '.join([str(path), *place])}: {problem}") from None
     finally:
         csv.field_size_limit(usual_limit)
 
 
+def _best_rows(readers: list[_Reader]) -> list[Row]:
+    """The rows of the first reader with the fewest bad rows."""
+    return list(min(readers, key=_count_problems)())
+
+
 def _count_problems(reader: _Reader) -> int:
-    """This first pass keeps nothing, so a file past a limit is refused in little memory."""
+    """Also enforces the limits. It keeps no rows, so a huge file is refused in little memory."""
     problems = total = 0
     for number, row in enumerate(reader(), 1):
         # Measured on the values, since a file may store one long text for many rows.
@@ -247,7 +257,7 @@ def _count_problems(reader: _Reader) -> int:
         if number > MAX_ROWS:
             raise _Unreadable(row.place, _TOO_MANY_ROWS)
         if size > MAX_ROW_CHARACTERS or total > MAX_FILE_BYTES:
-            raise _Unreadable(row.place, _TOO_LONG if size > MAX_ROW_CHARACTERS else TOO_LARGE)
+            raise _Unreadable(row.place, _TOO_LONG if size > MAX_ROW_CHARACTERS else _TOO_LARGE)
     return problems
 
 
@@ -261,7 +271,7 @@ def _size(value: object, place: str, depth: int) -> int:
 
 
 def _text_readers(file: TextIO, columns: Collection[str]) -> list[_Reader]:
-    """Each plausible way to parse the file, the usual one first. The fewest bad rows win."""
+    """Each plausible way to parse the file, the usual one first."""
     top: list[str] = []
     while len(top) <= MAX_TITLE_LINES and (line := file.readline(MAX_ROW_CHARACTERS + 1)):
         top.append(line[: 2**14].lstrip("\ufeff"))
@@ -269,12 +279,13 @@ def _text_readers(file: TextIO, columns: Collection[str]) -> list[_Reader]:
             break
     content = [text for line in top if (text := line.strip()) and not text.startswith(_COMMENTS)]
     first, second = [*content, "", ""][:2]
-    # The first line of an indented object has neither the object's end nor a sibling below.
+    # Tell JSON Lines from one indented object, whose first line neither ends nor has a sibling.
     is_row = not first.endswith("[") and (second[:1] == "{" or (second and first.endswith("}")))
     if (first[:1] == "{" and not is_row) or _ARRAY.match(first + second):
         return [partial(iter, list(islice(_json_document(file, columns), MAX_ROWS + 1)))]
-    cuts = product(range(len(top)), ",\t;|")
-    headers = {(line, mark): _named(top[line].split(mark), columns) for line, mark in cuts}
+    # The header is the line and delimiter that name most columns; the earliest, if several tie.
+    candidates = product(range(len(top)), ",\t;|")
+    headers = {(n, mark): _count_known(top[n].split(mark), columns) for n, mark in candidates}
     if first[:1] != "{" and any(headers.values()):
         titles, delimiter = max(headers, key=lambda c: (headers[c], -c[0], c[1] in top[c[0]]))
         reader = partial(_delimited, file, titles, delimiter)
@@ -325,6 +336,7 @@ def _json(text: str, columns: Collection[str], place: str = "") -> Iterator[Row]
 
 
 def _delimited(file: TextIO, titles: int, delimiter: str, quoted: bool = True) -> Iterator[Row]:
+    """CSV or TSV, whose header follows ``titles`` other lines."""
     place, length = "its header", 0
 
     def bounded() -> Iterator[str]:
@@ -356,12 +368,12 @@ def _delimited(file: TextIO, titles: int, delimiter: str, quoted: bool = True) -
             cause = f"there are {len(cells)} cells under {len(header)} headers."
             yield Row(place, problem=f"{cause} Put quotes around a cell that holds {delimiter!r}.")
         elif not (len(cells) == 1 < len(header) and cells[0].startswith(_COMMENTS)):
-            yield from _under(header, cells, place)
+            yield from _table_row(header, cells, place)
 
 
-def _packed(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
+def _binary_rows(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
     try:
-        yield from (_parquet if begins(file, b"PAR1") else _workbook)(file, columns)
+        yield from (_parquet if _begins(file, b"PAR1") else _workbook)(file, columns)
     except (_Unreadable, MemoryError):
         raise
     except Exception as error:  # A damaged file raises all kinds, from deep in either library.
@@ -376,19 +388,19 @@ def _parquet(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
     table = ParquetFile(file, pre_buffer=False)
     groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
     if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
-        raise _Unreadable(TOO_LARGE)
+        raise _Unreadable(_TOO_LARGE)
     if any(g.column(n).num_values > MAX_VALUES for g in groups for n in range(g.num_columns)):
         raise _Unreadable(_TOO_MANY)
     if table.metadata.num_rows > MAX_ROWS:
         raise _Unreadable(_TOO_MANY_ROWS)
     schema = table.schema_arrow
-    # Each batch would copy all of a column's categories.
+    # Dictionary columns are read once, since each batch would copy all of their categories.
     coded = table.read([field.name for field in schema if types.is_dictionary(field.type)])
     others = [name for name in schema.names if name not in coded.column_names]
-    # pandas keeps an index that counts up only as a note.
+    # pandas stores a RangeIndex in the metadata, not as a column.
     indexes = (schema.pandas_metadata or {}).get("index_columns", ())
     ranges = [index for index in indexes if isinstance(index, dict) and index["name"]]
-    # Rows can share one long text, so a batch of them has no bound on its size.
+    # One row at a time: rows can share one long text, so a batch could be of any size.
     for at, batch in enumerate(table.iter_batches(1, columns=others, use_threads=False)):
         row = {index["name"]: index["start"] + at * index["step"] for index in ranges}
         row |= coded.slice(at, 1).to_pylist()[0] if coded.num_columns else {}
@@ -402,36 +414,38 @@ def _workbook(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
     from openpyxl import load_workbook
 
     if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_FILE_BYTES:
-        raise _Unreadable(TOO_LARGE)
+        raise _Unreadable(_TOO_LARGE)
     with warnings.catch_warnings(action="ignore"):  # About styles that it does not know.
         book = load_workbook(file, read_only=True, data_only=True)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state them wrongly.
         top = list(islice(sheet.values, MAX_TITLE_LINES + 1))
-        header = max(top, key=lambda cells: _named(cells, columns), default=())
-        # Beside the table, a sheet of notes may well have one such word.
-        if _named(header, columns) >= min(len(sheets), 2):
+        header = max(top, key=lambda cells: _count_known(cells, columns), default=())
+        # With several sheets, one known word is too few: a sheet of notes may well have one.
+        if _count_known(header, columns) >= min(len(sheets), 2):
             yield from _sheet(sheet, [name or "" for name in header], top.index(header) + 2)
 
 
 def _sheet(sheet: Any, names: list[str], start: int) -> Iterator[Row]:
-    """A cell that is merged downwards, as pandas does to an index, holds for each of its rows."""
+    """A sheet's rows. A vertically merged cell, as in a pandas index, repeats in each row."""
     from openpyxl.utils import column_index_from_string as column
 
     with sheet._get_source() as source:  # Read-only sheets do not list their merged cells.
         merges = _MERGED.findall(source.read())
     last_row = {(int(top), column(left.decode())): int(bottom) for left, top, bottom in merges}
+    # For each column: the last row that its current cell covers, and that cell's value.
     above: dict[int, tuple[int, object]] = {}
     for n, cells in enumerate(sheet.iter_rows(start, 2**20, max_col=len(names)), start):
         if any(cell.value is not None for cell in cells):
             for at, cell in enumerate(cells, 1):
                 if at not in above or above[at][0] < n:
-                    above[at] = last_row.get((n, at), n), _shown(cell)
-            yield from _under(names, [v for _, v in above.values()], f"{sheet.title!r} row {n}")
+                    above[at] = last_row.get((n, at), n), _cell_value(cell)
+            yield from _table_row(names, [v for _, v in above.values()], f"{sheet.title!r} row {n}")
 
 
-def _shown(cell: Any) -> object:
+def _cell_value(cell: Any) -> object:
+    """The value as the spreadsheet displays it, or an error to raise if the cell is used."""
     if isinstance(cell.value, str) and len(cell.value) == _FULL_CELL:
         return ValueError(f"was cut off at a cell's {_FULL_CELL:,} characters. Use CSV or parquet.")
     if isinstance(cell.value, str):  # Excel writes a carriage return as _x000D_.
@@ -440,11 +454,11 @@ def _shown(cell: Any) -> object:
     return f"{100 * cell.value:.12g}%" if is_percentage else cell.value
 
 
-def _named(cells: Iterable[object], columns: Collection[str]) -> int:
+def _count_known(cells: Iterable[object], columns: Collection[str]) -> int:
     return len(set(map(field_name, cells)).intersection(columns))
 
 
-def _under(header: Sequence[str], cells: Sequence[object], place: str) -> Iterator[Row]:
+def _table_row(header: Sequence[str], cells: Sequence[object], place: str) -> Iterator[Row]:
     """The row, unless it is blank or repeats the header."""
     pairs = list(zip(header, cells, strict=False))
     repeats = all(field_name(str(cell or "")[:100]) == field_name(name) for name, cell in pairs)

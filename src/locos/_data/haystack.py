@@ -1,11 +1,10 @@
-"""The probe sets `niah` and `nolima`: one needle in a haystack, over a grid.
+"""Needle-in-a-haystack probes: the filler prose, and the probe sets ``niah`` and ``nolima``.
 
-The grid's axes are the needles, lengths, depths and names.
+Each of their probes hides one needle, at one point of a grid of needles, lengths, depths and names.
 """
 
 import math
 import random
-import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import as_file, files
-from itertools import accumulate, chain, cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Self
 
@@ -26,6 +25,8 @@ from locos._errors import InputError, warn
 from locos._text.probe import Framing, Probe, Side, Span, scrambled, split
 from locos._text.words import BLANK_LINE, find, fold, mentions, sentence_spans
 
+# --- The filler: the prose that needles are hidden in ---
+
 _GUTENBERG_START = regex.compile(
     r"^\*{3} ?START OF (?:THE|THIS) PROJECT GUTENBERG[^*]{0,300}\*{3}"
     r"(?:\s*(?:Produced|E-?text prepared) by(?:.+\n)+)?",
@@ -37,11 +38,12 @@ _GUTENBERG_END = regex.compile(
 _CJK = r"[\p{Han}\p{Hiragana}\p{Katakana}ー、，。]"
 _WRAP_IN_CJK = regex.compile(rf"(?<={_CJK})\n(?={_CJK})")
 
-# Tokens in a text.
+# Counts the tokens in a text.
 Measure = Callable[[str], int]
 
-# Sentences in a row that may be passed over before a context counts as full.
-_PATIENCE = 40
+# A context counts as full once this many consecutive sentences have not fitted.
+_MAX_SKIPPED = 40
+# In sentences.
 _LONGEST_PARAGRAPH = 12
 
 
@@ -86,12 +88,12 @@ def _sentences(paragraph: str) -> list[str]:
 @dataclass(frozen=True)
 class Filler:
     paragraphs: list[list[str]]
-    # A book reads on from a random paragraph; unrelated paragraphs are shuffled.
+    # True for a book, which is read in order from a random paragraph. False shuffles them.
     continuous: bool
 
     @classmethod
     def of(cls, paragraphs: list[list[str]], *, continuous: bool) -> "Filler":
-        """Long paragraphs are cut, so that even a text of one can be split three ways."""
+        """Divides long paragraphs, so that even a single one can be split among the sides."""
         size = min(_LONGEST_PARAGRAPH, max(sum(map(len, paragraphs)) // 10, 1))
         pieces = [p[i : i + size] for p in paragraphs for i in range(0, len(p), size)]
         return cls(pieces, continuous)
@@ -108,7 +110,7 @@ class Filler:
         chosen: list[str] = []
         stream = self._endless(rng)
         while budget > 0:
-            sized = ((s, measure(f" {s}")) for s in islice(stream, _PATIENCE))
+            sized = ((s, measure(f" {s}")) for s in islice(stream, _MAX_SKIPPED))
             fitting = ((s, n) for s, n in sized if 0 < n <= budget and not mentions(s, avoid))
             sentence, size = next(fitting, (None, 0))
             if sentence is None:
@@ -132,34 +134,16 @@ class Filler:
             yield from chain.from_iterable(order)
 
 
-def place(
-    sentences: Sequence[str], needles: Sequence[str], depths: Sequence[float]
-) -> tuple[str, list[Span]]:
-    """Put each needle at the sentence boundary nearest its depth. Depths rise from 0 to 1."""
-    boundaries = [0, *accumulate(len(sentence) + 1 for sentence in sentences)]
-    slots = [
-        min(range(len(boundaries)), key=lambda i: abs(boundaries[i] - depth * boundaries[-1]))
-        for depth in depths
-    ]
-    pieces = list(sentences)
-    spans = []
-    inserted = 0
-    for earlier, (slot, needle) in enumerate(zip(slots, needles, strict=True)):
-        pieces.insert(slot + earlier, needle)
-        start = boundaries[slot] + inserted
-        spans.append((start, start + len(needle)))
-        inserted += len(needle) + 1
-    return " ".join(pieces), spans
+# --- The grid of needles, lengths, depths and names ---
 
-
-# Stands for the name in a needle, its question and its answer.
+# The placeholder for a person's name in a needle, its question and its answer.
 NAME = "{CHAR}"
 
-# In tokens. A longer sentence is passed over, so a haystack ends less than this short of its room.
+# In tokens. Longer sentences are skipped, so a haystack is less than this short of its length.
 LONGEST_SENTENCE = 80
-# Texts can take more tokens joined than apart, and a system turn has marks of its own.
-_JOINTS = 4
-_SYSTEM_TURN = 12
+# Spare tokens: texts can take more joined than apart, and a system turn adds control tokens.
+_JOIN_TOKENS = 4
+_SYSTEM_TURN_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -175,27 +159,24 @@ class Needle:
     # Empty where the needle takes no name.
     names: tuple[str, ...] = ()
 
-    def named(self, name: str) -> tuple[str, str, str]:
-        """The text, the question and the answer."""
-        text, question, answer = (
-            part.replace(NAME, name) for part in (self.text, self.question, self.answer)
-        )
-        return text, question, answer
+    def named(self, name: str) -> list[str]:
+        """The text, the question and the answer, with the name filled in."""
+        return [part.replace(NAME, name) for part in (self.text, self.question, self.answer)]
 
     def size(self, measure: Measure) -> int:
         """The most tokens that it takes with its question and framing."""
         framing = self.framing
-        system = measure(framing.system) + _SYSTEM_TURN if framing.system else 0
+        system = measure(framing.system) + _SYSTEM_TURN_TOKENS if framing.system else 0
         own = (
-            _either_way(text, measure) + measure(framing.after.replace("{question}", question, 1))
+            _most_tokens(text, measure) + measure(framing.after.replace("{question}", question, 1))
             for text, question, _ in map(self.named, self.names or [""])
         )
-        return system + measure(framing.before) + max(own) + _JOINTS
+        return system + measure(framing.before) + max(own) + _JOIN_TOKENS
 
 
 @dataclass(frozen=True)
 class Haystack:
-    """Sentences that every context takes from the first on, so that prompts share their starts."""
+    """The filler of a grid. Every context starts with its first sentence, to share a prefix."""
 
     sentences: list[str]
     # Tokens before each sentence, and after the last.
@@ -214,7 +195,7 @@ class Haystack:
         chosen: list[str] = []
         bounds = [0]
         for sentence in cycle(usable):
-            size = measure(f" {sentence}") if chosen else _either_way(sentence, measure)
+            size = measure(f" {sentence}") if chosen else _most_tokens(sentence, measure)
             chosen.append(sentence)
             bounds.append(bounds[-1] + size)
             if bounds[-1] >= tokens:
@@ -225,10 +206,10 @@ class Haystack:
         )
 
     def around(self, tokens: int, depth: float) -> tuple[str, str]:
-        """At most ``tokens``, cut at the last sentence end before ``depth``."""
+        """The text before and after a needle at ``depth``: whole sentences, ``tokens`` at most."""
         count = bisect_right(self.bounds, tokens) - 1
-        cut = bisect_right(self.bounds, depth * self.bounds[count]) - 1
-        before, after = self.sentences[:cut], self.sentences[cut:count]
+        slot = bisect_right(self.bounds, depth * self.bounds[count]) - 1
+        before, after = self.sentences[:slot], self.sentences[slot:count]
         return " ".join([*before, ""]), " ".join(["", *after])
 
 
@@ -269,7 +250,8 @@ def grid_probes(
     overhead: int,
 ) -> list[Probe]:
     """Asking for more trials keeps the earlier ones, up to the side's whole grid."""
-    lengths, levels = sorted(set(lengths)), _evenly_spaced(depths)
+    lengths = sorted(set(lengths))
+    levels = [step / (depths - 1) for step in range(depths)] if depths > 1 else [0.5]
     # The same for all needles and sides, so that contexts of one length have one haystack.
     fixed = overhead + max(needle.size(measure) for needle in needles)
     if lengths[0] < fixed:
@@ -290,34 +272,31 @@ def grid_probes(
     answers = list({word for needle in needles for word in needle.names or [needle.answer]})
     around = cache(Haystack.of(sentences, lengths[-1] - fixed, measure, answers).around)
 
-    sizes = len(own), len(lengths), depths, min(names, *(len(each.names) or 1 for each in own))
+    names = min(names, *(len(needle.names) or 1 for needle in own))
+    sizes = len(own), len(lengths), depths, names
     order, probes = balanced_order(sizes, random.Random(f"{seed}-{side}")), []
     for which, length, depth, turn in order[:trials]:
         needle = own[which]
+        # Vary the name along the other axes too, so that a small grid still uses many names.
         if holdout:
             turn += which + length + depth
         person = needle.names[turn % len(needle.names)] if needle.names else ""
         label = side, needle.id, person, str(lengths[length]), f"{100 * levels[depth]:.4g}%"
         context = around(lengths[length] - fixed, levels[depth])
-        probes.append(_hide(needle, person, context, "-".join(filter(None, label))))
+        probes.append(_needle_probe(needle, person, context, "-".join(filter(None, label))))
     return probes
 
 
 def _needles_of(side: Side, needles: Sequence[Needle], holdout: float) -> list[Needle]:
-    """The side's needles, with the side's names. The seed has no say in it."""
+    """The side's needles, with the side's names. The split does not depend on the seed."""
     facts = split(scrambled(list({needle.fact for needle in needles})), holdout)[side]
     people = split(scrambled(list({n for needle in needles for n in needle.names})), holdout)[side]
-    return [
-        replace(needle, names=names)
-        for needle in needles
-        if needle.fact in facts
-        and ((names := tuple(n for n in needle.names if n in people)) or not needle.names)
-    ]
-
-
-def _evenly_spaced(depths: int) -> list[float]:
-    """From 0 to 1. A lone depth is the middle."""
-    return [step / (depths - 1) for step in range(depths)] if depths > 1 else [0.5]
+    found = []
+    for needle in needles:
+        names = tuple(name for name in needle.names if name in people)
+        if needle.fact in facts and (names or not needle.names):
+            found.append(replace(needle, names=names))
+    return found
 
 
 def balanced_order(sizes: Sequence[int], rng: random.Random) -> list[tuple[int, ...]]:
@@ -325,9 +304,9 @@ def balanced_order(sizes: Sequence[int], rng: random.Random) -> list[tuple[int, 
     order: list[tuple[int, ...]] = [()]
     for size in sizes:
         count = len(order)
-        # A diagonal, moved on by one whenever it would repeat, visits each pair once.
+        # Walk the diagonal of (points so far) x (new axis), shifting by one when it would repeat.
         period = math.lcm(count, size)
-        # Shuffling its whole turns keeps the balance, and stops two axes from moving in step.
+        # Shuffling each full pass over the axis keeps the balance, and decorrelates the axes.
         turns = [rng.sample(range(size), size) for _ in range(count // size)] + [[*range(size)]]
         order = [
             (*order[at % count], turns[at % count // size][(at + at // period) % size])
@@ -337,7 +316,7 @@ def balanced_order(sizes: Sequence[int], rng: random.Random) -> list[tuple[int, 
     return [tuple(axis[at] for axis, at in zip(labels, point, strict=True)) for point in order]
 
 
-def _hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Probe:
+def _needle_probe(needle: Needle, name: str, around: tuple[str, str], label: str) -> Probe:
     text, question, answer = needle.named(name)
     before, after = around
     start = len(before)
@@ -358,8 +337,8 @@ def _hide(needle: Needle, name: str, around: tuple[str, str], label: str) -> Pro
     )
 
 
-def _either_way(text: str, measure: Measure) -> int:
-    """A context's first sentence has no space before it."""
+def _most_tokens(text: str, measure: Measure) -> int:
+    """The tokens with or without a leading space, which a context's first sentence lacks."""
     return max(measure(text), measure(f" {text}"))
 
 
@@ -417,7 +396,7 @@ _NOLIMA_NOTICE = (
 )
 
 _BOOKS = [f"haystack/rand_shuffle/rand_book_{number}.txt" for number in range(1, 6)]
-_ARGUMENT = re.compile(r"\{(\d{1,4})\}")
+_ARGUMENT = regex.compile(r"\{(\d{1,4})\}")
 
 
 class _NolimaTest(PublishedRow):
@@ -453,7 +432,7 @@ class _NolimaEntry(PublishedRow):
         before, _, after = self.task_template.partition("{haystack}")
         texts = {label: test.fill(self.needle) for label, test in self.tests.items()}
         for label, test in self.tests.items():
-            # Some tests differ only in their questions, and an "Inv" entry rewords its twin.
+            # Tests with the same needle are one fact, and so is an entry and its "Inv" rewording.
             first = min(other for other, text in texts.items() if text == texts[label])
             for key, question in self.questions.items():
                 yield Needle(

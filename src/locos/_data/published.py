@@ -19,8 +19,9 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 @dataclass(frozen=True)
 class Spec:
-    """``family[:option...][=PATH]``."""
+    """A data set as the user names it: ``family[:option...][=PATH]``."""
 
+    # All but the path.
     name: str
     family: str
     options: tuple[str, ...]
@@ -50,19 +51,18 @@ class HubDataset:
     revision: str
 
     def file(self, filename: str, spec: Spec) -> Path:
-        """The user's file, its namesake in the user's folder, or else the Hub's."""
+        """The user's file, the file of this name in the user's folder, or else a download."""
         if spec.path is None:
             return self._download(filename, spec)
         if not spec.path.is_dir():
             return spec.path
-        parts = filename.split("/")
-        tails = ["/".join(parts[start:]) for start in range(len(parts))]
         # A BABILong file has the same name under each task, so only the top folder is optional.
-        for tail in tails[:2]:
-            if (spec.path / tail).is_file():
-                return spec.path / tail
+        names = dict.fromkeys([filename, filename.split("/", 1)[-1]])
+        for name in names:
+            if (spec.path / name).is_file():
+                return spec.path / name
         raise InputError(
-            f"{spec.path} holds no {' or '.join(tails[:2])}. "
+            f"{spec.path} holds no {' or '.join(names)}. "
             f"Give the file itself, or a copy of {self.repo}, as {spec.name}=PATH."
         )
 
@@ -82,7 +82,7 @@ class HubDataset:
 
 
 class PublishedRow(BaseModel):
-    """The fields that are used of a published row."""
+    """The base of each data set's row, which declares only the fields that we use."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -108,7 +108,7 @@ def read_records(path: Path, shape: type[R], title: str) -> Sequence[R]:
     return records
 
 
-# --- HotpotQA, MuSiQue, SQuAD and RULER rows, in the fields of a probe file ---
+# --- Rows of HotpotQA, MuSiQue, SQuAD and RULER, converted to a probe file's fields ---
 
 _Fields = dict[str, Any]
 # A title, and the parts of its passage, each with whether it is evidence.
@@ -116,7 +116,7 @@ _Titled = tuple[str, Iterable[tuple[str, bool]]]
 
 
 def with_lists(row: _Fields) -> _Fields:
-    """A spreadsheet's row, in which the lists of a published data set are text."""
+    """Parse a published data set's list columns, which a spreadsheet holds as text."""
     hotpot = ("context", "supporting_facts") if "supporting_facts" in row else ()
     lists = [name for name in (*hotpot, "paragraphs", "all_classes") if name in row]
     return row | {name: written_list(row[name], name) for name in lists}
@@ -124,11 +124,12 @@ def with_lists(row: _Fields) -> _Fields:
 
 def usual_fields(row: _Fields, renamed: Mapping[str, str], notes: Counter[str]) -> _Fields | None:
     """The row under our field names; None if it is unanswerable. ``notes`` counts warnings."""
-    is_blank = (
-        isinstance(row.get("answers"), Mapping) and plain(row["answers"].get("text", 0)) is None
-    )
-    marks = [str(row.get(name)).lower() for name in ("is_impossible", "answerable")]
-    if is_blank or marks[0] == "true" or marks[1] == "false":
+    answers = row.get("answers")
+    if (
+        (isinstance(answers, Mapping) and "text" in answers and plain(answers["text"]) is None)
+        or str(row.get("is_impossible")).lower() == "true"
+        or str(row.get("answerable")).lower() == "false"
+    ):
         notes["unanswerable questions left out"] += 1
         return None
     return renamed_fields(row | _published(row, notes), row, renamed)
@@ -139,9 +140,11 @@ def passages(titled: Iterable[_Titled]) -> tuple[str, list[Span]]:
     text, evidence = "", []
     for title, parts in titled:
         text += f"{title}\n"
-        for part, supports in ((part.strip(), marked) for part, marked in parts if part.strip()):
-            evidence += [(len(text), len(text) + len(part))] if supports else []
-            text += f"{part} "
+        for written, is_evidence in parts:
+            if part := written.strip():
+                if is_evidence:
+                    evidence.append((len(text), len(text) + len(part)))
+                text += f"{part} "
         text = text.removesuffix(" ") + "\n\n"
     return text.rstrip(), evidence
 
@@ -152,16 +155,19 @@ def published_passages(row: _Fields) -> list[str]:
         return [passages([each])[0] for each in _paragraphs(row) or ()]
 
 
+def has_ruler_outputs(row: Mapping[str, Any]) -> bool:
+    return "outputs" in row and not row.keys() & NAMES["answer"]
+
+
 def _published(row: _Fields, notes: Counter[str]) -> _Fields:
     with _well_formed():
         if (titled := _paragraphs(row)) is None:
-            is_ruler = "outputs" in row and not row.keys() & NAMES["answer"]
-            return {"answers": row["outputs"]} if is_ruler else {}
+            return {"answers": row["outputs"]} if has_ruler_outputs(row) else {}
         text, evidence = passages(titled)
     if not _is_hotpot(row):
         return {"context": text, "evidence": evidence}
     notes["supporting facts ignored, as they name no sentence"] += len(_facts(row)) - len(evidence)
-    # "Yes and no" would be right whatever the question.
+    # Without this distractor, the reply "yes and no" would always be right.
     opposite = {"yes": "no", "no": "yes"}.get(str(row.get("answer")).lower())
     return {"context": text, "evidence": evidence, "distractors": opposite}
 
@@ -196,7 +202,7 @@ def _well_formed() -> Iterator[None]:
 
 
 def _records(table: Any, *names: str) -> list[tuple[Any, ...]]:
-    """From a list of lists, a list of objects, or the Hub's object of lists."""
+    """Tuples of these fields, from a list of lists, a list of objects or an object of lists."""
     if isinstance(table, Mapping):
         return list(zip(*(table[name] for name in names), strict=True))
     return [tuple(map(r.get, names) if isinstance(r, Mapping) else r) for r in table]

@@ -1,7 +1,6 @@
 """Question sets that ablated models are graded on. A task is one loader and one grader."""
 
 import gzip
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,27 +10,25 @@ from operator import add, mul, sub
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+import regex
 from pydantic import Field, Json
 
-from locos._data.fields import NAMES, ReadOptions
+from locos._data.fields import ReadOptions
 from locos._data.files import Rows, probes_with_rows
 from locos._data.formats import plain
-from locos._data.published import HubDataset, PublishedRow, Spec, Text, passages, read_records
+from locos._data.published import (
+    HubDataset,
+    PublishedRow,
+    Spec,
+    Text,
+    has_ruler_outputs,
+    passages,
+    read_records,
+)
 from locos._errors import InputError, warn
 from locos._text.probe import Framing, Probe, scrambled
-from locos._text.replies import (
-    MAX_NEW_TOKENS,
-    Stop,
-    choice,
-    contains,
-    contains_all,
-    exact,
-    is_correct,
-    next_line,
-    overlaps,
-    tagged,
-)
-from locos._text.words import fold, mentions
+from locos._text.replies import MAX_NEW_TOKENS, Stop, is_correct, short_answer
+from locos._text.words import fold, mentions, words
 
 Grade = Callable[[str, Probe], bool]
 
@@ -43,9 +40,9 @@ class Task:
     grade: Grade
     max_new_tokens: int
     stop: Stop
-    # By probe id, the row as the user gave it, for a grader of their own. Else empty.
+    # The user's own rows by probe id, which a custom grader is given. Empty for built-in tasks.
     rows: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    # Of its content, so that a run can tell when the name has come to mean other questions.
+    # A hash of the content, so that a run notices when a task's name covers other questions.
     hash: str = ""
 
 
@@ -60,10 +57,74 @@ def load_task(spec: str, trials: int | None, seed: int) -> Task:
 
 
 def _with_chance(probes: Sequence[Probe]) -> list[Probe]:
-    """The best blind guess gives the commonest answer to every question."""
+    """Set each probe's chance to the accuracy of always giving the commonest answer."""
     counts = Counter(answer for probe in probes for answer in set(map(fold, probe.answers)))
     chance = max(counts.values()) / len(probes)
     return [replace(probe, chance=chance) for probe in probes]
+
+
+# --- Graders ---
+
+_TAGGED = regex.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", regex.I | regex.S)
+_PUNCTUATION = regex.compile(r"[[:punct:]]")
+_ARTICLE = regex.compile(r"\b(?:an?|the)\b")
+_NOT_CODE = regex.compile(r"\s*(?:$|```|#|//)")
+# The least ambiguous pattern first: a bare "A" may just begin a sentence.
+_CHOICES = [
+    regex.compile(rf"(?<={lead})[A-D]\b") for lead in (r"(?i:answer)(?: is)?\W*", r"\(", r"\b")
+]
+
+
+def exact(reply: str, probe: Probe) -> bool:
+    """The reply equals an answer, ignoring case, emphasis and what follows its full stop."""
+    return _bare(short_answer(reply, probe) or reply) in map(_bare, probe.answers)
+
+
+def contains(reply: str, probe: Probe) -> bool:
+    """An answer is a substring of the reply, once both are normalised."""
+    predicted = _normalised(reply)
+    return any(answer and answer in predicted for answer in map(_normalised, probe.answers))
+
+
+def tagged(reply: str, probe: Probe) -> bool:
+    """As ``contains``, on the last tagged answer or, if there is none, on the whole reply."""
+    return contains([reply, *_TAGGED.findall(reply)][-1], probe)
+
+
+def contains_all(reply: str, probe: Probe) -> bool:
+    """Every answer is a substring of the reply."""
+    return all(fold(answer) in fold(reply) for answer in probe.answers)
+
+
+def overlaps(reply: str, probe: Probe) -> bool:
+    """The reply names an answer, or its word-level F1 with one is above a half."""
+    predicted = Counter(words(_normalised(reply)))
+    golds = (Counter(words(_normalised(answer))) for answer in probe.answers)
+    return mentions(reply, probe.answers) or any(
+        4 * (predicted & gold).total() > predicted.total() + gold.total() for gold in golds
+    )
+
+
+def next_line(reply: str, probe: Probe) -> bool:
+    """The reply's first line of code is the answer, ignoring whitespace."""
+    lines = (line.split() for line in reply.splitlines() if not _NOT_CODE.match(line))
+    return "".join(next(lines, [])) in ("".join(answer.split()) for answer in probe.answers)
+
+
+def choice(reply: str, probe: Probe) -> bool:
+    """The letter that the reply picks is the answer."""
+    picked = next(filter(None, (form.search(reply) for form in _CHOICES)), None)
+    return picked is not None and picked[0] in probe.answers
+
+
+def _bare(text: str) -> str:
+    return fold(text).strip("*_`").rstrip("*_`.")
+
+
+def _normalised(text: str) -> str:
+    plain = _PUNCTUATION.sub("", fold(text))
+    # An answer may be nothing but an article.
+    return " ".join(_ARTICLE.sub(" ", plain).split() or plain.split())
 
 
 # --- Parametric tasks: questions without a context, which a model answers from its weights ---
@@ -130,9 +191,8 @@ def arithmetic(spec: Spec, trials: int | None, seed: int) -> Task:
         (f"What is ({a} {inner} {b}) {outer} {c}?", (str(signs[outer](signs[inner](a, b), c)),))
         for a, inner, b, outer, c in product(digits, signs, digits, signs, digits)
     ]
-    return _parametric_task(
-        spec, scrambled(items, lambda item: item[0], seed), _SUM_EXAMPLES, trials
-    )
+    shuffled = scrambled(items, lambda item: item[0], seed)
+    return _parametric_task(spec, shuffled, _SUM_EXAMPLES, trials)
 
 
 def popqa(spec: Spec, trials: int | None, seed: int) -> Task:
@@ -140,7 +200,7 @@ def popqa(spec: Spec, trials: int | None, seed: int) -> Task:
     rows = read_records(POPQA.file("test.tsv", spec), _PopQA, "PopQA")
     # A famous object does not make its obscure subject known, so both have to be popular.
     ranked = sorted(rows, key=lambda row: -max(row.s_pop, 1) * max(row.o_pop, 1))
-    # "The capital of" is asked both ways round.
+    # Keep one question for each pair: PopQA asks "the capital of" in both directions.
     pairs: dict[frozenset[str], _Item] = {}
     for row in ranked:
         answers = tuple(dict.fromkeys([row.obj, *filter(str.strip, row.possible_answers)]))
@@ -155,10 +215,9 @@ def _require_bare(spec: Spec) -> None:
 
 def _largest_cities() -> Iterator[_Item]:
     """From a table of GeoNames' facts, which scripts/cities.py makes."""
-    table = gzip.decompress(
-        (files("locos._data") / "built_in" / "cities.tsv.gz").read_bytes()
-    ).decode()
-    for name, code, country in (line.split("\t") for line in table.splitlines()):
+    table = files("locos._data") / "built_in" / "cities.tsv.gz"
+    for line in gzip.decompress(table.read_bytes()).decode().splitlines():
+        name, code, country = line.split("\t")
         answers = _COUNTRIES.get(code) or (country,)
         # "Mexico City" could be answered by copying.
         if not mentions(name, answers):
@@ -170,7 +229,7 @@ def _parametric_task(
 ) -> Task:
     framing = Framing(after="{question}", system=SYSTEM, examples=examples)
     trials = trials or TRIALS
-    # Chance comes from the usual number of questions even if fewer are asked: few overstate it.
+    # Chance is estimated on at least TRIALS questions, since a small sample overstates it.
     fresh = islice(_unasked(items, set(dict(examples))), max(trials, TRIALS))
     probes = [
         Probe(
@@ -206,13 +265,13 @@ STEPS_TOKENS = 8192
 
 _PASSAGES = "Read these passages. The question after them needs facts from more than one.\n\n"
 _STORY = "Read this account of what some people did. Its events are told in order.\n\n"
-_DIRECTLY = "Give only the answer, in as few words as you can."
+_BRIEFLY = "Give only the answer, in as few words as you can."
 _IN_STEPS = (
     "Work it out one step at a time. "
     "Then end with your answer, in as few words as you can, between <answer> and </answer>."
 )
-_QA = re.compile(r"qa(?:[1-9]|1[0-9]|20)")
-_BUCKET = re.compile(r"[0-9]+[kM]")
+_QA = regex.compile(r"qa(?:[1-9]|1[0-9]|20)")
+_BUCKET = regex.compile(r"[0-9]+[kM]")
 
 
 class _Paragraph(PublishedRow):
@@ -250,7 +309,7 @@ def musique(spec: Spec, trials: int | None, seed: int) -> Task:
 def babilong(spec: Spec, trials: int | None, seed: int) -> Task:
     framing = _framing(spec, _STORY)
     kinds = [_stories(path, kind, framing, seed) for kind, path in _babilong_files(spec).items()]
-    # In turn and equally many of each, so that the mean is the macro-average.
+    # Interleaved, with equally many of each kind, so that the mean is the macro-average.
     return _reading_task(spec, list(chain.from_iterable(zip(*kinds, strict=False)))[:trials])
 
 
@@ -307,7 +366,7 @@ def _stories(path: Path, kind: str, framing: Framing, seed: int) -> list[Probe]:
 
 def _framing(spec: Spec, before: str) -> Framing:
     """The instruction comes last, so that both ways of asking share the context's tokens."""
-    instruction = _IN_STEPS if STEPS in spec.options else _DIRECTLY
+    instruction = _IN_STEPS if STEPS in spec.options else _BRIEFLY
     return Framing(before, f"\n\nQuestion: {{question}}\n{instruction}")
 
 
@@ -324,6 +383,8 @@ LOADERS = {each.__name__: each for each in (cities, arithmetic, popqa, musique, 
 
 
 class _Rules(NamedTuple):
+    """How one row is asked, and how its reply is graded."""
+
     grade: Grade
     max_new_tokens: int
     stop: Stop = "never"
@@ -340,7 +401,6 @@ _RULER = {
     "coded text": _Rules(contains_all, 50),
     "the given documents": _Rules(contains, 32),
 }
-_BRIEFLY = "Give only the answer, in as few words as you can."
 _SUMMARY = _Rules(overlaps, 512, instruction="Write the summary and nothing else.")
 _LONGBENCH = {
     name: rules
@@ -368,7 +428,7 @@ _LONGBENCH_V2 = _Rules(choice, 128, instruction="Give only the letter of the rig
 
 def read_task(name: str, source: Path | Rows, options: ReadOptions = ReadOptions()) -> Task:
     probes, rules, rows = [], {}, {}
-    for probe, row in probes_with_rows(source, options, _as_task).items():
+    for probe, row in probes_with_rows(source, options, _with_longbench_prompt).items():
         rules[probe.id] = own = _longbench(row.named) or _ruler(row.named, probe) or _PLAIN
         rows[probe.id] = row.fields
         if own.instruction:
@@ -381,29 +441,30 @@ def read_task(name: str, source: Path | Rows, options: ReadOptions = ReadOptions
         probes,
         lambda reply, probe: rules[probe.id].grade(reply, probe),
         max(own.max_new_tokens for own in rules.values()),
+        # The most lenient of the rows' stop rules.
         max((own.stop for own in rules.values()), key=get_args(Stop).index),
         rows,
     )
 
 
 def _ruler(row: Mapping[str, Any], probe: Probe) -> _Rules | None:
-    has_outputs = "outputs" in row and not row.keys() & NAMES["answer"]
     # Copies on the Hub split the prompt into a context and a question.
-    if not has_outputs and not row.keys() >= {"task", "answer_prefix", "max_new_tokens"}:
+    is_hub_copy = row.keys() >= {"task", "answer_prefix", "max_new_tokens"}
+    if not (has_ruler_outputs(row) or is_hub_copy):
         return None
-    instruction = re.search("|".join(_RULER), probe.text[:2000])
+    instruction = regex.search("|".join(_RULER), probe.text[:2000])
     return _RULER[instruction[0] if instruction else "special magic"]
 
 
 def _longbench(row: Mapping[str, Any]) -> _Rules | None:
     if row.keys() >= {"choice_a", "choice_b", "choice_c", "choice_d", "sub_domain"}:
         return _LONGBENCH_V2
-    name = re.sub("(_en|_zh)?(_e)?$", "", str(row.get("dataset")))
+    name = regex.sub("(_en|_zh)?(_e)?$", "", str(row.get("dataset")))
     return _LONGBENCH.get(name) if row.keys() >= {"context", "input", "all_classes"} else None
 
 
-def _as_task(row: dict[str, Any]) -> dict[str, Any]:
-    """LongBench leaves the prompt to whoever runs it."""
+def _with_longbench_prompt(row: dict[str, Any]) -> dict[str, Any]:
+    """Add the question or prompt to a LongBench row, which comes without a template."""
     rules = _longbench(row)
     if rules is None:
         return row
@@ -412,8 +473,8 @@ def _as_task(row: dict[str, Any]) -> dict[str, Any]:
         return row | {"question": "\n".join([str(row.get("question")), *choices])}
     if rules.instruction:
         counts = rules is _LONGBENCH["passage_count"]
-        unasked = "How many different paragraphs are there?" if counts else "What is a summary?"
-        return {"question": plain(row["input"]) or unasked} | row
+        default = "How many different paragraphs are there?" if counts else "What is a summary?"
+        return {"question": plain(row["input"]) or default} | row
     gap = "" if rules.grade is next_line else "\n"
     prompt = f"{row['context']}{gap}{row['input'] or ''}"
     return row | {"prompt": prompt, "context": None, "distractors": row["all_classes"]}

@@ -1,1 +1,1 @@
-"""Probes as text and as tokens, and the reading and grading of replies."""
+"""Probes as text and as tokens, their batching, and the parsing and grading of replies."""

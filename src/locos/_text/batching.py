@@ -1,4 +1,4 @@
-"""Grouping prompts that are cheap to run together."""
+"""Groups prompts into batches that share prefixes, so that each prefix is prefilled once."""
 
 import sys
 from bisect import bisect_left
@@ -6,22 +6,21 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-# A forward call on fewer tokens costs about as much as prefilling them again.
+# A shorter segment is not worth a forward call of its own: prefilling it again costs as much.
 _SHORTEST_SEGMENT = 32
-# From here on, a reply costs more than the layers that a sweep can skip for its prompt.
+# From this many tokens, decoding a reply costs more than a sweep saves by skipping prompt layers.
 LONG_REPLY = 64
-# The decoding batch empties as its last replies end, so it is refilled from this many times as
-# many prompts as it holds.
-_BATCHES = 8
+# Continuous batching refills the decoding batch from a queue this many times its size.
+_QUEUE_FACTOR = 8
 
 
 class BatchLimits(NamedTuple):
     """What a batch of prompts may hold."""
 
-    # Tokens in its cache beyond those of its longest prompt.
+    # Cached tokens, beyond those of the longest prompt.
     tokens: int = 1024
     prompts: int = 32
-    # For the cache of a batch of long replies.
+    # The KV cache's size when decoding long replies.
     reply_bytes: int = 1 << 30
 
     def for_replies(self, reply_tokens: int) -> "BatchLimits":
@@ -32,7 +31,7 @@ class BatchLimits(NamedTuple):
         """For a sweep of ablations, which decodes long replies with continuous batching."""
         if reply_tokens < LONG_REPLY:
             return self.for_replies(reply_tokens)
-        return self._replace(tokens=sys.maxsize, prompts=_BATCHES * self.prompts)
+        return self._replace(tokens=sys.maxsize, prompts=_QUEUE_FACTOR * self.prompts)
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
@@ -48,23 +47,23 @@ def unique_tokens(prompts: Sequence[tuple[int, ...]]) -> int:
 def make_batches(
     prompts: Sequence[tuple[int, ...]], limits: BatchLimits | None = None
 ) -> list[list[int]]:
-    """Indices in groups, with prompts that share a prefix side by side."""
+    """Each batch's indices into ``prompts``, sorted so that shared prefixes are adjacent."""
     limits = limits or BatchLimits()
     batches: list[list[int]] = []
-    held = longest = 0
+    cached = longest = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):
         prompt = prompts[index]
-        fresh = len(prompt) - (common_prefix(prompt, prompts[batches[-1][-1]]) if batches else 0)
-        # A new context needs room for the questions that follow it, or it would be read twice.
-        is_new = fresh > len(prompt) // 2
-        extra = limits.tokens * 3 // 4 if is_new else limits.tokens
-        most = limits.prompts - limits.prompts // 8 if is_new else limits.prompts
-        held, longest = held + fresh, max(longest, len(prompt))
-        if batches and len(batches[-1]) < most and held <= longest + extra:
+        uncached = len(prompt) - (common_prefix(prompt, prompts[batches[-1][-1]]) if batches else 0)
+        # A new context must leave space for its other questions, or it would be prefilled twice.
+        is_new_context = uncached > len(prompt) // 2
+        extra = limits.tokens * 3 // 4 if is_new_context else limits.tokens
+        max_prompts = limits.prompts - limits.prompts // 8 if is_new_context else limits.prompts
+        cached, longest = cached + uncached, max(longest, len(prompt))
+        if batches and len(batches[-1]) < max_prompts and cached <= longest + extra:
             batches[-1].append(index)
         else:
             batches.append([index])
-            held = longest = len(prompt)
+            cached = longest = len(prompt)
     return batches
 
 
@@ -76,26 +75,26 @@ def shared_prefixes(
     A prefix that is always prefilled in these segments can stay cached from one batch to the next,
     and rounds the same whether it was cached or prefilled anew.
     """
-    # A prompt's last token is read with its reply.
+    # Each batch's first and last prompt. A prompt's last token is not prefilled but decoded.
     ends = [(prompts[members[0]][:-1], prompts[members[-1]][:-1]) for members in batches]
     within = [common_prefix(*pair) for pair in ends]
     between = [common_prefix(a[1], b[0]) for a, b in pairwise(ends)]
     later = [*_shared_with_earlier(within[::-1], between[::-1])]
     found = []
     for earlier in _shared_with_earlier(within, between):
-        cuts = [0]
-        for place in sorted(earlier + later.pop()):
-            if place >= cuts[-1] + _SHORTEST_SEGMENT:
-                cuts.append(place)
-        found.append(tuple(cuts[1:]))
+        boundaries = [0]
+        for position in sorted(earlier + later.pop()):
+            if position >= boundaries[-1] + _SHORTEST_SEGMENT:
+                boundaries.append(position)
+        found.append(tuple(boundaries[1:]))
     return found
 
 
 def _shared_with_earlier(within: list[int], between: list[int]) -> Iterator[list[int]]:
-    """For each pack, the distinct lengths of the prefixes that it shares with those before it."""
+    """For each batch, the distinct lengths of the prefixes that it shares with earlier ones."""
     shared: list[int] = []
     for at, own in enumerate(within):
-        # The prefix that two packs share is the least along the way from one to the other.
+        # In sorted order, two batches share the shortest prefix of any neighbours between them.
         for length in (within[at - 1], min(between[at - 1], own)) if at else ():
             shared = [*shared[: bisect_left(shared, length)], length]
         yield shared

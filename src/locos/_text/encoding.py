@@ -1,4 +1,7 @@
-"""The one way in which a probe becomes tokens, for detection, calibration and ablation alike."""
+"""Tokenises a probe: renders the chat template and maps the evidence to token positions.
+
+Detection, calibration and ablation all encode their prompts here.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,7 +10,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, cached_property, lru_cache
 from itertools import chain, cycle
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import regex
@@ -17,86 +20,40 @@ from tokenizers import AddedToken
 from locos._errors import InputError
 from locos._text.probe import Framing, Probe, Span
 
-
-class Marks(NamedTuple):
-    opening: str
-    closing: str
-
-
-THINKING_MARKS = (
-    Marks("<think>", "</think>"),
-    Marks("<seed:think>", "</seed:think>"),
-    Marks("[THINK]", "[/THINK]"),
-    Marks("<|channel>", "<channel|>"),
-    Marks("<|channel|>analysis", "<|channel|>final<|message|>"),
-)
-_LONGEST_MARK = max(len(mark) for marks in THINKING_MARKS for mark in marks)
-# In the harmony format a reply has to name its channel before it can say anything.
-_HARMONY_TURN = "<|start|>assistant"
-
-
-def skip_thinking(prompt: str) -> str:
-    """Close the thinking that some templates open whether or not it is asked for."""
-    if prompt.endswith(_HARMONY_TURN):
-        return prompt + THINKING_MARKS[-1].closing
-    marks = left_open(prompt)
-    return f"{prompt}{marks.closing}\n\n" if marks else prompt
-
-
-def left_open(prompt: str) -> Marks | None:
-    prompt = prompt.rstrip()
-    return next((marks for marks in THINKING_MARKS if prompt.endswith(marks.opening)), None)
-
-
-class Tracker:
-    """Follows a reply, token by token, to where its thinking ends."""
-
-    def __init__(self, prompt: str) -> None:
-        self._is_open = left_open(prompt) is not None
-        self._start = self._end = ""
-        self._count = self._thought = 0
-
-    def follow(self, piece: str) -> int | None:
-        """How many of the tokens so far are thinking; None while it is still going on."""
-        if self._thought:
-            return self._thought
-        self._count += 1
-        self._start = (self._start + piece).lstrip()[:_LONGEST_MARK]
-        self._end = self._end[-_LONGEST_MARK:] + piece
-        if any(marks.closing in self._end for marks in THINKING_MARKS):
-            self._thought = self._count
-            return self._thought
-        # An opening mark may take several tokens to spell.
-        opens = any(
-            opening.startswith(self._start[: len(opening)]) for opening, _ in THINKING_MARKS
-        )
-        return None if self._is_open or (self._start and opens) else 0
-
-
 # Some templates print today's date, which would change every prompt overnight.
 _TEMPLATE_DATE = date(2025, 1, 1)
-_TODAY = regex.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_STRFTIME_NOW = regex.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _QUESTION = "{question}"
-# The characters of a prompt that are tokenised again with its answer.
-_TAIL = 200
-# A token of our own, in characters that Unicode keeps out of texts.
-_BREAK = "\ufdd0\ufdef"
-_LISTED = 5
-_BACKENDS: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
+# How many of a prompt's last characters are tokenised again together with its answer.
+_TAIL_CHARACTERS = 200
+# A separator token that no text contains: these are Unicode noncharacters.
+_SEPARATOR = "\ufdd0\ufdef"
+_LONG_PROMPTS_LISTED = 5
 _SHORTEN = "Nothing is truncated: use shorter texts, or another model."
-# More than a token of prose has.
+# A generous bound for prose.
 _CHARACTERS_PER_TOKEN = 16
 # Such as </think>, [INST] or ◁think▷, but not C++ or .NET. SentencePiece writes a space as ▁.
 _BRACKETED = regex.compile(r"[\s▁]*[^\w\s▁].*\w.*[^\w\s▁]\s*")
 _NEVER_SPACED = regex.compile(
     r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Ps}\p{Pi}：？。，、！；ー]$"
 )
-# key=, path/, <tag>, $, #, and the start of a quotation or of emphasis.
-_BINDS = regex.compile(r"""(?:\w[=/\\_>-]|[\p{Sc}#@]|(?<![^\s(\[{=:,])'|(?<!\S)\*\*?)$""")
+# Endings that take no space after them: key=, path/, <tag>, $, #, an opening quote or emphasis.
+_NO_SPACE_AFTER = regex.compile(r"""(?:\w[=/\\_>-]|[\p{Sc}#@]|(?<![^\s(\[{=:,])'|(?<!\S)\*\*?)$""")
+
+# The opening and closing marks of a reasoning model's thinking, in each format.
+THINKING_MARKS = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>": "<channel|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+}
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A tokenised probe."""
+
     probe: Probe
     prompt: str
     tokens: tuple[int, ...]
@@ -106,19 +63,19 @@ class Trial:
     evidence: list[Span]
     # The positions of the tokens that overlap the evidence.
     needle: tuple[int, ...]
-    # Likewise for what Wu's detector watches, and for the question; a verbatim prompt has none.
+    # The same for Probe.phrase, and for the question (none in a verbatim prompt).
     phrase: tuple[int, ...]
     question: tuple[int, ...]
     # The first answer, as it would follow the prompt.
     gold: tuple[int, ...]
     # Tokens before the question; 0 in a verbatim prompt.
     context: int
-    # The prompt's tokens where the answer follows, if they differ: it may take in a final space.
+    # The prompt's tokens when the answer follows, if they differ: it may absorb a trailing space.
     before_gold: tuple[int, ...] | None = None
 
     @property
     def forcing(self) -> "Trial":
-        """The trial whose tokens and gold together are the tokens of the joined text."""
+        """The trial for teacher forcing: ``tokens + gold`` is how the joined text tokenises."""
         if self.before_gold is None:
             return self
         last = len(self.before_gold) - 1
@@ -132,11 +89,13 @@ class Trial:
 
 @dataclass
 class Encoder:
+    """Turns probes into trials for one tokenizer."""
+
     tokenizer: Any
     thinks: bool = False
     # The model's context, in tokens.
     limit: int | None = None
-    # A prompt is tokenised as written. An ordinary text also gets BOS, where the tokenizer has one.
+    # Whether verbatim prompts get the tokenizer's BOS. By default they are tokenised as written.
     plain_texts: bool = False
 
     def __post_init__(self) -> None:
@@ -145,6 +104,7 @@ class Encoder:
                 f"{type(self.tokenizer).__name__} gives no character offsets, so evidence cannot "
                 "be mapped to tokens. Load a fast tokenizer (tokenizer.json)."
             )
+        # measure(text) counts a text's tokens, and piece(token) decodes one token.
         self.measure = lru_cache(maxsize=20_000)(self._measure)
         self.piece = cache(lambda token: self.decode([token], special=True))
         self._added = self.tokenizer.added_tokens_decoder
@@ -154,12 +114,12 @@ class Encoder:
 
     @cached_property
     def frame(self) -> str:
-        """A prompt with no context and no question."""
+        """The template alone: a prompt with no context and no question."""
         return self.added_bos + self._render("", "", "", Framing())[0]
 
     @cached_property
     def added_bos(self) -> str:
-        """The BOS token, if it is put before a context's prompt since the template has none."""
+        """The BOS token, if chat prompts need it added because the template has none."""
         return self.missing_bos(self._render("", "", "", Framing())[0])
 
     def missing_bos(self, prompt: str) -> str:
@@ -173,23 +133,24 @@ class Encoder:
         )
 
     def encode_all(self, probes: Sequence[Probe]) -> list[Trial]:
+        """Refuses prompts that do not fit the model's context."""
         trials, long = [], []
         for trial in map(self.encode, probes):
             trials.append(trial)
             if self.limit and (size := len(trial.tokens) + len(trial.gold)) > self.limit:
                 long.append(f"{trial.probe.id} ({size} tokens)")
-            if len(long) == _LISTED:
+            if len(long) == _LONG_PROMPTS_LISTED:
                 break
         if long:
+            count = f"At least {len(long)}" if len(trials) < len(probes) else len(long)
             raise InputError(
-                f"{'At least ' * (len(trials) < len(probes))}{len(long)} of {len(probes)} prompts, "
-                f"with their answers, are longer than the model's context of {self.limit} tokens: "
-                f"{', '.join(long)}.\n{_SHORTEN}"
+                f"{count} of {len(probes)} prompts, with their answers, are longer than the "
+                f"model's context of {self.limit} tokens: {', '.join(long)}.\n{_SHORTEN}"
             )
         return trials
 
     def is_far_too_long(self, probe: Probe) -> bool:
-        """Tokenises ever longer prefixes, since the whole would take 200 bytes a character."""
+        """Checks growing prefixes, since tokenising takes 200 bytes of memory per character."""
         parts = probe.text.strip(), probe.question or "", probe.reply, *probe.answers[:1]
         text, end = " ".join(parts), _CHARACTERS_PER_TOKEN * (self.limit or 0)
         while self.limit and end < len(text):
@@ -208,24 +169,24 @@ class Encoder:
             raise InputError(f"The prompt and answer of {probe.id} {cause}. {_SHORTEN}")
         if probe.question is None:
             body = probe.text + _space_between(probe.text, probe.reply, typed=True) + probe.reply
-            bos = self.missing_bos(body) * self.plain_texts
+            bos = self.missing_bos(body) if self.plain_texts else ""
             typed, first, shift, size = list[Span](), 0, 0, len(probe.text)
         else:
             # Templates trim their content, so the offsets must not count on outer whitespace.
             text, question = probe.text.strip(), probe.question.strip()
             body, typed, first = self._render(text, question, probe.reply, probe.framing)
             bos, shift, size = self.missing_bos(body), first - probe.text.find(text), len(text)
-        # BOS is added as a token: spelt out, it would take the space from the first word.
+        # BOS is added as an id: as text, it would cost the first word its leading space.
         tokens, offsets = self._tokenise(body, typed)
         if bos:
             tokens = [self.tokenizer.bos_token_id, *tokens]
             offsets = [(0, len(bos)), *((a + len(bos), b + len(bos)) for a, b in offsets)]
         first, shift, last = first + len(bos), shift + len(bos), first + len(bos) + size
-        context, asked = 0, []
+        context, question_spans = 0, []
         if probe.question is not None:
             context = sum(end <= last for _, end in offsets[:-1])
             at = last + probe.framing.after.find(_QUESTION)
-            asked = [(at, at + len(question))]
+            question_spans = [(at, at + len(question))]
 
         def in_prompt(spans: Sequence[Span]) -> list[Span]:
             return [(max(a + shift, first), min(b + shift, last)) for a, b in spans]
@@ -245,7 +206,7 @@ class Encoder:
             evidence=evidence,
             needle=needle,
             phrase=_overlapping(offsets, in_prompt(probe.phrase)) or needle,
-            question=_overlapping(offsets, asked),
+            question=_overlapping(offsets, question_spans),
             gold=tuple(gold),
             context=context,
             before_gold=None if before == tokens else tuple(before),
@@ -264,13 +225,13 @@ class Encoder:
     def _render(
         self, text: str, question: str, reply: str, framing: Framing
     ) -> tuple[str, list[Span], int]:
-        """The prompt without BOS, the parts that the user wrote, and where the text starts."""
+        """The prompt without BOS, the spans that the user typed, and where ``text`` starts."""
         content = framing.before + text + framing.after.replace(_QUESTION, question, 1)
         if not self.tokenizer.chat_template:
             shown = [f"{asked}\nAnswer: {answer}" for asked, answer in framing.examples]
             prompt = "\n\n".join(filter(None, [framing.system, *shown, f"{content}\nAnswer:"]))
         elif self.thinks:
-            # Words put in a model's mouth would leave it no room to think.
+            # A prefilled reply would stop the model from thinking.
             prompt, reply = self._chat(content, framing), ""
         else:
             prompt = skip_thinking(self._chat(content, framing))
@@ -288,23 +249,24 @@ class Encoder:
     def _chat(self, content: str, framing: Framing) -> str:
         texts = [*chain.from_iterable(framing.examples), content]
 
-        def rendered(first: list[dict[str, str]]) -> str:
-            turns = zip(cycle(["user", "assistant"]), texts)
-            return self.conversation([*first, *({"role": r, "content": text} for r, text in turns)])
+        def rendered(*system: dict[str, str]) -> str:
+            roles = cycle(["user", "assistant"])
+            turns = [{"role": next(roles), "content": text} for text in texts]
+            return self.conversation([*system, *turns])
 
         if framing.system:
             with suppress(TemplateError):
-                prompt = rendered([{"role": "system", "content": framing.system}])
+                prompt = rendered({"role": "system", "content": framing.system})
                 if framing.system.strip() in prompt:
                     return prompt
             # The template rejects or drops a system turn.
             texts[0] = f"{framing.system}\n\n{texts[0]}"
-        return rendered([])
+        return rendered()
 
     @cached_property
     def _template(self) -> str:
         template = self.tokenizer.get_chat_template()
-        return _TODAY.sub(
+        return _STRFTIME_NOW.sub(
             lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template
         )
 
@@ -316,7 +278,7 @@ class Encoder:
 
     @cached_property
     def _controls(self) -> dict[int, str]:
-        """The added tokens, special or not, except whitespace and ordinary words."""
+        """The control tokens: all added tokens except whitespace and ordinary words."""
         template = str(self.tokenizer.chat_template)
         return {
             index: token.content
@@ -327,16 +289,17 @@ class Encoder:
         }
 
     @cached_property
-    def _spelling(self) -> Any:
-        """A copy of the tokenizer that spells out control tokens. Only special ones can be."""
+    def _text_tokenizer(self) -> Any:
+        """A copy of the tokenizer that treats control tokens as ordinary text."""
         tokenizer = deepcopy(self.tokenizer)
+        # split_special_tokens only applies to tokens that are marked as special.
         tokenizer.backend_tokenizer.add_special_tokens([*self._controls.values()])
-        tokenizer.backend_tokenizer.add_tokens([AddedToken(_BREAK, normalized=False)])
+        tokenizer.backend_tokenizer.add_tokens([AddedToken(_SEPARATOR, normalized=False)])
         tokenizer.split_special_tokens = True
         return tokenizer
 
     def _measure(self, text: str) -> int:
-        """The tokens of the frame, or of a text that goes into it."""
+        """Control tokens count as such in the frame, and as ordinary text in anything else."""
         return len(self._tokenise(text, [] if text == self.frame else [(0, len(text))])[0])
 
     def _gap(self, text: str, words: str, *, typed: bool) -> str:
@@ -345,57 +308,75 @@ class Encoder:
     def _join(
         self, body: str, typed: list[Span], tokens: list[int], probe: Probe
     ) -> tuple[list[int], list[int]]:
-        """The tokens of the prompt followed by its answer, parted where the answer begins."""
+        """Tokenise the prompt and its answer together, and split where the answer begins."""
         answer = probe.answers[0]
         words = self._gap(body, answer, typed=probe.question is None or bool(probe.reply)) + answer
-        # The end of a long prompt serves, if its last tokens are those of the whole.
-        for start in (max(len(body) - _TAIL, 0), 0):
+        # The tail of a long prompt is enough, if it ends in the same tokens as the whole.
+        for start in (max(len(body) - _TAIL_CHARACTERS, 0), 0):
             tail, spans = body[start:], [(a - start, b - start) for a, b in typed]
             alone = self._tokenise(tail, spans)[0]
-            own = len(alone) // 2 if start else len(alone)
-            if not start or (own > 4 and alone[-own:] == tokens[-own:]):
+            overlap = len(alone) // 2 if start else len(alone)
+            if not start or (overlap > 4 and alone[-overlap:] == tokens[-overlap:]):
                 break
         joined, offsets = self._tokenise(tail + words, [*spans, (len(tail), len(tail + words))])
         if joined[: len(alone)] == alone:
             return tokens, joined[len(alone) :]
         first = next((i for i, (_, end) in enumerate(offsets) if end > len(tail)), len(joined))
-        before = tokens[: len(tokens) - own] + joined[len(alone) - own : first]
-        # Where the whole prompt and the answer make one token, no row is left to predict it.
-        return (before, joined[first:]) if before else (tokens, self._further_on(words)[0])
+        before = tokens[: len(tokens) - overlap] + joined[len(alone) - overlap : first]
+        # If the whole prompt merges into the answer's first token, nothing is left to predict it.
+        return (before, joined[first:]) if before else (tokens, self._mid_text(words)[0])
 
     def _tokenise(self, text: str, typed: Sequence[Span]) -> tuple[list[int], list[Span]]:
-        """A control token that is spelt out in a part that the user typed stays text."""
+        """Ids and offsets. A control token inside a ``typed`` span is tokenised as plain text."""
         ids, spans = self._encoded(text)
 
         def is_typed(at: int) -> bool:
-            # A control token may take in the whitespace around it.
+            # A control token may absorb the whitespace around it.
             start = spans[at][1] - len(text[slice(*spans[at])].lstrip())
             return any(a <= start < b for a, b in typed)
 
         controls = [at for at, token in enumerate(ids) if token in self._controls]
-        if len(real := [at for at in controls if not is_typed(at)]) == len(controls):
+        real = [at for at in controls if not is_typed(at)]
+        if real == controls:
             return ids, spans
-        # A tokenizer takes the stretches between control tokens one by one, and so does this.
+        # Tokenise the text between the real control tokens piece by piece, as tokenizers do.
         tokens, offsets, at = [], [], 0
         for mark in (*real, len(ids)):
             start, end = spans[mark] if mark < len(ids) else (len(text), len(text))
-            stretch = text[at:start]
-            own, within = self._further_on(stretch) if at else self._encoded(stretch, as_text=True)
+            piece = text[at:start]
+            own, within = self._mid_text(piece) if at else self._encoded(piece, as_text=True)
             tokens += own + ids[mark : mark + 1]
             offsets += [(a + at, b + at) for a, b in within] + spans[mark : mark + 1]
             at = end
         return tokens, offsets
 
-    def _further_on(self, text: str) -> tuple[list[int], list[Span]]:
+    def _mid_text(self, text: str) -> tuple[list[int], list[Span]]:
         """Tokenise as if in mid-text: SentencePiece puts a space before the start of a text."""
-        ids, spans = self._encoded(_BREAK + text, as_text=True)
-        return ids[1:], [(start - len(_BREAK), end - len(_BREAK)) for start, end in spans[1:]]
+        ids, spans = self._encoded(_SEPARATOR + text, as_text=True)
+        return ids[1:], [
+            (start - len(_SEPARATOR), end - len(_SEPARATOR)) for start, end in spans[1:]
+        ]
 
     def _encoded(self, text: str, *, as_text: bool = False) -> tuple[list[int], list[Span]]:
-        encoded = (self._spelling if as_text else self.tokenizer)(
+        encoded = (self._text_tokenizer if as_text else self.tokenizer)(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
         return encoded["input_ids"], encoded["offset_mapping"]
+
+
+def skip_thinking(prompt: str) -> str:
+    """Close the thinking block that some templates open even when thinking is off."""
+    # In the harmony format a reply has to name its channel before it can say anything.
+    if prompt.endswith("<|start|>assistant"):
+        return prompt + THINKING_MARKS["<|channel|>analysis"]
+    closing = pending_closing_mark(prompt)
+    return f"{prompt}{closing}\n\n" if closing else prompt
+
+
+def pending_closing_mark(prompt: str) -> str | None:
+    """If the prompt ends by opening a thinking block, the mark that would close it."""
+    prompt = prompt.rstrip()
+    return next((end for start, end in THINKING_MARKS.items() if prompt.endswith(start)), None)
 
 
 def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, ...]:
@@ -406,7 +387,7 @@ def _overlapping(offsets: Sequence[Span], spans: Sequence[Span]) -> tuple[int, .
 
 
 def _space_between(text: str, words: str, *, typed: bool) -> str:
-    """A space if prose needs one. ``typed``: the user wrote the text, so it may end in any sign."""
+    """A space if one is needed. A text that the user ``typed`` may be code rather than prose."""
     end = text[-1:]
     if not end or not words or words[0].isspace() or _NEVER_SPACED.match(end):
         return ""
@@ -415,25 +396,29 @@ def _space_between(text: str, words: str, *, typed: bool) -> str:
     line = text[text.rfind("\n") + 1 :]
     if end in '"`':
         return "" if line.count(end) % 2 else " "
-    # After "key=", the words follow as they do elsewhere in the text.
+    # After a sign such as "=", copy the spacing that these words have elsewhere in the text.
     if f"{end} {words}" in text:
         return " "
-    return "" if end + words in text or _BINDS.search(line[-3:]) else " "
+    return "" if end + words in text or _NO_SPACE_AFTER.search(line[-3:]) else " "
+
+
+# For each tokenizer, its settings when it was last copied, and that copy of its backend.
+_BACKENDS: WeakKeyDictionary[Any, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def private_copy(tokenizer: Any) -> Any:
-    """A copy whose padding and truncation no call in another thread can set, nor ours unset."""
+    """A copy with its own backend, since every call sets a backend's padding and truncation."""
     if (shared := getattr(tokenizer, "backend_tokenizer", None)) is None:
         return tokenizer
-    # Copying the vocabulary can take a second, so it is kept until the tokenizer is changed.
+    # Copying the vocabulary can take a second, so the copy is reused until the tokenizer changes.
     steps = shared.normalizer, shared.pre_tokenizer, shared.post_processor, shared.decoder
-    rules = id(shared), str(steps), str(shared.get_added_tokens_decoder())
+    settings = id(shared), str(steps), str(shared.get_added_tokens_decoder())
     known, backend = _BACKENDS.get(tokenizer, (None, shared))
-    if known != rules:
+    if known != settings:
         backend = deepcopy(shared)
         backend.no_padding()
         backend.no_truncation()
-        _BACKENDS[tokenizer] = rules, backend
+        _BACKENDS[tokenizer] = settings, backend
     own = copy(tokenizer)
     own._tokenizer = backend
     return own

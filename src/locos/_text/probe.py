@@ -1,4 +1,4 @@
-"""One question about a text, and the ways to split, sample and blank a list of them."""
+"""A probe is one question about a text. Also splits and samples lists of probes."""
 
 import hashlib
 from collections import defaultdict
@@ -10,19 +10,19 @@ Span = tuple[int, int]
 Side = Literal["detection", "calibration", "evaluation"]
 T = TypeVar("T")
 
-# The share of what is not held out that calibration takes.
+# Calibration's share of the items that are not held out.
 _CALIBRATION_SHARE = 1 / 6
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What stands around a context in the chat."""
+    """The text that surrounds a context in a chat prompt."""
 
     before: str = ""
     # The question takes the place of the first "{question}".
     after: str = "\n\nQuestion: {question}"
     system: str = ""
-    # Earlier turns: a question and its answer.
+    # Few-shot turns, each a question and its answer.
     examples: tuple[tuple[str, str], ...] = ()
 
 
@@ -41,12 +41,12 @@ class Probe:
     kind: str = "custom"
     # The first words of the reply, supplied to the model.
     reply: str = ""
-    # The other needles' answers. An output that also names one of them is wrong.
+    # Distractors, such as the other needles' answers. An output that also names one is wrong.
     rivals: tuple[str, ...] = ()
     # The accuracy of an informed guess, where that is known.
     chance: float | None = None
     framing: Framing = Framing()
-    # The part of the evidence that Wu's detector watches, where that is not all of it.
+    # The part of the evidence that Wu's detector scores, if that is not all of it.
     phrase: tuple[Span, ...] = ()
 
 
@@ -64,7 +64,7 @@ def split(items: list[T], holdout: float) -> dict[Side, list[T]]:
 
 
 def scrambled(items: Sequence[T], key: Callable[[T], str] = str, salt: object = "") -> list[T]:
-    """An order that depends on nothing but the items and the salt."""
+    """A shuffle by hash, which depends only on the items and the salt, not on their order."""
     return sorted(items, key=lambda item: hashlib.sha256(f"{salt}{key(item)}".encode()).digest())
 
 
@@ -80,9 +80,9 @@ def sampled(probes: Sequence[Probe], trials: int | None, seed: int) -> list[Prob
     groups = defaultdict(list)
     for probe in scrambled(probes, lambda probe: probe.id, f"{seed}-rows"):
         groups[probe.group].append(probe.id)
-    spread = (groups[name] for name in scrambled(list(groups), salt=f"{seed}-groups"))
-    turns = {name: turn for group in spread for turn, name in enumerate(group)}
-    chosen = set(sorted(turns, key=turns.__getitem__)[:trials])
+    order = scrambled(list(groups), salt=f"{seed}-groups")
+    rank_in_group = {name: rank for group in order for rank, name in enumerate(groups[group])}
+    chosen = set(sorted(rank_in_group, key=rank_in_group.__getitem__)[:trials])
     return [probe for probe in probes if probe.id in chosen]
 
 
@@ -91,11 +91,11 @@ def without_evidence(probes: Sequence[Probe]) -> list[Probe]:
     spans: dict[str, set[Span]] = {}
     for probe in probes:
         spans.setdefault(probe.text, set()).update(probe.evidence)
-    texts = {text: _cut(text, sorted(cuts)) for text, cuts in spans.items()}
+    texts = {text: _without_spans(text, sorted(own)) for text, own in spans.items()}
     return [replace(probe, text=texts[probe.text], evidence=(), phrase=()) for probe in probes]
 
 
-def _cut(text: str, spans: list[Span]) -> str:
+def _without_spans(text: str, spans: list[Span]) -> str:
     kept, at = "", 0
     for start, end in spans:
         kept += text[at:start]

@@ -1,4 +1,4 @@
-"""When and why a reply is over, what it says, and which of its tokens say what."""
+"""A model's reply: where it ends, what its text is, and whether it gives the right answer."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -9,9 +9,208 @@ from typing import Literal
 import regex
 
 from locos._text.batching import common_prefix
-from locos._text.encoding import Encoder, Tracker, Trial
+from locos._text.encoding import THINKING_MARKS, Encoder, Trial, pending_closing_mark
 from locos._text.probe import Probe, Span
 from locos._text.words import find, fold, mentioned, mentions, ungrouped, words
+
+# --- Where a reply ends ---
+
+MAX_NEW_TOKENS = 50
+THINKING_TOKENS = 4096
+
+# Which line break ends a reply: the first, as in the paper; the first after the reply has
+# committed to an answer; or none.
+Stop = Literal["line", "answer", "never"]
+# Why a reply ended: EOS, a line break, max_new_tokens, the cap on thinking, or a full context.
+Ending = Literal["end", "line", "limit", "thinking-limit", "context-limit"]
+
+# The stop test reads only this many of the last characters, so that every step costs the same.
+_RECENT_CHARACTERS = 2000
+_LONGEST_MARK = max(map(len, [*THINKING_MARKS, *THINKING_MARKS.values()]))
+# A line that announces the answer: it ends in a colon, or opens a code block.
+_LEAD_IN = regex.compile(r"[:：]\**\s*$|^\s*```\w*\s*$")
+_LIST_ITEM = regex.compile(r"\s*(?:[-*•]|\d+[.)])\s")
+
+
+@dataclass(frozen=True)
+class Reply:
+    # What follows any thinking, up to the line break that ends it.
+    text: str
+    # How many generated tokens were thinking.
+    thought: int
+    # The tokens after the thinking, without EOS.
+    tokens: list[int]
+    # Each token's character offsets into text. Tokens that split one character all cover it.
+    spans: list[Span]
+
+    def steps(self, span: Span) -> list[int]:
+        """Indices of the tokens that overlap a span."""
+        return [i for i, (start, end) in enumerate(self.spans) if start < span[1] and end > span[0]]
+
+
+@dataclass(frozen=True)
+class ReplyRules:
+    """When to stop generating, and how to read the generated tokens."""
+
+    encoder: Encoder
+    eos: Collection[int]
+    max_new_tokens: int = MAX_NEW_TOKENS
+    stop: Stop = "line"
+
+    @property
+    def token_limit(self) -> int:
+        return self.max_new_tokens + (self.thinking_limit if self.encoder.thinks else 0)
+
+    @property
+    def thinking_limit(self) -> int:
+        return max(THINKING_TOKENS, self.max_new_tokens)
+
+    def ending(self, trial: Trial, tokens: Sequence[int]) -> Ending | None:
+        return next(filter(None, map(StopTest(self, trial), tokens)), None)
+
+    def text(self, trial: Trial, tokens: Sequence[int]) -> str:
+        """The reply without its thinking, and without the lines after it stops."""
+        lines, kept = _Lines(self, trial.probe), []
+        for line in self.encoder.decode(self._split_thinking(trial, tokens)[0]).split("\n"):
+            if lines.excludes(line):
+                break
+            kept.append(line)
+            if lines.ends_with(line):
+                break
+        return "\n".join(kept).strip()
+
+    def parse(self, trial: Trial, tokens: Sequence[int]) -> Reply:
+        answer, thought = self._split_thinking(trial, tokens)
+        return Reply(self.text(trial, tokens), thought, answer, self._spans(answer))
+
+    def supplied(self, tokens: Sequence[int]) -> Reply:
+        """A teacher-forced reply, to which no stop rule applies."""
+        return Reply(self.encoder.decode(tokens).strip(), 0, list(tokens), self._spans(tokens))
+
+    def _spans(self, tokens: Sequence[int]) -> list[Span]:
+        whole = self.encoder.decode(tokens)
+        lead = len(whole) - len(whole.lstrip())
+        spans, start = [], 0
+        for count in range(1, len(tokens) + 1):
+            part = self.encoder.decode(tokens[:count])
+            complete = max(common_prefix(part, whole), start)
+            spans.append((start - lead, complete + (len(part) > complete) - lead))
+            start = complete
+        return spans
+
+    def _split_thinking(self, trial: Trial, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """The tokens after the thinking, and the number of thinking tokens."""
+        thought: int | None = 0
+        if self.encoder.thinks:
+            tracker = _ThinkingTracker(trial.prompt)
+            for token in tokens:
+                thought = tracker.follow(self.encoder.piece(token))
+        thought = len(tokens) if thought is None else thought
+        return [token for token in tokens[thought:] if token not in self.eos], thought
+
+
+class StopTest:
+    """Call it with each token of one reply. It returns the ending once the reply is over."""
+
+    def __init__(self, rules: ReplyRules, trial: Trial) -> None:
+        self._rules, self._prompt_length = rules, len(trial.tokens)
+        self._tracker = _ThinkingTracker(trial.prompt) if rules.encoder.thinks else None
+        self._lines = _Lines(rules, trial.probe)
+        self._count = 0
+        # The current line: its decoded text, and the tokens that are not yet decoded.
+        self._begun, self._unread = "", list[int]()
+
+    def __call__(self, token: int) -> Ending | None:
+        rules, encoder = self._rules, self._rules.encoder
+        if token in rules.eos:
+            return "end"
+        self._count += 1
+        thought = self._tracker.follow(encoder.piece(token)) if self._tracker else 0
+        if thought is None or thought == self._count:
+            self._lines.restart()
+            self._begun, self._unread = "", []
+        elif rules.stop != "never" and self._completes_last_line(token):
+            return "line"
+        if encoder.limit and self._prompt_length + self._count >= encoder.limit:
+            return "context-limit"
+        if thought is None:
+            return "thinking-limit" if self._count >= rules.thinking_limit else None
+        return "limit" if self._count - thought >= rules.max_new_tokens else None
+
+    def _completes_last_line(self, token: int) -> bool:
+        encoder, lines = self._rules.encoder, self._lines
+        self._unread.append(token)
+        if "\n" not in encoder.piece(token):
+            return False
+        *whole, self._begun = (self._begun + encoder.decode(self._unread)).split("\n")
+        self._unread = []
+        return any(lines.excludes(line) or lines.ends_with(line) for line in whole)
+
+
+class _ThinkingTracker:
+    """Follows a reply token by token, to find where its thinking ends."""
+
+    def __init__(self, prompt: str) -> None:
+        self._opened_by_prompt = pending_closing_mark(prompt) is not None
+        # The reply's first and last characters.
+        self._start = self._end = ""
+        self._count = self._thought = 0
+
+    def follow(self, piece: str) -> int | None:
+        """How many of the tokens so far are thinking; None while it is still going on."""
+        if self._thought:
+            return self._thought
+        self._count += 1
+        self._start = (self._start + piece).lstrip()[:_LONGEST_MARK]
+        self._end = self._end[-_LONGEST_MARK:] + piece
+        if any(closing in self._end for closing in THINKING_MARKS.values()):
+            self._thought = self._count
+            return self._thought
+        # An opening mark may take several tokens to spell.
+        opens = any(opening.startswith(self._start[: len(opening)]) for opening in THINKING_MARKS)
+        return None if self._opened_by_prompt or (self._start and opens) else 0
+
+
+class _Lines:
+    """Applies the ``Stop`` rule to a reply's lines, one at a time."""
+
+    def __init__(self, rules: ReplyRules, probe: Probe) -> None:
+        self._stop, self._names = rules.stop, (*probe.answers, *probe.rivals)
+        # Outside a chat a model emits no EOS, and may go on to copy the context with its answer.
+        self._in_chat = probe.question is not None and bool(rules.encoder.tokenizer.chat_template)
+        # The first lines of multi-line answers: a reply that ends in one of these goes on.
+        golds = [answer.split("\n") for answer in probe.answers]
+        starts = (fold(" ".join(gold[:n])) for gold in golds for n in range(1, len(gold)))
+        self._unfinished_golds = tuple(filter(None, starts))
+        self.restart()
+
+    def restart(self) -> None:
+        self._recent, self._has_answered, self._in_list = "", False, False
+
+    def excludes(self, line: str) -> bool:
+        """Whether the reply was over before this line."""
+        if self._stop != "answer" or not self._recent:
+            return False
+        return line.startswith("Question:") or (self._in_list and not _LIST_ITEM.match(line))
+
+    def ends_with(self, line: str) -> bool:
+        """Record this line, and return whether it is the reply's last."""
+        if self._stop == "never" or not (self._recent or line.strip()):
+            return False
+        is_first = not self._recent
+        self._recent = f"{self._recent}{line}\n"[-_RECENT_CHARACTERS:]
+        self._has_answered = self._has_answered or mentions(self._recent, self._names)
+        if self._stop == "line" or (is_first and self._has_answered):
+            return True
+        if self._in_chat:
+            # An answer further down may be one item of a list, so its paragraph is read whole.
+            return self._has_answered and not line.strip()
+        self._in_list = not is_first and bool(_LIST_ITEM.match(line))
+        goes_on = self._in_list or not line.strip() or _LEAD_IN.search(line)
+        return not (goes_on or fold(self._recent).endswith(self._unfinished_golds))
+
+
+# --- Whether a reply gives the answer ---
 
 MIN_RECALL = 0.5
 
@@ -31,7 +230,7 @@ _IN_CLAUSE = r"""[\w *`'"“”‘’]"""
 _NOT_BEFORE = regex.compile(
     rf"(?<={_NOT.pattern}(?P<clause>{_IN_CLAUSE}{{0,80}}?)(?:\w+ or )?(?:(?:Mrs?|Ms|Dr)\. )?)"
 )
-# In a verbatim prompt, only a question or the unfinished last sentence asks anything.
+# A negation in what a verbatim prompt asks: in a question, or in its unfinished last sentence.
 _NOT_ASKED = regex.compile(rf"{_NOT.pattern}[^.!]*(?:\?|$)")
 _NOT_AFTER = regex.compile(
     rf"[*_`]* (?:is|are|was|were|does|did|has) ?{_NOT.pattern}(?P<clause>{_IN_CLAUSE}*)"
@@ -41,27 +240,31 @@ _EMPTY_WORDS = (
     "a an the in at to from by with it is was has have be been one answer right correct think"
 )
 
-# It ends at a full stop that closes no abbreviation, and that no correction follows.
+# Up to the first full stop that neither ends an abbreviation nor comes before a correction.
 _FIRST_SENTENCE = regex.compile(
     r"""(.+?)[*_`'"”’)]*(?:(?<!\b\p{Lu}\p{Ll}{0,3}|\.\p{L})[.!][*_'"”’]*(?:\s++|$)|。)"""
     r"(?!(?i:or|no|wait|actually|sorry|maybe)\b)"
 )
-_NAME = "\0"
-# The last characters of a verbatim prompt stand for its question.
-_ASKED = 100
+# Masks each character of an answer, so that its own full stops end no sentence.
+_MASK = "\0"
+# How many of a verbatim prompt's last characters count as its question.
+_QUESTION_CHARACTERS = 100
 
 
 def locate(output: str, answers: Sequence[str]) -> Span | None:
-    """The first match of any alias: whole words before substrings, the longer of two that tie."""
+    """The first match of any alias, the longest if several tie. Whole words beat substrings."""
     spans = _spans(output, answers, whole=True) or _spans(output, answers, whole=False)
     return min(spans, key=lambda span: (span[0], -span[1]), default=None)
 
 
 def gate_failure(output: str, probe: Probe, *, paper: bool = False) -> str | None:
-    """Why a detection trial does not count, or None if it does. ``paper`` only looks for words."""
+    """Why a detection trial fails the correctness gate, or None if it passes.
+
+    The paper's gate only asks that the output has the answer's words.
+    """
     if not output.strip():
         return "the output is empty"
-    recalls = {answer: _recall(output, answer) for answer in probe.answers}
+    recalls = {answer: _rouge_1_recall(output, answer) for answer in probe.answers}
     recalled = [answer for answer, recall in recalls.items() if recall > MIN_RECALL]
     if not recalled:
         return f"ROUGE-1 recall is {max(recalls.values()):.2f}, not above {MIN_RECALL}"
@@ -73,7 +276,7 @@ def gate_failure(output: str, probe: Probe, *, paper: bool = False) -> str | Non
 
 
 def is_correct(output: str, probe: Probe) -> bool:
-    """The output states an answer, and no rival other than as a part of that answer."""
+    """Whether the output states an answer, and no distractor outside that answer."""
     output = short_answer(output, probe) or output
     named = _stated(output, probe.answers, probe)
     return bool(named) and all(
@@ -83,32 +286,28 @@ def is_correct(output: str, probe: Probe) -> bool:
 
 
 def short_answer(output: str, probe: Probe) -> str | None:
-    """The first sentence, where that is plainly the answer: a base model rambles on after it."""
+    """The first sentence, if that is plainly the whole answer. A base model rambles on after it."""
     masked = output
     for start, end in _stated(output, (*probe.answers, *probe.rivals), probe):
-        masked = masked[:start] + _NAME * (end - start) + masked[end:]
-    # Before a number, as in "approx. 5", a full stop proves nothing.
+        masked = masked[:start] + _MASK * (end - start) + masked[end:]
+    # A full stop before a number, as in "approx. 5", may not end the sentence.
     if not (first := _FIRST_SENTENCE.match(masked)) or output[first.end() :][:1].isdigit():
         return None
     completes_prompt = probe.text[-1:].isalnum() and probe.question is None
     completes_reply = probe.reply and output[0].islower()
-    is_name = first[1].endswith(_NAME) or (_NAME in first[1] and _adds_nothing(first[1], probe))
+    is_name = first[1].endswith(_MASK) or (_MASK in first[1] and _adds_nothing(first[1], probe))
     return output[: first.end(1)] if completes_prompt or completes_reply or is_name else None
 
 
-def rouge_l(output: str, answers: Sequence[str]) -> float:
-    """Stemmed ROUGE-L F1 against the alias that scores best."""
-    said = _tokens(output)
-    return max(_subsequence_f1(said, _tokens(answer)) for answer in answers)
-
-
-def stems(text: str) -> list[str]:
-    """Its stemmed words, with 4,812 as one word."""
-    return _tokens(ungrouped(text))
+def graded_ending(ending: str | None, output: str, probe: Probe) -> str | None:
+    """The ending to report. A reply graded on its first sentence lost nothing to a limit."""
+    is_limit = ending in ("limit", "context-limit")
+    return "sentence" if is_limit and short_answer(output, probe) else ending
 
 
 def _stated(output: str, phrases: Sequence[str], probe: Probe) -> list[Span]:
     """Where the output names a phrase, other than as part of a number or in order to deny it."""
+    # 3 may be written 3.0 or 3.00.
     numbers = [p if "." in p else f"{p}." for p in phrases if p[-1:].isdigit()]
     padded = [number + zeros for number in numbers for zeros in ("0", "00")]
     return [
@@ -127,11 +326,12 @@ def _is_denied(before: regex.Match | None, after: regex.Match | None, probe: Pro
 
 
 def _adds_nothing(text: str, probe: Probe) -> bool:
-    return {*_tokens(text)} <= {*_tokens(f"{_EMPTY_WORDS} {_question(probe)}")}
+    """Whether the text has only empty words and words of the question."""
+    return {*_rouge_tokens(text)} <= {*_rouge_tokens(f"{_EMPTY_WORDS} {_question(probe)}")}
 
 
 def _question(probe: Probe) -> str:
-    return probe.question or probe.text[-_ASKED:]
+    return probe.question or probe.text[-_QUESTION_CHARACTERS:]
 
 
 def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
@@ -140,7 +340,21 @@ def _spans(output: str, phrases: Sequence[str], *, whole: bool) -> list[Span]:
     return [span for phrase in phrases for span in find(output, phrase, whole=whole)]
 
 
-def _tokens(text: str) -> list[str]:
+# --- ROUGE ---
+
+
+def rouge_l(output: str, answers: Sequence[str]) -> float:
+    """Stemmed ROUGE-L F1 against the alias that scores best."""
+    predicted = _rouge_tokens(output)
+    return max(_subsequence_f1(predicted, _rouge_tokens(answer)) for answer in answers)
+
+
+def stems(text: str) -> list[str]:
+    """The text's stemmed words, with 4,812 as one word."""
+    return _rouge_tokens(ungrouped(text))
+
+
+def _rouge_tokens(text: str) -> list[str]:
     """As rouge-score stems and splits a text, except that letters beyond a-z are kept."""
     return [_stemmer()(word) if len(word) > 3 else word for word in words(text)]
 
@@ -152,249 +366,19 @@ def _stemmer() -> Callable[[str], str]:
     return lru_cache(maxsize=2**16)(PorterStemmer().stem)
 
 
-def _recall(output: str, answer: str) -> float:
-    said, wanted = Counter(stems(output)), Counter(stems(answer))
-    return (said & wanted).total() / max(wanted.total(), 1)
+def _rouge_1_recall(output: str, answer: str) -> float:
+    predicted, wanted = Counter(stems(output)), Counter(stems(answer))
+    return (predicted & wanted).total() / max(wanted.total(), 1)
 
 
-def _subsequence_f1(said: list[str], wanted: list[str]) -> float:
+def _subsequence_f1(predicted: list[str], wanted: list[str]) -> float:
+    """F1 of the longest common subsequence."""
     lengths = [0] * (len(wanted) + 1)
-    for word in filter(set(wanted).__contains__, said):
+    for word in filter(set(wanted).__contains__, predicted):
         above = lengths.copy()
         for at, other in enumerate(wanted):
             lengths[at + 1] = above[at] + 1 if word == other else max(above[at + 1], lengths[at])
     if not lengths[-1]:
         return 0.0
-    precision, recall = lengths[-1] / len(said), lengths[-1] / len(wanted)
+    precision, recall = lengths[-1] / len(predicted), lengths[-1] / len(wanted)
     return 2 * precision * recall / (precision + recall)
-
-
-_TAGGED = regex.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", regex.I | regex.S)
-_PUNCTUATION = regex.compile(r"[[:punct:]]")
-_ARTICLE = regex.compile(r"\b(?:an?|the)\b")
-_NOT_CODE = regex.compile(r"\s*(?:$|```|#|//)")
-# The surest form first: "A" also begins many a sentence.
-_CHOICES = [
-    regex.compile(rf"(?<={lead})[A-D]\b") for lead in (r"(?i:answer)(?: is)?\W*", r"\(", r"\b")
-]
-
-
-def exact(reply: str, probe: Probe) -> bool:
-    """The reply is an answer, but for case, emphasis and what follows its full stop."""
-    return _bare(short_answer(reply, probe) or reply) in map(_bare, probe.answers)
-
-
-def contains(reply: str, probe: Probe) -> bool:
-    """An answer is a substring of the reply, once both are normalised."""
-    said = _normalised(reply)
-    return any(answer and answer in said for answer in map(_normalised, probe.answers))
-
-
-def tagged(reply: str, probe: Probe) -> bool:
-    """As ``contains``, on the last tagged answer or, if there is none, on the whole reply."""
-    return contains([reply, *_TAGGED.findall(reply)][-1], probe)
-
-
-def contains_all(reply: str, probe: Probe) -> bool:
-    """The answers are the parts of one, and each is a substring of the reply."""
-    return all(fold(answer) in fold(reply) for answer in probe.answers)
-
-
-def overlaps(reply: str, probe: Probe) -> bool:
-    """The reply names an answer, or its word-level F1 with one is above a half."""
-    said = Counter(words(_normalised(reply)))
-    golds = (Counter(words(_normalised(answer))) for answer in probe.answers)
-    return mentions(reply, probe.answers) or any(
-        4 * (said & gold).total() > said.total() + gold.total() for gold in golds
-    )
-
-
-def next_line(reply: str, probe: Probe) -> bool:
-    """The reply's first line of code is the answer, but for spacing."""
-    lines = (line.split() for line in reply.splitlines() if not _NOT_CODE.match(line))
-    return "".join(next(lines, [])) in ("".join(answer.split()) for answer in probe.answers)
-
-
-def choice(reply: str, probe: Probe) -> bool:
-    """The letter that the reply picks is the answer."""
-    picked = next(filter(None, (form.search(reply) for form in _CHOICES)), None)
-    return picked is not None and picked[0] in probe.answers
-
-
-def _bare(text: str) -> str:
-    return fold(text).strip("*_`").rstrip("*_`.")
-
-
-def _normalised(text: str) -> str:
-    plain = _PUNCTUATION.sub("", fold(text))
-    # An answer may be nothing but an article.
-    return " ".join(_ARTICLE.sub(" ", plain).split() or plain.split())
-
-
-MAX_NEW_TOKENS = 50
-THINKING_TOKENS = 4096
-
-# Which line break ends a reply: the first, as in the paper; the first after the reply has
-# committed to an answer; or none.
-Stop = Literal["line", "answer", "never"]
-# "end" is the model's own. The last three are limits: on the answer, on thinking, and the model's.
-Ending = Literal["end", "line", "limit", "thinking-limit", "context-limit"]
-
-# Characters of a reply that the stop test looks back on, so that every step costs the same.
-_RECENT = 2000
-_LEAD_IN = regex.compile(r"[:：]\**\s*$|^\s*```\w*\s*$")
-_ITEM = regex.compile(r"\s*(?:[-*•]|\d+[.)])\s")
-
-
-@dataclass(frozen=True)
-class Reply:
-    # What is said after any thinking, up to the line break that ends it.
-    text: str
-    # How many generated tokens were thinking.
-    thought: int
-    tokens: list[int]
-    # Character offsets into text. The tokens of a split character share it.
-    spans: list[Span]
-
-    def steps(self, span: Span) -> list[int]:
-        """Indices of the tokens that overlap a span."""
-        return [i for i, (start, end) in enumerate(self.spans) if start < span[1] and end > span[0]]
-
-
-@dataclass(frozen=True)
-class ReplyRules:
-    encoder: Encoder
-    eos: Collection[int]
-    max_new_tokens: int = MAX_NEW_TOKENS
-    stop: Stop = "line"
-
-    @property
-    def token_limit(self) -> int:
-        return self.max_new_tokens + self.thinking_limit * self.encoder.thinks
-
-    @property
-    def thinking_limit(self) -> int:
-        return max(THINKING_TOKENS, self.max_new_tokens)
-
-    def ending(self, trial: Trial, tokens: Sequence[int]) -> Ending | None:
-        return next(filter(None, map(StopTest(self, trial), tokens)), None)
-
-    def text(self, trial: Trial, tokens: Sequence[int]) -> str:
-        return self._kept(trial.probe, self.encoder.decode(self._said(trial, tokens)[0]))
-
-    def parse(self, trial: Trial, tokens: Sequence[int]) -> Reply:
-        said, thought = self._said(trial, tokens)
-        return Reply(self.text(trial, tokens), thought, said, self._spans(said))
-
-    def supplied(self, tokens: Sequence[int]) -> Reply:
-        return Reply(self.encoder.decode(tokens).strip(), 0, list(tokens), self._spans(tokens))
-
-    def _spans(self, tokens: Sequence[int]) -> list[Span]:
-        whole = self.encoder.decode(tokens)
-        lead = len(whole) - len(whole.lstrip())
-        spans, start = [], 0
-        for count in range(1, len(tokens) + 1):
-            part = self.encoder.decode(tokens[:count])
-            complete = max(common_prefix(part, whole), start)
-            spans.append((start - lead, complete + (len(part) > complete) - lead))
-            start = complete
-        return spans
-
-    def _said(self, trial: Trial, tokens: Sequence[int]) -> tuple[list[int], int]:
-        thought: int | None = 0
-        if self.encoder.thinks:
-            tracker = Tracker(trial.prompt)
-            for token in tokens:
-                thought = tracker.follow(self.encoder.piece(token))
-        thought = len(tokens) if thought is None else thought
-        return [token for token in tokens[thought:] if token not in self.eos], thought
-
-    def _kept(self, probe: Probe, text: str) -> str:
-        lines, kept = _Lines(self, probe), []
-        for line in text.split("\n"):
-            if lines.excludes(line):
-                break
-            kept.append(line)
-            if lines.ends_with(line):
-                break
-        return "\n".join(kept).strip()
-
-
-def graded_ending(ending: str | None, output: str, probe: Probe) -> str | None:
-    """The ending to report. A reply graded on its first sentence lost nothing to a limit."""
-    is_limit = ending in ("limit", "context-limit")
-    return "sentence" if is_limit and short_answer(output, probe) else ending
-
-
-class StopTest:
-    """Is given one reply's tokens in turn, and says why the reply is over once it is."""
-
-    def __init__(self, rules: ReplyRules, trial: Trial) -> None:
-        self._rules, self._prompt = rules, len(trial.tokens)
-        self._tracker = Tracker(trial.prompt) if rules.encoder.thinks else None
-        self._lines = _Lines(rules, trial.probe)
-        self._count = 0
-        # The line that is being written: its text so far, and the tokens after that.
-        self._begun, self._unread = "", list[int]()
-
-    def __call__(self, token: int) -> Ending | None:
-        rules, encoder = self._rules, self._rules.encoder
-        if token in rules.eos:
-            return "end"
-        self._count += 1
-        thought = self._tracker.follow(encoder.piece(token)) if self._tracker else 0
-        if thought is None or thought == self._count:
-            self._lines.restart()
-            self._begun, self._unread = "", []
-        elif rules.stop != "never" and self._completes_last_line(token):
-            return "line"
-        if encoder.limit and self._prompt + self._count >= encoder.limit:
-            return "context-limit"
-        if thought is None:
-            return "thinking-limit" if self._count >= rules.thinking_limit else None
-        return "limit" if self._count - thought >= rules.max_new_tokens else None
-
-    def _completes_last_line(self, token: int) -> bool:
-        encoder, lines = self._rules.encoder, self._lines
-        self._unread.append(token)
-        if "\n" not in encoder.piece(token):
-            return False
-        *whole, self._begun = (self._begun + encoder.decode(self._unread)).split("\n")
-        self._unread = []
-        return any(lines.excludes(line) or lines.ends_with(line) for line in whole)
-
-
-class _Lines:
-    """The rule for line breaks, applied to a reply's lines in turn."""
-
-    def __init__(self, rules: ReplyRules, probe: Probe) -> None:
-        self._stop, self._names = rules.stop, (*probe.answers, *probe.rivals)
-        # Outside a chat a model never ends its turn. It goes on to copy the text, answer and all.
-        self._in_chat = probe.question is not None and bool(rules.encoder.tokenizer.chat_template)
-        golds = [answer.split("\n") for answer in probe.answers]
-        starts = (fold(" ".join(gold[:n])) for gold in golds for n in range(1, len(gold)))
-        self._unfinished_golds = tuple(filter(None, starts))
-        self.restart()
-
-    def restart(self) -> None:
-        self._recent, self._has_answered, self._in_list = "", False, False
-
-    def excludes(self, line: str) -> bool:
-        """Whether the reply was over before this line."""
-        if self._stop != "answer" or not self._recent:
-            return False
-        return line.startswith("Question:") or (self._in_list and not _ITEM.match(line))
-
-    def ends_with(self, line: str) -> bool:
-        if self._stop == "never" or not (self._recent or line.strip()):
-            return False
-        is_first, self._recent = not self._recent, f"{self._recent}{line}\n"[-_RECENT:]
-        self._has_answered = self._has_answered or mentions(self._recent, self._names)
-        if self._stop == "line" or (is_first and self._has_answered):
-            return True
-        if self._in_chat:
-            # An answer further down may be one item of a list, so its paragraph is read whole.
-            return self._has_answered and not line.strip()
-        self._in_list = not is_first and bool(_ITEM.match(line))
-        goes_on = self._in_list or not line.strip() or _LEAD_IN.search(line)
-        return not (goes_on or fold(self._recent).endswith(self._unfinished_golds))

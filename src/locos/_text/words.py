@@ -1,4 +1,4 @@
-"""The words and sentences of a text, as a reader would find them."""
+"""Finds phrases in a text and splits it into words and sentences, in any script."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ _IS_LETTER = regex.compile(_LETTER, regex.V1).match
 _WORD = regex.compile(rf"{_LETTER}+|[{_UNSPACED}&&[\p{{L}}\p{{N}}]]\p{{M}}*", regex.V1)
 _PIECE = regex.compile(r"\s+|\X")
 _GROUPED = regex.compile(r"(?<!\d|\d[.,])[1-9]\d{0,2}(?:(,)\d{3})+(?!,?\d)")
-_PLAIN = str.maketrans(
+_ASCII_PUNCTUATION = str.maketrans(
     dict.fromkeys("‘’‚‛ʼ´′", "'")
     | dict.fromkeys("“”„‟«»″", '"')
     | dict.fromkeys("‐‑‒–—−", "-")
@@ -27,12 +27,12 @@ _PLAIN = str.maketrans(
 
 
 def fold(text: str) -> str:
-    """The form in which two spellings of one phrase are equal."""
+    """Normalise case, spacing, Unicode form and thousands separators, for comparing phrases."""
     return " ".join(_caseless(ungrouped(text)).split())
 
 
 def ungrouped(text: str) -> str:
-    """With 4,812 as 4812."""
+    """Remove thousands separators: 4,812 becomes 4812."""
     return _GROUPED.sub(lambda number: number[0].replace(",", ""), text) if "," in text else text
 
 
@@ -51,14 +51,14 @@ def mentioned(text: str, phrases: Iterable[str]) -> Iterator[str]:
     text = fold(text)
     for phrase in phrases:
         folded = _fold_phrase(phrase)
-        if folded and folded in text and _whole(folded).search(text):
+        if folded and folded in text and _whole_word_pattern(folded).search(text):
             yield phrase
 
 
 def find(text: str, phrase: str, *, whole: bool = False, keep_case: bool = False) -> Iterator[Span]:
     """Every occurrence, overlapping ones too, as offsets into the text as given."""
-    convert = _plain if keep_case else _caseless
-    phrase = " ".join(_plain(phrase).split()) if keep_case else fold(phrase)
+    convert = _normalised if keep_case else _caseless
+    phrase = " ".join(_normalised(phrase).split()) if keep_case else fold(phrase)
     commas = set() if keep_case else {at for n in _GROUPED.finditer(text) for at in n.starts(1)}
     if not phrase:
         return
@@ -76,27 +76,32 @@ def find(text: str, phrase: str, *, whole: bool = False, keep_case: bool = False
     folded = "".join(characters)
     start = folded.find(phrase)
     while start >= 0:
-        if not whole or _whole(phrase).match(folded, start):
+        if not whole or _whole_word_pattern(phrase).match(folded, start):
             yield origins[start][0], origins[start + len(phrase) - 1][1]
         start = folded.find(phrase, start + 1)
 
 
-def _plain(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_PLAIN))
+def _normalised(text: str) -> str:
+    return (
+        text
+        if text.isascii()
+        else unicodedata.normalize("NFKC", text.translate(_ASCII_PUNCTUATION))
+    )
 
 
 def _caseless(text: str) -> str:
     if text.isascii():
         return text.lower()
     # Turkish İ folds to i and a combining dot.
-    return unicodedata.normalize("NFKC", _plain(text).casefold()).replace("i\u0307", "i")
+    return unicodedata.normalize("NFKC", _normalised(text).casefold()).replace("i\u0307", "i")
 
 
 _fold_phrase = lru_cache(maxsize=4096)(fold)
 
 
 @lru_cache(maxsize=4096)
-def _whole(phrase: str) -> regex.Pattern[str]:
+def _whole_word_pattern(phrase: str) -> regex.Pattern[str]:
+    """Matches a folded phrase or its plural, but not inside a longer word or number."""
     before = f"(?<!{_LETTER})" if _IS_LETTER(phrase[0]) else ""
     after = f"(?!{_LETTER}|'t\\b)" if _IS_LETTER(phrase[-1]) else ""
     if phrase[0].isdigit():
@@ -114,7 +119,7 @@ def _whole(phrase: str) -> regex.Pattern[str]:
 BLANK_LINE = regex.compile(r"\n[^\S\n]*\n|\u2029")
 
 _CLOSERS = r"""["'”’“»«›)\]_*]*+(?:[^\S\n]»(?!\w))?"""
-# Titles and the like come before a name or a number, so a capital after them proves nothing.
+# Titles and the like come before a name or a number, so a capital after them starts no sentence.
 _ABBREVIATIONS = (
     "Mr|Mrs|Ms|Messrs|Dr|Prof|St|Mt|Capt|Col|Gen|Lt|Sgt|Rev|Hon|Mme|Mlle|Sr|Sra|Hr|Fr|Nr"
     r"|vs|cf|e\.g|i\.e|ул|им|проф|тов|т\.\s?е|(?<!\d\s?)г"
@@ -137,7 +142,7 @@ _RECORD = regex.compile(
     r"""\s*(?:\[?\{\s*["']|\[?(?:\d{4}[-/]\d\d[-/]\d\d[ T]|\w{3} +\d+ )?\d\d:\d\d:\d\d"""
     r"|\[?(?:TRACE|DEBUG|INFO|WARN(?:ING)?|ERROR|FATAL)\b)"
 )
-# Signs of code, tables and settings. Prose has them too, but seldom on two lines running.
+# Signs of code, tables and settings. Prose seldom has them on two consecutive lines.
 _NOT_PROSE = regex.compile(r"[={}|]|\S\t|\w\(|\p{L},\w|^\W*[\w .-]{1,30}: |[:;]\s*$|^\W*$")
 
 
@@ -148,7 +153,7 @@ def sentence_spans(text: str) -> list[Span]:
     """
     ends = {match.end() for match in _END.finditer(text)} | {len(text)}
     for block in _BLOCK.finditer(text) if "\n" in text else ():
-        inside, breaks = _by_lines(block[0], block.start())
+        inside, breaks = _line_boundaries(block[0], block.start())
         ends -= inside
         ends |= breaks
     spans = []
@@ -162,8 +167,8 @@ def sentence_spans(text: str) -> list[Span]:
     return spans
 
 
-def _by_lines(block: str, at: int) -> tuple[set[int], set[int]]:
-    """The places in a run of lines at which no sentence ends, and those at which one does."""
+def _line_boundaries(block: str, at: int) -> tuple[set[int], set[int]]:
+    """For a block of lines at offset ``at``: where no sentence may end, and where one must."""
     lines = block.removesuffix("\n").split("\n")
     width = max(map(len, lines))
     has_sentences = _END.search(f"{block} A") or block.rstrip().endswith((":", ",", "—"))
@@ -172,9 +177,10 @@ def _by_lines(block: str, at: int) -> tuple[set[int], set[int]]:
     inside, breaks = set[int](), set[int]()
     for line, below in pairwise([*lines, ""]):
         record, bullet = _RECORD.match(line), is_list and _BULLET.match(line)
-        inside.update(range(at + 1, at + (len(line) if record else bullet.end() if bullet else 0)))
+        unsplit = len(line) if record else bullet.end() if bullet else 0
+        inside.update(range(at + 1, at + unsplit))
         at += len(line) + 1
-        # After a heading or an item, a line starts afresh though its first word had room above.
+        # A list item or a heading: the next word would have fitted, so this line was not wrapped.
         is_whole = bullet or len(line) + len(below.partition(" ")[0]) < width / 2
         if (
             not has_sentences

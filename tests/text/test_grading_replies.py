@@ -180,7 +180,7 @@ def test_a_trial_that_another_gate_passed_is_judged_again_on_its_stored_reply(
     with saying(["Yuki", "It is not Yuki", "It is Yuki"]):
         detect("fresh")
         with monkeypatch.context() as patch:
-            patch.setattr("locos._detect.scoring.gate", lambda *_, **__: None)
+            patch.setattr("locos._detect.scoring.gate_failure", lambda *_, **__: None)
             detect("stored")
     assert manifest(tmp_path / "stored")["detection"]["passed"] == 3
     assert computed(detect("stored"), "Detecting") == 1

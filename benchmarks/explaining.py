@@ -5,14 +5,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
-from locos._cite.explain import TOP_HEADS, explain_answer
+from locos._cite.explain import explain_answer
 from locos._data.builtin import Kind
 from locos._model.loading import quieten
-from locos._options import DetectSettings
+from locos._options import ExplainSettings
 from locos._run.sources import read_source
 from locos._run.workspace import workspace
 from locos._stats import proportion_interval
 from locos._text.replies import is_correct
+
+TOP_HEADS = 10
 
 
 def main():
@@ -21,7 +23,11 @@ def main():
     parser.add_argument("--trials", type=int, default=64)
     options = parser.parse_args()
     quieten()
-    hits, groups, settings = defaultdict(list), defaultdict(list), DetectSettings(max_new_tokens=16)
+    hits, groups, settings = (
+        defaultdict(list),
+        defaultdict(list),
+        ExplainSettings(max_new_tokens=16),
+    )
     with workspace(options.run, {}, read_only=True) as space:
         encoder, kinds = space.encoder(thinks=False), {"kinds": get_args(Kind), "level": "easy"}
         source = read_source(space.run.settings.model_copy(update=kinds))

@@ -62,7 +62,7 @@ def fit_table(bench):
         for case, (odds, bare) in bench.measured(likelihoods, batches):
             text = tokenised(bench.encoder, case.query)
             for statement, signs in zip(
-                text.statements, citing.signs(text, odds, bare), strict=True
+                text.statements, citing.features(text, odds, bare), strict=True
             ):
                 found.append(([*signs, 1], is_unfounded(case, statement), name))
     signs, is_bad, names = map(np.array, zip(*found, strict=True))
@@ -76,7 +76,7 @@ def fit_table(bench):
         return np.average(misfits, weights=weights) + RIDGE * w[:-1] @ w[:-1]
 
     best = optimize.minimize(loss, np.zeros(signs.shape[1])).x
-    print(dict(zip([*citing.Signs._fields, "intercept"], best.round(2).tolist(), strict=True)))
+    print(dict(zip([*citing.Features._fields, "intercept"], best.round(2).tolist(), strict=True)))
     for (name, bad), size in sorted(sizes.items()):
         marked = (signs @ best > 0)[(names == name) & (is_bad == bad)].sum()
         print(f"{name}: {marked} of {size} {'unfounded' if bad else 'other'} statements are marked")

@@ -11,10 +11,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 import locos
-from locos._cite import sources as citing
+from locos._cite import job, sources
 from locos._cite.records import Query
 from locos._model.attention import AttentionHook, attending_with
 from locos._model.checks import verified
+from locos._options import CiteSettings
 from locos._run.runner import Runner
 from locos._text.batching import BatchLimits
 
@@ -127,7 +128,7 @@ def test_the_scores_equal_a_plain_computation(family, precise):
 
 @pytest.mark.parametrize("precise", [False, True], ids=["estimate", "precise"])
 def test_a_long_statement_is_weighed_in_parts(precise, monkeypatch):
-    monkeypatch.setattr(citing, "FEW_ROWS", 4)
+    monkeypatch.setattr(sources, "FEW_ROWS", 4)
     found = locos.cite(shared_model(), TOKENIZER, PASSAGES, QUESTION, ANSWER, precise=precise)
     parts = [(at - 1, range(at, min(at + 4, SECOND.stop))) for at in SECOND[::4]]
     assert len(parts) > 1
@@ -138,9 +139,10 @@ def test_a_long_statement_is_weighed_in_parts(precise, monkeypatch):
 @pytest.mark.parametrize("family", ["gemma3", "jamba"])
 def test_support_is_given_the_plain_odds_with_and_without_the_passages(family, monkeypatch):
     # The answer then takes several forward calls.
-    monkeypatch.setattr("locos._cite.sources.chunk_size", lambda _hook: 14)
+    for module in (job, sources):
+        monkeypatch.setattr(module, "chunk_size", lambda _hook: 14)
     model, said = shared_model(family), TOKENS[FIRST.start :]
-    with mock.patch.object(citing, "support", wraps=citing.support) as support:
+    with mock.patch.object(job, "support", wraps=job.support) as support:
         locos.cite(model, TOKENIZER, PASSAGES, QUESTION, ANSWER)
     for found, prompt in zip(support.call_args.args[1:], (PROMPT, chat("")), strict=True):
         with torch.no_grad():
@@ -168,8 +170,10 @@ def test_the_source_is_the_planted_sentence_and_a_wrong_one_gives_no_support(mak
 
 
 @pytest.mark.filterwarnings("ignore:Answers cut")
-@pytest.mark.parametrize(("family", "a_pack"), [("gemma3", 8), ("llama", 1), ("phi3-longrope", 8)])
-def test_rows_together_read_shared_passages_once_and_equal_rows_alone(family, a_pack):
+@pytest.mark.parametrize(
+    ("family", "batch_size"), [("gemma3", 8), ("llama", 1), ("phi3-longrope", 8)]
+)
+def test_rows_together_read_shared_passages_once_and_equal_rows_alone(family, batch_size):
     model, long = shared_model(family), (" ".join(PASSAGES * 6),)
     queries = [Query(long, f"Who is number {n}?", ANSWER if n else None) for n in range(3)]
     queries.insert(1, Query((PASSAGES[0],), QUESTION, "Noor."))
@@ -177,8 +181,8 @@ def test_rows_together_read_shared_passages_once_and_equal_rows_alone(family, a_
         AttentionHook, "forward", autospec=True, side_effect=AttentionHook.forward
     )
     with verified(model) as engine, forward as calls:
-        runner = Runner(engine, TOKENIZER, BatchLimits(prompts=a_pack))
-        together = citing.Citer(runner, max_new_tokens=3).cite(queries)
+        runner = Runner(engine, TOKENIZER, BatchLimits(prompts=batch_size))
+        together = job.Citer(runner, CiteSettings(max_new_tokens=3)).cite(queries)
     (rare,) = encoded(" keeps")[:1]
     assert sum(call.args[1].count(rare) for call in calls.call_args_list) == 6
     for query, found in zip(queries[::3], together[::3], strict=True):

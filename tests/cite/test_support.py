@@ -3,7 +3,7 @@ import math
 import pytest
 
 from locos._cite.records import Query
-from locos._cite.statements import THRESHOLD, signs, support, tokenised
+from locos._cite.statements import THRESHOLD, features, support, tokenised
 from locos._text.encoding import Encoder
 
 from support.tiny import tiny_tokenizer
@@ -15,13 +15,13 @@ def text_of(answer):
     return tokenised(Encoder(tiny_tokenizer()), Query(PASSAGES, "How far?", answer))
 
 
-def test_each_statement_has_the_signs_of_its_own_words_and_tokens():
+def test_each_statement_has_the_features_of_its_own_words_and_tokens():
     text = text_of("1. Yuki sails far, 4812 miles [2].\n2. Noor sailed 90 miles.")
     first, second = (len(statement.positions) for statement in text.statements)
     count = len(text.answer_spans)
     odds = [30.0] * (count - second) + [0.0] * second
     half = math.log1p(first * math.log(2))
-    assert signs(text, odds, [0.0] * count) == [
+    assert features(text, odds, [0.0] * count) == [
         pytest.approx((0, 0, 0, -half)),
         pytest.approx((math.log(3), 0.5, 1, 0)),
     ]

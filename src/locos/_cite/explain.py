@@ -1,7 +1,10 @@
-"""Tracing one answer back to its context, with no evidence marked."""
+"""The explain job: what each token of a context added to each token of an answer, and its page.
+
+Unlike a citation, it shows only the direct effect, phi, of a few heads, and needs no gradients.
+"""
 
 import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -18,7 +21,7 @@ from locos._heads import Head, HeadLike, query_heads
 from locos._model.engine import Engine
 from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import Prefix, PrefixCache
-from locos._options import DetectSettings, ExplainSettings, takes_options
+from locos._options import ExplainSettings, takes_options
 from locos._report.formatting import framed, render
 from locos._run.records import is_cut
 from locos._run.runner import Runner, request_for
@@ -118,49 +121,18 @@ def run_explanation(
     tokenizer = space.load_tokenizer()
     if space.found:
         space.identify_model()
-    replying = DetectSettings.of(thinking=settings.thinking, max_new_tokens=settings.max_new_tokens)
-    asked = context, question, heads or settings.k, settings.answer
-    return explain_answer(space.load_engine(), tokenizer, replying, *asked)
-
-
-TOP_HEADS = 10
-
-
-@dataclass(frozen=True)
-class _Sentences:
-    spans: list[Span]
-    # The prompt positions of the context's tokens, and the sentence that each belongs to.
-    positions: Tensor
-    owners: Tensor
-
-    @classmethod
-    def of(cls, text: Tokenised) -> "_Sentences":
-        owners = [index for index, each in enumerate(text.sentences) for _ in each.positions]
-        positions = [at for each in text.sentences for at in each.positions]
-        return cls([s.span for s in text.sentences], torch.tensor(positions), torch.tensor(owners))
-
-    def contrast(self, phi: Tensor) -> Tensor:
-        """LOCOS's contrast with each sentence as the needle: [..., tokens] -> [..., sentences]."""
-        # Position 0 draws attention whatever it holds.
-        phi = phi * (self.positions > 0)
-        inside = phi.new_zeros(*phi.shape[:-1], len(self.spans)).index_add(-1, self.owners, phi)
-        n = self.owners.bincount(minlength=len(self.spans))
-        return inside - n / (len(self.owners) - n).clamp(min=1) * (phi.sum(-1, True) - inside)
-
-    def source(self, phi: Tensor) -> Span:
-        return self.spans[int(self.contrast(phi.sum((0, 1))).argmax())]
+    return explain_answer(space.load_engine(), tokenizer, settings, context, question, heads)
 
 
 def explain_answer(
     engine: Engine,
     tokenizer: Any,
-    settings: DetectSettings,
+    settings: ExplainSettings,
     context: str,
     question: str,
-    heads: Sequence[Head] | int = TOP_HEADS,
-    answer: str | None = None,
+    heads: Sequence[Head] | None,
 ) -> Explanation:
-    """Given a number for ``heads``, take those that most single out a sentence for this answer."""
+    """Without ``heads``, take the k whose phi most singles out one sentence for this answer."""
     if not (isinstance(context, str) and isinstance(question, str)):
         raise InputError(
             "The context and the question must each be one text. Join several passages with "
@@ -169,42 +141,58 @@ def explain_answer(
     if not context.strip() or not question.strip():
         raise InputError("An explanation needs a context and a question; one of them is empty.")
     runner, shape = Runner.of(engine, tokenizer), engine.structure.shape
-    encoder = runner.encoder(thinks=settings.thinking and answer is None)
+    encoder = runner.encoder(thinks=settings.thinking and settings.answer is None)
     rules = runner.with_eos(
         ReplyRules(encoder, (), settings.max_new_tokens or MAX_NEW_TOKENS, "answer")
     )
-    for head in () if isinstance(heads, int) else heads:
+    for head in heads or ():
         shape.require(head)
     try:
-        text = tokenised(encoder, Query.of(context, question, answer))
+        text = tokenised(encoder, Query.of(context, question, settings.answer))
     except InputError as error:
         raise InputError(f"Cannot explain this: {error}") from None
-    sentences, cache = _Sentences.of(text), engine.prefix_cache()
-    branch, fed, reply = _given(cache, text) if answer else _written(engine, cache, text, rules)
+    cache = engine.prefix_cache()
+    prefix, fed, reply = _read_or_write_answer(engine, cache, text, rules)
     if not (steps := reply.steps((0, len(reply.text)))):
         raise LocosError("The model gave an empty answer, so there is nothing to explain.")
+    positions = torch.tensor([at for sentence in text.sentences for at in sentence.positions])
+    sentence_of = torch.tensor([i for i, each in enumerate(text.sentences) for _ in each.positions])
 
-    def capture(read: Callable[[int, Tensor, Tensor], None]) -> None:
-        def on_context(rows: Rows) -> None:
-            phi, alpha = (
-                t.cpu()[:, steps][..., sentences.positions] for t in (rows.phi(), rows.alpha)
-            )
-            read(rows.layer.index, phi, alpha)
+    def on_context(values: Tensor) -> Tensor:
+        """[heads, answer tokens, context tokens]"""
+        return values.cpu()[:, steps][..., positions]
 
-        engine.observe(cache, [Capture(branch, fed, reply.tokens, on_context)])
+    def contrast(phi: Tensor) -> Tensor:
+        """LOCOS's contrast with each sentence as the needle: [..., tokens] -> [..., sentences]."""
+        phi = phi * (positions > 0)  # Position 0 is an attention sink.
+        sizes = sentence_of.bincount(minlength=len(text.sentences))
+        inside = phi.new_zeros(*phi.shape[:-1], len(sizes)).index_add(-1, sentence_of, phi)
+        outside = phi.sum(-1, keepdim=True) - inside
+        return inside - sizes / (len(positions) - sizes).clamp(min=1) * outside
 
-    if isinstance(heads, int):
+    def source(values: Tensor) -> Span:
+        return text.sentences[int(contrast(values.sum((0, 1))).argmax())].span
+
+    # The heads are chosen in a pass of their own, since all heads' values may not fit in memory.
+    if not heads:
         peaks: list[Tensor] = []
-        capture(lambda _layer, phi, _alpha: peaks.append(sentences.contrast(phi.sum(1)).amax(-1)))
+
+        def score_heads(rows: Rows) -> None:
+            peaks.append(contrast(on_context(rows.phi()).sum(1)).amax(-1))
+
+        engine.observe(cache, [Capture(prefix, fed, reply.tokens, score_heads)])
         order = torch.cat(peaks).argsort(descending=True, stable=True)
-        heads = [shape.heads[index] for index in order[:heads].tolist()]
+        heads = [shape.heads[index] for index in order[: settings.k].tolist()]
     chosen = list(dict.fromkeys(heads))
     kept: dict[Head, Tensor] = {}
-    capture(
-        lambda layer, phi, alpha: kept.update(
-            {h: torch.stack([phi[h.head], alpha[h.head]]) for h in chosen if h.layer == layer}
-        )
-    )
+
+    def keep_chosen(rows: Rows) -> None:
+        phi, alpha = on_context(rows.phi()), on_context(rows.alpha)
+        for head in chosen:
+            if head.layer == rows.layer.index:
+                kept[head] = torch.stack([phi[head.head], alpha[head.head]])
+
+    engine.observe(cache, [Capture(prefix, fed, reply.tokens, keep_chosen)])
     phi, alpha = torch.stack([kept[head] for head in chosen], dim=1)
     ends = [0, *(reply.spans[step][1] for step in steps)]
     return Explanation(
@@ -216,22 +204,22 @@ def explain_answer(
         heads=chosen,
         phi=phi.numpy(),
         attention=alpha.numpy(),
-        source=sentences.source(phi),
-        source_by_attention=sentences.source(alpha),
+        source=source(phi),
+        source_by_attention=source(alpha),
     )
 
 
-def _given(cache: PrefixCache, text: Tokenised) -> tuple[Prefix, Sequence[int], Reply]:
-    """The prompt but for its last token, the rows that predict the answer, and the answer."""
-    tokens, start = text.trial.tokens, text.answer_start
-    reply = Reply(text.query.answer or "", 0, list(tokens[start:]), text.answer_spans)
-    return cache.prefill([tokens[: start - 1]])[0], tokens[start - 1 : -1], reply
-
-
-def _written(
+def _read_or_write_answer(
     engine: Engine, cache: PrefixCache, text: Tokenised, rules: ReplyRules
 ) -> tuple[Prefix, Sequence[int], Reply]:
-    """As ``_given``, for the model's own answer. The prefix holds its thinking too."""
+    """A cached prefix, the tokens after it whose outputs predict the answer, and the answer.
+
+    If the model writes the answer, the prefix includes its thinking.
+    """
+    if text.query.answer:
+        tokens, start = text.trial.tokens, text.answer_start
+        reply = Reply(text.query.answer, 0, list(tokens[start:]), text.answer_spans)
+        return cache.prefill([tokens[: start - 1]])[0], tokens[start - 1 : -1], reply
     batch = next(engine.read([request_for(text.trial, rules)], cache))
     (answer,) = batch.answer()
     if is_cut(answer.ending):
@@ -241,27 +229,30 @@ def _written(
     return branch, fed[reply.thought :][: len(reply.tokens)], reply
 
 
-# Bounds the page's size: the values kept for all heads together, and again for the single heads.
-_VALUES = 40_000
+# --- The page ---
+
+# Bounds its size. This many values are kept for the sum of the heads, and as many for single heads.
+_MAX_VALUES = 40_000
 _ENTRY = np.dtype([("piece", "<u4"), ("value", "<f4")])
 
 
-def explanation_html(explanation: "Explanation") -> str:
+def explanation_html(explanation: Explanation) -> str:
     context, spans, tokens = explanation.context, explanation.spans, explanation.answer_tokens
-    # A piece is shaded as one: a token, or tokens that share characters. One of no width joins
-    # a neighbour, or its share could not be seen.
-    pieces, firsts = list[tuple[int, int]](), []
+    # The page shades *pieces*: a token, or several that share a character. A token of no width
+    # joins its neighbour, or its value could not be seen.
+    pieces, piece_starts = list[tuple[int, int]](), []
     for token, (start, end) in enumerate(spans):
         if pieces and (start < pieces[-1][1] or start == end or pieces[-1][0] == pieces[-1][1]):
             pieces[-1] = pieces[-1][0], max(pieces[-1][1], end)
         else:
             pieces.append((start, end))
-            firsts.append(token)
-    # A shaded leading space would be left behind at the end of a line.
+            piece_starts.append(token)
+    # Leading spaces are not shaded: where a line wraps, they would show at its end.
     pieces = [(end - (len(context[at:end].lstrip()) or end - at), end) for at, end in pieces]
     words, starts = _words(tokens)
     data = {
-        side: _views(getattr(explanation, side), starts, firsts) for side in ("phi", "attention")
+        side: _views(getattr(explanation, side), starts, piece_starts)
+        for side in ("phi", "attention")
     }
     sizes = {"tokens": np.diff([*starts, len(tokens)]).tolist()}
     return render(
@@ -288,16 +279,16 @@ def _words(tokens: list[str]) -> tuple[list[str], list[int]]:
     return words, starts
 
 
-def _views(values: np.ndarray, starts: list[int], firsts: list[int]) -> list[list[str]]:
-    """[1 + heads, 1 + words]: the strongest pieces of each choice, where 0 is all together."""
-    total, views = np.zeros((len(starts), len(firsts))), []
-    # A head at a time, since all of them together can take gigabytes.
+def _views(values: np.ndarray, starts: list[int], piece_starts: list[int]) -> list[list[str]]:
+    """The strongest pieces by head and by word of the answer. Index 0 of each is their sum."""
+    total, views = np.zeros((len(starts), len(piece_starts))), []
+    # One head at a time, since all of them together can take gigabytes.
     for head in values:
         by_word = np.add.reduceat(np.nan_to_num(head, posinf=0, neginf=0), starts, dtype=float)
-        sums = np.add.reduceat(by_word, firsts, axis=1)
+        sums = np.add.reduceat(by_word, piece_starts, axis=1)
         total += sums
-        views.append(_by_word(sums, _VALUES // len(values)))
-    return [_by_word(total, _VALUES), *views]
+        views.append(_by_word(sums, _MAX_VALUES // len(values)))
+    return [_by_word(total, _MAX_VALUES), *views]
 
 
 def _by_word(sums: np.ndarray, limit: int) -> list[str]:

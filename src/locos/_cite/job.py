@@ -1,17 +1,52 @@
-"""The cite job, for ``locos cite`` on a file of rows and ``locos.cite`` on one answer."""
+"""The cite job, for ``locos.cite`` on one answer and ``locos cite`` on a file of them.
 
-from collections.abc import Sequence
+A ``Query`` (records.py) goes through these steps, all called from ``Citer``:
+
+1. Its passages are prefilled. If it has no answer, the model writes one.
+2. The passages are split into sentences, and the answer into statements (statements.py).
+3. The answer is read after the passages, and after the question alone. Both give its log-odds.
+4. A backward pass for each statement scores the sentences as its sources (sources.py).
+5. The two log-odds and the statement's words say whether it is supported (statements.py).
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from locos._cite.records import CitationFile, Citations, Query
-from locos._cite.sources import Cited, Citer
-from locos._errors import InputError
+from locos._cite.sources import Sources, read_answers, read_passages, source_scores
+from locos._cite.statements import (
+    THRESHOLD,
+    Tokenised,
+    prompt_for,
+    support,
+    tokenised,
+    without_passages,
+)
+from locos._errors import InputError, warn
+from locos._model.engine import Batch
+from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
 from locos._options import CiteSettings, takes_options
 from locos._run.journal import content_key
 from locos._run.outputs import locked
+from locos._run.records import is_cut
+from locos._run.runner import Job, JobBatch, Runner, request_for, typical_reply
 from locos._run.workspace import Workspace, in_memory, shared_journal
+from locos._text.encoding import Encoder
+from locos._text.replies import ReplyRules
+from locos._version import __version__
 
-_IDENTITY = {"weights_hash", "config_hash", "config", "template_hash", "dtype"}
+ANSWER_TOKENS = 512
+# Stored citations are keyed by the package's source, which changes more often than its version.
+_CODE = content_key([f.read_text("utf-8") for f in sorted(Path(__file__).parents[1].rglob("*.py"))])
+_MODEL_IDENTITY = {"weights_hash", "config_hash", "config", "template_hash", "dtype"}
+
+# A line of the output, without its id.
+Cited = dict[str, Any]
 
 
 @takes_options(CiteSettings.options())
@@ -46,17 +81,140 @@ def run_citation(
     queries: Sequence[Query],
     output: CitationFile | None = None,
 ) -> list[Cited | InputError]:
-    """Each query's citations, or its fault. Finished work is kept beside ``output``, to resume."""
-    ranks, model = space.ranks, ""
+    """Each query's citations, or its error. A journal beside ``output`` lets the job resume."""
+    ranks, model_key = space.ranks, ""
     if output is not None:
         if ranks.leads:
             space.stack.enter_context(locked(output.work))
         ranks.wait()
         if not output.work.is_dir():
             raise InputError(f"This machine does not see {output.work}. Use a shared file system.")
-        space.encoder(thinks=False)  # A tokenizer is refused sooner than a model is loaded.
-        model = content_key(space.identify_model().model_dump(include=_IDENTITY))
+        space.encoder(thinks=False)  # Refuse an unusable tokenizer before loading the model.
+        model_key = content_key(space.identify_model().model_dump(include=_MODEL_IDENTITY))
         if ranks.leads:
             output.begin()
         space.journal = shared_journal(output.work, ranks)
-    return Citer(space.load_runner(), model=model, **dict(settings)).cite(queries)
+    return Citer(space.load_runner(), settings, model_key).cite(queries)
+
+
+@dataclass(frozen=True)
+class Citer:
+    runner: Runner
+    settings: CiteSettings
+    # Identifies the model, for a journal on disk that another model might be run against.
+    model_key: str = ""
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return self.runner.encoder()
+
+    @cached_property
+    def rules(self) -> ReplyRules:
+        """For the answers that the model writes."""
+        encoder = self.runner.encoder(thinks=True) if self.settings.thinking else self.encoder
+        limit = self.settings.max_new_tokens or ANSWER_TOKENS
+        return self.runner.with_eos(ReplyRules(encoder, (), limit, "answer"))
+
+    def cite(self, queries: Sequence[Query]) -> list[Cited | InputError]:
+        """Each query's citations, or why it has none. Only what the journal lacks is computed."""
+        valid, trials = [], []
+        found: dict[Query, Cited | InputError] = {}
+        for query in dict.fromkeys(queries):
+            try:
+                encoder = self.encoder if query.answer else self.rules.encoder
+                trials.append(prompt_for(encoder, query)[0])
+                valid.append(query)
+            except InputError as error:
+                found[query] = error
+        job = Job(
+            "Citing",
+            trials,
+            [self._key(query) for query in valid],
+            partial(self._cite_batch, valid),
+            1 if all(query.answer for query in valid) else typical_reply(trials, self.rules),
+            prefixes=[trial.tokens[: trial.context + 1] for trial in trials],
+        )
+        (records,) = self.runner.run(job)
+        truncated = sum(is_cut(record.get("ending")) for record in records)
+        if truncated and self.runner.ranks.leads:
+            warn(f"Answers cut at the token limit: {truncated:,}. Raise --max-new-tokens.")
+        for query, record in zip(valid, records, strict=True):
+            found[query] = record.get("cited") or InputError(record["error"])
+        return [found[query] for query in queries]
+
+    def _key(self, query: Query) -> str:
+        writing = None if query.answer else (self.settings.thinking, self.rules.max_new_tokens)
+        precise = self.settings.precise
+        return content_key(__version__, _CODE, self.model_key, astuple(query), precise, writing)
+
+    def _cite_batch(self, every: Sequence[Query], batch: JobBatch) -> Iterator[dict[str, Any]]:
+        cache, queries = batch.cache, [every[i] for i in batch.indices]
+        records: list[dict[str, Any]] = [{"ending": None} for _ in queries]
+        for prefixes in read_passages(cache, batch.trials, batch.branch_points):
+            if unanswered := [i for i in prefixes if not queries[i].answer]:
+                requests = [request_for(batch.trials[i], self.rules) for i in unanswered]
+                prompts = [
+                    cache.branch(prefixes[i], batch.trials[i].tokens[:-1]) for i in unanswered
+                ]
+                answers = Batch(cache, unanswered, requests, prompts).answer()
+                for i, answer in zip(unanswered, answers, strict=True):
+                    written = self.rules.text(batch.trials[i], answer.tokens)
+                    queries[i] = replace(queries[i], answer=written)
+                    records[i]["ending"] = answer.ending
+                del prompts  # Each may hold a copy of the KV cache.
+            texts = {}
+            for i in prefixes:
+                try:
+                    texts[i] = tokenised(self.encoder, queries[i])
+                except InputError as error:  # Tokenised again, a written answer may not fit.
+                    records[i]["error"] = str(error)
+            for group in _groups(texts, chunk_size(cache.hook)):
+                found = self._cite_group(cache, [prefixes[i] for i in group], [*group.values()])
+                for i, cited in zip(group, found, strict=True):
+                    records[i]["cited"] = cited
+        yield dict(zip(batch.keys, records, strict=True))
+
+    def _cite_group(
+        self, cache: PrefixCache, prefixes: list[Prefix], texts: list[Tokenised]
+    ) -> list[Cited]:
+        # Each answer is also read after its question alone, in the same forward calls.
+        alone, n = [without_passages(self.encoder, text) for text in texts], len(texts)
+        prefixes, odds = read_answers(cache, prefixes * 2, texts + alone)
+        sources = source_scores(
+            self.runner.engine, cache, prefixes[:n], texts, odds[:n], precise=self.settings.precise
+        )
+        cache.rewind()
+        return list(map(_cited, texts, sources, odds[:n], odds[n:]))
+
+
+def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, Tokenised]]:
+    """Groups with about ``max_tokens`` of questions and answers, which bounds the KV cache."""
+    group, tokens = dict[int, Tokenised](), 0
+    for index, text in texts.items():
+        size = len(text.trial.tokens) - text.trial.context
+        if group and tokens + size > max_tokens:
+            yield group
+            group, tokens = {}, 0
+        group[index] = text
+        tokens += size
+    if group:
+        yield group
+
+
+def _cited(text: Tokenised, sources: list[Sources], odds: Tensor, odds_alone: Tensor) -> Cited:
+    """A passage's score is the L2 norm of its sentences' scores, summed over the statements."""
+    passages, answer = text.query.passages, text.query.answer or ""
+    totals, statements = [0.0] * len(passages), []
+    supports = support(text, odds.tolist(), odds_alone.tolist())
+    for (span, _), (scores, best), value in zip(text.statements, sources, supports, strict=True):
+        listed, squares = [], [0.0] * len(passages)
+        for sentence, score in zip(text.sentences, scores, strict=True):
+            squares[sentence.passage] += score**2
+        totals = [total + square**0.5 for total, square in zip(totals, squares, strict=True)]
+        for index, score in best.items():
+            passage, (start, end), _ = text.sentences[index]
+            place = {"passage": passage, "start": start, "end": end}
+            listed.append(place | {"text": passages[passage][start:end], "score": score})
+        verdict = {"support": value, "supported": value >= THRESHOLD}
+        statements.append({"text": answer[slice(*span)], **verdict, "sources": listed})
+    return {"answer": answer, "passage_scores": totals, "statements": statements}

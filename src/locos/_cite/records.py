@@ -1,11 +1,14 @@
-"""Questions about passages, whose answers are to be cited, from a user's file or from Python."""
+"""What goes into a citation and what comes out: queries, their file, the output and its page.
+
+It imports no torch, so that the command can refuse bad files before it loads a model.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from locos._data.fields import (
     NAMES,
@@ -24,23 +27,27 @@ from locos._errors import InputError
 from locos._files import write_atomic
 from locos._report.formatting import framed, render
 
-# In each, the first name that a row has wins.
+# Names for a row's passages, for a passage's text, and for the answer. The first one found wins.
 _PASSAGES = ("passages", "contexts", "documents", "docs", "ctxs", "retrieved_contexts")
 _TEXTS = ("text", "page_content", "content")
 _REPLIES = ("response", "output")
-_READ = {name for field in ("context", "question", "input", "answer") for name in NAMES[field]}
+_QUERY_FIELDS = {
+    name for field in ("context", "question", "input", "answer") for name in NAMES[field]
+}
 
 
 @dataclass(frozen=True)
 class Query:
+    """A question about some passages, and the answer to cite."""
+
     passages: tuple[str, ...]
     question: str
-    # None is for the model to write.
+    # If it is None, the model writes one.
     answer: str | None = None
 
     @classmethod
     def of(cls, passages: Any, question: Any, answer: Any = None) -> "Query":
-        """A lone text is one passage. A blank passage keeps its number."""
+        """Validate a user's values. A single text is one passage; blank passages are kept."""
         given = plain(passages)
         if isinstance(given, set | frozenset):
             raise InputError("`passages` is a set, which has no order. Give a list.")
@@ -58,11 +65,11 @@ class Query:
         return query
 
 
-@dataclass(frozen=True)
-class QueryRow:
+class QueryRow(NamedTuple):
     id: str
+    # Where it is in the file, for error messages.
     place: str
-    # Or why the row holds none.
+    # The query, or why the row is bad.
     query: Query | InputError
 
 
@@ -79,26 +86,28 @@ def read_queries(path: Path, options: ReadOptions, passages: str | None = None) 
         except InputError as error:
             found.append(QueryRow(name, row.place, error))
     if not found:
-        raise InputError(f"{path}: there are no rows to cite, under a header. Add one.")
+        raise InputError(f"{path}: there are no rows to cite. A table needs a header and one row.")
     return found
 
 
-def _query(row: Row, renamed: Mapping[str, str], own_name: str | None) -> Query:
+def _query(row: Row, renamed: Mapping[str, str], passages_field: str | None) -> Query:
     if row.problem:
         raise InputError(row.problem)
     whole = with_lists(row.named) if row.has_cells else row.named
     named = renamed_fields(whole, whole, renamed)
     listed = None
-    if own_name or "context" not in renamed:
-        listed = plain(value_at(whole, own_name) if own_name else _first(named, _PASSAGES))
+    if passages_field or "context" not in renamed:
+        listed = plain(
+            value_at(whole, passages_field) if passages_field else _first(named, _PASSAGES)
+        )
         listed = written_list(listed, "passages") or published_passages(whole)
     if not listed:
         context = _first(named, NAMES["context"])
         context = written_texts(context, _TEXTS) if row.has_cells else context
         listed = context if isinstance(context, list | tuple) else None
 
-    # Fields that only a probe needs cannot make this row bad.
-    read = _READ - set(NAMES["context"]) if listed else _READ
+    # Other fields, such as a probe's evidence, are not parsed, so they cannot make the row bad.
+    read = _QUERY_FIELDS - set(NAMES["context"]) if listed else _QUERY_FIELDS
     given = {name: value for name, value in named.items() if name in read}
     fields = Fields.of(given, row.has_cells)
     passages, question = (
@@ -115,7 +124,7 @@ def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
 
 
 def _unwrapped(passage: Any) -> Any:
-    """Retrievers give a passage as an object with its text."""
+    """A retriever may give a passage as an object that holds its text."""
     if isinstance(passage, Mapping) and passage.keys() & set(_TEXTS):
         return _first(passage, _TEXTS)
     return passage
@@ -138,15 +147,15 @@ class Citations(dict[str, Any]):
 
     def __init__(self, cited: Mapping[str, Any], passages: Sequence[str], question: str) -> None:
         super().__init__(cited)
-        self._asked = {"passages": list(passages), "question": question}
+        self._query = {"passages": list(passages), "question": question}
 
     def _repr_html_(self) -> str:
-        return framed(citations_html([self._asked | self]), "The sources of the answer")
+        return framed(citations_html([self._query | self]), "The sources of the answer")
 
 
 def citations_html(rows: Sequence[Mapping[str, Any]]) -> str:
     """Each row is a line of citations, together with its ``question`` and ``passages``."""
-    # Many rows may be about one long text.
+    # The page holds each passage once, since many rows may share a long one.
     texts: dict[str, int] = {}
     shown = [
         {**row, "passages": [texts.setdefault(text, len(texts)) for text in row["passages"]]}
@@ -157,11 +166,14 @@ def citations_html(rows: Sequence[Mapping[str, Any]]) -> str:
 
 FORMAT_VERSION = 1
 _MARKER = "citations.json"
-_SHAPES = ({"id", "answer", "passage_scores", "statements"}, {"id", "error"})
+# The keys of a line with citations, and of a line for a bad row.
+_LINE_KEYS = ({"id", "answer", "passage_scores", "statements"}, {"id", "error"})
 
 
 @dataclass(frozen=True)
 class CitationFile:
+    """The JSON Lines output of ``locos cite``. Its journal is in the folder ``work``."""
+
     path: Path
 
     @property
@@ -169,14 +181,15 @@ class CitationFile:
         return self.path.with_name(f"{self.path.name}.work")
 
     def require_work_folder(self) -> None:
+        """Refuse a work folder that is neither absent, empty, nor of a format that we read."""
         if not self.work.exists() or (self.work.is_dir() and not any(self.work.glob("[!.]*"))):
             return
         try:
             version = int(json.loads((self.work / _MARKER).read_bytes())["format_version"])
         except (OSError, ValueError, LookupError, TypeError):
             raise InputError(
-                f"{self.work} is needed for finished work, and holds something else. Move it, or "
-                "give -o another name."
+                f"{self.work} is where progress is saved, but it holds something else. Move it, "
+                "or give -o another name."
             ) from None
         if version > FORMAT_VERSION:
             raise InputError(
@@ -186,7 +199,7 @@ class CitationFile:
 
     def begin(self) -> None:
         if self.path.exists():
-            # The work holds what the file does, so nobody else may read it either.
+            # The journal has the same contents, so only those who can read the file may read it.
             readers = self.path.stat().st_mode & 0o044
             with suppress(OSError):
                 self.work.chmod(self.work.stat().st_mode & (0o7722 | readers | readers >> 2))
@@ -201,8 +214,9 @@ class CitationFile:
 
 
 def holds_citations(file: Path) -> bool:
+    """Whether ``locos cite`` wrote the file, and so may replace it."""
     with file.open("rb") as lines:
         try:
-            return all(json.loads(line).keys() in _SHAPES for line in lines if line.strip())
+            return all(json.loads(line).keys() in _LINE_KEYS for line in lines if line.strip())
         except (ValueError, AttributeError, RecursionError):
             return False

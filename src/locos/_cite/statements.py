@@ -1,4 +1,7 @@
-"""A query's sentences and statements as tokens, and whether the passages support a statement."""
+"""An answer's statements: where their tokens lie in the prompt, and whether they are supported.
+
+A *statement* is a sentence of the answer. *Sentence* alone means one of the passages.
+"""
 
 import math
 import re
@@ -35,13 +38,15 @@ class Statement(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokenised:
+    """A query's prompt, with the token positions of its sentences and statements."""
+
     query: Query
     # Its tokens end with those of the answer, if the query has one.
     trial: Trial
-    # For each token of the passages, its characters in their joined text.
+    # For each token of the passages, its character offsets into the joined passages.
     spans: list[Span]
     sentences: list[Sentence]
-    # Likewise for each token of the answer.
+    # For each token of the answer, its character offsets into the answer.
     answer_spans: list[Span]
     statements: list[Statement]
 
@@ -51,14 +56,17 @@ class Tokenised:
 
 
 def prompt_for(encoder: Encoder, query: Query) -> tuple[Trial, list[Span]]:
-    """The trial, and each token's characters in its prompt. A given answer needs no thinking."""
-    assert not (encoder.thinks and query.answer)
+    """The trial, and each token's character offsets into its prompt."""
+    assert not (encoder.thinks and query.answer), "A given answer follows no thinking."
     text, reply = BETWEEN_PASSAGES.join(query.passages), (query.answer or "").strip()
+    # All the passages are marked as evidence, so that ``trial.needle`` gives their tokens.
     evidence = ((0, len(text)),) if text else ()
     trial, offsets = encoder.encode_with_offsets(
         Probe("the passages", text, query.question, (), evidence, "", reply=reply)
     )
-    if encoder.limit and (size := len(trial.tokens) + (not reply)) > encoder.limit:
+    # An answer that is still to be written takes at least one token.
+    size = len(trial.tokens) + (0 if reply else 1)
+    if encoder.limit and size > encoder.limit:
         raise InputError(
             f"with its answer, the prompt is longer than the model's context: {size:,} tokens "
             f"against {encoder.limit:,}. Nothing is truncated: shorten it, or use another model."
@@ -70,20 +78,16 @@ def tokenised(encoder: Encoder, query: Query) -> Tokenised:
     trial, offsets = prompt_for(encoder, query)
     passages = offsets[trial.needle[0] : trial.needle[-1] + 1]
     spans = _within(passages, trial.shift, len(trial.probe.text))
-    answer, begins = query.answer or "", len(trial.prompt) - len(trial.probe.reply)
-    first = _answer_start(trial, offsets)
-    said = _within(offsets[first:], begins - (len(answer) - len(answer.lstrip())), len(answer))
-    statements = [
-        Statement(
-            (start, end),
-            range(
-                first + bisect_right(said, start, key=_end),
-                first + bisect_left(said, end, key=lambda span: span[0]),
-            ),
-        )
-        for start, end in sentence_spans(answer)
-    ]
-    return Tokenised(query, trial, spans, _sentences(query, trial, spans), said, statements)
+    answer, first = query.answer or "", _answer_start(trial, offsets)
+    # The prompt ends with the stripped answer, but offsets are into the answer as it was given.
+    origin = len(trial.prompt) - len(trial.probe.reply) - (len(answer) - len(answer.lstrip()))
+    answer_spans, statements = _within(offsets[first:], origin, len(answer)), []
+    for start, end in sentence_spans(answer):
+        begin = bisect_right(answer_spans, start, key=_end)
+        stop = bisect_left(answer_spans, end, key=lambda span: span[0])
+        statements.append(Statement((start, end), range(first + begin, first + stop)))
+    sentences = _sentences(query, trial, spans)
+    return Tokenised(query, trial, spans, sentences, answer_spans, statements)
 
 
 def without_passages(encoder: Encoder, text: Tokenised) -> Tokenised:
@@ -101,13 +105,14 @@ def _answer_start(trial: Trial, offsets: list[Span]) -> int:
 def _sentences(query: Query, trial: Trial, tokens: list[Span]) -> list[Sentence]:
     origins = [0, *accumulate(len(text) + len(BETWEEN_PASSAGES) for text in query.passages)]
     found = [(n, span) for n, text in enumerate(query.passages) for span in sentence_spans(text)]
-    # By its last character: a token often begins with the space before its sentence.
+    # A token belongs to the sentence of its last character, since it may begin with a space.
     starts = [bisect_right(tokens, origins[n] + span[0], key=_end) for n, span in found[1:]]
     bounds = [trial.needle[0] + at for at in (0, *starts, len(tokens))]
     return [Sentence(n, span, range(*bounds[i : i + 2])) for i, (n, span) in enumerate(found)]
 
 
 def _within(offsets: list[Span], origin: int, size: int) -> list[Span]:
+    """Offsets into the prompt as offsets into the ``size`` characters from ``origin`` on."""
     return [(max(start - origin, 0), min(end - origin, size)) for start, end in offsets]
 
 
@@ -115,44 +120,44 @@ def _end(span: Span) -> int:
     return span[1]
 
 
-# --- Support: by a statement's words, and by how the passages change its likelihood ---
+# --- Support: a logistic regression on a statement's words and likelihood ---
 
-# The number of an item in a list, and references such as [2]. They claim nothing.
+# The number of an item in a list, and references such as [2]. They are not claims.
 _NUMBERING = re.compile(r"^\(?\d{1,3}[.)]\s|\[\d{1,2}(?:, ?\d{1,2})*\]")
 
 
-class Signs(NamedTuple):
-    """Each speaks against a statement. A word is new if neither passages nor question have it."""
+class Features(NamedTuple):
+    """The higher, the less support. A word is new if neither passages nor question have it."""
 
     # log(1 + their count)
     new_words: float
     new_share: float
     has_new_number: float
-    # log of (1 + its surprisal with the passages) / (1 + its surprisal without them)
+    # log((1 + the statement's surprisal with the passages) / (1 + its surprisal without them))
     surprisal_left: float
 
 
-# A logistic regression in which both kinds of statement weigh the same. `fit` in
-# experiments/citations.py gives it; docs/results.md says on what.
-WEIGHTS, INTERCEPT = Signs(0.62, 2.18, 2.21, 1.66), -1.05
+# Fitted by experiments/citations/support.py, with supported and unsupported statements weighted
+# equally. docs/results.md names the data.
+WEIGHTS, INTERCEPT = Features(0.62, 2.18, 2.21, 1.66), -1.05
 THRESHOLD = 0.5
 
 
-def support(text: Tokenised, odds: Sequence[float], bare: Sequence[float]) -> list[float]:
-    """From 0 to 1 for each statement, given its tokens' log-odds with the passages and without."""
-    doubts = (np.dot(WEIGHTS, each) + INTERCEPT for each in signs(text, odds, bare))
-    return [1 / (1 + math.exp(doubt)) for doubt in doubts]
+def support(text: Tokenised, odds: Sequence[float], odds_alone: Sequence[float]) -> list[float]:
+    """From 0 to 1 for each statement, given the answer's log-odds with the passages and without."""
+    logits = (np.dot(WEIGHTS, each) + INTERCEPT for each in features(text, odds, odds_alone))
+    return [1 / (1 + math.exp(logit)) for logit in logits]
 
 
-def signs(text: Tokenised, odds: Sequence[float], bare: Sequence[float]) -> list[Signs]:
+def features(text: Tokenised, odds: Sequence[float], odds_alone: Sequence[float]) -> list[Features]:
     query, found = text.query, []
     known = set(stems("\n".join([*query.passages, query.question])))
-    surprisals = np.logaddexp(0, np.negative([odds, bare]))
+    surprisals = np.logaddexp(0, np.negative([odds, odds_alone]))
     for (start, end), positions in text.statements:
-        said = stems(_NUMBERING.sub(" ", (query.answer or "")[start:end]))
-        new = [word for word in said if word not in known]
+        words = stems(_NUMBERING.sub(" ", (query.answer or "")[start:end]))
+        new = [word for word in words if word not in known]
         own = surprisals[:, positions.start - text.answer_start :][:, : len(positions)]
-        left, before = np.log1p(own.sum(1))
-        share, has_number = len(new) / max(len(said), 1), any(map(str.isdigit, new))
-        found.append(Signs(math.log1p(len(new)), share, has_number, left - before))
+        with_passages, alone = np.log1p(own.sum(1))
+        share, has_number = len(new) / max(len(words), 1), any(map(str.isdigit, new))
+        found.append(Features(math.log1p(len(new)), share, has_number, with_passages - alone))
     return found

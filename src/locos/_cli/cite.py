@@ -1,4 +1,4 @@
-"""locos cite"""
+"""locos cite and locos explain"""
 
 import json
 from functools import partial
@@ -20,7 +20,8 @@ def cite(
     rows: Annotated[
         Path,
         typer.Argument(
-            metavar="ROWS", help="A file with a question, passages and perhaps an answer a row."
+            metavar="ROWS",
+            help="A file whose rows have a question, passages and perhaps an answer.",
         ),
     ],
     output: Annotated[
@@ -53,14 +54,14 @@ def cite(
         require_replaceable(
             html, lambda page: is_page(page, "Sources"), overwrite, [*inputs, output]
         )
-    written = CitationFile(output)
-    written.require_work_folder()
-    # Probes have no such field, so the settings do not know it.
-    pairs, skips = files.get("field", ()), files.get("skip_bad_rows")
-    own = [pair for pair in pairs if pair.startswith("passages=")]
-    others = [pair for pair in pairs if pair not in own]
+    out_file = CitationFile(output)
+    out_file.require_work_folder()
+    # FileSettings knows only the fields of probes, so --field passages=NAME is taken out first.
+    pairs, skip_bad_rows = files.get("field", ()), files.get("skip_bad_rows")
+    passages = [pair.partition("=")[2] for pair in pairs if pair.startswith("passages=")]
+    others = [pair for pair in pairs if not pair.startswith("passages=")]
     reading = FileSettings.of(field=others, encoding=files.get("encoding")).reading
-    given = read_queries(rows, reading, own[-1].partition("=")[2] if own else None)
+    given = read_queries(rows, reading, passages[-1] if passages else None)
     if not (queries := [row.query for row in given if isinstance(row.query, Query)]):
         raise InputError(problem_list(str(rows), [(row.place, str(row.query)) for row in given]))
 
@@ -70,7 +71,7 @@ def cite(
 
     quieten()
     with model_or_run(target, loading) as space:
-        found = iter(run_citation(space, settings, queries, written))
+        found = iter(run_citation(space, settings, queries, out_file))
     if not space.ranks.leads:
         return
     cited, lines, bad = list[dict[str, Any]](), list[dict[str, Any]](), []
@@ -78,18 +79,20 @@ def cite(
         each = next(found) if isinstance(row.query, Query) else row.query
         if isinstance(each, InputError):
             bad.append((row.place, str(each)))
-            if not skips:
+            if not skip_bad_rows:
                 lines.append({"id": row.id, "error": f"{row.place}: {each}"})
         else:
             cited.append({"id": row.id} | vars(row.query) | each)
             lines.append({"id": row.id} | each)
     problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
-    fails = bad and not (cited and skips)
-    require_replaceable(output, holds_citations, overwrite)  # Hours may have passed.
-    if fails and len(cited) < written.cited_rows():
-        raise InputError(f"{problems}\n{output} has more, so it is left as it was. Mend the rows.")
+    fails = bad and not (cited and skip_bad_rows)
+    require_replaceable(output, holds_citations, overwrite)  # It may have changed meanwhile.
+    if fails and len(cited) < out_file.cited_rows():
+        raise InputError(
+            f"{problems}\n{output} has more cited rows, so it is left as it was. Fix the bad rows."
+        )
     if lines:
-        written.write(lines)
+        out_file.write(lines)
     if html and cited:
         write_atomic(html, citations_html(cited))
     verdicts = [statement["supported"] for row in cited for statement in row["statements"]]
@@ -100,12 +103,12 @@ def cite(
             json.dumps(counts | {"unsupported": unsupported, "output": str(output), "page": page})
         )
     else:
-        said = f"{count(len(cited), 'row')}, {count(len(verdicts), 'statement')}"
-        print(printable(f"Cited {said}, {unsupported:,} of them unsupported: {output}"))
+        totals = f"{count(len(cited), 'row')}, {count(len(verdicts), 'statement')}"
+        print(printable(f"Cited {totals}, {unsupported:,} of them unsupported: {output}"))
         if page:
             print(printable(f"Page: {page}"))
     if fails:
-        raise InputError(f"{problems}\nMend them and run this again: the other rows are kept.")
+        raise InputError(f"{problems}\nFix them and run this again: the other rows are kept.")
     if bad:
         warn(problems)
 

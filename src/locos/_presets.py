@@ -1,4 +1,4 @@
-"""Whole studies, as settings. What the user gives overrides them."""
+"""Presets: the settings of a whole study. Options that the user gives override them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,72 +15,69 @@ from locos._options import (
     split_probe_sets,
 )
 
-# --lengths and --trials also apply to extra probe sets, whatever sizes a preset has for those.
-_FOLLOWS = {"lengths": "also_lengths", "trials": "also_trials"}
-
 
 @dataclass(frozen=True)
 class Preset:
     detect: Options
-    # Each sweep has tasks of its own.
+    # The options of each ablation sweep. Each has tasks of its own.
     sweeps: tuple[Options, ...]
-
-    # By the start of a model's type, the sampling of the sweeps that sample.
+    # By a prefix of ``config.model_type``, sampling options for the sweeps that set a temperature.
     sampling: Mapping[str, Options] = field(default_factory=dict)
-    # Built-in probes are detected on at this length, and only tested at the preset's own.
+    # Detection on built-in probes uses this length, and only ablation uses the preset's lengths.
     short_length: int | None = None
 
     def detection(self, given: Options) -> DetectSettings:
-        """``given`` holds what the user typed. A preset sizes generated probes, not a file's."""
+        """The preset overridden by the user's ``given`` options. It does not apply to a file."""
         given = {name: value for name, value in given.items() if value is not None}
         first, others = split_probe_sets(given.get("probes", BUILTIN))
         if all(map(is_file, (first, *others))) and {"lengths", "ablation_lengths"} & {*given}:
             raise InputError("--lengths applies to generated probes; yours are used as they are.")
-        own = {} if is_file(first) else dict(self.detect)
-        for name, follower in _FOLLOWS.items():
-            if name in given:
-                own.pop(follower, None)
+        defaults = {} if is_file(first) else dict(self.detect)
+        # --lengths and --trials also apply to extra probe sets.
+        for name in given.keys() & {"lengths", "trials"}:
+            defaults.pop(f"also_{name}", None)
         if "probes" in given:
-            is_other_set = _base(first) != _base(own.get("probes", BUILTIN))
+            # The preset's extra probe sets, and its grading rules, go with its own main set.
+            is_other_set = _dataset(first) != _dataset(defaults.get("probes", BUILTIN))
             if others or is_other_set:
-                own.pop("also", None)
+                defaults.pop("also", None)
             if is_other_set:
-                own.pop("preset", None)
+                defaults.pop("preset", None)
         exact = {f"exact_{name}": name in given for name in ("lengths", "ablation_lengths")}
-        settings = DetectSettings.of(**own | given, **exact)
+        settings = DetectSettings.of(**defaults | given, **exact)
         return self._shortened(settings) if self.shortens(given) else settings
 
     def shortens(self, given: Options) -> bool:
-        """Only built-in probes, and only those whose size the user left open."""
+        """Whether ``short_length`` applies: to built-in probes alone, if the user set no size."""
         is_sized = any(given.get(name) is not None for name in ("lengths", "needles"))
         first, others = split_probe_sets(given.get("probes") or BUILTIN)
         return bool(self.short_length) and first == BUILTIN and not (others or is_sized)
 
     def ablations(self, given: Options, probes: str, model_type: str = "") -> list[AblateSettings]:
-        """A task that is asked for joins the sweep that knows it, or else the first."""
-        tasks = [list(sweep.get("tasks", ["probes"])) for sweep in self.sweeps]
+        """Each of the user's ``--tasks`` joins the sweep that has it, or else the first."""
+        sweeps = [{"tasks": ("probes",), **sweep} for sweep in self.sweeps]
         if asked := as_list(given.get("tasks")):
-            homes = {_base(task): at for at, own in enumerate(tasks) for task in own}
-            tasks = [[t for t in asked if homes.get(_base(t), 0) == at] for at in range(len(tasks))]
-        sweeps = [dict(sweep) for sweep in self.sweeps]
+            index = {_dataset(task): i for i, sweep in enumerate(sweeps) for task in sweep["tasks"]}
+            for i, sweep in enumerate(sweeps):
+                sweep["tasks"] = [task for task in asked if index.get(_dataset(task), 0) == i]
         if sweeps and is_file(probes):
             sweeps[0].pop("default_trials", None)
-        family = next(
-            (own for name, own in self.sampling.items() if model_type.startswith(name)), {}
-        )
-        sweeps = [sweep | dict(family) if "temperature" in sweep else sweep for sweep in sweeps]
+        family = next((name for name in self.sampling if model_type.startswith(name)), "")
+        for sweep in sweeps:
+            if family and "temperature" in sweep:
+                sweep.update(self.sampling[family])
         return [
-            AblateSettings.of(**sweep | dict(given) | {"tasks": own})
-            for sweep, own in zip(sweeps, tasks, strict=True)
-            if own
+            AblateSettings.of(**{**sweep, **given, "tasks": list(sweep["tasks"])})
+            for sweep in sweeps
+            if sweep["tasks"]
         ]
 
     def _shortened(self, settings: DetectSettings) -> DetectSettings:
-        held_out = settings.ablation_lengths or settings.lengths
+        ablation_lengths = settings.ablation_lengths or settings.lengths
         changes = {
             "lengths": (self.short_length,),
-            "ablation_lengths": held_out,
-            "ablation_needles": settings.ablation_needles or needles_for(held_out),
+            "ablation_lengths": ablation_lengths,
+            "ablation_needles": settings.ablation_needles or needles_for(ablation_lengths),
         }
         return settings.model_copy(update=changes)
 
@@ -92,10 +89,12 @@ def preset_named(name: str | None) -> Preset:
 
 
 def is_file(probes: str) -> bool:
+    """Whether ``--probes`` names the user's own rows, and not probes that are generated."""
     return probes != BUILTIN and not is_needle_set(probes)
 
 
-def _base(spec: str) -> str:
+def _dataset(spec: str) -> str:
+    """``nolima`` for ``nolima:hard`` or ``nolima=needles.json``."""
     return spec.partition("=")[0].partition(":")[0]
 
 
@@ -171,5 +170,7 @@ PRESETS = {
     ),
 }
 # The authors' second protocol for detection: few trials, at lengths of up to 50,000 tokens.
-_SHORT = {"trials": 200, "lengths": _spaced(1000, 50_000, 20), "names": 1}
-PRESETS["paper-short"] = replace(PRESETS["paper"], detect={**PRESETS["paper"].detect, **_SHORT})
+_FEW_TRIALS = {"trials": 200, "lengths": _spaced(1000, 50_000, 20), "names": 1}
+PRESETS["paper-short"] = replace(
+    PRESETS["paper"], detect={**PRESETS["paper"].detect, **_FEW_TRIALS}
+)

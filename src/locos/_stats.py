@@ -1,6 +1,6 @@
-"""Intervals, tests and agreement.
+"""Confidence intervals, significance tests, and comparisons of rankings.
 
-Trials of one fact are not independent, so the bootstrap resamples whole groups.
+Trials about one fact are not independent. They form a group, and the bootstrap resamples groups.
 With a single group, the bounds and the p-value are NaN.
 """
 
@@ -14,11 +14,13 @@ from numpy.typing import ArrayLike
 RESAMPLES = 1000
 SPLITS = 50
 ALPHA = 0.05
-# A sign-flip test is exact for this many groups, and samples as many flips for more.
+# A sign-flip test is exact up to this many groups. Beyond that, it samples 2**12 sets of signs.
 _EXACT_GROUPS = 12
 
 
 class Difference(NamedTuple):
+    """A mean paired difference over ``n`` trials, with its 95% interval and p-value."""
+
     value: float
     ci_low: float
     ci_high: float
@@ -27,7 +29,7 @@ class Difference(NamedTuple):
 
     def is_clear(self, tests: int = 1) -> bool:
         """Whether it is significant, after a Bonferroni correction for ``tests`` values of k."""
-        # With few trials that differ, the bootstrap alone leaves 0 out too often.
+        # With few trials that differ, the bootstrap interval alone excludes 0 too often.
         return self.p * tests < ALPHA and not self.ci_low <= 0 <= self.ci_high
 
 
@@ -38,7 +40,7 @@ def mean_interval(
     sums, counts = _group_totals(values, groups)
     low, high = np.percentile(resampled_means(values, groups, seed), [2.5, 97.5], axis=0)
     mean = sums.sum(axis=0) / counts.sum()
-    # Rounding must not push the mean outside an interval of no width.
+    # Rounding must not push the mean outside an interval of zero width.
     return mean, np.minimum(low, mean), np.maximum(high, mean)
 
 
@@ -67,6 +69,7 @@ def sign_flip_p(differences: ArrayLike, groups: Sequence[str], seed: int = 0) ->
         return np.nan
     sums = sums[sums != 0]
     if len(sums) <= _EXACT_GROUPS:
+        # Every set of signs, as the bits of a number.
         flips = np.arange(2 ** len(sums))[:, None] >> np.arange(len(sums)) & 1
     else:
         flips = np.random.default_rng(seed).integers(2, size=(2**_EXACT_GROUPS, len(sums)))
@@ -84,17 +87,19 @@ def paired_mean(differences: np.ndarray, groups: Sequence[str], seed: int = 0) -
 def loss_bound(
     full: ArrayLike, reduced: ArrayLike, groups: Sequence[str], seed: int = 0, times: float = 1
 ) -> float:
-    """A one-sided 95% bound on 1 - mean(reduced) / mean(full), from paired marks of 0 or 1.
+    """A one-sided 95% bound on 1 - mean(reduced) / mean(full), from paired outcomes of 0 or 1.
 
     It is a Bayesian bootstrap over the groups, with one added group that fails. Without that, a
-    few groups that all agree would seem to prove no loss. Where trials are independent and none is
-    gained, this is the Clopper-Pearson bound. ``times`` projects to that many times the groups.
+    few groups that all agree would seem to prove no loss. If trials are independent and none
+    improves, this is the Clopper-Pearson bound. ``times`` simulates that many times the groups.
     """
     sums, _ = _group_totals(np.stack([full, reduced], axis=1), groups)
     rng = np.random.default_rng(seed)
-    had, kept = (rng.gamma(times, size=(4 * RESAMPLES, len(sums))) @ sums).T
-    lost = rng.exponential(sums[:, 0].sum() / max(np.count_nonzero(sums[:, 0]), 1), len(had))
-    return float(np.quantile(1 - kept / (had + lost), 1 - ALPHA))
+    full_sum, reduced_sum = (rng.gamma(times, size=(4 * RESAMPLES, len(sums))) @ sums).T
+    added_failure = rng.exponential(
+        sums[:, 0].sum() / max(np.count_nonzero(sums[:, 0]), 1), len(full_sum)
+    )
+    return float(np.quantile(1 - reduced_sum / (full_sum + added_failure), 1 - ALPHA))
 
 
 def groups_needed(tests: int) -> int:
@@ -117,7 +122,7 @@ def ranks(scores: np.ndarray) -> np.ndarray:
 
 
 def top_set(scores: np.ndarray, k: int) -> set[int]:
-    """The top k, without scores of 0: those tie in index order, and so would seem shared."""
+    """The top k, without scores of 0: those tie in index order, so any two would agree on them."""
     return {int(head) for head in best_first(scores)[:k] if scores[head] != 0}
 
 
@@ -127,7 +132,7 @@ def peak(values: np.ndarray) -> float:
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
-    """Indices by falling score; ties keep their order."""
+    """Indices by descending score; ties keep their order."""
     return np.argsort(-scores, kind="stable")
 
 
@@ -140,7 +145,7 @@ def best_first_at_random(scores: np.ndarray, seed: str) -> np.ndarray:
 def split_half_overlap(
     values: ArrayLike, groups: Sequence[str], k: int, seed: int = 0
 ) -> float | None:
-    """The share of the top k that two random halves of the groups agree on, if there are two."""
+    """The mean share of the top k that two random halves of the groups agree on. None for one."""
     sums, counts = _group_totals(values, groups)
     if len(counts) < 2:
         return None
@@ -155,12 +160,13 @@ def split_half_overlap(
 
 @lru_cache(maxsize=1)
 def _draws(n: int, seed: int) -> np.ndarray:
-    """How often each resample takes each group. One task's many intervals share these."""
+    """[resamples, groups]: how often each is drawn. Cached, as one task has many intervals."""
     draws = np.random.default_rng(seed).multinomial(n, np.full(n, 1 / n), size=RESAMPLES)
     return draws.astype(np.uint8)
 
 
 def _group_totals(values: ArrayLike, groups: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's sum over its trials, and its number of trials."""
     rows = np.asarray(values)
     _, index, counts = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
     sums = np.zeros((len(counts), *rows.shape[1:]))

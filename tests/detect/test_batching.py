@@ -158,7 +158,7 @@ def test_memory_that_no_batch_fits_is_reported():
     ("trials", "overlap", "expected"), [(None, 0.9, 16), (None, 0.5, 40), (40, 0.9, 40)]
 )
 def test_detection_stops_once_the_ranking_is_stable(monkeypatch, trials, overlap, expected):
-    monkeypatch.setattr(ranking, "ROUND", 16)
+    monkeypatch.setattr(ranking, "CHECK_EVERY", 16)
     monkeypatch.setattr(ranking, "split_half_overlap", lambda *_: overlap)
     monkeypatch.setattr("locos._run.sources.ProbeSource.trial_count", trials or 40)
     options = {"forced": True, "lengths": 160, "detectors": "locos", "progress": False}

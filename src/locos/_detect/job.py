@@ -1,27 +1,33 @@
-"""The detect job, for ``locos detect`` and ``locos.detect``: score every head, and save a run."""
+"""The detect job, for ``locos detect`` and ``locos.detect``: score every head, and save a run.
+
+One detection goes through these steps:
+
+1. ``read_request`` turns the options into detectors (detector_list.py) and probes.
+2. ``_start_run`` checks them against the model, and creates or resumes the run.
+3. ``rank_heads`` (ranking.py) has each trial answered and scored (scoring.py, with the formulas
+   of ``locos._detectors``), and averages the scores.
+4. ``_rank_and_save`` writes the results.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from locos._data.files import Rows, read_probes
-from locos._detect import ranking
 from locos._detect.detector_list import DetectorList
-from locos._detect.ranking import CONTROL_TRIALS, ROUND, Detected, pilot_probes
+from locos._detect.ranking import CHECK_EVERY, CONTROL_TRIALS, Detected, pilot_probes, rank_heads
 from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
-from locos._detectors.joint import Joint, round_sizes
+from locos._detectors.joint import JOINT, Joint, round_sizes
 from locos._errors import InputError, warn
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
 from locos._presets import preset_named
 from locos._run import migrate, provenance
 from locos._run.folder import DamagedRunError, Run
-from locos._run.provenance import agree, require_same
 from locos._run.runner import Runner
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource, fit_further, further_sets, read_source
@@ -33,8 +39,11 @@ from locos._run.workspace import (
     Workspace,
     in_memory,
 )
+from locos._text.encoding import Encoder
 
 DetectorLike = str | Detector | Callable[[Any], Any]
+# A forward and backward pass over about 30 positions costs as much as this many decoding steps.
+_GRADIENT_STEPS = 60
 
 
 @takes_options(
@@ -52,11 +61,12 @@ def detect(
     """Score every head. Returns the first detector's scores; ``scores["wu"]`` gives another's.
 
     ``probes`` is what ``--probes`` takes, or rows as in a probe file. A detector is a name, a
-    function from a view to a score a head, or a ``Detector``. The options are those of
-    ``locos detect``, except that only the built-in probes are held out without ``holdout``.
+    function from a view of one layer to a score for each head, or a ``Detector``. The options are
+    those of ``locos detect``, but ``holdout`` defaults to 0 unless the probes are built in.
     """
-    rows: Any = None if isinstance(probes, str | os.PathLike) else probes
-    name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
+    name, rows = (
+        (os.fspath(probes), None) if isinstance(probes, str | os.PathLike) else ("rows", probes)
+    )
     options |= {"probes": name, "detectors": detectors}
     if name != BUILTIN and options.get("holdout") is None:
         options["holdout"] = 0
@@ -73,15 +83,15 @@ def read_request(
     """The detectors and the probes that the options ask for. This needs no model."""
     preset = preset_named(preset_name)
     if run and run.settings.ablation_needles is None and not run.is_only_compressed:
-        # It was begun on probes of full length, and goes on with them.
+        # This run was started on probes of full length, so it continues on them.
         preset = replace(preset, short_length=None)
     detector_list = DetectorList.of(options.get("detectors"), options.get("lens"))
-    # locos-joint reads the probes again in each round, so it comes unasked only on short ones.
+    # locos-joint prefills every probe again in each round, so it is a default only on short ones.
     if preset.shortens(options) and not (options.get("detectors") or options.get("thinking")):
-        detector_list = detector_list.offering_joint()
+        detector_list = detector_list.with_optional_joint()
     settings = preset.detection({**options, "detectors": list(detector_list.detectors)})
     source = read_source(settings, None if rows is None else read_probes(rows, settings.reading))
-    detector_list.require_suited(settings, source.rows)
+    detector_list.require_suitable_probes(settings, source.rows)
     return detector_list, source.changed(**migrate.probe_rules(run.manifest)) if run else source
 
 
@@ -92,7 +102,7 @@ def run_detection(
     check_probes: Callable[[ProbeSource], None] = lambda _: None,
     check_rankings: Callable[[list[str]], None] = lambda _: None,
 ) -> Plan | None:
-    """Start a run, or resume one.
+    """Start or resume a detection. A dry run returns its estimated cost instead.
 
     A study passes the two checks, to refuse a faulty ablation before the first trial is run.
     """
@@ -100,99 +110,145 @@ def run_detection(
         planner = Planner(space, thinks=source.settings.thinking)
         price_detection(planner, detector_list, source)
         return planner.plan()
-    begun = _begin(space, detector_list, source, check_probes, check_rankings)
+    detector_list, extra_sets = _start_run(
+        space, detector_list, source, check_probes, check_rankings
+    )
     _check_old_run(space)
-    found = _detect_and_save(space, *begun)
+    detected = _rank_and_save(space, detector_list, extra_sets)
     space.save_results()
-    found.require_scores()
+    detected.require_scores()
     return None
 
 
-def _begin(
+def _start_run(
     space: Workspace,
     detector_list: DetectorList,
     source: ProbeSource,
     check_probes: Callable[[ProbeSource], None],
     check_rankings: Callable[[list[str]], None],
-) -> tuple[DetectorList, ProbeSource, list[ProbeSource]]:
-    """Refuse all that can be refused, the cheap first; then start the run, or join it."""
+) -> tuple[DetectorList, list[ProbeSource]]:
+    """Validate the request, create the run if it is new, and set ``space.source``.
+
+    Returns the run's detectors and its extra probe sets.
+    """
+    # First the checks that need only the tokenizer, since loading the model is slow.
     encoder = space.encoder(thinks=source.settings.thinking)
     source = source.fitted(encoder)
     if space.found is not None:
         source = source.changed(**dict(provenance.continuing(space.run, source)))
-        # A run keeps its pilot's choice, even if the replies would be graded otherwise.
+        # A run keeps its pilot's choice, even if the replies would now be graded differently.
         source = source.after(space.run.pilot) if space.run.manifest.detection else source
-        detector_list = detector_list.with_stored(source.settings, space.run.manifest.own_detectors)
-    further = [fit_further(other, encoder) for other in further_sets(source)]
+        detector_list = detector_list.for_run(source.settings, space.run.manifest.own_detectors)
+    extra_sets = _extra_sets(source, encoder)
     check_probes(source)
 
     engine = space.load_engine()
-    if spared := detector_list.spared(engine, space.run.settings.detectors if space.found else ()):
-        source = source.changed(
-            detectors=tuple(d for d in source.settings.detectors if d != spared)
-        )
-        detector_list = detector_list.with_stored(source.settings, {})
-    detector_list.require_fit(engine)
-    sets = ["", *(f"@{other.name}" for other in further)]
-    check_rankings([name + at for at in sets for name in source.settings.detectors])
+    if detector_list.drops_joint(engine, space.run.settings.detectors if space.found else ()):
+        source = source.changed(detectors=tuple(d for d in source.settings.detectors if d != JOINT))
+        detector_list = detector_list.for_run(source.settings, {})
+    detector_list.require_suitable_model(engine)
+    suffixes = ["", *(f"@{extra.name}" for extra in extra_sets)]
+    check_rankings([name + suffix for suffix in suffixes for name in source.settings.detectors])
 
-    info = space.identify_model()
+    model_info = space.identify_model()
     if space.found is None:
         space.begin_run(source)
     run = space.run
-    provenance.require_same_sets(run, further)
+    provenance.require_same_sets(run, extra_sets)
     if run.manifest.lens_hash is not None:
-        require_same(run, {"--lens": run.manifest.lens_hash}, {"--lens": detector_list.lens_hash})
-    space.source = source = source.after(run.pilot)
-    run.manifest.model = info
+        provenance.require_same(
+            run, {"--lens": run.manifest.lens_hash}, {"--lens": detector_list.lens_hash}
+        )
+    space.source = source.after(run.pilot)
+    run.manifest.model = model_info
     if source.rows and space.writes:
         run.save_probes(source.rows)
-    return detector_list, source, further
+    return detector_list, extra_sets
 
 
-def _detect_and_save(
-    space: Workspace,
-    detector_list: DetectorList,
-    source: ProbeSource,
-    further: Sequence[ProbeSource],
+def _extra_sets(source: ProbeSource, encoder: Encoder) -> list[ProbeSource]:
+    return [fit_further(extra, encoder) for extra in further_sets(source)]
+
+
+def _rank_and_save(
+    space: Workspace, detector_list: DetectorList, extra_sets: Sequence[ProbeSource]
 ) -> Detected:
-    run, earlier, tables = space.run, space.run.manifest.detection, space.tables
-    at_least = earlier.trials if earlier else 0
-    found = ranking.detect(space.load_runner(), detector_list, source, further, at_least)
-    # A compression study that came first rests on no detector.
-    stands = run.is_only_compressed or _stands(space, found)
+    """If the scores differ from the stored ones, the results built on those are moved aside."""
+    run, source, earlier, tables = (
+        space.run,
+        space.source,
+        space.run.manifest.detection,
+        space.tables,
+    )
+    min_trials = earlier.trials if earlier else 0
+    detected = rank_heads(space.load_runner(), detector_list, source, extra_sets, min_trials)
+    summary = detected.summary
+    # A compression study in a run with no detection depends on no detector.
+    keeps_results = run.is_only_compressed or _matches_stored_scores(space, detected)
     space.ranks.wait()
-    lost = [d for d in earlier.detectors if d not in found.detection.detectors] if earlier else []
-    if stands:
-        found.detection.detectors += lost
-    elif earlier:
-        _warn_of_retraction(found, earlier.trials, lost)
+
     if earlier:
-        found.detection.descriptions = earlier.descriptions | found.detection.descriptions
-        if not stands and space.writes:
-            # The journal is about to forget them, and a kill may have left their files behind it.
-            tables.write_files(run)
-            run.set_aside(f"{earlier.trials}-trials")
-    if not stands:
+        summary.descriptions = earlier.descriptions | summary.descriptions
+        unscored = [name for name in earlier.detectors if name not in summary.detectors]
+        if keeps_results:
+            summary.detectors += unscored
+        else:
+            _warn_of_changed_scores(earlier.trials, summary.trials, unscored)
+            if space.writes:
+                # A killed process may have left the files out of date, and the journal's copy of
+                # the tables is about to be cleared.
+                tables.write_files(run)
+                run.set_aside(f"{earlier.trials}-trials")
+    if not keeps_results:
         tables.clear()
+
     if space.writes:
-        # Only now, so that run.json describes the results beside it, also after an interruption.
+        # Only now, so that run.json describes the results beside it, even after an interruption.
         manifest = run.manifest
-        manifest.settings, manifest.pilot = provenance.recorded(source.settings), found.pilot
-        manifest.lens_hash, manifest.own_detectors = (
-            detector_list.lens_hash,
-            dict(detector_list.own),
-        )
-        if not stands:
+        manifest.settings = provenance.recorded(source.settings)
+        manifest.pilot = list(detected.source.pilot)
+        manifest.lens_hash = detector_list.lens_hash
+        manifest.own_detectors = dict(detector_list.own)
+        if not keeps_results:
             run.retract_detection()
-        run.save_trials(found.records)
-        for name, records in found.other_records.items():
+        run.save_trials(detected.records)
+        for name, records in detected.extra_records.items():
             run.save_trials(records, name)
-        for scores, by_trial in found.found.values():
+        for scores, by_trial in detected.scores.values():
             run.save_scores(scores, by_trial)
-        manifest.detection, manifest.only_compress = found.detection, False
-    space.source = source.after(found.pilot)
-    return found
+        manifest.detection, manifest.only_compress = summary, False
+    space.source = detected.source
+    return detected
+
+
+def _matches_stored_scores(space: Workspace, detected: Detected) -> bool:
+    run, now = space.run, detected.summary
+    if (earlier := run.manifest.detection) is None or earlier.trials != now.trials:
+        return False
+    if any(now.other_sets.get(name) != then for name, then in earlier.other_sets.items()):
+        return False
+    for name in set(earlier.detectors) & set(now.detectors):
+        with suppress(DamagedRunError):
+            new, stored = detected.scores[name][0], run.scores(name)
+            if not provenance.agree(new.values, stored.values, space.load_engine()):
+                return False
+    return True
+
+
+def _warn_of_changed_scores(earlier_trials: int, trials: int, unscored: Sequence[str]) -> None:
+    if trials == earlier_trials:
+        warn(
+            "The scores differ from the stored ones, as a detector or the tokens of some prompts "
+            f"have changed. Results based on the old ones move to superseded/{trials}-trials."
+        )
+    if unscored:
+        warn(
+            f"{', '.join(unscored)} has no scores on these trials. To bring back a detector of "
+            "your own, name it in --detectors again."
+        )
+
+
+# Stored runs, which later jobs reopen.
 
 
 def restore_detection(space: Workspace) -> None:
@@ -208,51 +264,58 @@ def restore_detection(space: Workspace) -> None:
             run.trial_scores(name)
     except DamagedRunError:
         space.ranks.wait()
-        detector_list = DetectorList({}).with_stored(run.settings, run.manifest.own_detectors)
+        detector_list = DetectorList({}).for_run(run.settings, run.manifest.own_detectors)
         encoder = space.encoder(thinks=run.settings.thinking)
-        further = [fit_further(other, encoder) for other in further_sets(space.source)]
-        _detect_and_save(space, detector_list, space.source, further)
+        _rank_and_save(space, detector_list, _extra_sets(space.source, encoder))
         space.save_manifest()
     else:
         space.ranks.wait()
 
 
-def _stands(space: Workspace, found: Detected) -> bool:
-    """Whether the earlier scores are all still these, and so what was built on them holds."""
-    run, now = space.run, found.detection
-    if (earlier := run.manifest.detection) is None or earlier.trials != now.trials:
-        return False
-    if any(now.other_sets.get(name) != then for name, then in earlier.other_sets.items()):
-        return False
-    for name in set(earlier.detectors) & set(now.detectors):
-        with suppress(DamagedRunError):
-            new, stored = found.found[name][0], run.scores(name)
-            if not provenance.agree(new.values, stored.values, space.load_engine()):
-                return False
-    return True
+def _check_old_run(space: Workspace) -> None:
+    if migrate.is_old(space.run.manifest):
+        check_stored_scores(space.run, space.load_runner(), space.source)
 
 
-def _warn_of_retraction(found: Detected, trials: int, lost: Sequence[str]) -> None:
-    if found.detection.trials == trials:
-        warn(
-            "The scores differ from the stored ones, as a detector or the tokens of some prompts "
-            f"have changed. What rested on the old ones moves to superseded/{trials}-trials."
-        )
-    if lost:
-        warn(
-            f"{', '.join(lost)} has no scores on these trials. To bring back a detector of your "
-            "own, name it in --detectors again."
-        )
+def check_stored_scores(run: Run, runner: Runner, source: ProbeSource) -> None:
+    """Rescore one stored trial. An old run's hashes would miss a change in the model's config."""
+    settings, detection = source.settings, run.manifest.detection
+    built_in = (DETECTORS[name] for name in settings.detectors if name in DETECTORS)
+    detector = next((each for each in built_in if each.readout == "raw"), None)
+    if detector is None or not runner.journal.section(""):
+        return
+    if source.rows and not settings.forced:
+        warn(migrate.OTHER_STOP)
+    encoder, name = runner.encoder(thinks=settings.thinking), detector.name
+    count = min(detection.trials if detection else source.trial_count, CHECK_EVERY)
+    trials = encoder.encode_all(source.probes("detection", encoder, count))
+    rules = runner.with_eos(source.rules(encoder))
+    scorer = Scorer(runner, DetectorList({name: detector}), rules, settings.forced, paper_gate=True)
+    keys = [scorer.key(trial.forcing if settings.forced else trial) for trial in trials]
+    results = [scorer.stored.get(key) for key in keys]
+    if detection and None in results:
+        warn(migrate.OTHER_TOKENS)
+    for trial, key, stored in zip(trials, keys, results, strict=True):
+        if stored and stored.scores:
+            # A scratch journal that has the stored reply but not its scores.
+            again = replace(scorer, runner=Runner(runner.engine, runner.tokenizer, runner.limits))
+            again.runner.journal.put(again.stored.records({key: replace(stored, scores={})}))
+            new = again.score([trial])[0].scores.get(name, np.inf)
+            if provenance.agree(new, stored.scores[name], runner.engine):
+                return
+            raise InputError(
+                f"{run.path} holds another run.\n  model config: with the same weights, the model "
+                "no longer gives the stored scores\nRestore its config, or choose another folder."
+            )
 
 
-# Some 30 positions, forward and backward, cost as much as this many decoding steps.
-_GRADIENT_STEPS = 60
+# --dry-run.
 
 
 def price_detection(
     planner: Planner, detector_list: DetectorList, source: ProbeSource, *, calibrates: bool = False
 ) -> ProbeSource:
-    """Returns the probes, as they will be fitted to the model's context."""
+    """Add detection's stages to the plan. Returns the probes, fitted to the model's context."""
     encoder, settings = planner.encoder, source.settings
     if max(settings.ablation_lengths, default=0) > (encoder.limit or float("inf")):
         warn(
@@ -262,8 +325,8 @@ def price_detection(
     fitted = source.changed(ablation_lengths=()).fitted(encoder)
     source = fitted.changed(ablation_lengths=settings.ablation_lengths)
     _price_probe_set(planner, detector_list, source, "")
-    for other in further_sets(source):
-        _price_probe_set(planner, detector_list, fit_further(other, encoder), f", {other.name}")
+    for extra in _extra_sets(source, encoder):
+        _price_probe_set(planner, detector_list, extra, f", {extra.name}")
     if calibrates or any(detector.ablation.needs_means for detector in detector_list.joint):
         planner.add("calibration", source.calibration(encoder), reply=1)
     return source
@@ -272,63 +335,24 @@ def price_detection(
 def _price_probe_set(
     planner: Planner, detector_list: DetectorList, source: ProbeSource, suffix: str
 ) -> None:
+    """``suffix`` names an extra probe set in the labels, and is empty for the main one."""
     encoder, settings, heads = planner.encoder, source.settings, len(planner.cost.shape.heads)
-    if designs := [design for own in source.designs_to_try for design in own]:
-        tried = pilot_probes(source, encoder, designs[-1])
-        planner.add(f"pilot{suffix}, at most", tried, len(designs))
+    if designs := [design for levels in source.designs_to_try for design in levels]:
+        pilot = pilot_probes(source, encoder, designs[-1])
+        planner.add(f"pilot{suffix}, at most", pilot, len(designs))
     probes = source.probes("detection", encoder, source.trial_count)
-    name = "detection" + suffix + ", at most" * source.stops_early
+    label = f"detection{suffix}, at most" if source.stops_early else f"detection{suffix}"
     reply = GUESSED_LONG_REPLY if settings.thinking else GUESSED_SHORT_REPLY
-    planner.add(name, probes, reply=1 if settings.forced else reply, keeps_prefixes=True)
+    planner.add(label, probes, reply=1 if settings.forced else reply, keeps_prefixes=True)
     for name, detector in detector_list.detectors.items():
         if isinstance(detector, Joint):
             planner.add(name + suffix, probes, len(round_sizes(heads)), reply=_GRADIENT_STEPS)
         elif detector.readout == "total":
             planner.add(name + suffix, probes, prefills=0, reply=_GRADIENT_STEPS)
         if detector.cost is not None:
-            # It shares nothing between trials, so the first is priced for all.
+            # Its trials share no prefix, so the first one's price is multiplied by their number.
             passes = detector.cost(heads) * len(probes)
             stage = planner.add(name + suffix, probes[:1], prefills=passes)
             stage.trials, stage.prompt_tokens = len(probes), stage.prompt_tokens * len(probes)
     if not settings.forced and not suffix:
         planner.add("no-needle control", probes[:CONTROL_TRIALS], reply=reply)
-
-
-def _check_old_run(space: Workspace) -> None:
-    if migrate.is_old(space.run.manifest):
-        check_stored_scores(space.run, space.load_runner(), space.source)
-
-
-def check_stored_scores(run: Run, runner: Runner, source: ProbeSource) -> None:
-    """Score one stored trial again, for a run whose hashes do not cover all of its model."""
-    settings, detection = source.settings, run.manifest.detection
-    plain = [
-        DETECTORS[d] for d in settings.detectors if d in DETECTORS and DETECTORS[d].readout == "raw"
-    ]
-    if not plain or not runner.journal.section(""):
-        return
-    if source.rows and not settings.forced:
-        warn(migrate.OTHER_STOP)
-    encoder, name = runner.encoder(thinks=settings.thinking), plain[0].name
-    trials = encoder.encode_all(
-        source.probes(
-            "detection", encoder, min(detection.trials if detection else source.trial_count, ROUND)
-        )
-    )
-    rules = runner.with_eos(source.rules(encoder))
-    scorer = Scorer(runner, DetectorList({name: plain[0]}), rules, settings.forced, paper_gate=True)
-    stored = [scorer.stored.get(scorer.key(t.forcing if settings.forced else t)) for t in trials]
-    if detection and None in stored:
-        warn(migrate.OTHER_TOKENS)
-    scored = ((t, then) for t, then in zip(trials, stored, strict=True) if then and then.scores)
-    for trial, then in islice(scored, 1):
-        # The stored reply, read again by the model as it is now.
-        again = replace(scorer, runner=Runner(runner.engine, runner.tokenizer, runner.limits))
-        key = scorer.key(trial.forcing if settings.forced else trial)
-        again.runner.journal.put(again.stored.records({key: replace(then, scores={})}))
-        (now,) = again.score([trial])
-        if not agree(now.scores.get(name, np.inf), then.scores[name], runner.engine):
-            raise InputError(
-                f"{run.path} holds another run.\n  model config: with the same weights, the model "
-                "no longer gives the stored scores\nRestore its config, or choose another folder."
-            )

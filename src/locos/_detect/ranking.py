@@ -1,4 +1,4 @@
-"""From scored trials to a ranking of heads, with the evidence for trusting it."""
+"""From a set of probes to a ranking of heads, with the evidence for trusting it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,20 +11,13 @@ import numpy as np
 
 from locos._data.builtin import Design
 from locos._detect.detector_list import DetectorList
-from locos._detect.scoring import (
-    Scorer,
-    measure_round,
-)
+from locos._detect.scoring import Scorer, measure_round
 from locos._errors import InputError, LocosError
 from locos._heads import Shape
 from locos._run.analysis import ONE_GROUP
 from locos._run.journal import Scored
 from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
-from locos._run.runner import (
-    Answered,
-    Runner,
-    reply_job,
-)
+from locos._run.runner import Runner, reply_job
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource
 from locos._stats import mean_interval, proportion_interval, split_half_overlap
@@ -32,77 +25,148 @@ from locos._text.encoding import Encoder, Trial
 from locos._text.probe import Probe, without_evidence
 from locos._text.replies import graded_ending, is_correct
 
-_ENOUGH_GROUPS = 10
+# Without --trials, detection stops once the ranking is stable, checked after every so many trials.
+CHECK_EVERY = 64
+CONTROL_TRIALS = 32
+_MIN_GROUPS = 10
+# Stability is the share of the top k heads that two random halves of the trials agree on.
 _STABILITY_K = 20
-# The share of the top heads that two halves of the trials agree on: to stop at, to warn below.
-_SETTLED, _STABLE = 0.8, 0.5
-_SAMPLES = 3
+_STOP_AT_STABILITY, _WARN_BELOW_STABILITY = 0.8, 0.5
+_PILOT_TRIALS = 16
+# The pilot accepts a design at this accuracy, if its p-value against guessing is below this.
+_PILOT_ACCURACY, _PILOT_P = 0.5, 0.01
 
 
 @dataclass(frozen=True)
 class Detected:
     """What a detection found, to be saved in a run."""
 
-    pilot: list[PilotResult]
-    detection: Detection
+    # The probes, with the designs that the pilot chose.
+    source: ProbeSource
+    summary: Detection
     records: list[TrialRecord]
-    # By detector: its scores, and those by trial, with NaN where it left one out.
-    found: dict[str, tuple[Scores, np.ndarray]]
-    # By further probe set.
-    other_records: dict[str, list[TrialRecord]] = field(default_factory=dict)
+    # By detector: its mean scores, and [trials, heads] with NaN where it skipped a trial.
+    scores: dict[str, tuple[Scores, np.ndarray]]
+    # By the name of an extra probe set.
+    extra_records: dict[str, list[TrialRecord]] = field(default_factory=dict)
 
-    def add_set(self, accumulator: "Accumulator") -> None:
-        """The same detectors on a further probe set, as in Wu/NIAH beside Wu/NoLiMa."""
-        other, label, summary = accumulator.detected(), accumulator.source.name, self.detection
-        own = other.detection
-        self.other_records[label] = other.records
+    def add_extra_set(self, extra: "Detected") -> None:
+        """Add the same detectors' results on another probe set, under names like ``wu@niah``."""
+        label, summary = extra.source.name, self.summary
+        trials, passed = extra.summary.trials, extra.summary.passed
+        self.extra_records[label] = extra.records
         summary.other_sets[label] = ProbeSet(
-            data_hash=accumulator.source.hash, trials=own.trials, passed=own.passed
+            data_hash=extra.source.hash, trials=trials, passed=passed
         )
-        for detector, (scores, by_trial) in other.found.items():
+        for detector, (scores, by_trial) in extra.scores.items():
             name = f"{detector}@{label}"
-            # Rows by trial stand for those of trials.jsonl, and it has none of these.
-            self.found[name] = replace(scores, detector=name, by_kind={}), by_trial[:0]
+            # Scores by trial are matched with trials.jsonl, which has only the main set's trials.
+            self.scores[name] = replace(scores, detector=name, by_kind={}), by_trial[:0]
             summary.detectors.append(name)
-        summary.stability |= {f"{name}@{label}": share for name, share in own.stability.items()}
-        empty = [f"0 of {own.trials} trials passed, so it has no scores."] * (not other.found)
-        summary.warnings += [f"On {label}: {note}" for note in own.warnings + empty]
+        summary.stability |= {f"{d}@{label}": share for d, share in extra.summary.stability.items()}
+        summary.warnings += [f"On {label}: {warning}" for warning in extra.summary.warnings]
+        if not extra.scores:
+            summary.warnings.append(
+                f"On {label}: 0 of {trials} trials passed, so it has no scores."
+            )
 
     def require_scores(self) -> None:
-        summary = self.detection
+        summary = self.summary
         if summary.detectors:
             return
         if summary.passed:
             raise LocosError("\n".join(["There are no scores.", *summary.warnings]))
-        samples = [
-            f"  {t.id}: expected {t.answer!r}, got {t.output[:80]!r}; {t.reason}"
-            for t in self.records[:_SAMPLES]
-        ]
         lines = [
             f"0 of {summary.trials} passed the correctness gate, so there are no scores.",
             *summary.warnings,
-            *samples,
+            *(
+                f"  {t.id}: expected {t.answer!r}, got {t.output[:80]!r}; {t.reason}"
+                for t in self.records[:3]
+            ),
             "Try easier probes, shorter --lengths, a stronger model, or --forced, which supplies "
             "the answer and applies no gate (in a new run folder).",
         ]
         raise LocosError("\n".join(lines))
 
 
+def rank_heads(
+    runner: Runner,
+    detector_list: DetectorList,
+    source: ProbeSource,
+    extra_sets: Sequence[ProbeSource],
+    min_trials: int,
+) -> Detected:
+    """Score every head on the main probe set and then, if that gave scores, on each extra set."""
+    detected = _rank_on(runner, detector_list, source, min_trials, with_control=True)
+    if detected.scores:
+        for extra in extra_sets:
+            detected.add_extra_set(_rank_on(runner, detector_list, extra, 0, with_control=False))
+    return detected
+
+
+def _rank_on(
+    runner: Runner,
+    detector_list: DetectorList,
+    source: ProbeSource,
+    min_trials: int,
+    *,
+    with_control: bool,
+) -> Detected:
+    settings = source.settings
+    encoder = runner.encoder(thinks=settings.thinking)
+    source = source.after(run_pilot(runner, source, encoder))
+    probes, rules = source.probes("detection", encoder, source.trial_count), source.rules(encoder)
+    is_paper = settings.preset == "paper"
+    scorer = Scorer(
+        runner, detector_list, runner.with_eos(rules), settings.forced, paper_gate=is_paper
+    )
+    accumulator = Accumulator(source, detector_list, runner.engine.structure.shape)
+
+    step = CHECK_EVERY if source.stops_early else len(probes)
+    for first in range(0, len(probes), step):
+        trials = encoder.encode_all(probes[first : first + step])
+        accumulator.add(trials, scorer.score(trials))
+        if min_trials <= first + step < len(probes) and accumulator.is_stable():
+            break
+    used = probes[: len(accumulator.records)]
+
+    # A joint detector has no gate. Still, if no trial passed, it runs only if the user named it.
+    if accumulator.passed or not detector_list.joint_is_optional:
+        for joint in detector_list.joint:
+            trials = encoder.encode_all(used)
+            calibration = source.calibration(encoder) if joint.ablation.needs_means else []
+            measure = partial(measure_round, runner, trials, joint.ablation, calibration)
+            accumulator.add_joint(joint.name, *joint.score(measure))
+
+    summary = accumulator.summary(stopped_early=len(used) < len(probes))
+    if with_control and accumulator.passed and not settings.forced:
+        # The control: how often is the model right on the same questions without their needles?
+        control = without_evidence(used)[:CONTROL_TRIALS]
+        (replies,) = runner.run(reply_job("No needle", encoder.encode_all(control), rules))
+        summary.no_needle = _accuracy(control, [reply.output for reply in replies], settings.seed)
+        endings = [
+            graded_ending(r.ending, r.output, p) for r, p in zip(replies, control, strict=True)
+        ]
+        summary.no_needle_cut = count_cut(endings)
+    summary.warnings = [*pilot_warnings(source.pilot), *accumulator.warnings(summary)]
+    scores = {
+        name: (accumulator.mean(name), accumulator.by_trial(name)) for name in summary.detectors
+    }
+    return Detected(source, summary, accumulator.records, scores)
+
+
 @dataclass
 class Accumulator:
-    """The trials of one probe set, as they come in."""
+    """The scored trials of one probe set, and the statistics over them."""
 
     source: ProbeSource
     detector_list: DetectorList
-    pilot: list[PilotResult]
     shape: Shape
-    most_trials: int
+    # These three have an item for each trial.
     records: list[TrialRecord] = field(default_factory=list)
     _results: list[Scored] = field(default_factory=list)
     _probes: list[Probe] = field(default_factory=list)
-    _no_needle: Estimate | None = None
-    _no_needle_cut: int | None = None
-    # By joint detector, its first round's effects on each trial.
+    # By joint detector, the effects that its first round measured: [trials, heads].
     _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -115,146 +179,148 @@ class Accumulator:
         self._results += results
         self._probes += [trial.probe for trial in trials]
 
-    def add_joint(self, detector: str, scores: np.ndarray, first_round: np.ndarray) -> None:
+    def add_joint(self, detector: str, by_trial: np.ndarray, first_round: np.ndarray) -> None:
         self._first_rounds[detector] = first_round
-        for result, own in zip(self._results, scores, strict=True):
-            result.scores[detector] = own
-
-    def add_control(self, probes: Sequence[Probe], replies: Sequence[Answered]) -> None:
-        self._no_needle = self._accuracy(probes, [reply.output for reply in replies])
-        pairs = zip(replies, probes, strict=True)
-        self._no_needle_cut = count_cut([graded_ending(r.ending, r.output, p) for r, p in pairs])
+        for result, scores in zip(self._results, by_trial, strict=True):
+            result.scores[detector] = scores
 
     def is_stable(self) -> bool:
+        """Judged on the first detector that is not joint, since those run after the last trial."""
         joint = [each.name for each in self.detector_list.joint]
         first = next((d for d in self.source.settings.detectors if d not in joint), None)
-        if first is None:  # A joint choice comes after the last trial.
+        if first is None:
             return True
         groups = {probe.group for probe in self._counted(first)[1]}
-        return len(groups) >= _ENOUGH_GROUPS and (self._overlap(first) or 0) >= _SETTLED
+        return len(groups) >= _MIN_GROUPS and (self._stability(first) or 0) >= _STOP_AT_STABILITY
 
-    def detected(self) -> Detected:
-        settings, passed, detector_list = self.source.settings, self.passed, self.detector_list
-        # A detector whose code this command does not name stands only if no trial is new to it.
-        whole = [
-            name
-            for name in settings.detectors
-            if name in detector_list.detectors or all(r.tried(name) for r in self._shown_to(name))
-        ]
-        names = [name for name in whole if self._counted(name)[1]]
+    def mean(self, detector: str) -> Scores:
+        """The mean over trials and over each kind of probe, with bootstrap intervals."""
+        values, probes = self._counted(detector)
+
+        def mean_of(indices: list[int], by_kind: dict[str, Scores]) -> Scores:
+            groups = [probes[i].group for i in indices]
+            interval = mean_interval(values[indices], groups, self.source.settings.seed)
+            return Scores(detector, self.shape, *interval, len(indices), by_kind)
+
+        by_kind = {
+            kind: mean_of([i for i, probe in enumerate(probes) if probe.kind == kind], {})
+            for kind in dict.fromkeys(probe.kind for probe in probes)
+            if kind not in ("", "custom")
+        }
+        return mean_of(list(range(len(probes))), by_kind)
+
+    def by_trial(self, detector: str) -> np.ndarray:
+        skipped = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
+        return np.stack([r.scores.get(detector, skipped) for r in self._eligible(detector)])
+
+    def summary(self, *, stopped_early: bool) -> Detection:
+        """All but the control and the warnings."""
+        settings, detectors = self.source.settings, self.detector_list.detectors
+        names = [name for name in self._complete_detectors() if self._counted(name)[1]]
         summary = Detection(
             detectors=names,
             trials=len(self.records),
-            passed=len(passed),
+            passed=len(self.passed),
             forced=settings.forced,
             chance=chance_of(self._probes),
-            stability={d: share for d in names if (share := self._overlap(d)) is not None},
+            stability={d: share for d in names if (share := self._stability(d)) is not None},
             stability_k=self._k,
-            stopped_early=len(self.records) < self.most_trials,
+            stopped_early=stopped_early,
             descriptions={
-                d: detector_list.detectors[d].description
-                for d in {*detector_list.own} & {*detector_list.detectors}
+                d: detectors[d].description for d in self.detector_list.own if d in detectors
             },
-            no_needle=self._no_needle,
-            no_needle_cut=self._no_needle_cut,
         )
         if not settings.forced:
-            summary.accuracy = self._accuracy(self._probes, [r.output for r in self.records])
+            outputs = [record.output for record in self.records]
+            summary.accuracy = _accuracy(self._probes, outputs, settings.seed)
             summary.cut = count_cut([record.ending for record in self.records])
-        summary.warnings = pilot_warnings(self.pilot) + list(self._warnings(summary))
-        if (passed or names) and (empty := [name for name in whole if name not in names]):
-            why = "" if passed else f" 0 of {summary.trials} passed the correctness gate."
-            summary.warnings.append(
-                f"No trial counted for {', '.join(empty)}, which has no scores.{why}"
-            )
-        found = {name: (self._aggregate(name), self._by_trial(name)) for name in names}
-        return Detected(self.pilot, summary, self.records, found)
+        return summary
 
-    def _shown_to(self, detector: str) -> list[Scored]:
-        """The trials that passed; or all, for a detector with no gate."""
+    def warnings(self, summary: Detection) -> Iterator[str]:
+        if truncated := sum(is_cut(record.ending) and not record.passed for record in self.records):
+            yield (
+                f"{truncated} of {summary.trials} replies were cut at the token limit before they "
+                "gave the answer, and count as wrong. To let them finish, raise --max-new-tokens, "
+                "in a new run folder."
+            )
+        if summary.detectors:
+            yield from self._ranking_warnings(summary)
+        unscored = [name for name in self._complete_detectors() if name not in summary.detectors]
+        if unscored and (summary.passed or summary.detectors):
+            why = "" if summary.passed else f" 0 of {summary.trials} passed the correctness gate."
+            yield f"No trial counted for {', '.join(unscored)}, which has no scores.{why}"
+
+    def _ranking_warnings(self, summary: Detection) -> Iterator[str]:
+        name, source = summary.detectors[0], self.source
+        # --trials cannot go beyond the rows that the user's file has for detection.
+        used_every_row = source.rows and summary.trials == source.changed(trials=None).trial_count
+        advice = "Give more rows of probes" if used_every_row else "Use more --trials"
+        counted = self._counted(name)[1]
+        groups = len({probe.group for probe in counted})
+        if groups < _MIN_GROUPS:
+            yield (
+                f"Too few trials to support a ranking: {len(counted)} counted, from {groups} "
+                f"independent facts or groups. {advice}, for at least {_MIN_GROUPS}."
+            )
+        if groups == 1:
+            yield f"The scores have no interval: {ONE_GROUP}"
+        if (stability := summary.stability.get(name, 1)) < _WARN_BELOW_STABILITY:
+            yield (
+                f"The {name} ranking is unstable: two halves of the trials share {stability:.0%} "
+                f"of their top {summary.stability_k}. {advice}."
+            )
+        if accuracy := summary.accuracy:
+            if summary.passed and summary.chance and accuracy.ci_low <= summary.chance:
+                yield "Accuracy is not clearly above chance, so passing trials may be guesses."
+            without_needle = summary.no_needle.value if summary.no_needle else 0
+            if without_needle and without_needle >= accuracy.ci_low:
+                yield "The model does about as well without the needle: it may not retrieve."
+
+    def _complete_detectors(self) -> list[str]:
+        """Omits a user's detector from an earlier command, if there are trials it has not seen."""
+        return [
+            name
+            for name in self.source.settings.detectors
+            if name in self.detector_list.detectors
+            or all(result.tried(name) for result in self._eligible(name))
+        ]
+
+    def _eligible(self, detector: str) -> list[Scored]:
+        """The trials that passed the gate; or all of them, for a detector with no gate."""
         has_no_gate = any(result.reason and result.tried(detector) for result in self._results)
         return self._results if has_no_gate else self.passed
 
-    def _by_trial(self, detector: str) -> np.ndarray:
-        absent = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
-        rows = [result.scores.get(detector, absent) for result in self._shown_to(detector)]
-        return np.stack(rows)
-
-    def _aggregate(self, detector: str) -> Scores:
-        """The mean over trials, with an interval from resampling their groups."""
-        values, probes = self._counted(detector)
-
-        def of(rows: Sequence[int], by_kind: dict[str, Scores]) -> Scores:
-            groups = [probes[i].group for i in rows]
-            interval = mean_interval(values[rows], groups, self.source.settings.seed)
-            return Scores(detector, self.shape, *interval, len(rows), by_kind)
-
-        kinds = dict.fromkeys(probe.kind for probe in probes if probe.kind not in ("", "custom"))
-        rows = {kind: [i for i, probe in enumerate(probes) if probe.kind == kind] for kind in kinds}
-        return of(list(range(len(probes))), {kind: of(own, {}) for kind, own in rows.items()})
+    def _counted(self, detector: str) -> tuple[np.ndarray, list[Probe]]:
+        """The scores, [trials, heads], and the probes of the trials that the detector scored."""
+        indices = [i for i, result in enumerate(self._results) if detector in result.scores]
+        values = np.array([self._results[i].scores[detector] for i in indices])
+        return values, [self._probes[i] for i in indices]
 
     @property
     def _k(self) -> int:
         return max(min(_STABILITY_K, len(self.shape.heads) // 4), 1)
 
-    def _counted(self, detector: str) -> tuple[np.ndarray, list[Probe]]:
-        rows = [i for i, result in enumerate(self._results) if detector in result.scores]
-        values = np.array([self._results[i].scores[detector] for i in rows])
-        return values, [self._probes[i] for i in rows]
-
-    def _overlap(self, detector: str) -> float | None:
+    def _stability(self, detector: str) -> float | None:
         values, probes = self._counted(detector)
-        # A joint choice was made on both halves, so they would agree on its scores.
+        # A joint detector chose its heads on both halves, so they would agree on its final scores.
         values = self._first_rounds.get(detector, values)
         groups, seed = [probe.group for probe in probes], self.source.settings.seed
         return split_half_overlap(values, groups, self._k, seed) if probes else None
 
-    def _accuracy(self, probes: Sequence[Probe], outputs: Sequence[str]) -> Estimate:
-        right = [is_correct(o, p) for o, p in zip(outputs, probes, strict=True)]
-        interval = proportion_interval(right, [p.group for p in probes], self.source.settings.seed)
-        return Estimate.of(interval, len(probes))
 
-    def _warnings(self, summary: Detection) -> Iterator[str]:
-        if lost := sum(is_cut(record.ending) and not record.passed for record in self.records):
-            yield (
-                f"{lost} of {summary.trials} replies were cut at the token limit before they gave "
-                "the answer, and count as wrong. To let them finish, raise --max-new-tokens, in a "
-                "new run folder."
-            )
-        if not summary.detectors:
-            return
-        counted = self._counted(name := summary.detectors[0])[1]
-        groups = len({probe.group for probe in counted})
-        if groups < _ENOUGH_GROUPS:
-            yield (
-                f"Too few trials to support a ranking: {len(counted)} counted, from {groups} "
-                f"independent facts or groups. Use more --trials, for at least {_ENOUGH_GROUPS}."
-            )
-        if groups == 1:
-            yield f"The scores have no interval: {ONE_GROUP}"
-        if (overlap := summary.stability.get(name, 1)) < _STABLE:
-            yield (
-                f"The {name} ranking is unstable: two halves of the trials share {overlap:.0%} of "
-                f"their top {summary.stability_k}. Use more --trials."
-            )
-        if (
-            summary.passed
-            and summary.accuracy
-            and summary.accuracy.ci_low <= (summary.chance or -1)
-        ):
-            yield "Accuracy is not clearly above chance, so passing trials may be guesses."
-        blind = summary.no_needle.value if summary.no_needle else 0
-        if summary.accuracy and blind and blind >= summary.accuracy.ci_low:
-            yield "The model does about as well without the needle: it may not retrieve."
+def _accuracy(probes: Sequence[Probe], outputs: Sequence[str], seed: int) -> Estimate:
+    correct = [is_correct(output, probe) for output, probe in zip(outputs, probes, strict=True)]
+    return Estimate.of(proportion_interval(correct, [p.group for p in probes], seed), len(probes))
 
 
 def chance_of(probes: Sequence[Probe]) -> float | None:
+    """The accuracy of guessing, if it is known for every probe."""
     known = [probe.chance for probe in probes if probe.chance is not None]
     return fmean(known) if len(known) == len(probes) else None
 
 
 def count_cut(endings: Sequence[str | None]) -> int | None:
-    """None if some replies were stored without the reason why they ended."""
+    """How many replies hit a token limit. None if an old run did not store why some ended."""
     return None if None in endings else sum(map(is_cut, endings))
 
 
@@ -281,49 +347,44 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
     )
 
 
-TRIALS = 16
-# A design is within a model's reach when it is right half the time, and not by luck.
-_OFTEN = 0.5
-_LUCK = 0.01
+# The pilot: a few trials of each design of built-in probe, to find those that the model can do.
 
 
 def run_pilot(runner: Runner, source: ProbeSource, encoder: Encoder) -> list[PilotResult]:
-    """Choose, for each kind, the hardest level within reach; failing all, the best design."""
-    results = [*source.pilot]
-    for designs in source.designs_to_try:
-        for design in designs:
-            if design == designs[-1] or _can_be_built(_only(source, design), encoder):
-                results.append(_try(runner, source, encoder, design))
+    """Choose each kind's hardest level that the model can do; or, if none, the best design."""
+    results = list(source.pilot)
+    for levels in source.designs_to_try:
+        for design in levels:
+            if design == levels[-1] or _has_enough_facts(source, encoder, design):
+                results.append(_try_design(runner, source, encoder, design))
                 if results[-1].chosen:
                     break
     if results and not any(result.chosen for result in results):
         # A tie goes to the easier design, which was tried later.
-        min(reversed(results), key=_luck).chosen = True
+        min(reversed(results), key=_p_by_guessing).chosen = True
     return results
 
 
-def pilot_probes(source: ProbeSource, encoder: Encoder, design: Design) -> list[Probe]:
+def pilot_probes(source: Any, encoder: Encoder, design: Design) -> list[Probe]:
     """Facts of the detection split, in contexts like the shortest that the ablation will use."""
     settings = source.settings
-    shortest = _only(source, design, stream="pilot", needles=settings.ablation_needles).changed(
-        lengths=(min(settings.ablation_lengths or settings.lengths),)
-    )
-    return shortest.probes("detection", encoder, TRIALS)
+    needles = settings.ablation_needles or source.needles
+    pilot = replace(source, designs=[design], stream="pilot", needles=needles)
+    shortest = min(settings.ablation_lengths or settings.lengths)
+    return pilot.changed(lengths=(shortest,)).probes("detection", encoder, _PILOT_TRIALS)
 
 
 def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
-    if not pilot or any(_luck(result) < _LUCK for result in pilot):
+    if not pilot or any(_p_by_guessing(result) < _PILOT_P for result in pilot):
         return []
     tried = "; ".join(f"{r.level} {r.kind} {r.accuracy:.2f}, chance {r.chance:.2f}" for r in pilot)
-    return [f"The model can do none of the built-in probes ({TRIALS} pilot trials each: {tried})."]
+    n = _PILOT_TRIALS
+    return [f"The model can do none of the built-in probes ({n} pilot trials each: {tried})."]
 
 
-def _only(source: Any, design: Design, stream: str = "", needles: int | None = None) -> ProbeSource:
-    return replace(source, designs=[design], stream=stream, needles=needles or source.needles)
-
-
-def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:
-    """A split with few facts may have too few of any one relation for the hard level."""
+def _has_enough_facts(source: Any, encoder: Encoder, design: Design) -> bool:
+    """A small split may have too few facts of any one relation for the hard level."""
+    source = replace(source, designs=[design])
     try:
         source.probes("detection", encoder, 1)
         source.probes("evaluation", encoder, 1)
@@ -332,87 +393,25 @@ def _can_be_built(source: ProbeSource, encoder: Encoder) -> bool:
     return True
 
 
-def _try(runner: Runner, source: ProbeSource, encoder: Encoder, design: Design) -> PilotResult:
+def _try_design(
+    runner: Runner, source: ProbeSource, encoder: Encoder, design: Design
+) -> PilotResult:
     probes, label = pilot_probes(source, encoder, design), f"Pilot, {design.level} {design.kind}"
     (replies,) = runner.run(reply_job(label, encoder.encode_all(probes), source.rules(encoder)))
-    pairs = zip(replies, probes, strict=True)
     result = PilotResult(
         kind=design.kind,
         level=design.level,
-        accuracy=fmean(is_correct(reply.output, p) for reply, p in pairs),
+        accuracy=fmean(is_correct(r.output, p) for r, p in zip(replies, probes, strict=True)),
         chance=fmean(probe.chance or 0 for probe in probes),
-        n=TRIALS,
+        n=_PILOT_TRIALS,
         chosen=False,
     )
-    result.chosen = result.accuracy >= _OFTEN and _luck(result) < _LUCK
+    result.chosen = result.accuracy >= _PILOT_ACCURACY and _p_by_guessing(result) < _PILOT_P
     return result
 
 
-def _luck(result: PilotResult) -> float:
-    """The probability that guessing does at least this well."""
+def _p_by_guessing(result: PilotResult) -> float:
+    """The probability that guessing does at least this well: a one-sided binomial test."""
     n, p = result.n, result.chance
-    right = round(result.accuracy * n)
-    return 1 - sum(comb(n, i) * p**i * (1 - p) ** (n - i) for i in range(right))
-
-
-# Without --trials, detection goes on in rounds of this many trials until the ranking is stable.
-ROUND = 64
-CONTROL_TRIALS = 32
-
-
-def detect(
-    runner: Runner,
-    detector_list: DetectorList,
-    source: ProbeSource,
-    further: Sequence[ProbeSource] = (),
-    at_least: int = 0,
-) -> Detected:
-    """Score every head on a source's probes, and then on each further set."""
-    found = _accumulator(runner, detector_list, source, at_least, with_control=True).detected()
-    for other in further if found.detection.detectors else ():
-        found.add_set(_accumulator(runner, detector_list, other, 0, with_control=False))
-    return found
-
-
-def _accumulator(
-    runner: Runner,
-    detector_list: DetectorList,
-    source: ProbeSource,
-    at_least: int,
-    *,
-    with_control: bool,
-) -> Accumulator:
-    settings = source.settings
-    encoder = runner.encoder(thinks=settings.thinking)
-    pilot = run_pilot(runner, source, encoder)
-    source, rules = source.after(pilot), source.rules(encoder)
-    probes = source.probes("detection", encoder, source.trial_count)
-    is_paper = settings.preset == "paper"
-    scorer = Scorer(
-        runner, detector_list, runner.with_eos(rules), settings.forced, paper_gate=is_paper
-    )
-    accumulator = Accumulator(
-        source, detector_list, pilot, runner.engine.structure.shape, len(probes)
-    )
-
-    size = ROUND if source.stops_early else len(probes)
-    for first in range(0, len(probes), size):
-        trials = encoder.encode_all(probes[first : first + size])
-        accumulator.add(trials, scorer.score(trials))
-        if at_least <= first + size < len(probes) and accumulator.is_stable():
-            break
-
-    # If no trial passed, a joint detector runs only where the user named it. It needs no gate.
-    for joint in (
-        detector_list.joint if accumulator.passed or not detector_list.offers_joint else ()
-    ):
-        scored = encoder.encode_all(probes[: len(accumulator.records)])
-        calibration = source.calibration(encoder) if joint.ablation.needs_means else []
-        measure = partial(measure_round, runner, scored, joint.ablation, calibration)
-        accumulator.add_joint(joint.name, *joint.score(measure))
-
-    if with_control and accumulator.passed and not settings.forced:
-        bare = without_evidence(probes[: len(accumulator.records)])[:CONTROL_TRIALS]
-        (replies,) = runner.run(reply_job("No needle", encoder.encode_all(bare), rules))
-        accumulator.add_control(bare, replies)
-    return accumulator
+    correct = round(result.accuracy * n)
+    return 1 - sum(comb(n, i) * p**i * (1 - p) ** (n - i) for i in range(correct))

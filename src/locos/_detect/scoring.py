@@ -1,7 +1,12 @@
-"""Detection, from top to bottom: prefill, answer, gate, score, aggregate."""
+"""Scoring trials: prefill the prompt, generate a reply, gate it, and run the detectors on it.
+
+A *row* is one query position's attention weights. The *gate* is the test that a reply is correct.
+"""
+
+from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,7 +18,7 @@ from torch import Tensor
 from locos._detect.detector_list import DetectorList
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.detector import View
-from locos._detectors.joint import Round
+from locos._detectors.joint import Joint, Round
 from locos._errors import LocosError
 from locos._model.engine import Batch, Engine, Request
 from locos._model.gradients import Corruption, estimate_ablation_effects, observe_effects
@@ -36,9 +41,12 @@ from locos._text.encoding import Encoder, Trial
 from locos._text.replies import ReplyRules, gate_failure, locate
 from locos._text.words import find
 
-PROMPT_END_ROWS = 8
-# A lead-up is the rows from the question to the answer. This limit keeps its backward pass short.
-LEAD = 64
+_PROMPT_END_ROWS = 8
+# The lead-up is the rows from the question to the answer. A limit keeps its backward pass short.
+_MAX_LEAD_UP = 64
+# Two reasons for failing the gate that cannot be worked out again from the reply's text.
+_STILL_THINKING = "the model was still thinking at the token limit"
+_NO_ANSWER_TOKEN = "no output token overlaps the answer"
 
 
 class GradedReply(NamedTuple):
@@ -46,292 +54,64 @@ class GradedReply(NamedTuple):
 
     thinking: Sequence[int]
     tokens: Sequence[int]
-    # Which of the tokens are the answer.
+    # The indices in ``tokens`` of the answer.
     steps: Sequence[int]
 
 
-@dataclass(frozen=True)
-class RowSpan:
-    """The rows of a text from ``first`` on. The last ones predict ``targets``."""
-
-    encoder: Encoder
-    trial: Trial
-    text: tuple[int, ...]
-    first: int
-    targets: Sequence[int] = ()
-    # Which of the targets are the answer.
-    steps: Sequence[int] = ()
-    _marks: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict)
-
-    def marks(self, name: str, device: torch.device) -> Tensor:
-        """A mask that a ``View`` offers, such as the needle's. It is built when first asked for."""
-        if (name, device) not in self._marks:
-            self._marks[name, device] = getattr(self, f"_{name}")().to(device)
-        return self._marks[name, device]
-
-    def _needle_positions(self) -> Tensor:
-        return torch.tensor(self.trial.needle)
-
-    def _needle(self) -> Tensor:
-        return _mask(len(self.text), self.trial.needle)
-
-    def _phrase(self) -> Tensor:
-        return _mask(len(self.text), self.trial.phrase)
-
-    def _answer(self) -> Tensor:
-        rows = len(self.text) - self.first
-        return _mask(rows, [rows - len(self.targets) + step for step in self.steps])
-
-    def _spells_answer(self) -> Tensor:
-        trial = self.trial
-        mentions = [
-            (start + a, start + b)
-            for start, end in trial.evidence
-            for answer in trial.probe.answers
-            for a, b in find(trial.prompt[start:end], answer, whole=True)
-        ]
-        _, spans = self.encoder.encode_with_offsets(trial.probe)
-        spelling = [
-            j for j in trial.needle if any(spans[j][0] < b and spans[j][1] > a for a, b in mentions)
-        ]
-        return _mask(len(self.text), spelling)
-
-    def _same_id(self) -> Tensor:
-        return self._matches(lambda token: token)
-
-    def _same_text(self) -> Tensor:
-        def text_of(token: int) -> str | int:
-            text = self.encoder.piece(token).strip()
-            # Whitespace and the pieces of a split character have no text to compare.
-            return text if text and "\ufffd" not in text else token
-
-        return self._matches(functools.cache(text_of))
-
-    def _matches(self, form: Any) -> Tensor:
-        phrase, predicted = (
-            list(self.trial.phrase),
-            [*self.text[self.first + 1 :], *self.targets[-1:]],
-        )
-        found = torch.zeros(len(self.text) - self.first, len(self.text), dtype=torch.bool)
-        for row, token in zip(found, predicted, strict=False):
-            row[phrase] = torch.tensor([form(self.text[j]) == form(token) for j in phrase])
-        return found
-
-
-def row_spans(
-    detector: Detector, encoder: Encoder, trial: Trial, said: GradedReply | None
-) -> list[RowSpan]:
-    """The rows that it scores, then those of its null question. Empty if the trial has none."""
-    end, of = len(trial.tokens), partial(RowSpan, encoder)
-    if detector.rows == "prompt-end":
-        return [of(trial, trial.tokens, max(end - PROMPT_END_ROWS, 0))]
-    if detector.rows == "question":
-        asked = [trial] if trial.question else []
-        if asked and detector.null_question:
-            asked.append(encoder.encode(replace(trial.probe, question=detector.null_question)))
-        return [of(t, t.tokens[: t.question[-1] + 1], t.question[0]) for t in asked]
-    assert said is not None
-    if detector.rows == "reply":
-        text = (*trial.tokens, *said.thinking, *said.tokens[:-1])
-        return [of(trial, text, len(text) - len(said.tokens), said.tokens, said.steps)]
-    answer = said.tokens[said.steps[0] : said.steps[-1] + 1]
-    text = (*trial.tokens, *said.thinking, *said.tokens[: said.steps[-1]])
-    first = lead_up_start(trial, len(text) - len(answer))
-    return [of(trial, text, first, answer, range(len(answer)))]
-
-
-def lead_up_start(trial: Trial, answering: int) -> int:
-    """The lead-up's first row, given the row that predicts the answer's first token."""
-    return min(max(answering - LEAD, trial.context, trial.needle[-1] + 1), answering)
-
-
-def unread_from(detectors: Sequence[Detector], encoder: Encoder, trial: Trial) -> int:
-    """The first prompt position that any of the detectors may need in its own forward pass."""
-    at_once = GradedReply((), trial.gold[:1], [0])
-    found = [s for d in detectors if not d.causal for s in row_spans(d, encoder, trial, at_once)]
-    starts = (min(s.first, common_prefix(s.text, trial.tokens)) for s in found)
-    return min([len(trial.tokens) - 1, *starts])
-
-
-class Reading(NamedTuple):
-    """One trial, and the detectors that are to score it."""
+class PrefilledTrial(NamedTuple):
+    """A trial whose prompt is in the prefix cache, and the detectors that are to score it."""
 
     trial: Trial
-    said: GradedReply | None
+    # None if it failed the gate.
+    reply: GradedReply | None
     detectors: Sequence[Detector]
-    # The trial's cached prompt: up to ``unread_from``, and up to its last token.
-    read: Prefix
-    prefix: Prefix
-
-
-def score_rows(
-    engine: Engine, cache: PrefixCache, encoder: Encoder, readings: Sequence[Reading], lens: Any
-) -> list[dict[str, Tensor | None]]:
-    """For each trial, each detector's scores. Those that read the same rows share a pass."""
-    found: list[dict[str, Tensor | None]] = [{} for _ in readings]
-    for kind in dict.fromkeys(_pass_of(d) for reading in readings for d in reading.detectors):
-        captures, collected, readouts = [], [], set()
-        for reading, scores in zip(readings, found, strict=True):
-            if not (detectors := [d for d in reading.detectors if _pass_of(d) == kind]):
-                continue
-            readouts |= {detector.readout for detector in detectors}
-            own = row_spans(detectors[0], encoder, reading.trial, reading.said)
-            collectors = [_Collector(span, detectors) for span in own]
-            captures += [collector.capture(cache, reading) for collector in collectors]
-            collected += [(scores, d, reading.trial, collectors) for d in detectors]
-        if "total" in readouts:
-            observe_effects(engine, cache, captures)
-        else:
-            engine.observe(cache, captures, list(filter(None, readouts)), lens)
-        for scores, detector, trial, collectors in collected:
-            parts = [_joined(collector.layers[detector.name]) for collector in collectors]
-            scores[detector.name] = (
-                _finished(detector, trial, parts[0] - sum(parts[1:])) if parts else None
-            )
-    return found
-
-
-def score_corrupted(
-    engine: Engine, encoder: Encoder, trial: Trial, detectors: Sequence[Detector]
-) -> Iterator[tuple[str, Tensor | None]]:
-    trial, stop = trial.forcing, encoder.tokenizer.encode(".", add_special_tokens=False)[-1]
-    corruption = Corruption(engine, trial.tokens, trial.needle, stop, trial.gold[0])
-    for detector in detectors:
-        yield detector.name, _finished(detector, trial, _joined(detector.score(corruption)))
-
-
-class _Collector:
-    """Shows a span's rows to some detectors, layer by layer."""
-
-    def __init__(self, span: RowSpan, detectors: Sequence[Detector]) -> None:
-        self._span, self._detectors = span, detectors
-        self.layers: dict[str, list[Tensor]] = {detector.name: [] for detector in detectors}
-
-    def capture(self, cache: PrefixCache, reading: Reading) -> Capture:
-        text, first = self._span.text, self._span.first
-        is_past_prompt = text[: first + 1][: len(reading.trial.tokens)] == reading.trial.tokens
-        before = cache.branch(reading.prefix if is_past_prompt else reading.read, text[:first])
-        return Capture(before, text[first:], self._span.targets, self._read)
-
-    def _read(self, rows: Rows) -> None:
-        marks, trial = partial(self._span.marks, device=rows.alpha.device), self._span.trial
-        for detector in self._detectors:
-            if DETECTORS.get(detector.name) is detector:
-                scores = detector.score(View(rows, detector.readout, marks))
-            else:
-                # Other detectors read the same tensors, so this one gets copies.
-                view = View(rows, detector.readout, marks, functools.cache(torch.clone))
-                with reported(f"The detector {detector.name} failed on {trial.probe.id}"):
-                    scores = checked_scores(detector.score(view), len(rows.alpha))
-            self.layers[detector.name].append(scores)
-
-
-def _pass_of(detector: Detector) -> tuple[str, bool, str | None]:
-    return detector.rows, detector.readout == "total", detector.null_question
-
-
-def _finished(detector: Detector, trial: Trial, scores: Tensor) -> Tensor | None:
-    chance, heads = len(trial.needle) / len(trial.tokens), len(scores)
-    with reported(f"The detector {detector.name} failed on {trial.probe.id}, in finish"):
-        finished = detector.finish(scores, chance) if detector.finish else scores
-        return None if finished is None else checked_scores(finished, heads).cpu()
-
-
-def _joined(layers: Sequence[Tensor]) -> Tensor:
-    """The layers' heads side by side, fetched from the device at once."""
-    return torch.cat([layer.to(layers[0].device, torch.float32) for layer in layers]).cpu()
-
-
-def _mask(size: int, chosen: Sequence[int]) -> Tensor:
-    mask = torch.zeros(size, dtype=torch.bool)
-    mask[list(chosen)] = True
-    return mask
-
-
-_THINKING = "the model was still thinking at the token limit"
-_NO_STEP = "no output token overlaps the answer"
-
-
-def measure_round(
-    runner: Runner,
-    trials: Sequence[Trial],
-    mode: Ablation,
-    calibration: Sequence[Trial],
-    chosen: Sequence[int],
-) -> Round:
-    """Each head's effect on the gold's first token, with the ``chosen`` ablated at every position.
-
-    Each round prefills the contexts again: all their KV caches would not fit, and this way the
-    chosen heads are ablated just as `locos ablate` will ablate them.
-    """
-    engine, trials = runner.engine, [trial.forcing for trial in trials]
-    ablation = replace(mode, heads=tuple(engine.structure.shape.heads[i] for i in chosen))
-    every = replace(mode, heads=tuple(engine.structure.shape.heads))
-    condition = condition_keys([ablation, every], calibration)
-    contexts = [t.tokens[: lead_up_start(t, len(t.tokens) - 1)] for t in trials]
-    keys = [
-        content_key("joint", trial.tokens, trial.needle, len(context), trial.gold[0], condition)
-        for trial, context in zip(trials, contexts, strict=True)
-    ]
-    stored = TrialStore(runner.journal, {name: name for name in Round._fields})
-
-    def compute(batch: JobBatch) -> Iterator[dict[str, Any]]:
-        texts, results = [contexts[i] for i in batch.indices], {}
-        with engine.ablating(ablation, batch.means):
-            for prefixes in batch.cache.read(texts, [*map(len, texts)], Reuse(batch.branch_points)):
-                own = [batch.trials[at] for at in prefixes]
-                captures = [
-                    Capture(prefix, trial.tokens[len(prefix) :], trial.gold[:1])
-                    for trial, prefix in zip(own, prefixes.values(), strict=True)
-                ]
-                needles = [trial.needle for trial in own]
-                effects = estimate_ablation_effects(
-                    engine, batch.cache, captures, needles, mode, batch.means
-                )
-                for row, at in enumerate(prefixes):
-                    scores = {name: x[row].numpy() for name, x in effects._asdict().items()}
-                    results[batch.keys[at]] = Scored("", None, scores=scores)
-        yield stored.records(results)
-
-    job = Job(
-        f"Choosing head {len(chosen) + 1}",
-        trials,
-        keys,
-        compute,
-        # The effect of ablating every head is estimated, so even the first round needs means.
-        conditions=[("", every)],
-        calibration=calibration,
-        prefixes=contexts,
-        load=lambda _journal, key: (result := stored.get(key)) and result.scores,
-    )
-    (by_trial,) = runner.run(job)
-    return Round(*(np.stack([each[name] for each in by_trial]) for name in Round._fields))
+    # The prompt as it was prefilled, which may stop before the rows to be scored.
+    prefill: Prefix
+    # All of the prompt but its last token.
+    prompt: Prefix
 
 
 @dataclass
 class _Pending:
-    """A trial that still needs a reply, a verdict or some detector's scores."""
+    """A trial that still needs a reply, a grade or some detector's scores."""
 
     key: str
     trial: Trial
-    lacking: list[Detector]
-    # The verdict, once there is one, and the scores that are yet to be stored.
+    # Those whose scores are missing.
+    detectors: list[Detector]
+    # None until there is a reply. It holds only the scores that are not yet in the journal.
     result: Scored | None
-    is_judged: bool = True
+    is_graded: bool
+
+    def add_scores(self, by_detector: Mapping[str, Tensor | None]) -> None:
+        assert self.result is not None
+        for name, scores in by_detector.items():
+            if scores is None:
+                self.result.declined.add(name)
+            elif scores.isfinite().all():
+                self.result.scores[name] = scores.numpy()
+            else:
+                raise LocosError(
+                    f"The detector {name} gave NaN or infinity on {self.trial.probe.id}, so "
+                    "nothing was averaged in. Unless its formula is at fault, try --dtype bfloat16 "
+                    "or float32, in a new run folder."
+                )
 
 
 @dataclass(frozen=True)
 class Scorer:
+    """Runs the detectors that score each trial by itself, which is all but the joint ones."""
+
     runner: Runner
     detector_list: DetectorList
     rules: ReplyRules
-    # The gold is supplied in place of a reply, and there is no gate.
+    # Teacher forcing: the gold answer stands in for a reply, and there is no gate.
     forced: bool
     label: str = "Detecting"
     paper_gate: bool = False
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
-        """Each trial's verdict and scores. Only what the journal lacks is computed."""
+        """Each trial's reply, grade and scores. Only what the journal lacks is computed."""
         trials = [trial.forcing for trial in trials] if self.forced else trials
         keys = [self.key(trial) for trial in trials]
         by_key = dict(zip(keys, trials, strict=True))
@@ -348,63 +128,69 @@ class Scorer:
         return self.runner.run(job)[0]
 
     def _score_batch(self, job_batch: JobBatch) -> Iterator[Mapping[str, Any]]:
-        engine, encoder, cache = self.runner.engine, self.rules.encoder, job_batch.cache
-        members = [*filter(None, map(self._pending, job_batch.keys, job_batch.trials))]
-        # Causal detectors rerun the model many times on a trial, so each trial is stored at once.
-        slow = [each for each in members if any(detector.causal for detector in each.lacking)]
-        unread = [e for e in members if not (e.is_judged and all(d.causal for d in e.lacking))]
+        engine, cache = self.runner.engine, job_batch.cache
+        pending = list(filter(None, map(self._pending, job_batch.keys, job_batch.trials)))
+        to_prefill = [
+            each
+            for each in pending
+            if not each.is_graded or any(not detector.causal for detector in each.detectors)
+        ]
+        if to_prefill:
+            requests = [self._prefill_request(each, cache) for each in to_prefill]
+            for batch in engine.read(requests, cache, job_batch.branch_points):
+                self._answer_and_score(
+                    [to_prefill[i] for i in batch.indices], cache, batch.prefixes
+                )
+            yield self._records(to_prefill)
 
-        # Prefill.
-        requests = [self._request(each, cache) for each in unread]
-        for batch in engine.read(requests, cache, job_batch.branch_points) if unread else ():
-            own = [unread[index] for index in batch.indices]
-            prefixes = [
-                cache.branch(read, each.trial.tokens[:-1])
-                for read, each in zip(batch.prefixes, own, strict=True)
-            ]
-            # Answer.
-            self._answer(own, cache, prefixes)
-            # Gate: a detector of the reply's rows counts only a trial that passes.
-            readings = []
-            for each, read, prefix in zip(own, batch.prefixes, prefixes, strict=True):
-                said = self._gate(each)
-                detectors = [d for d in each.lacking if not d.causal and (said or not d.gated)]
-                readings.append(Reading(each.trial, said, detectors, read, prefix))
-            # Score.
-            found = score_rows(engine, cache, encoder, readings, self.detector_list.lens)
-            for each, scores in zip(own, found, strict=True):
-                _note(each, scores)
-        if unread:
-            yield self._records(unread)
+        # Causal detectors run the model many times on a trial, so each trial is stored when done.
+        for each in pending:
+            if causal := [detector for detector in each.detectors if detector.causal]:
+                each.add_scores(score_corrupted(engine, self.rules.encoder, each.trial, causal))
+                yield self._records([each])
 
-        for each in slow:
-            causal = [detector for detector in each.lacking if detector.causal]
-            _note(each, dict(score_corrupted(engine, encoder, each.trial, causal)))
-            yield self._records([each])
-
-    def _request(self, each: _Pending, cache: PrefixCache) -> Request:
+    def _prefill_request(self, each: _Pending, cache: PrefixCache) -> Request:
         request = request_for(each.trial, self.rules)
         if cache.can_truncate:
             return request
         # This cache cannot be truncated, so the prefill stops before the rows to be scored.
-        cut = unread_from(each.lacking, self.rules.encoder, each.trial)
-        return replace(request, prompt=request.prompt[: cut + 1], context=min(request.context, cut))
+        end = _first_scored_position(each.detectors, self.rules.encoder, each.trial)
+        return replace(request, prompt=request.prompt[: end + 1], context=min(request.context, end))
 
-    def _answer(self, members: list[_Pending], cache: PrefixCache, prefixes: list[Prefix]) -> None:
-        """Generate replies where there are none. A detector added later reads the stored one."""
-        fresh = [i for i, each in enumerate(members) if each.result is None]
+    def _answer_and_score(
+        self, pending: list[_Pending], cache: PrefixCache, prefills: list[Prefix]
+    ) -> None:
+        prompts = [
+            cache.branch(prefill, each.trial.tokens[:-1])
+            for prefill, each in zip(prefills, pending, strict=True)
+        ]
+        self._answer(pending, cache, prompts)
+        trials = []
+        for each, prefill, prompt in zip(pending, prefills, prompts, strict=True):
+            reply = self._gate(each)
+            detectors = [d for d in each.detectors if not d.causal and (reply or not d.gated)]
+            trials.append(PrefilledTrial(each.trial, reply, detectors, prefill, prompt))
+        engine, encoder, lens = self.runner.engine, self.rules.encoder, self.detector_list.lens
+        for each, scores in zip(
+            pending, score_rows(engine, cache, encoder, trials, lens), strict=True
+        ):
+            each.add_scores(scores)
+
+    def _answer(self, pending: list[_Pending], cache: PrefixCache, prompts: list[Prefix]) -> None:
+        """Generate the missing replies. A detector that is added later uses the stored one."""
+        new = [i for i, each in enumerate(pending) if each.result is None]
         if self.forced:
-            for each in (members[i] for i in fresh):
+            for each in (pending[i] for i in new):
                 each.result = Scored(each.trial.probe.answers[0], None, tokens=[*each.trial.gold])
-        elif fresh:
-            requests = [request_for(members[i].trial, self.rules) for i in fresh]
-            answers = Batch(cache, fresh, requests, [prefixes[i] for i in fresh]).answer()
-            for i, answer in zip(fresh, answers, strict=True):
-                text = self.rules.text(members[i].trial, answer.tokens)
-                members[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
+        elif new:
+            requests = [request_for(pending[i].trial, self.rules) for i in new]
+            answers = Batch(cache, new, requests, [prompts[i] for i in new]).answer()
+            for i, answer in zip(new, answers, strict=True):
+                text = self.rules.text(pending[i].trial, answer.tokens)
+                pending[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
 
     def _gate(self, each: _Pending) -> GradedReply | None:
-        """The reply with the steps of its answer; or None, and the result says why."""
+        """Grade the reply. If it fails, this returns None and sets ``result.reason``."""
         result, probe = each.result, each.trial.probe
         assert result is not None
         if self.forced:
@@ -412,13 +198,12 @@ class Scorer:
             return GradedReply((), result.tokens, range(len(result.tokens)))
         reply = self.rules.parse(each.trial, result.tokens)
         reason = gate_failure(result.output, probe, paper=self.paper_gate)
-        reason = _THINKING if reply.thought == len(result.tokens) else reason
+        reason = _STILL_THINKING if reply.thought == len(result.tokens) else reason
         span = None if reason else locate(reply.text, probe.answers)
         steps = reply.steps(span) if span else []
-        result.reason, result.answer_steps = None if steps else reason or _NO_STEP, len(steps)
+        result.reason = None if steps else reason or _NO_ANSWER_TOKEN
+        result.answer_steps = len(steps)
         return GradedReply(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
-
-    # What the journal holds of a trial.
 
     @cached_property
     def stored(self) -> TrialStore:
@@ -430,42 +215,277 @@ class Scorer:
 
     def _pending(self, key: str, trial: Trial) -> _Pending | None:
         """What is left to do for a trial; None if the journal has all of it."""
-        detectors, known = self.detector_list.by_trial, self.stored.get(key)
-        if known is None:
-            return _Pending(key, trial, detectors, None, is_judged=False)
-        verdict = replace(known, scores={}, declined=set())
-        is_gated = not self.forced and known.reason not in (_THINKING, _NO_STEP)
-        if is_gated and known.reason != gate_failure(
-            known.output, trial.probe, paper=self.paper_gate
+        detectors = [d for d in self.detector_list.detectors.values() if not isinstance(d, Joint)]
+        if (stored := self.stored.get(key)) is None:
+            return _Pending(key, trial, detectors, None, is_graded=False)
+        result = replace(stored, scores={}, declined=set())
+        can_regrade = not self.forced and stored.reason not in (_STILL_THINKING, _NO_ANSWER_TOKEN)
+        if can_regrade and stored.reason != gate_failure(
+            stored.output, trial.probe, paper=self.paper_gate
         ):
-            # It was graded by an older rule. The stored reply is graded and scored again.
-            return _Pending(key, trial, detectors, verdict, is_judged=False)
-        lacking = [
-            detector
-            for detector in detectors
-            if not known.tried(detector.name)
-            if not (detector.gated and known.reason)
+            # It was graded by an older rule, so the stored reply is graded and scored again.
+            return _Pending(key, trial, detectors, result, is_graded=False)
+        missing = [
+            d for d in detectors if not (stored.tried(d.name) or (d.gated and stored.reason))
         ]
-        return _Pending(key, trial, lacking, verdict) if lacking else None
+        return _Pending(key, trial, missing, result, is_graded=True) if missing else None
 
-    def _records(self, members: list[_Pending]) -> Mapping[str, Any]:
-        results = {each.key: each.result for each in members if each.result is not None}
+    def _records(self, pending: list[_Pending]) -> Mapping[str, Any]:
+        """The journal's records. The scores are then cleared, so that none is stored twice."""
+        results = {each.key: each.result for each in pending if each.result is not None}
         records = self.stored.records(results)
         for result in results.values():
             result.scores = {}
         return records
 
 
-def _note(each: _Pending, found: Mapping[str, Tensor | None]) -> None:
-    assert each.result is not None
-    for name, scores in found.items():
-        if scores is None:
-            each.result.declined.add(name)
-        elif scores.isfinite().all():
-            each.result.scores[name] = scores.numpy()
+# Detectors that look at attention rows.
+
+
+def score_rows(
+    engine: Engine,
+    cache: PrefixCache,
+    encoder: Encoder,
+    trials: Sequence[PrefilledTrial],
+    lens: Any,
+) -> list[dict[str, Tensor | None]]:
+    """For each trial, each detector's scores. Detectors of the same rows share a forward pass."""
+    results: list[dict[str, Tensor | None]] = [{} for _ in trials]
+    for key in dict.fromkeys(_pass_key(d) for each in trials for d in each.detectors):
+        captures, unfinished, readouts = [], [], set()
+        for each, result in zip(trials, results, strict=True):
+            if not (detectors := [d for d in each.detectors if _pass_key(d) == key]):
+                continue
+            readouts |= {detector.readout for detector in detectors if detector.readout}
+            spans = _row_spans(detectors[0], encoder, each.trial, each.reply)
+            captures += [_capture(cache, each, span, detectors) for span in spans]
+            unfinished += [(result, detector, each.trial, spans) for detector in detectors]
+        if "total" in readouts:
+            observe_effects(engine, cache, captures)
         else:
-            raise LocosError(
-                f"The detector {name} gave NaN or infinity on {each.trial.probe.id}, so nothing "
-                "was averaged in. Unless its formula is at fault, try --dtype bfloat16 or float32, "
-                "in a new run folder."
+            engine.observe(cache, captures, list(readouts), lens)
+        for result, detector, trial, spans in unfinished:
+            # A second span is the null question's, whose scores are subtracted.
+            parts = [_all_layers(span.scores[detector.name]) for span in spans]
+            result[detector.name] = (
+                _finish(detector, trial, parts[0] - sum(parts[1:])) if parts else None
             )
+    return results
+
+
+def _pass_key(detector: Detector) -> tuple[str, bool, str | None]:
+    return detector.rows, detector.readout == "total", detector.null_question
+
+
+def _capture(
+    cache: PrefixCache, prefilled: PrefilledTrial, span: RowSpan, detectors: Sequence[Detector]
+) -> Capture:
+    """Asks a forward pass for the span's rows, which the detectors score layer by layer."""
+
+    def score_layer(rows: Rows) -> None:
+        masks = partial(span.mask, device=rows.alpha.device)
+        for detector in detectors:
+            if DETECTORS.get(detector.name) is detector:
+                scores = detector.score(View(rows, detector.readout, masks))
+            else:
+                # Other detectors read the same tensors, so the user's own gets copies.
+                view = View(rows, detector.readout, masks, functools.cache(torch.clone))
+                with reported(f"The detector {detector.name} failed on {span.trial.probe.id}"):
+                    scores = checked_scores(detector.score(view), len(rows.alpha))
+            span.scores.setdefault(detector.name, []).append(scores)
+
+    text, first, prompt = span.text, span.first, prefilled.trial.tokens
+    follows_prompt = first + 1 >= len(prompt) and text[: len(prompt)] == prompt
+    prefix = cache.branch(prefilled.prompt if follows_prompt else prefilled.prefill, text[:first])
+    return Capture(prefix, text[first:], span.targets, score_layer)
+
+
+def _all_layers(layers: Sequence[Tensor]) -> Tensor:
+    """The layers' scores as one vector, fetched from the device in one transfer."""
+    return torch.cat([layer.to(layers[0].device, torch.float32) for layer in layers]).cpu()
+
+
+def _finish(detector: Detector, trial: Trial, scores: Tensor) -> Tensor | None:
+    chance, heads = len(trial.needle) / len(trial.tokens), len(scores)
+    with reported(f"The detector {detector.name} failed on {trial.probe.id}, in finish"):
+        finished = detector.finish(scores, chance) if detector.finish else scores
+        return None if finished is None else checked_scores(finished, heads).cpu()
+
+
+def _row_spans(
+    detector: Detector, encoder: Encoder, trial: Trial, reply: GradedReply | None
+) -> list[RowSpan]:
+    """The rows that the detector scores, then those of its null question. There may be none."""
+    if detector.rows == "prompt-end":
+        return [RowSpan(encoder, trial, trial.tokens, max(len(trial.tokens) - _PROMPT_END_ROWS, 0))]
+    if detector.rows == "question":
+        trials = [trial] if trial.question else []
+        if trials and detector.null_question:
+            trials.append(encoder.encode(replace(trial.probe, question=detector.null_question)))
+        return [RowSpan(encoder, t, t.tokens[: t.question[-1] + 1], t.question[0]) for t in trials]
+    assert reply is not None
+    thinking, tokens, steps = reply
+    if detector.rows == "reply":
+        text = (*trial.tokens, *thinking, *tokens[:-1])
+        return [RowSpan(encoder, trial, text, len(text) - len(tokens), tokens, steps)]
+    answer = tokens[steps[0] : steps[-1] + 1]
+    text = (*trial.tokens, *thinking, *tokens[: steps[-1]])
+    first = _lead_up_start(trial, len(text) - len(answer))
+    return [RowSpan(encoder, trial, text, first, answer, range(len(answer)))]
+
+
+def _lead_up_start(trial: Trial, answer_row: int) -> int:
+    """The lead-up's first row, given the row that predicts the answer's first token."""
+    return min(max(answer_row - _MAX_LEAD_UP, trial.context, trial.needle[-1] + 1), answer_row)
+
+
+def _first_scored_position(detectors: Sequence[Detector], encoder: Encoder, trial: Trial) -> int:
+    """The first prompt position that any of the detectors may need in its own forward pass."""
+    # The spans start earliest if the reply begins with the answer.
+    reply = GradedReply((), trial.gold[:1], [0])
+    spans = [s for d in detectors if not d.causal for s in _row_spans(d, encoder, trial, reply)]
+    starts = (min(span.first, common_prefix(span.text, trial.tokens)) for span in spans)
+    return min([len(trial.tokens) - 1, *starts])
+
+
+@dataclass(frozen=True)
+class RowSpan:
+    """The attention rows of ``text`` from ``first`` on. The last ones predict ``targets``."""
+
+    encoder: Encoder
+    trial: Trial
+    text: tuple[int, ...]
+    first: int
+    targets: Sequence[int] = ()
+    # The indices in ``targets`` of the answer.
+    steps: Sequence[int] = ()
+    # By detector, each layer's scores on these rows. The forward pass fills it in.
+    scores: dict[str, list[Tensor]] = field(default_factory=dict)
+    _masks: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict)
+
+    def mask(self, name: str, device: torch.device) -> Tensor:
+        """A mask for a ``View``, built on first use by the method of that name below."""
+        if (name, device) not in self._masks:
+            self._masks[name, device] = getattr(self, name)().to(device)
+        return self._masks[name, device]
+
+    def needle_positions(self) -> Tensor:
+        return torch.tensor(self.trial.needle)
+
+    def needle(self) -> Tensor:
+        return _bool_mask(len(self.text), self.trial.needle)
+
+    def phrase(self) -> Tensor:
+        return _bool_mask(len(self.text), self.trial.phrase)
+
+    def answer(self) -> Tensor:
+        rows = len(self.text) - self.first
+        return _bool_mask(rows, [rows - len(self.targets) + step for step in self.steps])
+
+    def spells_answer(self) -> Tensor:
+        trial = self.trial
+        mentions = [
+            (start + a, start + b)
+            for start, end in trial.evidence
+            for answer in trial.probe.answers
+            for a, b in find(trial.prompt[start:end], answer, whole=True)
+        ]
+        _, spans = self.encoder.encode_with_offsets(trial.probe)
+        overlapping = [
+            j for j in trial.needle if any(spans[j][0] < b and spans[j][1] > a for a, b in mentions)
+        ]
+        return _bool_mask(len(self.text), overlapping)
+
+    def same_id(self) -> Tensor:
+        return self._phrase_matches(lambda token: token)
+
+    def same_text(self) -> Tensor:
+        def text_of(token: int) -> str | int:
+            text = self.encoder.piece(token).strip()
+            # Whitespace and the pieces of a split character have no text to compare.
+            return text if text and "\ufffd" not in text else token
+
+        return self._phrase_matches(functools.cache(text_of))
+
+    def _phrase_matches(self, key: Callable[[int], object]) -> Tensor:
+        """[rows, positions]: where the phrase has the token that the row predicts, by ``key``."""
+        phrase = list(self.trial.phrase)
+        predicted = [*self.text[self.first + 1 :], *self.targets[-1:]]
+        matches = torch.zeros(len(self.text) - self.first, len(self.text), dtype=torch.bool)
+        for row, token in zip(matches, predicted, strict=False):
+            row[phrase] = torch.tensor([key(self.text[j]) == key(token) for j in phrase])
+        return matches
+
+
+def _bool_mask(size: int, indices: Sequence[int]) -> Tensor:
+    mask = torch.zeros(size, dtype=torch.bool)
+    mask[list(indices)] = True
+    return mask
+
+
+# Detectors that intervene in the model: the causal ones, and the joint ones.
+
+
+def score_corrupted(
+    engine: Engine, encoder: Encoder, trial: Trial, detectors: Sequence[Detector]
+) -> dict[str, Tensor | None]:
+    """Run causal detectors on the trial, with full stops in place of its needle's tokens."""
+    trial, stop = trial.forcing, encoder.tokenizer.encode(".", add_special_tokens=False)[-1]
+    corruption = Corruption(engine, trial.tokens, trial.needle, stop, trial.gold[0])
+    return {d.name: _finish(d, trial, _all_layers(d.score(corruption))) for d in detectors}
+
+
+def measure_round(
+    runner: Runner,
+    trials: Sequence[Trial],
+    mode: Ablation,
+    calibration: Sequence[Trial],
+    chosen: Sequence[int],
+) -> Round:
+    """Each head's effect on the answer's first token, with the ``chosen`` heads ablated.
+
+    Each round of a joint detector prefills the contexts again. All their KV caches would not fit,
+    and this way the chosen heads are ablated at every position, as `locos ablate` will do it.
+    """
+    engine, trials = runner.engine, [trial.forcing for trial in trials]
+    heads = engine.structure.shape.heads
+    ablation = replace(mode, heads=tuple(heads[i] for i in chosen))
+    every_head = replace(mode, heads=tuple(heads))
+    condition = condition_keys([ablation, every_head], calibration)
+    contexts = [t.tokens[: _lead_up_start(t, len(t.tokens) - 1)] for t in trials]
+    keys = [
+        content_key("joint", trial.tokens, trial.needle, len(context), trial.gold[0], condition)
+        for trial, context in zip(trials, contexts, strict=True)
+    ]
+    stored = TrialStore(runner.journal, {name: name for name in Round._fields})
+
+    def compute(batch: JobBatch) -> Iterator[dict[str, Any]]:
+        texts, results = [contexts[i] for i in batch.indices], {}
+        with engine.ablating(ablation, batch.means):
+            for prefixes in batch.cache.read(texts, [*map(len, texts)], Reuse(batch.branch_points)):
+                captures = [
+                    Capture(prefix, batch.trials[i].tokens[len(prefix) :], batch.trials[i].gold[:1])
+                    for i, prefix in prefixes.items()
+                ]
+                needles = [batch.trials[i].needle for i in prefixes]
+                effects = estimate_ablation_effects(
+                    engine, batch.cache, captures, needles, mode, batch.means
+                )
+                for row, i in enumerate(prefixes):
+                    scores = {name: x[row].numpy() for name, x in effects._asdict().items()}
+                    results[batch.keys[i]] = Scored("", None, scores=scores)
+        yield stored.records(results)
+
+    job = Job(
+        f"Choosing head {len(chosen) + 1}",
+        trials,
+        keys,
+        compute,
+        # The effect of ablating every head is estimated, so even the first round needs means.
+        conditions=[("", every_head)],
+        calibration=calibration,
+        prefixes=contexts,
+        load=lambda _journal, key: (result := stored.get(key)) and result.scores,
+    )
+    (by_trial,) = runner.run(job)
+    return Round(*(np.stack([each[name] for each in by_trial]) for name in Round._fields))

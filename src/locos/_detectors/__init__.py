@@ -1,4 +1,4 @@
-"""Ways to score heads. They are formulas on tensors, and so can be listed without torch."""
+"""The built-in detectors, by name. They are formulas on tensors, and import no torch."""
 
 from collections.abc import Sequence
 
@@ -18,12 +18,11 @@ def is_joint(name: str) -> bool:
 
 
 def rankers(names: Sequence[str]) -> list[str]:
-    """Those that rank heads. A name may be a user's own, or have its probe set after an @."""
+    """Without the detectors that only measure. Names may be a user's own, or like ``wu@niah``."""
     measures = {name for name, detector in DETECTORS.items() if not detector.ranks}
     return [name for name in names if without_probe_set(name) not in measures]
 
 
 def main_of(names: Sequence[str]) -> str | None:
-    """The ranking that is meant where none is named."""
-    usual = DEFAULT_DETECTORS[0]
-    return usual if usual in names else next(iter(rankers(names)), None)
+    """The default ranking among these: LOCOS, or else the first detector that ranks."""
+    return "locos" if "locos" in names else next(iter(rankers(names)), None)

@@ -1,4 +1,4 @@
-"""Published detectors, by where a head reads or by patching. N is the needle, of n tokens."""
+"""Published detectors, based on attention weights or on patching. N is the needle, of n tokens."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TOP = 10
 
 
 def wu(view: View, *, strict: bool = False) -> Tensor:
-    """(1 / n) * the output steps whose most attended position is in N and holds the token."""
+    """(1 / n) * the output steps whose most attended position is in N and has that token."""
     copies = view.holds_token(strict=strict).gather(1, view.alpha.argmax(-1).T)
     return copies.sum(0) / view.phrase.sum()
 
@@ -29,14 +29,14 @@ def headkv_r2(view: View) -> Tensor:
 
 def contrastive(view: View) -> Tensor:
     """R = max(a over answer steps - a over the others, 0); a is the share of the top 10 in N."""
-    # A hidden position can tie for the top with a weight of 0, but it is not attended.
+    # A masked position can tie for the top with a weight of 0, but it is not attended.
     share = (_top_in_needle(view, _TOP) > 0).sum(-1) / _TOP
     return (mean(share, view.answer) - mean(share, ~view.answer)).clamp(min=0)
 
 
 def contrastive_shares(gains: Tensor, chance: float) -> Tensor | None:
     """R over its sum across all heads, or None if no head reaches twice the chance level."""
-    # R is a ratio of small integers, so it often meets the bar exactly; rounding must not decide.
+    # R is a ratio of small integers, so it often equals the threshold; rounding must not decide.
     return gains / gains.sum() if gains.max() >= 2 * chance * (1 - 1e-5) else None
 
 
@@ -46,33 +46,32 @@ def _top_in_needle(view: View, count: int) -> Tensor:
     return weights * view.needle[positions]
 
 
-# The next two corrupt the needle, and ask which head's clean output restores the answer. They make
-# passes of their own, so each is given the whole corrupted trial and scores all layers.
+# The two causal detectors corrupt the needle, and ask which head's clean output restores the
+# answer. They run the model themselves, so each scores all layers of a trial at once.
 
 
 def patching(trial: Corruption) -> list[Tensor]:
-    """The gain in logit(gold) - logit(rival) from restoring one head at all positions."""
+    """The gain in logit(gold) - logit(best wrong token) from restoring one head everywhere."""
     runs = trial.each_head_restored()
     unpatched = next(runs)
-    gold, rival = trial.gold, _rival(unpatched, trial.gold)
-    before = unpatched[gold] - unpatched[rival]
-    return [(logits[gold] - logits[rival] - before)[None] for logits in runs]
+    gold, wrong = trial.gold, _best_wrong_token(unpatched, trial.gold)
+    before = unpatched[gold] - unpatched[wrong]
+    return [(logits[gold] - logits[wrong] - before)[None] for logits in runs]
 
 
 def atp(trial: Corruption) -> list[Tensor]:
     """(z_clean - z_corrupt) . d margin / dz, with the gradient taken in the corrupt run."""
 
     def margin(logits: Tensor) -> Tensor:
-        return logits[-1, trial.gold] - logits[-1, _rival(logits[-1], trial.gold)]
+        return logits[-1, trial.gold] - logits[-1, _best_wrong_token(logits[-1], trial.gold)]
 
     totals: dict[int, Tensor] = {}
-    for layer, clean, corrupt, slope in trial.gradients(margin):
-        totals[layer] = ((clean - corrupt) * slope).sum((0, 2)) + totals.get(layer, 0)
+    for layer, clean, corrupt, gradient in trial.gradients(margin):
+        totals[layer] = ((clean - corrupt) * gradient).sum((0, 2)) + totals.get(layer, 0)
     return list(totals.values())
 
 
-def _rival(logits: Tensor, gold: int) -> int:
-    """The corrupt run's best token other than the gold."""
+def _best_wrong_token(logits: Tensor, gold: int) -> int:
     best, second = logits.topk(2).indices.tolist()
     return int(second if best == gold else best)
 
@@ -112,7 +111,7 @@ FAMILY = (
         patching,
         description="How much of the answer a head brings back once the evidence is blanked out.",
         rows="corrupted",
-        # Each run starts at the needle, and a patch runs half the layers, on average.
+        # On average a patched run covers half the prompt (from the needle on) and half the layers.
         cost=lambda heads: 2 + heads / 4,
     ),
     Detector(

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 RowsRead = Literal["reply", "lead-up", "question", "prompt-end", "corrupted"]
 Readout = Literal["raw", "exact", "lens", "total"]
 
-# The readouts that each kind of rows can have, the usual one first. Without a token to read
-# towards there is no phi.
+# The readouts that each kind of rows allows, the default first. Rows of the prompt predict no
+# token of the reply, and so have no phi.
 _READOUTS: dict[str, tuple[Readout | None, ...]] = {
     "reply": ("raw", "exact", "lens", "total"),
     "lead-up": ("total",),
@@ -26,7 +26,7 @@ _READOUTS: dict[str, tuple[Readout | None, ...]] = {
     "prompt-end": (None,),
     "corrupted": (None,),
 }
-# A name is also that of a file and of a row in a table.
+# A detector's name is also used as a file name.
 _NAME = re.compile(r"[A-Za-z_][\w-]{0,63}")
 
 
@@ -34,9 +34,9 @@ _NAME = re.compile(r"[A-Za-z_][\w-]{0,63}")
 class Detector:
     """A way to score heads. ``score(view)`` is given one layer of one trial at a time.
 
-    ``rows`` says which attention rows the view holds: those that wrote the "reply", the "lead-up"
-    from the question to the answer, those of the "question", or the last of the prompt
-    ("prompt-end"). The first two are read only where the model answers rightly.
+    ``rows`` says which query positions the view holds: those that predict the "reply", the
+    "lead-up" from the question to the answer, those of the "question", or the last of the prompt
+    ("prompt-end"). The first two are scored only on trials that the model answers correctly.
 
     ``readout`` says what ``view.phi`` measures: the direct effect on the token's logit ("raw"), the
     same with the norms folded in ("exact") or through a tuned "lens", or the "total" effect on the
@@ -56,7 +56,7 @@ class Detector:
     finish: Callable[[Any, float], Any] | None = None
     # False for a quantity that is for analysis, not for ranking heads.
     ranks: bool = True
-    # Given the number of heads, the passes over a whole prompt that it takes. For --dry-run.
+    # Given the number of heads, how many passes over a prompt it takes. For --dry-run.
     cost: Callable[[int], float] | None = None
 
     def __post_init__(self) -> None:
@@ -82,81 +82,78 @@ class Detector:
 
     @property
     def gated(self) -> bool:
-        """Whether it counts only the trials that pass the gate."""
+        """Whether it counts only the trials that the model answers correctly."""
         return self.rows in ("reply", "lead-up")
 
     @property
     def causal(self) -> bool:
+        """Whether it patches a corrupted run, and so is given no ``View``."""
         return self.rows == "corrupted"
-
-    @property
-    def is_one_pass(self) -> bool:
-        return not self.causal and self.readout != "total"
 
 
 class View:
-    """One layer of one trial. A row is a step of attention; a position is a token of the text."""
+    """One layer of one trial. A row is a query position; a position is a key position."""
 
     def __init__(
         self,
         rows: Rows,
         readout: str | None,
-        marks: Callable[[str], Tensor],
-        shown: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+        masks: Callable[[str], Tensor],
+        copy: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     ) -> None:
-        self._rows, self._readout, self._find_marks, self._shown = rows, readout, marks, shown
+        self._rows, self._readout, self._masks, self._copy = rows, readout, masks, copy
         self.layer = rows.layer.index
         # [heads, rows, positions]: the attention weights.
-        self.alpha = shown(rows.alpha)
+        self.alpha = copy(rows.alpha)
 
     @property
     def phi(self) -> Tensor:
         """[heads, rows, positions]: what each position adds, through the head, to the readout."""
         if self._readout is None:
             raise InputError('Rows of the prompt have no phi. Use rows="reply" or "lead-up".')
-        return self._shown(self._rows.phi(self._readout))
+        return self._copy(self._rows.phi(self._readout))
 
     @property
     def needle(self) -> Tensor:
         """[positions], bool: the evidence."""
-        return self._marks("needle")
+        return self._mask("needle")
 
     @property
     def answer(self) -> Tensor:
         """[rows], bool: the row predicts a token of the answer."""
-        return self._marks("answer")
+        return self._mask("answer")
 
     @property
     def needle_size(self) -> int:
         """``needle.sum()``, without waiting for the device."""
-        return len(self._marks("needle_positions"))
+        return len(self._mask("needle_positions"))
 
     @property
     def spells_answer(self) -> Tensor:
         """[positions], bool: the part of the needle that is the answer, if any is."""
-        return self._marks("spells_answer")
+        return self._mask("spells_answer")
 
     @property
     def phrase(self) -> Tensor:
         """[positions], bool: the part of the needle that is there to be copied; else all of it."""
-        return self._marks("phrase")
+        return self._mask("phrase")
 
     def holds_token(self, *, strict: bool = False) -> Tensor:
         """[rows, positions], bool: a position of the phrase holds the token that the row predicts.
 
         Whitespace around a token is ignored, unless ``strict``.
         """
-        return self._marks("same_id" if strict else "same_text")
+        return self._mask("same_id" if strict else "same_text")
 
-    def _marks(self, name: str) -> Tensor:
-        return self._shown(self._find_marks(name))
-
-
-def total(values: Tensor, chosen: Tensor) -> Tensor:
-    """The sum over the chosen of the last axis. Indexing by a mask would wait for the device."""
-    return values @ chosen.to(values.dtype)
+    def _mask(self, name: str) -> Tensor:
+        return self._copy(self._masks(name))
 
 
-def mean(values: Tensor, chosen: Tensor) -> Tensor:
-    """0 if none is chosen."""
-    return total(values, chosen) / chosen.sum().clamp(min=1)
+def total(values: Tensor, mask: Tensor) -> Tensor:
+    """The masked sum over the last axis. Indexing by the mask would wait for the device."""
+    return values @ mask.to(values.dtype)
+
+
+def mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The masked mean over the last axis, or 0 if the mask is empty."""
+    return total(values, mask) / mask.sum().clamp(min=1)

@@ -1,7 +1,7 @@
-"""Heads chosen together, so that a head is judged with those before it already ablated.
+"""locos-joint: a greedy choice of heads, each judged with the earlier ones already ablated.
 
 Let a head output g z + (1 - g) z', where z' is its output under the ablation. Its *effect* is the
-gradient of the gold's log-odds with respect to g: to first order, what ablating it would take away.
+gradient of the answer's log-odds with respect to g: to first order, what its ablation would cost.
 The head with the largest effect is chosen and really ablated, and the effects are measured again.
 """
 
@@ -18,56 +18,60 @@ from locos._names import Ablation, Mode
 if TYPE_CHECKING:
     import numpy as np
 
-NAME = "locos-joint"
-# Only the heads that attend most to the needle may be chosen. Others would break the model too.
-_CANDIDATES = 1 / 4
-# Choosing goes on to about the share of the heads that the paper ablates.
-_SHARE, _FEWEST = 1 / 25, 5
+JOINT = "locos-joint"
+# Only the heads that attend most to the needle are candidates. This excludes heads that the model
+# needs for everything.
+_CANDIDATE_SHARE = 1 / 4
+# About the share of the heads that the paper ablates.
+_CHOSEN_SHARE, _MIN_CHOSEN = 1 / 25, 5
 
 
 class Round(NamedTuple):
-    """Each is [trials, heads]."""
+    """What one round measures. Each is [trials, heads]."""
 
     effects: np.ndarray
-    # On the needle.
+    # Attention on the needle.
     attention: np.ndarray
 
 
 def round_sizes(heads: int) -> list[int]:
-    """How many heads each round chooses. Later ones matter less, and take more."""
+    """How many heads each round chooses. Later heads matter less, so later rounds choose more."""
     sizes: list[int] = []
-    while sum(sizes) < max(int(heads * _SHARE), _FEWEST):
+    while sum(sizes) < max(int(heads * _CHOSEN_SHARE), _MIN_CHOSEN):
         sizes.append(max(sum(sizes) // 2, 1))
     return sizes
 
 
 def choose(measure: Callable[[Sequence[int]], Round]) -> tuple[np.ndarray, np.ndarray]:
-    """By trial and head, the scores and the first round's effects. ``measure`` ablates some heads.
+    """The scores and the first round's effects, each [trials, heads].
 
+    ``measure(heads)`` runs one round with those heads ablated.
     A chosen head's score is its effect plus those of the heads chosen after it. So the mean scores
     give the order of choice, although a backup's effect may exceed that of the head it backs up.
     """
-    # Here, since `import locos` lists the detectors and must stay quick.
+    # Imported here, since `import locos` lists the detectors and must stay quick.
     import numpy as np
 
     from locos._stats import best_first
 
     first, attention = measure([])
     heads = first.shape[1]
-    is_open = np.isin(range(heads), best_first(attention.mean(0))[: ceil(heads * _CANDIDATES)])
-    first = effects = first * is_open
+    most_attentive = best_first(attention.mean(0))[: ceil(heads * _CANDIDATE_SHARE)]
+    is_candidate = np.isin(range(heads), most_attentive)
+    first = effects = first * is_candidate
     chosen, gains = list[int](), list[np.ndarray]()
-    # The last round orders all the candidates that are left.
-    for size in [*round_sizes(heads)[:-1], 0]:
+    # The last round need choose only one head: its effects already order the other candidates.
+    sizes = [*round_sizes(heads)[:-1], 1]
+    for number, size in enumerate(sizes, 1):
         means = effects.mean(0)
-        taken = [int(head) for head in best_first(means)[: size or 1] if means[head] > 0]
+        taken = [int(head) for head in best_first(means)[:size] if means[head] > 0]
         chosen += taken
         gains += [effects[:, head] for head in taken]
-        is_open[taken] = False
-        if not (size and taken and is_open.any()):
+        is_candidate[taken] = False
+        if number == len(sizes) or not taken or not is_candidate.any():
             break
-        effects = measure(chosen).effects * is_open
-    scores = effects * is_open
+        effects = measure(chosen).effects * is_candidate
+    scores = effects * is_candidate
     for head, total in zip(chosen[::-1], np.cumsum(gains[::-1], axis=0), strict=True):
         scores[:, head] = total
     return scores, first
@@ -75,7 +79,7 @@ def choose(measure: Callable[[Sequence[int]], Round]) -> tuple[np.ndarray, np.nd
 
 @dataclass(frozen=True)
 class Joint(Detector):
-    """It is given all trials at once, and counts each of them."""
+    """A detector that is fitted to all trials at once, even those answered wrongly."""
 
     ablation: Ablation = Ablation()  # noqa: RUF009 (it is frozen)
 
@@ -87,7 +91,7 @@ class Joint(Detector):
 FAMILY = tuple(
     Joint(
         choose,
-        NAME if mode == Ablation().mode else f"{NAME}-{mode}",
+        JOINT if mode == Ablation().mode else f"{JOINT}-{mode}",
         Ablation(mode=mode),
         description=f"Heads chosen one after another, each for what its {mode} ablation takes from "
         "the answer once those before it are ablated. The scores give that order.",

@@ -4,7 +4,7 @@ For the attention row that predicts the token y, what position j adds to y's log
 
     phi_j = alpha_j * u_y . W_O v_j
 
-With n needle positions N among the K that the row can have seen, the head's score at that step is
+With n needle positions N among the K up to the row's own, the head's score at that step is
 
     s = sum_{j in N} phi_j  -  n / (K - n) * sum_{j not in N} phi_j
 
@@ -29,8 +29,9 @@ if TYPE_CHECKING:
 
 def contrast(phi: Tensor, needle: Tensor) -> Tensor:
     """s for each of a text's last rows: [heads, rows, positions] -> [heads, rows]."""
-    n, seen = needle.sum(), needle.new_ones(len(needle)).cumsum(0)[-phi.shape[1] :]
-    return total(phi, needle) - n / (seen - n).clamp(min=1) * total(phi, ~needle)
+    n = needle.sum()
+    k = needle.new_ones(len(needle)).cumsum(0)[-phi.shape[1] :]
+    return total(phi, needle) - n / (k - n).clamp(min=1) * total(phi, ~needle)
 
 
 def locos(view: View) -> Tensor:

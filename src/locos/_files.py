@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old version or the new one, never half."""
+"""Atomic writes of files and folders, checksums that mark our own files, and CSV."""
 
 import csv
 import hashlib
@@ -22,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
 def write_atomic(path: Path, content: str | bytes | Iterable[bytes]) -> None:
-    """A link is written through, and a file that is replaced keeps its permissions."""
+    """A crash leaves the old file or the new one. Symlinks are followed, and permissions kept."""
     if isinstance(content, str):
         content = content.encode()
     path = path.resolve()
@@ -44,7 +44,7 @@ def write_atomic(path: Path, content: str | bytes | Iterable[bytes]) -> None:
 def write_with_checksum(path: Path, content: bytes) -> None:
     path, checksum = path.resolve(), hashlib.sha256(content).hexdigest()
     write_atomic(path, content)
-    # Without the line, the worst that follows is a refusal to replace the file.
+    # If the checksum cannot be recorded, replacing the file later just needs --overwrite.
     with suppress(OSError), path.with_name(CHECKSUMS).open("ab") as lines:
         if not has_checksum(path):
             lines.write(os.fsencode(f"{checksum}  {path.name}\n"))
@@ -69,9 +69,9 @@ def first_bytes(file: Path) -> bytes:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """A hidden folder, whose files go to ``path`` once all are whole. Other files there stay."""
+    """A temporary folder whose files are moved to ``path`` on success. Other files there stay."""
     path = path.resolve()
-    # Staging inside an existing folder stays on its file system, should it be a mount point.
+    # Staging inside an existing folder stays on its file system even if it is a mount point.
     beside = path if path.exists() else path.parent
     beside.mkdir(parents=True, exist_ok=True)
     for left in list(beside.glob(f".*{PARTIAL}/*/")):
@@ -124,7 +124,7 @@ def read_csv(path: Path) -> list[dict[str, str]]:
 
 
 def _csv_line(row: Iterable[object]) -> str:
-    # csv quotes a lone carriage return only if its own line ending has one.
+    # The csv module quotes a cell with a lone \r only if the line terminator contains one.
     line = io.StringIO()
     csv.writer(line, lineterminator="\r\n").writerow(map(_csv_cell, row))
     return line.getvalue().removesuffix("\r\n") + "\n"

@@ -1,4 +1,7 @@
-"""What a reader must know before comparing a run's ablation results."""
+"""What is derived from a run's ablation results: the dissociation score, and warnings.
+
+Both span several tasks or commands, so they are recomputed whenever the results are saved.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -29,12 +32,17 @@ from locos._run.records import (
 )
 from locos._stats import RESAMPLES, proportion_interval
 
-# By condition and by id, a trial's outputs over the draws.
+ONE_GROUP = (
+    "the trials are all of one group, such as questions on one text, and so cannot show how far "
+    "another would differ."
+)
+
+# One task's outputs: condition -> trial id -> an output for each draw.
 Results = dict[Condition, dict[str, list[AblationOutput]]]
 
 
 def pooled(outputs: Iterable[AblationOutput]) -> Iterator[AblationOutput]:
-    """The replies to the parametric tasks, as those of one task for each grader."""
+    """The replies to all parametric tasks, relabelled as a single task per grader."""
     for output in outputs:
         name, options = parse_task(output.task)
         if name in PARAMETRIC_TASKS:
@@ -43,23 +51,31 @@ def pooled(outputs: Iterable[AblationOutput]) -> Iterator[AblationOutput]:
 
 
 def probes_beside(recall: str, tasks: Iterable[str]) -> str | None:
-    """The probes with the same grader as ``recall``, or else any: no grader changes ROUGE-L."""
+    """The probe task to set against the pooled task ``recall``.
+
+    One with the same grader is preferred, but any will do, since ROUGE-L does not depend on it.
+    """
     same = PROBES + parse_task(recall).options
     probes = (task for task in tasks if parse_task(task).base == PROBES)
     return min(probes, key=lambda task: (task != same, task), default=None)
 
 
 def parametric_rows(outputs: Sequence[AblationOutput], seed: int) -> list[AblationRow]:
-    """Accuracy over all parametric tasks, and DS = (R0 - Rk) / R0 - (P0 - Pk) / P0.
+    """Accuracy over all parametric tasks, and the dissociation score.
 
-    R is ROUGE-L on the probes and P the parametric accuracy.
+    DS = (R0 - Rk) / R0 - (P0 - Pk) / P0 = Pk / P0 - Rk / R0, where R is ROUGE-L on the probes,
+    P is the parametric accuracy, 0 is the intact model and k the ablated one.
     """
-    asked, recalls = _by_task(outputs), _by_task(pooled(outputs)).items()
-    return [row for task, recall in recalls for row in _rows(task, recall, asked, seed)]
+    by_task = _by_task(outputs)
+    return [
+        row
+        for task, recall in _by_task(pooled(outputs)).items()
+        for row in _pooled_rows(task, recall, by_task, seed)
+    ]
 
 
-def _rows(
-    task: str, recall: Results, asked: dict[str, Results], seed: int
+def _pooled_rows(
+    task: str, recall: Results, by_task: dict[str, Results], seed: int
 ) -> Iterator[AblationRow]:
     kinds = {each: {draws[0].kind for draws in recall[each].values()} for each in recall}
     for condition, trials in recall.items():
@@ -69,35 +85,35 @@ def _rows(
         right = [fmean(output.correct for output in draws) for draws in trials.values()]
         interval = proportion_interval(right, [draws[0].group for draws in trials.values()], seed)
         yield AblationRow.of(task, condition, "accuracy", interval, len(right))
-        probes = probes_beside(task, (name for name in asked if condition in asked[name]))
+        probes = probes_beside(task, (name for name in by_task if condition in by_task[name]))
         if condition == NOTHING_ABLATED or probes is None:
             continue
         rng = np.random.default_rng(seed)
-        known = _ratio_to_intact(recall, condition, "correct", rng)
-        scores = known - _ratio_to_intact(asked[probes], condition, "rouge_l", rng)
-        # Where the intact model scores 0, there is no share to lose.
-        if np.isfinite(scores[0]):
+        recall_kept = _ratio_to_intact(recall, condition, "correct", rng)
+        scores = recall_kept - _ratio_to_intact(by_task[probes], condition, "rouge_l", rng)
+        # The score is undefined if the intact model scores 0 on either task.
+        if np.isfinite(score := scores[0]):
             resampled = scores[np.isfinite(scores)]
             low, high = np.percentile(resampled if len(resampled) > 1 else np.nan, [2.5, 97.5])
-            found = scores[0], min(low, scores[0]), max(high, scores[0])
-            yield AblationRow.of(task, condition, "dissociation", found, len(right))
+            estimate = score, min(low, score), max(high, score)
+            yield AblationRow.of(task, condition, "dissociation", estimate, len(right))
 
 
 def _ratio_to_intact(
     results: Results, condition: Condition, metric: str, rng: np.random.Generator
 ) -> np.ndarray:
-    """Ablated over intact on the same trials: as measured, then in each resample of the groups."""
+    """Ablated / intact on the same trials: [observed, *bootstrap resamples of the groups]."""
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for trial, draws in results[condition].items():
         if intact := results[NOTHING_ABLATED].get(trial):
             pair = [fmean(getattr(o, metric) for o in each) for each in (draws, intact)]
             totals[draws[0].group] += pair
     if (n := len(totals)) < 2:
-        ablated, whole = sum(totals.values(), np.zeros(2))
-        return np.array([ablated / whole if whole else np.nan, *[np.nan] * RESAMPLES])
+        ablated, baseline = sum(totals.values(), np.zeros(2))
+        return np.array([ablated / baseline if baseline else np.nan, *[np.nan] * RESAMPLES])
     weights = np.vstack([np.ones(n), rng.multinomial(n, np.full(n, 1 / n), size=RESAMPLES)])
-    ablated, whole = (weights @ np.stack(list(totals.values()))).T
-    return ablated / np.where(whole > 0, whole, np.nan)
+    ablated, baseline = (weights @ np.stack(list(totals.values()))).T
+    return ablated / np.where(baseline > 0, baseline, np.nan)
 
 
 def _by_task(outputs: Iterable[AblationOutput]) -> dict[str, Results]:
@@ -108,32 +124,23 @@ def _by_task(outputs: Iterable[AblationOutput]) -> dict[str, Results]:
     return found
 
 
-ONE_GROUP = (
-    "the trials are all of one group, such as questions on one text, and so cannot show how far "
-    "another would differ."
-)
-
-OVERLAP = (
-    "Nothing was held out: heads were ablated on the facts that found them, which overstates "
-    "their effect."
-)
-
-
-def ablation_warnings(run: Run, *, holds_out: bool) -> list[str]:
+def ablation_warnings(run: Run, *, holds_out: bool) -> Iterator[str]:
+    """What a reader must know before comparing the results."""
     rows = run.ablation()
-    overlaps = not holds_out and any(parse_task(row.task).base == PROBES for row in rows)
-    return [
-        *[OVERLAP] * overlaps,
-        *overlap_warnings(run.manifest.overlap),
-        *reply_warnings(rows, run.ablation_outputs()),
-        *_mixed_sizes(rows),
-        *_unpooled(rows),
-        *_padded(run),
-        *head_warnings(run.ablated_heads(), run.manifest.controls_follow),
-    ]
+    if not holds_out and any(parse_task(row.task).base == PROBES for row in rows):
+        yield (
+            "Nothing was held out: heads were ablated on the facts that found them, which "
+            "overstates their effect."
+        )
+    yield from _overlap_warnings(run.manifest.overlap)
+    yield from _reply_warnings(rows, run.ablation_outputs())
+    yield from _size_warnings(rows)
+    yield from _dissociation_warnings(rows)
+    yield from _padding_warnings(run)
+    yield from _head_set_warnings(run.ablated_heads(), run.manifest.controls_follow)
 
 
-def overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
+def _overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
     for task, found in by_task.items():
         if found.left_out:
             rows = "needles" if is_needle_set(parse_task(task).base) else "rows"
@@ -145,7 +152,9 @@ def overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
             )
 
 
-def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> Iterator[str]:
+def _reply_warnings(
+    rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]
+) -> Iterator[str]:
     graded = [line for line in outputs if parse_task(line.task).base not in (TEXT, NO_NEEDLE)]
     totals = Counter(line.task for line in graded)
     lost = Counter(line.task for line in graded if is_cut(line.ending) and not line.correct)
@@ -156,16 +165,16 @@ def reply_warnings(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput
             f"{counts}. To see whether they would have reached it, ablate again with a higher "
             "--max-new-tokens."
         )
-    lone = (row.task for row in rows if math.isnan(row.ci_low) and row.task in totals)
-    if tasks := ", ".join(dict.fromkeys(lone)):
+    no_interval = (row.task for row in rows if math.isnan(row.ci_low) and row.task in totals)
+    if tasks := ", ".join(dict.fromkeys(no_interval)):
         yield f"There is no interval on {tasks}: {ONE_GROUP}"
 
 
-def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
-    """In an older run, the rows of one task may rest on different trials."""
+def _size_warnings(rows: Sequence[AblationRow]) -> Iterator[str]:
+    """In an older run, the rows of one task may come from different trials."""
     sizes = defaultdict(set)
     for row in rows:
-        # Kinds of probes and the pooled task only repeat what their own tasks say.
+        # Rows by kind of probe, and pooled rows, would repeat the warning of their task.
         name = parse_task(row.task)
         derived = name.base == PARAMETRIC or name.probe_kind is not None
         if row.metric in ("accuracy", "loss") and not derived:
@@ -178,18 +187,22 @@ def _mixed_sizes(rows: Sequence[AblationRow]) -> Iterator[str]:
             )
 
 
-def _unpooled(rows: Sequence[AblationRow]) -> Iterator[str]:
-    points = [(*parse_task(row.task), row.heads, row.k, row.mode) for row in rows]
-    pooled = {point[1:] for point in points if point[0] == PARAMETRIC}
-    asked = [point for point in points if point[0] in PARAMETRIC_TASKS]
-    if lacking := sorted({point[1:] for point in asked} - pooled):
+def _dissociation_warnings(rows: Sequence[AblationRow]) -> Iterator[str]:
+    """Conditions that were measured on only some of the parametric tasks have no pooled row."""
+    conditions = defaultdict(set)
+    for row in rows:
+        base, options = parse_task(row.task)
+        conditions[base].add((options, row.heads, row.k, row.mode))
+    tasks = [task for task in conditions if task in PARAMETRIC_TASKS]
+    measured = {each for task in tasks for each in conditions[task]}
+    if lacking := sorted(measured - conditions[PARAMETRIC]):
         sets = ", ".join(dict.fromkeys(f"{heads} at k = {k}" for _, heads, k, _ in lacking))
-        tasks = ",".join(dict.fromkeys(point[0] for point in asked))
-        yield f"There is no dissociation score for {sets}. Ablate them with --tasks {tasks}."
+        names = ",".join(tasks)
+        yield f"There is no dissociation score for {sets}. Ablate them with --tasks {names}."
 
 
-def _padded(run: Run) -> Iterator[str]:
-    """Of sets that were stored before ties were broken at random."""
+def _padding_warnings(run: Run) -> Iterator[str]:
+    """Only for head sets that were stored before ties were broken at random."""
     sets = [each for each in run.ablated_heads() if each.tied is None]
     for name in run.detection.detectors:
         most = max((each.k for each in sets if each.heads == name), default=0)
@@ -200,17 +213,19 @@ def _padded(run: Run) -> Iterator[str]:
             )
 
 
-def head_warnings(sets: Sequence[AblatedHeads], follow: str | None) -> Iterator[str]:
+def _head_set_warnings(sets: Sequence[AblatedHeads], follow: str | None) -> Iterator[str]:
     tested = {(each.heads, each.k): set(each.ablated) for each in sets}
-    tied, crowded = defaultdict(list), dict[tuple[str, str], int]()
+    tied = defaultdict(list)
+    # For a random control and its ranking, the least k at which they share a head.
+    overlap_from: dict[tuple[str, str], int] = {}
     for each in sorted(sets, key=lambda each: each.k):
         if each.tied:
             tied[each.heads].append(f"{each.tied} of {each.k}")
         followed = parse_ranking(each.heads).follows or follow or ""
         shared = tested.get((followed, each.k), set()) & {*each.ablated}
         if shared and parse_ranking(each.heads).control == "layer-random":
-            crowded.setdefault((each.heads, followed), each.k)
+            overlap_from.setdefault((each.heads, followed), each.k)
     for name, counts in tied.items():
         yield f"{name} has ties at the cut, so heads were drawn at random: {', '.join(counts)}."
-    for (name, followed), k in crowded.items():
+    for (name, followed), k in overlap_from.items():
         yield f"At k = {k}, {name} includes some of the top {followed} heads."

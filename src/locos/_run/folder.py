@@ -1,4 +1,4 @@
-"""A run's results: the files of its folder, or the same records in memory."""
+"""Reading and writing a run's result files. A run without a folder keeps them in memory."""
 
 import csv
 import json
@@ -42,12 +42,12 @@ R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
 _OTHER_TRIALS = "scores/trials@{}.jsonl"
-# What rests on a ranking.
-CONCLUSIONS = (*ABLATION_FILES, *COMPRESSION_FILES, "report.html")
+# The files that go stale when the scores change.
+_DERIVED = (*ABLATION_FILES, *COMPRESSION_FILES, "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
-NAMES = {MANIFEST, "probes.jsonl", TRIALS, "scores", "work", "superseded", *CONCLUSIONS}
+NAMES = {MANIFEST, "probes.jsonl", TRIALS, "scores", "work", "superseded", *_DERIVED}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
-_DAMAGE = (
+_READ_ERRORS = (
     ValueError,
     KeyError,
     TypeError,
@@ -63,12 +63,12 @@ class DamagedRunError(InputError):
 
 
 class Run:
-    """Readers of optional parts return an empty list where the part is absent."""
+    """A run's manifest and results. Reading results that it does not have gives an empty list."""
 
     def __init__(self, folder: Path | None, manifest: Manifest) -> None:
         self.folder = folder
         self.manifest = manifest
-        # By file name, what a run without a folder would have written.
+        # Without a folder: file name -> the records that the file would hold.
         self._held: dict[str, Any] = {}
 
     @property
@@ -92,6 +92,7 @@ class Run:
 
     @property
     def is_only_compressed(self) -> bool:
+        """Whether `locos compress` made the run, and no detection has followed."""
         manifest = self.manifest
         return manifest.detection is None and (manifest.only_compress or bool(manifest.compression))
 
@@ -138,14 +139,13 @@ class Run:
         if self.folder:
             write_atomic(self.folder / "probes.jsonl", (_line(asdict(probe)) for probe in probes))
 
-    def trials(self) -> list[TrialRecord]:
-        return self._read(TRIALS, TrialRecord)
+    def trials(self, other_set: str | None = None) -> list[TrialRecord]:
+        return self._read(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, TrialRecord)
 
     @property
     def other_records(self) -> dict[str, list[TrialRecord]]:
-        """The trials of each further probe set."""
-        sets = self.detection.other_sets
-        return {name: self._read(_OTHER_TRIALS.format(name), TrialRecord) for name in sets}
+        """The trials of each extra probe set."""
+        return {name: self.trials(name) for name in self.detection.other_sets}
 
     def save_trials(self, trials: Iterable[TrialRecord], other_set: str | None = None) -> None:
         self._write(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, TrialRecord, trials)
@@ -160,6 +160,7 @@ class Run:
             return replace(self._held[f"scores/{detector}"][0], _origin=self)
         tensors, whole = self.path / f"scores/{detector}.safetensors", self._scores_file(detector)
         with _readable(tensors), safe_open(tensors, "numpy") as stored:
+            # The number of trials by kind of probe, with the total under "".
             counts = json.loads(stored.metadata()["trials"])
         files = {kind: self._scores_file(detector, kind) for kind in counts if kind}
         files = migrate.kind_files(self.manifest, files, whole)
@@ -186,7 +187,7 @@ class Run:
             write_csv(self._scores_file(scores.detector, kind), _SCORE_COLUMNS, rows)
 
     def ablation(self) -> list[AblationRow]:
-        self.ablated_heads()  # Rows mean nothing without their heads, so a loss of those is said.
+        self.ablated_heads()  # Raises if the head sets behind the rows are missing or damaged.
         return self._read("ablation.csv", AblationRow)
 
     def ablation_outputs(self) -> list[AblationOutput]:
@@ -202,8 +203,11 @@ class Run:
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
         self._write("ablation_heads.jsonl", AblatedHeads, sets)
 
-    def keep_copy(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
-        """Copy results under superseded/, never over others. A repeat completes a broken copy."""
+    def keep_copy(self, name: str, files: Sequence[str] = _DERIVED) -> Path:
+        """Copy files to superseded/``name``, adding "+" to the name if it holds different ones.
+
+        Calling it again completes a copy that was interrupted.
+        """
         found = {f: (self.path / f).read_bytes() for f in files if (self.path / f).exists()}
         kept = self.path / "superseded" / name
         while any((kept / f).exists() and (kept / f).read_bytes() != found[f] for f in found):
@@ -212,8 +216,8 @@ class Run:
             write_atomic(kept / file, content)
         return kept
 
-    def set_aside(self, name: str, files: Sequence[str] = CONCLUSIONS) -> Path:
-        """Move results under superseded/. None goes before all have arrived."""
+    def set_aside(self, name: str, files: Sequence[str] = _DERIVED) -> Path:
+        """Move files under superseded/. None is deleted until all are copied."""
         kept = self.keep_copy(name, files)
         for file in files:
             self.manifest.lines.pop(file, None)
@@ -221,12 +225,12 @@ class Run:
         return kept
 
     def retract_detection(self) -> None:
-        """Make way for other scores."""
+        """Delete the scores, and clear all that the manifest derived from them."""
         manifest = self.manifest
         manifest.detection = manifest.compression = manifest.controls_follow = manifest.relay = None
         manifest.ablation_files, manifest.overlap, manifest.ablation_warnings = {}, {}, []
         manifest.task_hashes, manifest.reply_limits, manifest.lines = {}, {}, {}
-        # While the files are being replaced, nobody may read them as one result.
+        # Save first, so that a run with old and new files mixed never looks finished.
         self.save_manifest()
         if self.folder and (self.path / "scores").exists():
             shutil.rmtree(self.path / "scores")
@@ -244,7 +248,7 @@ class Run:
         self._write("divergence.csv", DivergenceRow, rows)
 
     def _scores_file(self, detector: str, kind: str = "") -> Path:
-        # A kind may be a user's text, which must not choose a path.
+        # The kind can come from the user's data, so escape anything that could form a path.
         folder = quote(kind, safe="").replace(".", "%2E")
         return self.path / "scores" / folder / f"{detector}.csv"
 
@@ -253,10 +257,9 @@ class Run:
         with _readable(file):
             rows = {(int(row["layer"]), int(row["head"])): row for row in read_csv(file)}
             last = rows[shape.heads[-1]]
-            # An editor may drop the last line break. Then the last row must look whole.
-            if not file.read_bytes().endswith(b"\n") and float(last["ci_high"]) < float(
-                last["score"]
-            ):
+            # An editor may drop the last newline, so it is damage only if the row is implausible.
+            lacks_newline = not file.read_bytes().endswith(b"\n")
+            if lacks_newline and float(last["ci_high"]) < float(last["score"]):
                 raise ValueError("it is cut short")
             values, low, high = (
                 np.array([float(rows[head][column] or "nan") for head in shape.heads])
@@ -269,43 +272,39 @@ class Run:
         if not self.folder:
             return list(self._held.get(name, ()))
         with _readable(file := self.path / name):
-            lines = self._whole(name)
+            expected = self.manifest.lines.get(name, 0)
+            *lines, torn = (file.read_bytes() if expected or file.exists() else b"").split(b"\n")
+            if torn or len(lines) < expected:
+                raise ValueError("it is cut short")
             if lines and file.suffix == ".csv":
                 return [record.model_validate(row) for row in read_csv(file)]
             return [record.model_validate_json(line) for line in lines]
 
     def _write(self, name: str, record: type[R], rows: Iterable[R]) -> None:
-        rows, is_table = list(rows), name.endswith(".csv")
+        rows, is_csv = list(rows), name.endswith(".csv")
         if not self.folder:
             self._held[name] = rows
-        elif is_table:
+        elif is_csv:
             cells = (row.model_dump().values() for row in rows)
             write_csv(self.path / name, list(record.model_fields), cells)
         else:
             write_atomic(self.path / name, (_line(row.model_dump()) for row in rows))
-        self.manifest.lines[name] = len(rows) + is_table
-
-    def _whole(self, name: str) -> list[bytes]:
-        """A file's lines, unless some are missing."""
-        file, written = self.path / name, self.manifest.lines.get(name, 0)
-        *lines, torn = (file.read_bytes() if written or file.exists() else b"").split(b"\n")
-        if torn or len(lines) < written:
-            raise ValueError("it is cut short")
-        return lines
+        self.manifest.lines[name] = len(rows) + 1 if is_csv else len(rows)
 
 
 def _line(fields: dict[str, object]) -> bytes:
-    # ASCII escapes keep U+2028 and its kin from splitting a line in other readers.
+    # Escaping non-ASCII keeps other readers from splitting a line at U+2028 and the like.
     return json.dumps(fields).encode() + b"\n"
 
 
 @contextmanager
 def _readable(file: Path) -> Iterator[None]:
+    """Turn a failure to read or parse ``file`` into an error that says how to repair the run."""
     try:
         yield
     except InputError:
         raise
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         if file.name == MANIFEST:
             raise InputError(f"{file} is damaged or not from locos ({cause}).") from error

@@ -1,10 +1,14 @@
-"""Finished results, keyed by their content, so that nothing is computed twice."""
+"""The journal: finished results under a hash of their inputs, so that nothing is computed twice.
+
+``TrialStore`` and ``Tables`` are typed views of it, for detection and for ablation and compression.
+"""
 
 import hashlib
 import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +19,7 @@ from safetensors import SafetensorError, numpy
 from locos._errors import warn
 from locos._files import write_atomic
 from locos._names import PARAMETRIC, parse_task
-from locos._run.analysis import (
-    parametric_rows,
-)
+from locos._run.analysis import parametric_rows
 from locos._run.folder import DamagedRunError, Run
 from locos._run.records import (
     ABLATION_FILES,
@@ -30,15 +32,19 @@ from locos._run.records import (
     DivergenceRow,
 )
 
+# The keys of ``Tables``, and their prefixes.
+_ALL, _POINTS, _HEADS = "table/", "table/point/", "table/heads"
+_COMPRESSION, _DIVERGENCE = "table/compression", "table/divergence"
+
 
 def content_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 class Journal:
-    """Records and arrays. With a folder they outlast a crash; without, they stay in memory.
+    """A key-value store of JSON records and arrays: an append-only log in a folder, or in memory.
 
-    Under torchrun each process appends to a file of its own, which rank 0 merges into its own.
+    Under torchrun each rank appends to its own log. On opening, rank 0 merges any that are left.
     """
 
     def __init__(
@@ -51,34 +57,34 @@ class Journal:
             return
         if self._writes:
             folder.mkdir(exist_ok=True)
-        tidies = rank == 0 and self._writes
-        self._records = _replay(folder / _journal(0), mend=tidies)
-        for left in sorted(folder.glob("journal-*.jsonl")) if tidies else ():
-            self.learn(_replay(left, mend=False))
-            left.unlink()
+        repairs = rank == 0 and self._writes
+        self._records = _replay(folder / _log_name(0), repair=repairs)
+        for leftover in sorted(folder.glob("journal-*.jsonl")) if repairs else ():
+            self.learn(_replay(leftover, repair=False))
+            leftover.unlink()
 
     def get(self, key: str) -> Any:
         return self._records.get(key)
 
     def section(self, prefix: str) -> dict[str, Any]:
-        """The records whose keys start so, oldest first."""
+        """The records whose keys start with ``prefix``, oldest first."""
         return {key: record for key, record in self._records.items() if key.startswith(prefix)}
 
     def put(self, records: Mapping[str, Any]) -> None:
-        """Store all of the records or, after a crash, none: they share a line. None erases one."""
+        """Store the records atomically, as one line of the log. A value of None deletes its key."""
         self._append(records)
         _update(self._records, records)
 
     def learn(self, records: Mapping[str, Any]) -> None:
-        """Store records that every process has. Only rank 0 writes them to disk."""
+        """Like ``put``, for records that every rank has. Only rank 0 writes them to disk."""
         if records and self._rank == 0:
             self._append(records)
         _update(self._records, records)
 
-    def drop_own_journal(self) -> None:
-        """Delete this process's file, once rank 0 has stored all that is in it."""
+    def delete_rank_log(self) -> None:
+        """Delete this rank's log. Call it only after rank 0 has stored the same records."""
         if self._folder is not None and self._rank:
-            (self._folder / _journal(self._rank)).unlink(missing_ok=True)
+            (self._folder / _log_name(self._rank)).unlink(missing_ok=True)
 
     def get_arrays(self, key: str) -> dict[str, np.ndarray] | None:
         if self._folder is None or key in self._arrays:
@@ -96,23 +102,54 @@ class Journal:
 
     def _append(self, records: Mapping[str, Any]) -> None:
         if self._folder is not None and self._writes:
-            with (self._folder / _journal(self._rank)).open("ab") as journal:
-                journal.write(json.dumps(records).encode() + b"\n")
-                journal.flush()
-                os.fsync(journal.fileno())
+            with (self._folder / _log_name(self._rank)).open("ab") as log:
+                log.write(json.dumps(records).encode() + b"\n")
+                log.flush()
+                os.fsync(log.fileno())
+
+
+def _update(known: dict[str, Any], records: Mapping[str, Any]) -> None:
+    for key, record in records.items():
+        known[key] = record
+        if record is None:
+            del known[key]
+
+
+def _log_name(rank: int) -> str:
+    return f"journal-{rank}.jsonl" if rank else "journal.jsonl"
+
+
+def _replay(log: Path, *, repair: bool) -> dict[str, Any]:
+    """A log's records. ``repair`` truncates a half-written last line, so that appends are safe."""
+    records: dict[str, Any] = {}
+    if not log.exists():
+        return records
+    with log.open("r+b" if repair else "rb") as lines:
+        complete_bytes = 0
+        for line in lines:
+            if not line.endswith(b"\n"):
+                break
+            complete_bytes += len(line)
+            with suppress(ValueError, AttributeError):  # A damaged line's work is done again.
+                _update(records, json.loads(line))
+        if repair:
+            lines.truncate(complete_bytes)
+    return records
 
 
 @dataclass
 class Scored:
+    """One detection trial's reply and scores."""
+
     output: str
-    # Why the trial fails the gate; None if it passes.
+    # Why the trial is not scored, such as a wrong answer. None if it passes.
     reason: str | None
     answer_steps: int = 0
     # A score for each head, from each detector that counts this trial.
     scores: dict[str, np.ndarray] = field(default_factory=dict)
     # All that the model generated, so that a detector added later reads the same reply.
     tokens: list[int] = field(default_factory=list)
-    # The detectors that were tried, and do not count this trial.
+    # The detectors that ran and skipped this trial.
     declined: set[str] = field(default_factory=set)
     ending: str | None = None
 
@@ -123,7 +160,8 @@ class Scored:
 class TrialStore:
     """Each detection trial's reply in the journal, and its scores in the journal's array files.
 
-    ``labels`` gives each detector of interest the name that its scores are stored under.
+    ``labels`` maps the detectors to the names that their scores are stored under. A record is
+    [output, reason, answer steps, tokens, {label: array file or None if declined}, ending].
     """
 
     def __init__(self, journal: Journal, labels: Mapping[str, str]) -> None:
@@ -131,12 +169,11 @@ class TrialStore:
         self._files: dict[str, dict[str, np.ndarray]] = {}
 
     def get(self, key: str) -> Scored | None:
-        """Scores whose file is lost are left out, as if their detector had not been tried."""
+        """Scores whose file is missing are left out, so that their detector runs again."""
         if (record := self._journal.get(key)) is None:
             return None
         output, reason, answer_steps, tokens, files, *more = record
-        # Format 1 did not store why a reply ended.
-        ending = more[0] if more else None
+        ending = more[0] if more else None  # The field is optional.
         result = Scored(output, reason, answer_steps, tokens=tokens, ending=ending)
         for name, label in self._labels.items():
             if label not in files:
@@ -148,7 +185,7 @@ class TrialStore:
         return result
 
     def records(self, results: Mapping[str, Scored]) -> dict[str, list[object]]:
-        """Store the scores, and give the journal's records of them and of those already there."""
+        """Write the scores to an array file. Returns the records for the caller to ``put``."""
         arrays = {
             f"{key}/{self._labels[name]}": scores
             for key, result in results.items()
@@ -160,7 +197,7 @@ class TrialStore:
             self._files[file] = arrays
         records: dict[str, list[object]] = {}
         for key, new in results.items():
-            # Scores that were stored under another verdict go with it.
+            # Keep other detectors' stored scores, unless the reply is now graded differently.
             earlier = self._journal.get(key)
             files = dict(earlier[4]) if earlier and earlier[1] == new.reason else {}
             files |= {self._labels[name]: file for name in new.scores}
@@ -174,67 +211,31 @@ class TrialStore:
         return self._files.get(file, {})
 
 
-def _update(known: dict[str, Any], records: Mapping[str, Any]) -> None:
-    for key, record in records.items():
-        known[key] = record
-        if record is None:
-            del known[key]
-
-
-def _journal(rank: int) -> str:
-    return f"journal-{rank}.jsonl" if rank else "journal.jsonl"
-
-
-def _replay(journal: Path, *, mend: bool) -> dict[str, Any]:
-    """The whole records. ``mend`` cuts off a torn last line, so that more can follow."""
-    records: dict[str, Any] = {}
-    if not journal.exists():
-        return records
-    with journal.open("r+b" if mend else "rb") as lines:
-        whole = 0
-        for line in lines:
-            if not line.endswith(b"\n"):
-                break
-            whole += len(line)
-            try:
-                _update(records, json.loads(line))
-            except (ValueError, AttributeError):
-                continue  # Damaged: its work is done again.
-        if mend:
-            lines.truncate(whole)
-    return records
-
-
-_ALL, _POINTS, _HEADS = "table/", "table/point/", "table/heads"
-_COMPRESSION, _DIVERGENCE = "table/compression", "table/divergence"
-
-
 class Point(NamedTuple):
-    """One task under one condition: every graded reply, and their means."""
+    """One task under one condition: its rows of ablation.csv, and the graded replies."""
 
     rows: list[AblationRow]
     outputs: list[AblationOutput]
 
 
 class Tables:
-    """The tables in a journal. Every process of a command has the same."""
+    """The ablation and compression results. Their files are written from the journal."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
 
     def conditions(self) -> dict[str, dict[Condition, int]]:
-        """By task, those that it was measured under, with their numbers of trials."""
+        """By task and condition, the number of trials that were measured."""
         found: dict[str, dict[Condition, int]] = defaultdict(dict)
         for row in (point["rows"][0] for point in self._journal.section(_POINTS).values()):
-            found[row["task"]][Condition(row["heads"], row["k"], row["mode"])] = row["n"]
+            found[row["task"]][_condition(row)] = row["n"]
         return dict(found)
 
     def draws(self) -> dict[str, dict[Condition, int]]:
-        """Likewise, how often each trial was answered: the draws of heads times the seeds."""
+        """By task and condition, the replies per trial: random head sets times sampling seeds."""
         found: dict[str, dict[Condition, int]] = defaultdict(dict)
         for last in (point["outputs"][-1] for point in self._journal.section(_POINTS).values()):
-            condition = Condition(last["heads"], last["k"], last["mode"])
-            found[last["task"]][condition] = last["draw"] + 1
+            found[last["task"]][_condition(last)] = last["draw"] + 1
         return found
 
     def hash(self) -> str:
@@ -244,7 +245,7 @@ class Tables:
         return [AblatedHeads(**each) for each in self._journal.get(_HEADS) or ()]
 
     def add(self, points: Iterable[Point], sets: Sequence[AblatedHeads]) -> None:
-        """What is measured again takes the place of the old; the rest comes last."""
+        """A point that is measured again keeps its position. New ones are appended."""
         merged = {(each.heads, each.k, each.draw): each for each in (*self.head_sets(), *sets)}
         self._prefix_cache(_records(points) | {_HEADS: _dumped(merged.values())})
 
@@ -269,12 +270,12 @@ class Tables:
             run.save_divergence([DivergenceRow(**row) for row in stored])
 
     def _prefix_cache(self, records: dict[str, Any]) -> None:
-        # Compared by hash, since NaN equals nothing.
+        # Skip unchanged records. They are compared by hash, since NaN != NaN.
         known = {key: content_key(self._journal.get(key)) for key in records}
         self._journal.learn({k: v for k, v in records.items() if content_key(v) != known[k]})
 
     def recover(self, run: Run, *, writes: bool) -> None:
-        """Once, as a run is opened: restore what the journal lacks, as after work/ was deleted."""
+        """Copy into the journal the results that only the files have, as after work/ is deleted."""
         known = self._journal.section(_ALL)
         records: dict[str, Any] = {}
         try:
@@ -286,19 +287,23 @@ class Tables:
             if _COMPRESSION not in known:
                 run.manifest.compression = None
                 if writes:
-                    _give_up(run, COMPRESSION_FILES, "compress")
+                    _set_aside_damaged(run, COMPRESSION_FILES, "compress")
         try:
             points = _points(run.ablation(), run.ablation_outputs())
             records |= _records(points) | {_HEADS: _dumped(run.ablated_heads())}
         except DamagedRunError:
             if _HEADS not in known and writes:
-                _give_up(run, ABLATION_FILES, "ablate")
+                _set_aside_damaged(run, ABLATION_FILES, "ablate")
         self._prefix_cache(
             {key: each for key, each in records.items() if each and key not in known}
         )
 
 
-def _give_up(run: Run, files: Sequence[str], command: str) -> None:
+def _condition(record: Mapping[str, Any]) -> Condition:
+    return Condition(record["heads"], record["k"], record["mode"])
+
+
+def _set_aside_damaged(run: Run, files: Sequence[str], command: str) -> None:
     kept = run.set_aside("damaged", files)
     run.save_manifest()
     warn(
@@ -308,16 +313,16 @@ def _give_up(run: Run, files: Sequence[str], command: str) -> None:
 
 
 def _points(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]) -> list[Point]:
+    """Regroup the two ablation files. Pooled rows are dropped, since they are derived."""
     found: dict[tuple[Any, ...], Point] = defaultdict(lambda: Point([], []))
     for line in outputs:
         found[line.task, line.heads, line.k, line.mode].outputs.append(line)
     tasks = {task for task, *_ in found}
     for row in rows:
         if parse_task(row.task).base != PARAMETRIC:
-            # The rows of one kind of question are called task:kind.
-            task = max(
-                (t for t in tasks if f"{row.task}:".startswith(f"{t}:")), key=len, default=""
-            )
+            # A row may be named task:kind, and a task's own name may contain a colon too.
+            candidates = (task for task in tasks if f"{row.task}:".startswith(f"{task}:"))
+            task = max(candidates, key=len, default="")
             found[task, row.heads, row.k, row.mode].rows.append(row)
     if not all(point.rows and point.outputs for point in found.values()):
         raise DamagedRunError("ablation.csv and its replies do not match.")

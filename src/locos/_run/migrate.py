@@ -1,7 +1,7 @@
-"""All that is known of older run formats. Other code sees a current run with plainly named rules.
+"""The only module that knows older run formats. Other code gets a current run, plus named rules.
 
-No file changes until a command adds to the run. Results that only an old run's files have reach
-the journal as those of a run without work/ do: see ``tables.recover``.
+Migration happens in memory: no file changes until a command adds to the run. Results that an old
+run has only in its files are copied into the journal by ``Tables.recover``.
 """
 
 import re
@@ -17,16 +17,16 @@ from locos._errors import InputError
 from locos._run.records import ABLATION_FILES, FORMAT_VERSION, TRIALS, Manifest
 from locos._run.scores import Scores
 
-# The folder under superseded/ for rows whose tokens nothing makes any more.
+# The folder under superseded/ for ablation rows whose prompts are now tokenised differently.
 OLD_ROWS = "format-1"
 OTHER_TOKENS = (
     "This run's scores are from format 1, which tokenised some of its prompts or answers "
-    "otherwise than the tokenizer does, or from work that is no longer stored. New results "
-    "use the right tokens. Repeat its `locos detect` command to bring the scores in line."
+    "differently from the tokenizer, or from work that is no longer stored. New results "
+    "use the right tokens. Repeat its `locos detect` command to update the scores."
 )
 OTHER_STOP = (
     "This run was begun in format 1, where a line break ended a reply. It keeps that rule "
-    "for your probes; a new run folder reads on to the answer."
+    "for your probes; in a new run folder, a reply continues until it gives the answer."
 )
 OTHER_ROWS = (
     "The run is of format 1, which misread some answers and lists. If your file is unchanged, that "
@@ -55,7 +55,7 @@ def current_manifest(stored: dict[str, Any], path: Path) -> Manifest:
 
 
 def is_old(manifest: Manifest) -> bool:
-    """Such a run hashed only a part of its model's config, and read some text otherwise."""
+    """An old run hashed only part of its model's config, and tokenised some text differently."""
     return manifest.began_as == 1
 
 
@@ -65,25 +65,25 @@ def probe_rules(manifest: Manifest) -> dict[str, bool]:
 
 
 def task_rules(manifest: Manifest) -> dict[str, Collection[str]]:
-    """Likewise the fields of ``History``: each lists the tasks that follow its rule."""
+    """The same for the fields of ``History``. Each lists the tasks that keep the old rule."""
     return dict.fromkeys(("first_rows", "stop_at_line_break", "run_means"), manifest.format_1_tasks)
 
 
 def why_changed(manifest: Manifest, task: str) -> str:
-    """A further reason, if there is one, why a task's hash may differ from the stored one."""
-    reason = " Format 1 also read some files otherwise, and fixed --max-new-tokens."
+    """An extra reason, if there is one, why a task's hash may differ from the stored one."""
+    reason = " Format 1 also read some files differently, and fixed --max-new-tokens."
     return reason if task in manifest.format_1_tasks else ""
 
 
 def graders(manifest: Manifest) -> dict[str, str]:
-    """An earlier run names them only in its commands, where the last replaced its namesakes."""
+    """The user's graders. Older runs name them only in their commands, where the last one wins."""
     words = " ".join(word for command in manifest.commands for word in command)
     named = {f"+{name}": each for each, name in re.findall(r"--grade[ =](\S+:(\S+))", words)}
     return named | manifest.graders
 
 
 def kind_files(manifest: Manifest, files: dict[str, Path], whole: Path) -> dict[str, Path]:
-    """By kind of probe, the file of its scores. Format 1 did not escape the folders' names."""
+    """The scores file of each kind of probe. Format 1 did not escape the folder names."""
     if not is_old(manifest):
         return files
     found = {unquote(file.parent.name): file for file in whole.parent.glob(f"*/{whole.name}")}
@@ -91,7 +91,7 @@ def kind_files(manifest: Manifest, files: dict[str, Path], whole: Path) -> dict[
 
 
 def current_scores(manifest: Manifest, scores: Scores) -> Scores:
-    """Format 1 gave the trials of a single group an interval of no width. They have none."""
+    """For trials in a single group, format 1 stored a zero-width interval. It is now NaN."""
     has_no_width = scores.values.any() and np.allclose(scores.ci_low, scores.ci_high, 1e-12, 0)
     if not (is_old(manifest) and has_no_width):
         return scores

@@ -1,7 +1,7 @@
 """The user's own detectors, tasks and graders: importing, calling and hashing them.
 
-Only code that the current command names is imported.
-Each function is given copies, and what it returns is checked and copied.
+Only code that the current command names is imported, never code that a run folder names. The user's
+functions get copies of their arguments, and their results are checked and copied.
 """
 
 import ast
@@ -32,7 +32,7 @@ def is_reference(text: str) -> bool:
 
 
 def imported(reference: str) -> Any:
-    """What ``package.module:name`` names. The working directory is searched last."""
+    """Import ``package.module:name``. The working directory is searched last."""
     if not is_reference(reference):
         raise InputError(f"{reference!r} names no code. Write package.module:name.")
     # It stays on the path, since the user's code may import more once it runs.
@@ -43,7 +43,7 @@ def imported(reference: str) -> Any:
 
 @contextmanager
 def reported(failure: str) -> Iterator[None]:
-    """Say whose code failed. Running out of memory is left to the retry with smaller batches."""
+    """Report the user's error after ``failure``. Out-of-memory passes through, to be retried."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -53,6 +53,7 @@ def reported(failure: str) -> Iterator[None]:
 
 
 def checked_scores(scores: Any, heads: int) -> Tensor:
+    """A float32 copy of what the user's detector returned."""
     if isinstance(_not_async(scores), list | tuple) or hasattr(scores, "shape"):
         scores = torch.as_tensor(scores)
         if scores.shape == (heads,) and not scores.is_complex():
@@ -65,20 +66,20 @@ def verdict(grade: Callable[..., Any], reply: str, row: Mapping[str, Any], trial
     with reported(f"The grader {getattr(grade, '__name__', grade)} failed on {trial}"):
         given = _not_async(grade(reply, deepcopy(row)))
         value = given.tolist() if hasattr(given, "tolist") else given
-        # A grade of 0.3, the word "wrong" or a forgotten return is no verdict.
+        # Truthiness would silently accept 0.3, "wrong" or the None of a forgotten return.
         if value not in (0, 1, [0], [1]):
             raise TypeError(f"it must return True or False, not {given!r}.")
     return value in (1, [1])
 
 
 def task_rows(reference: str) -> Any:
-    """The rows that are named, or that a function of that name gives."""
+    """A task's rows. ``reference`` names them, or a function that returns them."""
     named = imported(reference)
     with reported(f"The task {reference} failed"):
         rows = _not_async(named() if callable(named) else named)
         if not isinstance(rows, Iterable) or isinstance(rows, str | Mapping):
             raise TypeError(f"it must give a list of rows, not {type(rows).__name__}.")
-        # A generator may fill one dictionary again and again.
+        # A generator may yield the same dictionary each time, with new contents.
         return [*map(deepcopy, rows)] if isinstance(rows, Iterator) else rows
 
 
@@ -90,21 +91,21 @@ def _not_async(result: Any) -> Any:
 
 
 def code_hash(reference: str, function: Any) -> str:
-    """Of the file that is named, the one that defines the function, and what those import."""
+    """Hash the named module, the function's own module, and the user's files that are imported."""
     name, files = reference.partition(":")[0], []
     for module in (sys.modules[name], inspect.getmodule(function)):
         with suppress(OSError, TypeError):
             files.append(Path(inspect.getfile(module)).resolve(strict=True))  # type: ignore[arg-type]
     package = name.partition(".")[0]
-    unread = [*_files_of(name, package)]
-    for file in unread:
-        unread += [new for new in dict.fromkeys(_imports(file, package)) if new not in unread]
-    files += [file for file in unread if file not in files and file.stat().st_size]
+    reached = [*_files_of(name, package)]
+    for file in reached:  # Breadth first: the list grows during the loop.
+        reached += [new for new in dict.fromkeys(_imports(file, package)) if new not in reached]
+    files += [file for file in reached if file not in files and file.stat().st_size]
     return content_key(reference, [file.read_bytes().hex() for file in files])
 
 
 def _imports(file: Path, package: str) -> Iterator[Path]:
-    """Read from the source, since an import inside a function has not run yet."""
+    """The files that ``file`` imports. It is parsed, as imports in functions have not run yet."""
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse(file.read_bytes())):
             match node:
@@ -112,19 +113,25 @@ def _imports(file: Path, package: str) -> Iterator[Path]:
                     for alias in names:
                         yield from _files_of(alias.name, package)
                 case ast.ImportFrom(module, names, level):
+                    folder = file.parents[level - 1] if level else None
                     for alias in names:
                         name = f"{module}.{alias.name}" if module else alias.name
-                        yield from _files_of(name, package, level and file.parents[level - 1])
+                        yield from _files_of(name, package, folder)
                 case ast.Call(called, [ast.Constant(str(name))]) if "import" in ast.unparse(called):
                     yield from _files_of(name, package)
 
 
-def _files_of(name: str, package: str, folder: Any = None) -> Iterator[Path]:
-    """The files that importing a name runs, unless it is a library's. Nothing is imported."""
+def _files_of(name: str, package: str, folder: Path | None = None) -> Iterator[Path]:
+    """The files that importing ``name`` would run, found without importing it.
+
+    Installed libraries other than ``package`` are skipped. A relative import starts at ``folder``.
+    """
     parts, folders = name.split("."), [folder] if folder else []
     with suppress(ValueError):
         if not folder and parts[0] != "locos" and (spec := find_spec(parts[0])):
-            places = spec.submodule_search_locations or [str(spec.origin)] * spec.has_location
+            places = spec.submodule_search_locations or (
+                [str(spec.origin)] if spec.has_location else []
+            )
             folders = [Path(at).parent for at in places if parts[0] == package or _is_own(at)]
     for path in (Path(at, *parts[: n + 1]) for at in folders for n in range(len(parts))):
         files = Path(f"{path}.py"), path / "__init__.py"

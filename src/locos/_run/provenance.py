@@ -1,4 +1,4 @@
-"""What a run records about how it was made, and whether a command may carry it on."""
+"""What a run records about how it was made, and whether a later command may resume it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,62 +18,10 @@ from locos._run.records import Manifest, ModelInfo
 from locos._run.sources import ProbeSource
 from locos._version import __version__
 
-# A run may move with its files, so these are compared by content; the others may grow.
+# Settings that may differ on resuming. Files, and the options for reading them, are compared by
+# content hash, so that they can move. Trials, detectors and extra probe sets may be added.
 _NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors", "also"}
 _NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows"}
-
-
-def continuing(run: Run, source: ProbeSource) -> DetectSettings:
-    """The settings with which to go on, unless they describe another run."""
-    asked, stored, manifest = source.settings, run.settings, run.manifest
-    if run.is_only_compressed:
-        # Nobody chose its probes, so the first detection may.
-        manifest.settings, manifest.data_hash, manifest.seed = (
-            recorded(asked),
-            source.hash,
-            asked.seed,
-        )
-        return asked
-
-    def compared(settings: DetectSettings, data: str) -> dict[str, object]:
-        values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)
-        flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
-        return flags | {"data (--probes or --filler)": data}
-
-    if migrate.is_old(manifest) and source.rows and source.hash != manifest.data_hash:
-        warn(migrate.OTHER_ROWS)
-    require_same(run, compared(stored, run.manifest.data_hash), compared(asked, source.hash))
-    finished = run.manifest.detection
-    if finished is not None and source.trial_count < finished.trials:
-        name = "--trials (can only grow)"
-        require_same(run, {name: finished.trials}, {name: source.trial_count})
-    if not run.manifest.commands:
-        # No command has finished, so there is nothing to keep; it may have failed on what it asked.
-        return asked
-    # A further probe set that is named again may have moved.
-    also = {Path(spec.partition("=")[0]).name: spec for spec in stored.also + asked.also}
-    grown = {
-        "detectors": tuple(dict.fromkeys(stored.detectors + asked.detectors)),
-        "lens": asked.lens or stored.lens,
-        "also": tuple(also.values()),
-    }
-    return asked.model_copy(update=grown)
-
-
-def agree(found: Any, stored: np.ndarray, engine: Engine) -> bool:
-    """Whether two vectors of scores differ by no more than rounding would leave."""
-    return bool(
-        np.linalg.norm(found - stored) <= engine.structure.tolerance * np.linalg.norm(stored)
-    )
-
-
-def require_same_sets(run: Run, others: Sequence[ProbeSource]) -> None:
-    """Ablations may rest on a further probe set's scores, so it must stay as it was."""
-    stored = run.manifest.detection.other_sets if run.manifest.detection else {}
-    for other in others:
-        if other.name in stored:
-            label = f"data of {other.name}"
-            require_same(run, {label: stored[other.name].data_hash}, {label: other.hash})
 
 
 def new_manifest(source: ProbeSource, model: ModelInfo) -> Manifest:
@@ -87,8 +35,8 @@ def new_manifest(source: ProbeSource, model: ModelInfo) -> Manifest:
 
 
 def recorded(settings: DetectSettings) -> dict[str, Any]:
+    """The settings for run.json. Paths become absolute, for commands run from elsewhere."""
     stored = settings.model_dump(mode="json")
-    # Later commands may run from another directory.
     for name in ("filler", "lens"):
         stored[name] = stored[name] and str(Path(stored[name]).resolve())
     if not is_file(settings.probes):
@@ -98,7 +46,7 @@ def recorded(settings: DetectSettings) -> dict[str, Any]:
 
 
 def model_info(source: Source, engine: Engine, tokenizer: Any, *, hashed: bool = True) -> ModelInfo:
-    """Hashing reads the weights. A run in memory does without, since nothing can resume it."""
+    """Hashing reads the weights, so a run in memory skips it: that cannot be resumed anyway."""
     shape, local = engine.structure.shape, Path(source.name)
     found: dict[str, Any] = {"query_heads": shape.query_heads, "kv_heads": shape.kv_heads}
     if not hashed:
@@ -112,15 +60,8 @@ def model_info(source: Source, engine: Engine, tokenizer: Any, *, hashed: bool =
     )
 
 
-def warn_of_other_versions(run: Run) -> None:
-    then = run.manifest.versions
-    if changed := [
-        f"{n} {then.get(n)} (now {v})" for n, v in _versions().items() if then.get(n) != v
-    ]:
-        warn(f"The run was started with {', '.join(changed)}. New results may round differently.")
-
-
 def _resolved(spec: str) -> str:
+    """A value of --probes (FILE, NAME or NAME=PATH) with an absolute path."""
     if is_file(spec):
         return str(Path(spec).resolve())
     name, _, path = spec.partition("=")
@@ -129,6 +70,12 @@ def _resolved(spec: str) -> str:
 
 def _versions() -> dict[str, str]:
     return {"locos": __version__} | library_versions()
+
+
+def warn_of_other_versions(run: Run) -> None:
+    then, now = run.manifest.versions, _versions()
+    if changed := [f"{n} {then.get(n)} (now {now[n]})" for n in now if then.get(n) != now[n]]:
+        warn(f"The run was started with {', '.join(changed)}. New results may round differently.")
 
 
 def require_same(run: Run, stored: dict[str, object], asked: dict[str, object]) -> None:
@@ -140,14 +87,13 @@ def require_same(run: Run, stored: dict[str, object], asked: dict[str, object]) 
     if differences:
         raise InputError(
             "\n".join([f"{run.path} holds another run.", *differences])
-            + "\nRepeat its settings to carry on, or choose another folder."
+            + "\nRepeat its settings to resume it, or choose another folder."
         )
 
 
 def require_same_model(run: Run, model: ModelInfo) -> None:
-    """The name may differ: a model is its weights, wherever they lie."""
-
-    # A setting that only one side has came or went with a release of transformers.
+    """Models are compared by content, so the name or path may differ."""
+    # Releases of transformers add and remove config entries, so compare only the shared ones.
     settings = sorted(run.manifest.model.config.keys() & model.config.keys())
 
     def identity(info: ModelInfo) -> dict[str, object]:
@@ -172,3 +118,53 @@ def _shown(value: object) -> str:
     if value is None or value == []:
         return "the default"
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def continuing(run: Run, source: ProbeSource) -> DetectSettings:
+    """The settings to resume the run with. Raises if they conflict with the stored ones."""
+    asked, stored, manifest = source.settings, run.settings, run.manifest
+    if run.is_only_compressed:
+        # Its probe settings are only defaults, so the first detection replaces them.
+        manifest.settings = recorded(asked)
+        manifest.data_hash, manifest.seed = source.hash, asked.seed
+        return asked
+
+    def compared(settings: DetectSettings, data: str) -> dict[str, object]:
+        values = settings.model_dump(mode="json", exclude=_NOT_COMPARED)
+        flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+        return flags | {"data (--probes or --filler)": data}
+
+    if migrate.is_old(manifest) and source.rows and source.hash != manifest.data_hash:
+        warn(migrate.OTHER_ROWS)
+    require_same(run, compared(stored, manifest.data_hash), compared(asked, source.hash))
+    finished = manifest.detection
+    if finished is not None and source.trial_count < finished.trials:
+        name = "--trials (can only grow)"
+        require_same(run, {name: finished.trials}, {name: source.trial_count})
+    if not manifest.commands:
+        # No command has finished. Do not keep the stored detectors: one may be why it failed.
+        return asked
+    # If an extra probe set is named again, take its new path.
+    also = {Path(spec.partition("=")[0]).name: spec for spec in stored.also + asked.also}
+    grown = {
+        "detectors": tuple(dict.fromkeys(stored.detectors + asked.detectors)),
+        "lens": asked.lens or stored.lens,
+        "also": tuple(also.values()),
+    }
+    return asked.model_copy(update=grown)
+
+
+def agree(found: Any, stored: np.ndarray, engine: Engine) -> bool:
+    """Whether two vectors of scores are equal up to the model's rounding error."""
+    return bool(
+        np.linalg.norm(found - stored) <= engine.structure.tolerance * np.linalg.norm(stored)
+    )
+
+
+def require_same_sets(run: Run, others: Sequence[ProbeSource]) -> None:
+    """An extra probe set must not change, since ablations may depend on its scores."""
+    stored = run.manifest.detection.other_sets if run.manifest.detection else {}
+    for other in others:
+        if other.name in stored:
+            label = f"data of {other.name}"
+            require_same(run, {label: stored[other.name].data_hash}, {label: other.hash})

@@ -1,6 +1,6 @@
 """What a run folder stores. docs/run-folder.md describes the same fields for outside readers.
 
-A field with a default may be missing from an older run.
+A field with a default may be missing from an older run. Field names are part of the format.
 """
 
 import math
@@ -13,30 +13,31 @@ from locos._detectors import main_of
 from locos._heads import Shape
 from locos._names import INTACT
 
-
-def without_server(command: Sequence[str]) -> list[str]:
-    """A command's arguments, with SERVER in place of the value of --serve."""
-    words = ["--serve=SERVER" if word.startswith("--serve=") else word for word in command]
-    return ["SERVER" if at and words[at - 1] == "--serve" else w for at, w in enumerate(words)]
-
-
 FORMAT_VERSION = 2
 TRIALS = "trials.jsonl"
 ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
 COMPRESSION_FILES = ("compression.csv", "divergence.csv")
 
-# The ranking of KV heads that compress finds, and its tasks that have no right answer.
+# Names in compression results: the Fisher ranking of KV heads, and the two tasks that only measure
+# divergence, since they have no gold answer.
 FISHER, LONG_REPLIES, OWN_PROMPTS = "fisher", "long replies", "your prompts"
-# The metric that counts the replies which a limit on tokens cut short.
+# The metric that counts replies truncated by a token limit.
 CUT = "cut"
 
-# An end of a 95% interval. Trials of a single group give none: NaN, stored as null or as no text.
+# One end of a 95% interval. NaN if all trials are in one group: null in JSON, an empty cell in CSV.
 Bound = Annotated[float, BeforeValidator(lambda end: math.nan if end in (None, "") else end)]
 _Blank = BeforeValidator(lambda cell: None if cell == "" else cell)
 
 
 def is_cut(ending: str | None) -> bool:
+    """Whether a token limit truncated the reply."""
     return ending is not None and ending.endswith("limit")
+
+
+def without_server(command: Sequence[str]) -> list[str]:
+    """A command line with the value of --serve replaced by SERVER, since it may hold a secret."""
+    words = ["--serve=SERVER" if word.startswith("--serve=") else word for word in command]
+    return ["SERVER" if at and words[at - 1] == "--serve" else w for at, w in enumerate(words)]
 
 
 class Record(BaseModel):
@@ -64,7 +65,7 @@ class ModelInfo(Record):
     trust_remote_code: bool = False
     weights_hash: str
     config_hash: str = ""
-    # The settings that can change what it computes. The first release stored none.
+    # The config entries that affect the model's output.
     config: dict[str, Any] = {}
     template_hash: str
     query_heads: tuple[int, ...]
@@ -85,7 +86,7 @@ class PilotResult(Record):
 
 
 class ProbeSet(Record):
-    """A further probe set. Its scores are named detector@set."""
+    """An extra probe set. Its scores are named detector@set."""
 
     data_hash: str
     trials: int
@@ -97,18 +98,18 @@ class Detection(Record):
     trials: int
     passed: int
     forced: bool
-    # How many replies a limit cut short. None where none was generated.
+    # The number of truncated replies. None if no reply was generated.
     cut: int | None = None
     # Greedy accuracy on the detection trials, and on the same questions without their needle.
     accuracy: Estimate | None = None
     no_needle: Estimate | None = None
-    # How many replies without the needle were cut, where that was recorded.
+    # The number of truncated replies without the needle.
     no_needle_cut: int | None = None
     chance: float | None = None
     # Per detector, the share of its top stability_k heads that two halves of the facts agree on.
     stability: dict[str, float] = {}
     stability_k: int = 0
-    # The ranking was stable before the last trial.
+    # Detection stopped before the trial limit because the ranking was stable.
     stopped_early: bool = False
     other_sets: dict[str, ProbeSet] = {}
     # What each of the user's own detectors measures.
@@ -130,11 +131,11 @@ class Compression(Record):
     best_kv_fraction: float | None
     recommendation: str
     best_full_kv_heads: int | None = None
-    # The file that fisher was calibrated on, if any.
+    # The user's file of calibration prompts for the Fisher ranking, if any.
     prompts: str | None = None
     projected_tokens: int | None = None
     projected_batch: int = 1
-    # The one that the recommendation names first; or else the one with the least divergence.
+    # The recommended ranking or, if there is none, the one with the least divergence.
     default_ranking: str | None = None
     # KV heads, best first.
     rankings: dict[str, list[str]] = {}
@@ -142,13 +143,13 @@ class Compression(Record):
 
 
 class Mediation(Record):
-    """The attention that the ``watched`` LOCOS heads give the needle as the gold is written."""
+    """How much the ``watched`` LOCOS heads attend to the needle while writing the gold answer."""
 
     # The ranking whose top k were ablated.
     heads: str
     k: int
     mode: str
-    # Of the random heads that are matched to those by layer.
+    # The number of random control sets, drawn from the same layers as the ablated heads.
     draws: int
     watched: list[str]
     intact: Estimate
@@ -159,9 +160,11 @@ class Mediation(Record):
 
 
 class Overlap(Record):
-    """How many of a task's rows chose the heads. Of a needle set, needles are left out."""
+    """How far a task's data overlaps with the trials that the heads were detected on."""
 
+    # Rows that were dropped for this reason. For a needle set, needles.
     left_out: int = 0
+    # Trials that were evaluated despite overlapping.
     tested: int = 0
 
 
@@ -169,7 +172,7 @@ class Manifest(Record):
     """run.json"""
 
     format_version: int = FORMAT_VERSION
-    # The format that the run was begun in. migrate.py says what follows from it.
+    # The format that the run was created in. Only migrate.py reads it.
     began_as: int = FORMAT_VERSION
     seed: int
     settings: dict[str, Any]
@@ -179,30 +182,30 @@ class Manifest(Record):
     versions: dict[str, str]
     # The argument lists of the commands that made this run, in order.
     commands: list[Annotated[list[str], AfterValidator(without_server)]] = []
-    # A hash of the run as the last of them left it.
+    # A hash of the manifest and result tables after the latest command.
     state: str = ""
     pilot: list[PilotResult] = []
     detection: Detection | None = None
-    # The ranking that bottom and layer-random follow, unless their name gives another.
+    # The ranking that the controls bottom and layer-random derive from, unless they name another.
     controls_follow: str | None = None
-    # By what it adds to a task's name, each of the user's graders.
+    # The user's graders: the suffix in task names (+name) -> module:function.
     graders: dict[str, str] = {}
     overlap: dict[str, Overlap] = {}
     # By name, the hash of each head file and task file that was ablated.
     ablation_files: dict[str, str] = {}
-    # For migrate.py.
+    # Tasks that were ablated before the run was migrated. Only migrate.py reads it.
     format_1_tasks: list[str] = []
-    # By task, the limit on replies that was asked for, and a hash of all that its rows rest on.
+    # By task, the requested --max-new-tokens, and a hash of everything its results depend on.
     reply_limits: dict[str, int] = {}
     task_hashes: dict[str, str] = {}
     ablation_warnings: list[str] = []
     relay: Mediation | None = None
     compression: Compression | None = None
-    # compress began the run, and no detection has followed.
+    # The run was created by `locos compress`, and has had no detection since.
     only_compress: bool = False
-    # By name, what the scores of each of the user's own detectors are stored under.
+    # The user's detectors: name -> the label of its scores in the journal.
     own_detectors: dict[str, str] = {}
-    # The lines of each result file, so that one which is cut short or lost is noticed.
+    # Each result file's line count, to notice one that is truncated or missing.
     lines: dict[str, int] = {}
 
 
@@ -226,7 +229,7 @@ class TrialRecord(Record):
     # Where the evidence starts in the context, from 0 to 1.
     depth: float
     answer_steps: int = 0
-    # Why the reply ended. None where the answer was supplied.
+    # Why the reply ended. None if the gold answer was teacher-forced.
     ending: str | None = None
 
     @property
@@ -266,9 +269,8 @@ class AblationRow(Record):
 
     @classmethod
     def of(cls, task: str, condition: Condition, metric: str, interval: Any, n: int) -> Self:
-        numbers = dict(zip(("value", "ci_low", "ci_high"), map(float, interval), strict=True))
-        return cls.model_validate(
-            {"task": task, "metric": metric, "n": n, **numbers, **condition._asdict()}
+        return cls(
+            task=task, metric=metric, **condition._asdict(), **dict(Estimate.of(interval, n))
         )
 
 
@@ -291,7 +293,7 @@ class AblationOutput(Record):
     rouge_l: float
     # None in a reply from a server.
     gold_logprob: float | None
-    # Nats a token, on a text.
+    # In nats per token, for the language-modelling task.
     loss: float | None = None
     chance: float | None = None
     # Why the reply ended.
@@ -299,13 +301,13 @@ class AblationOutput(Record):
 
 
 class AblatedHeads(Record):
-    """A line of ablation_heads.jsonl: the heads behind rows of ablation.csv."""
+    """A line of ablation_heads.jsonl: one set of ablated heads."""
 
     heads: str
     k: int
     draw: int
     ablated: list[str]
-    # How many were drawn at random among equal scores. None where the earlier ones were taken.
+    # How many were drawn at random to break a tie. None if ties went to the earlier heads.
     tied: int | None = None
 
 
@@ -321,12 +323,12 @@ class CompressionRow(Record):
     ci_low: Bound
     ci_high: Bound
     n: int
-    # How many of the n replies a limit cut short.
+    # How many of the n replies were truncated.
     cut: Annotated[int | None, _Blank] = None
     # The share of the full cache's accuracy that is lost, and its one-sided 95% bound.
     loss: Annotated[float | None, _Blank] = None
     loss_bound: Annotated[float | None, _Blank] = None
-    # With about so many trials the bound would meet hold. None if no number would do.
+    # About how many trials the bound needs to meet ``Compression.hold``. None if it never would.
     trials_needed: Annotated[int | None, _Blank] = None
     projected_bytes: Annotated[int | None, _Blank] = None
 
@@ -337,7 +339,7 @@ class DivergenceRow(Record):
     task: str
     heads: str
     full_kv_heads: int
-    # Nats a token of the full cache's reply.
+    # In nats per token, along the full cache's reply.
     kl: float
     ci_low: Bound
     ci_high: Bound

@@ -1,4 +1,7 @@
-"""Jobs, and the runner that deduplicates, batches, shards and stores every one of them."""
+"""Jobs, and the runner that deduplicates, batches, shards and stores them.
+
+Under torchrun every rank runs the whole command. Only ``Runner.run`` divides the work among them.
+"""
 
 import json
 import os
@@ -29,29 +32,31 @@ from locos._text.replies import ReplyRules, StopTest
 
 T = TypeVar("T")
 
-# A process waits this long for the slowest. If one dies, torchrun ends the others.
-_PATIENCE = timedelta(days=7)
+# How long a rank waits for the slowest. If one dies, torchrun ends the others.
+_RANK_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's rank and the world size."""
+
     rank: int = 0
     size: int = 1
 
     @property
     def leads(self) -> bool:
-        """The leader alone writes results and prints."""
+        """Only rank 0 writes result files and prints."""
         return self.rank == 0
 
     def share(self, units: Sequence[T], cost: Callable[[T], float]) -> list[T]:
-        """A stretch of about equal cost for each process, so that neighbours stay together."""
+        """This rank's contiguous slice of ``units``. All slices cost about the same."""
         costs = [cost(unit) for unit in units]
         middles = (end - own / 2 for end, own in zip(accumulate(costs), costs, strict=True))
         each = sum(costs) / self.size
         return [unit for unit, at in zip(units, middles, strict=True) if at // each == self.rank]
 
     def gather(self, own: bytes) -> list[bytes]:
-        """Every process's bytes, once all have got here. torch's own helper would unpickle."""
+        """All-gather of bytes. ``all_gather_object`` is avoided because it unpickles."""
         if self.size == 1:
             return [own]
         sizes = [torch.tensor(0) for _ in range(self.size)]
@@ -69,27 +74,27 @@ class Ranks:
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
-    """Under torchrun, its processes; otherwise just this one."""
+    """Join torchrun's process group. Without torchrun, this process is the only rank."""
     if not distributed.is_available() or not distributed.is_torchelastic_launched():
         yield Ranks()
         return
     _take_own_gpus(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    # Only small records travel, so gloo serves GPUs too.
-    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    # Only small CPU records are exchanged, so gloo is enough on GPUs too.
+    distributed.init_process_group("gloo", timeout=_RANK_TIMEOUT)
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     finally:
         distributed.destroy_process_group()
 
 
-def _take_own_gpus(place: int, processes: int) -> None:
-    """Divide a machine's GPUs among its processes. One that gets several spreads its model."""
+def _take_own_gpus(local_rank: int, processes: int) -> None:
+    """Divide a machine's GPUs among its ranks. A rank with several splits the model over them."""
     count = torch.cuda.device_count()
     if not count:
         return
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",")[:count] if visible else list(map(str, range(count)))
-    first, each = place * count // processes, max(count // processes, 1)
+    first, each = local_rank * count // processes, max(count // processes, 1)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[first : first + each])
 
 
@@ -101,7 +106,7 @@ class JobBatch(NamedTuple):
     indices: Sequence[int]
     trials: list[Trial]
     keys: list[str]
-    # By key, the conditions under which they have no result yet.
+    # The conditions that still need computing, by key.
     conditions: dict[str, Any]
     # The calibrated activations, if one of the job's conditions is a mean ablation.
     means: Means | None
@@ -118,21 +123,21 @@ class Job:
     # For the progress bar.
     label: str
     trials: Sequence[Trial]
-    # A hash of all that a trial's result depends on, apart from the model and the condition.
+    # A hash of everything that a trial's result depends on, apart from the model and the condition.
     keys: Sequence[str]
     # Yields a batch's results by their journal keys. Each dictionary is stored atomically.
     compute: Callable[[JobBatch], Iterator[Mapping[str, Any]]]
     # The tokens that a typical reply adds to the KV cache.
     reply_tokens: int = 1
-    # Each key with its ablation or KV budget.
+    # (key, ablation or KV budget) for each condition.
     conditions: Sequence[tuple[str, Any]] = (("", None),)
     # The prompts to average over, if a condition is a mean ablation.
     calibration: Sequence[Trial] = ()
     # For each trial, the start of its prompt that may stay cached from one batch to the next.
     prefixes: Sequence[tuple[int, ...]] = ()
-    # ``Engine.sweep`` computes it, which takes larger batches of long replies.
+    # Whether ``compute`` uses ``Engine.sweep``, which allows larger batches for long replies.
     is_sweep: bool = False
-    # Reads a result back. Unless ``is_done`` says otherwise, one that is there is complete.
+    # Reads a stored result. It counts as complete if it exists, unless ``is_done`` is given.
     load: Callable[[Journal, str], Any] = Journal.get
     is_done: Callable[[str], bool] | None = None
 
@@ -159,9 +164,9 @@ class Job:
         return next((each for each in ablations if each.heads and each.needs_means), None)
 
     def batches(self, limits: BatchLimits) -> list[list[int]]:
-        """Trial indices. They do not depend on what is stored, so a resumed run gets the same."""
+        """Trial indices by batch. Stored results are ignored, so a resumed run batches alike."""
         limits = (limits.for_sweep if self.is_sweep else limits.for_replies)(self.reply_tokens)
-        # Duplicates hold a place in a batch, except in a sweep. Stored results round accordingly.
+        # Duplicates take up batch slots, except in a sweep. Changing this would change rounding.
         indices = self.distinct if self.is_sweep else range(len(self.trials))
         batches = make_batches([self.trials[i].tokens for i in indices], limits)
         return [[indices[at] for at in batch] for batch in batches]
@@ -192,11 +197,11 @@ class Runner:
         return Encoder(self.tokenizer, thinks, context_limit(self.engine.hook.model.config))
 
     def with_eos(self, rules: ReplyRules) -> ReplyRules:
-        """Rules are made before the model is loaded, and only it knows all its end tokens."""
+        """Add the EOS tokens, which are known only once the model is loaded."""
         return replace(rules, eos=eos_ids(self.engine.hook.model, self.tokenizer))
 
     def run(self, job: Job) -> list[list[Any]]:
-        """The results by condition and trial, in every process. Stored ones are not recomputed."""
+        """Compute what the journal lacks. Every rank returns all results: [condition][trial]."""
         journal, conditions = self.journal, dict(job.conditions)
         missing, batches = job.missing(journal), job.batches(self.limits)
         averaged = job.mean_ablation(missing)
@@ -230,7 +235,7 @@ class Runner:
         return [[job.load(journal, key + c) for key in job.keys] for c, _ in job.conditions]
 
     def means(self, calibration: Sequence[Trial], ablation: Ablation) -> Means:
-        """Each head's mean activation on the calibration prompts, where the ablation acts."""
+        """Each head's mean activation at the ablation's hook point, on the calibration prompts."""
         key = means_key(calibration, ablation)
         if stored := self.journal.get_arrays(key):
             return {int(layer): torch.tensor(mean) for layer, mean in stored.items()}
@@ -250,17 +255,17 @@ class Runner:
         return found
 
     def _exchange(self, computed: Mapping[str, Any]) -> None:
-        """Send this process's new results to the others, and store theirs."""
+        """Send this rank's new results to the others, and store theirs."""
         if self.ranks.size > 1:
             for rank, sent in enumerate(self.ranks.gather(json.dumps(computed).encode())):
                 if rank != self.ranks.rank:
                     self.journal.learn(json.loads(sent))
             self.ranks.wait()
-            self.journal.drop_own_journal()
+            self.journal.delete_rank_log()
 
 
 class _Unit(NamedTuple):
-    """What is handed to one process: a batch's missing trials under one condition."""
+    """The unit of sharding: a batch's missing trials under one condition."""
 
     batch: int
     indices: tuple[int, ...]
@@ -269,8 +274,10 @@ class _Unit(NamedTuple):
 
 
 def _units(job: Job, batches: list[list[int]], missing: Mapping[str, set[int]]) -> list[_Unit]:
-    """Rounding depends on the batch. So each condition is computed on just the trials of a batch
-    that lack it, which are the same wherever an earlier attempt stopped.
+    """Split the missing work into units, with those that have the same trials next to each other.
+
+    Rounding depends on a batch's contents. So a condition runs on exactly the trials that lack it,
+    and a resumed run gives the same numbers wherever it was interrupted.
     """
     units = []
     for number, batch in enumerate(batches):
@@ -295,13 +302,13 @@ def reply_job(
     """Each trial's ``Answered`` under each ablation. The ablations must be of one mode."""
 
     def compute(batch: JobBatch) -> Iterator[dict[str, Answered]]:
-        own, conditions = batch.runner.with_eos(rules), [*batch.conditions]
-        requests = [request_for(trial, own, sampling) for trial in batch.trials]
+        with_eos, conditions = batch.runner.with_eos(rules), [*batch.conditions]
+        requests = [request_for(trial, with_eos, sampling) for trial in batch.trials]
         requests += [_gold_request(trial.forcing) for trial in batch.trials if trial.before_gold]
         ablated = [*batch.conditions.values()]
         for at, answers in batch.runner.engine.sweep(requests, ablated, batch.means):
             keys = (key + conditions[at] for key in batch.keys)
-            yield dict(zip(keys, _answered(batch.trials, answers, own), strict=True))
+            yield dict(zip(keys, _answered(batch.trials, answers, with_eos), strict=True))
 
     return Job(
         label,
@@ -317,25 +324,27 @@ def reply_job(
 
 
 def typical_reply(trials: Sequence[Trial], rules: ReplyRules) -> int:
-    """The tokens to leave room for. Most replies end long before their limit."""
+    """The reply length to budget memory for. Most replies end long before their limit."""
     return max([rules.token_limit // 8, *(len(trial.gold) for trial in trials)])
 
 
-# Stored runs rest on these keys. What is added must leave the earlier keys as they are.
+# Stored runs depend on the next three keys. A new option must not change them at its default.
 def reply_key(trial: Trial, rules: ReplyRules, sampling: Sampling | None = None) -> str:
-    """All that a trial's reply depends on, the run's model aside."""
+    """A hash of everything that a trial's reply depends on, apart from the model."""
     probe = trial.probe
     stop = {"line": False, "never": True, "answer": (probe.answers, probe.rivals)}[rules.stop]
-    manner = rules.max_new_tokens, stop, rules.encoder.thinks
-    drawn = sampling and astuple(sampling)[: 4 if sampling.top_k else 3]
+    generation = rules.max_new_tokens, stop, rules.encoder.thinks
+    # top_k, the fourth field, is part of the key only if it is set.
+    sampled = sampling and astuple(sampling)[: 4 if sampling.top_k else 3]
     gold = trial.gold if trial.before_gold is None else (trial.before_gold, trial.gold)
-    return content_key(trial.tokens, gold, manner, drawn)
+    return content_key(trial.tokens, gold, generation, sampled)
 
 
 def condition_keys(ablations: Sequence[Ablation], calibration: Sequence[Trial]) -> list[str]:
+    """The suffix that each ablation adds to a trial's key. The intact model adds none."""
     prompts = content_key([trial.tokens for trial in calibration])
     return [
-        content_key(each.heads, each.label, each.needs_means and prompts) * bool(each.heads)
+        content_key(each.heads, each.label, each.needs_means and prompts) if each.heads else ""
         for each in ablations
     ]
 
@@ -346,7 +355,7 @@ def means_key(calibration: Sequence[Trial], ablation: Ablation) -> str:
 
 
 def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = None) -> Request:
-    # Each trial has random numbers of its own, the same under every ablation.
+    # Each trial gets its own seed, which is the same under every ablation.
     if sampling is not None:
         sampling = replace(sampling, seed=int(reply_key(trial, rules, sampling)[:12], 16))
     stop_test = partial(StopTest, rules, trial)
@@ -354,16 +363,19 @@ def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = Non
 
 
 def _gold_request(trial: Trial) -> Request:
+    """A request that only scores the gold answer: generation stops at the first token."""
     return Request(trial.tokens, trial.gold, lambda: lambda _token: "limit", trial.context)
 
 
 def _answered(
     trials: Sequence[Trial], found: Sequence[Answer], rules: ReplyRules
 ) -> Iterator[Answered]:
-    """``found`` has an answer for each trial, and then one more for each trial whose gold answer
-    is tokenised together with the end of its prompt. That one gives the gold's log-probability.
+    """Pair each trial's reply with the log-probability of its gold answer.
+
+    ``found`` has one answer per trial, followed by an extra one for each trial whose gold answer
+    merges with the prompt's last token. For those, the log-probability comes from the extra one.
     """
-    joined = iter(found[len(trials) :])
+    extras = iter(found[len(trials) :])
     for trial, answer in zip(trials, found, strict=False):
-        gold_logprob = (next(joined) if trial.before_gold else answer).gold_logprob
+        gold_logprob = (next(extras) if trial.before_gold else answer).gold_logprob
         yield Answered(rules.text(trial, answer.tokens), gold_logprob, answer.ending)

@@ -1,28 +1,41 @@
-"""A detector's score for every head."""
+"""A detector's score for every head, and selecting heads by it."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from locos._errors import InputError
 from locos._heads import Head, Shape, as_head, share_of
 from locos._names import parse_ranking
+from locos._options import DetectSettings
+from locos._run.records import Detection, PilotResult, TrialRecord
 from locos._stats import best_first, best_first_at_random
 
-if TYPE_CHECKING:
-    from locos._run.folder import Run
-    from locos._run.records import TrialRecord
+_HTML_ROWS = 10
+REDUCERS: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "mean": np.mean}
 
-_SHOWN = 10
+
+class Origin(Protocol):
+    """What scores can ask of the run that they came from. ``folder.Run`` implements it."""
+
+    @property
+    def detection(self) -> Detection: ...
+    @property
+    def settings(self) -> DetectSettings: ...
+    @property
+    def pilot(self) -> list[PilotResult]: ...
+    def trials(self, other_set: str | None = None) -> list[TrialRecord]: ...
+    def scores(self, detector: str) -> "Scores": ...
+    def trial_scores(self, detector: str) -> np.ndarray: ...
 
 
 class TieWarning(UserWarning):
-    """A selection of heads ends inside a run of equal scores."""
+    """A selection of heads ends among heads with equal scores."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,8 +53,7 @@ class Scores:
     ci_high: np.ndarray
     trials: int
     by_kind: Mapping[str, "Scores"] = field(default_factory=dict)
-    # The run that they came from, in memory or in a folder.
-    _origin: "Run | None" = None
+    _origin: Origin | None = None
 
     @property
     def heads(self) -> list[Head]:
@@ -52,20 +64,20 @@ class Scores:
     ) -> list[Head]:
         """The best heads, best first: ``k`` of them, a ``fraction`` of all, or every one.
 
-        Heads that score 0 do not fill up a ``k`` or ``fraction``. Other ties go to the earlier
+        Heads that score 0 are not used to reach ``k`` or ``fraction``. Ties go to the earlier
         head. With ``significant``, only those whose interval lies above 0.
         """
         if significant and np.isnan(self.ci_low).all():
             raise InputError("The trials are all of one group, so the scores have no intervals.")
-        order = self._cut(best_first(self.values), k, fraction, scored_only=True)
+        order = self._take(best_first(self.values), k, fraction, scored_only=True)
         return [self._shape.heads[i] for i in order if not significant or self.ci_low[i] > 0]
 
     def bottom(self, k: int) -> list[Head]:
         """The ``k`` heads with the lowest scores, lowest first."""
-        return [self._shape.heads[i] for i in self._cut(best_first(-self.values), k, None)]
+        return [self._shape.heads[i] for i in self._take(best_first(-self.values), k, None)]
 
     def to_table(self) -> list[dict[str, float]]:
-        """A row a head, best first; ``pandas.DataFrame`` takes it as it is."""
+        """One row per head, best first, ready for ``pandas.DataFrame``."""
         return [
             {
                 **self._shape.heads[i]._asdict(),
@@ -78,17 +90,22 @@ class Scores:
 
     @property
     def by_trial(self) -> np.ndarray:
-        """[trials that passed, heads], or all if no gate applies; NaN where one is left out."""
-        return self._detection().trial_scores(self.detector)
+        """[passed trials, heads], with NaN where the detector skipped a trial.
+
+        A detector that does not need a correct answer has a row for every trial.
+        """
+        if self._origin is None or parse_ranking(self.detector).probe_set:
+            raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
+        return self._origin.trial_scores(self.detector)
 
     def best_trials(self, head: Head | tuple[int, int] | str, n: int = 5) -> list[dict[str, Any]]:
         """The trials on which a head scores highest: lines of trials.jsonl, with their ``score``.
 
-        ``locos.trace`` takes each as it is.
+        Each can be passed to ``locos.trace``.
         """
         self._shape.require(chosen := as_head(head))
         own = self.by_trial[:, self._shape.heads.index(chosen)]
-        trials = self._detection().trials()
+        trials = self._trials()
         trials = [trial for trial in trials if trial.passed or len(own) == len(trials)]
         best = [i for i in best_first(own) if not np.isnan(own[i])][:n]
         return [{"score": float(own[i]), **trials[i].model_dump()} for i in best]
@@ -101,20 +118,12 @@ class Scores:
             raise InputError(f"No scores for detector {detector!r}; these have: {', '.join(held)}.")
         return self._origin.scores(detector)
 
-    def _detection(self) -> "Run":
-        if self._origin is None or parse_ranking(self.detector).probe_set:
-            raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
-        return self._origin
-
-    def _trials(self) -> "list[TrialRecord]":
-        """Those that the scores came from; none, if that is not known."""
-        if self._origin is None:
-            return []
-        other_set = parse_ranking(self.detector).probe_set
-        return self._origin.other_records[other_set] if other_set else self._origin.trials()
+    def _trials(self) -> list[TrialRecord]:
+        """The trials that were scored, or none if their run is unknown."""
+        return self._origin.trials(parse_ranking(self.detector).probe_set) if self._origin else []
 
     def _scored(self, k: int) -> list[Head]:
-        """As top(k), without its checks and warnings."""
+        """The top ``k`` less any trailing zeros: ``top(k)`` without its checks and warnings."""
         order = best_first(self.values)[:k]
         return [self._shape.heads[i] for i in order[: len(np.trim_zeros(self.values[order], "b"))]]
 
@@ -123,22 +132,22 @@ class Scores:
         return f"<Scores {self.detector}: {self._shape}, {self.trials} trials, top {best}>"
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><td>{row['layer']}-{row['head']}</td><td>{row['score']:.4g}</td><td>"
-            + f"{row['ci_low']:.4g} to {row['ci_high']:.4g}".replace(
-                "nan to nan", "one group: none"
-            )
-            + "</td></tr>"
-            for row in self.to_table()[:_SHOWN]
-            if row["score"]
-        )
+        rows = ""
+        for row in self.to_table()[:_HTML_ROWS]:
+            interval = f"{row['ci_low']:.4g} to {row['ci_high']:.4g}"
+            if np.isnan(row["ci_low"]):
+                interval = "one group: none"
+            if row["score"]:
+                head = f"{row['layer']}-{row['head']}"
+                rows += f"<tr><td>{head}</td><td>{row['score']:.4g}</td><td>{interval}</td></tr>"
         caption = escape(f"Top heads by {self.detector}: {self._shape}, {self.trials} trials")
         header = "<tr><th>head</th><th>score</th><th>95% interval</th></tr>"
         return f"<table><caption>{caption}</caption>{header}{rows}</table>"
 
-    def _cut(
+    def _take(
         self, order: np.ndarray, k: int | None, fraction: float | None, *, scored_only: bool = False
     ) -> np.ndarray:
+        """The first ``k`` or ``fraction`` of ``order``. Warns if they end in a tie or in zeros."""
         total = len(order)
         if fraction is not None:
             if k is not None:
@@ -163,12 +172,9 @@ class Scores:
         return taken
 
 
-REDUCERS: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "mean": np.mean}
-
-
 @dataclass(frozen=True)
 class Selection:
-    """The selected heads, best first. ``cut`` is false if no limit was set, and so all are."""
+    """The selected heads, best first. Without a limit, ``cut`` is false and all are selected."""
 
     scores: Scores
     heads: list[Head]
@@ -183,15 +189,15 @@ class Selection:
 
     @cached_property
     def order(self) -> np.ndarray:
-        """Indices of all heads: the selected ones by falling score, then the rest likewise."""
-        # Other tools choose their own number of KV heads, so ties are broken as in `compress`.
+        """Indices of all heads: the selected ones by descending score, then the rest likewise."""
+        # Other tools take any number of KV heads from this order, so break ties as `compress` does.
         values, seed = self.scores.values, self.scores.detector
         order = best_first(values) if self.unit == "heads" else best_first_at_random(values, seed)
         return order[np.argsort(~self.mask[order], kind="stable")]
 
     @cached_property
     def quantiles(self) -> np.ndarray:
-        """Each head's place in ``order``, spread evenly over (0, 1]. The best has 1."""
+        """Each head's position in ``order``, spread evenly over (0, 1]. The best has 1."""
         return 1 - np.argsort(self.order) / len(self.order)
 
 

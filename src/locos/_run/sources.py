@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import Any, Self, get_args
 
 from locos._data.builtin import (
     REPLY_TOKENS,
@@ -22,14 +22,12 @@ from locos._data.haystack import Filler, Needle, grid_probes, read_filler, read_
 from locos._errors import InputError, warn
 from locos._options import BUILTIN, DetectSettings
 from locos._presets import is_file
+from locos._run.folder import Run
 from locos._run.journal import content_key
 from locos._run.records import PilotResult
 from locos._text.encoding import Encoder, Trial
 from locos._text.probe import Probe, Side, sampled, split_rows
 from locos._text.replies import MAX_NEW_TOKENS, ReplyRules, Stop
-
-if TYPE_CHECKING:
-    from locos._run.folder import Run
 
 EVALUATION_TRIALS = 120
 CALIBRATION_PROMPTS = 50
@@ -37,35 +35,35 @@ CALIBRATION_PROMPTS = 50
 
 @dataclass(frozen=True)
 class ProbeSource(ABC):
-    """A set of probes, split into sides for detection, calibration and evaluation."""
+    """A set of probes, with a split (``Side``) each for detection, calibration and evaluation."""
 
     settings: DetectSettings
-    # The user's own. A run has to keep them, since they cannot be generated again.
+    # The user's own probes, if any. The run stores them, since they cannot be regenerated.
     rows: Sequence[Probe] = ()
-    # The results of the pilot that has already chosen the designs of its probes.
+    # The results of the pilot, once it has chosen the kinds and levels of the probes.
     pilot: Sequence[PilotResult] = ()
 
     @property
     @abstractmethod
     def hash(self) -> str:
-        """Of its content. A stored run is resumed only while this stays the same."""
+        """A hash of the data. A run is resumed only if it is unchanged."""
 
     @abstractmethod
     def probes(self, side: Side, encoder: Encoder, trials: int | None) -> list[Probe]:
-        """Asking for more keeps the earlier ones. If nothing is held out, the sides are one."""
+        """A larger ``trials`` includes the smaller. Without a holdout, the splits share data."""
 
     @abstractmethod
     def fitted(self, encoder: Encoder) -> Self:
-        """With lengths that suit this model. Raises now if any stage's prompts would not fit."""
+        """Adapt the lengths to this model. Raises if the prompts of any split would not fit."""
 
     @property
     def name(self) -> str:
-        """What follows the @ in ``wu@niah``. It has to be safe in a file's name."""
+        """What follows the @ in ``wu@niah``. It must be safe in a file name."""
         return re.sub(r"[^\w-]", "-", Path(self.settings.probes).stem)
 
     @property
     def trial_count(self) -> int:
-        """The most detection trials that there can be."""
+        """The maximum number of detection trials."""
         return self.settings.trials or self.settings.most_trials
 
     @property
@@ -78,14 +76,15 @@ class ProbeSource(ABC):
 
     @property
     def designs_to_try(self) -> list[list[Design]]:
-        """What a pilot has to choose among: for each kind of probe, its levels, hardest first."""
+        """The pilot's candidates: for each kind of probe, its levels, hardest first."""
         return []
 
     def after(self, pilot: Sequence[PilotResult]) -> Self:
+        """With the designs that the pilot chose."""
         return self
 
     def twins(self) -> Self | None:
-        """The same probes with needles that state their answers, if there are such."""
+        """The same probes with literal needles, which state the answer. Only built-in ones."""
         return None
 
     def changed(self, **settings: Any) -> Self:
@@ -129,7 +128,7 @@ class OwnRows(ProbeSource):
         return rows[:trials] if settings.first_rows else sampled(rows, trials, settings.seed)
 
     def fitted(self, encoder: Encoder) -> Self:
-        # Of a sample, only the rows that are used have to fit.
+        # With --trials, only the sampled rows have to fit.
         trials = self.settings.trials
         encoder.encode_all(self.probes("detection", encoder, trials) if trials else self.rows)
         warn_of_missing_bos(self.rows, encoder)
@@ -153,14 +152,16 @@ class _Generated(ProbeSource):
         except InputError:
             if self.settings.exact_lengths:
                 raise
-        # Lengths that the user did not choose make room for a long chat template.
+        # The chat template may be too long for the default lengths, so add it to them.
         template = encoder.measure(encoder.frame)
-        names = ["lengths", *["ablation_lengths"] * (not self.settings.exact_ablation_lengths)]
+        names = ["lengths"]
+        if not self.settings.exact_ablation_lengths:
+            names.append("ablation_lengths")
         grown = {name: tuple(n + template for n in getattr(self.settings, name)) for name in names}
         return self.changed(**grown)._checked(encoder)
 
     def _checked(self, encoder: Encoder) -> Self:
-        """Builds one probe of each side at its least and greatest length, which may raise."""
+        """Build each split's shortest and longest probe, to raise early if one cannot be built."""
         for side in get_args(Side):
             lengths = self._lengths(side, encoder)
             for length in {min(lengths), max(lengths)}:
@@ -176,7 +177,7 @@ class _Generated(ProbeSource):
                 f"A length of {max(lengths)} is longer than the model's context of {encoder.limit} "
                 "tokens. Lower --lengths or --ablation-lengths, or use another model."
             )
-        # A prompt that fills the context leaves no room to answer.
+        # Leave space in the context for the reply.
         return [min(n, encoder.limit - min(self._reply_tokens, MAX_NEW_TOKENS)) for n in lengths]
 
 
@@ -184,7 +185,7 @@ class _Generated(ProbeSource):
 class Builtin(_Generated):
     filler: Filler
     designs: Sequence[Design]
-    # In each context. Set once, from the first lengths: a later change of them leaves it alone.
+    # Needles per context. Derived once from the initial lengths, and kept if those change.
     needles: int
     literal: bool = False
     # Added to the seed, to draw other probes from the same facts.
@@ -228,7 +229,7 @@ class Builtin(_Generated):
         if side == "evaluation":
             needles = settings.ablation_needles or needles
         if side == "calibration":
-            # This side has too few facts of any one relation for the hard level.
+            # This split has too few facts of any one relation for the hard level.
             designs = [Design(design.kind, "easy") for design in designs]
             needles = min(needles, len(pool.names))
         return builtin_probes(
@@ -282,15 +283,17 @@ class NeedleSet(_Generated):
 
     @property
     def _stop(self) -> Stop:
-        # The paper's rule would cut such an answer in two.
+        # Stopping at a line break, as the paper does, would truncate a multi-line answer.
         spans_lines = any("\n" in needle.answer for needle in self.needles)
         return "answer" if spans_lines and not self.settings.stop_at_line_break else "line"
 
 
 def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -> ProbeSource:
-    shaped = settings.kinds or settings.level or settings.needles or settings.ablation_needles
+    builtin_options = (
+        settings.kinds or settings.level or settings.needles or settings.ablation_needles
+    )
     if rows is not None or is_file(settings.probes):
-        if shaped or settings.filler:
+        if builtin_options or settings.filler:
             raise InputError(
                 "--filler, --kinds, --level, --needles and --ablation-needles do not apply to your "
                 "own probes."
@@ -298,7 +301,7 @@ def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -
         return OwnRows(settings, rows or read_probes(Path(settings.probes), settings.reading))
     if settings.probes == BUILTIN:
         return Builtin.of(settings)
-    if shaped:
+    if builtin_options:
         raise InputError(
             "--kinds, --level, --needles and --ablation-needles apply to the built-in probes only."
         )
@@ -306,7 +309,8 @@ def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -
     return NeedleSet(settings, needles=needles, filler=filler)
 
 
-def stored_source(run: "Run") -> ProbeSource:
+def stored_source(run: Run) -> ProbeSource:
+    """The probes that a run was made with."""
     settings = run.settings
     if is_file(settings.probes):
         return OwnRows(settings, run.probes())
@@ -331,7 +335,7 @@ def whole_set(settings: DetectSettings, probes: str, **changes: Any) -> ProbeSou
 
 
 def further_sets(first: ProbeSource) -> list[ProbeSource]:
-    """The sets on which the same detectors are scored too. They are never ablated on."""
+    """The extra probe sets. They are scored with the same detectors, but not used in ablation."""
     own = first.settings
     sizes = {"lengths": own.also_lengths or own.lengths, "trials": own.also_trials or own.trials}
     found = [whole_set(own, probes, ablation_lengths=(), **sizes) for probes in own.also]
@@ -344,7 +348,7 @@ def further_sets(first: ProbeSource) -> list[ProbeSource]:
 
 
 def fit_further(source: ProbeSource, encoder: Encoder) -> ProbeSource:
-    """A preset's lengths for a further set stop at the model's context; the user's must fit."""
+    """Fit an extra probe set. A preset's lengths that exceed the context are dropped."""
     asked = source.settings.also_lengths
     lengths = tuple(length for length in asked if length <= (encoder.limit or length))
     if lengths and lengths != asked:

@@ -1,7 +1,7 @@
-"""What a job works on: a run, its journal and its model.
+"""What a command works on: a run, its journal and a model that is loaded on demand.
 
-The command's workspace is a folder and a model to load. Python's is a run in memory and a model
-that is loaded already. Jobs do not tell the two apart.
+On the command line the run is a folder. From Python it is in memory, and the model is already
+loaded. Under --dry-run the workspace is read-only, and a ``Planner`` prices the work instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from locos._run import provenance
 from locos._run.analysis import ablation_warnings
 from locos._run.folder import MANIFEST, Run
 from locos._run.journal import Journal, Tables, content_key
-from locos._run.outputs import claimed
+from locos._run.outputs import locked_run
 from locos._run.provenance import require_same, require_same_model
 from locos._run.records import ModelInfo
 from locos._run.runner import Ranks, Runner, joined
@@ -40,18 +40,18 @@ class Workspace:
     stack: ExitStack
     # None for a run in memory.
     folder: Path | None = None
-    # None until a new run has passed all that can refuse it.
+    # The run. For a new one, None until ``begin_run``, so that a refused command writes nothing.
     found: Run | None = None
-    # Nothing in the folder changes, and it is not locked. A job that adds to a run only plans.
+    # The folder is neither locked nor changed. Jobs that would add to the run return a ``Plan``.
     read_only: bool = False
     ranks: Ranks = field(default_factory=Ranks)
     progress: Progress = silent
     journal: Journal = field(default_factory=Journal)
     # The command line, as the run records it.
     command: list[str] = field(default_factory=list)
-    # The model is the one that the run names, which may have moved since.
+    # The model's name came from run.json, so the path may be out of date.
     model_of_run: bool = False
-    # Python's own; or None until they are loaded.
+    # Passed in from Python. On the command line, None until loaded.
     weights: Any = None
     tokenizer: Any = None
     _engine: Engine | None = None
@@ -79,14 +79,17 @@ class Workspace:
         require_same(self.run, {"data": self.run.manifest.data_hash}, {"data": source.hash})
         return source
 
-    # Each of these loads on its first call only, so that cheap refusals can come first.
+    # Loading is lazy and cached, so that cheap checks can fail before the weights are read.
 
     def load_tokenizer(self) -> Any:
         try:
             self.tokenizer = self.model.tokenizer() if self.tokenizer is None else self.tokenizer
         except InputError as error:
-            moved = "\nIf the run's model has moved, give it as --model." * self.model_of_run
-            raise InputError(f"{error}{moved}") from error
+            if not self.model_of_run:
+                raise
+            raise InputError(
+                f"{error}\nIf the run's model has moved, give it as --model."
+            ) from error
         return self.tokenizer
 
     def encoder(self, *, thinks: bool) -> Encoder:
@@ -103,10 +106,12 @@ class Workspace:
         return self._engine
 
     def identify_model(self) -> ModelInfo:
-        """If the folder holds a run, the model must be that run's."""
+        """Describe and hash the model. Raises if an existing run was made with another."""
         if self._info is None:
-            loaded = self.model, self.load_engine(), self.load_tokenizer()
-            self._info = provenance.model_info(*loaded, hashed=self.folder is not None)
+            engine, tokenizer = self.load_engine(), self.load_tokenizer()
+            self._info = provenance.model_info(
+                self.model, engine, tokenizer, hashed=bool(self.folder)
+            )
             if self.found is not None:
                 require_same_model(self.found, self._info)
         return self._info
@@ -118,7 +123,7 @@ class Workspace:
             self.identify_model()
         engine, ranks = self.load_engine(), self.ranks
         runner = Runner.of(engine, self.load_tokenizer(), self.progress if ranks.leads else silent)
-        # All processes must make the same batches.
+        # All ranks must form the same batches, so they use the smallest limits.
         all_limits = ranks.gather(" ".join(map(str, runner.limits)).encode())
         engine.limits = limits = min(BatchLimits(*map(int, sent.split())) for sent in all_limits)
         self._runner = replace(runner, journal=self.journal, ranks=ranks, limits=limits)
@@ -127,7 +132,7 @@ class Workspace:
         return self._runner
 
     def unload(self) -> None:
-        """Give up the model and its memory. When next needed, it is loaded and identified anew."""
+        """Free the model's memory. If it is needed again, it is reloaded and hashed again."""
         models = self.load_engine().hook.model, self.weights
         self._engine_stack.close()
         self.weights = self._engine = self._info = self._runner = None
@@ -141,22 +146,23 @@ class Workspace:
             self.journal = shared_journal(self.folder / "work", self.ranks)
 
     def save_manifest(self) -> None:
-        """Afterwards every process sees the run as the leader left it."""
+        """Rank 0 saves its manifest and broadcasts it to the others."""
         run = self.run
         if self.writes:
             run.save_manifest()
-        leaders, *_ = self.ranks.gather(run.manifest.model_dump_json().encode())
+        of_rank_0, *_ = self.ranks.gather(run.manifest.model_dump_json().encode())
         if not self.ranks.leads:
-            run.manifest = run.manifest.model_validate_json(leaders)
+            run.manifest = run.manifest.model_validate_json(of_rank_0)
 
     def save_results(self) -> None:
         """Write the result files from the journal, and record the command."""
         run, command = self.run, self.command
         if self.writes:
             self.tables.write_files(run)
-        if self.writes and run.manifest.detection:
-            run.manifest.ablation_warnings = ablation_warnings(run, holds_out=self.source.holds_out)
-        # A repeat may undo what came after its first time. Then a replay needs it again.
+            if run.manifest.detection:
+                warnings = ablation_warnings(run, holds_out=self.source.holds_out)
+                run.manifest.ablation_warnings = list(warnings)
+        # Replaying the commands must rebuild the run, so record a repeat if it changed anything.
         described = run.manifest.model_dump(mode="json", exclude={"commands", "state"})
         state, commands = content_key(described, self.tables.hash()), run.manifest.commands
         if command not in commands or (state != run.manifest.state and command != commands[-1]):
@@ -167,7 +173,7 @@ class Workspace:
 
 @contextmanager
 def in_memory(model: Any, tokenizer: Any, progress: bool = False) -> Iterator[Workspace]:
-    """For a call from Python."""
+    """The workspace for a call from Python."""
     name = getattr(unwrap(model), "name_or_path", None) or ""
     with ExitStack() as stack:
         source, shown = Source(name), visible if progress else silent
@@ -183,7 +189,11 @@ def workspace(
     model_of_run: bool = True,
     needs_scores: bool = True,
 ) -> Iterator[Workspace]:
-    """A run folder, locked by the leader for all processes. ``loading`` is of ``ModelSettings``."""
+    """The workspace of a run folder, which rank 0 locks on behalf of all ranks.
+
+    ``loading`` holds the ``ModelSettings`` that the user gave. With ``model_of_run``, the run must
+    exist, and it supplies the others.
+    """
     if model_of_run:
         run = Run.open(path)
         if needs_scores or (run.manifest.detection is None and not run.is_only_compressed):
@@ -191,7 +201,7 @@ def workspace(
     with ExitStack() as stack:
         ranks = Ranks() if read_only else stack.enter_context(joined())
         if ranks.leads and not read_only:
-            stack.enter_context(claimed(path))
+            stack.enter_context(locked_run(path))
         ranks.wait()
         if not (read_only or path.is_dir()):
             raise InputError(f"This machine does not see {path}. Use a shared file system.")
@@ -209,7 +219,7 @@ def workspace(
 
 @contextmanager
 def model_or_run(target: str, loading: Options) -> Iterator[Workspace]:
-    """For a command that takes either, and changes no run."""
+    """A read-only workspace, for a command whose target is either a model or a run folder."""
     path = Path(target)
     found = Run.open(path) if (path / MANIFEST).is_file() else None
     model = _model_of(found, loading if found else {"name": target, **loading})
@@ -219,30 +229,32 @@ def model_or_run(target: str, loading: Options) -> Iterator[Workspace]:
 
 
 def shared_journal(folder: Path, ranks: Ranks, *, read_only: bool = False) -> Journal:
-    """All processes start from the same records: the leader's first takes in the others'."""
+    """Rank 0 opens it first and merges leftover logs, so all ranks start with the same records."""
     first = Journal(folder, read_only=read_only) if ranks.leads else None
     ranks.wait()
     return first or Journal(folder, ranks.rank)
 
 
 def _model_of(run: Run | None, loading: Options) -> Source:
-    """A run's own model stands in for what the command leaves out."""
+    """The model to load. Options that the command leaves out come from the run."""
     if run is None:
         return Source(**loading)
-    # Remote code is never run on a folder's say-so: only this command's flag allows it.
+    # trust_remote_code is never taken from the folder: only this command's flag can enable it.
     stored = run.manifest.model
     revision = None if "name" in loading else stored.revision
     return replace(Source(stored.name, revision, dtype=stored.dtype), **loading)
 
 
-# Generated probes come in a balanced order, so only this many are tokenised, and stand for all.
+# A dry run tokenises only this many probes and extrapolates. Generated ones are evenly mixed.
 _SAMPLE = 128
-# The rest are guesses at what depends on results. The longest reply in a batch:
+# Guesses at the longest reply in a batch, in tokens.
 GUESSED_SHORT_REPLY, GUESSED_LONG_REPLY = 10, 300
 
 
 @dataclass
 class Stage:
+    """One line of a dry run's plan."""
+
     name: str
     trials: int
     # How often each trial is answered: once for each set of heads and each sampling seed.
@@ -262,10 +274,7 @@ class Plan:
 
 
 class Planner:
-    """Prices a command's jobs, less what the run has stored.
-
-    The jobs of a study depend on its pilot and its scores, so those are estimated from the probes.
-    """
+    """--dry-run: estimates each stage's tokens, time and memory without loading the weights."""
 
     def __init__(self, space: Workspace, *, thinks: bool) -> None:
         self.space, self.cost = space, Cost.of(space.model)
@@ -285,12 +294,16 @@ class Planner:
         reply: int = GUESSED_SHORT_REPLY,
         keeps_prefixes: bool = False,
     ) -> Stage:
-        """Each prompt is answered ``runs`` times. If layers are shared, ``prefills`` is less."""
+        """Add a stage that answers each prompt ``runs`` times.
+
+        ``prefills`` is their cost in full prefills: less than ``runs`` if early layers are shared.
+        """
         sample = [p if isinstance(p, Trial) else self.encoder.encode(p) for p in prompts[:_SAMPLE]]
         tokens, scale = [trial.tokens for trial in sample], len(prompts) / len(sample)
         effort = self.cost.effort(tokens, reply, sweeps=not keeps_prefixes)
         prefills = runs if prefills is None else prefills
-        prefills = prefills if effort.reuses_layers else max(prefills, runs)
+        if not effort.reuses_layers:
+            prefills = max(prefills, runs)
         stage = Stage(
             name=name,
             trials=len(prompts),

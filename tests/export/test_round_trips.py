@@ -16,7 +16,7 @@ from locos._heads import Head, Shape
 
 from support.exported_runs import GROUPED, HYBRID, export_heads, run_with_scores, signed_scores
 
-pytestmark = pytest.mark.filterwarnings("ignore::locos._scores.TieWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::locos._run.scores.TieWarning")
 
 # (query heads, KV heads) of a layer
 LAYERS = st.sampled_from([(0, 0), (1, 1), (2, 2), (4, 1), (6, 2), (12, 3)])

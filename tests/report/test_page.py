@@ -156,7 +156,7 @@ def test_a_tap_on_the_map_moves_the_table_and_not_the_page(visit, report, run, w
         head = run.scores("locos").top()[rank - 1]
         page.locator(".map").evaluate("node => node.scrollIntoView({block: 'end'})")
         before = page.locator(".map").bounding_box()
-        page.hook(f".cell[title^='head {head}:']")
+        page.tap(f".cell[title^='head {head}:']")
         assert page.locator(".map").bounding_box() == before
         assert in_table_view(page, "#head-table tr.chosen")
         said = page.inner_text(".readout")
@@ -166,7 +166,7 @@ def test_a_tap_on_the_map_moves_the_table_and_not_the_page(visit, report, run, w
 
 def test_on_a_phone_a_tapped_rows_card_comes_into_view(visit, report):
     page = visit(report, width=360)
-    page.hook(f"{HEAD_ROWS} >> nth=30")
+    page.tap(f"{HEAD_ROWS} >> nth=30")
     card = page.locator("#head-summary").bounding_box()
     assert 0 <= card["y"] <= 800 - card["height"]
 

@@ -26,7 +26,7 @@ from locos._export.kv_heads import (
     ranking_of_folder,
     ranking_of_run,
 )
-from locos._export.reading import load_heads
+from locos._export.reading import read_heads
 from locos._heads import Head, KVRanking, Shape, as_head, kv_order, query_heads
 from locos._model.checks import verified
 from locos._model.replica import moved
@@ -209,7 +209,7 @@ def _kv_rankings(
             raise InputError(f"--heads {name} is neither a file nor one of: {known}.")
         elif run or not space.read_only:
             shape = run.manifest.model.shape if run else space.load_engine().structure.shape
-            found[name] = kv_order(load_heads(name, shape), shape)
+            found[name] = kv_order(read_heads(name, shape), shape)
         else:
             found[name] = []
     return found

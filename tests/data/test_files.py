@@ -142,7 +142,7 @@ def test_a_date_that_the_text_spells_otherwise_gets_a_warning(read, answer):
     rows = [
         {"prompt": f"On {day}.", "answer": answer, "evidence": "On"} for day in (answer, "May 3")
     ]
-    with pytest.warns(UserWarning, match=r"respelt dates.*: 1"):
+    with pytest.warns(UserWarning, match=r"reformatted dates.*: 1"):
         read(table(rows))
 
 
@@ -153,7 +153,7 @@ def test_gzip_and_parquet(read, tmp_path):
     rows = [ROWS[0] | {"answer": ["1947"]}, ROWS[1] | {"evidence": "Ann’s dog is Rex."}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
     assert read_probes(tmp_path / "rows") == PROBES
-    with pytest.raises(InputError, match="no whole xlsx or parquet file"):
+    with pytest.raises(InputError, match="not a valid xlsx or parquet file"):
         read((tmp_path / "rows").read_bytes()[:-20])
 
 

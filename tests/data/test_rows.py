@@ -177,7 +177,7 @@ def test_messages_cannot_drive_a_terminal():
 
 
 def test_duplicate_ids():
-    with pytest.raises(InputError, match="row 2: the id '7' is also that of row 1"):
+    with pytest.raises(InputError, match="row 2: the id '7' is already used by row 1"):
         read_probes([ROW | {"id": 7}, ROW | {"id": "7"}])
 
 

@@ -103,7 +103,9 @@ class Fields(BaseModel):
         answers, given["answer"] = given["answer"], []
         for item in answers:
             if isinstance(item, date | time) and cell_text(item) not in text:
-                raise InputError("`answer` is a date, whose spelling is lost. Enter it as text.")
+                raise InputError(
+                    "`answer` is a date, so its spelling is unknown. Enter it as text."
+                )
             squad = item if isinstance(item, Mapping) and "text" in item else {"text": [item]}
             given["answer"] += _items(squad["text"], "answer", text, is_text=True)
             given["answer_start"] += _items(squad.get("answer_start"), "answer_start", "")
@@ -203,7 +205,7 @@ def written_list(value: Any, field: str) -> Any:
         is_list = isinstance(parsed, list) or field == "evidence" or _QUOTED_ITEMS.match(cell)
         return parsed if is_list and isinstance(parsed, list | tuple | dict | set) else value
     if _QUOTED_ITEMS.match(cell):
-        cause = f"`{field}` looks like a list but is none: {quote(cell)}."
+        cause = f"`{field}` looks like a list but cannot be parsed: {quote(cell)}."
         raise InputError(f'{cause} Write ["a", "b"].')
     return value
 

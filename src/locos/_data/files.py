@@ -22,7 +22,7 @@ _PLACES_SHOWN = 50
 _MORE_COLUMNS = ("outputs", "messages")
 # Answers that a spreadsheet may have mangled: a date, a date's serial number, or a formula's 0.
 _SUSPECT = re.compile(r"\d{1,4}([-/. ])(\d\d?|[A-Z]\w\w)\1\d{2,4}|\d\d?-[A-Z][a-z]{2}|4\d{4}|0")
-_SUSPECT_NOTE = "answers absent from their text that look like respelt dates or unrun formulas"
+_SUSPECT_NOTE = "answers not in their text that look like reformatted dates or uncomputed formulas"
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -53,7 +53,7 @@ def probes_with_rows(
             if row.has_cells and _SUSPECT.fullmatch(gold) and gold not in probe.text:
                 notes[_SUSPECT_NOTE] += 1
             if probe.id in good:
-                cause = f"the id {quote(probe.id)} is also that of {good[probe.id][1].place}."
+                cause = f"the id {quote(probe.id)} is already used by {good[probe.id][1].place}."
                 raise InputError(f"{cause} Make ids unique, or leave them out.")
             good[probe.id] = probe, row
         except InputError as error:
@@ -66,7 +66,7 @@ def probes_with_rows(
     if bad:
         warn(f"Bad rows left out: {len(bad):,}.\n{problem_list(name, bad)}")
     if not good:
-        raise InputError(f"{name}: there are no rows to answer, under a header. Add a probe.")
+        raise InputError(f"{name}: there are no rows with a question to answer. Add a probe.")
     probes, kept = zip(*good.values(), strict=True)
     return dict(zip(_with_groups_and_rivals(list(probes)), kept, strict=True))
 
@@ -151,7 +151,7 @@ def text_and_question(fields: Fields, given: Mapping[str, Any]) -> tuple[str, st
     context, question = fields.context, fields.question
     if fields.prompt and (question or str(given.get("context") or "").strip()):
         cause = "there is a `prompt` as well as a context or a question."
-        raise InputError(f"{cause} Keep it to use it as written, or them for the chat template.")
+        raise InputError(f"{cause} Give `prompt` alone, or the others for the chat template.")
     if fields.prompt:
         return fields.prompt, None
     # Data sets use `input` for whichever part has no column of its own.

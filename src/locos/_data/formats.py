@@ -377,7 +377,7 @@ def _binary_rows(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
     except (_Unreadable, MemoryError):
         raise
     except Exception as error:  # A damaged file raises all kinds, from deep in either library.
-        cause = f"this is no whole xlsx or parquet file: {str(error)[:100]!r}."
+        cause = f"this is not a valid xlsx or parquet file: {str(error)[:100]!r}."
         raise _Unreadable(f"{cause} Unpack an archive, or save the file again.") from None
 
 

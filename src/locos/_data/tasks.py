@@ -347,6 +347,7 @@ def _babilong_files(spec: Spec) -> dict[str, Path]:
 
 
 def _stories(path: Path, kind: str, framing: Framing, seed: int) -> list[Probe]:
+    # Questions on one story form a group.
     groups: dict[str, str] = {}
     probes = [
         Probe(

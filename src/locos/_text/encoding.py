@@ -115,12 +115,8 @@ class Encoder:
     @cached_property
     def frame(self) -> str:
         """The template alone: a prompt with no context and no question."""
-        return self.added_bos + self._render("", "", "", Framing())[0]
-
-    @cached_property
-    def added_bos(self) -> str:
-        """The BOS token, if chat prompts need it added because the template has none."""
-        return self.missing_bos(self._render("", "", "", Framing())[0])
+        prompt = self._render("", "", "", Framing())[0]
+        return self.missing_bos(prompt) + prompt
 
     def missing_bos(self, prompt: str) -> str:
         """The BOS token, if the tokenizer starts every text with it and this one lacks it."""
@@ -175,13 +171,16 @@ class Encoder:
             # Templates trim their content, so the offsets must not count on outer whitespace.
             text, question = probe.text.strip(), probe.question.strip()
             body, typed, first = self._render(text, question, probe.reply, probe.framing)
-            bos, shift, size = self.missing_bos(body), first - probe.text.find(text), len(text)
+            bos = self.missing_bos(body)
+            shift, size = first - probe.text.find(text), len(text)
         # BOS is added as an id: as text, it would cost the first word its leading space.
         tokens, offsets = self._tokenise(body, typed)
         if bos:
             tokens = [self.tokenizer.bos_token_id, *tokens]
             offsets = [(0, len(bos)), *((a + len(bos), b + len(bos)) for a, b in offsets)]
-        first, shift, last = first + len(bos), shift + len(bos), first + len(bos) + size
+        # The probe's text lies at prompt[first:last].
+        first, shift = first + len(bos), shift + len(bos)
+        last = first + size
         context, question_spans = 0, []
         if probe.question is not None:
             context = sum(end <= last for _, end in offsets[:-1])

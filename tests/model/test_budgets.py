@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from locos._cache.budgets import compare, fisher_scores, probe
+from locos._cache.budgets import compare, fisher_objective, fisher_scores
 from locos._heads import Budget
 from locos._model.checks import verified
 
@@ -85,7 +85,7 @@ def test_a_fisher_score_is_the_squared_gradient_of_a_plain_gate(model):
         for head in sorted(ranked(model)):
             gate, text = torch.tensor(1.0, requires_grad=True), [*request.prompt, *reply[:-1]]
             logits = logits_with_a_gate(model, text, request.context, head, gate)[-length:]
-            wanted.append(float(torch.autograd.grad(probe(logits, reply), gate)[0]) ** 2)
+            wanted.append(float(torch.autograd.grad(fisher_objective(logits, reply), gate)[0]) ** 2)
         assert scores == pytest.approx(wanted, rel=5e-3, abs=1e-7)
         assert min(wanted) > 0
 
@@ -95,7 +95,7 @@ def test_on_average_the_squared_gradient_is_twice_the_kl_of_a_small_change():
     logits, change = 2 * torch.randn(2, 3, 12, generator=generator, dtype=torch.float64)
     gate, squares = torch.zeros((), dtype=torch.float64, requires_grad=True), []
     for seed in range(2000):
-        (slope,) = torch.autograd.grad(probe(logits + gate * change, [seed]), gate)
+        (slope,) = torch.autograd.grad(fisher_objective(logits + gate * change, [seed]), gate)
         squares.append(float(slope) ** 2)
     full, moved = logits.log_softmax(-1), (logits + 1e-3 * change).log_softmax(-1)
     kl = float((full.exp() * (full - moved)).sum())

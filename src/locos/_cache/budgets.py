@@ -1,4 +1,7 @@
-"""Streaming heads simulated on a full cache, so that one prefill serves every budget and score."""
+"""Measuring KV budgets: how far each moves the model's output, and which heads matter most.
+
+Streaming is simulated by masking a full cache, so one prefill serves every budget.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,25 +20,29 @@ from locos._model.observing import Capture, groups, run_rows
 from locos._model.prefix_cache import Prefix, PrefixCache
 from locos._model.structure import require_finite
 
-# Of a reply. It bounds the logits that are held.
+# Only this many tokens of a reply are compared, which bounds the logits in memory.
 _COMPARED_TOKENS = 1024
 
 
 class Compared(NamedTuple):
-    # None where only the divergence was asked for.
+    """One request under one budget, against the full cache."""
+
+    # The reply under the budget, or None if only the divergence was asked for.
     answer: Answer | None
     # Means over the tokens of the full cache's reply: the KL divergence from that cache's
-    # predictions, in nats, and whether the two put the same token first.
+    # predictions, in nats, and whether the two have the same top token.
     kl: float
     agreement: float
     tokens: int
 
 
-class _Case(NamedTuple):
+class _Reference(NamedTuple):
+    """A request with the reply that the full cache gives."""
+
     number: int
     request: Request
-    full: Answer
-    # The question and the full cache's reply, after the context.
+    answer: Answer
+    # The question and that reply, to be teacher-forced after the cached context.
     capture: Capture
 
 
@@ -50,41 +57,43 @@ def compare(
 ) -> list[list[Compared]]:
     """By budget and request. The heads stream from the end of a request's context on.
 
-    Replies are greedy, so a budget that agrees with the full cache throughout has given its reply.
-    Those that are to be ``answered`` go on by themselves from where they part.
+    The full cache's reply is teacher-forced under each budget. Where ``answered`` is set, the
+    budget's own greedy reply is wanted too, and is decoded from the first token that differs.
     """
     found: list[dict[int, Compared]] = [{} for _ in budgets]
     windows = [streaming_edit(engine.structure.shape, budget) for budget in budgets]
     for batch in engine.read(requests):
-        cache, cases = batch.cache, _cases(batch, _COMPARED_TOKENS)
+        cache, pending = batch.cache, _references(batch, _COMPARED_TOKENS)
         # Two sets of logits are held: the full cache's and a budget's.
-        for captures in groups(cache, [case.capture for case in cases], weight=2):
-            own, cases = cases[: len(captures)], cases[len(captures) :]
-            # The same call as under a budget, since one of another shape would round otherwise.
-            full = _along(cache, captures)[1]
+        for captures in groups(cache, [each.capture for each in pending], weight=2):
+            group, pending = pending[: len(captures)], pending[len(captures) :]
+            # Not the logits from decoding: a call of another shape would round differently.
+            full_logits = _teacher_force(cache, captures)[1]
             cache.rewind()
             for window, results in zip(windows, found, strict=True):
-                results.update(_beside(cache, own, full, window, answered))
-            del full  # Before the next group's are made.
+                results.update(_compare_group(cache, group, full_logits, window, answered))
+            del full_logits  # Free them before the next group's are computed.
     return [[results[index] for index in range(len(requests))] for results in found]
 
 
-def _cases(batch: Batch, most_tokens: int | None = None) -> list[_Case]:
-    cases = []
-    for index, request, prefix, full in zip(
+def _references(batch: Batch, max_tokens: int | None = None) -> list[_Reference]:
+    found = []
+    for index, request, prefix, answer in zip(
         batch.indices, batch.requests, batch.prefixes, batch.answer(), strict=True
     ):
-        prompt, reply = request.prompt, full.tokens[:most_tokens]
+        prompt, reply = request.prompt, answer.tokens[:max_tokens]
         context = batch.cache.branch(prefix, prompt[: request.context])
         capture = Capture(context, (*prompt[len(context) :], *reply[:-1]), reply)
-        cases.append(_Case(index, request, full, capture))
-    return cases
+        found.append(_Reference(index, request, answer, capture))
+    return found
 
 
-def _along(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
-    """The texts with their replies, and views of the replies' logits, a few rows each."""
+def _teacher_force(
+    cache: PrefixCache, captures: Sequence[Capture]
+) -> tuple[list[Prefix], list[Tensor]]:
+    """The prompts with their replies, and the replies' logits in chunks, to bound the softmax."""
     texts, logits = run_rows(cache, captures)
-    return texts, [part for reply in logits for part in reply.split(FEW_ROWS)]
+    return texts, [chunk for reply in logits for chunk in reply.split(FEW_ROWS)]
 
 
 def _divergence(full: Tensor, own: Tensor) -> Tensor:
@@ -95,46 +104,43 @@ def _divergence(full: Tensor, own: Tensor) -> Tensor:
     return torch.stack([kl, own.argmax(-1) == full.argmax(-1)])
 
 
-def _beside(
+def _compare_group(
     cache: PrefixCache,
-    cases: Sequence[_Case],
-    full: list[Tensor],
+    group: Sequence[_Reference],
+    full_logits: list[Tensor],
     window: Window,
     answered: Sequence[bool],
 ) -> dict[int, Compared]:
-    sizes = [len(case.capture.targets) for case in cases]
-    captures = [case.capture.edited(window) for case in cases]
+    sizes = [len(full.capture.targets) for full in group]
+    captures = [full.capture.edited(window) for full in group]
     if window.heads:
-        texts, own = _along(cache, captures)
-        by_token = torch.cat([*map(_divergence, full, own)], dim=1).cpu()
+        texts, logits = _teacher_force(cache, captures)
+        by_token = torch.cat(list(map(_divergence, full_logits, logits)), dim=1).cpu()
         require_finite(by_token, "logits")
-    else:
+    else:  # No head streams, so the KL divergence is 0 and every token agrees.
         texts, by_token = [], torch.tensor([[0.0], [1.0]]).expand(2, sum(sizes))
-    found, parted = {}, {}
-    for at, (case, (kl, agrees)) in enumerate(zip(cases, by_token.split(sizes, 1), strict=True)):
-        answer = case.full if answered[case.number] else None
-        found[case.number] = Compared(
-            answer, max(float(kl.mean()), 0), float(agrees.mean()), len(kl)
-        )
-        shared = case.full.tokens[: int(agrees.cumprod(0).sum())]
-        if answer and texts and len(shared) < len(answer.tokens):
-            prompt = (*case.request.prompt, *shared)
-            stop_test = partial(_resumed, case.request, shared)
-            prefix = cache.branch(
-                texts[at] if cache.can_truncate else captures[at].branch, prompt[:-1]
-            )
-            request = replace(case.request, prompt=prompt, stop_test=stop_test)
-            parted[case.number] = shared, request, prefix
-    if parted:
-        beginnings, requests, prefixes = map(list, zip(*parted.values(), strict=True))
-        rests = Batch(cache, [*parted], requests, prefixes).answer()
-        for index, begun, rest in zip(parted, beginnings, rests, strict=True):
-            found[index] = found[index]._replace(answer=replace(rest, tokens=begun + rest.tokens))
+    found, diverged, requests, prefixes = {}, {}, [], []
+    for i, (full, (kl, agrees)) in enumerate(zip(group, by_token.split(sizes, 1), strict=True)):
+        answer = full.answer if answered[full.number] else None
+        mean_kl = max(float(kl.mean()), 0)
+        found[full.number] = Compared(answer, mean_kl, float(agrees.mean()), len(kl))
+        shared = full.answer.tokens[: int(agrees.cumprod(0).sum())]
+        if answer and window.heads and len(shared) < len(answer.tokens):
+            diverged[full.number], prompt = shared, (*full.request.prompt, *shared)
+            stop_test = partial(_stop_test_after, full.request, shared)
+            requests.append(replace(full.request, prompt=prompt, stop_test=stop_test))
+            start = texts[i] if cache.can_truncate else captures[i].branch
+            prefixes.append(cache.branch(start, prompt[:-1]))
+    if diverged:
+        rests = Batch(cache, [*diverged], requests, prefixes).answer()
+        for (index, shared), rest in zip(diverged.items(), rests, strict=True):
+            found[index] = found[index]._replace(answer=replace(rest, tokens=shared + rest.tokens))
     cache.rewind()
     return found
 
 
-def _resumed(request: Request, tokens: Sequence[int]) -> Callable[[int], str | None]:
+def _stop_test_after(request: Request, tokens: Sequence[int]) -> Callable[[int], str | None]:
+    """The request's stop test, which has seen these tokens of the reply already."""
     stop_test = request.stop_test()
     for token in tokens:
         stop_test(token)
@@ -144,31 +150,34 @@ def _resumed(request: Request, tokens: Sequence[int]) -> Callable[[int], str | N
 def fisher_scores(
     engine: Engine, requests: Sequence[Request], sink: int, recent: int
 ) -> list[list[float]]:
-    """For each request and KV head, the Fisher information of the strength of its streaming.
+    """For each request and KV head, an estimate of how much streaming would change the reply.
 
-    It is an unbiased estimate at a strength of 0, along the model's own reply. To second order,
-    that is twice the KL divergence that streaming this head alone would cause.
+    Let a strength blend full attention (0) with streaming (1). This is the Fisher information of
+    that strength at 0, along the model's own reply. To second order, it is twice the KL divergence
+    that streaming this head alone would cause.
     """
     scores: dict[int, list[float]] = {}
     window = Window(engine.structure.shape.heads, sink, recent, strength=0.0)
+    # For each KV head, the number of query heads that share it.
     sizes = [x.heads // x.kv_heads for x in engine.structure.layers for _ in range(x.kv_heads)]
     for batch in engine.read(requests):
-        captures = [case.capture for case in _cases(batch)]
-        by_head = strength_gradients(engine, batch.cache, captures, [window] * len(captures), probe)
+        captures = [each.capture for each in _references(batch)]
+        windows = [window] * len(captures)
+        by_head = strength_gradients(engine, batch.cache, captures, windows, fisher_objective)
         squares = torch.stack([own.sum(1) for own in by_head.split(sizes, 1)], 1).square()
         require_finite(squares, "gradients")
         scores.update(zip(batch.indices, squares.tolist(), strict=True))
     return [scores[index] for index in range(len(requests))]
 
 
-def probe(logits: Tensor, reply: Sequence[int]) -> Tensor:
+def fisher_objective(logits: Tensor, reply: Sequence[int]) -> Tensor:
     """The logits along a random direction whose covariance is their Fisher matrix, diag p - p p'.
 
-    The log-probability of a drawn token has that covariance too, but where the model is sure, its
-    gradient is nearly always 0 and rarely huge. This one takes in every token each time.
+    Its squared gradient is an unbiased estimate of the Fisher information. So is that of a sampled
+    token's log-probability, but where the model is sure, that is nearly always 0 and rarely huge.
     """
-    chances = logits.detach().softmax(-1)
+    p = logits.detach().softmax(-1)
     generator = torch.Generator().manual_seed(hash(tuple(reply)))
     signs = torch.randint(2, logits.shape, generator=generator, dtype=torch.int8) * 2 - 1
-    spread = chances.sqrt() * signs.to(logits.device)
-    return (logits * (spread - chances * spread.sum(-1, keepdim=True))).sum()
+    spread = p.sqrt() * signs.to(logits.device)
+    return (logits * (spread - p * spread.sum(-1, keepdim=True))).sum()

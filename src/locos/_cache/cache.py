@@ -1,7 +1,10 @@
-"""A user's own calls of a model, on a cache that really shrinks: right, or refused.
+"""A KV cache that really shrinks, for a user's own calls of a model. Other uses are refused.
 
-Each layer of the cache has two dense stores: its full heads' and its streaming heads'. A *column*
-is a place in the attention mask of a batch, so padding has columns too.
+``compressing`` replaces the model's attention, and each layer of its cache with a ``SplitLayer``.
+That has two dense tensors of keys, and of values: the full heads' and the streaming heads'.
+
+A *column* is an index into the batch's attention mask, so padding has columns too. A *slot* is an
+index into the cached keys. They differ once keys have been dropped.
 """
 
 import inspect
@@ -43,18 +46,19 @@ from locos._model.modules import (
 from locos._model.replica import memo
 from locos._model.structure import unwrap
 
-# A slot that holds no token, in a text that is shorter than the others.
+# The column of a slot that holds no token, in a sequence that is shorter than the others.
 EMPTY = -1
-# Of a masked tile on an accelerator, where a call costs more than the keys that it hides.
+# Query rows in a masked tile on an accelerator, where few large calls beat many small ones.
 _MANY_ROWS = 2048
 _ALL = slice(None)
 
-# A layer's full heads and its streaming ones. Either may be none.
+# A layer's full heads and its streaming ones. Either may be absent.
 Groups = tuple[HeadGroup | None, HeadGroup | None]
+# The tensors of a SplitLayer.
 _PARTS = ("keys", "values", "streaming_keys", "streaming_values", "streaming_columns")
 
-_USE_DEFAULT = "Leave generate its default cache."
-_GOES_BACK = "checks guesses by going back, which a compressed cache cannot"
+_USE_DEFAULT = "Let generate use its default cache."
+_GOES_BACK = "undoes wrong draft tokens by going back, which a compressed cache cannot do"
 _REFUSED = {
     "assistant_model": _GOES_BACK,
     "prompt_lookup_num_tokens": _GOES_BACK,
@@ -62,22 +66,25 @@ _REFUSED = {
     "prefill_chunk_size": "would trim the cache before the whole prompt is read",
 }
 
-
+# By the id of a model, a marker of the open ``locos.compressed`` block.
 _BLOCKS: dict[int, object] = {}
 
 
 class MaskRequest:
-    """One forward call, for the layers of one kind. It stands in for their mask."""
+    """Takes the place of an attention mask, and keeps the arguments that would have built it.
+
+    transformers makes one in each forward call for each kind of layer, such as full or sliding.
+    """
 
     def __init__(self, **request: Any) -> None:
         if request.get("use_vmap"):
             raise InputError("A compressed cache serves causal attention only, as in plain text.")
         self.request: Mapping[str, Any] = request
-        # The layers share them, since they all hold the same columns.
+        # Layers of one kind share these, since they all hold the same columns.
         self._views: dict[tuple[Any, ...], KeyView] = {}
 
     def view(self, held: Tensor | int, seen: int, key: Tensor) -> "KeyView":
-        """``held`` is a store's columns, or the number of the last ones that it has."""
+        """``held`` gives the cached keys' columns, or their number if they are the latest ones."""
         place = held if isinstance(held, int) else None, key.device
         if place not in self._views:
             self._views[place] = KeyView(self.request, held, seen, key)
@@ -85,7 +92,7 @@ class MaskRequest:
 
 
 class KeyView:
-    """A store's keys followed by those of the new tokens."""
+    """The columns and masks for some cached keys, followed by those of the new tokens."""
 
     def __init__(
         self, request: Mapping[str, Any], held: Tensor | int, seen: int, key: Tensor
@@ -111,7 +118,7 @@ class KeyView:
         self._kept: tuple[Tensor | None, Tensor] | None = None
 
     def tiles(self, fused: bool) -> Iterator[tuple[slice, slice, slice, Tensor | None]]:
-        """Texts, rows, the keys that they need, and their mask."""
+        """The attention call in tiles: sequences, query rows, the keys they need, and a mask."""
         if self._needs_no_mask and fused:
             yield _ALL, _ALL, _ALL, None
         elif self._rows <= FEW_ROWS:
@@ -122,13 +129,13 @@ class KeyView:
             for text, at in product(range(len(self._columns)), range(0, self._rows, _MANY_ROWS)):
                 yield self._tile(slice(text, text + 1), at, _MANY_ROWS)
 
-    def kept(self, sink: int, recent: int, most: int | None) -> tuple[Tensor | None, Tensor]:
+    def kept(self, sink: int, recent: int, max_tokens: int | None) -> tuple[Tensor | None, Tensor]:
         """The slots that a streaming head keeps (None for all), and their columns."""
         if self._kept is None:
             rank = self._is_token.cumsum(1)
             at_an_end = (rank <= sink) | (rank > rank[:, -1:] - recent)
             keeps = self._at_columns(at_an_end) & self._is_held
-            keeps &= self._columns >= self._end - (most or self._end)
+            keeps &= self._columns >= self._end - (max_tokens or self._end)
             columns, dropped = self._columns.where(keeps, EMPTY), int((~keeps).sum(1).min())
             slots = keeps.byte().argsort(dim=1, stable=True)[:, dropped:]
             self._kept = (slots, columns.gather(1, slots)) if dropped else (None, columns)
@@ -160,7 +167,10 @@ class KeyView:
 
 
 class SplitLayer(DynamicLayer):
-    """``keys`` and ``values`` are the full heads'. New ones are stored as they are attended to."""
+    """One layer's cache. ``keys`` and ``values`` are those of the full heads.
+
+    ``update`` stores nothing. ``attend``, which the model calls next, does.
+    """
 
     is_croppable = False
     streaming_keys: Tensor | None = None
@@ -169,9 +179,9 @@ class SplitLayer(DynamicLayer):
 
     def __init__(self, budget: Budget, most_tokens: int | None) -> None:
         super().__init__()
-        self.budget, self._most = budget, most_tokens
+        self.budget, self._max_tokens = budget, most_tokens
         self.is_sliding, self._seen = most_tokens is not None, 0
-        # Set just before a compressed model's attention runs.
+        # Set just before each attention call within the block, to detect a use outside it.
         self.is_expected = False
 
     def update(
@@ -187,25 +197,25 @@ class SplitLayer(DynamicLayer):
         groups: Groups,
         query: Tensor,
         states: tuple[Tensor, Tensor],
-        step: MaskRequest,
+        mask: MaskRequest,
         options: Mapping[str, Any],
     ) -> Tensor:
-        """New rows see all that is held, and each other. Then the streaming heads are trimmed."""
+        """Attend to the cached and the new keys, store them, and trim the streaming heads."""
         (full, streaming), (key, value) = groups, states
         output = query.new_empty(len(query), key.shape[2], query.shape[1], value.shape[-1])
         if full is not None:
-            view = step.view(self._held, self._seen, key)
-            both = _joined(full, (self.keys, self.values), states)
+            view = mask.view(self._held, self._seen, key)
+            both = _appended(full, (self.keys, self.values), states)
             attend_in_tiles(full, query, both, view, options, output)
-            first = max(both[0].shape[2] - (self._most or both[0].shape[2]), 0)
+            first = max(both[0].shape[2] - (self._max_tokens or both[0].shape[2]), 0)
             self.keys, self.values = (_owned(x[:, :, first:]) for x in both)
         if streaming is not None:
             columns = self.streaming_columns
-            view = step.view(0 if columns is None else columns, self._seen, key)
-            both = _joined(streaming, (self.streaming_keys, self.streaming_values), states)
+            view = mask.view(0 if columns is None else columns, self._seen, key)
+            both = _appended(streaming, (self.streaming_keys, self.streaming_values), states)
             attend_in_tiles(streaming, query, both, view, options, output)
             slots, self.streaming_columns = view.kept(
-                self.budget.sink, self.budget.recent, self._most
+                self.budget.sink, self.budget.recent, self._max_tokens
             )
             self.streaming_keys, self.streaming_values = (
                 _owned(x) if slots is None else x.take_along_dim(slots[:, None, :, None], 2)
@@ -215,7 +225,7 @@ class SplitLayer(DynamicLayer):
         return output
 
     def get_seq_length(self) -> int:
-        """The tokens seen, since positions go by it."""
+        """All tokens seen, dropped ones too, since the model derives positions from it."""
         return self._seen
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -244,8 +254,8 @@ class SplitLayer(DynamicLayer):
 
     @property
     def _held(self) -> int:
-        """The columns of a full head."""
-        return min(self._seen, self._most or self._seen)
+        """The number of keys that a full head holds."""
+        return min(self._seen, self._max_tokens or self._seen)
 
     def _change(self, change: Callable[[Tensor], Tensor]) -> None:
         for name in _PARTS:
@@ -268,7 +278,7 @@ def attend_in_tiles(
         group.place(part, output[texts, rows])
 
 
-def _joined(
+def _appended(
     group: HeadGroup, held: tuple[Tensor | None, ...], new: tuple[Tensor, ...]
 ) -> tuple[Tensor, ...]:
     pairs = zip(held, map(group.cached, new), strict=True)
@@ -276,16 +286,19 @@ def _joined(
 
 
 def _owned(states: Tensor) -> Tensor:
-    """A slice would keep all of its storage alive."""
+    """Copy a slice, which would otherwise keep all of its storage alive."""
     return states if states.untyped_storage().nbytes() == states.nbytes else states.clone()
+
+
+# --- Installing it in a model ---
 
 
 @contextmanager
 def only_block(model: nn.Module) -> Iterator[None]:
-    """Blocks that overlap, as in two threads, would restore each other's attention."""
+    """Refuse a second block on the same model, as in two threads: each would undo the other."""
     key, mine = id(unwrap(model)), object()
     if _BLOCKS.setdefault(key, mine) is not mine:
-        raise InputError("This model is compressed already. Put one block around all its threads.")
+        raise InputError("This model is compressed already. Start all threads within one block.")
     try:
         with holding(unwrap(model)):
             yield
@@ -297,6 +310,7 @@ def only_block(model: nn.Module) -> Iterator[None]:
 def compressing(
     model: Any, layers: list[Layer], cached: Mapping[int, Cached], budget: Budget
 ) -> Iterator[None]:
+    """Within the block, every cache that the model fills is compressed to the budget."""
     attention = _Attention(layers, cached, budget)
     with ExitStack() as undo:
         undo.enter_context(uncompiled())
@@ -308,12 +322,9 @@ def compressing(
         yield
 
 
-def checked_layers(engine: Engine) -> dict[int, Cached]:
-    """What each layer caches, once it is shown that this model runs on a compressed cache."""
-    return memo(engine.memory, "compressible", partial(_check, engine))
-
-
 class _Attention:
+    """The attention function of a compressed model, and the hook that hands it its cache."""
+
     def __init__(self, layers: list[Layer], cached: Mapping[int, Cached], budget: Budget) -> None:
         self.name = f"locos{id(self)}"
         self._cached, self._budget, self._call = cached, budget, threading.local()
@@ -324,7 +335,7 @@ class _Attention:
             self._groups[layer.attention] = _served_by(layer, full), _served_by(layer, streams)
 
     def take_cache(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        """Whoever made the cache, a layer of it becomes ours while it is still empty."""
+        """Find the module's layer of the cache, and make it a ``SplitLayer`` if it is empty."""
         self._call.held = None
         cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
         if cache is None:
@@ -334,7 +345,9 @@ class _Attention:
         cache.layers += [DynamicLayer() for _ in range(len(cache.layers), index + 1)]
         held: Any = cache.layers[index]
         if type(held) not in (DynamicLayer, DynamicSlidingWindowLayer, SplitLayer):
-            raise UnsupportedModelError(f"Its {type(held).__name__} holds more than attention.")
+            raise UnsupportedModelError(
+                f"Its cache has a {type(held).__name__}, which holds more than keys and values."
+            )
         if not held.get_seq_length():
             held = cache.layers[index] = SplitLayer(self._budget, self._cached[index].most_tokens)
         if not isinstance(held, SplitLayer) or held.budget != self._budget:
@@ -361,7 +374,7 @@ class _Attention:
         held, self._call.held = self._call.held, None
         if held is not None:
             return held.attend(self._groups[module], query, (key, value), mask, options), None
-        # Without a cache, the call is one prompt.
+        # Without a cache, the call is a whole prompt, which is read with full attention.
         layer = self._layers[module]
         output = query.new_empty(len(query), key.shape[2], layer.heads, value.shape[-1])
         every = HeadGroup(layer.heads, layer.kv_heads, range(layer.heads))
@@ -370,6 +383,7 @@ class _Attention:
 
 
 def _served_by(layer: Layer, kv_heads: list[int]) -> HeadGroup | None:
+    """The query heads that use these KV heads."""
     heads = [
         head for head in range(layer.heads) if head * layer.kv_heads // layer.heads in kv_heads
     ]
@@ -377,6 +391,8 @@ def _served_by(layer: Layer, kv_heads: list[int]) -> HeadGroup | None:
 
 
 def _guarded(generate: Callable[..., Any], model: Any) -> Callable[..., Any]:
+    """``generate``, but refusing the options that a compressed cache cannot serve."""
+
     @wraps(generate)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(generate).bind_partial(*args).arguments | kwargs
@@ -402,7 +418,16 @@ def _require_dynamic(cache: Cache) -> None:
         raise InputError(f"The {kind} cannot be compressed. {_USE_DEFAULT}")
 
 
+# --- Whether a model's cache can be compressed ---
+
+
+def checked_layers(engine: Engine) -> dict[int, Cached]:
+    """What each layer caches, once it is shown that this model runs on a compressed cache."""
+    return memo(engine.memory, "compressible", partial(_check, engine))
+
+
 def _check(engine: Engine) -> dict[int, Cached]:
+    """Decode a few tokens on a compressed cache, and compare with a masked full cache."""
     cached, model, structure = cached_layers(engine), engine.hook.model, engine.structure
     budget = Budget(frozenset(Head(index, 0) for index in cached), sink=2, recent=3)
     prompt, reply = sample_tokens(model, 9), sample_tokens(model, 2, seed=1)
@@ -422,11 +447,11 @@ def _check(engine: Engine) -> dict[int, Cached]:
     masked = texts[0].edited(streaming_edit(structure.shape, budget))
     _, rest = prefix_cache.extend([masked], [reply], [len(reply)])
     error = relative_error(torch.stack(found), torch.cat([*first, *rest]))
-    is_taken = cache is not None and all(isinstance(cache.layers[i], SplitLayer) for i in cached)
-    if not (is_taken and error <= structure.tolerance):
+    was_split = cache is not None and all(isinstance(cache.layers[i], SplitLayer) for i in cached)
+    if not (was_split and error <= structure.tolerance):
         raise UnsupportedModelError(
-            "On a compressed cache it does not give the logits of the same heads masked "
-            f"(relative error {error:.2g}): it uses its cache otherwise than for attention."
+            "Its logits on a compressed cache differ from those with the same heads masked "
+            f"(relative error {error:.2g}), so it must use its cache for more than attention."
         )
     return cached
 

@@ -1,4 +1,4 @@
-"""The compress job, which finds a budget for the KV cache, and the block that applies one."""
+"""The compress job, which finds a budget for the KV cache, and ``compressed``, which applies it."""
 
 import os
 import random
@@ -35,7 +35,7 @@ from locos._names import INTACT
 from locos._options import CompressSettings, takes_options
 from locos._run.folder import MANIFEST, Run
 from locos._run.journal import Journal
-from locos._run.records import FISHER, Compression
+from locos._run.records import FISHER
 from locos._run.scores import Scores
 from locos._run.workspace import (
     GUESSED_LONG_REPLY,
@@ -54,13 +54,9 @@ class CompressionResult:
     _run: Run
 
     @property
-    def _summary(self) -> Compression:
-        assert self._run.manifest.compression is not None
-        return self._run.manifest.compression
-
-    @property
     def recommendation(self) -> str:
-        return self._summary.recommendation
+        assert self._run.manifest.compression is not None
+        return self._run.manifest.compression.recommendation
 
     def to_table(self) -> list[dict[str, Any]]:
         """The rows of compression.csv: bytes, accuracy and the bound on its loss."""
@@ -98,30 +94,30 @@ def compress(
     """
     settings = CompressSettings.of(**options)
     if taken := {*OWN_RANKINGS, INTACT} & {*(rivals or ())}:
-        raise InputError(f"A rival cannot be called {min(taken)}.")
+        raise InputError(f"{min(taken)} is the name of a built-in ranking. Rename it in `rivals`.")
     with in_memory(model, tokenizer, progress) as space:
         shape = space.load_engine().structure.shape
         given = {name: _kv_heads(name, each, shape) for name, each in (rivals or {}).items()}
-        run_compression(space, settings, _traffic(prompts), given)
+        run_compression(space, settings, _as_file_or_rows(prompts), given)
     return CompressionResult(space.run)
 
 
 def run_compression(
     space: Workspace,
     settings: CompressSettings,
-    traffic: Path | Rows | None = None,
+    own_prompts: Path | Rows | None = None,
     rankings: Mapping[str, list[Head]] | None = None,
 ) -> Plan | None:
-    """Replace the run's compression study, or begin a run with one.
+    """Replace the run's compression study, or begin a run with one. A dry run returns its cost.
 
-    ``traffic`` stands in for the file of ``prompts``. ``rankings`` of KV heads are tested too.
+    ``own_prompts`` overrides ``settings.prompts``. The ``rankings`` of KV heads are tested too.
     """
     if space.found and not space.read_only:
         restore_detection(space)
     source = space.source if space.found else default_source(settings)
     thinks, seed = source.settings.thinking, source.settings.seed
-    traffic = settings.prompts if traffic is None else traffic
-    prompts = Prompts.of(settings, source, space.encoder(thinks=thinks), traffic)
+    own_prompts = settings.prompts if own_prompts is None else own_prompts
+    prompts = Prompts.of(settings, source, space.encoder(thinks=thinks), own_prompts)
     study = CompressionStudy(settings, prompts, _kv_rankings(space, settings, rankings or {}), seed)
     _warn_of_calibration(study, space.found)
     if space.read_only:
@@ -132,7 +128,8 @@ def run_compression(
         checked_layers(space.load_engine())
         space.begin_run(source, only_compress=True)
     run, (summary, accuracy, divergence) = space.run, study.run(space.load_runner())
-    summary.recommendation += "" if source.holds_out else " Nothing was held out."
+    if not source.holds_out:
+        summary.recommendation += " Nothing was held out."
     scored = (name for name in study.given if name in run.detection.detectors)
     if tied := ", ".join(name for name in scored if has_ties(run.scores(name))):
         summary.recommendation += f" KV heads that tie in {tied} are in a random order."
@@ -185,14 +182,15 @@ def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:
         warn(f"--prompts calibrates {FISHER}, which --heads leaves out.")
     if earlier and earlier.prompts and not prompts:
         warn(
-            f"This replaces a study that was calibrated on {earlier.prompts}. To keep to your own "
-            "prompts, give --prompts again; nothing is computed twice."
+            f"This replaces a study that was calibrated on {earlier.prompts}. To calibrate on "
+            "your own prompts, give --prompts again. Stored results are reused."
         )
 
 
 def _kv_rankings(
     space: Workspace, settings: CompressSettings, given: Mapping[str, list[Head]]
 ) -> dict[str, list[Head] | None]:
+    """The rankings to test, as ``CompressionStudy.given`` has them."""
     run = space.found
     detectors = run.manifest.detection.detectors if run and run.manifest.detection else []
     found: dict[str, list[Head] | None] = {}
@@ -200,7 +198,7 @@ def _kv_rankings(
         if name in (*OWN_RANKINGS, *given):
             found[name] = given.get(name)
         elif name in detectors:
-            # The order that the run measured stays, however its ties were broken.
+            # Reuse an earlier study's order, so that ties are broken the same way.
             earlier = space.run.manifest.compression
             stored = earlier.rankings.get(name, []) if earlier else []
             found[name] = [*map(as_head, stored)] or ranked_kv_heads(space.run.scores(name))
@@ -210,7 +208,7 @@ def _kv_rankings(
         elif run or not space.read_only:
             shape = run.manifest.model.shape if run else space.load_engine().structure.shape
             found[name] = kv_order(read_heads(name, shape), shape)
-        else:
+        else:  # A dry run loads no model, so it does not know the KV heads.
             found[name] = []
     return found
 
@@ -226,7 +224,7 @@ def _kv_heads(name: str, ranking: Ranking, shape: Shape) -> list[Head]:
     return kv_order(heads, shape)
 
 
-def _traffic(prompts: Any) -> Path | Rows | None:
+def _as_file_or_rows(prompts: Any) -> Path | Rows | None:
     if prompts is None:
         return None
     if isinstance(prompts, str | os.PathLike):
@@ -235,6 +233,8 @@ def _traffic(prompts: Any) -> Path | Rows | None:
         return prompts
     return [{"prompt": each} if isinstance(each, str) else each for each in prompts]
 
+
+# --- What --dry-run estimates ---
 
 # A forward and a backward pass cost as much as this many forward ones.
 _FISHER_PASSES = 3
@@ -264,7 +264,7 @@ def _price_compression(planner: Planner, study: CompressionStudy) -> None:
 def _price_questions(
     planner: Planner, name: str, task: Questions, missing: Mapping[str, set[int]], passes: int
 ) -> None:
-    """A context is read once, and a question with its reply in each of the passes."""
+    """Each context is read once. Its question and reply are read ``passes`` times more."""
     trials = [task.trials[i] for i in sorted(set[int]().union(*missing.values()))]
     reply = task.rules.max_new_tokens if task.rules.stop == "never" else GUESSED_SHORT_REPLY
     stage, cost = planner.add(name, trials, reply=min(reply, GUESSED_LONG_REPLY)), planner.cost

@@ -30,12 +30,15 @@ from locos._text.replies import ReplyRules
 from locos._text.words import sentence_spans
 
 _LENGTH = 2048
+# In a verbatim prompt, this many last tokens count as the question.
 _QUESTION_TOKENS = 32
-_CALIBRATION_REPLY = 16
-_HELD_OUT_PROMPTS = 0.25
-_TRIALS_FOR_A_LONG_REPLY = 32
+_CALIBRATION_REPLY_TOKENS = 16
+_HELD_OUT_SHARE = 0.25
+_TRIALS_PER_LONG_REPLY = 32
+# The words of a sentence that are given when the model is asked to quote it.
 _CUE_WORDS = 5
-_SPARE = 8
+# How many of the user's prompts are sampled for each one that is needed.
+_OVERSAMPLING = 8
 _SUM_UP = "What is the text about?"
 _RETELL = "Retell the whole text in your own words, with every detail."
 
@@ -59,47 +62,50 @@ class Prompts:
         settings: CompressSettings,
         source: ProbeSource,
         encoder: Encoder,
-        traffic: Path | Rows | None = None,
+        own_prompts: Path | Rows | None = None,
     ) -> "Prompts":
         if source.rows and settings.length:
             raise InputError("--length applies to generated probes; this run has your own.")
         length = (settings.length or min(_LENGTH, encoder.limit or _LENGTH),)
         source = source.changed(lengths=length, ablation_lengths=length)
-        tasks = _graded(settings, source, encoder)
-        # A few tokens of thinking would say nothing about the answer.
+        tasks = _graded_tasks(settings, source, encoder)
+        # The replies below are cut short, so thinking would leave no tokens for the answer.
         direct = replace(encoder, thinks=False)
-        contexts = _by_context([trial.probe for trial in tasks[PROBES].trials])
-        count = settings.trials // _TRIALS_FOR_A_LONG_REPLY + 2
+        contexts = _one_per_context([trial.probe for trial in tasks[PROBES].trials])
+        count = settings.trials // _TRIALS_PER_LONG_REPLY + 2
         long = ReplyRules(direct, (), settings.long_reply, "never")
-        if retold := _fitting(direct, [_asking(probe, _RETELL) for probe in contexts[:count]]):
+        if retold := _that_fit(
+            direct, [_with_question(probe, _RETELL) for probe in contexts[:count]]
+        ):
             tasks[LONG_REPLIES] = Questions(retold, long)
-        if traffic is None:
-            calibration = _fitting(direct, _probes_and_prose(source, direct, settings))
+        if own_prompts is None:
+            calibration = _that_fit(direct, _probes_and_prose(source, direct, settings))
         else:
             direct = replace(direct, plain_texts=True)
-            calibration, held_out = _own_prompts(traffic, direct, settings)
-            tasks |= {OWN_PROMPTS: Questions(held_out, long)} if held_out else {}
-            _warn_of_longer_traffic(calibration, tasks[PROBES].trials)
-        brief = ReplyRules(direct, (), _CALIBRATION_REPLY, "never")
-        return cls(Questions(_past_the_window("calibration", calibration, settings), brief), tasks)
+            calibration, held_out = _own_prompts(own_prompts, direct, settings)
+            if held_out:
+                tasks[OWN_PROMPTS] = Questions(held_out, long)
+            _warn_if_longer(calibration, tasks[PROBES].trials)
+        brief = ReplyRules(direct, (), _CALIBRATION_REPLY_TOKENS, "never")
+        return cls(Questions(_drop_short("calibration", calibration, settings), brief), tasks)
 
 
 def default_source(settings: CompressSettings) -> ProbeSource:
-    """The probes of a study that has no detection: those that most models can do."""
+    """The probes to use where the run has no detection. They are easy, so most models pass."""
     length = settings.length or _LENGTH
     return read_source(DetectSettings.of(kinds="what", level="easy", lengths=length))
 
 
-def _graded(
+def _graded_tasks(
     settings: CompressSettings, source: ProbeSource, encoder: Encoder
 ) -> dict[str, Questions]:
     shared = settings.model_dump(include={*FileSettings.model_fields, "trials", "max_new_tokens"})
-    names = (PROBES, *[LITERAL] * bool(source.twins()), *settings.tasks)
-    sweep, tasks = TaskSet(AblateSettings.of(tasks=names, **shared), source.settings), {}
-    for task in (each for each in sweep.workloads(source, encoder) if not each.is_control):
-        trials = [*map(_with_context, task.rules.encoder.encode_all(task.probes))]
+    names = (PROBES, LITERAL, *settings.tasks) if source.twins() else (PROBES, *settings.tasks)
+    task_set, tasks = TaskSet(AblateSettings.of(tasks=names, **shared), source.settings), {}
+    for task in (each for each in task_set.workloads(source, encoder) if not each.is_control):
+        trials = [*map(_set_context, task.rules.encoder.encode_all(task.probes))]
         tasks[task.name] = Questions(
-            _past_the_window(task.name, trials, settings), task.rules, task.grade
+            _drop_short(task.name, trials, settings), task.rules, task.grade
         )
     return tasks
 
@@ -107,29 +113,29 @@ def _graded(
 def _probes_and_prose(
     source: ProbeSource, encoder: Encoder, settings: CompressSettings
 ) -> list[Probe]:
-    """Questions on needles, half of them literal; and two on the prose of each context."""
+    """The default calibration: needle questions, half literal, and two on each filler text."""
     probes = source.probes("detection", encoder, settings.calibration_trials)
     if twins := source.twins():
         half = (len(probes) + 1) // 2
         probes[half:] = twins.probes("detection", encoder, len(probes))[half:]
-    for probe in _by_context(probes):
+    for probe in _one_per_context(probes):
         sentences = [probe.text[start:end].split() for start, end in sentence_spans(probe.text)]
         middle = sentences[len(sentences) // 8 : len(sentences) * 3 // 4]
-        probes.append(_asking(probe, _SUM_UP))
+        probes.append(_with_question(probe, _SUM_UP))
         if long := [words for words in middle if len(words) > 2 * _CUE_WORDS]:
             cue = " ".join(random.Random(probe.id).choice(long)[:_CUE_WORDS])
-            probes.append(_asking(probe, f'Quote the sentence that begins "{cue}".', cue))
+            probes.append(_with_question(probe, f'Quote the sentence that begins "{cue}".', cue))
     return probes
 
 
 def _own_prompts(
-    traffic: Path | Rows, encoder: Encoder, settings: CompressSettings
+    own_prompts: Path | Rows, encoder: Encoder, settings: CompressSettings
 ) -> tuple[list[Trial], list[Trial]]:
-    """Those to calibrate on, and those held out. Prompts on one text stay together."""
-    rows = probes_with_rows(traffic, settings.reading, partial(_unlabelled, encoder))
+    """The user's prompts, split into calibration and held out. Those on one text stay together."""
+    rows = probes_with_rows(own_prompts, settings.reading, partial(_unlabelled, encoder))
     # A log may be huge, so only a sample is tokenised. Some of that will be too short or too long.
-    chosen = sampled([*rows], _SPARE * (settings.calibration_trials + settings.trials), 0)
-    fitting = _fitting(encoder, [replace(probe, answers=(), rivals=()) for probe in chosen])
+    chosen = sampled([*rows], _OVERSAMPLING * (settings.calibration_trials + settings.trials), 0)
+    fitting = _that_fit(encoder, [replace(probe, answers=(), rivals=()) for probe in chosen])
     if not fitting:
         raise InputError(f"Every prompt is longer than the model's {encoder.limit} tokens.")
     if len(fitting) < len(chosen):
@@ -137,9 +143,9 @@ def _own_prompts(
             f"{len(chosen) - len(fitting)} of {len(chosen)} prompts are left out, as they are "
             f"longer than the model's {encoder.limit} tokens."
         )
-    trials = _past_the_window("--prompts", fitting, settings)
+    trials = _drop_short("--prompts", fitting, settings)
     by_id = {trial.probe.id: trial for trial in trials}
-    held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_PROMPTS, 0)["evaluation"]
+    held_out = split_rows([trial.probe for trial in trials], _HELD_OUT_SHARE, 0)["evaluation"]
     is_held_out = {probe.id for probe in held_out}
     kept = [trial.probe for trial in trials if trial.probe.id not in is_held_out]
     sides = sampled(kept, settings.calibration_trials, 0), sampled(held_out, settings.trials, 0)
@@ -147,8 +153,8 @@ def _own_prompts(
     return calibration, evaluation
 
 
-def _warn_of_longer_traffic(traffic: Sequence[Trial], probes: Sequence[Trial]) -> None:
-    usual, tested = (round(median(trial.context for trial in own)) for own in (traffic, probes))
+def _warn_if_longer(own: Sequence[Trial], probes: Sequence[Trial]) -> None:
+    usual, tested = (round(median(trial.context for trial in side)) for side in (own, probes))
     if usual > 2 * tested:
         warn(
             f"Your prompts have about {usual:,} tokens, but accuracy is tested at {tested:,}. "
@@ -182,8 +188,8 @@ def _conversation(encoder: Encoder, messages: Any) -> str:
         ) from error
 
 
-def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
-    """Those longer than the streaming window. Shorter ones would make any budget look safe."""
+def _drop_short(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
+    """Drop the trials that fit in the streaming window. They would make any budget look safe."""
     past = [trial for trial in trials if trial.context > settings.sink + settings.recent]
     window = f"every head keeps {settings.sink} + {settings.recent} tokens"
     if not past:
@@ -197,22 +203,22 @@ def _past_the_window(name: str, trials: Sequence[Trial], settings: CompressSetti
     return past
 
 
-def _by_context(probes: Sequence[Probe]) -> list[Probe]:
+def _one_per_context(probes: Sequence[Probe]) -> list[Probe]:
     return [*{probe.text: probe for probe in probes if probe.question is not None}.values()]
 
 
-def _asking(probe: Probe, question: str, reply: str = "") -> Probe:
+def _with_question(probe: Probe, question: str, reply: str = "") -> Probe:
     framing = replace(probe.framing, after=Framing.after)
     name = f"{probe.id}: {question}"
     return Probe(name, probe.text, question, (), (), probe.id, reply=reply, framing=framing)
 
 
-def _fitting(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
-    """Those that leave the model room to reply."""
-    trials = (_with_context(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
+def _that_fit(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
+    """Encode the probes that are short enough for the model to reply."""
+    trials = (_set_context(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
     return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
 
 
-def _with_context(trial: Trial) -> Trial:
-    """A verbatim prompt has no separate question, so its last tokens stand for one."""
+def _set_context(trial: Trial) -> Trial:
+    """A verbatim prompt has no separate question, so its last tokens are treated as one."""
     return replace(trial, context=trial.context or max(len(trial.tokens) - _QUESTION_TOKENS, 0))

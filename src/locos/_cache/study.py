@@ -1,10 +1,13 @@
-"""Rank the KV heads, try each budget on held-out prompts, and recommend one."""
+"""The compression study: rank the KV heads, try budgets on held-out prompts, and recommend one.
+
+A budget lets the top heads of a ranking keep a full cache, and makes the others stream.
+"""
 
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -28,8 +31,8 @@ from locos._text.replies import graded_ending
 # Rankings that need no detection.
 OWN_RANKINGS = (FISHER, "random")
 _PROJECTED_TOKENS = 32768
-# Multiples of the trials at hand that are worth asking for.
-_MORE = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# The multiples of the current number of trials that ``trials_needed`` tries.
+_MULTIPLES = (1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 class Outcome(NamedTuple):
@@ -48,21 +51,15 @@ Budgets = dict[tuple[str, int], Budget]
 _Outcomes = Mapping[Budget, Sequence[Outcome]]
 
 
-class Findings(NamedTuple):
-    summary: Compression
-    accuracy: list[CompressionRow]
-    divergence: list[DivergenceRow]
-
-
 @dataclass(frozen=True)
 class CompressionStudy:
     settings: CompressSettings
     prompts: Prompts
-    # KV heads, best first. None stands for one of OWN_RANKINGS.
+    # By name, the rankings to test: KV heads, best first, or None for one of OWN_RANKINGS.
     given: Mapping[str, Sequence[Head] | None]
     seed: int = 0
 
-    def run(self, runner: Runner) -> Findings:
+    def run(self, runner: Runner) -> tuple[Compression, list[CompressionRow], list[DivergenceRow]]:
         settings, tasks, shape = self.settings, self.prompts.tasks, runner.engine.structure.shape
         layers, scores = checked_layers(runner.engine), np.zeros(0)
         if FISHER in self.given:
@@ -86,7 +83,6 @@ class CompressionStudy:
             accuracy += self._accuracy(name, budgets, outcomes, layers, projected)
         chances = {name: chance_of([t.probe for t in tasks[name].trials]) or 0 for name in tasks}
         advice, best, likely = recommend(accuracy, chances, settings.hold)
-        named = best or likely
         tokens = round(fmean(trial.context for trial in tasks[PROBES].trials))
         summary = Compression(
             sink=settings.sink,
@@ -100,13 +96,14 @@ class CompressionStudy:
             prompts=str(settings.prompts) if settings.prompts else None,
             projected_tokens=projected,
             projected_batch=settings.project_batch,
-            default_ranking=named.heads if named and named.full_kv_heads else _closest(divergence),
+            default_ranking=_default_ranking(best or likely, divergence),
             rankings={name: [*map(str, heads)] for name, heads in rankings.items()},
             fisher=dict(zip(map(str, shape.kv.heads), scores.tolist(), strict=False)),
         )
-        return Findings(summary, accuracy, divergence)
+        return summary, accuracy, divergence
 
     def rankings(self, shape: Shape, fisher: np.ndarray) -> dict[str, Sequence[Head]]:
+        """``given``, with OWN_RANKINGS filled in."""
         every = shape.kv.heads
         own = {
             FISHER: [every[index] for index in best_first(fisher)],
@@ -115,18 +112,15 @@ class CompressionStudy:
         return {name: own[name] if heads is None else heads for name, heads in self.given.items()}
 
     def budgets(self, shape: Shape, rankings: Mapping[str, Sequence[Head]]) -> Budgets:
-        every, settings = shape.kv.heads, self.settings
-        counts = sorted(
-            {0, *(kv_head_count(share, shape) for share in settings.budgets)} - {len(every)}
-        )
-        return {
-            (name, count): Budget(
-                frozenset(every) - {*heads[:count]}, settings.sink, settings.recent
-            )
-            for name, heads in {INTACT: every, **rankings}.items()
-            for count in ([len(every)] if name == INTACT else counts)
-            if count <= len(heads)
-        }
+        """The full cache first, and then each ranking at each size."""
+        every, settings = frozenset(shape.kv.heads), self.settings
+        counts = {0, *(kv_head_count(share, shape) for share in settings.budgets)} - {len(every)}
+        full = Budget(frozenset(), settings.sink, settings.recent)
+        found = {(INTACT, len(every)): full}
+        for (name, heads), count in product(rankings.items(), sorted(counts)):
+            if count <= len(heads):
+                found[name, count] = replace(full, streaming=every - {*heads[:count]})
+        return found
 
     def _accuracy(
         self,
@@ -139,32 +133,33 @@ class CompressionStudy:
         trials, rules, grade = self.prompts.tasks[task]
         if grade is None:
             return
-        groups, whole = _groups(self.prompts.tasks[task]), next(iter(budgets.values()))
+        groups, full = _groups(self.prompts.tasks[task]), next(iter(budgets.values()))
         right = {
             budget: np.array([grade(o.output, t.probe) for o, t in zip(own, trials, strict=True)])
             for budget, own in outcomes.items()
         }
         sizes = {b: fmean(cache_bytes(layers, b, t.context) for t in trials) for b in outcomes}
         for (name, count), budget in budgets.items():
-            pair, hold = (right[whole], right[budget], groups), self.settings.hold
+            pair, hold = (right[full], right[budget], groups), self.settings.hold
             accuracy, low, high = map(float, proportion_interval(right[budget], groups, self.seed))
             endings = [
                 graded_ending(o.ending, o.output, t.probe) if rules.stop != "never" else o.ending
                 for o, t in zip(outcomes[budget], trials, strict=True)
             ]
-            is_judged = budget.streaming and right[whole].any()
+            # A relative loss needs a compressed cache, and a full one with some right answers.
+            is_judged = budget.streaming and right[full].any()
             yield CompressionRow(
                 task=task,
                 heads=name,
                 full_kv_heads=count,
                 kv_bytes=round(sizes[budget]),
-                kv_fraction=sizes[budget] / sizes[whole],
+                kv_fraction=sizes[budget] / sizes[full],
                 accuracy=accuracy,
                 ci_low=low,
                 ci_high=high,
                 n=len(trials),
                 cut=count_cut(endings),
-                loss=1 - accuracy / right[whole].mean() if is_judged else None,
+                loss=1 - accuracy / right[full].mean() if is_judged else None,
                 loss_bound=loss_bound(*pair, self.seed) if is_judged else None,
                 trials_needed=trials_needed(*pair, hold, self.seed) if is_judged else None,
                 projected_bytes=cache_bytes(layers, budget, projected)
@@ -180,9 +175,10 @@ class CompressionStudy:
             if name == INTACT:
                 continue
             mean, low, high = map(float, mean_interval(kl[budget], groups, self.seed))
-            beside = kl[budgets[first, count]] if (first, count) in budgets else np.nan
+            # The gap is a paired difference from the first ranking at the same size.
+            baseline = kl[budgets[first, count]] if (first, count) in budgets else np.nan
             gap, gap_low, gap_high = map(
-                float, mean_interval(kl[budget] - beside, groups, self.seed)
+                float, mean_interval(kl[budget] - baseline, groups, self.seed)
             )
             yield DivergenceRow(
                 task=task,
@@ -252,28 +248,34 @@ def _groups(questions: Questions) -> list[str]:
     return [trial.probe.group for trial in questions.trials]
 
 
-def _closest(rows: Sequence[DivergenceRow]) -> str:
-    """The ranking with the least divergence, of those that were tried at every budget."""
+def _default_ranking(advised: CompressionRow | None, rows: Sequence[DivergenceRow]) -> str:
+    """The advised ranking, or else the least divergent of those tried at every budget."""
+    if advised and advised.full_kv_heads:
+        return advised.heads
     kls: dict[str, list[float]] = {}
     for row in rows:
         kls.setdefault(row.heads, []).append(row.kl)
     return min(kls, key=lambda name: (-len(kls[name]), sum(kls[name])))
 
 
+# --- The recommendation ---
+
+
 def trials_needed(
     full: np.ndarray, compressed: np.ndarray, groups: Sequence[str], hold: float, seed: int
 ) -> int | None:
-    """About how many trials like these would show that ``hold`` is held, if any number would."""
+    """About how many trials would show that the share ``hold`` of the accuracy is kept, if any."""
     if compressed.mean() <= hold * full.mean():
         return None
-    enough = (m for m in (1, *_MORE) if loss_bound(full, compressed, groups, seed, m) <= 1 - hold)
+    enough = (m for m in _MULTIPLES if loss_bound(full, compressed, groups, seed, m) <= 1 - hold)
     return next((math.ceil(times * len(groups)) for times in enough), None)
 
 
 class Advice(NamedTuple):
     text: str
-    # The smallest budget that is shown to hold; and the smallest that more trials might show to.
+    # The smallest budget that is shown to keep the accuracy.
     best: CompressionRow | None = None
+    # The smallest that seems to keep it, though more trials may be needed to show that.
     likely: CompressionRow | None = None
 
 
@@ -296,8 +298,8 @@ def recommend(rows: Sequence[CompressionRow], chances: Mapping[str, float], hold
     advice = f"Keep the full cache: no budget that was tried is shown to hold {aim}."
     if best is not None:
         advice = (
-            f"Keep a full cache in {_named(best)}: {best.kv_fraction:.0%} of the bytes hold {aim}, "
-            "with 95% confidence."
+            f"Keep a full cache in {_in_words(best)}: {best.kv_fraction:.0%} of the bytes hold "
+            f"{aim}, with 95% confidence."
         )
         if best.heads == "random" and best.full_kv_heads:
             advice += " No ranking beats a random choice."
@@ -305,8 +307,8 @@ def recommend(rows: Sequence[CompressionRow], chances: Mapping[str, float], hold
         steps = [r for r in tried if r.heads == likely.heads]
         needed = max(r.trials_needed or 0 for r in steps if r.full_kv_heads >= likely.full_kv_heads)
         advice += (
-            f" A full cache in {_named(likely)} ({likely.kv_fraction:.0%} of the bytes) held it "
-            f"here, but the trials are too few to be sure: that takes about {needed:,} a task, "
+            f" A full cache in {_in_words(likely)} ({likely.kv_fraction:.0%} of the bytes) held "
+            f"it here, but the trials are too few to be sure: that takes about {needed:,} a task, "
             "spread as widely over facts or texts. Repeat the command with more --trials."
         )
     if left_out := [task for task in intact if task not in judged]:
@@ -317,7 +319,7 @@ def recommend(rows: Sequence[CompressionRow], chances: Mapping[str, float], hold
     return Advice(advice, best, likely)
 
 
-def _named(row: CompressionRow) -> str:
+def _in_words(row: CompressionRow) -> str:
     count = row.full_kv_heads
     return f"the top {count} KV heads by {row.heads}" if count else "no KV head"
 
@@ -325,7 +327,7 @@ def _named(row: CompressionRow) -> str:
 def _smallest(
     rows: Sequence[CompressionRow], holds: Callable[[CompressionRow], bool]
 ) -> CompressionRow | None:
-    """A budget counts only if its ranking's larger ones hold too: a lucky dip is no advice."""
+    """The smallest budget that holds on every task. To rule out luck, all larger ones must too."""
     held = [
         row
         for row in rows

@@ -72,7 +72,7 @@ def test_cite_backs_off_to_fewer_rebuilt_rows_and_gives_the_same_scores():
     asked = model, tiny_tokenizer(), passages, "Who?", "Yuki moved" + " and moved" * 30
     wanted = locos.cite(*asked)["passage_scores"]
     tokens = len(asked[1].encode("".join(passages)))
-    # Room for the attention weights of 24 rows, where the statement has over 60.
+    # Enough memory for the attention weights of 24 rows, where the statement has over 60.
     with Allocations(limit=32 * 24 * tokens * 4), pytest.warns(UserWarning, match="smaller"):
         found = locos.cite(*asked)["passage_scores"]
     assert found == pytest.approx(wanted, rel=1e-4)

@@ -98,7 +98,7 @@ def test_the_stored_prompts_and_spans_are_those_that_were_scored(
     assert not {trial["prompt"] for trial in trials} & {trial["prompt"] for trial in others}
 
 
-def test_when_trials_pass_but_no_detector_counts_one_that_is_said(tiny_folder, tmp_path):
+def test_when_trials_pass_but_no_detector_counts_one_the_user_is_told(tiny_folder, tmp_path):
     # The needle is most of the prompt, so no head can attend to it at twice the chance level.
     row = {"prompt": "Omar came home. So", "answer": "Omar", "evidence": "Omar came home."}
     probes = write_lines(tmp_path / "probes.jsonl", [row])
@@ -126,13 +126,13 @@ def test_a_kind_of_question_that_the_user_names_chooses_no_path(tiny_folder, tmp
 
 
 @pytest.mark.parametrize(
-    ("code", "said"), [(errno.ENOLCK, "gives no locks"), (errno.ENOSYS, "delete")]
+    ("code", "message"), [(errno.ENOLCK, "gives no locks"), (errno.ENOSYS, "delete")]
 )
-def test_a_file_system_without_locks_is_explained(code, said, tiny_run, monkeypatch):
+def test_a_file_system_without_locks_is_explained(code, message, tiny_run, monkeypatch):
     def flock(*_):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr("fcntl.flock", flock)
     # As a killed job leaves it.
     (tiny_run / ".lock").write_text("1\nanother-machine\n")
-    assert said in refused(*ablation(tiny_run))
+    assert message in refused(*ablation(tiny_run))

@@ -40,7 +40,7 @@ def torchrun(*words):
 def test_two_processes_finish_a_broken_run_with_the_files_of_one(tiny_folder, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     wanted = succeeds("study", tiny_folder, "-o", one, *STUDY, "--json").json()
-    # As three processes would leave it, of which only the last had finished a pack.
+    # As three processes would leave it, of which only the last had finished a batch.
     (two / "work").mkdir(parents=True)
     succeeds(
         "detect",
@@ -70,7 +70,7 @@ def test_two_processes_finish_a_broken_run_with_the_files_of_one(tiny_folder, tm
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_shares_are_whole_stretches_of_about_equal_cost(seed):
+def test_shares_are_contiguous_slices_of_about_equal_cost(seed):
     rng = random.Random(seed)
     costs, size = [rng.randint(1, 50) for _ in range(rng.randrange(40))], rng.randint(1, 6)
     shares = [Ranks(rank, size).share(range(len(costs)), costs.__getitem__) for rank in range(size)]

@@ -101,7 +101,7 @@ def _checkpoint(
         raise InputError("--reducer, --sink and --recent do not apply to a checkpoint.")
     scores = run.scores(settings.detector or run.main_detector)
     selection = select(scores, settings.k, settings.fraction, settings.significant)
-    if not selection.cut:
+    if not selection.is_limited:
         raise InputError("Say which heads to ablate: --k, --fraction or --significant.")
     ablation = Ablation(tuple(selection.heads), settings.mode, isolate=settings.isolate)
     inputs = [run.path, loading.get("name")]

@@ -104,7 +104,7 @@ def export_ranking(
     no_bound = np.full(len(values), np.nan)
     scores = Scores(ranking.name, model.shape.kv, values, no_bound, no_bound, 0)
     if k is None and fraction is None and ranking.recommended is not None:
-        selection = Selection(scores, scores.top(ranking.recommended), cut=True)
+        selection = Selection(scores, scores.top(ranking.recommended), is_limited=True)
     else:
         selection = select(scores, k, fraction, significant=False, unit="KV heads")
     window = ranking.sink, ranking.recent
@@ -122,11 +122,11 @@ def export_folder(
 ) -> Export:
     """Write KV heads as a DuoAttention folder. ``window`` is (sink tokens, recent tokens)."""
     scores, values = selection.scores, selection.quantiles
-    if selection.cut:
+    if selection.is_limited:
         # Only the selected heads reach the threshold of 0.5, and the order is kept.
         values = np.where(selection.mask, 0.6, 0.0) + 0.4 * values
     grid = layer_grid(scores, values, scores._shape.layers, 0)
-    sparsity = 1 - len(selection.heads) / grid.size if selection.cut else None
+    sparsity = 1 - len(selection.heads) / grid.size if selection.is_limited else None
     config = {
         "sink_size": window[0],
         "recent_size": window[1],

@@ -50,7 +50,7 @@ def export_file(run: Run, selection: Selection, format: str, path: Path, overwri
 def csv(run: Run, selection: Selection) -> tuple[str, str]:
     scores, selected = selection.scores, set(selection.heads)
     rows = [row for row in scores.to_table() if (row["layer"], row["head"]) in selected]
-    if selection.cut:
+    if selection.is_limited:
         rows = [{**row, "rank": rank} for rank, row in enumerate(rows, start=1)]
     cells = [["" if math.isnan(cell) else str(cell) for cell in row.values()] for row in rows]
     return "".join(",".join(line) + "\n" for line in (rows[0], *cells)), "Rows are best first."
@@ -74,7 +74,7 @@ def locos_json(run: Run, selection: Selection) -> tuple[str, str]:
         "num_heads": max(shape.query_heads),
         "num_trials": scores.trials,
         "scores_hold": "trials" if ids else "mean",
-        "selected": list(map(str, selection.heads)) if selection.cut else None,
+        "selected": list(map(str, selection.heads)) if selection.is_limited else None,
     }
     content = {
         "meta": meta,
@@ -104,7 +104,7 @@ def headkv(run: Run, selection: Selection) -> tuple[str, str]:
     shares = np.where(scores.values > 0, scores.values, tiny) * selection.mask
     grid = layer_grid(scores, shares, shape.layers, 0)
     content = {str(Head(*index)): [share] for index, share in np.ndenumerate(grid)}
-    who = "the selected heads" if selection.cut else "all heads"
+    who = "the selected heads" if selection.is_limited else "all heads"
     return _json(content), f"HeadKV shares its pool among {who}, in proportion to their scores."
 
 
@@ -115,7 +115,7 @@ def qrhead(run: Run, selection: Selection) -> tuple[str, str]:
         "model_base_class": name.rstrip("/").rpartition("/")[2],
         "model_name_or_path": name,
     }
-    hint = "" if selection.cut else "; select a few with --k"
+    hint = "" if selection.is_limited else "; select a few with --k"
     return yaml.safe_dump(config), f"QRHead uses every head in the file{hint}."
 
 
@@ -125,7 +125,7 @@ def compresskv(run: Run, selection: Selection) -> tuple[str, str]:
     for index in selection.order:
         layers[heads[index].layer].append(heads[index].head)
     advice = "CompressKV takes the first few heads of every layer"
-    if selection.cut:
+    if selection.is_limited:
         advice += ": the selected heads lead their layers, but it will use others too"
     return _json(dict(enumerate(layers))), advice + "."
 
@@ -180,6 +180,6 @@ def _json(content: object) -> str:
 
 
 def _top_advice(selection: Selection) -> str:
-    if selection.cut:
+    if selection.is_limited:
         return f"The file holds every head; its top {len(selection.heads)} are the selected ones."
     return "The file holds every head; its reader takes as many as it needs."

@@ -174,11 +174,11 @@ class Scores:
 
 @dataclass(frozen=True)
 class Selection:
-    """The selected heads, best first. Without a limit, ``cut`` is false and all are selected."""
+    """The selected heads, best first. All are selected unless ``is_limited``."""
 
     scores: Scores
     heads: list[Head]
-    cut: bool
+    is_limited: bool
     unit: str = "heads"
 
     @cached_property

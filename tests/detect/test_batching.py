@@ -1,4 +1,4 @@
-"""Kept prefixes, smaller batches and stopping early change no result."""
+"""Cached prefixes, smaller batches and stopping early change no result."""
 
 import random
 from dataclasses import replace
@@ -63,7 +63,7 @@ def count_rows(model):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
-def test_a_kept_prefix_gives_the_scores_of_one_prompt_at_a_time(family):
+def test_a_cached_prefix_gives_the_scores_of_one_prompt_at_a_time(family):
     with verified(tiny_model(family)) as engine:
         runner, trials = grid_runner(engine)
         together = scores(runner, trials)
@@ -72,7 +72,7 @@ def test_a_kept_prefix_gives_the_scores_of_one_prompt_at_a_time(family):
     assert np.abs(together - alone).max() <= 1e-4 * np.abs(alone).max()
 
 
-def test_a_prefix_is_read_about_once_however_many_packs_share_it():
+def test_a_prefix_is_read_about_once_however_many_batches_share_it():
     model = tiny_model()
     with verified(model) as engine:
         runner, trials = grid_runner(engine, BatchLimits(64, 1))
@@ -83,7 +83,7 @@ def test_a_prefix_is_read_about_once_however_many_packs_share_it():
     assert prefill < unique_tokens(prompts) + 32 * len(trials) < sum(map(len, prompts))
 
 
-def test_a_pack_rounds_the_same_whether_or_not_its_prefix_was_kept():
+def test_a_batch_rounds_the_same_whether_or_not_its_prefix_was_cached():
     with verified(tiny_model()) as engine:
         runner, trials = grid_runner(engine)
         unbroken, resumed = scores(runner, trials), afresh(runner)
@@ -102,7 +102,7 @@ def test_a_pack_rounds_the_same_whether_or_not_its_prefix_was_kept():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_packs_that_share_a_prefix_cut_it_alike(seed):
+def test_batches_that_share_a_prefix_split_it_alike(seed):
     rng = random.Random(seed)
     stem = [rng.randrange(9) for _ in range(400)]
     prompts = [

@@ -43,8 +43,8 @@ def plain(model, tokenizer, trial):
     corrupt = [stop if j in trial.needle else token for j, token in enumerate(trial.tokens)]
     _, clean = run(model, trial.tokens)
     logits, outputs = run(model, corrupt)
-    rival = next(t for t in logits[-1].argsort(descending=True).tolist() if t != gold)
-    margin = logits[-1, gold] - logits[-1, rival]
+    wrong = next(t for t in logits[-1].argsort(descending=True).tolist() if t != gold)
+    margin = logits[-1, gold] - logits[-1, wrong]
     slopes = torch.autograd.grad(margin, outputs)
     gains = []
     with torch.no_grad():
@@ -57,14 +57,14 @@ def plain(model, tokenizer, trial):
                 return z
 
             patched = run(model, corrupt, restore)[0][-1]
-            gains.append(float(patched[gold] - patched[rival] - margin))
+            gains.append(float(patched[gold] - patched[wrong] - margin))
     return {"patching": np.array(gains), "atp": torch.cat(atp).numpy()}
 
 
 @pytest.mark.usefixtures("short_chunks")
 @pytest.mark.parametrize("family", GRADIENT_FAMILIES)
 def test_scores_equal_the_plain_ones(family, model, tokenizer):
-    # One part lies chunks away, and one within reach of a model whose every layer slides.
+    # One part of the needle is several chunks away, and one is inside a sliding window.
     row = rows(filler=1)[0] | {"evidence": ["It was Maya", "Omar left"]}
     (trial,) = encode(tokenizer, [row])
     assert len(trial.tokens) - trial.needle[0] > 48

@@ -82,7 +82,7 @@ def test_forced_scores_equal_the_plain_ones(family, model, tokenizer):
 def test_generated_replies_and_the_gate(family, tokenizer):
     # With tied embeddings a random model repeats one token, which leaves no other steps.
     model, probes, replies = tiny_model(family, seed=1, tie_word_embeddings=False), [], []
-    # A short needle near the end lets the contrast reach its bar.
+    # A short needle near the end lets the contrast reach its threshold.
     near = [row | {"evidence": "left"} for row in rows(filler=8)[:2]]
     for row, trial in zip(near + rows(), encode(tokenizer, near + rows()), strict=True):
         output = oracle.greedy(model, trial.tokens, REPLY_TOKENS)
@@ -104,7 +104,7 @@ def test_generated_replies_and_the_gate(family, tokenizer):
     *passed, failed = by_trial(model, tokenizer, [*probes, wrong], names, **options)
     for row, result, reply in zip(probes, passed, replies, strict=True):
         assert_same(result, of_reply(model, *reply) | of_prompt(model, tokenizer, row))
-    # With sliding layers, no head's contrast reaches the bar here.
+    # With sliding layers, no head's contrast reaches the threshold here.
     assert any("contrastive" in result for result in passed) == (family != "gemma3")
     assert_same(failed, of_prompt(model, tokenizer, wrong))
 
@@ -149,7 +149,7 @@ def test_the_needles_contribution_and_the_answers_part_of_it(family, model, toke
     assert not absent["answer-phi"].any()
 
 
-def test_wu_watches_the_phrase_and_locos_the_needle(tokenizer):
+def test_wu_scores_the_phrase_and_locos_the_needle(tokenizer):
     model, whole = tiny_model(), encode(tokenizer, rows())[3]
     trial = replace(whole, phrase=whole.needle[3:-1])
     before, after = scored(model, tokenizer, [whole, trial], ["wu", "wu-strict", "locos"])

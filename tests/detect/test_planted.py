@@ -34,8 +34,8 @@ def scores_on(trigger):
 def accuracy(model, rows):
     tokenizer = planted_tokenizer()
     prompts = torch.tensor(tokenizer([row["prompt"] for row in rows])["input_ids"])
-    said = model.generate(prompts, max_new_tokens=1, pad_token_id=0)[:, -1]
-    return sum(tokenizer.decode(t) == r["answer"] for t, r in zip(said, rows, strict=True)) / 24
+    replies = model.generate(prompts, max_new_tokens=1, pad_token_id=0)[:, -1]
+    return sum(tokenizer.decode(t) == r["answer"] for t, r in zip(replies, rows, strict=True)) / 24
 
 
 def test_locos_ranks_the_planted_head_first_and_far_above_the_decoy():

@@ -12,8 +12,8 @@ from support.tiny_trials import assert_close, by_trial, encode, rows
 TOTAL = "locos-total"
 
 
-def plain(model, trial, said, answer):
-    tokens, needle = [*trial.tokens, *said, *answer[:-1]], list(trial.needle)
+def plain(model, trial, preamble, answer):
+    tokens, needle = [*trial.tokens, *preamble, *answer[:-1]], list(trial.needle)
     answering = len(tokens) - len(answer)
     logits, seen = oracle.attend(model, tokens)
     chances = logits.double().softmax(-1)[range(answering, len(tokens)), list(answer)]
@@ -40,14 +40,14 @@ def test_scores_equal_the_plain_ones(family, model, tokenizer):
 def test_an_answer_late_in_its_reply(family, model, tokenizer):
     """Only the last 64 rows before the answer count."""
     probes = [row | {"answer": "Omar Omar"} for row in rows()[:2]]
-    said, answer = "The road ran along the river," * 10, " Omar Omar"
-    with replying(tokenizer, lambda _: said + answer):
+    preamble, answer = "The road ran along the river," * 10, " Omar Omar"
+    with replying(tokenizer, lambda _: preamble + answer):
         results = by_trial(model, tokenizer, probes, [TOTAL], forced=False, max_new_tokens=100)
-    said, answer = (tokenizer.encode(text) for text in (said, answer))
-    assert len(said) > 64
+    preamble, answer = (tokenizer.encode(text) for text in (preamble, answer))
+    assert len(preamble) > 64
     for trial, result in zip(encode(tokenizer, probes), results, strict=True):
         assert list(result) == [TOTAL]
-        assert_close(result, plain(model, trial, said, answer), 1e-3)
+        assert_close(result, plain(model, trial, preamble, answer), 1e-3)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3-next"])

@@ -45,11 +45,9 @@ class DetectorList:
             asked = DEFAULT_DETECTORS if asked is None else [asked]
         listed = list(as_list(asked) if isinstance(asked, str) else asked)
         if is_all := ALL in listed:
-            # It means every ranking that needs no patching and no backward pass.
-            usable = (d for d in DETECTORS.values() if lens or d.readout != "lens")
-            listed = [
-                d.name for d in usable if d.ranks and not d.causal and d.readout != "total"
-            ] + listed
+            one_pass = (d for d in DETECTORS.values() if not d.causal and d.readout != "total")
+            names = [d.name for d in one_pass if d.ranks and (lens or d.readout != "lens")]
+            listed = names + listed
         if not listed:
             raise InputError("--detectors is empty. Name at least one.")
         detectors: dict[str, Detector] = {}
@@ -75,14 +73,11 @@ class DetectorList:
 
     def drops_joint(self, engine: Engine, stored: Sequence[str]) -> bool:
         """Whether to leave out an optional locos-joint. ``stored`` names the run's detectors."""
-        if (
-            self.joint_is_optional
-            and JOINT not in stored
-            and (why := _why_joint_cannot_run(engine))
-        ):
+        if not self.joint_is_optional or JOINT in stored:
+            return False
+        if why := _why_joint_cannot_run(engine):
             warn(f"{JOINT} is left out, because {why}.")
-            return True
-        return False
+        return bool(why)
 
     def for_run(self, settings: DetectSettings, own: Mapping[str, str]) -> "DetectorList":
         """The detectors that a run's settings name, in that order, if their code is at hand."""
@@ -130,9 +125,7 @@ class DetectorList:
         if any(each.readout == "total" or each.name == "atp" for each in self.detectors.values()):
             require_gradients(engine)
         for joint, layer in product(self.joint, structure.layers):
-            hook_point_of(
-                layer, joint.ablation
-            )  # Raises if the layer cannot be ablated in that mode.
+            hook_point_of(layer, joint.ablation)  # Raises if the layer lacks that hook point.
         if self.lens is not None:
             hidden = structure.input_of(structure.unembedding).shape[-1]
             require_fit(self.lens, len(structure.blocks), hidden)

@@ -64,9 +64,8 @@ def detect(
     function from a view of one layer to a score for each head, or a ``Detector``. The options are
     those of ``locos detect``, but ``holdout`` defaults to 0 unless the probes are built in.
     """
-    name, rows = (
-        (os.fspath(probes), None) if isinstance(probes, str | os.PathLike) else ("rows", probes)
-    )
+    rows: Any = None if isinstance(probes, str | os.PathLike) else probes
+    name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
     options |= {"probes": name, "detectors": detectors}
     if name != BUILTIN and options.get("holdout") is None:
         options["holdout"] = 0
@@ -155,10 +154,8 @@ def _start_run(
         space.begin_run(source)
     run = space.run
     provenance.require_same_sets(run, extra_sets)
-    if run.manifest.lens_hash is not None:
-        provenance.require_same(
-            run, {"--lens": run.manifest.lens_hash}, {"--lens": detector_list.lens_hash}
-        )
+    if (lens_hash := run.manifest.lens_hash) is not None:
+        provenance.require_same(run, {"--lens": lens_hash}, {"--lens": detector_list.lens_hash})
     space.source = source.after(run.pilot)
     run.manifest.model = model_info
     if source.rows and space.writes:
@@ -174,12 +171,8 @@ def _rank_and_save(
     space: Workspace, detector_list: DetectorList, extra_sets: Sequence[ProbeSource]
 ) -> Detected:
     """If the scores differ from the stored ones, the results built on those are moved aside."""
-    run, source, earlier, tables = (
-        space.run,
-        space.source,
-        space.run.manifest.detection,
-        space.tables,
-    )
+    run, source, tables = space.run, space.source, space.tables
+    earlier = run.manifest.detection
     min_trials = earlier.trials if earlier else 0
     detected = rank_heads(space.load_runner(), detector_list, source, extra_sets, min_trials)
     summary = detected.summary
@@ -258,6 +251,7 @@ def restore_detection(space: Workspace) -> None:
         return
     _check_old_run(space)
     try:
+        # Reading a file is the test of whether it is intact.
         _ = run.trials(), run.other_records
         for name in run.detection.detectors:
             run.scores(name)

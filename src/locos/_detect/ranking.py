@@ -138,7 +138,7 @@ def _rank_on(
             measure = partial(measure_round, runner, trials, joint.ablation, calibration)
             accumulator.add_joint(joint.name, *joint.score(measure))
 
-    summary = accumulator.summary(stopped_early=len(used) < len(probes))
+    summary = accumulator.summary(used, stopped_early=len(used) < len(probes))
     if with_control and accumulator.passed and not settings.forced:
         # The control: how often is the model right on the same questions without their needles?
         control = without_evidence(used)[:CONTROL_TRIALS]
@@ -162,10 +162,9 @@ class Accumulator:
     source: ProbeSource
     detector_list: DetectorList
     shape: Shape
-    # These three have an item for each trial.
+    # These two have an item for each trial.
     records: list[TrialRecord] = field(default_factory=list)
     _results: list[Scored] = field(default_factory=list)
-    _probes: list[Probe] = field(default_factory=list)
     # By joint detector, the effects that its first round measured: [trials, heads].
     _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -177,7 +176,6 @@ class Accumulator:
         forced = self.source.settings.forced
         self.records += [_record(t, r, forced) for t, r in zip(trials, results, strict=True)]
         self._results += results
-        self._probes += [trial.probe for trial in trials]
 
     def add_joint(self, detector: str, by_trial: np.ndarray, first_round: np.ndarray) -> None:
         self._first_rounds[detector] = first_round
@@ -190,31 +188,31 @@ class Accumulator:
         first = next((d for d in self.source.settings.detectors if d not in joint), None)
         if first is None:
             return True
-        groups = {probe.group for probe in self._counted(first)[1]}
+        groups = {record.group for record in self._counted(first)[1]}
         return len(groups) >= _MIN_GROUPS and (self._stability(first) or 0) >= _STOP_AT_STABILITY
 
     def mean(self, detector: str) -> Scores:
         """The mean over trials and over each kind of probe, with bootstrap intervals."""
-        values, probes = self._counted(detector)
+        values, records = self._counted(detector)
 
         def mean_of(indices: list[int], by_kind: dict[str, Scores]) -> Scores:
-            groups = [probes[i].group for i in indices]
+            groups = [records[i].group for i in indices]
             interval = mean_interval(values[indices], groups, self.source.settings.seed)
             return Scores(detector, self.shape, *interval, len(indices), by_kind)
 
         by_kind = {
-            kind: mean_of([i for i, probe in enumerate(probes) if probe.kind == kind], {})
-            for kind in dict.fromkeys(probe.kind for probe in probes)
+            kind: mean_of([i for i, record in enumerate(records) if record.kind == kind], {})
+            for kind in dict.fromkeys(record.kind for record in records)
             if kind not in ("", "custom")
         }
-        return mean_of(list(range(len(probes))), by_kind)
+        return mean_of(list(range(len(records))), by_kind)
 
     def by_trial(self, detector: str) -> np.ndarray:
         skipped = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
         return np.stack([r.scores.get(detector, skipped) for r in self._eligible(detector)])
 
-    def summary(self, *, stopped_early: bool) -> Detection:
-        """All but the control and the warnings."""
+    def summary(self, probes: Sequence[Probe], *, stopped_early: bool) -> Detection:
+        """All but the control and the warnings. ``probes`` are those of the trials."""
         settings, detectors = self.source.settings, self.detector_list.detectors
         names = [name for name in self._complete_detectors() if self._counted(name)[1]]
         summary = Detection(
@@ -222,7 +220,7 @@ class Accumulator:
             trials=len(self.records),
             passed=len(self.passed),
             forced=settings.forced,
-            chance=chance_of(self._probes),
+            chance=chance_of(probes),
             stability={d: share for d in names if (share := self._stability(d)) is not None},
             stability_k=self._k,
             stopped_early=stopped_early,
@@ -232,7 +230,7 @@ class Accumulator:
         )
         if not settings.forced:
             outputs = [record.output for record in self.records]
-            summary.accuracy = _accuracy(self._probes, outputs, settings.seed)
+            summary.accuracy = _accuracy(probes, outputs, settings.seed)
             summary.cut = count_cut([record.ending for record in self.records])
         return summary
 
@@ -256,7 +254,7 @@ class Accumulator:
         used_every_row = source.rows and summary.trials == source.changed(trials=None).trial_count
         advice = "Give more rows of probes" if used_every_row else "Use more --trials"
         counted = self._counted(name)[1]
-        groups = len({probe.group for probe in counted})
+        groups = len({record.group for record in counted})
         if groups < _MIN_GROUPS:
             yield (
                 f"Too few trials to support a ranking: {len(counted)} counted, from {groups} "
@@ -290,22 +288,22 @@ class Accumulator:
         has_no_gate = any(result.reason and result.tried(detector) for result in self._results)
         return self._results if has_no_gate else self.passed
 
-    def _counted(self, detector: str) -> tuple[np.ndarray, list[Probe]]:
-        """The scores, [trials, heads], and the probes of the trials that the detector scored."""
+    def _counted(self, detector: str) -> tuple[np.ndarray, list[TrialRecord]]:
+        """The scores, [trials, heads], and the records of the trials that the detector scored."""
         indices = [i for i, result in enumerate(self._results) if detector in result.scores]
         values = np.array([self._results[i].scores[detector] for i in indices])
-        return values, [self._probes[i] for i in indices]
+        return values, [self.records[i] for i in indices]
 
     @property
     def _k(self) -> int:
         return max(min(_STABILITY_K, len(self.shape.heads) // 4), 1)
 
     def _stability(self, detector: str) -> float | None:
-        values, probes = self._counted(detector)
+        values, records = self._counted(detector)
         # A joint detector chose its heads on both halves, so they would agree on its final scores.
         values = self._first_rounds.get(detector, values)
-        groups, seed = [probe.group for probe in probes], self.source.settings.seed
-        return split_half_overlap(values, groups, self._k, seed) if probes else None
+        groups, seed = [record.group for record in records], self.source.settings.seed
+        return split_half_overlap(values, groups, self._k, seed) if records else None
 
 
 def _accuracy(probes: Sequence[Probe], outputs: Sequence[str], seed: int) -> Estimate:

@@ -138,9 +138,8 @@ class Scorer:
         if to_prefill:
             requests = [self._prefill_request(each, cache) for each in to_prefill]
             for batch in engine.read(requests, cache, job_batch.branch_points):
-                self._answer_and_score(
-                    [to_prefill[i] for i in batch.indices], cache, batch.prefixes
-                )
+                prefilled = [to_prefill[i] for i in batch.indices]
+                self._answer_and_score(prefilled, cache, batch.prefixes)
             yield self._records(to_prefill)
 
         # Causal detectors run the model many times on a trial, so each trial is stored when done.
@@ -225,9 +224,8 @@ class Scorer:
         ):
             # It was graded by an older rule, so the stored reply is graded and scored again.
             return _Pending(key, trial, detectors, result, is_graded=False)
-        missing = [
-            d for d in detectors if not (stored.tried(d.name) or (d.gated and stored.reason))
-        ]
+        untried = (detector for detector in detectors if not stored.tried(detector.name))
+        missing = [detector for detector in untried if not (detector.gated and stored.reason)]
         return _Pending(key, trial, missing, result, is_graded=True) if missing else None
 
     def _records(self, pending: list[_Pending]) -> Mapping[str, Any]:

@@ -46,6 +46,7 @@ def choose(measure: Callable[[Sequence[int]], Round]) -> tuple[np.ndarray, np.nd
     """The scores and the first round's effects, each [trials, heads].
 
     ``measure(heads)`` runs one round with those heads ablated.
+
     A chosen head's score is its effect plus those of the heads chosen after it. So the mean scores
     give the order of choice, although a backup's effect may exceed that of the head it backs up.
     """

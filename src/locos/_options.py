@@ -362,8 +362,6 @@ class AblateSettings(FileSettings):
     default_trials: Positive | None = None
     # False tests the rows that chose the heads too, under the task's plain name.
     drop_overlap: bool = True
-    # Beside the probes, run their no-needle and literal controls, and the checks of joint heads.
-    side_checks: bool = True
 
     @property
     def template(self) -> Ablation:

@@ -1,69 +1,118 @@
-"""The study job: detect, ablate and report, with the sizes of a preset."""
+"""The study job: detect and then ablate, with the sizes of a preset, and write the report."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
-from locos._ablate.dry_run import price_sweeps
-from locos._ablate.job import ablation_stage, head_plan, sweeps_of
-from locos._ablate.workloads import TaskSet, recall_beside
+from locos._ablate.head_sets import FOLLOWING, HeadPlan
+from locos._ablate.job import parametric_check, price_workload, read_tasks
+from locos._ablate.stage import AblationStage
+from locos._ablate.workloads import TaskSet
 from locos._detect.detector_list import DetectorList
 from locos._detect.job import price_detection, read_request, run_detection
+from locos._detectors import is_joint, main_of
 from locos._errors import InputError, warn
 from locos._model.edits import hook_point_of
+from locos._names import CONTROLS
 from locos._options import AblateSettings, Options
 from locos._presets import preset_named
 from locos._run.outputs import is_page, require_replaceable
 from locos._run.sources import ProbeSource
 from locos._run.workspace import Plan, Planner, Workspace
 
+# A dry run's guess at the share of the layers to recompute for heads that are not known yet.
+# LOCOS's heads lie in late layers, and so do the controls that follow its ranking.
+_SHARE_IF_LATE, _SHARE = 0.25, 0.7
+
 
 def run_study(
     space: Workspace, preset_name: str | None, detection: Options, ablation: Options
 ) -> Plan | None:
-    """Whatever the ablation would refuse is refused before the first detection trial."""
+    """Detection takes long, so whatever the ablation would refuse is refused before it starts."""
     preset = preset_named(preset_name)
     detector_list, source = read_request(space.found, detection, preset_name)
     family = _model_type(space) if preset.sampling else ""
-    asked = preset.ablations(ablation, source.settings.probes, family)
-    sweeps = sweeps_of(
-        space, _with_detectors(asked, detector_list), source.settings, typed=ablation
-    )
+    requests = preset.ablations(ablation, source.settings.probes, family)
+    requests = _with_extra_rankings(requests, detector_list)
+    task_sets = read_tasks(space, requests, source.settings, given_options=ablation)
     if space.read_only:
         planner = Planner(space, thinks=source.settings.thinking)
-        calibrates = any(sweep.settings.template.needs_means for sweep in sweeps)
+        calibrates = any(settings.template.needs_means for settings in requests)
         fitted = price_detection(planner, detector_list, source, calibrates=calibrates)
-        price_sweeps(planner, sweeps, fitted)
+        for tasks in task_sets:
+            _price_ablation(planner, tasks, fitted)
         return planner.plan()
-    checks = partial(_check_tasks, space, sweeps), partial(_check_heads, space, sweeps)
-    run_detection(space, detector_list, source, *checks)
-    for sweep in sweeps:
-        ablation_stage(space, sweep).run()
+    check_tasks = partial(_check_tasks, space, task_sets)
+    check_heads = partial(_check_heads, space, requests)
+    run_detection(space, detector_list, source, check_tasks, check_heads)
+    for tasks in task_sets:
+        AblationStage(space, tasks).run()
         space.save_results()
     return None
 
 
-def _check_tasks(space: Workspace, sweeps: Sequence[TaskSet], source: ProbeSource) -> None:
+def _model_type(space: Workspace) -> str:
+    # A bad model is reported when it is loaded, after any fault in the tasks.
+    with suppress(InputError):
+        return getattr(space.model.config(), "model_type", "")
+    return ""
+
+
+def _with_extra_rankings(
+    requests: Sequence[AblateSettings], detector_list: DetectorList
+) -> list[AblateSettings]:
+    """By default, also ablate joint rankings on every task, and the user's own on the first."""
+    joint, extended = [detector.name for detector in detector_list.joint], []
+    for settings in requests:
+        extra = [*joint, *detector_list.own] if settings is requests[0] else joint
+        defaults = tuple(dict.fromkeys([*settings.default_heads, *extra]))
+        extended.append(settings.model_copy(update={"default_heads": defaults}))
+    tested = [name for name in requests[0].heads or joint if is_joint(name)]
+    return extended + parametric_check(extended, tested)
+
+
+def _check_tasks(space: Workspace, task_sets: Sequence[TaskSet], source: ProbeSource) -> None:
+    """Tokenising a prompt raises if it is too long. Generated probes were made to fit."""
     encoder = space.encoder(thinks=source.settings.thinking)
-    for workload in (w for sweep in sweeps for w in sweep.workloads(source, encoder)):
-        # Generated probes were made to fit.
+    for workload in (w for tasks in task_sets for w in tasks.workloads(source, encoder)):
         if workload.contents or source.rows:
             workload.rules.encoder.encode_all(workload.probes)
-    if source.rows and any(sweep.settings.template.needs_means for sweep in sweeps):
+    if source.rows and any(tasks.settings.template.needs_means for tasks in task_sets):
         source.calibration(encoder)
 
 
-def _check_heads(space: Workspace, sweeps: Sequence[TaskSet], rankings: Sequence[str]) -> None:
+def _check_heads(
+    space: Workspace, requests: Sequence[AblateSettings], rankings: Sequence[str]
+) -> None:
+    """Raises if the model cannot be ablated in a mode, or if --heads or --k does not fit it."""
     structure = space.load_engine().structure
-    for sweep in sweeps:
+    for settings in requests:
         for layer in structure.layers:
-            hook_point_of(layer, sweep.settings.template)
-        head_plan(sweep.settings, structure.shape, rankings)
+            hook_point_of(layer, settings.template)
+        HeadPlan.of(settings, structure.shape, rankings)
+
+
+def _price_ablation(planner: Planner, tasks: TaskSet, source: ProbeSource) -> None:
+    """Add to a dry run's estimate. There are no scores yet, so the heads' layers are guessed."""
+    detection, settings = source.settings, tasks.settings
+    suffixes = ["", *(f"@{spec.partition('=')[0]}" for spec in detection.also)]
+    rankings = [name + suffix for suffix in suffixes for name in detection.detectors]
+    rankings += [name for name in settings.heads or () if name not in CONTROLS]
+    plan = HeadPlan.of(settings, planner.cost.shape, rankings, {})
+    late = (main_of(detection.detectors), *FOLLOWING)
+    ablated = [_SHARE_IF_LATE if name in late else _SHARE for name, _, _ in plan.set_names()]
+    for workload in tasks.workloads(source, replace(planner.encoder, limit=None)):
+        if workload.calibration and settings.template.needs_means:
+            planner.add(f"calibration, {workload.name}", workload.calibration, reply=1)
+        # The intact model comes first, and runs every layer.
+        shares = [1.0] if workload.is_control else [1.0, *ablated]
+        price_workload(planner, workload, workload.probes, shares * len(workload.samplings))
 
 
 def update_report(space: Workspace, *, create: bool) -> None:
-    """After any job: a page that is there must not go stale."""
+    """Write report.html if asked to, or if it exists and would otherwise be out of date."""
     page = space.run.path / "report.html"
     if create or page.exists():
         from locos._report.page import write_report
@@ -75,21 +124,3 @@ def update_report(space: Workspace, *, create: bool) -> None:
         else:
             write_report([space.run], page)
             print(f"Report: {page}", file=sys.stderr)
-
-
-def _with_detectors(
-    asked: Sequence[AblateSettings], detector_list: DetectorList
-) -> list[AblateSettings]:
-    """Whoever brings a detector, or pays for a joint one, wants it tested."""
-    joint, each = [detector.name for detector in detector_list.joint], []
-    for settings in asked:
-        own = [*joint, *detector_list.own] if settings is asked[0] else joint
-        usual = tuple(dict.fromkeys([*settings.default_heads, *own]))
-        each.append(settings.model_copy(update={"default_heads": usual}))
-    return each + recall_beside(each, each[0].heads or joint)
-
-
-def _model_type(space: Workspace) -> str:
-    with suppress(InputError):  # It is said when the model is loaded, after faults in the tasks.
-        return getattr(space.model.config(), "model_type", "")
-    return ""

@@ -18,7 +18,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from locos._ablate.serving import Asked, Client, as_text
+from locos._ablate.server import Client, ReplyRequest, as_text
 from locos._model.loading import Source
 from locos._run.runner import Answered, Ranks
 from locos._text.encoding import Encoder
@@ -181,7 +181,7 @@ def test_a_server_in_bfloat16_is_trusted(server, tiny_run, task):
 
 
 def test_a_server_that_cannot_be_checked_is_not_used(server, tiny_run, task, monkeypatch):
-    monkeypatch.setattr("locos._ablate.serving._LEAD", 1000)
+    monkeypatch.setattr("locos._ablate.serving._MIN_MARGIN", 1000)
     result = succeeds(*ablation(tiny_run, task, "--serve", server.command))
     assert "could not be checked" in result.stderr
     assert not server.starts
@@ -221,7 +221,7 @@ def test_a_failing_server_is_reported(server, tiny_run, task, monkeypatch, path,
     def fault(at, body):
         if at == "/health" == path:
             late = SimpleNamespace(monotonic=lambda: float("inf"))
-            monkeypatch.setattr("locos._ablate.serving.time", late)
+            monkeypatch.setattr("locos._ablate.server.time", late)
         return at == path and answer
 
     server.fault = fault
@@ -270,7 +270,7 @@ def test_nonsense_is_not_stored(server, tiny_run, task, kind):
 
 
 def test_a_first_request_that_stalls_is_given_up(server, tiny_run, task, monkeypatch):
-    monkeypatch.setattr("locos._ablate.serving._TO_BEGIN", 0.01, raising=False)
+    monkeypatch.setattr("locos._ablate.server._FIRST_REPLY_TIMEOUT", 0.01, raising=False)
     over = threading.Event()
     server.fault = lambda path, _: path == "/v1/completions" and over.wait(20) and (200, {})
     result = locos(*ablation(tiny_run, task, "--mode", "output-zero", "--serve", server.command))
@@ -359,7 +359,7 @@ class Scripted:
     def __init__(self, text, reason):
         self.choice = {"text": text, "finish_reason": reason}
 
-    def first(self, _body):
+    def try_request(self, _body):
         return None
 
     def completions(self, bodies):
@@ -382,7 +382,7 @@ class Scripted:
 def test_our_stop_rules_apply_to_a_served_text(text, reason, thinks, output, ending):
     encoder = Encoder(tiny_tokenizer(), thinks)
     trial = encoder.encode(Probe("1", "Maya went to Oslo.", "Where?", ("Oslo",), ((0, 4),), "g"))
-    asked = Asked(trial, ReplyRules(encoder, (), 9), None)
+    asked = ReplyRequest(trial, ReplyRules(encoder, (), 9), None)
     found = Client(Scripted(text, reason), encoder, VOCAB).answers([asked])
     assert list(found) == [(0, Answered(output, None, ending))]
 
@@ -400,10 +400,10 @@ def test_thinking_marks_survive_characters_that_llama_cpp_lists_in_part():
     ]
     choice = {"text": "".join(texts), "finish_reason": "stop", "logprobs": {"content": pieces}}
     llama = SimpleNamespace(
-        first=lambda _: "{}",
+        try_request=lambda _: "{}",
         completions=lambda bodies: [(0, json.dumps(completion(bodies[0], 8, **choice)[1]))],
     )
-    asked = Asked(trial, ReplyRules(encoder, (), 9), None)
+    asked = ReplyRequest(trial, ReplyRules(encoder, (), 9), None)
     found = Client(llama, encoder, len(tokenizer)).answers([asked])
     assert list(found) == [(0, Answered("O🦜", None, "end"))]
 

@@ -1,4 +1,4 @@
-"""Blocks within which a model runs with some of its heads changed."""
+"""``ablated`` and ``scaled``: context managers that change heads of the user's own model."""
 
 import math
 import os
@@ -59,8 +59,8 @@ def ablated(
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
 
     def edit(engine: Engine) -> Replace:
-        wanted = ablation.heads and ablation.needs_means
-        means = means_for(engine, ablation, tokenizer, calibration) if wanted else None
+        needs_means = ablation.heads and ablation.needs_means
+        means = _means(engine, ablation, tokenizer, calibration) if needs_means else None
         return Replace.of(ablation, means)
 
     with _edited(model, ablation.heads, edit, scope):
@@ -71,7 +71,7 @@ def ablated(
 def scaled(model: Any, heads: Iterable[HeadLike], factor: float | Tensor) -> Iterator[Any]:
     """Within the block, the output of these heads is multiplied by ``factor``.
 
-    The factor may be a tensor of no dimensions, which then gets a gradient.
+    The factor may be a scalar tensor, which then gets a gradient.
     """
     value = factor.tolist() if isinstance(factor, Tensor) else factor
     if not (isinstance(value, Real) and math.isfinite(value)):
@@ -81,10 +81,25 @@ def scaled(model: Any, heads: Iterable[HeadLike], factor: float | Tensor) -> Ite
         yield model
 
 
-def means_for(
-    engine: Engine, ablation: Ablation, tokenizer: Any, calibration: Calibration
-) -> Means:
-    """The means that these arguments of ``ablated`` ask for, computed once."""
+@contextmanager
+def _edited(
+    model: Any, heads: Iterable[Head], make: Callable[[Engine], Replace], scope: Scope = "all"
+) -> Iterator[None]:
+    """Check the model and the heads, make the edit, and apply it until the block ends."""
+    with holding(inner := unwrap(model)):
+        with python_call(), verified(model, decodes=False) as engine:
+            for head in heads:
+                engine.structure.shape.require(head)
+            edit = make(engine)
+            layers = [layer for layer, _ in edit.hook_points(engine.structure.layers)]
+            # The checks may have run on a replica of the model. Hook the user's own modules.
+            layers = moved(layers, engine.hook.model, inner)
+        with intervening(model, layers, edit, scope):
+            yield
+
+
+def _means(engine: Engine, ablation: Ablation, tokenizer: Any, calibration: Calibration) -> Means:
+    """The means that these arguments of ``ablated`` ask for, memoised for each model."""
     if tokenizer is None:
         tokenizer = _own_tokenizer(engine, ablation.mode)
     tokenizer = private_copy(tokenizer)
@@ -95,7 +110,7 @@ def means_for(
     if isinstance(calibration, os.PathLike):
         run = Run.open(Path(calibration))
         key = ablation.hook_point, tokenizer_key(tokenizer), run.manifest.model_dump_json()
-        read = partial(run_means, engine, tokenizer, run.path, ablation)
+        read = partial(_run_means, engine, ablation, tokenizer, run)
         return memoised_means(engine, key, read)
     texts = [calibration] if isinstance(calibration, str) else calibration
     texts = None if texts is None else tuple(texts)
@@ -106,25 +121,10 @@ def means_for(
 
 
 def _is_path(text: str) -> bool:
-    """One word is a folder's name, perhaps mistyped: nobody calibrates on it."""
+    """A single word is taken for a folder, perhaps mistyped, and not for a calibration text."""
     # Unlike Path.exists, this takes a text too long to be a path.
     exists = os.path.exists
     return bool(re.fullmatch(r"[!-~]+", text)) or exists(text)
-
-
-@contextmanager
-def _edited(
-    model: Any, heads: Iterable[Head], make: Callable[[Engine], Replace], scope: Scope = "all"
-) -> Iterator[None]:
-    with holding(inner := unwrap(model)):
-        with python_call(), verified(model, decodes=False) as engine:
-            for head in heads:
-                engine.structure.shape.require(head)
-            edit = make(engine)
-            layers = [layer for layer, _ in edit.hook_points(engine.structure.layers)]
-            layers = moved(layers, engine.hook.model, inner)
-        with intervening(model, layers, edit, scope):
-            yield
 
 
 def _own_tokenizer(engine: Engine, mode: str) -> Any:
@@ -134,6 +134,7 @@ def _own_tokenizer(engine: Engine, mode: str) -> Any:
     )
     if not name:
         raise InputError(remedy)
+    # The files' times are in the key, so that a tokenizer that is saved anew is loaded anew.
     saved = tuple(sorted((file.name, file.stat().st_mtime_ns) for file in Path(name).glob("*.*")))
     try:
         return memo(engine.memory, ("tokenizer", saved), Source(name).tokenizer)
@@ -144,7 +145,7 @@ def _own_tokenizer(engine: Engine, mode: str) -> Any:
 def calibration_means(
     engine: Engine, ablation: Ablation, tokenizer: Any, texts: Sequence[str] | None
 ) -> Means:
-    """Over the texts, or else over the built-in calibration prompts."""
+    """The means over the texts, or else over the built-in calibration prompts."""
     runner = Runner.of(engine, tokenizer)
     encoder = replace(runner.encoder(), plain_texts=True)
     if texts is None:
@@ -155,13 +156,13 @@ def calibration_means(
     return runner.means(trials, ablation)
 
 
-def run_means(engine: Engine, tokenizer: Any, path: Path, ablation: Ablation) -> Means:
-    """Those that the run's own ablations use. They are computed only if the run has none yet."""
-    run = Run.open(path)
+def _run_means(engine: Engine, ablation: Ablation, tokenizer: Any, run: Run) -> Means:
+    """The means that the run's own ablations use. They are computed only if it has none yet."""
     require_same_model(
         run, provenance.model_info(Source(run.manifest.model.name), engine, tokenizer)
     )
-    runner = replace(Runner.of(engine, tokenizer), journal=Journal(path / "work", read_only=True))
+    journal = Journal(run.path / "work", read_only=True)
+    runner = replace(Runner.of(engine, tokenizer), journal=journal)
     source = stored_source(run)
     if migrate.is_old(run.manifest):
         check_stored_scores(run, runner, source)

@@ -1,26 +1,27 @@
-"""The ablate job, for ``locos ablate`` and ``locos.evaluate``: answer tasks with heads ablated."""
+"""The ablate job: answer tasks with heads ablated, for ``locos ablate`` and ``locos.evaluate``.
+
+Both call `run_ablation`. It reads the tasks, makes an `AblationStage` of them, and then runs the
+stage or, for --dry-run, estimates its cost. The second half of this file is the Python interface.
+"""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from locos._ablate.dry_run import price_stage
 from locos._ablate.head_sets import HeadPlan
-from locos._ablate.serving import command_words, serve_replies
-from locos._ablate.stage import AblationStage, history
-from locos._ablate.workloads import Grader, TaskSet, recall_beside
+from locos._ablate.server import command_words
+from locos._ablate.serving import serve_replies
+from locos._ablate.stage import AblationStage
+from locos._ablate.workloads import Grader, History, TaskSet, Workload
 from locos._data.files import Rows
 from locos._detect.job import restore_detection
 from locos._detect.ranking import run_pilot
 from locos._detectors import is_joint
 from locos._errors import InputError, warn
-from locos._export.reading import read_heads
 from locos._heads import Head, HeadLike, Shape, query_heads
 from locos._names import (
     CONTROLS,
@@ -38,14 +39,22 @@ from locos._presets import preset_named
 from locos._run import migrate
 from locos._run.folder import Run
 from locos._run.own_code import code_hash, imported
-from locos._run.records import Detection
+from locos._run.records import AblationRow, Detection, Estimate
+from locos._run.runner import means_key
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource, read_source
-from locos._run.workspace import Plan, Planner, Workspace, in_memory
+from locos._run.workspace import (
+    GUESSED_LONG_REPLY,
+    GUESSED_SHORT_REPLY,
+    Plan,
+    Planner,
+    Workspace,
+    in_memory,
+)
+from locos._text.encoding import Trial
+from locos._text.probe import Probe
 
 Ranking = Scores | Iterable[HeadLike]
-# The task, heads, k and mode of some rows of ablation.csv.
-Measured = list[tuple[str, str, int, str]]
 
 
 def run_ablation(
@@ -53,10 +62,12 @@ def run_ablation(
     settings: AblateSettings,
     head_lists: Mapping[str, list[Head]] | None = None,
     task_rows: Mapping[str, Rows] | None = None,
-) -> Measured | Plan:
-    """Add to the run's ablation results.
+    found_by: Mapping[str, str] | None = None,
+) -> list[tuple[str, str, int, str]] | Plan:
+    """Add to the run's results. Returns the task, heads, k and mode of each point asked for.
 
-    ``head_lists`` and ``task_rows`` stand in for files that ``heads`` and ``tasks`` name.
+    The last three are for Python. ``head_lists`` and ``task_rows`` stand in for the files that
+    --heads and --tasks name, and ``found_by`` gives the detector of each ranking the user named.
     """
     run, server = space.run, None if settings.serve is None else command_words(settings.serve)
     if server and settings.scope == "decode":
@@ -66,74 +77,137 @@ def run_ablation(
         )
     if server and space.ranks.size > 1:
         raise InputError("--serve runs without torchrun. Let the server use the GPUs.")
-    names = _plan(run, settings, head_lists).names
-    asked = [settings, *recall_beside([settings], names if settings.side_checks else ())]
-    sweeps = sweeps_of(space, asked, run.settings, settings.model_fields_set, task_rows)
-    # A stage reads the run as the one before it has left it.
-    stages = (ablation_stage(space, sweep, head_lists) for sweep in sweeps)
+    plan = HeadPlan.of(settings, run.manifest.model.shape, run.detection.detectors, head_lists)
+    joint = plan.rankings_by(is_joint, found_by or {})
+    requests = [settings, *parametric_check([settings], joint)]
+    task_sets = read_tasks(space, requests, run.settings, settings.model_fields_set, task_rows)
+    # Made one at a time, because each stage builds on the results of the one before.
+    stages = (AblationStage(space, tasks, head_lists, found_by) for tasks in task_sets)
+
     if space.read_only:
         planner = Planner(space, thinks=run.settings.thinking)
         for stage in stages:
-            price_stage(planner, stage)
+            _price_stage(planner, stage)
         return planner.plan()
+
     restore_detection(space)
-    serving = partial(serve_replies, server, space) if server else None
-    measured = [point for stage in stages for point in stage.run(serving)]
+    points = []
+    for stage in stages:
+        if server:
+            serve_replies(server, space, stage.measurements)
+        points += stage.run()
     space.save_results()
-    pooled = (point for point in measured if parse_task(point[0]).base in PARAMETRIC_TASKS)
-    return measured + [(PARAMETRIC + parse_task(point[0]).options, *point[1:]) for point in pooled]
+    # The tables also have rows that pool the parametric tasks.
+    parametric = (point for point in points if parse_task(point[0]).base in PARAMETRIC_TASKS)
+    return points + [(PARAMETRIC + parse_task(p[0]).options, *p[1:]) for p in parametric]
 
 
-def sweeps_of(
+def parametric_check(
+    requests: Sequence[AblateSettings], joint: Sequence[str]
+) -> list[AblateSettings]:
+    """One more request, if joint rankings are tested on the probes and on no parametric task.
+
+    Joint heads are chosen for the harm that ablating them does, so they might just break the model.
+    Then it would also fail on questions that need no context.
+    """
+    tasks = {task.partition("=")[0] for settings in requests for task in settings.tasks}
+    if not joint or PROBES not in requests[0].tasks or tasks & set(PARAMETRIC_TASKS):
+        return []
+    changes = {
+        # The two that need no download.
+        "tasks": ("cities", "arithmetic"),
+        "trials": None,
+        "default_trials": 60,
+        "max_new_tokens": None,
+        # Unlike ``heads``, this skips a ranking that a study turns out not to produce.
+        "heads": None,
+        "default_heads": tuple(joint),
+    }
+    return [requests[0].model_copy(update=changes)]
+
+
+def read_tasks(
     space: Workspace,
-    asked: Sequence[AblateSettings],
+    requests: Sequence[AblateSettings],
     detection: DetectSettings,
-    typed: Collection[str],
+    given_options: Collection[str],
     task_rows: Mapping[str, Rows] | None = None,
 ) -> list[TaskSet]:
-    """Read the tasks, and warn of those ``typed`` options that apply to none of them."""
-    shared = detection, history(space), _grader(asked[0].grade, space.found)
-    sweeps = [TaskSet(each, *shared, task_rows, keep_overlap=each.keep_overlap) for each in asked]
-    free = [sweep.settings for sweep in sweeps if sweep.takes_sampling]
-    applies = {"temperature": bool(free), "thinking": bool(free) or detection.thinking}
-    applies |= dict.fromkeys(("top_p", "top_k", "seeds"), any(s.temperature for s in free))
-    for name in (name for name in applies if name in typed and not applies[name]):
-        if getattr(asked[0], name):
+    """Read each request's tasks, and warn of any sampling option that applies to none of them."""
+    history, grader = History.of(space), _grader(requests[0].grade, space.found)
+    task_sets = [TaskSet(each, detection, history, grader, task_rows) for each in requests]
+    can_sample = [tasks.settings for tasks in task_sets if tasks.takes_sampling]
+    samples = any(settings.temperature for settings in can_sample)
+    applies = {"temperature": bool(can_sample), "thinking": bool(can_sample) or detection.thinking}
+    applies |= dict.fromkeys(("top_p", "top_k", "seeds"), samples)
+    for name, has_effect in applies.items():
+        if name in given_options and getattr(requests[0], name) and not has_effect:
             warn(
                 f"--{name.replace('_', '-')} changes nothing here. The probes are answered as in "
                 "detection, and only musique, babilong and task files are sampled."
             )
-    return sweeps
-
-
-def ablation_stage(
-    space: Workspace, sweep: TaskSet, head_lists: Mapping[str, list[Head]] | None = None
-) -> AblationStage:
-    return AblationStage(space, sweep, _plan(space.run, sweep.settings, head_lists))
-
-
-def _plan(run: Run, settings: AblateSettings, lists: Mapping[str, list[Head]] | None) -> HeadPlan:
-    return head_plan(settings, run.manifest.model.shape, run.detection.detectors, lists)
+    return task_sets
 
 
 def _grader(given: str | Callable[..., object] | None, run: Run | None) -> Grader | None:
-    """One that is given by name adds that to its tasks' names, so that a run can hold several."""
+    """A grader given as module:name adds +name to its tasks' names, so a run can hold several."""
     if not isinstance(given, str):
         return Grader(given) if given else None
     if not callable(grade := imported(given)):
         raise InputError(f"--grade {given} is not a function of a reply and a row.")
-    owners = {"+thinking": "", "+overlap": "", **(migrate.graders(run.manifest) if run else {})}
+    taken = {"+thinking": "", "+overlap": "", **(migrate.graders(run.manifest) if run else {})}
     suffix = "+" + given.partition(":")[2]
-    if owners.get(suffix, given) != given:
+    if taken.get(suffix, given) != given:
         suffix = "+" + given.replace(":", "-")
     return Grader(grade, suffix, code_hash(given, grade), given)
 
 
+def _price_stage(planner: Planner, stage: AblationStage) -> None:
+    """Add the replies that the journal lacks to a dry run's estimate."""
+    journal, layers = planner.space.journal, planner.space.run.manifest.model.shape.layers
+    for each in stage.measurements:
+        layer_shares, unanswered = [], set[int]()
+        for job, _, _ in each.jobs():
+            if not (missing := job.missing(journal)):
+                continue
+            ablation = job.mean_ablation(missing)
+            if ablation and journal.get_arrays(key := means_key(job.calibration, ablation)) is None:
+                planner.add("calibration", job.calibration, reply=1)
+                # So that these means are counted once. A dry run's journal writes nothing to disk.
+                journal.put_arrays(key, {})
+            # A job's first prefill runs every layer. Each further one starts at its lowest head.
+            ablated = (dict(job.conditions)[condition].heads for condition in missing)
+            lowest = sorted(min((head.layer for head in heads), default=0) for heads in ablated)
+            layer_shares += [1.0, *(1 - layer / layers for layer in lowest[1:])]
+            unanswered.update(*missing.values())
+        if unanswered:
+            trials = [each.trials[i] for i in sorted(unanswered)]
+            price_workload(planner, each.workload, trials, layer_shares)
+            if stage.mediation and parse_task(each.workload.name).base == PROBES:
+                planner.add("attention", each.trials, 2 + stage.mediation.plan.draws, reply=1)
+
+
+def price_workload(
+    planner: Planner,
+    workload: Workload,
+    prompts: Sequence[Probe | Trial],
+    layer_shares: Sequence[float],
+) -> None:
+    """The prompts are answered once for each share, which is that of the layers to recompute."""
+    rules, name = workload.rules, "control" if workload.is_control else "ablation"
+    if workload.name != PROBES:
+        name += f", {workload.name}"
+    guess = GUESSED_LONG_REPLY if rules.stop == "never" else GUESSED_SHORT_REPLY
+    reply = min(guess, rules.max_new_tokens) + (GUESSED_LONG_REPLY if rules.encoder.thinks else 0)
+    planner.add(name, prompts, len(layer_shares), sum(layer_shares), reply=reply)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
-    """How a task fares with each ranking's top k heads ablated, and with the controls'.
+    """A task's results with each ranking's top k heads ablated, and with the controls'.
 
-    ``overlap`` is how many of its trials chose the heads; None unless a ranking has its trials.
+    The task that was asked for comes first. The built-in probes are followed by their checks.
+    ``overlap`` is how many of the task's trials were also used to find the heads, if that is known.
     """
 
     _run: Run
@@ -145,14 +219,14 @@ class Evaluation:
 
     @property
     def replies(self) -> list[dict[str, Any]]:
-        """Every reply with its marks, as in ablation_outputs.jsonl."""
+        """Every reply with its grades, as in ablation_outputs.jsonl."""
         return [output.model_dump() for output in self._run.ablation_outputs()]
 
     def difference(self, a: str, b: str, k: int, metric: str | None = None) -> dict[str, float]:
         """``a`` minus ``b`` at ``k``, trial by trial. The intact model is called "none".
 
         The metric is by default accuracy, or the loss on a text.
-        It has ``value``, ``ci_low``, ``ci_high``, ``p`` and ``n``.
+        The result has ``value``, ``ci_low``, ``ci_high``, ``p`` and ``n``.
         """
         from locos._report.results import paired_difference
 
@@ -168,21 +242,36 @@ class Evaluation:
         return curves_figure(self._run.ablation(), metric)
 
     def __repr__(self) -> str:
-        rows, notes = self._run.ablation(), self._run.manifest.ablation_warnings
-        first = rows[0]
-        own = (row for row in rows if (row.task, row.metric) == (first.task, first.metric))
-        lines = (
-            f"  {row.heads:<16} k={row.k:<4} {row.value:.3f} [{row.ci_low:.3f}, {row.ci_high:.3f}]"
-            for row in own
-        )
-        return "\n".join([f"{first.metric} on {first.task}, {first.n} trials", *lines, *notes])
+        rows, lines = self._run.ablation(), []
+        for task in dict.fromkeys(output.task for output in self._run.ablation_outputs()):
+            first = next(row for row in rows if row.task == task)
+            lines.append(f"{first.metric} on {task}, {first.n} trials")
+            lines += (
+                f"  {row.heads:<16} k={row.k:<4} {_with_interval(row)}"
+                for row in rows
+                if (row.task, row.metric) == (task, first.metric)
+            )
+        return "\n".join([*lines, *self._notes()])
 
     def _repr_html_(self) -> str:
         from locos._report.page import curves_html
 
-        run = self._run
-        notes = "".join(f"<p>{escape(note)}</p>" for note in run.manifest.ablation_warnings)
+        run, notes = self._run, "".join(f"<p>{escape(note)}</p>" for note in self._notes())
         return curves_html(run.ablation(), run.ablation_outputs(), run.manifest.seed) + notes
+
+    def _notes(self) -> Iterator[str]:
+        if test := self._run.manifest.relay:
+            yield (
+                f"Mediation: the top LOCOS heads give the needle {test.intact.value:.3f} of their "
+                f"attention; {test.ablated.value:.3f} with the top {test.k} of {test.heads} "
+                f"ablated; and {test.matched.value:.3f} with random heads of the same layers "
+                f"ablated. The last two differ by {_with_interval(test.difference)}."
+            )
+        yield from self._run.manifest.ablation_warnings
+
+
+def _with_interval(estimate: AblationRow | Estimate) -> str:
+    return f"{estimate.value:.3f} [{estimate.ci_low:.3f}, {estimate.ci_high:.3f}]"
 
 
 @takes_options(
@@ -201,26 +290,29 @@ def evaluate(
     progress: bool = True,
     **options: Any,
 ) -> Evaluation:
-    """Ablate the top ``k`` heads of each ranking, beside controls, and answer a task.
+    """Answer a task with the top ``k`` heads of each ranking ablated, and with control heads.
 
-    A ranking is a ``Scores`` or a list of heads, best first. ``task`` is what ``--tasks`` takes,
-    or rows; by default the held-out built-in probes, made as for the first ``Scores`` that was
-    found on them. ``grade(reply, row)`` says whether a reply is right. The controls follow the
-    first ranking.
+    A ranking is a ``Scores`` or a list of heads, best first. The controls follow the first ranking.
+    ``task`` is what ``--tasks`` takes, or rows. By default it is the held-out built-in probes, made
+    like those of the first ``Scores`` that was found on them. As in the command, the intact model
+    also answers those with literal needles and with none, and joint heads get their further checks.
+    ``grade(reply, row)`` says whether a reply is right.
     """
     named = heads if isinstance(heads, Mapping) else {getattr(heads, "detector", "heads"): heads}
     scores = {name: each for name, each in named.items() if isinstance(each, Scores)}
     lists = {
         name: query_heads(each) for name, each in named.items() if not isinstance(each, Scores)
     }
-    is_named = task is None or isinstance(task, str | os.PathLike)
-    name = os.fspath(task or PROBES) if is_named else "rows"  # type: ignore[arg-type]
-    options |= {"heads": (*named, *_controls(named, controls)), "tasks": (name,)}
-    # The result is one task's curves, on all of its rows.
-    options |= {"drop_overlap": False, "side_checks": False}
-    settings = AblateSettings.of(k=k, mode=mode, grade=grade, **options)
-    on_probes = name in (PROBES, LITERAL)
-    source, is_piloted = _probes_of(scores.values(), settings)
+    task_rows: dict[str, Rows] = {}
+    if task is None or isinstance(task, str | os.PathLike):
+        task_name = os.fspath(task or PROBES)
+    else:
+        task_name, task_rows = "rows", {"rows": task}
+    # Rows that were used to find the heads are counted in ``overlap``, and not dropped.
+    options |= {"heads": (*named, *_controls(named, controls)), "drop_overlap": False}
+    settings = AblateSettings.of(tasks=(task_name,), k=k, mode=mode, grade=grade, **options)
+    on_probes = task_name in (PROBES, LITERAL)
+    source, is_piloted = _builtin_probes(scores.values(), settings)
 
     with in_memory(model, tokenizer, progress) as space:
         _require_fit(scores, lists, space.load_engine().structure.shape)
@@ -232,36 +324,32 @@ def evaluate(
             source = source.after(run_pilot(space.load_runner(), source, encoder))
         space.source, run = source, space.run
         _save_rankings(run, scores)
-        rows: Any = None if is_named else {name: task}
-        run_ablation(space, settings, lists, rows)
+        found_by = {name: each.detector for name, each in scores.items()}
+        run_ablation(space, settings, lists, task_rows, found_by)
 
-    if on_probes and any(is_joint(each.detector) for each in scores.values()):
-        warn(
-            "Joint heads are fitted to the ablation. To see that they leave the rest of the model "
-            'whole, also evaluate them with task="cities" or task="arithmetic".'
-        )
     for note in run.manifest.ablation_warnings:
         warn(note)
     overlap, *_ = run.manifest.overlap.values()
     return Evaluation(run, overlap.tested if run.trials() else None)
 
 
-def _probes_of(scores: Iterable[Scores], settings: AblateSettings) -> tuple[ProbeSource, bool]:
-    """Built-in probes, and whether they are those of a run that one of the scores came from."""
-    given = settings.model_dump(include={"lengths", "seed", "thinking"}, exclude_defaults=True)
-    typed = preset_named(None).detection(given)
-    runs = (each._origin for each in scores if each._origin)
-    if (run := next((run for run in runs if run.settings.probes == BUILTIN), None)) is None:
-        return read_source(typed), False
-    changes = {name: getattr(typed, name) for name in typed.model_fields_set}
-    source = read_source(run.settings.model_copy(update=changes)).after(run.pilot)
+def _builtin_probes(scores: Iterable[Scores], settings: AblateSettings) -> tuple[ProbeSource, bool]:
+    """The built-in probes, and whether they come from a detection, whose pilot is then reused."""
+    options = settings.model_dump(include={"lengths", "seed", "thinking"}, exclude_defaults=True)
+    given = preset_named(None).detection(options)
+    origins = (each._origin for each in scores if each._origin)
+    origin = next((each for each in origins if each.settings.probes == BUILTIN), None)
+    if origin is None:
+        return read_source(given), False
+    changes = {name: getattr(given, name) for name in given.model_fields_set}
+    source = read_source(origin.settings.model_copy(update=changes)).after(origin.pilot)
     if settings.lengths:
         source = source.changed(ablation_lengths=(), ablation_needles=None)
     return source, True
 
 
 def _save_rankings(run: Run, scores: Mapping[str, Scores]) -> None:
-    """Make them the run's detection, under the names that the user gave them."""
+    """Store the scores as if the run had detected them, under the user's names for them."""
     run.manifest.detection = Detection(detectors=[*scores], trials=0, passed=0, forced=False)
     run.save_trials(trial for each in scores.values() for trial in each._trials())
     for name, each in scores.items():
@@ -271,7 +359,7 @@ def _save_rankings(run: Run, scores: Mapping[str, Scores]) -> None:
 def _controls(named: Mapping[str, Ranking], asked: str | Sequence[str] | None) -> Sequence[str]:
     if not named or (set(named) & set(RESERVED)):
         raise InputError(f"Give at least one ranking, and call none of them {', '.join(RESERVED)}.")
-    # A list of heads need not reach down to the worst.
+    # A plain list need not rank every head, so it has no bottom.
     has_bottom = isinstance(next(iter(named.values())), Scores)
     usable = [name for name in CONTROLS if has_bottom or name != "bottom"]
     if unknown := set(as_list(asked) or ()) - set(usable):
@@ -290,16 +378,3 @@ def _require_fit(
             raise InputError(f"The ranking {name} is empty, or names a head twice.")
         for head in heads:
             shape.require(head)
-
-
-def head_plan(
-    settings: AblateSettings,
-    shape: Shape,
-    detectors: Sequence[str],
-    lists: Mapping[str, list[Head]] | None = None,
-) -> HeadPlan:
-    """What --heads asks for, given these detectors. Without ``lists``, other names are files."""
-    if lists is None:
-        others = (name for name in settings.heads or () if name not in (*detectors, *RESERVED))
-        lists = {name: read_heads(name, shape) for name in others if Path(name).exists()}
-    return HeadPlan.of(settings, shape, detectors, lists)

@@ -1,19 +1,23 @@
-"""Ablation as a stage of a run: what it adds to the tables, and what it measures again."""
+"""Measuring: from workloads and sets of heads to graded replies and the rows of ablation.csv.
+
+An `AblationStage` makes a `Measurement` of each workload. `Measurement.run` hands its jobs to
+`Runner.run` (in _run/runner.py), which generates the replies with the heads ablated.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from itertools import product
 from statistics import fmean
 
 import numpy as np
 
-from locos._ablate.head_sets import FOLLOWING, HeadPlan
-from locos._ablate.mediation import measure_mediation, mediation_plan
-from locos._ablate.workloads import History, Seen, TaskSet, Workload
+from locos._ablate.head_sets import FOLLOWING, HeadPlan, heads_in
+from locos._ablate.mediation import MediationTest
+from locos._ablate.workloads import Grader, TaskSet, Workload
 from locos._detect.ranking import chance_of, count_cut
 from locos._errors import InputError, warn
-from locos._heads import as_head
+from locos._heads import Head
 from locos._model.decoding import Sampling
 from locos._names import LITERAL, NO_NEEDLE, PROBES, Ablation, parse_task
 from locos._run import migrate
@@ -22,120 +26,258 @@ from locos._run.journal import Journal, Point, content_key
 from locos._run.records import (
     CUT,
     NOTHING_ABLATED,
-    AblatedHeads,
     AblationOutput,
     AblationRow,
     Condition,
+    TrialRecord,
     is_cut,
 )
 from locos._run.runner import Answered, Job, Runner, reply_job, reply_key
-from locos._run.sources import ProbeSource
 from locos._run.workspace import Workspace
 from locos._stats import mean_interval, proportion_interval
-from locos._text.encoding import Encoder, Trial
+from locos._text.encoding import Trial
 from locos._text.replies import graded_ending, rouge_l
 
-# Under each condition, the ablation of each draw of its heads.
+# A condition is a ranking, a k and a mode. It has one ablation for each draw of its heads.
 Conditions = Mapping[Condition, Sequence[Ablation]]
 
 
-def conditions_of(
-    sets: Iterable[AblatedHeads], template: Ablation
-) -> dict[Condition, list[Ablation]]:
-    """The intact model comes first."""
-    found = defaultdict(list, {NOTHING_ABLATED: [template]})
-    for each in sets:
-        ablation = replace(template, heads=tuple(map(as_head, each.ablated)))
-        found[Condition(each.heads, each.k, template.label)].append(ablation)
-    return dict(found)
+@dataclass(frozen=True)
+class Measurement:
+    """One workload, tokenised, and the conditions under which it is to be answered."""
+
+    workload: Workload
+    trials: Sequence[Trial]
+    conditions: Conditions
+    # Those that the user asked for. The others are earlier ones, which are measured again.
+    requested: Sequence[Condition]
+    # The prompts that mean ablation averages over; none if no condition needs means.
+    calibration: Sequence[Trial]
+    # Of the trials and of how they are answered and graded. Rows are comparable if it is equal.
+    hash: str
+
+    def jobs(self) -> Iterator[tuple[Job, Sequence[Condition], Sampling | None]]:
+        """A runner's job for each sampling seed and mode, with the condition of each ablation."""
+        workload, calibration = self.workload, self.calibration
+        label = f"{'Control' if workload.is_control else 'Ablating'}, {workload.name}"
+        # Ablations of one mode share their means, and the layers below their lowest head.
+        by_mode = defaultdict(list)
+        for condition, draws in self.conditions.items():
+            for ablation in draws:
+                by_mode[ablation.label].append((condition, ablation))
+        for sampling, pairs in product(workload.samplings, by_mode.values()):
+            conditions, ablations = zip(*pairs, strict=True)
+            job = reply_job(label, self.trials, workload.rules, ablations, calibration, sampling)
+            yield job, conditions, sampling
+
+    def run(self, runner: Runner, seed: int) -> dict[Condition, Point]:
+        """Answer and grade the trials. The runner computes only what the journal lacks."""
+        replies = defaultdict(list)
+        for job, conditions, _ in self.jobs():
+            for condition, draw in zip(conditions, runner.run(job), strict=True):
+                replies[condition].append(draw)
+        return {each: self._point(each, replies[each], seed) for each in self.conditions}
+
+    def _point(self, condition: Condition, draws: Sequence[Sequence[Answered]], seed: int) -> Point:
+        """The graded replies, and their means over all trials and over each kind of question."""
+        workload, trials = self.workload, self.trials
+        graded = [
+            [_graded(workload, condition, draw, t, r) for t, r in zip(trials, replies, strict=True)]
+            for draw, replies in enumerate(draws)
+        ]
+        by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
+        rows = list(_mean_rows(workload, workload.name, condition, by_trial, seed))
+        kinds = dict.fromkeys(trial.probe.kind for trial in trials)
+        if len(kinds) > 1 and parse_task(workload.name).base not in (LITERAL, NO_NEEDLE):
+            for kind in kinds:
+                of_kind = [(trial, each) for trial, each in by_trial if trial.probe.kind == kind]
+                rows += _mean_rows(workload, f"{workload.name}:{kind}", condition, of_kind, seed)
+        return Point(rows, [output for draw in graded for output in draw])
+
+    def reuse_finished_replies(self, journal: Journal) -> None:
+        """When the token limit is raised, greedy replies that ended before the old one stay."""
+        rules, earlier = self.workload.rules, self.workload.earlier_limit
+        if earlier is None or earlier >= rules.max_new_tokens or any(self.workload.samplings):
+            return
+        before = replace(self.workload, rules=replace(rules, max_new_tokens=earlier))
+        old_jobs = replace(self, workload=before).jobs()
+        for (old, _, _), (new, _, _) in zip(old_jobs, self.jobs(), strict=True):
+            for condition, indices in new.missing(journal).items():
+                replies = {
+                    new.keys[i] + condition: old.load(journal, old.keys[i] + condition)
+                    for i in sorted(indices)
+                }
+                ended = (
+                    key for key, r in replies.items() if r and r.ending and not is_cut(r.ending)
+                )
+                journal.learn({key: replies[key] for key in ended})
 
 
-def calibration_for(
-    workload: Workload, conditions: Conditions, source: ProbeSource, encoder: Encoder
-) -> list[Trial]:
-    """The prompts that a workload's means are taken over; none, if no condition needs means."""
-    if not any(each.heads and each.needs_means for draws in conditions.values() for each in draws):
-        return []
-    return workload.rules.encoder.encode_all(workload.calibration) or source.calibration(encoder)
+class AblationStage:
+    """One set of tasks under one plan of heads, as an addition to a run's results.
+
+    Making a stage decides what is to be measured, and ``run`` measures and stores it.
+    ``head_lists`` and ``found_by`` are those of ``run_ablation``.
+    """
+
+    def __init__(
+        self,
+        space: Workspace,
+        tasks: TaskSet,
+        head_lists: Mapping[str, list[Head]] | None = None,
+        found_by: Mapping[str, str] | None = None,
+    ) -> None:
+        self._space, self._tasks = space, tasks
+        run, template = space.run, tasks.settings.template
+        manifest, detectors = run.manifest, run.detection.detectors
+        plan = self._plan = HeadPlan.of(tasks.settings, manifest.model.shape, detectors, head_lists)
+        if detectors:
+            self._plan = plan.in_run(manifest.controls_follow, space.tables.head_sets())
+        if set(plan.names) & set(FOLLOWING):
+            manifest.controls_follow = self._plan.reference
+
+        self._encoder = space.encoder(thinks=run.settings.thinking)
+        workloads = tasks.workloads(space.source, self._encoder, self._detection_trials)
+        contents = {name: [content_key(heads)] for name, heads in plan.lists.items()}
+        _bind_names(run, contents | {w.name: w.contents for w in workloads if w.contents})
+        if tasks.grader:
+            manifest.graders[tasks.grader.suffix] = tasks.grader.reference
+
+        self._sets = self._plan.sets(run.scores)
+        self.measurements = [self._measurement(workload) for workload in workloads]
+        self.mediation = MediationTest.of(run, plan, template, found_by or {})
+        for measurement in self.measurements:
+            if not space.read_only:
+                self._protect_earlier_rows(measurement)
+            measurement.reuse_finished_replies(space.journal)
+
+    def run(self) -> list[tuple[str, str, int, str]]:
+        """Returns the task, heads, k and mode of each point that was asked for."""
+        space, run, points = self._space, self._space.run, list[Point]()
+        for each in self.measurements:
+            runner, workload = space.load_runner(), each.workload
+            measured = each.run(runner, run.manifest.seed)
+            if parse_task(workload.name).base == PROBES:
+                for condition, row in _contributions(run, workload.name, each.conditions):
+                    measured[condition].rows.append(row)
+                if self.mediation:
+                    run.manifest.relay = self.mediation.measure(
+                        runner, run, each.trials, workload.rules, each.calibration
+                    )
+            points += measured.values()
+        self._store(points)
+        return [(m.workload.name, *each) for m in self.measurements for each in m.requested]
+
+    def _store(self, points: Sequence[Point]) -> None:
+        """The order is such that, after a crash, no hash vouches for rows of other trials."""
+        space, hashes = self._space, {m.workload.name: m.hash for m in self.measurements}
+        manifest = space.run.manifest
+        manifest.task_hashes = {
+            task: old for task, old in manifest.task_hashes.items() if hashes.get(task, old) == old
+        }
+        if limit := self._tasks.settings.max_new_tokens:
+            manifest.reply_limits |= dict.fromkeys(hashes, limit)
+        space.save_manifest()
+        space.tables.add(points, self._sets)
+        # Saving may have replaced the manifest with the leading process's.
+        manifest = space.run.manifest
+        manifest.task_hashes |= hashes
+        manifest.overlap |= {m.workload.name: m.workload.overlap for m in self.measurements}
+
+    def _detection_trials(self, task: str) -> list[TrialRecord]:
+        """Those of an extra probe set count once a ranking from it is tested on the task."""
+        run, earlier = self._space.run, self._space.tables.conditions().get(task, {})
+        probe_sets = self._plan.probe_sets(condition.heads for condition in earlier)
+        return run.trials() + [t for name in probe_sets for t in run.other_records.get(name, ())]
+
+    def _measurement(self, workload: Workload) -> Measurement:
+        space, template, encoder = (
+            self._space,
+            self._tasks.settings.template,
+            workload.rules.encoder,
+        )
+        trials = encoder.encode_all(workload.probes)
+        task_hash = _task_hash(workload, trials, self._tasks.grader)
+        requested = {NOTHING_ABLATED: [template]}
+        for each in () if workload.is_control else self._sets:
+            condition = Condition(each.heads, each.k, template.label)
+            requested.setdefault(condition, []).append(replace(template, heads=heads_in(each)))
+        conditions = requested | self._to_repeat(workload.name, task_hash, requested)
+        calibration = []
+        if any(each.heads and each.needs_means for draws in conditions.values() for each in draws):
+            own_prompts = encoder.encode_all(workload.calibration)
+            calibration = own_prompts or space.source.calibration(self._encoder)
+        return Measurement(workload, trials, conditions, list(requested), calibration, task_hash)
+
+    def _to_repeat(
+        self, task: str, task_hash: str, requested: Conditions
+    ) -> dict[Condition, list[Ablation]]:
+        """The run's earlier conditions that have to be measured along with the requested ones.
+
+        A requested one keeps any further draws that it had. If the task's trials have changed,
+        all the others are repeated too, since every row of a task must use the same trials.
+        """
+        tables = self._space.tables
+        has_changed = self._space.run.manifest.task_hashes.get(task) != task_hash
+        repeats, sets = tables.draws()[task], tables.head_sets()
+        # Each draw is answered once for each sampling seed, and the intact model has one draw.
+        seeds = repeats.get(NOTHING_ABLATED, 1)
+        draws = {condition: count // seeds or 1 for condition, count in repeats.items()}
+        return {
+            condition: [
+                Ablation.of_label(heads_in(each), condition.mode)
+                for each in sets
+                if (each.heads, each.k) == (condition.heads, condition.k) and each.draw < count
+            ]
+            for condition, count in draws.items()
+            if (count > len(requested[condition]) if condition in requested else has_changed)
+        }
+
+    def _protect_earlier_rows(self, measurement: Measurement) -> None:
+        """If a task's rows will be replaced, warn, and copy them first if they would be a loss."""
+        space, workload, trials = self._space, measurement.workload, measurement.trials
+        sizes = set(space.tables.conditions().get(workload.name, {}).values())
+        stored = space.run.manifest.task_hashes.get(workload.name)
+        if not sizes or (stored and measurement.hash.startswith(stored)):
+            return
+        if stored is None:
+            # An older run has no hash. If its replies are not in the journal under today's keys,
+            # its prompts were different, and its rows cannot be made again.
+            keys = (reply_key(trial, workload.rules, workload.samplings[0]) for trial in trials)
+            if sizes == {len(trials)} and all(map(space.journal.get, keys)):
+                return
+            if space.writes:
+                space.run.keep_copy(migrate.OLD_ROWS)
+        elif len(trials) < max(sizes) and space.writes and not workload.is_control:
+            space.run.keep_copy(f"{max(sizes)}-held-out-trials")
+        if len(measurement.conditions) > len(measurement.requested):
+            warn(
+                f"The run's earlier rows of {workload.name} used other trials, tokens or limits "
+                f"({max(sizes)} trials; now {len(trials)}). To keep them comparable with the new, "
+                "they are all measured again. Stored replies are not computed twice."
+            )
 
 
-def keep_finished_replies(
-    journal: Journal,
-    workload: Workload,
-    trials: Sequence[Trial],
-    conditions: Conditions,
-    calibration: Sequence[Trial],
-) -> None:
-    """A greedy reply that ended by itself is the same under any higher limit."""
-    rules, earlier = workload.rules, workload.earlier_limit
-    if earlier is None or earlier >= rules.max_new_tokens or any(workload.samplings):
-        return
-    before = replace(workload, rules=replace(rules, max_new_tokens=earlier))
-    jobs = (ablation_jobs(each, trials, conditions, calibration) for each in (before, workload))
-    for (old, *_), (new, *_) in zip(*jobs, strict=True):
-        for condition, indices in new.missing(journal).items():
-            replies = {
-                new.keys[i] + condition: old.load(journal, old.keys[i] + condition)
-                for i in sorted(indices)
-            }
-            ended = (key for key, r in replies.items() if r and r.ending and not is_cut(r.ending))
-            journal.learn({key: replies[key] for key in ended})
+def _task_hash(workload: Workload, trials: Sequence[Trial], grader: Grader | None) -> str:
+    keys = [reply_key(trial, workload.rules) for trial in trials]
+    samplings = [astuple(each) if each else None for each in workload.samplings]
+    if grader:
+        return content_key(keys, samplings, (grader.code_hash, workload.rows_hash))
+    # "+2" is the version of the built-in grading. Rows from before it are graded again.
+    return content_key(keys, samplings, None) + "+2"
 
 
-def ablation_jobs(
-    workload: Workload,
-    trials: Sequence[Trial],
-    conditions: Conditions,
-    calibration: Sequence[Trial],
-) -> Iterator[tuple[Job, list[Condition], Sampling | None]]:
-    """A job for each sampling seed and mode, with the name of each of its ablations."""
-    label = f"{'Control' if workload.is_control else 'Ablating'}, {workload.name}"
-    # Ablations of one mode share their means, and as many layers as they can.
-    by_mode = defaultdict(list)
-    for condition, draws in conditions.items():
-        for ablation in draws:
-            by_mode[ablation.label].append((condition, ablation))
-    for sampling, asked in product(workload.samplings, by_mode.values()):
-        names, ablations = zip(*asked, strict=True)
-        job = reply_job(label, trials, workload.rules, ablations, calibration, sampling)
-        yield job, [*names], sampling
-
-
-def measure(
-    runner: Runner,
-    workload: Workload,
-    trials: Sequence[Trial],
-    conditions: Conditions,
-    calibration: Sequence[Trial],
-    seed: int,
-) -> dict[Condition, Point]:
-    """Answer and grade a workload under each condition. Only what the journal lacks is computed."""
-    replies = defaultdict(list)
-    for job, names, _ in ablation_jobs(workload, trials, conditions, calibration):
-        for condition, own in zip(names, runner.run(job), strict=True):
-            replies[condition].append(own)
-    return {each: _point(workload, each, trials, replies[each], seed) for each in conditions}
-
-
-def _point(
-    workload: Workload,
-    condition: Condition,
-    trials: Sequence[Trial],
-    draws: Sequence[Sequence[Answered]],
-    seed: int,
-) -> Point:
-    graded = [
-        [_graded(workload, condition, draw, t, r) for t, r in zip(trials, own, strict=True)]
-        for draw, own in enumerate(draws)
-    ]
-    by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
-    parts = {workload.name: by_trial}
-    kinds = dict.fromkeys(trial.probe.kind for trial in trials)
-    is_control = parse_task(workload.name).base in (LITERAL, NO_NEEDLE)
-    for kind in kinds if len(kinds) > 1 and not is_control else ():
-        parts[f"{workload.name}:{kind}"] = [pair for pair in by_trial if pair[0].probe.kind == kind]
-    rows = [row for name in parts for row in _means(workload, name, condition, parts[name], seed)]
-    return Point(rows, [output for draw in graded for output in draw])
+def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
+    """Refuse a task or a file of heads whose content has changed since the run used its name."""
+    bound = run.manifest.ablation_files
+    for name, hashes in contents.items():
+        if bound.get(name, hashes[0]) not in hashes:
+            raise InputError(
+                f"{name} has changed since {run.path} ablated with it, and the results would be "
+                f"mixed.{migrate.why_changed(run.manifest, name)} Give a new version of a file "
+                "another name."
+            )
+        bound[name] = hashes[0]
 
 
 def _graded(
@@ -162,211 +304,41 @@ def _graded(
     )
 
 
-def _means(
+def _mean_rows(
     workload: Workload,
     task: str,
     condition: Condition,
     by_trial: Sequence[tuple[Trial, Sequence[AblationOutput]]],
     seed: int,
 ) -> Iterator[AblationRow]:
-    """Each metric's mean over trials. A trial is averaged over the draws first."""
+    """Each metric's mean over trials. A trial is averaged over its draws first."""
     probes, n = [trial.probe for trial, _ in by_trial], len(by_trial)
-    served = any(output.gold_logprob is None for _, own in by_trial for output in own)
-    for metric in (m for m in workload.metrics if not (served and m == "gold_logprob")):
+    outputs = [output for _, draws in by_trial for output in draws]
+    for metric in workload.metrics:
+        # A server gives no log-probabilities.
+        if metric == "gold_logprob" and any(each.gold_logprob is None for each in outputs):
+            continue
         field = "correct" if metric == "accuracy" else metric
-        values = [fmean(getattr(each, field) for each in own) for _, own in by_trial]
+        values = [fmean(getattr(each, field) for each in draws) for _, draws in by_trial]
         interval = proportion_interval if metric == "accuracy" else mean_interval
-        found = interval(values, [probe.group for probe in probes], seed)
-        yield AblationRow.of(task, condition, metric, found, n)
-    endings = [output.ending for _, own in by_trial for output in own]
-    if workload.grade and (cut := count_cut(endings)) is not None:
-        yield AblationRow.of(task, condition, CUT, [cut * n / len(endings)] * 3, n)
+        estimate = interval(values, [probe.group for probe in probes], seed)
+        yield AblationRow.of(task, condition, metric, estimate, n)
+    # These two are exact, so the bounds of their intervals equal their values.
+    if workload.grade and (cut := count_cut([each.ending for each in outputs])) is not None:
+        yield AblationRow.of(task, condition, CUT, [cut * n / len(outputs)] * 3, n)
     if condition == NOTHING_ABLATED and (chance := chance_of(probes)) is not None:
         yield AblationRow.of(task, condition, "chance", [chance] * 3, n)
-
-
-# The detector whose scores say how much a head writes towards or against the answer.
-_WRITTEN = "dla"
-
-
-def history(space: Workspace) -> History:
-    if space.found is None:
-        return History()
-    measured, manifest = space.tables.conditions(), space.run.manifest
-    return History(
-        {task: own[NOTHING_ABLATED] for task, own in measured.items() if NOTHING_ABLATED in own},
-        manifest.reply_limits,
-        [task for task, own in measured.items() if len(own) > 1],
-        seeds={task: own.get(NOTHING_ABLATED, 1) for task, own in space.tables.draws().items()},
-        **migrate.task_rules(manifest),
-    )
-
-
-class AblationStage:
-    """Adds to a run's ablation results. All rows of one task rest on the same trials."""
-
-    def __init__(self, space: Workspace, sweep: TaskSet, plan: HeadPlan) -> None:
-        self._space, self._sweep, run = space, sweep, space.run
-        follow, stored = run.manifest.controls_follow, space.tables.head_sets()
-        self._plan = plan.in_run(follow, stored) if plan.detectors else plan
-        if {*plan.names} & {*FOLLOWING}:
-            run.manifest.controls_follow = self._plan.reference
-        self._encoder = space.encoder(thinks=run.settings.thinking)
-        self.workloads = sweep.workloads(space.source, self._encoder, self._seen)
-        if not sweep.settings.side_checks:
-            self.workloads = [each for each in self.workloads if not each.is_control]
-        self.trials = {w.name: w.rules.encoder.encode_all(w.probes) for w in self.workloads}
-        self._hashes = {workload.name: self._hash(workload) for workload in self.workloads}
-        contents = {name: [content_key(heads)] for name, heads in plan.files.items()}
-        _bind_names(run, contents | {w.name: w.contents for w in self.workloads if w.contents})
-        if sweep.grader:
-            run.manifest.graders[sweep.grader.suffix] = sweep.grader.reference
-        self._sets = self._plan.sets(run.scores)
-        self._asked = conditions_of(self._sets, sweep.settings.template)
-        # A forced answer cannot follow thinking.
-        relay = mediation_plan(plan, sweep.settings.template, run.manifest.relay)
-        self.relay = relay if sweep.settings.side_checks and not run.settings.thinking else None
-
-    def asked(self, workload: Workload) -> Conditions:
-        return (
-            {NOTHING_ABLATED: self._asked[NOTHING_ABLATED]} if workload.is_control else self._asked
-        )
-
-    def conditions(self, workload: Workload) -> Conditions:
-        """Those asked for, with any further draws that the run has of them.
-
-        The run's others join them, if those rest on other trials or replies.
-        """
-        space, asked = self._space, self.asked(workload)
-        stands = space.run.manifest.task_hashes.get(workload.name) == self._hashes[workload.name]
-        earlier, sets = space.tables.draws()[workload.name], space.tables.head_sets()
-        # The intact model answers once for each seed.
-        draws = {c: n // earlier.get(NOTHING_ABLATED, 1) or 1 for c, n in earlier.items()}
-        return dict(asked) | {
-            condition: [
-                Ablation.of_label(map(as_head, each.ablated), condition.mode)
-                for each in sets
-                if (each.heads, each.k) == condition[:2] and each.draw < count
-            ]
-            for condition, count in draws.items()
-            if (count > len(asked[condition]) if condition in asked else not stands)
-        }
-
-    def calibration(self, workload: Workload, conditions: Conditions) -> list[Trial]:
-        return calibration_for(workload, conditions, self._space.source, self._encoder)
-
-    def reuse_replies(self) -> None:
-        for workload in self.workloads:
-            trials, conditions = self.trials[workload.name], self.conditions(workload)
-            calibration = self.calibration(workload, conditions)
-            keep_finished_replies(self._space.journal, workload, trials, conditions, calibration)
-
-    def run(
-        self, serve: Callable[["AblationStage"], None] | None = None
-    ) -> list[tuple[str, str, int, str]]:
-        """Gives the task, heads, k and mode of each point that was asked for.
-
-        ``serve`` may put replies in the journal first. The rest are computed here.
-        """
-        space, points = self._space, list[Point]()
-        manifest = space.run.manifest
-        for workload in self.workloads:
-            self._say_what_changes(workload, self.conditions(workload))
-        self.reuse_replies()
-        if serve:
-            serve(self)
-        for workload in self.workloads:
-            trials, conditions = self.trials[workload.name], self.conditions(workload)
-            calibration = self.calibration(workload, conditions)
-            found = measure(
-                space.load_runner(), workload, trials, conditions, calibration, manifest.seed
-            )
-            if parse_task(workload.name).base == PROBES:
-                for condition, row in _contributions(space.run, workload.name, conditions):
-                    found[condition].rows.append(row)
-                if self.relay:
-                    asked = trials, workload.rules, self._sweep.settings.template, calibration
-                    manifest.relay = measure_mediation(
-                        space.load_runner(), self.relay, space.run.scores, *asked, manifest.seed
-                    )
-            points += found.values()
-
-        # What the names stand for is stored before any row that uses them.
-        hashes = self._hashes
-        manifest.task_hashes = {
-            k: v for k, v in manifest.task_hashes.items() if hashes.get(k, v) == v
-        }
-        if limit := self._sweep.settings.max_new_tokens:
-            manifest.reply_limits |= dict.fromkeys(hashes, limit)
-        space.save_manifest()
-        space.tables.add(points, self._sets)
-        space.run.manifest.task_hashes |= hashes
-        space.run.manifest.overlap |= {w.name: w.overlap for w in self.workloads}
-        return [(w.name, *condition) for w in self.workloads for condition in self.asked(w)]
-
-    def _seen(self, task: str) -> Seen:
-        """A further probe set counts once a ranking that it chose is tested on the task."""
-        run, earlier = self._space.run, self._space.tables.conditions().get(task, {})
-        sets = self._plan.probe_sets(condition.heads for condition in earlier)
-        further = [t for name in sets for t in run.other_records.get(name, ())]
-        leave_out = self._sweep.settings.drop_overlap and not self._sweep.keep_overlap
-        return Seen(run.trials() + further, leave_out)
-
-    def _hash(self, workload: Workload) -> str:
-        keys = [reply_key(trial, workload.rules) for trial in self.trials[workload.name]]
-        samplings = [each and astuple(each) for each in workload.samplings]
-        grader = self._sweep.grader and (self._sweep.grader.code_hash, workload.graded_on)
-        # Rows that an earlier rule graded lack this ending, and so are graded again.
-        return content_key(keys, samplings, grader) + "+2" * (not grader)
-
-    def _say_what_changes(self, workload: Workload, conditions: Conditions) -> None:
-        space, task, trials = self._space, workload.name, self.trials[workload.name]
-        earlier = space.tables.conditions().get(task, {})
-        stored = space.run.manifest.task_hashes.get(task)
-        if not earlier or (stored and self._hashes[task].startswith(stored)):
-            return
-        sizes, keys = (
-            {*earlier.values()},
-            (reply_key(t, workload.rules, workload.samplings[0]) for t in trials),
-        )
-        if task not in space.run.manifest.task_hashes:
-            if sizes == {len(trials)} and all(map(space.journal.get, keys)):
-                return
-            # An older run's rows may rest on tokens that nothing makes any more.
-            if space.writes:
-                space.run.keep_copy(migrate.OLD_ROWS)
-        elif len(trials) < max(sizes) and space.writes and not workload.is_control:
-            space.run.keep_copy(f"{max(sizes)}-held-out-trials")
-        if len(conditions) > len(self.asked(workload)):
-            warn(
-                f"The run's earlier rows of {task} rest on other trials, tokens or limits "
-                f"({max(sizes)} trials; now {len(trials)}). So that none is mixed with the new, "
-                "they are all measured again. Stored replies are not computed twice."
-            )
 
 
 def _contributions(
     run: Run, task: str, conditions: Conditions
 ) -> Iterator[tuple[Condition, AblationRow]]:
-    """How much the ablated heads wrote towards or against the answer, on the detection trials."""
-    if _WRITTEN not in run.detection.detectors or not run.trial_scores(_WRITTEN).size:
+    """The mean size of the ablated heads' direct logit attribution, on the detection trials."""
+    if "dla" not in run.detection.detectors or not run.trial_scores("dla").size:
         return
-    sizes, heads = np.abs(run.trial_scores(_WRITTEN)), run.manifest.model.shape.heads
+    sizes, heads = np.abs(run.trial_scores("dla")), run.manifest.model.shape.heads
     groups = [trial.group for trial in run.trials() if trial.passed]
     for condition, draws in conditions.items():
         if columns := [heads.index(head) for ablation in draws for head in ablation.heads]:
-            found = mean_interval(sizes[:, columns].mean(1), groups, run.manifest.seed)
-            yield condition, AblationRow.of(task, condition, "contribution", found, len(groups))
-
-
-def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
-    """In one run's results, the name of a file or a task stands for one content."""
-    bound = run.manifest.ablation_files
-    for name, hashes in contents.items():
-        if bound.get(name, hashes[0]) not in hashes:
-            raise InputError(
-                f"{name} has changed since {run.path} ablated with it, and the results would be "
-                f"mixed.{migrate.why_changed(run.manifest, name)} Give a new version of a file "
-                "another name."
-            )
-        bound[name] = hashes[0]
+            estimate = mean_interval(sizes[:, columns].mean(1), groups, run.manifest.seed)
+            yield condition, AblationRow.of(task, condition, "contribution", estimate, len(groups))

@@ -17,44 +17,44 @@ from locos._data.builtin import prose_probes
 from locos._data.files import Rows
 from locos._data.haystack import Needle, is_needle_set
 from locos._data.tasks import LOADERS, Grade, Task, is_task, load_task, read_task
-from locos._detectors import is_joint
 from locos._errors import InputError
 from locos._model.decoding import Sampling
 from locos._names import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
 from locos._options import AblateSettings, DetectSettings
-from locos._run import sources
+from locos._run import migrate, sources
 from locos._run.journal import content_key
 from locos._run.own_code import is_reference, task_rows, verdict
-from locos._run.records import Overlap, TrialRecord
+from locos._run.records import NOTHING_ABLATED, Overlap, TrialRecord
 from locos._run.sources import EVALUATION_TRIALS, NeedleSet, ProbeSource
+from locos._run.workspace import Workspace
 from locos._text.encoding import Encoder
 from locos._text.probe import Probe, sampled, without_evidence
 from locos._text.replies import ReplyRules, is_correct
 from locos._text.words import fold
 
 T = TypeVar("T")
-# The parametric tasks that need no download.
-_RECALL, _RECALL_TRIALS = ("cities", "arithmetic"), 60
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One task, ready to be answered."""
+
     name: str
     probes: Sequence[Probe]
     rules: ReplyRules
-    # None for a text, which has only a loss.
+    # None for the text task, which has only a loss.
     grade: Grade | None = is_correct
-    # A run for each; None is greedy.
+    # The trials are answered once with each of these. None is greedy decoding.
     samplings: Sequence[Sampling | None] = (None,)
     # A control is answered by the intact model alone.
     is_control: bool = False
-    # Hashes of its file or data set. Stored results are kept if the run's hash is any of these.
+    # Hashes of its file or data set, current one first. The run's stored hash must be among them.
     contents: Sequence[str] = ()
     # The prompts that mean ablation averages over, if not the run's calibration prompts.
     calibration: Sequence[Probe] = ()
-    # A hash of the user's rows, where their own grader may read any field of them.
-    graded_on: str = ""
-    # The limit on a reply that the run had for it before this command.
+    # A hash of the user's rows, if their own grader is used: it may read any field.
+    rows_hash: str = ""
+    # The task's max_new_tokens before this command.
     earlier_limit: int | None = None
     overlap: Overlap = field(default_factory=Overlap)
 
@@ -62,9 +62,10 @@ class Workload:
     def metrics(self) -> list[str]:
         if self.grade is None:
             return ["loss"]
-        # Where the model reasons first, the gold's chance straight after the prompt says nothing.
-        reasons = self.rules.encoder.thinks or self.rules.stop == "never"
-        return ["accuracy", "rouge_l", *["gold_logprob"] * (not reasons)]
+        # If the model reasons first, the gold's probability right after the prompt means nothing.
+        if self.rules.encoder.thinks or self.rules.stop == "never":
+            return ["accuracy", "rouge_l"]
+        return ["accuracy", "rouge_l", "gold_logprob"]
 
 
 class Grader(NamedTuple):
@@ -74,34 +75,47 @@ class Grader(NamedTuple):
     # Added to a task's name, which keeps the results of two graders apart.
     suffix: str = ""
     code_hash: str = ""
+    # module:name
     reference: str = ""
 
 
 @dataclass(frozen=True)
 class History:
-    """By task, what a run already holds. Options that are not given again keep these values."""
+    """What a run already has, by task. An option that is not given again keeps its value here."""
 
     trials: Mapping[str, int] = field(default_factory=dict)
+    seeds: Mapping[str, int] = field(default_factory=dict)
     reply_limits: Mapping[str, int] = field(default_factory=dict)
+    # The tasks on which any heads were ablated.
     ablated: Collection[str] = ()
-    # The tasks that take a file's first rows, that end a reply at a line break, and that always
-    # take their means over the run's calibration prompts.
+    # Tasks begun in an older run format keep its rules: they take a file's first rows, end a reply
+    # at a line break, and always take their means over the run's calibration prompts.
     first_rows: Collection[str] = ()
     stop_at_line_break: Collection[str] = ()
     run_means: Collection[str] = ()
-    seeds: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, space: Workspace) -> "History":
+        if space.found is None:
+            return cls()
+        sizes, draws, manifest = space.tables.conditions(), space.tables.draws(), space.run.manifest
+        return cls(
+            trials={task: n[NOTHING_ABLATED] for task, n in sizes.items() if NOTHING_ABLATED in n},
+            seeds={task: counts.get(NOTHING_ABLATED, 1) for task, counts in draws.items()},
+            reply_limits=manifest.reply_limits,
+            ablated=[task for task, conditions in sizes.items() if len(conditions) > 1],
+            **migrate.task_rules(manifest),
+        )
 
 
 @dataclass(frozen=True)
 class Seen:
-    """The detection trials that chose the heads, on which a test of those heads would be unfair.
+    """The detection trials. Testing heads on the trials that found them overstates their effect.
 
     They are recognised by their text, since the same row may come back with another id or file.
     """
 
     trials: Sequence[TrialRecord] = ()
-    # Whether they are dropped from a task, or only counted.
-    leave_out: bool = False
 
     def has_row(self, probe: Probe) -> bool:
         """Whether a trial's prompt ends with this text and question, from the start of a word."""
@@ -113,7 +127,9 @@ class Seen:
         """The facts that some trial stated, in any haystack and under any name or question."""
         stated = {fold(trial.needle) for trial in self.trials}
         return {
-            n.fact for n in needles for who in n.names or [""] if fold(n.named(who)[0]) in stated
+            needle.fact
+            for needle in needles
+            if any(fold(needle.named(name)[0]) in stated for name in needle.names or [""])
         }
 
     @cached_property
@@ -123,12 +139,12 @@ class Seen:
 
 
 def _backwards(text: str) -> str:
-    """Without the labels by which a context and its question may be joined into a prompt."""
+    """The text reversed, without labels such as "Question:" that a prompt may have added."""
     return " ".join(re.sub(r"\b(?:question|answer|q|a):", "", fold(text)).split())[::-1]
 
 
 class TaskSet:
-    """The tasks of one ablation command. ``given`` holds rows in memory, by the task's name."""
+    """The tasks of one request. ``in_memory`` has the rows of those given in Python, by name."""
 
     def __init__(
         self,
@@ -136,24 +152,25 @@ class TaskSet:
         detection: DetectSettings,
         history: History | None = None,
         grader: Grader | None = None,
-        given: Mapping[str, Rows] | None = None,
-        *,
-        keep_overlap: bool = False,
+        in_memory: Mapping[str, Rows] | None = None,
     ) -> None:
-        self.settings, self.grader, self.keep_overlap = settings, grader, keep_overlap
+        self.settings, self.grader = settings, grader
         self._detection, self._history = detection, history or History()
-        self._suffix = "+overlap" * keep_overlap + (grader.suffix if grader else "")
-        self._tasks = [self._read(spec, given or {}) for spec in settings.tasks]
+        # Whether rows that detection saw are left out of a task, or only counted.
+        self._drops_seen = settings.drop_overlap and not settings.keep_overlap
+        self._suffix = "+overlap" if settings.keep_overlap else ""
+        self._suffix += grader.suffix if grader else ""
+        self._tasks = [self._read(spec, in_memory or {}) for spec in settings.tasks]
         # Whether the options for sampling and thinking apply to any of its tasks.
         self.takes_sampling = any(
             isinstance(task, Task) and task.name not in PARAMETRIC_TASKS for task in self._tasks
         )
 
-    def _read(self, spec: str, given: Mapping[str, Rows]) -> Task | ProbeSource | str:
-        """A task, a needle set, or one of the three names that have nothing to read."""
+    def _read(self, spec: str, in_memory: Mapping[str, Rows]) -> Task | ProbeSource | str:
+        """A task or a needle set. The probes and the text have nothing to read, and stay names."""
         rows: Path | Rows
-        if spec in given:
-            rows = given[spec]
+        if spec in in_memory:
+            rows = in_memory[spec]
         elif spec in (PROBES, LITERAL, TEXT):
             return spec
         elif is_needle_set(spec):
@@ -161,7 +178,7 @@ class TaskSet:
         elif is_task(spec):
             seed = self._detection.seed
             task = load_task(spec, self._trials(self._name(spec.partition("=")[0])), seed)
-            # A pinned data set is known by its first question. A local copy may change anywhere.
+            # A pinned download is identified by its first question, a local copy by them all.
             known = load_task(spec, None, seed).probes if "=" in spec else task.probes[:1]
             return replace(task, hash=content_key([(p.text, p.question, p.answers) for p in known]))
         elif Path(spec).exists():
@@ -174,81 +191,95 @@ class TaskSet:
                 f"{LITERAL}, {TEXT}, {', '.join(LOADERS)}, nolima, niah."
             )
         task = read_task(spec, rows, self.settings.reading)
-        # Only the user's grader knows how much of a reply it needs.
+        # The user's grader may need the whole reply.
         stop = "never" if self.grader else task.stop
-        stop = "line" if self._name(task.name) in self._history.stop_at_line_break else stop
+        if self._name(task.name) in self._history.stop_at_line_break:
+            stop = "line"
         return replace(task, stop=stop, hash=content_key(list(map(asdict, task.probes))))
 
     def workloads(
         self,
         source: ProbeSource,
         encoder: Encoder,
-        seen_by: Callable[[str], Seen] = lambda _: Seen(),
+        detection_trials: Callable[[str], Sequence[TrialRecord]] = lambda _: (),
     ) -> list[Workload]:
-        """One for each task, and then the controls. ``seen_by`` is given a workload's name."""
-        found = []
+        """One for each task, and then the probes' controls.
+
+        ``detection_trials(name)`` gives the trials that found the heads to be tested on a task.
+        """
+        workloads = []
         for task in self._tasks:
             if isinstance(task, Task):
-                seen = seen_by(self._name(task.name)) if task.rows else Seen()
-                found.append(self._task_workload(task, source, encoder, seen))
+                seen = Seen(detection_trials(self._name(task.name)) if task.rows else ())
+                workloads.append(self._task_workload(task, source, encoder, seen))
             elif isinstance(task, NeedleSet):
-                seen = seen_by(task.name + self._suffix)
-                found.append(self._needle_workload(task, source, encoder, seen))
+                seen = Seen(detection_trials(task.name + self._suffix))
+                workloads.append(self._needle_workload(task, source, encoder, seen))
             elif task == TEXT:
-                found.append(self._text_workload(encoder))
-            elif asked := source.twins() if task == LITERAL else source:
-                name = f"{task}{self._suffix}"
-                found.append(self._probe_workload(name, asked, encoder, seen_by(name)))
+                workloads.append(self._text_workload(encoder))
             else:
-                raise InputError("Only the built-in probes have literal twins.")
-        own = next((each for each in found if each.name == PROBES + self._suffix), None)
-        return [*found, *self._controls(own, source, encoder)] if own else found
+                name, probes = (
+                    f"{task}{self._suffix}",
+                    source.twins() if task == LITERAL else source,
+                )
+                if probes is None:
+                    raise InputError("Only the built-in probes have literal twins.")
+                seen = Seen(detection_trials(name))
+                workloads.append(self._probe_workload(name, probes, encoder, seen))
+        if main := next((each for each in workloads if each.name == PROBES + self._suffix), None):
+            workloads += self._controls(main, source, encoder)
+        return workloads
 
     def _probe_workload(
         self, name: str, source: ProbeSource, encoder: Encoder, seen: Seen
     ) -> Workload:
-        """The held-out side of a probe source."""
+        """The held-out probes of a source."""
         settings, rules = source.settings, source.rules(encoder)
-        usual = settings.max_new_tokens or settings.ablation_max_new_tokens or rules.max_new_tokens
+        limit = settings.max_new_tokens or settings.ablation_max_new_tokens or rules.max_new_tokens
         if source.rows:
-            # Held-out rows are checked too: a file may have one row twice, in two groups.
-            seen = seen if source.holds_out else replace(seen, leave_out=False)
+            # Even a held-out row may have been seen: a file may have it twice, in two groups.
+            drops_seen = self._drops_seen and source.holds_out
             rows = source.probes("evaluation", encoder, None)
-            probes, overlap = self._sample(name, rows, seen, source, settings.first_rows)
+            unseen = _unseen(name, rows, seen.has_row, source) if drops_seen else rows
+            probes = self._sample(name, unseen, settings.first_rows)
+            overlap = Overlap(
+                left_out=len(rows) - len(unseen), tested=sum(map(seen.has_row, probes))
+            )
         else:
             probes = source.probes("evaluation", encoder, self._trials(name))
-            facts = {trial.group for trial in seen.trials}
-            facts = seen.facts(source.needles) if isinstance(source, NeedleSet) else facts
+            groups = {trial.group for trial in seen.trials}
+            facts = seen.facts(source.needles) if isinstance(source, NeedleSet) else groups
             overlap = Overlap(tested=sum(probe.group in facts for probe in probes))
         return Workload(
             name,
             probes,
-            replace(rules, max_new_tokens=self._reply_limit(name) or usual),
+            replace(rules, max_new_tokens=self._reply_limit(name) or limit),
             self._grade(is_correct, {}),
-            earlier_limit=self._history.reply_limits.get(name, usual),
+            earlier_limit=self._history.reply_limits.get(name, limit),
             overlap=overlap,
         )
 
-    def _controls(self, own: Workload, source: ProbeSource, encoder: Encoder) -> Iterator[Workload]:
-        """The held-out probes with literal needles, unless that is a task too; and with none."""
-        control, name = replace(own, is_control=True, overlap=Overlap()), LITERAL + self._suffix
+    def _controls(
+        self, main: Workload, source: ProbeSource, encoder: Encoder
+    ) -> Iterator[Workload]:
+        """The same probes with literal needles, unless that is a task too, and with none."""
+        control, name = replace(main, is_control=True, overlap=Overlap()), LITERAL + self._suffix
         is_ablated = LITERAL in self.settings.tasks or name in self._history.ablated
         if (twins := source.twins()) and not is_ablated:
-            literal = twins.probes("evaluation", encoder, len(own.probes))
+            literal = twins.probes("evaluation", encoder, len(main.probes))
             yield replace(control, name=name, probes=literal)
-        yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(own.probes))
+        yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(main.probes))
 
     def _needle_workload(
         self, whole: NeedleSet, source: ProbeSource, encoder: Encoder, seen: Seen
     ) -> Workload:
-        """A needle set at the run's lengths, less the facts that chose the heads."""
-        facts = seen.facts(whole.needles) if seen.leave_out else set()
-        unseen = [needle for needle in whole.needles if needle.fact not in facts]
-        needles = unseen or _all_seen(whole.name, whole.needles, source)
-        part = replace(whole, needles=needles).changed(lengths=source.settings.lengths)
-        found = self._probe_workload(whole.name + self._suffix, part, encoder, seen)
-        found.overlap.left_out = len(whole.needles) - len(needles)
-        return replace(found, contents=[content_key(whole.hash)])
+        """A needle set at the run's lengths, without the facts that detection saw."""
+        facts = seen.facts(whole.needles) if self._drops_seen else set()
+        needles = _unseen(whole.name, whole.needles, lambda needle: needle.fact in facts, source)
+        rest = replace(whole, needles=needles).changed(lengths=source.settings.lengths)
+        workload = self._probe_workload(whole.name + self._suffix, rest, encoder, seen)
+        workload.overlap.left_out = len(whole.needles) - len(needles)
+        return replace(workload, contents=[content_key(whole.hash)])
 
     def _text_workload(self, encoder: Encoder) -> Workload:
         texts = prose_probes(self._trials(TEXT) or EVALUATION_TRIALS)
@@ -259,16 +290,19 @@ class TaskSet:
         self, task: Task, source: ProbeSource, encoder: Encoder, seen: Seen
     ) -> Workload:
         """A published task, or a sample of the user's rows."""
-        name, settings = self._name(task.name), self._answering(task.name)
-        probes, overlap, first_rows = task.probes, Overlap(), name in self._history.first_rows
+        name, settings = self._name(task.name), self._settings_for(task.name)
+        probes, overlap = task.probes, Overlap()
         if task.rows:
-            probes, overlap = self._sample(name, probes, seen, source, first_rows)
-            sources.warn_of_sample(task.name, len(task.probes) - overlap.left_out, len(probes))
+            unseen = _unseen(name, probes, seen.has_row, source) if self._drops_seen else probes
+            probes = self._sample(name, unseen, name in self._history.first_rows)
+            overlap.left_out = len(task.probes) - len(unseen)
+            overlap.tested = sum(map(seen.has_row, probes))
+            sources.warn_of_sample(task.name, len(unseen), len(probes))
         encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
         sources.warn_of_missing_bos(probes, encoder)
 
         limit = self._reply_limit(name) or task.max_new_tokens
-        # A stored hash holds the reply limit too, which may since have been raised.
+        # The stored hash includes the reply limit, which may have been raised since.
         limits = limit, self._history.reply_limits.get(name), task.max_new_tokens
         first, runs = self._detection.seed, max(settings.seeds, self._history.seeds.get(name, 0))
         samplings = [
@@ -285,77 +319,63 @@ class TaskSet:
             self._grade(task.grade, task.rows),
             samplings or [None],
             contents=[content_key((task.hash, each)) for each in limits],
-            graded_on=content_key(repr(task.rows)) if self.grader else "",
+            rows_hash=content_key(repr(task.rows)) if self.grader else "",
             calibration=probes[: sources.CALIBRATION_PROMPTS] if own_means else [],
             earlier_limit=self._history.reply_limits.get(name, task.max_new_tokens),
             overlap=overlap,
         )
 
-    def _sample(
-        self, name: str, rows: Sequence[Probe], seen: Seen, source: ProbeSource, first_rows: bool
-    ) -> tuple[list[Probe], Overlap]:
-        """The user's rows to test on, and how many of all the rows chose the heads."""
-        unseen = [row for row in rows if not (seen.leave_out and seen.has_row(row))]
-        rest, trials = unseen or _all_seen(name, rows, source), self._trials(name)
-        probes = rest[:trials] if first_rows else sampled(rest, trials, self._detection.seed)
-        tested = sum(map(seen.has_row, probes))
-        return probes, Overlap(left_out=len(rows) - len(rest), tested=tested)
+    def _sample(self, name: str, rows: Sequence[Probe], first_rows: bool) -> Sequence[Probe]:
+        trials = self._trials(name)
+        return rows[:trials] if first_rows else sampled(rows, trials, self._detection.seed)
 
-    def _answering(self, task: str) -> AblateSettings:
-        """The dissociation score compares parametric tasks with the probes, so both are greedy."""
+    def _settings_for(self, task: str) -> AblateSettings:
+        """Parametric tasks are always greedy, like the probes that they are compared with."""
         return AblateSettings() if task in PARAMETRIC_TASKS else self.settings
 
     def _name(self, task: str) -> str:
-        """As in the run's tables, where it says how the task was answered: musique+T0.6+p0.95."""
-        settings = self._answering(task)
-        name = task + "+thinking" * settings.thinking
+        """The task's name in the tables, which says how it was answered: musique+T0.6+p0.95."""
+        settings = self._settings_for(task)
+        name = f"{task}+thinking" if settings.thinking else task
         if settings.temperature:
-            name += f"+T{settings.temperature:g}" + f"+p{settings.top_p:g}" * (settings.top_p < 1)
-            name += f"+k{settings.top_k}" * bool(settings.top_k)
+            name += f"+T{settings.temperature:g}"
+            name += f"+p{settings.top_p:g}" if settings.top_p < 1 else ""
+            name += f"+k{settings.top_k}" if settings.top_k else ""
         return name + self._suffix
 
     def _trials(self, name: str) -> int | None:
-        """As given; else what the run has, under this grader or the usual; else the default."""
+        """--trials; else as many as the run has, with or without this grader; else the default."""
         known = self._history.trials
-        ungraded = name.removesuffix(self.grader.suffix) if self.grader else name
-        own = known.get(name) or known.get(ungraded)
-        return self.settings.trials or own or self.settings.default_trials
+        without_grader = name.removesuffix(self.grader.suffix) if self.grader else name
+        earlier = known.get(name) or known.get(without_grader)
+        return self.settings.trials or earlier or self.settings.default_trials
 
     def _reply_limit(self, name: str) -> int | None:
         return self.settings.max_new_tokens or self._history.reply_limits.get(name)
 
-    def _grade(self, usual: Grade, rows: Mapping[str, Mapping[str, Any]]) -> Grade:
+    def _grade(self, default: Grade, rows: Mapping[str, Mapping[str, Any]]) -> Grade:
         if (grader := self.grader) is None:
-            return usual
+            return default
         return lambda reply, probe: verdict(
             grader.grade, reply, rows.get(probe.id) or _row(probe), probe.id
         )
 
 
-def _all_seen(task: str, items: Sequence[T], source: ProbeSource) -> list[T]:
-    """Every item chose the heads. Only a run that holds nothing out goes on to test on them."""
-    if source.holds_out:
+def _unseen(
+    task: str, items: Sequence[T], is_seen: Callable[[T], bool], source: ProbeSource
+) -> list[T]:
+    """The items that detection did not see. If it saw all, and held none out, all are kept."""
+    unseen = [item for item in items if not is_seen(item)]
+    if not unseen and source.holds_out:
         raise InputError(
-            f"All of {task} chose the heads, which leaves nothing to test them on. Use other "
-            "rows, or --keep-overlap."
+            f"All of {task} was used to find the heads, which leaves nothing to test them on. Use "
+            "other rows, or --keep-overlap."
         )
-    return list(items)
-
-
-def recall_beside(asked: Sequence[AblateSettings], heads: Sequence[str]) -> list[AblateSettings]:
-    """A further sweep, of parametric tasks, to show whether `locos-joint` just breaks the model."""
-    tasks = {task.partition("=")[0] for settings in asked for task in settings.tasks}
-    joint = tuple(filter(is_joint, heads))
-    if not joint or PROBES not in asked[0].tasks or tasks & {*PARAMETRIC_TASKS}:
-        return []
-    sizes = {"trials": None, "default_trials": _RECALL_TRIALS, "max_new_tokens": None}
-    # As a default, a ranking that the run turns out to lack is passed over.
-    rankings = {"heads": None, "default_heads": joint}
-    return [asked[0].model_copy(update={"tasks": _RECALL, **rankings, **sizes})]
+    return unseen or list(items)
 
 
 def _row(probe: Probe) -> dict[str, Any]:
-    """A probe as a row of a probe file."""
+    """A probe as a row of a probe file, for the user's grader."""
     text = (
         {"context": probe.text, "question": probe.question}
         if probe.question

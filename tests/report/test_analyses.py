@@ -6,7 +6,7 @@ import pytest
 from locos._names import parse_task
 from locos._report.findings import finding
 from locos._report.results import by_mode
-from locos._report.tables import curve_summaries, differences, of_task
+from locos._report.tables import curve_summaries, differences, task_statistics
 
 from support.synthetic_runs import output, row
 
@@ -80,9 +80,11 @@ def test_equal_rankings_do_not_differ():
 
 def test_no_statistics_at_chance_or_from_few_facts():
     right = curves(locos=[0], random=[32])
-    assert of_task(results_of(right), "probes")
-    assert not of_task(results_of(right, extra=[row("none", 0, 0.7, metric="chance")]), "probes")
-    assert not of_task(results_of(right, facts=3), "probes")
+    assert task_statistics(results_of(right), "probes")
+    assert not task_statistics(
+        results_of(right, extra=[row("none", 0, 0.7, metric="chance")]), "probes"
+    )
+    assert not task_statistics(results_of(right, facts=3), "probes")
     assert "only 3 facts" in finding(results_of(right, facts=3)).sentence
 
 
@@ -109,7 +111,7 @@ def test_draws_are_averaged_and_trials_are_matched_by_id_within_a_kind():
 def test_ordinary_text_has_no_accuracy_to_compare():
     rows = [row(heads, k, 3, task="text", metric="loss") for heads, k in (("none", 0), ("wu", 5))]
     outputs = [output(i, r.heads, r.k, False, task="text") for r in rows for i in range(20)]
-    assert not of_task(by_mode(rows, outputs)[0], "text")
+    assert not task_statistics(by_mode(rows, outputs)[0], "text")
 
 
 def test_an_infinite_log_probability_has_no_interval():

@@ -66,7 +66,7 @@ class Comparison:
     @cached_property
     def note(self) -> str:
         """How the probes behind the two differ. Empty if they do not, or if that is not known."""
-        return unlike_probes(self.a, self.b)
+        return probe_differences(self.a, self.b)
 
     def to_table(self) -> list[dict[str, float]]:
         """One row for each head, ``moved`` first. Ranks count from 1; ties share the best rank."""
@@ -99,7 +99,7 @@ class Comparison:
         return f"<table><caption>{escape(str(self))}</caption>{header}{rows}</table>"
 
 
-def unlike_probes(a: Scores, b: Scores) -> str:
+def probe_differences(a: Scores, b: Scores) -> str:
     """A sentence on how the probes behind two rankings differ, or an empty string."""
     if a._origin is None or b._origin is None:
         return ""

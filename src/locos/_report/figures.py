@@ -18,7 +18,6 @@ from matplotlib.figure import Figure
 from locos._errors import InputError, warn
 from locos._files import csv_bytes, has_checksum, write_with_checksum
 from locos._names import INTACT, PARAMETRIC, PROBES, TEXT, parse_ranking, parse_task
-from locos._report import tables
 from locos._report.formatting import Data, mode_name, printable, task_name
 from locos._report.panels import (
     INK,
@@ -41,7 +40,7 @@ from locos._report.results import (
     unique,
     whole_tasks,
 )
-from locos._report.tables import READS, WRITES
+from locos._report.tables import READS, WRITES, between_runs, by_key, run_statistics
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
 from locos._run.records import CUT, AblationRow
@@ -230,19 +229,19 @@ def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path
     reports = load_reports(runs)
     all_charts = [*heat_maps(reports), *charts(reports)]
     styles = series_styles(name for chart in all_charts for name in chart.methods)
-    csvs: dict[str, Data] = tables.by_key(tables.between_runs(reports))
+    csvs: dict[str, Data] = by_key(between_runs(reports))
     for chart in all_charts:
         titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in chart.panels]
         csvs[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
     for report in reports:
-        for name, rows in tables.run_statistics(report).items():
+        for name, rows in run_statistics(report).items():
             csvs.setdefault(name, []).extend({"run": report.label, **row} for row in rows)
     files = [folder / f"{chart.name}.{form}" for chart in all_charts for form in _METADATA]
     files += [folder / f"{name}.csv" for name in csvs]
     for file in files:
         require_replaceable(file, has_checksum, overwrite, [page, *(run.path for run in runs)])
     for chart in all_charts:
-        figure = paper_figure(chart, styles)
+        figure = _titled_figure(chart, styles)
         for form in _METADATA:
             write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
             figure.set_layout_engine("none")  # The other formats reuse the first layout.
@@ -272,7 +271,7 @@ def inline_svgs(all_charts: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]
     return [(chart, [drawn(chart, panel) for panel in chart.panels]) for chart in all_charts]
 
 
-def paper_figure(chart: Chart, styles: Styles) -> Figure:
+def _titled_figure(chart: Chart, styles: Styles) -> Figure:
     columns = 2 if len(chart.panels) == 4 else min(3, len(chart.panels))
     return _figure(chart.panels, chart.methods, styles, columns, titled=True)
 
@@ -328,4 +327,4 @@ def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Fig
         measured = unique(m for results, task in tasks for m in results.metrics(task))
         raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(measured)}.")
     chart = Chart("", "", "", panels)
-    return paper_figure(chart, series_styles(chart.methods))
+    return _titled_figure(chart, series_styles(chart.methods))

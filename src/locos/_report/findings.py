@@ -79,7 +79,7 @@ def why_failed(trial: TrialRecord) -> str:
     return "the reply has no word of the answer"
 
 
-def cut_early(trials: Sequence[TrialRecord]) -> str:
+def early_cut_clause(trials: Sequence[TrialRecord]) -> str:
     """A clause that says how many of the truncated replies ended before their answer."""
     cut = [trial for trial in trials if is_cut(trial.ending)]
     return f", {sum(not trial.passed for trial in cut):,} of them before the answer" if cut else ""

@@ -116,7 +116,7 @@ def cut_count(cut: float | None) -> str:
     return "" if cut is None else f"{cut:.1f}".removesuffix(".0")
 
 
-def control_cut(detection: Detection) -> str:
+def control_cut_clause(detection: Detection) -> str:
     """A clause that says how many replies were truncated in the control without the needle."""
     control, cut = detection.no_needle, detection.no_needle_cut
     return f", with {cut} of {control.n} replies cut" if control and cut else ""

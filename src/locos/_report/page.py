@@ -81,12 +81,12 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
         "warnings": report.warnings,
         "modes": list(map(_mode_view, modes)),
         "published": [
-            table for results in modes for table in tables.beside_published(manifest, results)
+            table for results in modes for table in tables.against_paper(manifest, results)
         ],
         "appendix": tables.appendix(report),
         "compression": tables.compression(report.run),
         "failed": failed,
-        "cut_early": findings.cut_early(report.trials),
+        "early_cut_clause": findings.early_cut_clause(report.trials),
         "reasons": Counter(map(findings.why_failed, failed)).most_common(8),
         "commands": [shlex.join(folder if w == "RUN" else w for w in c) for c in manifest.commands],
         "settings": json.dumps(manifest.settings, indent=2, ensure_ascii=False),
@@ -118,13 +118,15 @@ def _mode_view(results: ModeResults) -> dict[str, Any]:
     for task in tasks:
         numbers.append(ablation_table(results, task))
         if task not in main:
-            numbers += tables.of_task(results, task)[-1:]  # Only the paired differences.
+            numbers += tables.task_statistics(results, task)[-1:]  # Only the paired differences.
     return {
         "mode": mode_name(results.mode),
         "kinds": [finding(results, task) for task in results.probe_kinds],
         "dissociation": dict.fromkeys(filter(None, dissociations + inconclusive)),
         "downstream": [finding(results, task, largest_k=True) for task in downstream],
-        "statistics": [(m, t) for m in GRADED for n in main for t in tables.of_task(results, n, m)],
+        "statistics": [
+            (m, t) for m in GRADED for n in main for t in tables.task_statistics(results, n, m)
+        ],
         "numbers": numbers,
     }
 

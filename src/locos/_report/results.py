@@ -253,7 +253,7 @@ class RunReport:
         return [f"{row['layer']}-{row['head']}" for row in rows if row["score"]]
 
     def describe(self, name: str) -> str:
-        """What a detector or a control is, in a sentence. Empty for a file of heads."""
+        """A detector or a control, explained in a sentence. Empty for a file of heads."""
         method, other_set, follows = parse_ranking(name)
         known = {name: detector.description for name, detector in DETECTORS.items()}
         known |= self.run.detection.descriptions

@@ -23,7 +23,7 @@ from locos._names import (
     parse_task,
 )
 from locos._report import findings
-from locos._report.comparison import Comparison, unlike_probes
+from locos._report.comparison import Comparison, probe_differences
 from locos._report.formatting import (
     Data,
     Table,
@@ -86,8 +86,8 @@ def run_statistics(report: RunReport) -> dict[str, Data]:
     for results in report.modes:
         for task in results.tasks:
             for metric in GRADED if task in results.main_tasks else ["accuracy"]:
-                found += of_task(results, task, metric)
-        found += beside_published(report.run.manifest, results)
+                found += task_statistics(results, task, metric)
+        found += against_paper(report.run.manifest, results)
     return by_key(found)
 
 
@@ -119,7 +119,7 @@ def top_heads(report: RunReport, main: Scores) -> list[Table]:
 def appendix(report: RunReport) -> list[Table]:
     """The analyses that only some runs have the data for."""
     tables = _causal_agreement(report), _non_literal_share(report), _mediation(report)
-    return [*filter(None, tables)]
+    return [table for table in tables if table]
 
 
 def _causal_agreement(report: RunReport) -> Table:
@@ -175,12 +175,9 @@ def _non_literal_share(report: RunReport) -> Table | None:
             low, high = np.percentile(1 - draws[:, 0] / draws[:, 1], [2.5, 97.5])
             share = Estimate(value=1 - answer / needle, ci_low=low, ci_high=high, n=counted.sum())
         row = {"k": k, "needle_phi": float(needle), "answer_phi": float(answer)}
-        table.data.append(
-            row | (share.model_dump() if share else dict.fromkeys(Estimate.model_fields))
-        )
-        table.rows.append(
-            [str(k), f"{needle:#.3g}", f"{answer:#.3g}", estimate(share) or "undefined"]
-        )
+        table.data.append(row | _estimate_fields(share))
+        phis = number(needle, "score"), number(answer, "score")
+        table.rows.append([str(k), *phis, estimate(share) or "undefined"])
     return table
 
 
@@ -208,16 +205,18 @@ def _mediation(report: RunReport) -> Table | None:
     )
 
 
+def _estimate_fields(row: AblationRow | Estimate | None) -> dict[str, float | None]:
+    return {key: getattr(row, key, None) for key in Estimate.model_fields}
+
+
 def _sizes(report: RunReport) -> list[int]:
     total = len(report.run.manifest.model.shape.heads)
     return [k for k in (10, 20, 50) if k < total] or [total]
 
 
 def _agreement_cells(by_k: Sequence[Comparison]) -> list[str]:
-    correlations = (
-        "none" if r is None else f"{r:z.2f}" for r in (by_k[0].spearman, by_k[0].kendall)
-    )
-    return [*correlations, *(f"{len(c.shared)} ({c.chance:.1f})" for c in by_k)]
+    cells = ["none" if r is None else f"{r:z.2f}" for r in (by_k[0].spearman, by_k[0].kendall)]
+    return cells + [f"{len(c.shared)} ({c.chance:.1f})" for c in by_k]
 
 
 def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
@@ -252,8 +251,8 @@ def other_tasks(results: ModeResults) -> Table:
         k = results.ks(task, heads)[-1]
         control = None if parse_ranking(heads).control else results.get(task, "random", k, metric)
         found = (results.intact(task, metric), results.get(task, heads, k, metric), control)
-        about = [f"{task} (loss)" if task == TEXT else task, heads, str(k)]
-        about.append("" if chance is None else number(chance))
+        name = f"{task} (loss)" if task == TEXT else task
+        about = [name, heads, str(k), "" if chance is None else number(chance)]
         rows.append(about + [cell for row in found for cell in _with_cut(results, row)])
     header = ["task", "heads", "k", "chance", "intact", CUT, "ablated", CUT, "random", CUT]
     return Table(f"Accuracy on other tasks ({mode_name(results.mode)})", header, rows, names=2)
@@ -264,8 +263,8 @@ def _with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
     return [estimate(row, row.metric), cut_count(results.cut(row))] if row else ["", ""]
 
 
-def of_task(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:
-    """The curves' summaries and their paired differences, where a conclusion is possible."""
+def task_statistics(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:
+    """The curve summaries and the paired differences. Empty if the task allows no conclusion."""
     measured = metric in results.metrics(task) and results.rankings(task)
     if not measured or findings.why_inconclusive(results, task):
         return []
@@ -351,9 +350,8 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
 
     found = float(smallest(curve.values.mean(axis=0)))
     low, high = np.percentile(smallest(resampled_means(*curve)), [2.5, 97.5], method="nearest")
-    k, low, high = (
-        int(k) if k < math.inf else k for k in (found, min(low, found), max(high, found))
-    )
+    low, high = min(low, found), max(high, found)
+    k, low, high = (int(k) if k < math.inf else k for k in (found, low, high))
     return k, low, high
 
 
@@ -372,7 +370,7 @@ def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | Non
     return {n: v if math.isfinite(v) else None for n, v in ends}
 
 
-def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
+def against_paper(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
     """This run beside the paper's results. Yields nothing unless it followed their protocol."""
     mode, decode, _ = parse_mode(results.mode)
     paper_mode = mode == "query-mean" and not decode
@@ -386,13 +384,12 @@ def beside_published(manifest: Manifest, results: ModeResults) -> Iterator[Table
     for label, task, metric, heads, k, figures in _published(models, results):
         own = results.get(task, heads, k, metric)
         about = {"mode": results.mode, "task": task, "metric": metric, "heads": heads, "k": k}
-        measured = {key: getattr(own, key, None) for key in Estimate.model_fields}
-        measured[CUT] = results.cut(own)
+        measured = _estimate_fields(own) | {CUT: results.cut(own)}
         data += [
             {**about, **measured, "published_model": model, "published": figure}
             for model, figure in zip(models, figures, strict=True)
         ]
-        # The paper writes accuracy as a fraction too.
+        # Format accuracy like ROUGE-L, as a fraction, since the paper does.
         ours = [estimate(own, "rouge_l") or "not run", cut_count(results.cut(own))]
         cells.append([label, str(k), *ours, *(number(figure, "rouge_l") for figure in figures)])
     columns = [model.removesuffix("-it").removesuffix("-Instruct") for model in models]
@@ -494,7 +491,7 @@ def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
         if a is b or (main := main_of(shared)) is None:
             # The figures still show it beside the first run, so say if their probes differ.
             ranked = [r.scores[r.run.main_detector] for r in (reports[0], b) if r.scores]
-            if len(ranked) == 2 and (note := unlike_probes(*ranked)):
+            if len(ranked) == 2 and (note := probe_differences(*ranked)):
                 rows = [[r.label, f"{r.run.detection.trials:,}"] for r in (reports[0], b)]
                 yield Table("Runs on other probes", ["run", "trials"], rows, note)
             continue

@@ -13,7 +13,7 @@ import numpy as np
 
 from locos._names import INTACT, PARAMETRIC, RANDOM_CONTROLS, parse_ranking, parse_task
 from locos._report import findings, tables
-from locos._report.formatting import Table, control_cut, count, estimate, number, printable
+from locos._report.formatting import Table, control_cut_clause, count, estimate, number, printable
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
 from locos._report.tables import TOP_HEADS, ablation_table
 from locos._run.folder import Run
@@ -50,7 +50,7 @@ def ablation_summary(
     run: Run, measured: Collection[tuple[str, str, int, str]] | None = None
 ) -> str:
     """The whole ablation, or only the ``measured`` (task, heads, k, mode). Empty without any."""
-    parts = _whole_ablation(run) if measured is None else _just_measured(run, set(measured))
+    parts = _whole_ablation(run) if measured is None else _latest_ablation(run, set(measured))
     return _blocks(_warnings(run.manifest.ablation_warnings), *parts)
 
 
@@ -106,12 +106,12 @@ def _detection_statistics(report: RunReport) -> str:
     if detection.accuracy:
         parts.append(f"accuracy {estimate(detection.accuracy)}")
     if detection.cut is not None:
-        early = findings.cut_early(report.trials) if detection.cut else ""
+        early = findings.early_cut_clause(report.trials) if detection.cut else ""
         parts.append(f"{detection.cut:,} cut short by a limit on tokens{early}")
     if detection.chance is not None:
         parts.append(f"chance {number(detection.chance)}")
     if detection.no_needle:
-        no_needle = estimate(detection.no_needle) + control_cut(detection)
+        no_needle = estimate(detection.no_needle) + control_cut_clause(detection)
         parts.append(f"without the needle {no_needle}")
     if (stable := detection.stability.get(detection.main_detector or "")) is not None:
         parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
@@ -149,12 +149,12 @@ def _whole_ablation(run: Run) -> Iterator[str]:
         yield _other_tasks(results)
         for task in results.main_tasks:
             yield _text(ablation_table(results, task, without="contribution"))
-            yield _tables(tables.of_task(results, task)[:1])
-        yield _tables(tables.beside_published(run.manifest, results))
+            yield _tables(tables.task_statistics(results, task)[:1])
+        yield _tables(tables.against_paper(run.manifest, results))
         yield from (_finding(results, task) for task in results.main_tasks)
 
 
-def _just_measured(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterator[str]:
+def _latest_ablation(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterator[str]:
     every, outputs = run.ablation(), run.ablation_outputs()
 
     def modes(*also: str) -> list[ModeResults]:

@@ -25,7 +25,7 @@ function shade(share, middle) {
   return `color-mix(in srgb, var(${end}) ${(100 * Math.abs(share || 0)).toFixed(1)}%, ${middle})`;
 }
 
-// The reader's choices are kept in the address, as in #section=heads&head=9-4.
+// The state of the controls is kept in the URL, as in #section=heads&head=9-4.
 const inAddress = () => new URLSearchParams(location.hash.includes("=") ? location.hash.slice(1) : "");
 const choices = inAddress();
 
@@ -34,11 +34,11 @@ function remember(changes) {
     if (value === undefined) choices.delete(name);
     else choices.set(name, value);
   }
-  // A notebook's frame has no address of its own.
+  // A notebook's iframe has no URL of its own.
   if (location.protocol !== "about:") history.replaceState(null, "", `#${choices}`);
 }
 
-// Sets a menu or a checkbox as the address says, and keeps its changes there.
+// Sets a menu or a checkbox from the URL, and writes its changes back there.
 function control(id, show) {
   const node = byId(id);
   if (!node.options) node.checked = choices.get(id) === "true";
@@ -55,7 +55,7 @@ addEventListener("hashchange", () => {
     const differs = (name) => name !== "section" && asked.get(name) !== choices.get(name);
     if ([...asked.keys(), ...choices.keys()].some(differs)) location.reload();
   } else if (choices.size) {
-    // A link to a section has taken the place of the choices.
+    // Following a link to a section has replaced the state in the URL.
     remember({ section: location.hash.slice(1) || undefined });
   }
 });

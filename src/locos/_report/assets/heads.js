@@ -190,7 +190,7 @@ function markChosen() {
       button.tabIndex = button === (chosen ?? buttons[0]) ? 0 : -1;
     }
   }
-  // On a phone the card is out of sight of the map.
+  // On a phone, the card and the map do not fit on the screen together.
   const { score, rank } = scoresOf(view.run)[level()];
   const name = `${level() === "kv" ? "KV group" : "Head"} ${nameOf(view.run.units[level()][unit])}`;
   for (const readout of document.querySelectorAll(".readout")) {
@@ -246,7 +246,7 @@ byId("all-heads").onclick = () => {
   remember({ section: "heads", all: true });
   showTable();
   markChosen();
-  // This button is gone, so the focus goes to the first row that it brought.
+  // The button is now hidden, so move the focus to the first of the new rows.
   byId("head-table").tBodies[0].rows[FIRST_ROWS].querySelector("button").focus();
 };
 roving(byId("head-table"), (button, _, down) =>

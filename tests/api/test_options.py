@@ -17,12 +17,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NEW_OPTION = """
 import inspect
 from typing import Annotated
-from locos import _settings
+from locos import _options
 
-class Grown(_settings.CompressSettings):
-    bits: Annotated[int, _settings.Option("Compression", "Width of a key.")] = 16
+class Grown(_options.CompressSettings):
+    bits: Annotated[int, _options.Option("Compression", "Width of a key.")] = 16
 
-_settings.CompressSettings = Grown
+_options.CompressSettings = Grown
 import locos
 from locos._cli.main import app
 

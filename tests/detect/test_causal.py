@@ -114,7 +114,7 @@ def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
     with runner_of(model.requires_grad_(False), tokenizer) as runner:
         parts = list(patching.head_gradients(runner.engine, tokens, metric, first, logits=3))[::-1]
     assert parts[0].first == first
-    found = torch.cat([torch.stack(part.slopes) for part in parts], dim=1)
+    found = torch.cat([torch.stack(part.gradients) for part in parts], dim=1)
     assert_close({"slopes": found.numpy()}, {"slopes": wanted.numpy()})
 
 

@@ -10,7 +10,7 @@ from locos import Head
 from locos._model.checks import verified
 from locos._model.edits import Hide, Replace, SwapQueries, Window
 from locos._model.engine import Batch, Request
-from locos._model.gradients import _rotated, log_odds, objectives, strength_gradients
+from locos._model.gradients import _rotated_means, log_odds, objectives, strength_gradients
 from locos._model.observing import Capture
 
 from support import by_hand, devices, oracle
@@ -125,7 +125,7 @@ def captures_on(cache, questions=QUESTIONS):
 def mean_query(engine, cache, captures, means=None):
     means = means or dict.fromkeys(range(4), torch.linspace(-1, 1, 64).view(4, 16))
     every = Replace(engine.structure.shape.heads, "query", means)
-    return [SwapQueries(every.heads, own) for own in _rotated(engine, cache, captures, every)]
+    return [SwapQueries(every.heads, own) for own in _rotated_means(engine, cache, captures, every)]
 
 
 def zero_output(engine, _prefix_cache, captures):

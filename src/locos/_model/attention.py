@@ -1,4 +1,8 @@
-"""Our function in transformers' attention interface, which applies edits and calls observers."""
+"""The attention hook: our function in transformers' attention interface.
+
+Every attention call goes through ``AttentionHook.attend``. It splits the call into tiles, applies
+the edits of each sequence, and shows the result to observers.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -22,24 +26,24 @@ from locos._model.kernels import (
     Tile,
     TreeLayout,
     additive,
+    dense_tile,
     explicit_mask,
     fused_attention,
-    whole,
     wide_products,
 )
 from locos._model.loading import input_device
-from locos._model.modules import Layer, straight_through, without_cudnn_attention
+from locos._model.modules import Layer, sample_tokens, straight_through, without_cudnn_attention
 
-_UNDERSTOOD = {"scaling", "softcap", "s_aux", "dropout"}
+_KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
-_UNDERSTOOD |= {"position_ids", "cache_position", "logits_to_keep"}
-# The most masks that a tile keeps for later layers. Each is as large as its scores in one head.
+_KNOWN_OPTIONS |= {"position_ids", "cache_position", "logits_to_keep"}
+# The most edited masks that a tile caches for later layers. Each is as large as one head's scores.
 _KEPT_MASKS = 8
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """What one layer attended with: after norms, RoPE and the cache, before GQA repetition."""
+    """One layer's attention call: after norms, RoPE and the KV cache, before GQA repetition."""
 
     module: nn.Module
     query: Tensor  # [B, H, Q, D]; B is 1 unless long replies are decoded
@@ -52,29 +56,29 @@ class AttentionCall:
     # The query and the mask are from before these edits, and the output from after them.
     edits: BatchEdits | None
 
-    def text(self, rows: slice, length: int) -> Tile:
-        """The rows of one text, which has ``length`` tokens, over the last of its keys."""
+    def sequence_tile(self, rows: slice, length: int) -> Tile:
+        """The tile of the ``rows`` that end one sequence of ``length`` tokens."""
         if isinstance(self.mask, LazyMask):
-            return self.mask.text(self.key, rows)
-        return whole(self.query, self.key, self.mask, length, rows)
+            return self.mask.sequence_tile(self.key, rows)
+        return dense_tile(self.query, self.key, self.mask, length, rows)
 
 
 class AttentionHook:
-    """Runs a model with our attention function hooked in. Use it through ``hooked_attention``."""
+    """Runs a model with our attention function in place. Get one from ``hooked_attention``."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device = input_device(model)
-        # By attention module, once they have been found. Edits need them.
+        # By attention module. Empty until the model's structure is known; edits need it.
         self.layers: dict[nn.Module, Layer] = {}
         self._observers: list[Callable[[AttentionCall], None]] = []
         self._edits: BatchEdits | None = None
         self._head_group = cache(HeadGroup)
-        # The position of the first token in the latest call of forward.
-        self.first_position = 0
+        # Whether attention runs in sdpa's fused kernels, and not in the model's eager function.
         self.fused = bool(model._supports_sdpa)
         # The most tokens in one forward call of a prefill.
         self.rows = 512 if self.device.type == "cpu" else 2048
+        # Set only during a call of ``forward``.
         self.layout: Layout | None = None
         # The argument was renamed, and a wrong name is swallowed without an error.
         arguments = inspect.signature(model.forward).parameters
@@ -88,23 +92,25 @@ class AttentionHook:
         logits: int | list[int] = 1,
         edits: Sequence[Edits] = (),
     ) -> tuple[Tensor, Any]:
-        """The logits of the chosen rows (an int takes the last ones), and the cache.
+        """One forward call. Returns the logits of some rows, and the model's KV cache.
 
-        ``edits`` are those of each sequence in the layout.
+        ``logits`` lists those rows, or counts the last ones. ``edits`` has an entry for each
+        sequence in the layout.
         """
         positions = layout.positions[-len(tokens) :]
-        self.layout, self.first_position = layout, int(positions[0])
-        texts = len(tokens) if isinstance(layout, BatchedLayout) else 1
-        given = torch.stack([torch.tensor(tokens), positions.flatten()]).view(2, texts, -1)
-        # Given an int, some models also drop the other rows from their upper layers. A tensor
-        # would be moved to the first device, and fail on the last.
-        rows = [*range(given.shape[2])][-logits:] if isinstance(logits, int) else logits
-        input_ids, position_ids = given.to(self.device)
+        batch = len(tokens) if isinstance(layout, BatchedLayout) else 1
+        # Stacked, so that one transfer takes both to the device.
+        inputs = torch.stack([torch.tensor(tokens), positions.flatten()]).view(2, batch, -1)
+        # logits_to_keep gets a list. Given an int, some models drop the other rows from their upper
+        # layers too; a tensor would be moved to the first device, and fail on the last.
+        rows = [*range(inputs.shape[2])][-logits:] if isinstance(logits, int) else logits
+        input_ids, position_ids = inputs.to(self.device)
+        self.layout = layout
         try:
             hooks: Any = nullcontext()
             if any(edits):
                 sequences = zip(layout.rows(len(tokens)), edits, strict=True)
-                self._edits = BatchEdits(self.layers.values(), sequences, given[1])
+                self._edits = BatchEdits(self.layers.values(), sequences, inputs[1])
                 hooks = replacing(self.layers.values(), self._edits.replacements)
             with hooks:
                 result = self.model(
@@ -122,10 +128,16 @@ class AttentionHook:
             kept = kept[:, rows]
         return kept.flatten(0, 1).float(), result.get(self.cache_argument)
 
+    def sample_logits(self, length: int) -> Tensor:
+        """The logits of a fixed arbitrary text, from a forward call without a cache."""
+        tokens = torch.tensor([sample_tokens(self.model, length)], device=self.device)
+        return self.model(input_ids=tokens, use_cache=False, return_dict=True).logits
+
     @contextmanager
     def observing(self, observer: Callable[[AttentionCall], None]) -> Iterator[None]:
-        """Show it each attention call. With gradients on, a call's keys, values and output are in
-        the graph, and are that call's alone.
+        """Call ``observer`` after each attention call in the block.
+
+        With gradients on, a call's keys, values and output are graph nodes of that call alone.
         """
         self._observers.append(observer)
         try:
@@ -134,9 +146,10 @@ class AttentionHook:
             self._observers.remove(observer)
 
     def make_mask(self, **request: Any) -> Tensor | LazyMask | None:
+        """Our function in transformers' mask interface. None stands for plain causality."""
         if isinstance(self.layout, TreeLayout | BatchedLayout):
             return LazyMask(self.layout, request)
-        # A model that never meets sdpa may count on having a mask.
+        # A model without sdpa support may rely on getting a mask.
         may_skip = self.fused and request.get("allow_is_causal_skip", True)
         if may_skip and self.layout and request["mask_function"] is causal_mask_function:
             return None
@@ -153,6 +166,8 @@ class AttentionHook:
         attention_mask: Any,
         **options: Any,
     ) -> tuple[Tensor, None]:
+        """Our function in transformers' attention interface."""
+        # Sparse attention names the keys that each row may see.
         mask, top = attention_mask, options.pop("indices", None)
         refuse_unknown(options)
         # sdpa raises on a soft-cap, but silently drops sinks.
@@ -166,7 +181,7 @@ class AttentionHook:
         else:
             mask = None if mask is None else explicit_mask(mask, query, key)
             end = len(self.layout.positions) if self.layout else key.shape[2]
-            tiles = [whole(query, key, mask, end, slice(None))]
+            tiles = [dense_tile(query, key, mask, end, slice(None))]
         if self._observers and torch.is_grad_enabled():
             key, value = _alias(key), _alias(value)
         call = AttentionCall(module, query, key, value, mask, options, query, tiles, self._edits)
@@ -188,20 +203,22 @@ class AttentionHook:
                 part = fused_attention(query, key, value, mask, call.options.get("scaling"))
                 parts.append(part.transpose(1, 2))
             else:
-                eager, mask = _own_eager(call.module), explicit_mask(tile.mask, query, key)
+                eager, mask = _eager_function(call.module), explicit_mask(tile.mask, query, key)
                 parts.append(eager(call.module, query, key, value, mask, **call.options)[0])
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()
 
     def _masked(self, call: AttentionCall, query: Tensor, masks: Masks) -> Tensor:
-        """Heads under the same masks attend together, over just the keys that they still see."""
+        """Attention under edits that hide keys. Heads with the same masks attend together."""
+        if not masks:
+            return self._plain(call, query)
         layer = self.layers[call.module]
         parts = [
-            (heads, tile, _narrowed(tile, own, query))
-            for own, heads in (heads_by_masks(masks, layer).items() if masks else ())
+            (heads, tile, _narrowed(tile, head_masks, query))
+            for head_masks, heads in heads_by_masks(masks, layer).items()
             for tile in call.tiles
         ]
         if not any(narrowed for *_, narrowed in parts):
-            # The unedited call, so that not even the rounding differs.
+            # The masks hide nothing. Run the unedited call, so that not even the rounding differs.
             return self._plain(call, query)
         output = query.new_empty(len(query), query.shape[2], layer.heads, call.value.shape[-1])
         for heads, whole_tile, narrowed in parts:
@@ -214,6 +231,7 @@ class AttentionHook:
 
 
 def _narrowed(tile: Tile, masks: Masks, query: Tensor) -> Tile | None:
+    """The tile without the keys that the masks hide, or None if they hide none."""
     if masks and masks not in tile.narrowed:
         if len(tile.narrowed) == _KEPT_MASKS:
             tile.narrowed.clear()
@@ -228,7 +246,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def hooked_attention(model: PreTrainedModel) -> Iterator[AttentionHook]:
-    """Route the attention of a ``replica`` through a Tap."""
+    """Route the attention of a ``replica`` through a new ``AttentionHook``."""
     hook = AttentionHook(model)
     with (
         attending_as(model, f"locos{id(hook)}", hook.attend, hook.make_mask),
@@ -243,6 +261,7 @@ def hooked_attention(model: PreTrainedModel) -> Iterator[AttentionHook]:
 def attending_as(
     model: PreTrainedModel, name: str, attend: Callable[..., Any], make_mask: Callable[..., Any]
 ) -> Iterator[None]:
+    """Register an attention implementation and make the model use it, for the block."""
     with ExitStack() as undo:
         # A name that the mask interface does not know gets no mask at all, without a warning.
         for interface, function in (
@@ -257,6 +276,7 @@ def attending_as(
 
 @contextmanager
 def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
+    """Make the model use a registered attention implementation, for the block."""
     # The public setter would validate the name, and change a vision tower too.
     config = model.config.get_text_config(decoder=True)
     before, config._attn_implementation_internal = config._attn_implementation_internal, name
@@ -267,7 +287,7 @@ def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
 
 
 def _unselected(top: Tensor, keys: int) -> Tensor:
-    """From each row's chosen keys [1, (H,) Q, k], where an index out of range is padding."""
+    """True at the keys that are not in ``top`` [1, (H,) Q, k]. An index out of range is padding."""
     chosen = top.long().where((top >= 0) & (top < keys), keys)
     unselected = chosen.new_ones(*top.shape[:-1], keys + 1, dtype=torch.bool)
     return unselected.scatter_(-1, chosen, False)[..., :keys]
@@ -275,14 +295,14 @@ def _unselected(top: Tensor, keys: int) -> Tensor:
 
 def refuse_unknown(options: dict[str, Any]) -> None:
     for name, option in options.items():
-        if name not in _UNDERSTOOD and isinstance(option, Tensor | float):
+        if name not in _KNOWN_OPTIONS and isinstance(option, Tensor | float):
             raise UnsupportedModelError(
                 f"Its attention takes an unknown score modifier, `{name}`, so the attention "
                 "weights cannot be rebuilt."
             )
 
 
-def _own_eager(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
+def _eager_function(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
     # "eager" is not in the registry: each modelling file has its own.
     for owner in type(module).__mro__:
         if eager := getattr(inspect.getmodule(owner), "eager_attention_forward", None):

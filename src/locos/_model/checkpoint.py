@@ -21,13 +21,12 @@ from locos._model.modules import (
     HookPoint,
     is_plain_linear,
     relative_error,
-    sample_tokens,
 )
 from locos._names import Ablation
 
 # The config's switch for biases on the attention projections, where a family has one.
 _BIAS_SWITCH = "attention_bias"
-# By model type, the sites at which vLLM builds a bias when that is on, as read in its 0.35.
+# By model type, the projections that get a bias in vLLM 0.35 when that switch is on.
 _VLLM_BIASES = {
     **dict.fromkeys(("llama", "gemma2", "gemma3_text", "granite"), ("query", "output")),
     "qwen3": ("query",),
@@ -39,17 +38,19 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     "chat_template.json",
 )
+_CHECK_LENGTH = 16
 _NOTE = "locos_ablation.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """The note is written last, so newer weights are somebody's own, such as a fine-tune."""
+    """Whether locos wrote these weights. It saves its note last, so newer ones are the user's."""
     note, weights = folder / _NOTE, folder.glob("*.safetensors")
     return note.is_file() and all(w.stat().st_mtime <= note.stat().st_mtime for w in weights)
 
 
 def require_holdable(engine: Engine, ablation: Ablation) -> None:
+    """Refuse an ablation that this model's weights cannot express."""
     _new_biases(engine, ablation)
 
 
@@ -61,23 +62,24 @@ def write_checkpoint(
     note: dict[str, Any],
     path: Path,
 ) -> bool:
-    """Returns whether attention biases had to be switched on. The model is changed for good.
+    """Edit the weights in place and save them. Returns whether attention biases were switched on.
 
-    ``means`` is called only if they are needed and can be held. ``note`` names the ``model`` and
-    its ``revision``, and is saved with the weights.
+    ``means`` is called only if the ablation needs them and the weights can express it. ``note``
+    names the ``model`` and its ``revision``, and is saved with the weights.
     """
     model: Any = engine.hook.model
     config, new_biases = model.config.get_text_config(decoder=True), _new_biases(engine, ablation)
     edit = Replace.of(ablation, means() if ablation.needs_means else None)
     with engine.ablating(ablation, edit.means):
-        expected = _logits(engine)
+        expected = engine.hook.sample_logits(_CHECK_LENGTH)
     for module in new_biases:
         module.bias = nn.Parameter(module.weight.new_zeros(module.out_features))
         setattr(config, _BIAS_SWITCH, True)
     for layer, hook_point in edit.hook_points(engine.structure.layers):
         heads = [*edit.by_layer[layer.index]]
         _bake(hook_point, heads, edit.means[layer.index][heads].flatten() if edit.means else None)
-    if not relative_error(_logits(engine), expected) <= engine.structure.tolerance:
+    error = relative_error(engine.hook.sample_logits(_CHECK_LENGTH), expected)
+    if not error <= engine.structure.tolerance:
         raise _refusal(engine, ablation, "the edited weights do not give the ablated logits")
     note = note | {"mode": ablation.label, "heads": list(map(str, ablation.heads))}
     with staged_folder(path) as folder:
@@ -132,6 +134,7 @@ def _switchable_biases(model: Any) -> list[Any]:
 
 
 def _bake(hook_point: HookPoint, heads: list[int], mean: Tensor | None) -> None:
+    """Zero the heads' weights at the hook point, and put their mean into its bias."""
     module = cast(Any, hook_point.module)
     columns = [head * hook_point.stride + at for head in heads for at in range(hook_point.width)]
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
@@ -146,22 +149,15 @@ def _bake(hook_point: HookPoint, heads: list[int], mean: Tensor | None) -> None:
             module.bias[columns] = 0 if mean is None else mean.to(weight)
 
 
-def _logits(engine: Engine) -> Tensor:
-    tokens = torch.tensor([sample_tokens(engine.hook.model, 16)], device=engine.hook.device)
-    return engine.hook.model(input_ids=tokens, use_cache=False).logits
-
-
 def _warn_of_other_engines(model_type: str, ablation: Ablation) -> None:
     built = _VLLM_BIASES.get(model_type)
     if built is not None and ablation.hook_point.removeprefix("raw_") in built:
         return
-    holding = ", ".join(
-        [*(f"{hook_point}-mean" for hook_point in built or ()), "query-zero and output-zero"]
-    )
+    means = "".join(f"{hook_point}-mean, " for hook_point in built or ())
     warn(
         f"The mean is stored as a bias, which transformers reads. For {model_type}, vLLM "
-        f"{'drops' if built else 'may drop'} that bias without a word, as may SGLang and others, "
-        f"and then puts zero in place of the mean. In vLLM, {holding} hold."
+        f"{'drops' if built else 'may drop'} that bias silently, as may SGLang and others, "
+        f"and then puts zero in place of the mean. In vLLM, {means}query-zero and output-zero hold."
     )
 
 

@@ -1,4 +1,8 @@
-"""Proving, on the model at hand, that what we measure is what it computes."""
+"""Checking, on the model at hand, that what we measure is what it computes.
+
+``verified`` is the way to get an ``Engine``. A failed check refuses the model. A shortcut, such as
+a shared KV cache, is turned on only if it reproduces the model's own logits.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,7 +17,7 @@ from torch import Tensor, nn
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
 from locos._model.attention import attending_as, attending_with, hooked_attention
-from locos._model.decoding import BatchCache
+from locos._model.decoding import FALSE_LENGTH, BatchCache
 from locos._model.edits import replacing
 from locos._model.engine import Engine, is_out_of_memory
 from locos._model.intervening import open_edits
@@ -31,16 +35,16 @@ from locos._model.modules import (
 )
 from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import GrowingCache, PrefixCache, Reuse, TreePrefixCache
-from locos._model.replica import Place, memo, memory_of, rebound, replica
+from locos._model.replica import ModuleName, map_modules, memo, memory_of, replica
 from locos._model.structure import discover, require_finite, unwrap
 from locos._names import Ablation
 from locos._text.batching import BatchLimits
 
-_SHORT = 16
-_LONGEST = 4200
+# The tokens in a quick check, and the widest sliding window that a thorough check exceeds.
+_SHORT, _LONGEST = 16, 4200
+# The logits of this many last tokens are compared.
 _ROWS = 3
-_FAR = 1 << 20
-# Cache layers that hold a key and a value a token, or nothing. Not every release has them all.
+# Cache layers with plain keys and values, or none. By name, as not every release has them all.
 _SHAREABLE = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _BATCHABLE = _SHAREABLE | {
     f"LinearAttention{kind}Layer" for kind in ("", "AndFullAttention", "AndSlidingWindowAttention")
@@ -72,8 +76,8 @@ def verified(
     """An engine on a replica of the model, or a refusal.
 
     The checks run once for as long as the model stays as it is, and always for a ``report``.
-    ``thorough`` uses a text longer than any window. The engine has the edits of the blocks that
-    are open; one that never ``decodes`` may leave out those of that scope.
+    ``thorough`` uses a text longer than the sliding window. The engine applies the edits of the
+    user's open ``with`` blocks. One with scope="decode" is refused, or ignored if not ``decodes``.
     """
     try:
         original = unwrap(model)
@@ -82,13 +86,13 @@ def verified(
             _unpack(original)
             memory, outer = memory_of(original), replica(model)
             inner = unwrap(outer)
-            undo.enter_context(forgetting_lengths(inner))
-            if str(_attention_of(inner)).startswith("locos"):  # That of an open block.
+            undo.enter_context(_resetting_dynamic_rope(inner))
+            if str(_attention_of(inner)).startswith("locos"):  # Set by an open ``with`` block.
                 undo.enter_context(attending_with(inner, "eager"))
             verify = partial(_verify, outer, inner, thorough, report)
             key = "verified", type(model).__name__, thorough
             unbound, fused = verify() if report else memo(memory, key, verify)
-            structure = rebound(unbound.structure, dict(inner.named_modules()).__getitem__)
+            structure = map_modules(unbound.structure, dict(inner.named_modules()).__getitem__)
             if edits := open_edits(original, decodes=decodes):
                 undo.enter_context(replacing(structure.layers, [(e, slice(None)) for e in edits]))
                 memory = memo(memory, tuple(edit.key for edit in edits), dict)
@@ -113,14 +117,14 @@ def _attention_of(model: Any) -> str | None:
 def _verify(
     model: nn.Module, inner: Any, thorough: bool, report: Callable[[Check], None] | None
 ) -> tuple[Engine, bool]:
-    """An engine that holds no part of the model, and whether its attention may be fused."""
+    """Run the checks. Returns an engine without modules, to memoise, and whether sdpa is safe."""
     require_sound_device(input_device(inner).type)
     tokens = sample_tokens(inner, _check_length(inner, thorough))
     with refusing_crashes("runs on plain text"):
         plain = _last_logits(model, tokens, input_device(inner))
     require_finite(plain, "logits")
     loaded_with = _attention_of(inner)
-    # Whatever the replica could not bind anew runs the original, out of our sight.
+    # A forward that the replica could not rebind would run the original modules, past our hooks.
     for name, part in inner.named_modules():
         is_bound = isinstance(part.forward, MethodType | FunctionType | partial)
         if not is_bound and any(hasattr(each, "layer_idx") for each in part.modules()):
@@ -142,20 +146,22 @@ def _verify(
                     f"The check '{check.name}' failed (relative error {check.error:.2g}, "
                     f"limit {check.tolerance:.2g}): {check.cause}."
                 )
-    places = {module: Place(name) for name, module in inner.named_modules()}
-    structure = rebound(engine.structure, places.__getitem__)
+    names = {module: ModuleName(name) for name, module in inner.named_modules()}
+    structure = map_modules(engine.structure, names.__getitem__)
     return replace(engine, hook=None, structure=structure), hook.fused  # type: ignore[arg-type]
 
 
 class _OverlongCache(GrowingCache):
-    """Shows up a model that takes positions from its cache's length, even if only far out."""
+    """Reports a false length, to expose a model that takes its positions from the cache."""
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
         length = super().get_seq_length(*args, **kwargs)
-        return length and length + _FAR
+        return length + FALSE_LENGTH if length else 0
 
 
 class _Checks:
+    """``plain`` holds the unhooked model's last logits on ``tokens``."""
+
     def __init__(self, engine: Engine, tokens: list[int], plain: Tensor) -> None:
         self._engine, self._tokens, self._plain = engine, tokens, plain
         self._hook, self._structure = engine.hook, engine.structure
@@ -169,7 +175,7 @@ class _Checks:
         )
         # transformers cannot continue every recurrent state by several tokens at once.
         is_hybrid = len(self._structure.layers) < len(self._structure.blocks)
-        self._engine.rereads = is_hybrid and not self._holds(self._cached_error)
+        self._engine.rereads = is_hybrid and not self._passes(self._cached_error)
         yield self._check(
             "cached equals uncached",
             self._cached_error(),
@@ -188,7 +194,7 @@ class _Checks:
         layers = self._structure.layers
         yield self._check(
             "ablating one head leaves the others alone",
-            max(self._spill(layer) for layer in (layers if thorough else layers[-1:])),
+            max(self._leakage(layer) for layer in (layers if thorough else layers[-1:])),
             "its heads are mixed before the output projection",
         )
 
@@ -197,7 +203,7 @@ class _Checks:
 
     def _cached_error(self, cache: PrefixCache | None = None) -> float:
         cache = cache or self._engine.prefix_cache()
-        # Given a decoy that branches off early, a shared cache has to keep the two apart.
+        # The decoy shares the text's first tokens, so a shared cache has to keep the two apart.
         text, decoy = self._tokens[:-_ROWS], self._tokens[:2] + self._tokens[:-6:-1]
         prefixes = cache.prefill([text, decoy])
         rest = self._tokens[-_ROWS:]
@@ -208,28 +214,27 @@ class _Checks:
     def _choose_shortcuts(self) -> None:
         """Turn on each shortcut that gives the plain result here."""
         engine = self._engine
-        _, cache = self._hook.forward(self._tokens[:2], None, Layout(torch.arange(2)))
-        layers = getattr(cache, "layers", [None])
+        _, own_cache = self._hook.forward(self._tokens[:2], None, Layout(torch.arange(2)))
+        layers = getattr(own_cache, "layers", [None])
         kinds = {type(layer).__name__ for layer in layers}
         if engine.rope_switch or engine.rereads or not kinds <= _BATCHABLE:
             return
         engine.windows = tuple(getattr(layer, "sliding_window", None) for layer in layers)
         if kinds <= _SHAREABLE:
-            cache = TreePrefixCache(
-                self._hook, self._structure.blocks, _OverlongCache(engine.windows)
-            )
-            engine.shares_cache = self._holds(lambda: self._cached_error(cache))
-            engine.reuses_layers = engine.shares_cache and self._holds(self._reuse_error)
-        engine.batches = self._holds(self._batch_error)
+            overlong = _OverlongCache(engine.windows)
+            cache = TreePrefixCache(self._hook, self._structure.blocks, overlong)
+            engine.shares_cache = self._passes(lambda: self._cached_error(cache))
+            engine.reuses_layers = engine.shares_cache and self._passes(self._reuse_error)
+        engine.batches = self._passes(self._batch_error)
 
     def _batch_error(self) -> float:
         cache, batch = self._engine.prefix_cache(), BatchCache(self._engine.windows)
         for prefix in cache.prefill([self._tokens[:2], self._tokens[:-2]]):
-            batch.put(cache.kv_state(prefix), BatchLimits(prompts=2, reply_bytes=_FAR**2))
+            batch.put(cache.kv_state(prefix), BatchLimits(prompts=2, reply_bytes=1 << 40))
         logits = [batch.step(self._hook, [token] * 2)[1] for token in self._tokens[-2:]]
         return relative_error(torch.stack(logits), self._plain[-2:])
 
-    def _holds(self, error: Callable[[], float]) -> bool:
+    def _passes(self, error: Callable[[], float]) -> bool:
         try:
             return error() <= self._structure.tolerance
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as failure:
@@ -246,6 +251,7 @@ class _Checks:
         return relative_error(logits, self._plain)
 
     def _contribution_errors(self) -> tuple[float, float]:
+        """The errors of the rebuilt attention output, and of phi summed over heads and keys."""
         structure, cache = self._structure, self._engine.prefix_cache()
         (prefix,) = cache.prefill([self._tokens[:-_ROWS]])
         totals: list[Tensor] = []
@@ -255,15 +261,15 @@ class _Checks:
             totals.append(rows.phi().sum((0, 2)).cpu())
 
         capture = Capture(prefix, self._tokens[-_ROWS:], targets, total)
-        with recording(layer.attention for layer in structure.layers) as steps:
+        with recording(layer.attention for layer in structure.layers) as calls:
             rows_error = self._engine.observe(cache, [capture])
         unembedded = structure.matrix(structure.unembedding, torch.tensor(targets)).cpu()
         errors = []
-        for layer, step, found in zip(structure.layers, steps, totals, strict=True):
-            assert step.output is not None
+        for layer, call, found in zip(structure.layers, calls, totals, strict=True):
+            assert call.output is not None
             projection = layer.output.module
             bias = bias_vector(projection, structure.input_of(projection)).cpu()
-            written = step.output.flatten(0, -2)[-_ROWS:].float().cpu()
+            written = call.output.flatten(0, -2)[-_ROWS:].float().cpu()
             terms = unembedded * (written - bias)
             # Against the size of the terms, since their sum may be near 0 by chance.
             size = (unembedded * written).norm() + terms.norm() + terms.sum(-1).norm()
@@ -271,7 +277,7 @@ class _Checks:
         return rows_error, max(errors)
 
     def _nonlinearity(self, layer: Layer) -> float:
-        """A gate is found by division, which would absorb anything. So test that it is a gate."""
+        """An output gate is measured as a ratio, which fits anything. Test that it is linear."""
         if "gated output" not in layer.features:
             return 0.0
         generator = torch.Generator().manual_seed(0)
@@ -286,19 +292,20 @@ class _Checks:
         with attending_as(hook.model, f"locos{id(scaled)}", scaled, hook.make_mask):
             return relative_error(self._head_outputs(layer), clean * factors.to(clean))
 
-    def _spill(self, layer: Layer) -> float:
+    def _leakage(self, layer: Layer) -> float:
+        """How much ablating the layer's last head changes its other heads."""
         clean = self._head_outputs(layer)[:, :, :-1]
-        ablation = Ablation((Head(layer.index, layer.heads - 1),), "output-zero")
+        output = Ablation((Head(layer.index, layer.heads - 1),), "output-zero")
         errors = []
-        for each in (ablation, replace(ablation, mode="query-zero"))[: 2 if layer.query else 1]:
-            with self._engine.ablating(each, None):
+        for ablation in [output, replace(output, mode="query-zero")] if layer.query else [output]:
+            with self._engine.ablating(ablation, None):
                 errors.append(relative_error(self._head_outputs(layer)[:, :, :-1], clean))
         return max(errors)
 
     def _head_outputs(self, layer: Layer) -> Tensor:
-        with recording([layer.output.module]) as steps:
-            self._structure.steps[layer.attention].repeat()
-        return layer.output.by_head(steps[0].args[0])
+        with recording([layer.output.module]) as calls:
+            self._structure.calls[layer.attention].repeat()
+        return layer.output.by_head(calls[0].args[0])
 
 
 def _check_length(model: Any, thorough: bool) -> int:
@@ -318,6 +325,7 @@ def _last_logits(model: nn.Module, tokens: list[int], device: torch.device) -> T
 
 @contextmanager
 def refusing_crashes(ability: str) -> Iterator[None]:
+    """Turn a crash inside the model into a refusal that names the missing ``ability``."""
     try:
         yield
     except Exception as error:
@@ -337,7 +345,7 @@ def context_limit(config: Any) -> int | None:
     return limit if limit > 0 else None
 
 
-def forgetting_lengths(model: nn.Module) -> AbstractContextManager[None]:
+def _resetting_dynamic_rope(model: nn.Module) -> AbstractContextManager[None]:
     """Dynamic RoPE keeps the frequencies of the longest text so far. Give each text its own."""
 
     def forget(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -345,7 +353,7 @@ def forgetting_lengths(model: nn.Module) -> AbstractContextManager[None]:
             is_positions = torch.is_tensor(value) and not value.is_floating_point()
             return torch.zeros_like(value[..., :1]) if is_positions else value
 
-        # A short text is what resets it.
+        # The module resets its frequencies when it sees a short text.
         module.forward(*map(first_only, args), **{k: first_only(v) for k, v in kwargs.items()})
 
     dynamic = [m for m in model.modules() if "dynamic" in str(vars(m).get("rope_type"))]

@@ -1,4 +1,4 @@
-"""What a model's forward passes cost on this machine."""
+"""Estimating the time and memory of a model's forward passes on this machine, for --dry-run."""
 
 import sys
 import time
@@ -18,9 +18,10 @@ from locos._model.kernels import wide_products
 from locos._model.loading import Source, auto_class
 from locos._text.batching import LONG_REPLY, BatchLimits, make_batches, unique_tokens
 
-# What a whole forward pass achieves, against a bare matrix product.
+# The speed of a whole forward pass, relative to a bare matrix product.
 _EFFICIENCY = 0.7
-_SECONDS_A_LAYER = 4e-4
+# The fixed overhead of a layer in a decode step.
+_LAYER_SECONDS = 4e-4
 
 
 class Effort(NamedTuple):
@@ -53,21 +54,23 @@ class Cost:
         """A sweep prefills each batch anew. Otherwise a prefix that batches share stays cached."""
         batches = make_batches(prompts, self.limits if sweeps else self.limits.for_replies(reply))
         sizes = [unique_tokens([prompts[i] for i in members]) for members in batches]
-        fresh, lengths = sum(sizes) if sweeps else unique_tokens(prompts), [*map(len, prompts)]
+        new_tokens = sum(sizes) if sweeps else unique_tokens(prompts)
+        lengths = [*map(len, prompts)]
         # Tokens after a shared prefix come late in their prompts, and so attend to more keys.
-        keys = fmean(lengths) * (1 - fresh / sum(lengths) / 2)
+        keys = fmean(lengths) * (1 - new_tokens / sum(lengths) / 2)
         per_token = self.seconds_per_token + keys * self.seconds_per_token_pair
-        held, is_long = self.cache_bytes(max(sizes)), reply >= LONG_REPLY
-        passes, read = float(len(batches)), sum(map(self.cache_bytes, sizes))
+        kv_bytes, is_long = self.cache_bytes(max(sizes)), reply >= LONG_REPLY
+        passes, step_bytes = float(len(batches)), sum(map(self.cache_bytes, sizes))
         if is_long:
             # Each long reply gets a row of a batched cache, as long as the longest.
             row = self.cache_bytes(capacity(max(lengths) + reply))
             rows = max(min(self.limits.prompts, self.limits.reply_bytes // row), 1)
             passes = max(len(prompts) / rows, 1 if sweeps else passes)
-            held, read = held + min(rows, len(prompts)) * row, len(prompts) * row
-        step = passes * self.seconds_per_step + read * self.seconds_per_byte
+            kv_bytes, step_bytes = kv_bytes + min(rows, len(prompts)) * row, len(prompts) * row
+        step = passes * self.seconds_per_step + step_bytes * self.seconds_per_byte
         step += len(prompts) * self.seconds_per_token
-        return Effort(fresh, fresh * per_token, reply * step, held, not (is_long and batches[1:]))
+        reuses_layers = not is_long or len(batches) <= 1
+        return Effort(new_tokens, new_tokens * per_token, reply * step, kv_bytes, reuses_layers)
 
     def cache_bytes(self, tokens: int) -> int:
         return self.bytes_per_layer_token * sum(min(tokens, window) for window in self.windows)
@@ -97,29 +100,22 @@ class Cost:
         )
         embeddings = model.get_input_embeddings().weight.numel()
         flops, bandwidth = _speeds(device, dtype)
-        limits = (
-            tuple(
-                getattr(layer, "sliding_window", sys.maxsize)
-                for layer in DynamicCache(config=config).layers
-                if hasattr(layer, "keys")
-            )
-            or (sys.maxsize,) * layers
-        )
-        weights, token = (
-            model.num_parameters() * dtype.itemsize,
-            2 * kv_heads * width * dtype.itemsize,
-        )
-        free = (_free_bytes(device) - weights) // (token * len(limits))
+        cached = [layer for layer in DynamicCache(config=config).layers if hasattr(layer, "keys")]
+        windows = tuple(getattr(layer, "sliding_window", sys.maxsize) for layer in cached)
+        windows = windows or (sys.maxsize,) * layers
+        weights = model.num_parameters() * dtype.itemsize
+        token_bytes = 2 * kv_heads * width * dtype.itemsize
+        free = (_free_bytes(device) - weights) // (token_bytes * len(windows))
         return cls(
             shape=Shape((heads,) * layers, (kv_heads,) * layers),
             weight_bytes=weights,
-            windows=limits,
-            bytes_per_layer_token=token,
+            windows=windows,
+            bytes_per_layer_token=token_bytes,
             seconds_per_token=2 * (active - embeddings) / flops,
             seconds_per_token_pair=4 * layers * heads * width / flops,
-            seconds_per_step=active * dtype.itemsize / bandwidth + layers * _SECONDS_A_LAYER,
+            seconds_per_step=active * dtype.itemsize / bandwidth + layers * _LAYER_SECONDS,
             seconds_per_byte=1 / bandwidth,
-            limits=batch_limits(free, token * len(limits), on_cpu=device == "cpu"),
+            limits=batch_limits(free, token_bytes * len(windows), on_cpu=device == "cpu"),
         )
 
 

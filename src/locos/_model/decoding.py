@@ -18,14 +18,16 @@ from locos._model.kernels import BatchedLayout
 from locos._model.structure import require_finite
 from locos._text.batching import BatchLimits
 
+# The number of offsets into the table of Gumbel noise.
 _DRAWS = 1 << 21
-
-# A layer of the cache, and one of its tensors: "keys", "values", or a numbered recurrent state.
-Part = tuple[int, str, int | None]
-_FAR = 1 << 20
-
-# Capacity is a multiple of this, so that every head lies aligned, and rounds the same, in any.
+# A cache length that no text of the checks has, to expose models that take positions from it.
+FALSE_LENGTH = 1 << 20
+# Capacities are multiples of this, so that memory alignment, and so rounding, is the same in all.
 _BLOCK = 256
+
+# Names a tensor of a cache: (layer, "keys" or "values", None), or (layer, name, number) for a
+# recurrent state.
+Part = tuple[int, str, int | None]
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,17 @@ class Sampling:
 
 
 def choose(logits: Tensor, samplings: Sequence[Sampling | None], steps: Sequence[int]) -> list[int]:
-    """Row i's token at step ``steps[i]`` of its reply; None is greedy. The host waits once."""
+    """Each row's next token, with one host sync. None is greedy.
+
+    A draw depends only on the seed and the step within the reply, and so not on the batch.
+    """
     best, tokens = logits.max(-1)
-    alike: dict[Sampling, list[tuple[int, int]]] = {}
+    by_sampling: dict[Sampling, list[tuple[int, int]]] = {}
     for row, (sampling, step) in enumerate(zip(samplings, steps, strict=True)):
         if sampling:
             draw = random.Random(f"{sampling.seed} {step}").randrange(_DRAWS)
-            alike.setdefault(replace(sampling, seed=0), []).append((row, draw))
-    for sampling, pairs in alike.items():
+            by_sampling.setdefault(replace(sampling, seed=0), []).append((row, draw))
+    for sampling, pairs in by_sampling.items():
         rows, draws = torch.tensor(pairs).to(logits.device).T
         tokens[rows] = _sample(logits[rows] / sampling.temperature, sampling, draws)
     chosen = tokens.masked_fill(~best.isfinite(), -1).tolist()
@@ -55,20 +60,22 @@ def choose(logits: Tensor, samplings: Sequence[Sampling | None], steps: Sequence
 
 
 def _sample(scores: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
-    """The best token once Gumbel noise is added is a draw from the softmax."""
+    """The Gumbel-max trick: after adding Gumbel noise, the argmax is a draw from the softmax."""
     size = scores.shape[-1]
     noise = _gumbel_noise(size, scores.device)
     if not sampling.top_k and sampling.top_p >= 1:
         return (scores + noise.unfold(0, size, 1)[draws]).max(-1).indices
     scores, tokens = scores.topk(min(sampling.top_k or size, size))
-    chances = scores.softmax(-1)
-    scores = scores.masked_fill(chances.cumsum(-1) - chances > sampling.top_p, -torch.inf)
+    probabilities = scores.softmax(-1)
+    scores = scores.masked_fill(
+        probabilities.cumsum(-1) - probabilities > sampling.top_p, -torch.inf
+    )
     return tokens.gather(-1, (scores + noise[draws[:, None] + tokens]).argmax(-1, True))[:, 0]
 
 
 @lru_cache(maxsize=1)
 def _gumbel_noise(size: int, device: torch.device) -> Tensor:
-    """A draw takes a stretch of this. Each kind of device has a generator of its own."""
+    """A table from which each draw takes a slice. Made on the CPU, to be the same on any device."""
     generator = torch.Generator().manual_seed(0)
     uniform = torch.rand(_DRAWS + size, generator=generator, dtype=torch.float64)
     return uniform.log_().neg_().log_().neg_().float().to(device)
@@ -76,18 +83,18 @@ def _gumbel_noise(size: int, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class KVState:
-    """What a cache holds of one text: the keys and values of its last tokens, and its states."""
+    """One sequence's part of a cache: keys and values, and any recurrent states."""
 
     length: int
     parts: dict[Part, Tensor]
     edits: Edits
-    # The cache's layers, where they are the model's own. A recurrent one knows how to go on.
+    # The layer objects of the model's own cache, if it used one. Recurrent layers update by them.
     layers: Sequence[Any] = ()
 
 
 @dataclass
 class Generation:
-    """A reply that is being written. Its last token has not been read yet."""
+    """A reply that is being decoded. Its last token is not in the KV cache yet."""
 
     sampling: Sampling | None
     stop_test: Callable[[int], str | None]
@@ -105,17 +112,17 @@ def append_tokens(generations: Sequence[Generation], logits: Tensor) -> None:
 
 
 class Batcher:
-    """Finishes generations, as many at a time as ``limits`` allow at the length of the longest."""
+    """Continuous batching: when a generation ends, a waiting one takes its row of the batch."""
 
     def __init__(
         self, hook: AttentionHook, windows: Sequence[int | None], limits: BatchLimits
     ) -> None:
-        self._hook, self._limits, self._rows = hook, limits, BatchCache(windows)
+        self._hook, self._limits, self._cache = hook, limits, BatchCache(windows)
         self._generations: list[Generation] = []
         self._waiting: deque[tuple[Generation, KVState]] = deque()
 
     def add(self, generation: Generation, state: KVState) -> None:
-        """Decodes until the generation has a row."""
+        """Queue a generation, and decode until it has a row in the batch."""
         self._waiting.append((generation, state))
         self._admit()
         while self._waiting:
@@ -126,13 +133,13 @@ class Batcher:
             self._step()
 
     def _admit(self) -> None:
-        while self._waiting and self._rows.put(self._waiting[0][1], self._limits):
+        while self._waiting and self._cache.put(self._waiting[0][1], self._limits):
             self._generations.append(self._waiting.popleft()[0])
 
     def _step(self) -> None:
-        rows, generations = self._rows, self._generations
-        while not rows.make_room(rows.lengths, self._limits):
-            # The replies have outgrown the memory, so one waits on the host.
+        rows, generations = self._cache, self._generations
+        while not rows.reserve(rows.lengths, self._limits):
+            # The replies have outgrown the memory limit, so one is swapped out to the CPU.
             self._waiting.appendleft((generations.pop(), rows.take_last()))
         append_tokens(generations, rows.step(self._hook, [g.tokens[-1] for g in generations]))
         for row in reversed(range(len(generations))):
@@ -144,7 +151,7 @@ class Batcher:
 
 
 class BatchCache(DynamicCache):
-    """A cache with a text in each row, each of its own length. A sliding layer is a ring."""
+    """A KV cache for a batch of sequences of unequal length. Sliding layers are ring buffers."""
 
     def __init__(self, windows: Sequence[int | None]) -> None:
         super().__init__()
@@ -152,52 +159,58 @@ class BatchCache(DynamicCache):
         self._edits: list[Edits] = []
         self._windows = {layer: window for layer, window in enumerate(windows) if window}
         self._buffers: dict[Part, Tensor] = {}
-        self._size = self._capacity = 0
+        self._max_rows = self._capacity = 0
 
     def put(self, state: KVState, limits: BatchLimits) -> bool:
-        """Give a text the next row, if there is room."""
+        """Copy a sequence into the next row. Returns False if it does not fit the limits."""
         if not self._buffers:
             self._buffers = {part: x[:0] for part, x in state.parts.items()}
             self.layers = list(state.layers)
-        if not self.make_room([*self.lengths, state.length], limits):
+        if not self.reserve([*self.lengths, state.length], limits):
             return False
         for part, buffer in self._buffers.items():
-            row, held = buffer[len(self.lengths)], state.parts[part][0].to(buffer.device)
+            row, states = buffer[len(self.lengths)], state.parts[part][0].to(buffer.device)
             if part[2] is None:
                 columns = self._columns(part, state.length)
-                row.index_copy_(1, columns, held[:, -len(columns) :])
+                row.index_copy_(1, columns, states[:, -len(columns) :])
             else:
-                row.copy_(held)
+                row.copy_(states)
         self.lengths.append(state.length)
         self._edits.append(state.edits)
         return True
 
     def take_last(self) -> KVState:
+        """Remove the last sequence, and return its state on the CPU."""
         length, parts = self.lengths.pop(), {}
         for part, buffer in self._buffers.items():
             row = buffer[len(self.lengths)][None]
-            held = row.index_select(2, self._columns(part, length)) if part[2] is None else row
-            parts[part] = held.to("cpu", copy=True)
+            states = row.index_select(2, self._columns(part, length)) if part[2] is None else row
+            parts[part] = states.to("cpu", copy=True)
         return KVState(length, parts, self._edits.pop())
 
     def drop(self, row: int) -> None:
-        """The last row takes its place."""
+        """Remove a sequence. The last one moves into its row."""
         last = len(self.lengths) - 1
         for buffer in self._buffers.values() if row < last else ():
             buffer[row] = buffer[last]
         self.lengths[row], self._edits[row] = self.lengths[last], self._edits[last]
         del self.lengths[last], self._edits[last]
 
-    def make_room(self, lengths: Sequence[int], limits: BatchLimits) -> bool:
-        """Whether texts of these lengths can take another token. One always can."""
-        if len(lengths) <= self._size and max(lengths) < self._capacity:
+    def reserve(self, lengths: Sequence[int], limits: BatchLimits) -> bool:
+        """Grow the buffers so that sequences of these lengths can each take one more token.
+
+        Returns False if that would exceed the limits. A single sequence always fits.
+        """
+        if len(lengths) <= self._max_rows and max(lengths) < self._capacity:
             return True
         columns = capacity(max(lengths))
         shapes = {part: [*buffer.shape[1:]] for part, buffer in self._buffers.items()}
         for part, shape in shapes.items():
             shape[1] = self._width(part[0], columns) if part[2] is None else shape[1]
-        each = sum(torch.Size(shapes[p]).numel() * x.itemsize for p, x in self._buffers.items())
-        size = max(min(limits.prompts, limits.reply_bytes // each), 1)
+        row_bytes = sum(
+            torch.Size(shapes[p]).numel() * x.itemsize for p, x in self._buffers.items()
+        )
+        size = max(min(limits.prompts, limits.reply_bytes // row_bytes), 1)
         if len(lengths) > size:
             return False
         for part, old in self._buffers.items():
@@ -205,11 +218,11 @@ class BatchCache(DynamicCache):
             new = self._buffers[part] = old.new_zeros(size, *shapes[part])
             common = slice(len(self.lengths)), slice(None), slice(min(old.shape[2], new.shape[2]))
             new[common] = old[common]
-        self._size, self._capacity = size, columns
+        self._max_rows, self._capacity = size, columns
         return True
 
     def step(self, hook: AttentionHook, tokens: list[int]) -> Tensor:
-        """Read a token in each row, and give their logits."""
+        """One decode step: feed a token to each sequence, and return their logits."""
         for (layer, name, number), buffer in self._buffers.items():
             if number is not None:
                 getattr(self.layers[layer], name)[number] = buffer[: len(tokens)]
@@ -232,17 +245,18 @@ class BatchCache(DynamicCache):
         return keys, values
 
     def get_seq_length(self, *_args: Any, **_kwargs: Any) -> int:
-        """The rows have no one length. A model that goes by it fails the check of batches."""
-        return _FAR
+        """There is no single length. A model that relies on one fails the check of batching."""
+        return FALSE_LENGTH
 
     def _width(self, layer: int, length: int) -> int:
         return min(length, self._windows.get(layer, sys.maxsize))
 
     def _columns(self, part: Part, length: int) -> Tensor:
-        """Where the tokens lie that a text's next one can see."""
+        """The columns of the cached tokens that a sequence's next token can see."""
         width = self._width(part[0], length + 1)
         return torch.arange(length + 1 - width, length, device=self._buffers[part].device) % width
 
 
 def capacity(length: int) -> int:
+    """The columns to allocate for ``length`` tokens, with some to spare."""
     return ((length + length // 16) // _BLOCK + 1) * _BLOCK

@@ -26,10 +26,10 @@ from locos._model.kernels import Tile
 from locos._model.modules import HookPoint, Layer
 from locos._names import Ablation
 
-# By layer index, the calibration mean at a site: [heads, width].
+# By layer index, the calibration mean at a hook point: [heads, width].
 Means = Mapping[int, Tensor]
-# Some tokens of a forward call: the same in every text of a batch, or a mask [batch, tokens].
-Chosen = slice | Tensor
+# Some tokens of a forward call: a slice of every sequence in the batch, or a mask [batch, tokens].
+TokenSelection = slice | Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Replace(Edit):
     # "query", "raw_query" or "output", as ``Layer`` names them.
     hook_point: str = "output"
     means: Means | None = None
-    # Multiply by this instead.
+    # If given, the heads are multiplied by it and not overwritten.
     factor: float | Tensor | None = None
     _on_device: dict[Any, Any] = field(default_factory=dict, init=False)
 
@@ -75,7 +75,7 @@ class Replace(Edit):
 
     @property
     def key(self) -> str:
-        """All that it does, to tell results under it from others."""
+        """A string that identifies what the edit does, for memo keys."""
         means = [self.means[layer][head] for layer, head in self.heads] if self.means else []
         parts = self.heads, self.hook_point, self.factor, self.strength, *means
         return repr([part.tolist() if isinstance(part, Tensor) else part for part in parts])
@@ -85,7 +85,7 @@ class Replace(Edit):
             (layer, hook_point_of(layer, self)) for layer in layers if layer.index in self.by_layer
         ]
 
-    def apply(self, layer: int, tokens: Chosen, by_head: Tensor) -> None:
+    def apply(self, layer: int, tokens: TokenSelection, by_head: Tensor) -> None:
         """Edit a layer's [batch, tokens, heads, width] in place."""
         heads, indices, new = self._tensors(layer, by_head)
         where = slice(None), tokens if isinstance(tokens, slice) else slice(None), heads
@@ -133,7 +133,7 @@ class Window(Edit):
 
 @dataclass(frozen=True, eq=False)
 class SwapQueries(Edit):
-    """The heads attend with other queries (after RoPE), in one forward call of one sequence.
+    """The heads attend with other queries (after RoPE). It holds for one forward call.
 
     Its strength blends the two outputs, whereas that of ``Replace`` would blend the queries.
     """
@@ -143,6 +143,7 @@ class SwapQueries(Edit):
 
 
 def hook_point_of(layer: Layer, ablation: Ablation | Replace) -> HookPoint:
+    """Where the ablation acts in this layer. Refuses a query that cannot be isolated."""
     hook_point: HookPoint | None = getattr(layer, ablation.hook_point)
     if hook_point is None:
         raise UnsupportedModelError(
@@ -153,7 +154,9 @@ def hook_point_of(layer: Layer, ablation: Ablation | Replace) -> HookPoint:
 
 
 @contextmanager
-def replacing(layers: Collection[Layer], edits: Sequence[tuple[Replace, Chosen]]) -> Iterator[None]:
+def replacing(
+    layers: Collection[Layer], edits: Sequence[tuple[Replace, TokenSelection]]
+) -> Iterator[None]:
     """Apply each edit to its tokens, in every forward call of the block."""
     by_hook_point = defaultdict[Any, list[Callable[[Tensor], None]]](list)
     for edit, tokens in edits:
@@ -169,11 +172,12 @@ class EditedRows:
     """An edit, and the tokens of a forward call that it changes: a mask [batch, tokens]."""
 
     def __init__(self, edit: Any, mask: Tensor) -> None:
-        self.edit, self.mask, self.mask_on = edit, mask, cache(mask.to)
+        self.edit, self.mask = edit, mask
+        self.mask_on = cache(mask.to)  # By device.
 
     @property
-    def tokens(self) -> Chosen:
-        """A slice where one will do, since it need not be sent to the device."""
+    def tokens(self) -> TokenSelection:
+        """The mask, or a slice if that says the same: a slice need not be sent to the device."""
         columns = np.flatnonzero(self.mask.numpy().any(0))
         span = slice(int(columns[0]), int(columns[-1]) + 1)
         return span if self.mask.numpy()[:, span].all() else self.mask
@@ -190,24 +194,24 @@ class BatchEdits:
         self, layers: Collection[Layer], sequences: Iterable[tuple[range, Edits]], positions: Tensor
     ) -> None:
         flat = positions.flatten().numpy()
-        # Sequences that have the same edit at the same place in their order apply it together.
-        masks = defaultdict[tuple[int, Edit], Any](lambda: flat < 0)
+        # Sequences whose n-th edit is the same object share one mask of tokens.
+        masks = defaultdict[tuple[int, Edit], Any](lambda: np.zeros(len(flat), dtype=bool))
         for rows, edits in sequences:
             for order, (edit, start) in enumerate(edits):
                 masks[order, edit][rows.start : rows.stop] = flat[rows.start : rows.stop] >= start
-        self.replacements: list[tuple[Replace, Chosen]] = []
+        self.replacements: list[tuple[Replace, TokenSelection]] = []
         self._masks: Masks = ()
         blended = defaultdict[int, list[EditedRows]](list)
         for (order, edit), mask in sorted(masks.items(), key=lambda item: item[0][0]):
             if not (edit.heads and mask.any()):
                 continue
-            own = EditedRows(edit, torch.from_numpy(mask).view_as(positions))
+            edited = EditedRows(edit, torch.from_numpy(mask).view_as(positions))
             if isinstance(edit, Replace):
-                self.replacements.append((edit, own.tokens))
+                self.replacements.append((edit, edited.tokens))
             elif edit.is_full and not isinstance(edit, SwapQueries):
-                self._masks += (own,)
+                self._masks += (edited,)
             else:
-                blended[order].append(own)
+                blended[order].append(edited)
         self._blends = [_Blend(layers, edits) for edits in blended.values()]
 
     def attention(
@@ -217,35 +221,37 @@ class BatchEdits:
         attend: Callable[[Tensor, Masks], Tensor],
         rows: Callable[[Tensor], Tensor] = lambda by_row: by_row,
     ) -> Tensor:
-        """What ``attend(query, masks)`` gives under the edits: [batch, rows, heads, any width].
+        """``attend(query, masks)`` under the edits: [batch, rows, heads, any width].
 
-        If it computes only some of the call's rows, ``rows`` picks those from a tensor of all.
+        If ``attend`` computes only some of the call's rows, ``rows`` selects them from a tensor.
         """
         return _blended(self._blends, layer, query, self._masks, attend, rows)
 
 
 class _Blend:
-    """Edits of attention that are not applied in full, each in rows of its own."""
+    """Edits whose result is mixed with the unedited one by a strength. No two share a row."""
 
     def __init__(self, layers: Collection[Layer], edits: list[EditedRows]) -> None:
-        self.masks = tuple(own for own in edits if not isinstance(own.edit, SwapQueries))
-        self._swaps = [(own.edit, own.tokens) for own in edits if own not in self.masks]
-        self.layers = {layer for own in edits for layer in own.edit.by_layer}
+        self.masks = tuple(edited for edited in edits if not isinstance(edited.edit, SwapQueries))
+        self._swaps = [(edited.edit, edited.tokens) for edited in edits if edited not in self.masks]
+        self.layers = {layer for edited in edits for layer in edited.edit.by_layer}
         zeros = torch.zeros(max(x.index for x in layers) + 1, max(x.heads for x in layers))
         strengths, owners = [zeros], torch.zeros(edits[0].mask.numel(), dtype=torch.long)
-        for number, own in enumerate(edits, 1):
-            strength = torch.as_tensor(own.edit.strength).to(zeros)
-            strengths.append(zeros.index_put(tuple(torch.tensor(own.edit.heads).T), strength))
-            owners[own.mask.flatten()] = number
-        # [1 + edits, layers, heads], and which of them each row has.
+        for number, edited in enumerate(edits, 1):
+            strength = torch.as_tensor(edited.edit.strength).to(zeros)
+            strengths.append(zeros.index_put(tuple(torch.tensor(edited.edit.heads).T), strength))
+            owners[edited.mask.flatten()] = number
+        # [1 + edits, layers, heads]. ``owners`` is each row's index into it, 0 for no edit.
         table = torch.stack(strengths)
-        self._table, self._owners, self.is_zero = cache(table.to), cache(owners.to), not table.any()
+        self._table, self._owners = cache(table.to), cache(owners.to)
+        self.is_zero = not table.any()
 
     def strengths(self, layer: int, device: torch.device) -> Tensor:
         """[rows, heads]"""
         return self._table(device)[:, layer][self._owners(device)]
 
     def queries(self, layer: int, query: Tensor) -> Tensor:
+        """The layer's queries, with those of the ``SwapQueries`` edits put in."""
         query = query.clone() if self._swaps else query
         for edit, tokens in self._swaps:
             query[:, :, tokens] = edit.queries[layer] if edit.queries else 0
@@ -278,9 +284,9 @@ def _blended(
 def heads_by_masks(masks: Masks, layer: Layer) -> dict[Masks, list[int]]:
     """The layer's query heads, grouped by the masks that they are under."""
     groups = defaultdict[Masks, list[int]](list)
-    members = [(own, own.edit.by_layer.get(layer.index, ())) for own in masks]
+    members = [(edited, edited.edit.by_layer.get(layer.index, ())) for edited in masks]
     for head in range(layer.heads):
-        groups[tuple(own for own, heads in members if head in heads)].append(head)
+        groups[tuple(edited for edited, heads in members if head in heads)].append(head)
     return groups
 
 
@@ -288,7 +294,7 @@ def hidden_keys(masks: Masks, tile: Tile) -> Tensor:
     """Which of the tile's keys the masks hide from each of its rows."""
     queries, keys = tile.query_positions, tile.key_positions
     hidden = keys.new_zeros((), dtype=torch.bool)
-    for own in masks:
-        rows = own.mask_on(keys.device).flatten()[tile.rows].view_as(queries)
-        hidden = hidden | (rows & own.edit.hides(queries, keys))
+    for edited in masks:
+        rows = edited.mask_on(keys.device).flatten()[tile.rows].view_as(queries)
+        hidden = hidden | (rows & edited.edit.hides(queries, keys))
     return hidden

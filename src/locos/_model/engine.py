@@ -1,4 +1,4 @@
-"""Answering prompts, intact or under ablations, in batches that fit the free memory."""
+"""The engine: it runs prompts on a checked model, in batches that fit the free memory."""
 
 import gc
 from bisect import bisect_right
@@ -34,10 +34,10 @@ from locos._text.batching import BatchLimits, common_prefix, make_batches
 
 T = TypeVar("T")
 
-# Larger packs would decode little faster, and hold more memory.
+# Larger batches would decode little faster, and hold more memory.
 ON_CPU, ON_ACCELERATOR = BatchLimits(4096, 64, 1 << 32), BatchLimits(8192, 128, 1 << 40)
-# Of the free memory: a pack's tokens beyond its longest prompt, and a batch of long replies.
-_FOR_A_PACK, _FOR_REPLIES = 1 / 4, 3 / 5
+# Shares of the free memory: for a batch's tokens beyond its longest prompt, and for long replies.
+_PROMPT_SHARE, _REPLY_SHARE = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -51,11 +51,11 @@ _OUT_OF_MEMORY = (
 @dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
-    # Its log-probability after the prompt is measured.
+    # The right answer, whose log-probability after the prompt is measured.
     gold: tuple[int, ...]
-    # Makes the stop test of one reply. Given each token in turn, that says why the reply is over.
+    # Makes a reply's stop test, which takes each new token and returns a reason to stop, or None.
     stop_test: Callable[[], Callable[[int], str | None]]
-    # The tokens before the question, which other requests may share.
+    # The number of tokens before the question, which other requests may share.
     context: int = 0
     # None is greedy.
     sampling: Sampling | None = None
@@ -70,7 +70,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Batch:
-    """Some of the requests, each read up to but not including its last prompt token."""
+    """Requests that are cached together, each prefilled up to its last prompt token, exclusive."""
 
     cache: PrefixCache
     indices: list[int]
@@ -79,13 +79,13 @@ class Batch:
 
     def answer(self) -> list[Answer]:
         """The replies, all decoded together."""
-        return _answered(self.cache, [self], len(self.requests))
+        return _decode(self.cache, [self], len(self.requests))
 
     def begin(self, batcher: Batcher | None, shared_steps: int) -> list[Generation]:
-        """Decode ``shared_steps`` steps in the store, and hand the rest to the batcher."""
+        """Decode ``shared_steps`` steps in the prefix cache, and leave the rest to the batcher."""
         cache, count = self.cache, len(self.requests)
         last = [request.prompt[-1:] for request in self.requests]
-        # The row that starts a reply also gives the chance of a gold of one token.
+        # A reply's first logits also score a one-token gold. A longer gold needs its own branch.
         longer = [i for i, request in enumerate(self.requests) if len(request.gold) > 1]
         chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in longer)]
         starts = [*self.prefixes, *(self.prefixes[i] for i in longer)]
@@ -114,41 +114,40 @@ class Batch:
         return generations
 
 
-def _answered(cache: PrefixCache, batches: Iterable[Batch], count: int) -> list[Answer]:
-    """The answers to ``count`` requests in some batches, in their order."""
+def _decode(cache: PrefixCache, batches: Iterable[Batch], count: int) -> list[Answer]:
+    """Decode the batches, which hold ``count`` requests in all. The answers keep their order."""
     limits = cache.limits and cache.limits._replace(prompts=min(cache.limits.prompts, count))
     batcher = limits and Batcher(cache.hook, cache.windows, limits)
     generations: list[Generation] = []
     for batch in batches:
-        # Short replies end where they began, beside the prefixes that they share. Once they are
-        # as many tokens as those, or if more prompts are waiting, a row for each is cheaper.
+        # Short replies are decoded in the prefix cache, where prompts share their keys. Once they
+        # outgrow the prompts, or if more prompts are waiting, continuous batching is cheaper.
         shared_steps = cache.size // count if len(batch.requests) == count else 0
         generations += batch.begin(batcher, shared_steps)
     if batcher:
         batcher.finish()
-    return [
-        Answer(generation.tokens, generation.gold_logprob, generation.ending)
-        for generation in generations
-    ]
+    return [Answer(each.tokens, each.gold_logprob, each.ending) for each in generations]
 
 
 @dataclass
 class Engine:
-    """A hooked model. Get one from ``checks.verified``, which sets the shortcuts that hold."""
+    """A hooked model. Get one from ``checks.verified``, which turns on the safe shortcuts."""
 
     hook: AttentionHook
     structure: Structure
+    # Several texts can share one KV cache (``TreePrefixCache``).
     shares_cache: bool = False
+    # A prefill can skip its lower layers, given their saved output.
     reuses_layers: bool = False
-    # Its cache cannot be continued, so every text is read from its start.
+    # The model's cache cannot be continued, so every text is run from its start.
     rereads: bool = False
     # Replies can be decoded side by side, each in its own row of a batch.
     batches: bool = False
-    # By layer of the cache, how many tokens a row sees, where that is limited.
+    # By layer of the cache, its sliding window or None.
     windows: tuple[int | None, ...] = ()
-    # Not a finding about the model: the most prompt tokens in a batch, once memory has run out.
+    # The most prompt tokens in a batch. ``Backoff`` sets it once memory has run out.
     most_tokens: int | None = field(default=None, init=False)
-    # Results that hold for as long as the model stays as it is.
+    # The table of ``memo``: results that hold for as long as the model stays as it is.
     memory: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
@@ -175,13 +174,13 @@ class Engine:
         self,
         requests: Sequence[Request],
         cache: PrefixCache | None = None,
-        cuts: Sequence[int] = (),
+        branch_points: Sequence[int] = (),
     ) -> Iterator[Batch]:
         """Prefill the requests. A batch is valid until the next is taken.
 
-        A ``cache`` that has read others keeps what these share with them, up to one of ``cuts``.
+        A ``cache`` that was used before keeps what it shares with them, up to a branch point.
         """
-        return self._read(requests, cache or self.prefix_cache(), Reuse(cuts))
+        return self._read(requests, cache or self.prefix_cache(), Reuse(branch_points))
 
     def observe(
         self,
@@ -214,30 +213,31 @@ class Engine:
             starts = [0] * len(order)
         cache = self.prefix_cache()
         for step, index in enumerate(order if requests else ()):
-            # A later start is of no use once an earlier one has recomputed its layer.
+            # Save only the inputs that no ablation in between will make stale by starting lower.
             reuse = Reuse((), starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
             yield index, self._answer(requests, cache, reuse, ablations[index], means)
 
     def calibrate(
         self, requests: Sequence[Request], ablation: Ablation, done: Callable[[int], None]
     ) -> Means:
-        """The mean at the ablation's sites: over positions within each prompt, then prompts."""
+        """The mean at the ablation's hook points: over each prompt's tokens, then over prompts."""
         sums: dict[int, Tensor] = {}
 
         def add(index: int, by_head: Tensor) -> None:
             sums[index] = by_head[0].float().sum(0) + sums.get(index, 0)
 
+        def shared_context(request: Request) -> tuple[int, ...]:
+            # A context that the cache runs again with its question would count twice.
+            if request.context and self.rope_switch is None and not self.rereads:
+                return request.prompt[: request.context]
+            return request.prompt
+
         means = {layer.index: torch.zeros(()) for layer in self.structure.layers}
         with ExitStack() as hooks:
             for layer in self.structure.layers:
-                hooks.enter_context(
-                    hook_point_of(layer, ablation).visiting(partial(add, layer.index))
-                )
-            # A context that is read again with its question would count twice.
-            shares = self.rope_switch is None and not self.rereads
-            for context, group in groupby(
-                requests, lambda r: r.prompt[: r.context * shares or None]
-            ):
+                hook_point = hook_point_of(layer, ablation)
+                hooks.enter_context(hook_point.visiting(partial(add, layer.index)))
+            for context, group in groupby(requests, shared_context):
                 sums.clear()
                 cache = self.prefix_cache()
                 (prefix,) = cache.prefill([context])
@@ -274,10 +274,11 @@ class Engine:
     ) -> list[Answer]:
         prompts = [request.prompt for request in requests]
         limits = self.limits.for_replies(max(len(request.gold) for request in requests))
-        # What is near the size of one pack stays whole, since only then can layers be reused.
+        # Layers can be reused only within a single batch, so that one may be twice the size.
         batches = make_batches(prompts, BatchLimits(2 * limits.tokens, 2 * limits.prompts))
-        batches = make_batches(prompts, limits) if batches[1:] else batches
-        edit, reuse = Replace.of(ablation, means), Reuse() if batches[1:] else reuse
+        if len(batches) > 1:
+            batches = make_batches(prompts, limits)
+        edit, reuse = Replace.of(ablation, means), reuse if len(batches) == 1 else Reuse()
         in_prompt: Edits = ((edit, 0),) if ablation.heads and ablation.scope == "all" else ()
         in_reply = (edit,) if ablation.heads and ablation.scope == "decode" else ()
         prefilled = (
@@ -285,11 +286,12 @@ class Engine:
             for members in batches
             for batch in self._read([requests[i] for i in members], cache, reuse, in_prompt)
         )
-        answers = _answered(cache, prefilled, len(requests))
+        answers = _decode(cache, prefilled, len(requests))
         placed = dict(zip(chain(*batches), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
 
     def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
+        """By layer, what the ablation changes in a prefill."""
         signature: list[list[tuple[int, str]]] = [[] for _ in self.structure.blocks]
         for head in ablation.heads if ablation.scope == "all" else ():
             signature[head.layer].append((head.head, ablation.label))
@@ -308,19 +310,19 @@ def _logprobs(logits: Sequence[Tensor], golds: Sequence[Sequence[int]]) -> list[
 
 
 def limits_for(engine: Engine) -> BatchLimits:
+    """The batch limits for the memory that is free now."""
     per_token = Counter[torch.device]()
     for layer in engine.structure.layers:
         device = engine.structure.input_of(layer.output.module).device
         per_token[device] += layer.kv_heads * layer.kv_bytes
     # Each device holds its own layers' part of the cache.
-    tokens = min(free_bytes(device) // own for device, own in per_token.items())
-    return batch_limits(
-        tokens, per_token.total(), all(device.type == "cpu" for device in per_token)
-    )
+    tokens = min(free_bytes(device) // size for device, size in per_token.items())
+    on_cpu = all(device.type == "cpu" for device in per_token)
+    return batch_limits(tokens, per_token.total(), on_cpu)
 
 
 def batch_limits(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> BatchLimits:
-    """In coarse steps, so that a little more or less free memory changes no batch."""
+    """The limits are rounded down coarsely, so that a little more or less memory changes none."""
 
     def coarse(share: float, bits: int) -> int:
         tokens = max(int(share * free_tokens), 1)
@@ -328,13 +330,15 @@ def batch_limits(free_tokens: int, bytes_per_token: int, on_cpu: bool) -> BatchL
         return tokens >> lost << lost
 
     most = ON_CPU if on_cpu else ON_ACCELERATOR
-    replies = min(most.reply_bytes, coarse(_FOR_REPLIES, 2) * bytes_per_token)
-    return BatchLimits(min(most.tokens, coarse(_FOR_A_PACK, 1)), most.prompts, replies)
+    replies = min(most.reply_bytes, coarse(_REPLY_SHARE, 2) * bytes_per_token)
+    return BatchLimits(min(most.tokens, coarse(_PROMPT_SHARE, 1)), most.prompts, replies)
 
 
 class Backoff:
-    """Out of memory, it halves the tokens of a batch, and then the rows of a forward call. The
-    engine remembers both.
+    """Retries work that runs out of memory.
+
+    It halves the tokens of a batch and, once that is one item, the rows of a forward call. The
+    engine keeps the smaller sizes.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -356,7 +360,7 @@ class Backoff:
             else:
                 items = items[len(batch) :]
                 continue
-            # Only here, outside the handler, are the failed call's tensors out of reach.
+            # Not in the handler, where the traceback still holds the failed call's tensors.
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -374,13 +378,13 @@ class Backoff:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA's allocator has an exception of its own; the others say it in words.
+    # Only CUDA's allocator has an exception of its own; other backends raise a RuntimeError.
     is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_named or any(phrase in str(error) for phrase in _OUT_OF_MEMORY)
 
 
 def free_bytes(device: torch.device) -> int:
-    """What torch has cached but does not use is free too."""
+    """Memory that torch has reserved but does not use counts as free."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -1,4 +1,8 @@
-"""Edits that stand while a user's own code runs the model, in whatever way: right, or refused."""
+"""Edits on the user's own model, for ``with locos.ablated(...)`` and ``with locos.scaled(...)``.
+
+The user's code may call ``forward``, ``generate`` or ``backward``, from any thread. Where an edit
+cannot be applied correctly, the call raises an error.
+"""
 
 import inspect
 import threading
@@ -12,7 +16,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from locos._errors import InputError, UnsupportedModelError, warn
-from locos._model.edits import Chosen, Replace, replacing
+from locos._model.edits import Replace, TokenSelection, replacing
 from locos._model.modules import Layer, hooked, replaced, uncompiled
 from locos._model.structure import unwrap
 from locos._names import Scope
@@ -27,8 +31,8 @@ def intervening(
         yield
         return
     model = unwrap(outer)
-    decoder = _owner(model, _owner(model, layers[0].block))
-    block = _OpenBlock(layers, edit, PromptEnds(model) if scope == "decode" else None)
+    decoder = _parent(model, _parent(model, layers[0].block))
+    block = _OpenBlock(layers, edit, _PromptEnds(model) if scope == "decode" else None)
     with ExitStack() as undo:
         undo.enter_context(uncompiled())
         for owner in {outer, model}:
@@ -41,19 +45,19 @@ def intervening(
         undo.callback(block.finish)
         for layer, hook_point in edit.hook_points(layers):
             undo.enter_context(hook_point.visiting(partial(block.apply, layer)))
-            # A copy of any part that holds the site meets this hook's owner, which refuses.
-            undo.enter_context(hooked([hook_point.module], block.stand_by, before=True))
+            # Deep-copying any module around the hook point now reaches ``block.__deepcopy__``.
+            undo.enter_context(hooked([hook_point.module], block.forbid_copy, before=True))
         if block.prompt_ends is not None:
-            undo.enter_context(block.prompt_ends.watching_generate())
+            undo.enter_context(block.prompt_ends.wrapping_generate())
         yield
 
 
 def open_edits(model: nn.Module, *, decodes: bool) -> list[Replace]:
-    """Those of the open blocks that apply to every token, the outermost first."""
+    """The edits of the open ``with`` blocks that apply to every token, the outermost first."""
     hooks = (hook for part in model.modules() for hook in part._forward_pre_hooks.copy().values())
     blocks = [hook for hook in hooks if isinstance(hook, _OpenBlock)]
     if decodes and any(block.prompt_ends for block in blocks):
-        raise no_prompt_end("while locos measures the model")
+        raise _no_prompt_end("while locos measures the model")
     return [block.edit for block in blocks if not block.prompt_ends]
 
 
@@ -69,24 +73,26 @@ class _Call(threading.local):
 
     def __init__(self) -> None:
         # None between calls.
-        self.tokens: Chosen | None = None
+        self.tokens: TokenSelection | None = None
         # The layers whose edit has not run yet.
         self.pending: set[int] = set()
         self.undo = ExitStack()
 
 
 class _OpenBlock:
+    """One ``with`` block. As the decoder's pre-hook, it picks the tokens that each call edits."""
+
     def __init__(
-        self, layers: Sequence[Layer], edit: Replace, prompt_ends: "PromptEnds | None"
+        self, layers: Sequence[Layer], edit: Replace, prompt_ends: "_PromptEnds | None"
     ) -> None:
         self._layers, self.edit, self.prompt_ends, self._call = layers, edit, prompt_ends, _Call()
 
     def __call__(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.finish()
-        tokens: Chosen = slice(None)
+        tokens: TokenSelection = slice(None)
         if self.prompt_ends is not None:
             named = inspect.signature(decoder.forward).bind_partial(*args).arguments
-            tokens = self.prompt_ends.tokens_from_there(named | kwargs)
+            tokens = self.prompt_ends.tokens_to_edit(named | kwargs)
         self._call.tokens = tokens
         for layer in filter(_is_checkpointed, self._layers):
             name, block = "_gradient_checkpointing_func", layer.block
@@ -99,8 +105,8 @@ class _OpenBlock:
             "block, or save an ablated model with `locos export --format checkpoint`."
         )
 
-    def stand_by(self, *_: Any) -> None:
-        pass
+    def forbid_copy(self, *_: Any) -> None:
+        """A hook that does nothing but refer to this block."""
 
     def finish(self, *_: Any) -> None:
         self._call.tokens = None
@@ -129,29 +135,29 @@ class _OpenBlock:
         self,
         checkpoint: Callable[..., Any],
         layer: Layer,
-        tokens: Chosen,
+        tokens: TokenSelection,
         forward: Callable[..., Any],
         *args: Any,
         **options: Any,
     ) -> Any:
-        """backward() runs a layer again, maybe after the block: with the edit that it first had."""
+        """Gradient checkpointing reruns a layer, maybe after the block has ended. Edit that too."""
 
-        def as_at_first(*args: Any, **kwargs: Any) -> Any:
+        def edited_forward(*args: Any, **kwargs: Any) -> Any:
             with replacing([layer] if self._call.tokens is None else [], [(self.edit, tokens)]):
                 return forward(*args, **kwargs)
 
-        return checkpoint(as_at_first, *args, **options)
+        return checkpoint(edited_forward, *args, **options)
 
 
 def _is_checkpointed(layer: Layer) -> bool:
     return layer.block.training and getattr(layer.block, "gradient_checkpointing", False)
 
 
-def _owner(model: nn.Module, part: nn.Module) -> nn.Module:
+def _parent(model: nn.Module, part: nn.Module) -> nn.Module:
     return next(module for module in model.modules() if part in module.children())
 
 
-class PromptEnds(threading.local):
+class _PromptEnds(threading.local):
     """Where each prompt ends in a user's forward call, given its padding and its cache.
 
     Within ``generate``, the prompts are those that it was given. Any other call is a prompt.
@@ -163,11 +169,11 @@ class PromptEnds(threading.local):
         self._ends: Tensor | None = None
         self._last_text: Tensor | None = None
 
-    def watching_generate(self) -> AbstractContextManager[None]:
+    def wrapping_generate(self) -> AbstractContextManager[None]:
         generate = self._model.generate
 
         @wraps(generate)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             outer = self._ends  # The model may be its own assistant.
             self._ends = self._ends_of(*args[:2], **kwargs) if outer is None else outer
             try:
@@ -175,10 +181,10 @@ class PromptEnds(threading.local):
             finally:
                 self._ends = outer
 
-        return replaced(self._model, "generate", watched)
+        return replaced(self._model, "generate", wrapper)
 
-    def tokens_from_there(self, call: Mapping[str, Any]) -> Chosen:
-        """Of a call of the decoder with these arguments, the tokens from each prompt's last on."""
+    def tokens_to_edit(self, call: Mapping[str, Any]) -> TokenSelection:
+        """In a decoder call with these arguments, each prompt's last token and all later ones."""
         text = _first_given(call, "inputs_embeds", "input_ids")
         cache = next((value for value in call.values() if isinstance(value, Cache)), None)
         past = 0 if cache is None else int(cache.get_seq_length())
@@ -186,7 +192,7 @@ class PromptEnds(threading.local):
         if self._ends is not None:
             if past >= self._ends.max():
                 return slice(None)
-            # Beams and further samples stand beside their prompt.
+            # generate() repeats each prompt for its beams and samples.
             ends = self._ends.repeat_interleave(batch // len(self._ends))
             return (torch.arange(past, past + width) >= ends[:, None]).to(text.device)
         self._warn_of_a_loop(None if past else text)
@@ -196,19 +202,20 @@ class PromptEnds(threading.local):
         if (positions := call.get("position_ids")) is not None:
             jumps = positions.diff().to(real.device) != 1
             if (jumps & real[:, 1:] & real[:, :-1]).any():
-                raise no_prompt_end("where several texts are packed into one row")
+                raise _no_prompt_end("where several texts are packed into one row")
         return torch.arange(width, device=real.device) == _last(real)[:, None]
 
     def _ends_of(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Tensor:
         options = options_in_force(self._model, generation_config, kwargs)
         if options.get("guidance_scale") not in (None, 1) or options.get("token_healing"):
-            raise no_prompt_end("with guidance_scale or token_healing, which run other prompts")
+            raise _no_prompt_end("with guidance_scale or token_healing, which run other prompts")
         given = kwargs | {"inputs": inputs, "bos": torch.ones(1, 1)}
         text = _first_given(given, "inputs_embeds", "input_ids", "inputs", "bos")
         mask = kwargs.get("attention_mask")
         return _last(torch.ones(text.shape[:2]) if mask is None else mask).cpu()
 
     def _warn_of_a_loop(self, text: Tensor | None) -> None:
+        """Detect a decoding loop without a cache: each text is the last one plus a token."""
         last, self._last_text = self._last_text, None if text is None else text.detach()
         if text is not None and last is not None and text[:, :-1].equal(last):
             warn(
@@ -225,7 +232,7 @@ def _unpadded(mask: Any, past: int, text: Tensor) -> Tensor:
     if mask is None:
         return text.new_ones(batch, width, dtype=torch.bool)
     if not isinstance(mask, Tensor):
-        raise no_prompt_end(f"in a {type(mask).__name__}")
+        raise _no_prompt_end(f"in a {type(mask).__name__}")
     first = min(past, mask.shape[-1] - width)
     if mask.ndim == 2:
         return mask[:, first : first + width].bool()
@@ -234,6 +241,7 @@ def _unpadded(mask: Any, past: int, text: Tensor) -> Tensor:
 
 
 def _last(real: Tensor) -> Tensor:
+    """The index of each row's last true entry."""
     return real.long().cumsum(-1).argmax(-1)
 
 
@@ -241,12 +249,12 @@ def _first_given(arguments: Mapping[str, Any], *names: str) -> Tensor:
     return next(arguments[name] for name in names if arguments.get(name) is not None)
 
 
-def no_prompt_end(where: str) -> InputError:
+def _no_prompt_end(where: str) -> InputError:
     return InputError(f'scope="decode" cannot tell where a prompt ends {where}. Use scope="all".')
 
 
 def options_in_force(model: Any, generation_config: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """In a call of ``generate``: its keywords come first, then its config, then the model's."""
+    """The options of a ``generate`` call: its keywords override its config, then the model's."""
     own = getattr(generation_config, "__dict__", {})
     chosen = {name: value for name, value in own.items() if value is not None}
     return vars(model.generation_config) | chosen | given

@@ -1,6 +1,9 @@
-"""Computing attention in tiles: some query rows, over just the keys that they need.
+"""Which kernels a forward call runs: attention in tiles, and a faster linear layer for CPUs.
 
-A mask of every row and key would keep flash attention out, and a kernel computes what it hides.
+Many sequences share one call, and a ``Layout`` says where each lies. One mask over all rows and
+keys would rule out flash attention, and waste work on the keys that it hides. So attention runs in
+tiles: a few query rows, over just the keys that they need. A *row* is a query token, and a *column*
+is an index along the token axis of the KV cache.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,18 +19,20 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
-from locos._model.modules import is_plain_linear
+from locos._model.modules import is_plain_linear, replaced
 
 Columns = NDArray[np.int64]
 
-# What a tile costs, in products of a row and a key: for its call, and for fetching each key.
-_A_CALL_ON_CPU, _A_CALL, _A_KEY = 6000, 1 << 22, 16
-# Up to here, the query heads of a KV head are stacked as rows, to read its keys only once.
+# A tile's overheads, in units of one query-key product: a kernel launch, and fetching one key.
+_CPU_LAUNCH_COST, _GPU_LAUNCH_COST, _KEY_COST = 6000, 1 << 22, 16
+# Up to this many rows, a KV head's query heads are stacked as rows, to read its keys only once.
 FEW_ROWS = 128
+# Below this many weights, oneDNN takes longer to choose a kernel than to multiply.
+_LARGE = 1 << 16
 
 
-class TextRows(NamedTuple):
-    """Consecutive rows of a call that continue one text, and its columns up to the last of them."""
+class Segment(NamedTuple):
+    """The rows of a call that continue one sequence, and that sequence's columns, theirs last."""
 
     rows: range
     columns: Columns
@@ -35,7 +40,7 @@ class TextRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """One text in the model's own cache: the positions of the cached tokens, then of the new."""
+    """One sequence in the model's own cache. ``positions`` covers cached tokens, then new ones."""
 
     positions: Tensor
 
@@ -46,21 +51,21 @@ class Layout:
 
 @dataclass(frozen=True)
 class TreeLayout(Layout):
-    """Many texts in one row of a cache."""
+    """Many sequences along the token axis of one cache, with each shared prefix stored once."""
 
-    runs: Sequence[TextRows]
+    segments: Sequence[Segment]
     # The columns that the sliding layers have kept.
-    held: Columns
+    sliding_columns: Columns
 
     def rows(self, _tokens: int) -> list[range]:
-        return [run.rows for run in self.runs]
+        return [segment.rows for segment in self.segments]
 
 
 @dataclass(frozen=True)
 class BatchedLayout(Layout):
-    """A text in each row of a batch, with the position of its one new token: [texts, 1].
+    """A decode step of a batch. ``positions`` is [batch, 1]: each sequence's one new token.
 
-    Of K keys, that of position p is in column p % K.
+    The cache is a ring buffer: with K columns, position p is in column p % K.
     """
 
     def rows(self, tokens: int) -> list[range]:
@@ -73,17 +78,20 @@ class BatchedLayout(Layout):
 
 @dataclass(frozen=True)
 class Tile:
+    """Some rows of a call and the keys that they attend to, for one kernel launch."""
+
     rows: slice
     keys: slice | Tensor
     # Additive [batch, 1 or H, rows, keys]. None: the rows are the last keys, and causal.
     mask: Tensor | None
-    # Where the rows [..., rows, 1] and the keys [..., 1, keys] stand in their texts.
+    # Positions within their own sequences: [..., rows, 1] and [..., 1, keys].
     query_positions: Tensor
     key_positions: Tensor
     # The results of ``without``, by the edits that hide the keys. Layers share their tiles.
     narrowed: dict[Any, "Tile | None"] = field(default_factory=dict, init=False)
 
     def of(self, states: Tensor) -> Tensor:
+        """The tile's columns of a layer's keys or values."""
         keys = self.keys
         return states[:, :, keys] if isinstance(keys, slice) else states.index_select(2, keys)
 
@@ -107,8 +115,8 @@ class Tile:
         return replace(self, keys=keys, mask=mask[..., needed], key_positions=positions)
 
 
-def whole(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice) -> Tile:
-    """Some last rows of one text, which has ``end`` tokens, under a mask that is written out."""
+def dense_tile(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice) -> Tile:
+    """A tile over all keys, for a call on one sequence of ``end`` tokens with an explicit mask."""
     positions = torch.arange(end - key.shape[2], end, device=key.device)
     query_positions = positions[-query.shape[2] :][rows, None]
     return Tile(
@@ -117,17 +125,17 @@ def whole(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice
 
 
 class LazyMask:
-    """Stands in for a mask: the model's own rule (causal, sliding, chunked), yet to be applied.
+    """Stands in for an attention mask, and applies the model's mask function tile by tile.
 
     Its tiles are planned once for all the layers that share it and a device.
     """
 
     def __init__(self, layout: Layout, request: dict[str, Any]) -> None:
         self._layout: Any = layout
-        self._rule, self._dtype = request["mask_function"], request["dtype"]
+        self._mask_function, self._dtype = request["mask_function"], request["dtype"]
         self._window: int = request.get("local_size") or 1 << 40
-        # Within its window, the rule is then causality and no more.
-        self._is_plain: bool = request.get("allow_is_causal_skip", True)
+        # Whether the mask function is plain causality within its window.
+        self._is_causal: bool = request.get("allow_is_causal_skip", True)
         self._planned: dict[tuple[Any, ...], Any] = {}
 
     def tiles(self, key: Tensor) -> list[Tile]:
@@ -137,102 +145,120 @@ class LazyMask:
             self._planned[place] = list(plan(*place))
         return self._planned[place]
 
-    def text(self, key: Tensor, rows: slice) -> Tile:
-        """The tile of one run, over the last keys of its text and no others."""
-        runs = self._layout.runs
-        wanted = range(runs[-1].rows.stop)[rows]
+    def sequence_tile(self, key: Tensor, rows: slice) -> Tile:
+        """The tile of one segment, over exactly the keys of its own sequence."""
+        segments = self._layout.segments
+        wanted = range(segments[-1].rows.stop)[rows]
         place = key.shape[2], key.device, wanted
         if place not in self._planned:
-            (run,) = (run for run in runs if run.rows == wanted)
-            self._planned[place] = self._tile([run], key.shape[2], key.device, exact=True)
+            (segment,) = (segment for segment in segments if segment.rows == wanted)
+            self._planned[place] = self._tile([segment], key.shape[2], key.device, exact=True)
         return self._planned[place]
 
-    def _batched(self, count: int, device: torch.device) -> Iterator[Tile]:
+    def _batched(self, key_count: int, device: torch.device) -> Iterator[Tile]:
         query_positions = self._layout.query_positions(device)
-        positions = query_positions - (query_positions - torch.arange(count, device=device)) % count
+        positions = (
+            query_positions - (query_positions - torch.arange(key_count, device=device)) % key_count
+        )
         mask = self._mask(query_positions, positions, positions >= 0)
         yield Tile(slice(None), slice(None), mask, query_positions, positions)
 
-    def _plan(self, count: int, device: torch.device) -> Iterator[Tile]:
-        a_call = _A_CALL_ON_CPU if device.type == "cpu" else _A_CALL
-        for is_long, same in groupby(self._layout.runs, lambda run: len(run.rows) > FEW_ROWS):
-            runs = list(same)
-            if is_long or len(runs) == 1:
-                yield from (self._tile([run], count, device, exact=is_long) for run in runs)
+    def _plan(self, key_count: int, device: torch.device) -> Iterator[Tile]:
+        """Long segments get a tile each. Short neighbours share one where that is cheaper."""
+        launch_cost = _CPU_LAUNCH_COST if device.type == "cpu" else _GPU_LAUNCH_COST
+        for is_long, same in groupby(
+            self._layout.segments, lambda segment: len(segment.rows) > FEW_ROWS
+        ):
+            segments = list(same)
+            if is_long or len(segments) == 1:
+                yield from (
+                    self._tile([segment], key_count, device, exact=is_long) for segment in segments
+                )
             else:
-                parts = _cheapest(runs, self._members(runs, count), a_call)
-                yield from (self._tile(part, count, device, exact=False) for part in parts)
+                parts = _cheapest_split(
+                    segments, self._visible_keys(segments, key_count), launch_cost
+                )
+                yield from (self._tile(part, key_count, device, exact=False) for part in parts)
 
-    def _members(self, runs: Sequence[TextRows], count: int) -> NDArray[np.bool_]:
-        """[runs, keys]: whether a key is of the run's text, and within its window."""
-        members = np.zeros((len(runs), count), dtype=bool)
-        is_sliding = count < len(self._layout.positions)
-        for own, run in zip(members, runs, strict=True):
-            columns = run.columns[1 - len(run.rows) - self._window :]
-            own[self._layout.held.searchsorted(columns) if is_sliding else columns] = True
-        return members
+    def _visible_keys(self, segments: Sequence[Segment], key_count: int) -> NDArray[np.bool_]:
+        """[segments, keys]: whether a key is in the segment's sequence and within its window."""
+        visible = np.zeros((len(segments), key_count), dtype=bool)
+        is_sliding = key_count < len(self._layout.positions)
+        for own, segment in zip(visible, segments, strict=True):
+            columns = segment.columns[1 - len(segment.rows) - self._window :]
+            own[self._layout.sliding_columns.searchsorted(columns) if is_sliding else columns] = (
+                True
+            )
+        return visible
 
     def _tile(
-        self, runs: Sequence[TextRows], count: int, device: torch.device, *, exact: bool
+        self, segments: Sequence[Segment], key_count: int, device: torch.device, *, exact: bool
     ) -> Tile:
-        members, everywhere = self._members(runs, count), self._layout.positions.numpy()
-        rows = slice(runs[0].rows.start, runs[-1].rows.stop)
-        seen = np.flatnonzero(members.any(0))
+        """One tile for these segments. Unless ``exact``, it may span keys that none of them see."""
+        visible, all_positions = (
+            self._visible_keys(segments, key_count),
+            self._layout.positions.numpy(),
+        )
+        rows = slice(segments[0].rows.start, segments[-1].rows.stop)
+        seen = np.flatnonzero(visible.any(0))
         first, end, size = int(seen[0]), int(seen[-1]) + 1, rows.stop - rows.start
-        # A few hidden keys cost less than a copy of the others.
-        is_dense = not exact and size * (end - first) <= (size + _A_KEY) * len(seen)
-        is_alone = len(runs) == 1 and (not is_dense or end - first == len(seen))
+        # Masking a few keys in a slice costs less than gathering the others.
+        is_dense = not exact and size * (end - first) <= (size + _KEY_COST) * len(seen)
+        is_alone = len(segments) == 1 and (not is_dense or end - first == len(seen))
         seen = np.arange(first, end) if is_dense else seen
         parts = (
             seen,
-            everywhere[self._layout.held[seen] if count < len(everywhere) else seen],
-            everywhere[-self._layout.runs[-1].rows.stop :][rows],
-            np.arange(len(runs)).repeat([len(run.rows) for run in runs]),
+            all_positions[
+                self._layout.sliding_columns[seen] if key_count < len(all_positions) else seen
+            ],
+            all_positions[-self._layout.segments[-1].rows.stop :][rows],
+            np.arange(len(segments)).repeat([len(segment.rows) for segment in segments]),
         )
         # One transfer, since each makes the host wait.
-        sent = torch.from_numpy(np.concatenate(parts)).to(device).split([*map(len, parts)])
-        keys = slice(first, end) if end - first == len(seen) else sent[0]
-        positions, query_positions = sent[1].view(1, 1, 1, -1), sent[2].view(1, 1, -1, 1)
-        if is_alone and self._is_plain and len(runs[0].columns) <= self._window:
+        sent = torch.from_numpy(np.concatenate(parts)).to(device)
+        columns, positions, query_positions, segment_of_row = sent.split([*map(len, parts)])
+        keys = slice(first, end) if end - first == len(seen) else columns
+        positions, query_positions = positions.view(1, 1, 1, -1), query_positions.view(1, 1, -1, 1)
+        if is_alone and self._is_causal and len(segments[0].columns) <= self._window:
             return Tile(rows, keys, None, query_positions, positions)
-        related = is_alone or torch.from_numpy(members[:, seen]).to(device)[sent[3]]
-        return Tile(
-            rows, keys, self._mask(query_positions, positions, related), query_positions, positions
-        )
+        related = is_alone or torch.from_numpy(visible[:, seen]).to(device)[segment_of_row]
+        mask = self._mask(query_positions, positions, related)
+        return Tile(rows, keys, mask, query_positions, positions)
 
     def _mask(self, query_positions: Tensor, positions: Tensor, related: Tensor | bool) -> Tensor:
-        first = query_positions.new_zeros(1, 1, 1, 1)
-        return additive(self._rule(first, first, query_positions, positions) & related, self._dtype)
+        zero = query_positions.new_zeros(1, 1, 1, 1)  # The batch index and the head index.
+        visible = self._mask_function(zero, zero, query_positions, positions)
+        return additive(visible & related, self._dtype)
 
 
-def _cheapest(
-    runs: list[TextRows], members: NDArray[np.bool_], a_call: int
-) -> Iterator[list[TextRows]]:
-    """Halve the runs for as long as two tiles cost less than one."""
+def _cheapest_split(
+    segments: list[Segment], visible: NDArray[np.bool_], launch_cost: int
+) -> Iterator[list[Segment]]:
+    """Halve the segments for as long as two tiles cost less than one."""
 
     def cost(part: slice) -> int:
-        rows = sum(len(run.rows) for run in runs[part])
-        return a_call + (rows + _A_KEY) * int(np.count_nonzero(members[part].any(0)))
+        rows = sum(len(segment.rows) for segment in segments[part])
+        return launch_cost + (rows + _KEY_COST) * int(np.count_nonzero(visible[part].any(0)))
 
-    halves = slice(len(runs) // 2), slice(len(runs) // 2, None)
-    if len(runs) > 1 and sum(map(cost, halves)) < cost(slice(None)):
+    halves = slice(len(segments) // 2), slice(len(segments) // 2, None)
+    if len(segments) > 1 and sum(map(cost, halves)) < cost(slice(None)):
         for half in halves:
-            yield from _cheapest(runs[half], members[half], a_call)
+            yield from _cheapest_split(segments[half], visible[half], launch_cost)
     else:
-        yield runs
+        yield segments
 
 
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """[batch, H, rows, Dv]. The mask is ``grouped``; without one, the rows are the last keys."""
+    """sdpa with GQA: [batch, H, rows, Dv]. ``mask`` comes from ``grouped``; None means causal."""
     (batch, heads, rows, width), keys = query.shape, key.shape[2]
     is_causal = mask is None and rows > 1
     if is_causal and rows < keys:
         if _can_merge(query, key, value):
             return _merged_attention(query, key, value, scale)
         if query.is_cuda and not torch.is_grad_enabled():
-            # It names the pattern to flash attention, but cannot be made under autograd's guards.
+            # Flash attention accepts this mask, but it cannot be built in our backward passes.
             mask = causal_lower_right(rows, keys)
         else:
             mask = query.new_ones(rows, keys, dtype=torch.bool).tril_(keys - rows)
@@ -245,12 +271,12 @@ def fused_attention(
 
 
 def grouped(mask: Tensor | None, group: int) -> Tensor | None:
-    """The mask, with ``group`` query heads to a KV head. Many rows are one text's."""
+    """The mask as ``fused_attention`` needs it, with ``group`` query heads to a KV head."""
     if mask is None:
         return None
     batch, masks, rows, keys = mask.shape
     by_group = mask.reshape(batch, -1, min(masks, group), rows, keys)
-    if rows > FEW_ROWS:
+    if rows > FEW_ROWS:  # Only a batch of one has so many rows.
         return by_group.flatten(0, 1).transpose(0, 1)
     return by_group.expand(-1, -1, group, -1, -1).flatten(2, 3)
 
@@ -276,13 +302,16 @@ def _can_merge(*states: Tensor) -> bool:
 
 
 def _merged_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """A CPU has no kernel for rows that follow a cache: attend to it and to them, and weigh."""
+    """Causal attention after cached tokens, for which a CPU has no flash kernel.
+
+    Attend to the cached keys and to the new ones separately, and merge by their log-sum-exp.
+    """
     flash = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=scale)
     rows, stacked = query.shape[2], query.reshape(*key.shape[:2], -1, query.shape[-1])
-    past, past_mass = flash(stacked, key[:, :, :-rows], value[:, :, :-rows])
+    past, past_lse = flash(stacked, key[:, :, :-rows], value[:, :, :-rows])
     latest = _by_group(query, key[:, :, -rows:], value[:, :, -rows:])
-    own, own_mass = (x.transpose(0, 1) for x in flash(*latest, 0.0, True))
-    share = (own_mass - past_mass.reshape_as(own_mass)).sigmoid()[..., None]
+    own, new_lse = (x.transpose(0, 1) for x in flash(*latest, 0.0, True))
+    share = (new_lse - past_lse.reshape_as(new_lse)).sigmoid()[..., None]
     return past.reshape_as(own).lerp(own, share.to(own.dtype)).reshape_as(query)
 
 
@@ -295,12 +324,12 @@ class HeadGroup:
         # Where only some query heads of a KV head are chosen, each gets its own copy of it.
         if len(chosen) == size * len(set(serving)):
             serving = serving[::size]
-        self._is_whole = len(chosen) == heads
+        self._has_all_heads = len(chosen) == heads
         self._kv, self._queries = (cache(torch.tensor(own).to) for own in (serving, chosen))
 
     def cached(self, states: Tensor) -> Tensor:
-        """Its part of keys or values."""
-        return states if self._is_whole else states.index_select(1, self._kv(states.device))
+        """The group's KV heads of a layer's keys or values."""
+        return states if self._has_all_heads else states.index_select(1, self._kv(states.device))
 
     def attend(
         self,
@@ -310,9 +339,9 @@ class HeadGroup:
         mask: Tensor | None,
         options: Mapping[str, Any],
     ) -> Tensor:
-        """[batch, its query heads, rows, Dv], from the layer's queries and its own keys."""
+        """[batch, the group's heads, rows, Dv]. ``key`` and ``value`` come from ``cached``."""
         sinks = options.get("s_aux")
-        if not self._is_whole:
+        if not self._has_all_heads:
             own = self._queries(query.device)
             query, sinks = query.index_select(1, own), sinks if sinks is None else sinks[own]
             mask = mask if mask is None or mask.shape[1] == 1 else mask.index_select(1, own)
@@ -320,17 +349,14 @@ class HeadGroup:
         if softcap is None and sinks is None:
             return fused_attention(query, key, value, grouped(mask, size // key.shape[1]), scale)
         products = query.reshape(*key.shape[:2], -1, query.shape[-1]) @ key.mT
-        products, mask = (
-            products.view(*query.shape[:3], -1).float(),
-            explicit_mask(mask, query, key),
-        )
-        own_options = {**options, "s_aux": sinks}
-        weights = attention_weights(products, query.shape[-1], mask, own_options).to(value.dtype)
+        products = products.view(*query.shape[:3], -1).float()
+        mask, options = explicit_mask(mask, query, key), {**options, "s_aux": sinks}
+        weights = attention_weights(products, query.shape[-1], mask, options).to(value.dtype)
         output = weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value
         return output.view(*query.shape[:3], -1)
 
     def place(self, part: Tensor, output: Tensor) -> None:
-        """Write what it attended into the layer's [batch, rows, heads, Dv]."""
+        """Write the result of ``attend`` into the layer's [batch, rows, heads, Dv]."""
         # Under autocast, attention gives another dtype than its queries have.
         output.index_copy_(2, self._queries(output.device), part.transpose(1, 2).to(output.dtype))
 
@@ -346,7 +372,7 @@ def explicit_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
 def attention_weights(
     products: Tensor, width: int, mask: Tensor, options: Mapping[str, Any]
 ) -> Tensor:
-    """From the products of queries and keys of this ``width``: [..., heads, rows, keys]."""
+    """Softmax weights [..., heads, rows, keys], from the products of queries and keys."""
     scaling, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
     scores = products * (scaling or width**-0.5)
     if softcap is not None:
@@ -358,12 +384,8 @@ def attention_weights(
     return scores.softmax(-1)[..., : products.shape[-1]]
 
 
-# Below this many weights, choosing a kernel takes longer than the product.
-_LARGE = 1 << 16
-
-
 def has_wide_kernel() -> bool:
-    """oneDNN's, for fp32. torch's default, MKL, leaves AVX-512 unused on AMD CPUs."""
+    """Whether oneDNN can use AVX-512. torch's default for fp32, MKL, does not on AMD CPUs."""
     return (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
         and bool(torch.backends.mkldnn.enabled)
@@ -373,14 +395,14 @@ def has_wide_kernel() -> bool:
 
 @contextmanager
 def wide_products(model: nn.Module) -> Iterator[None]:
+    """Run the model's large fp32 linear layers on oneDNN's AVX-512 kernel, for the block."""
     with ExitStack() as undo:
-        for module in filter(_gains, model.modules()) if has_wide_kernel() else ():
-            undo.callback(delattr, module, "forward")
-            module.forward = partial(_forward, module)
+        for module in filter(_suits_onednn, model.modules()) if has_wide_kernel() else ():
+            undo.enter_context(replaced(module, "forward", partial(_onednn_forward, module)))
         yield
 
 
-def _gains(module: nn.Module) -> bool:
+def _suits_onednn(module: nn.Module) -> bool:
     # accelerate puts a forward of its own on the instance.
     if not (isinstance(module, nn.Linear) and is_plain_linear(module)) or "forward" in vars(module):
         return False
@@ -388,26 +410,26 @@ def _gains(module: nn.Module) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LARGE
 
 
-def _forward(module: Any, inputs: Tensor) -> Tensor:
+def _onednn_forward(module: Any, inputs: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return nn.functional.linear(inputs, module.weight, module.bias)
-    product = _Product.apply if torch.is_grad_enabled() else _product
+    product = _OnednnLinear.apply if torch.is_grad_enabled() else _onednn_linear
     return product(inputs, module.weight, module.bias)
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-class _Product(torch.autograd.Function):
+class _OnednnLinear(torch.autograd.Function):
     """Differentiable in its input alone, since nothing here trains a weight."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.weight = weight
         # The kernel gives a view, which a model could then not edit in place.
-        return _product(inputs, weight, bias).detach()
+        return _onednn_linear(inputs, weight, bias).detach()
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        return _product(slopes[0], context.weight.T, None), None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _onednn_linear(gradients[0], context.weight.T, None), None, None

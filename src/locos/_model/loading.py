@@ -39,17 +39,18 @@ _DTYPES = {
     "fp16": torch.float16,
 }
 _HASH_BLOCK = 1 << 22
-# Earlier releases return wrong attention there for keys that are views, as ours are.
+# On MPS, earlier releases compute attention wrongly for keys that are views, as ours are.
 _TORCH_FOR_MPS = "2.12"
 
 # What config_hash covers. Stored runs hold it, so this must not change.
 _BEHAVIOUR = ("rope_parameters", "sliding_window", "layer_types", "hidden_act", "eos_token_id")
-# Settings for training, for speed or for the form of the output.
+# Config settings that cannot change a result: for training, speed or the form of the output.
 _INERT = re.compile(
     r"_.*|.*(dropout|pdrop|layerdrop|jitter_noise|loss_coef|initializer_range|dtype)|output_.*"
     r"|(pad|bos)_token_id|use_cache|cache_implementation|pretraining_tp|return_dict|architectures"
     r"|transformers_version|id2label|label2id|problem_type|chunk_size_feed_forward"
 )
+# Finds the settings that a source file reads: config.name, or getattr(config, "name").
 _READ_BY_NAME = re.compile(r"""attr\([\w.]*config, ["'](\w+)|config\.(\w+)""")
 
 
@@ -103,6 +104,7 @@ class Source:
         return model
 
     def placement(self) -> tuple[str, torch.dtype | str]:
+        """The ``device_map`` and the dtype to load with."""
         device = self.device or _best_device()
         require_sound_device(_best_device() if device == "auto" else device)
         if device != "auto":
@@ -236,6 +238,7 @@ def _suitable_dtype(device: str) -> torch.dtype:
 
 
 def _explain(error: BaseException) -> str:
+    """A loading error's cause and remedy, in one line."""
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
@@ -267,6 +270,7 @@ def _explain(error: BaseException) -> str:
 
 
 def describe(model: Any, source: Source) -> dict[str, Any]:
+    """What run.json records about the model."""
     config = model.config.get_text_config(decoder=True)
     settings = [getattr(config, name, None) for name in _BEHAVIOUR]
     settings.append(getattr(getattr(model, "generation_config", None), "eos_token_id", None))
@@ -290,14 +294,14 @@ def _settings(model: Any) -> dict[str, Any]:
     values |= text.to_dict()
     names = {"model_type", "per_layer_config", *(field.name for field in fields(text))}
     for file in {inspect.getmodule(type(part)) for part in model.modules()} | {masking_utils}:
-        names |= _read_in(file)
+        names |= _settings_read_by(file)
     kept = {name: values.get(name) for name in sorted(names) if not _INERT.fullmatch(name)}
-    # As run.json will give them back.
+    # Through JSON, so that they compare equal to those read back from run.json.
     return json.loads(json.dumps(kept, default=str), parse_constant=str)
 
 
 @cache
-def _read_in(file: Any) -> frozenset[str]:
+def _settings_read_by(file: Any) -> frozenset[str]:
     lines = linecache.getlines(getattr(file, "__file__", ""))
     return frozenset(a or b for a, b in _READ_BY_NAME.findall("".join(lines)))
 

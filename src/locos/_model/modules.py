@@ -1,9 +1,11 @@
-"""Temporary hooks and settings on a model, and comparing the module calls that they record."""
+"""Working on a model's modules from outside: hooking them, recording their calls, and reading
+their weights, however those are stored.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Lock, get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,11 +18,16 @@ from transformers.pytorch_utils import Conv1D
 from locos._errors import InputError
 
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-# By model, its open block and that block's thread; and the blocks around the running code.
+# By model, the ``with`` block that holds it: its thread, and an object that stands for it.
 _OWNERS: WeakKeyDictionary[nn.Module, tuple[int, object]] = WeakKeyDictionary()
+# The blocks around the running code.
 _ENCLOSING = ContextVar[frozenset[object]]("enclosing", default=frozenset())
-# In seconds. The thread that holds a model may itself be waiting for this one.
+# Seconds to wait for a model. Its holder may be waiting for this thread, which would deadlock.
 _PATIENCE = 300
+
+_IDENTITY_ROWS = 1024
+# Basis vectors are scaled by this, so that a low-precision bias does not round the weights away.
+_BASIS_SCALE = 16.0
 
 
 @dataclass(frozen=True)
@@ -43,26 +50,28 @@ class ModuleCall:
     def repeat(self) -> Any:
         return self.module(*self.args, **self.kwargs)
 
+    def with_input(self, new: Tensor) -> "ModuleCall":
+        """The same call on another input, to ``repeat``."""
+        args = tuple(new if value is self.input else value for value in self.args)
+        kwargs = {name: new if x is self.input else x for name, x in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs)
+
 
 @contextmanager
 def hooked(
     modules: Iterable[nn.Module], hook: Callable[..., Any], *, before: bool = False
 ) -> Iterator[None]:
     """``hook(module, args, kwargs[, result])`` on each module, for the length of the block."""
-    handles = []
-    try:
+    with ExitStack() as handles:
         for module in modules:
             register = module.register_forward_pre_hook if before else module.register_forward_hook
-            handles.append(register(hook, with_kwargs=True))
+            handles.callback(register(hook, with_kwargs=True).remove)
         yield
-    finally:
-        for handle in handles:
-            handle.remove()
 
 
 @contextmanager
 def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    """An attribute of this module alone, for the length of the block."""
+    """Set an attribute on this instance, for the length of the block."""
     own = vars(module)
     before = {name: own[name]} if name in own else {}
     own[name] = value
@@ -75,119 +84,20 @@ def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def recording(modules: Iterable[nn.Module]) -> Iterator[list[ModuleCall]]:
-    steps: list[ModuleCall] = []
-    with hooked(modules, lambda *call: steps.append(ModuleCall(*call))):
-        yield steps
-
-
-def first_tensor(value: Any) -> Tensor | None:
-    values = value if isinstance(value, tuple | list) else (value,)
-    return next((item for item in values if isinstance(item, Tensor)), None)
-
-
-def is_from(function: Any, packages: str | tuple[str, ...]) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(packages)
-
-
-def is_norm(module: nn.Module) -> bool:
-    return "norm" in type(module).__name__.lower()
-
-
-def same(a: Tensor | None, b: Tensor | None) -> bool:
-    """Equal values, whatever the view, dtype and device."""
-    if a is None or b is None or a.numel() != b.numel():
-        return False
-    return torch.equal(a.flatten().float().cpu(), b.flatten().float().cpu())
-
-
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    found, expected = found.flatten().float().cpu(), expected.flatten().float().cpu()
-    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
-
-
-def fit_scale(x: Tensor, y: Tensor) -> tuple[float, float]:
-    """The c that makes c x closest to y, and the error left."""
-    if x.numel() != y.numel():
-        return 0.0, 1.0
-    x, y = x.flatten().cpu().double(), y.flatten().cpu().double()
-    scale = float(x @ y / (x @ x)) if x.any() else 1.0
-    return scale, relative_error(scale * x, y)
-
-
-def sample_tokens(model: Any, count: int, seed: int = 0) -> list[int]:
-    """Arbitrary ordinary tokens: special ones cluster at both ends of a vocabulary."""
-    size = model.config.get_text_config(decoder=True).vocab_size
-    generator = torch.Generator().manual_seed(seed)
-    return torch.randint(size // 16, max(size // 2, 2), (count,), generator=generator).tolist()
-
-
-@contextmanager
-def holding(model: nn.Module) -> Iterator[None]:
-    """A block changes the model for everyone, so blocks that are not nested take turns."""
-    lock, owner = _LOCKS.setdefault(model, Lock()), _OWNERS.get(model)
-    if owner in _ENCLOSING.get():
-        yield
-        return
-    # Waiting for another asyncio task of this thread would stop that task too.
-    if not lock.acquire(timeout=0 if owner and owner[0] == get_ident() else _PATIENCE):
-        raise InputError(
-            "A block of another thread or task is changing this model. Run such blocks one after "
-            "another, or nest them in one thread."
-        )
-    _OWNERS[model] = owner = get_ident(), object()
-    _ENCLOSING.set(_ENCLOSING.get() | {owner})
-    try:
-        yield
-    finally:
-        # A generator may leave its block in another thread.
-        _ENCLOSING.set(_ENCLOSING.get() - {_OWNERS.pop(model)})
-        lock.release()
-
-
-def _counted(
-    setting: Callable[[], AbstractContextManager[Any]],
-) -> Callable[[], AbstractContextManager[None]]:
-    """The first thread that needs the setting makes it, and the last one to leave undoes it."""
-    lock, undo, users = Lock(), ExitStack(), 0
-
-    @contextmanager
-    def shared() -> Iterator[None]:
-        nonlocal users
-        with lock:
-            if not users:
-                undo.enter_context(setting())
-            users += 1
-        try:
-            yield
-        finally:
-            with lock:
-                users -= 1
-                if not users:
-                    undo.close()
-
-    return shared
-
-
-@_counted
-def uncompiled() -> AbstractContextManager[Any]:
-    """Compiled code does not look for hooks that came after it."""
-    return torch.compiler.set_stance("force_eager")
-
-
-@_counted
-def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """It plans anew for each shape, and each step of a reply has another."""
-    undo, cuda = ExitStack(), torch.backends.cuda
-    undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-    cuda.enable_cudnn_sdp(enabled=False)
-    return undo
+    """Collect the modules' calls in the block, in the order in which they finish."""
+    calls: list[ModuleCall] = []
+    with hooked(modules, lambda *call: calls.append(ModuleCall(*call))):
+        yield calls
 
 
 @dataclass(frozen=True)
 class HookPoint:
+    """A module's input or output in which each head has its own channels."""
+
     module: nn.Module
     heads: int
     width: int
+    # Channels from one head to the next. It exceeds ``width`` in a fused projection.
     stride: int
     is_input: bool = False
     # The axis that already separates the heads, if one does.
@@ -219,6 +129,8 @@ class HookPoint:
 
 @dataclass(frozen=True)
 class Layer:
+    """A decoder layer with softmax attention, and the points at which its heads can be hooked."""
+
     index: int
     block: nn.Module
     attention: nn.Module
@@ -227,20 +139,118 @@ class Layer:
     # Bytes of key and value that one KV head holds for one token.
     kv_bytes: int
     output: HookPoint  # the input of the output projection
-    query: HookPoint | None
+    query: HookPoint | None  # see ``structure.find_query_hook_points``
     raw_query: HookPoint | None
     # The norm between attention and the residual stream (Gemma, OLMo-2).
     post_norm: nn.Module | None
     features: tuple[str, ...]
 
 
-_IDENTITY_ROWS = 1024
-# A large probe keeps a low-precision bias from rounding the weights away.
-_PROBE = 16.0
+def first_tensor(value: Any) -> Tensor | None:
+    values = value if isinstance(value, tuple | list) else (value,)
+    return next((item for item in values if isinstance(item, Tensor)), None)
+
+
+def is_from(function: Any, packages: str | tuple[str, ...]) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(packages)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "norm" in type(module).__name__.lower()
+
+
+def same(a: Tensor | None, b: Tensor | None) -> bool:
+    """Equal values, whatever the view, dtype and device."""
+    if a is None or b is None or a.numel() != b.numel():
+        return False
+    return torch.equal(a.flatten().float().cpu(), b.flatten().float().cpu())
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    found, expected = found.flatten().float().cpu(), expected.flatten().float().cpu()
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def fit_scale(x: Tensor, y: Tensor) -> tuple[float, float]:
+    """The least-squares c in c * x = y, and the relative error that remains."""
+    if x.numel() != y.numel():
+        return 0.0, 1.0
+    x, y = x.flatten().cpu().double(), y.flatten().cpu().double()
+    scale = float(x @ y / (x @ x)) if x.any() else 1.0
+    return scale, relative_error(scale * x, y)
+
+
+def sample_tokens(model: Any, count: int, seed: int = 0) -> list[int]:
+    """Arbitrary ordinary tokens: special ones cluster at both ends of a vocabulary."""
+    size = model.config.get_text_config(decoder=True).vocab_size
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(size // 16, max(size // 2, 2), (count,), generator=generator).tolist()
+
+
+@contextmanager
+def holding(model: nn.Module) -> Iterator[None]:
+    """Lock a model that a ``with`` block changes for all threads. Nested blocks share the lock."""
+    lock, owner = _LOCKS.setdefault(model, Lock()), _OWNERS.get(model)
+    if owner in _ENCLOSING.get():
+        yield
+        return
+    # Waiting for another asyncio task of this thread would stop that task too.
+    if not lock.acquire(timeout=0 if owner and owner[0] == get_ident() else _PATIENCE):
+        raise InputError(
+            "A block of another thread or task is changing this model. Run such blocks one after "
+            "another, or nest them in one thread."
+        )
+    _OWNERS[model] = owner = get_ident(), object()
+    _ENCLOSING.set(_ENCLOSING.get() | {owner})
+    try:
+        yield
+    finally:
+        # A generator may leave its block in another thread.
+        _ENCLOSING.set(_ENCLOSING.get() - {_OWNERS.pop(model)})
+        lock.release()
+
+
+def _reference_counted(
+    setting: Callable[[], AbstractContextManager[Any]],
+) -> Callable[[], AbstractContextManager[None]]:
+    """Share a global setting among threads: the first to enter sets it, the last restores it."""
+    lock, undo, users = Lock(), ExitStack(), 0
+
+    @contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                undo.enter_context(setting())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    undo.close()
+
+    return shared
+
+
+@_reference_counted
+def uncompiled() -> AbstractContextManager[Any]:
+    """Turn off torch.compile, since compiled code ignores hooks that are added later."""
+    return torch.compiler.set_stance("force_eager")
+
+
+@_reference_counted
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """cuDNN builds a plan for each new shape, and every decode step has a new shape."""
+    undo, cuda = ExitStack(), torch.backends.cuda
+    undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+    cuda.enable_cudnn_sdp(enabled=False)
+    return undo
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether ``.weight`` is the whole truth: no packing, scale or adapter."""
+    """Whether ``.weight`` is the matrix that it applies: no packing, scale or adapter."""
     return _has_matrix(module) and not _is_simulated(module)
 
 
@@ -251,7 +261,7 @@ def is_quantised(module: nn.Module) -> bool:
 
 
 def weight_matrix(module: nn.Module, like: Tensor, rows: Tensor | None = None) -> Tensor:
-    """The fp32 [out, in] matrix, or some of its rows. ``like`` is an input that it has taken."""
+    """The fp32 [out, in] matrix, or some of its rows. ``like`` is a sample input."""
     pick = slice(None) if rows is None else rows.cpu()
     if _has_matrix(module):
         with align_module_device(module):
@@ -262,8 +272,8 @@ def weight_matrix(module: nn.Module, like: Tensor, rows: Tensor | None = None) -
     offset = bias_vector(module, like)[pick]
     columns = []
     for indices in torch.arange(width, device=like.device).split(_IDENTITY_ROWS):
-        basis = nn.functional.one_hot(indices, width).to(like.dtype) * _PROBE
-        columns.append((module.forward(basis[None])[0][:, pick].float() - offset) / _PROBE)
+        basis = nn.functional.one_hot(indices, width).to(like.dtype) * _BASIS_SCALE
+        columns.append((module.forward(basis[None])[0][:, pick].float() - offset) / _BASIS_SCALE)
     return torch.cat(columns).T
 
 
@@ -272,7 +282,7 @@ def bias_vector(module: nn.Module, like: Tensor) -> Tensor:
 
 
 def straight_through(model: nn.Module) -> AbstractContextManager[None]:
-    """Give a quantised projection the gradient of its matrix, where rounding leaves it none."""
+    """The straight-through estimator, for quantised projections whose rounding stops gradients."""
 
     def attach(module: nn.Module, args: Any, _kwargs: Any, output: Tensor) -> Tensor | None:
         is_wanted = torch.is_grad_enabled() and args[0].requires_grad
@@ -290,9 +300,9 @@ class _StraightThrough(torch.autograd.Function):
         return output.clone()
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        weights = weight_matrix(context.module, context.like).to(slopes[0])
-        return (slopes[0] @ weights).to(context.like), None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        weights = weight_matrix(context.module, context.like).to(gradients[0])
+        return (gradients[0] @ weights).to(context.like), None, None
 
 
 def _has_matrix(module: nn.Module) -> bool:

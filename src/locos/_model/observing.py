@@ -1,4 +1,12 @@
-"""Rebuilding the attention weights of a few rows, and what each position adds to a logit."""
+"""Observing attention: the weights of a few query rows, and what each position adds to a logit.
+
+Fused kernels return no weights, so ``rebuild`` recomputes them for the rows of a ``Capture``. The
+contribution phi projects a head's output on a *readout*: the direction in the residual stream that
+raises the target token's logit. "raw" is the token's unembedding, "lens" passes that through a
+tuned lens, "exact" through the model's norms and scales, and "total" is a gradient.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,9 +42,220 @@ Readout = Callable[[Layer], Tensor]
 _SMALL_LOGIT = 2.0**-7
 
 
-def through_lens(unembedded: Tensor, translators: list[Tensor]) -> Readout:
-    """(I + A_l)^T u"""
-    return lambda layer: unembedded + unembedded @ translators[layer.index].to(unembedded)
+@dataclass
+class Rows:
+    """One text's captured attention rows in one layer. Column j is position j of that text."""
+
+    layer: Layer
+    alpha: Tensor  # [heads, rows, positions]; with sinks a row sums to less than 1
+    _values: Tensor  # [KV heads, the last positions, Dv]
+    # By readout, u W_O for each row and head, times the gate: [rows, heads, Dv].
+    _directions: Mapping[str, Callable[[], Tensor]]
+    _phi: dict[str, Tensor] = field(default_factory=dict)
+
+    def phi(self, readout: str = "raw") -> Tensor:
+        """phi_j = alpha_j * (v_j . u W_O), shaped like alpha."""
+        if readout not in self._phi:
+            direction = self._directions[readout]().transpose(0, 1)
+            written = _grouped_product(direction, self._values.mT)
+            self._phi[readout] = self.alpha * _pad_left(written, self.alpha.shape[-1])
+        return self._phi[readout]
+
+    def output(self) -> Tensor:
+        """alpha @ v: [rows, heads, Dv]."""
+        visible = self.alpha[..., -self._values.shape[1] :]
+        return _grouped_product(visible, self._values).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """Rows to observe: ``tokens`` continue ``prefix``, and row i predicts ``targets[i]``."""
+
+    prefix: Prefix
+    tokens: Sequence[int]
+    # May be empty if only attention weights are read, but then in all the captures of a call.
+    targets: Sequence[int]
+    # Called once for each attention layer, in order.
+    read: Callable[[Rows], None] | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prefix) + len(self.tokens)
+
+    def edited(self, *edits: Edit) -> Capture:
+        """The same rows, under these edits too."""
+        return replace(self, prefix=self.prefix.edited(*edits))
+
+
+def rebuild(
+    layer: Layer,
+    call: AttentionCall,
+    rows: slice,
+    length: int,
+    directions: Mapping[str, Callable[[], Tensor]],
+    part: slice = slice(None),
+) -> Rows:
+    """Recompute the weights of the call's ``rows``, or a ``part`` of them, under its edits.
+
+    The rows end a text of ``length`` tokens.
+    """
+    tile = call.sequence_tile(rows, length)
+    key = tile.of(call.key)[0].float()
+
+    def weights(queries: Tensor, masks: Masks) -> Tensor:
+        query = queries[0, :, rows].float()
+        query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
+        products = _grouped_product(query, key.mT)
+        for hiding, heads in heads_by_masks(masks, layer).items() if masks else ():
+            if hiding:
+                hidden = hidden_keys(hiding, tile).flatten(0, -2)[part]
+                mask = mask.expand_as(products).clone()
+                mask[heads] = mask[heads].masked_fill(hidden, torch.finfo(mask.dtype).min)
+        by_head = attention_weights(products, query.shape[-1], mask, call.options)
+        return by_head.transpose(0, 1)[None]
+
+    if call.edits is None:
+        alpha = weights(call.query, ())
+    else:
+        alpha = call.edits.attention(layer.index, call.query, weights, lambda x: x[rows][part])
+    alpha = _pad_left(alpha[0].transpose(0, 1), length)
+    return Rows(layer, alpha, tile.of(call.value)[0].float(), directions)
+
+
+def _output_gate(call: AttentionCall, projected: Tensor) -> Tensor:
+    """The per-channel factor between attention and its projection: [rows, heads, Dv]."""
+    attended = call.output[0].float()
+    projected = projected.reshape(attended.shape).to(attended)
+    return torch.where(attended == 0, 1.0, projected / attended)
+
+
+def _grouped_product(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """[H, R, X] @ [KV, X, Y] -> [H, R, Y], without repeating the KV heads."""
+    heads, rows, width = per_head.shape
+    return (per_head.reshape(len(per_kv_head), -1, width) @ per_kv_head).view(heads, rows, -1)
+
+
+def _pad_left(tensor: Tensor, length: int) -> Tensor:
+    # A sliding cache has dropped the early keys; they get no attention.
+    return torch.nn.functional.pad(tensor, (length - tensor.shape[-1], 0))
+
+
+def groups(
+    cache: PrefixCache, captures: Sequence[Capture], weight: int = 1
+) -> Iterator[list[Capture]]:
+    """Split the captures into forward calls. A row takes ``weight`` times the usual memory."""
+    most_rows = chunk_size(cache.hook) // weight if cache.can_truncate else 0
+    group: list[Capture] = []
+    for capture in captures:
+        if group and sum(len(each.tokens) for each in [*group, capture]) > most_rows:
+            yield group
+            group = []
+        group.append(capture)
+    if group:
+        yield group
+
+
+def slices(captures: Sequence[Capture]) -> list[slice]:
+    """Each capture's rows in one call, counted from its end: the cache may rerun tokens first."""
+    sizes = [len(capture.tokens) for capture in captures]
+    bounds = accumulate(sizes, initial=-sum(sizes))
+    return [slice(begin, end or None) for begin, end in pairwise(bounds)]
+
+
+def run_rows(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
+    """One forward call: the extended prefixes, and the logits that predict each one's targets."""
+    kept = [len(capture.targets) for capture in captures]
+    return cache.extend([c.prefix for c in captures], [c.tokens for c in captures], kept)
+
+
+class CapturePass:
+    """One forward call, which hands each capture its rows and checks them against the model's."""
+
+    def __init__(
+        self, structure: Structure, cache: PrefixCache, captures: Sequence[Capture]
+    ) -> None:
+        self._structure, self._prefix_cache, self._captures = structure, cache, captures
+        self._layers = {layer.output.module: layer for layer in structure.layers}
+        self._total = sum(len(capture.tokens) for capture in captures)
+        self._readouts: dict[str, Readout] = {}
+        self._call: AttentionCall | None = None
+        # By layer, the error of alpha @ v. They stay on the device until the pass is over.
+        self._errors: list[Tensor] = []
+
+    def run(self, path: DirectPath | None, lens: list[Tensor] | None) -> float:
+        if targets := [token for capture in self._captures for token in capture.targets]:
+            self._set_readouts(torch.tensor(targets), path, lens)
+        with (
+            self._prefix_cache.hook.observing(partial(setattr, self, "_call")),
+            # After the projection, since only then have all the edits of its input been made.
+            hooked(self._layers, self._read_layer),
+        ):
+            logits = self._forward()
+        errors = torch.stack([error.to(self._errors[0].device) for error in self._errors]).cpu()
+        for layer, error in zip(self._structure.layers, errors, strict=True):
+            require_finite(error, f"attention output of layer {layer.index}")
+            if error > self._structure.tolerance:
+                raise UnsupportedModelError(
+                    f"In layer {layer.index}, softmax attention does not reproduce the model's "
+                    f"attention output (relative error {error:.2g}): it has an unknown score "
+                    "modifier."
+                )
+        require_finite(logits.max(), "logits")
+        return float(errors.max())
+
+    def _set_readouts(
+        self, targets: Tensor, path: DirectPath | None, lens: list[Tensor] | None
+    ) -> None:
+        structure = self._structure
+        unembedded = structure.matrix(structure.unembedding, targets)
+        self._readouts["raw"] = lambda _: unembedded
+        if lens is not None:
+            # (I + A_l)^T u
+            self._readouts["lens"] = lambda layer: (
+                unembedded + unembedded @ lens[layer.index].to(unembedded)
+            )
+        if path is not None:
+            # The final norm's size is known only after the last layer, so it takes a pass.
+            with recording(path.norms) as calls:
+                self._forward()
+            self._readouts["exact"] = path.readout(unembedded, [self._trim(call) for call in calls])
+
+    def _forward(self) -> Tensor:
+        prefixes = [capture.prefix for capture in self._captures]
+        chunks = [capture.tokens for capture in self._captures]
+        _, logits = self._prefix_cache.extend(prefixes, chunks, [1] * len(chunks))
+        return torch.cat(logits)
+
+    def _trim(self, call: ModuleCall) -> ModuleCall:
+        # The cache may rerun earlier tokens; ours are the last.
+        given, result = (t.flatten(0, -2)[-self._total :] for t in (call.args[0], call.result))
+        return replace(call, args=(given,), result=result)
+
+    def _read_layer(self, projection: nn.Module, args: Any, *_: Any) -> None:
+        layer, call = self._layers[projection], self._call
+        assert call is not None
+        gates = _output_gate(call, args[0])[-self._total :]
+        weights = functools.cache(lambda: self._structure.matrix(projection).to(gates.device))
+
+        @functools.cache
+        def direction(name: str) -> Tensor:
+            # Contracting u with W_O first means that no per-position residual vector exists.
+            pulled = self._readouts[name](layer).to(gates.device) @ weights()
+            return pulled.view_as(gates) * gates
+
+        def part(name: str, rows: slice) -> Tensor:
+            return direction(name)[rows]
+
+        outputs = []
+        for capture, rows in zip(self._captures, slices(self._captures), strict=True):
+            directions = {name: partial(part, name, rows) for name in self._readouts}
+            captured = rebuild(layer, call, rows, capture.length, directions)
+            outputs.append(captured.output())
+            if capture.read:
+                capture.read(captured)
+        expected = call.output[0, -self._total :].float()
+        error = (torch.cat(outputs) - expected).norm() / expected.norm().clamp(min=1e-30)
+        self._errors.append(error)
 
 
 @dataclass(frozen=True)
@@ -48,21 +267,24 @@ class _Norm:
     centres: bool
 
     @classmethod
-    def probe(cls, step: ModuleCall, tolerance: float) -> "_Norm":
-        x, y = _ends(step)
+    def probe(cls, call: ModuleCall, tolerance: float) -> _Norm:
+        """Read a norm's parameters from its outputs on three inputs, then verify them."""
+        x, y = _input_and_output(call)
         signs = torch.ones(x.shape[-1], device=x.device)
         signs[1::2] = -1
         inputs = torch.stack([0 * signs, 100 * signs, 100 * signs.abs()]).to(x.dtype)
-        bias, signed, constant = step.module.forward(inputs[None])[0].float()
+        bias, signed, constant = call.module.forward(inputs[None])[0].float()
         gain = (signed - bias) * signs.to(bias)
         norm = cls(gain, bias, centres=bool((constant - bias).norm() < 0.5 * gain.norm()))
         rebuilt = norm._unscaled(x) * norm._scale(x, y) + bias
         if relative_error(rebuilt, y) > tolerance:
-            raise _no_exact_form(f"{type(step.module).__name__} is no RMS or layer norm")
+            raise _no_exact_form(f"{type(call.module).__name__} is no RMS or layer norm")
         return norm
 
-    def pull_back(self, direction: Tensor, step: ModuleCall) -> Tensor:
-        return self._centred(direction.to(self.gain) * self.gain) * self._scale(*_ends(step))
+    def pull_back(self, direction: Tensor, call: ModuleCall) -> Tensor:
+        return self._centred(direction.to(self.gain) * self.gain) * self._scale(
+            *_input_and_output(call)
+        )
 
     def _centred(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centres else x
@@ -86,47 +308,53 @@ class DirectPath:
         self._structure = structure
         norms = [structure.ending.norm, *(layer.post_norm for layer in structure.layers)]
         self.norms = {
-            module: _Norm.probe(structure.steps[module], structure.tolerance)
+            module: _Norm.probe(structure.calls[module], structure.tolerance)
             for module in norms
             if module is not None
         }
         self.logit_scale = self._logit_scale(model)
         self._multipliers = self._all_multipliers()
 
-    def readout(self, unembedded: Tensor, steps: list[ModuleCall]) -> Readout:
-        """``steps`` are the calls of ``norms`` on the rows in question."""
-        calls = {step.module: step for step in steps}
+    def readout(self, unembedded: Tensor, calls: list[ModuleCall]) -> Readout:
+        """``calls`` are the calls of ``norms`` on the rows in question."""
+        by_norm = {call.module: call for call in calls}
 
         def before(norm: nn.Module | None, direction: Tensor) -> Tensor:
-            return direction if norm is None else self.norms[norm].pull_back(direction, calls[norm])
+            if norm is None:
+                return direction
+            return self.norms[norm].pull_back(direction, by_norm[norm])
 
         final = before(self._structure.ending.norm, unembedded * self.logit_scale)
         return lambda layer: before(layer.post_norm, final * self._multipliers[layer.index])
 
     def _logit_scale(self, model: nn.Module) -> float:
         structure = self._structure
-        last = [block for block in structure.blocks if block in structure.steps][-1]
-        _, hidden = _ends(structure.steps[structure.ending.norm or last])
+        last = [block for block in structure.blocks if block in structure.calls][-1]
+        _, hidden = _input_and_output(structure.calls[structure.ending.norm or last])
         scale, _ = fit_scale(hidden, structure.input_of(structure.unembedding))
         # At a small logit a soft-cap has slope 1, and only the linear scale is left.
         with hooked([structure.unembedding], lambda *call: torch.full_like(call[-1], _SMALL_LOGIT)):
-            logits = structure.steps[model].repeat().logits
+            logits = structure.calls[model].repeat().logits
         return scale * float(logits.median()) / _SMALL_LOGIT
 
     def _all_multipliers(self) -> dict[int, float]:
         """By layer, the factor from its attention's output to the end of the residual stream."""
         structure = self._structure
-        branches = {layer.index: layer.post_norm or layer.attention for layer in structure.layers}
+        prefixes = {layer.index: layer.post_norm or layer.attention for layer in structure.layers}
         multipliers, carried = {}, 1.0
         for index in reversed(range(structure.layers[0].index, len(structure.blocks))):
-            block = structure.steps.get(structure.blocks[index])
+            block = structure.calls.get(structure.blocks[index])
             if block is None:
                 continue
-            # With its other parts silenced, a block must give a * x + c * attention.
-            kept, error = fit_scale(_ends(block)[0], _silenced(block, None))
-            if index in branches:
-                branch = structure.steps[branches[index]]
-                multiplier, misfit = fit_scale(_ends(branch)[1], _silenced(_at_zero(block), branch))
+            # With its other parts' outputs zeroed, a block must give a * x + c * attention.
+            kept, error = fit_scale(_input_and_output(block)[0], _silenced(block, None))
+            if index in prefixes:
+                prefix = structure.calls[prefixes[index]]
+                # At x = 0, since in 16 bits a large x would round away what is added to it.
+                at_zero = block.with_input(torch.zeros_like(_input_and_output(block)[0]))
+                multiplier, misfit = fit_scale(
+                    _input_and_output(prefix)[1], _silenced(at_zero, prefix)
+                )
                 multipliers[index], error = multiplier * carried, max(error, misfit)
             if not (error <= structure.tolerance and kept):
                 raise _no_exact_form(f"layer {index} does not simply add to the residual stream")
@@ -134,19 +362,8 @@ class DirectPath:
         return multipliers
 
 
-def _at_zero(block: ModuleCall) -> ModuleCall:
-    """The same call with x = 0: in 16 bits, a large x would round away what is added to it."""
-    x, _ = _ends(block)
-
-    def zeroed(argument: Any) -> Any:
-        return torch.zeros_like(x) if argument is x else argument
-
-    kwargs = {name: zeroed(argument) for name, argument in block.kwargs.items()}
-    return replace(block, args=tuple(map(zeroed, block.args)), kwargs=kwargs)
-
-
 def _silenced(block: ModuleCall, spared: ModuleCall | None) -> Tensor:
-    """The block's output when its parts give 0, but for one, which gives what it gave."""
+    """The block's output when each child returns 0, but ``spared`` returns its recorded result."""
 
     def silence(module: nn.Module, _args: Any, _kwargs: Any, result: Any) -> Any:
         if spared is not None and module is spared.module:
@@ -162,9 +379,9 @@ def _silenced(block: ModuleCall, spared: ModuleCall | None) -> Tensor:
     return _rows(left)
 
 
-def _ends(step: ModuleCall) -> tuple[Tensor, Tensor]:
-    assert step.input is not None and step.output is not None
-    return step.input, step.output
+def _input_and_output(call: ModuleCall) -> tuple[Tensor, Tensor]:
+    assert call.input is not None and call.output is not None
+    return call.input, call.output
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -204,216 +421,9 @@ def read_lens(path: Path) -> list[Tensor]:
 
 
 def require_fit(translators: list[Tensor], layers: int, hidden: int) -> None:
+    """Refuse a lens that was made for a model of another size."""
     if len(translators) != layers or any(a.shape != (hidden, hidden) for a in translators):
         raise InputError(
             f"The lens has {len(translators)} translators of shape {tuple(translators[0].shape)}, "
             f"but the model needs {layers} of shape {(hidden, hidden)}."
         )
-
-
-@dataclass
-class Rows:
-    """One text's captured attention rows in one layer. Column j is position j of that text."""
-
-    layer: Layer
-    alpha: Tensor  # [heads, rows, positions]; with sinks a row sums to less than 1
-    _values: Tensor  # [KV heads, the last positions, Dv]
-    # By readout, u W_O for each row and head, times the gate: [rows, heads, Dv].
-    _directions: Mapping[str, Callable[[], Tensor]]
-    _phi: dict[str, Tensor] = field(default_factory=dict)
-
-    def phi(self, readout: str = "raw") -> Tensor:
-        """phi_j = alpha_j * (v_j . u W_O), shaped like alpha."""
-        if readout not in self._phi:
-            direction = self._directions[readout]().transpose(0, 1)
-            written = _grouped_product(direction, self._values.mT)
-            self._phi[readout] = self.alpha * _pad_left(written, self.alpha.shape[-1])
-        return self._phi[readout]
-
-    def output(self) -> Tensor:
-        """alpha @ v: [rows, heads, Dv]."""
-        visible = self.alpha[..., -self._values.shape[1] :]
-        return _grouped_product(visible, self._values).transpose(0, 1)
-
-
-def rebuild(
-    layer: Layer,
-    call: AttentionCall,
-    rows: slice,
-    length: int,
-    directions: Mapping[str, Callable[[], Tensor]],
-    part: slice = slice(None),
-) -> Rows:
-    """A ``part`` of the call's ``rows``, which end a text of ``length`` tokens, as edited."""
-    tile = call.text(rows, length)
-    key = tile.of(call.key)[0].float()
-
-    def weights(queries: Tensor, masks: Masks) -> Tensor:
-        query = queries[0, :, rows].float()
-        query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
-        products = _grouped_product(query, key.mT)
-        for own, heads in heads_by_masks(masks, layer).items() if masks else ():
-            if own:
-                hidden = hidden_keys(own, tile).flatten(0, -2)[part]
-                mask = mask.expand_as(products).clone()
-                mask[heads] = mask[heads].masked_fill(hidden, torch.finfo(mask.dtype).min)
-        return attention_weights(products, query.shape[-1], mask, call.options).transpose(0, 1)[
-            None
-        ]
-
-    if call.edits is None:
-        alpha = weights(call.query, ())
-    else:
-        alpha = call.edits.attention(layer.index, call.query, weights, lambda x: x[rows][part])
-    alpha = _pad_left(alpha[0].transpose(0, 1), length)
-    return Rows(layer, alpha, tile.of(call.value)[0].float(), directions)
-
-
-def _output_gate(call: AttentionCall, projected: Tensor) -> Tensor:
-    """The per-channel factor between attention and its projection: [rows, heads, Dv]."""
-    attended = call.output[0].float()
-    projected = projected.reshape(attended.shape).to(attended)
-    return torch.where(attended == 0, 1.0, projected / attended)
-
-
-def _grouped_product(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
-    """[H, R, X] @ [KV, X, Y] -> [H, R, Y], without repeating the KV heads."""
-    heads, rows, width = per_head.shape
-    return (per_head.reshape(len(per_kv_head), -1, width) @ per_kv_head).view(heads, rows, -1)
-
-
-def _pad_left(tensor: Tensor, length: int) -> Tensor:
-    # A sliding cache has dropped the early keys; no attention falls on them.
-    return torch.nn.functional.pad(tensor, (length - tensor.shape[-1], 0))
-
-
-@dataclass(frozen=True)
-class Capture:
-    """Rows to observe: ``fed`` continues ``branch``, and row i is read towards ``targets[i]``."""
-
-    branch: Prefix
-    fed: Sequence[int]
-    # Empty, in all the watches of a call, if only the attention weights are read.
-    targets: Sequence[int]
-    # Called once for each attention layer, in order.
-    read: Callable[[Rows], None] | None = None
-
-    @property
-    def length(self) -> int:
-        return len(self.branch) + len(self.fed)
-
-    def edited(self, *edits: Edit) -> "Capture":
-        """The same rows, under these edits too."""
-        return replace(self, branch=self.branch.edited(*edits))
-
-
-def groups(
-    cache: PrefixCache, captures: Sequence[Capture], weight: int = 1
-) -> Iterator[list[Capture]]:
-    """As many as one forward call takes, if a row needs the memory of ``weight`` plain ones."""
-    most_rows = chunk_size(cache.hook) // weight if cache.can_truncate else 0
-    group: list[Capture] = []
-    for capture in captures:
-        if group and sum(len(each.fed) for each in [*group, capture]) > most_rows:
-            yield group
-            group = []
-        group.append(capture)
-    if group:
-        yield group
-
-
-def slices(captures: Sequence[Capture]) -> list[slice]:
-    """Each watch's rows in one call. They count from its end, as a store may run others first."""
-    sizes = [len(capture.fed) for capture in captures]
-    bounds = accumulate(sizes, initial=-sum(sizes))
-    return [slice(begin, end or None) for begin, end in pairwise(bounds)]
-
-
-def run_rows(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Prefix], list[Tensor]]:
-    """In one forward call: the longer texts, and the logits that predict each watch's targets."""
-    kept = [len(capture.targets) for capture in captures]
-    return cache.extend([w.branch for w in captures], [w.fed for w in captures], kept)
-
-
-class CapturePass:
-    """One forward call over some watches."""
-
-    def __init__(
-        self, structure: Structure, cache: PrefixCache, captures: Sequence[Capture]
-    ) -> None:
-        self._structure, self._prefix_cache, self._captures = structure, cache, captures
-        self._layers = {layer.output.module: layer for layer in structure.layers}
-        self._total = sum(len(capture.fed) for capture in captures)
-        self._readouts: dict[str, Readout] = {}
-        self._call: AttentionCall | None = None
-        # By layer, the error of alpha @ v. They stay on the device until the pass is over.
-        self._errors: list[Tensor] = []
-
-    def run(self, path: DirectPath | None, lens: list[Tensor] | None) -> float:
-        if targets := [token for capture in self._captures for token in capture.targets]:
-            self._aim(torch.tensor(targets), path, lens)
-        with (
-            self._prefix_cache.hook.observing(partial(setattr, self, "_call")),
-            # After the projection, since only then have all the edits of its input been made.
-            hooked(self._layers, self._read_layer),
-        ):
-            logits = self._forward()
-        errors = torch.stack([error.to(self._errors[0].device) for error in self._errors]).cpu()
-        for layer, error in zip(self._structure.layers, errors, strict=True):
-            require_finite(error, f"attention output of layer {layer.index}")
-            if error > self._structure.tolerance:
-                raise UnsupportedModelError(
-                    f"In layer {layer.index}, softmax attention does not reproduce the model's "
-                    f"attention output (relative error {error:.2g}): it has an unknown score "
-                    "modifier."
-                )
-        require_finite(logits.max(), "logits")
-        return float(errors.max())
-
-    def _aim(self, targets: Tensor, path: DirectPath | None, lens: list[Tensor] | None) -> None:
-        structure = self._structure
-        unembedded = structure.matrix(structure.unembedding, targets)
-        self._readouts["raw"] = lambda _: unembedded
-        if lens is not None:
-            self._readouts["lens"] = through_lens(unembedded, lens)
-        if path is not None:
-            # The final norm's size is known only after the last layer, so it takes a pass.
-            with recording(path.norms) as steps:
-                self._forward()
-            self._readouts["exact"] = path.readout(unembedded, [self._trim(s) for s in steps])
-
-    def _forward(self) -> Tensor:
-        branches = [capture.branch for capture in self._captures]
-        chunks = [capture.fed for capture in self._captures]
-        _, logits = self._prefix_cache.extend(branches, chunks, [1] * len(chunks))
-        return torch.cat(logits)
-
-    def _trim(self, step: ModuleCall) -> ModuleCall:
-        # A store may run earlier tokens again; ours are the last.
-        given, result = (t.flatten(0, -2)[-self._total :] for t in (step.args[0], step.result))
-        return replace(step, args=(given,), result=result)
-
-    def _read_layer(self, projection: nn.Module, args: Any, *_: Any) -> None:
-        layer, call = self._layers[projection], self._call
-        assert call is not None
-        gates = _output_gate(call, args[0])[-self._total :]
-        weights = functools.cache(lambda: self._structure.matrix(projection).to(gates.device))
-
-        @functools.cache
-        def direction(name: str) -> Tensor:
-            # Contracting u with W_O first means that no per-position residual vector exists.
-            pulled = self._readouts[name](layer).to(gates.device) @ weights()
-            return pulled.view_as(gates) * gates
-
-        def part(name: str, rows: slice) -> Tensor:
-            return direction(name)[rows]
-
-        outputs = []
-        for capture, rows in zip(self._captures, slices(self._captures), strict=True):
-            directions = {name: partial(part, name, rows) for name in self._readouts}
-            captured = rebuild(layer, call, rows, capture.length, directions)
-            outputs.append(captured.output())
-            if capture.read:
-                capture.read(captured)
-        own = call.output[0, -self._total :].float()
-        self._errors.append((torch.cat(outputs) - own).norm() / own.norm().clamp(min=1e-30))

@@ -1,9 +1,11 @@
 """Prefix caches: texts held in a KV cache so that each can be continued any number of times.
 
-``TreePrefixCache`` holds many texts in one cache. ``ChainPrefixCache`` gives each text its own.
+``TreePrefixCache`` holds many texts along the token axis of one KV cache, each shared prefix once.
+``ChainPrefixCache`` gives each text a KV cache of its own, for models that cannot share one.
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,32 +24,32 @@ from transformers.cache_utils import DynamicLayer
 from locos._model.attention import AttentionHook
 from locos._model.decoding import KVState, Part, capacity
 from locos._model.edits import Edit, Edits
-from locos._model.kernels import Columns, Layout, TextRows, TreeLayout
+from locos._model.kernels import Columns, Layout, Segment, TreeLayout
 from locos._model.modules import hooked, replaced
 from locos._text.batching import BatchLimits, common_prefix
 
 Tokens = Sequence[int]
 
 _NO_COLUMNS: Columns = np.zeros(0, dtype=np.int64)
-# Sliding layers keep this many keys more than they need, so that a text's end can be read again.
-_CUT_BACK = 128
+# Sliding layers keep this many keys beyond their window, so that a text can branch near its end.
+_BRANCH_MARGIN = 128
 
 
 class GrowingCache(DynamicCache):
-    """``windows`` says, by layer, how many tokens a row sees, where that is limited."""
+    """A KV cache that grows in place. ``windows`` holds each layer's sliding window, or None."""
 
     def __init__(self, windows: Sequence[int | None] = ()) -> None:
         super().__init__()
         self.layer_class_to_replicate = _GrowingLayer
         self.windows, self.window = windows, max(filter(None, windows), default=0)
         self.sliding = {layer for layer, window in enumerate(windows) if window}
-        # The tokens that are about to be read. Room for all of them is made at once.
+        # The length of the coming prefill, so that the buffers are allocated only once.
         self.expected = 0
         self._kept: Callable[[torch.device], Tensor] | None = None
 
     @contextmanager
     def keeping(self, is_kept: NDArray[np.bool_]) -> Iterator[None]:
-        """In a forward call, each sliding layer lets go of its other keys as soon as it can."""
+        """In this block, each sliding layer drops all other columns right after its update."""
         self._kept = None if is_kept.all() else cache(torch.from_numpy(is_kept.nonzero()[0]).to)
         try:
             yield
@@ -67,7 +69,7 @@ class GrowingCache(DynamicCache):
 
 
 class _GrowingLayer(DynamicLayer):
-    """Its keys and values are views of the start of buffers with room to spare."""
+    """Its keys and values are views of the start of larger, preallocated buffers."""
 
     buffers: Sequence[Tensor] = ()
 
@@ -82,17 +84,17 @@ class _GrowingLayer(DynamicLayer):
         keys, values = key_states, value_states
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        held = self.get_seq_length()
-        end = held + keys.shape[-2]
+        cached = self.get_seq_length()
+        end = cached + keys.shape[-2]
         if not self.buffers or end > self.buffers[0].shape[-2]:
             size = capacity(max(end, expected))
             grown = [x.new_empty(*x.shape[:-2], size, x.shape[-1]) for x in (keys, values)]
             for new, old in zip(grown, self.buffers, strict=False):
-                new[..., :held, :] = old[..., :held, :]
+                new[..., :cached, :] = old[..., :cached, :]
             self.buffers = grown
-        # Written through aliases, so that a graph goes to the caller and none stays in the cache.
+        # Write through detached views, so that no autograd graph stays in the cache.
         all_keys, all_values = (buffer[..., :end, :].detach() for buffer in self.buffers)
-        all_keys[..., held:, :], all_values[..., held:, :] = keys, values
+        all_keys[..., cached:, :], all_values[..., cached:, :] = keys, values
         self.keys, self.values = all_keys.detach(), all_values.detach()
         return all_keys, all_values
 
@@ -104,10 +106,10 @@ def chunk_size(hook: AttentionHook) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    """A text that a store has read, and can continue any number of times."""
+    """A text in a prefix cache, which can be continued any number of times."""
 
     tokens: tuple[int, ...] = ()
-    # Where its keys are: columns of a tree's cache, or a chain's own cache.
+    # Where its keys are: ``columns`` in a TreePrefixCache, its own ``cache`` in a ChainPrefixCache.
     columns: Columns = field(default_factory=_NO_COLUMNS.copy)
     cache: Any = None
     # Whatever continues the text inherits them.
@@ -123,29 +125,30 @@ class Prefix:
 
 @dataclass(frozen=True)
 class Reuse:
-    """What a prefill takes over from the store's last one, and keeps for its next."""
+    """What a prefill reuses from the cache's previous prefill, and saves for the next."""
 
-    # They divide the texts' common prefix. Segments that the last prefill began with are kept.
-    cuts: Sequence[int] = ()
-    # The texts are the last prefill's, and the layers below this one are not run again.
+    # Positions in the texts' common prefix. Cached keys are reused up to the last one before which
+    # the previous prefill had the same tokens and edits.
+    branch_points: Sequence[int] = ()
+    # For the same texts as in the previous prefill: the layers below this one are not run again.
     start: int = 0
-    # The layers at which a later prefill may start.
+    # The layers whose inputs are saved, so that a later prefill can start there.
     checkpoints: Sequence[int] = ()
 
 
-_NOTHING = Reuse()
+_NO_REUSE = Reuse()
 
 
 class PrefixCache(ABC):
-    """A prefix cache."""
+    """Prefills texts, and continues them. Get the right kind from ``Engine.prefix_cache``."""
 
     # Whether a text can be continued from its middle, and several texts in one forward call.
     can_truncate: bool
     hook: AttentionHook
     windows: Sequence[int | None]
-    # For replies in batches; None where the model takes none.
+    # For batched decoding; None if the model does not support it.
     limits: BatchLimits | None
-    # The tokens that it holds for several texts together.
+    # The tokens of the last prefill, counting shared ones once. 0 if texts share no KV cache.
     size = 0
 
     @abstractmethod
@@ -153,12 +156,12 @@ class PrefixCache(ABC):
         self,
         texts: Sequence[Tokens],
         contexts: Sequence[int],
-        reuse: Reuse = _NOTHING,
+        reuse: Reuse = _NO_REUSE,
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
-        """The texts' prefixes by index, as many at a time as can be continued together.
+        """Prefill the texts, and yield their prefixes by index, as many as are cached at a time.
 
-        ``edits`` apply to all of the texts.
+        ``contexts`` gives each text's length before its question. ``edits`` apply to all texts.
         """
 
     @abstractmethod
@@ -173,17 +176,18 @@ class PrefixCache(ABC):
 
     @abstractmethod
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
-        """The prefix for ``text``, from as much of ``read`` as can be used."""
+        """Cache ``text``, reusing as much of the prefix ``read`` as possible."""
 
     @abstractmethod
     def rewind(self) -> None:
-        """Forget everything since the texts were read."""
+        """Drop every token that was added since the last prefill."""
 
     @abstractmethod
     def kv_state(self, prefix: Prefix) -> KVState:
-        """A prefix that ``extend`` gave, to go on in a batch and not here."""
+        """Hand over a prefix from ``extend`` to a ``Batcher``. Do not use the prefix again."""
 
-    def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NOTHING) -> list[Prefix]:
+    def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NO_REUSE) -> list[Prefix]:
+        """As ``read``, with all the prefixes in one list."""
         parts = self.read(texts, [0] * len(texts), reuse)
         return [prefix for part in parts for prefix in part.values()]
 
@@ -204,8 +208,8 @@ class TreePrefixCache(PrefixCache):
         self._cache: Any = GrowingCache() if cache is None else cache
         self.windows = self._cache.windows
         # Each column's position in its text, and the columns that the sliding layers still hold.
-        self._positions = self._held = _NO_COLUMNS
-        # The tokens between the last prefill's cuts, with the edits that they were read under.
+        self._positions = self._sliding_columns = _NO_COLUMNS
+        # The tokens between the last prefill's branch points, with the edits that they ran under.
         self._shared: list[tuple[list[int], Edits]] = []
         # By layer, its input on each chunk of the prefill.
         self._checkpoints: dict[int, list[Any]] = {}
@@ -214,31 +218,33 @@ class TreePrefixCache(PrefixCache):
         self,
         texts: Sequence[Tokens],
         contexts: Sequence[int],
-        reuse: Reuse = _NOTHING,
+        reuse: Reuse = _NO_REUSE,
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
-        tokens, runs = _merge(texts)
+        tokens, segments = _prefix_tree(texts)
         self.size = self._cache.expected = len(tokens)
         self.rewind()
         if reuse.start < len(self._blocks):
-            lasting = self._lasting(runs, contexts, reuse.cuts)
-            self._prefill(tokens, [*runs.values()], lasting, reuse, edits)
-        yield {i: Prefix(tuple(text), runs[i].columns, edits=edits) for i, text in enumerate(texts)}
+            kept_columns = self._columns_to_keep(segments, contexts, reuse.branch_points)
+            self._prefill(tokens, [*segments.values()], kept_columns, reuse, edits)
+        yield {
+            i: Prefix(tuple(text), segments[i].columns, edits=edits) for i, text in enumerate(texts)
+        }
 
     def extend(
         self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
     ) -> tuple[list[Prefix], list[Tensor]]:
         tokens: list[int] = []
-        grown, runs, added, kept = [], [], list[int](), list[int]()
+        grown, segments, added, kept = [], [], list[int](), list[int]()
         for prefix, chunk, count in zip(prefixes, chunks, keep, strict=True):
             rows = range(len(tokens), len(tokens) + len(chunk))
             columns = np.append(prefix.columns, np.add(rows, len(self._positions)))
             grown.append(Prefix((*prefix.tokens, *chunk), columns, edits=prefix.edits))
-            runs.append(TextRows(rows, columns))
+            segments.append(Segment(rows, columns))
             added += range(len(prefix), len(columns))
             kept += rows[-count:]
             tokens += chunk
-        layout, edits = self._appended(added, runs), [prefix.edits for prefix in prefixes]
+        layout, edits = self._append(added, segments), [prefix.edits for prefix in prefixes]
         logits, _ = self.hook.forward(tokens, self._cache, layout, kept, edits)
         return grown, list(logits.split(list(keep)))
 
@@ -249,7 +255,7 @@ class TreePrefixCache(PrefixCache):
 
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
         shared = common_prefix(text, read.tokens)
-        if not np.isin(self._in_window(read.columns[:shared]), self._held).all():
+        if not np.isin(self._in_window(read.columns[:shared]), self._sliding_columns).all():
             shared = 0
         start = Prefix(text[:shared], read.columns[:shared], edits=read.edits)
         return self.advance(start, text[shared:])
@@ -259,7 +265,9 @@ class TreePrefixCache(PrefixCache):
 
     def kv_state(self, prefix: Prefix) -> KVState:
         every = cache(torch.from_numpy(prefix.columns).to)
-        last = cache(torch.from_numpy(self._held.searchsorted(self._in_window(prefix.columns))).to)
+        last = cache(
+            torch.from_numpy(self._sliding_columns.searchsorted(self._in_window(prefix.columns))).to
+        )
         parts: dict[Part, Tensor] = {}
         for index, layer in enumerate(self._cache.layers):
             own = last if index in self._cache.sliding else every
@@ -269,11 +277,17 @@ class TreePrefixCache(PrefixCache):
         return KVState(len(prefix), parts, prefix.edits)
 
     def _prefill(
-        self, tokens: list[int], runs: list[TextRows], lasting: Columns, reuse: Reuse, edits: Edits
+        self,
+        tokens: list[int],
+        segments: list[Segment],
+        kept_columns: Columns,
+        reuse: Reuse,
+        edits: Edits,
     ) -> None:
-        start, shared = reuse.start, [(tokens[a:b], edits) for a, b in pairwise([0, *reuse.cuts])]
-        bounds = [0, *reuse.cuts, len(tokens)][common_prefix(shared, self._shared) :]
-        self._shared = []
+        start = reuse.start
+        shared = [(tokens[a:b], edits) for a, b in pairwise([0, *reuse.branch_points])]
+        bounds = [0, *reuse.branch_points, len(tokens)][common_prefix(shared, self._shared) :]
+        self._shared = []  # Nothing can be reused if this prefill fails.
         self._crop(bounds[0], start)
         replayed = self._checkpoints[start] if start else []
         self._checkpoints = {
@@ -281,48 +295,56 @@ class TreePrefixCache(PrefixCache):
             for layer in reuse.checkpoints
             if 0 < layer < len(self._blocks)
         }
-        with self._keeping_inputs_above(start):
+        with self._saving_checkpoints(start):
             for chunk, (begin, end) in enumerate(_chunks(bounds, chunk_size(self.hook))):
-                own = list(_within(runs, begin, end))
-                added = [np.arange(-len(run.rows), 0) + len(run.columns) for run in own]
-                layout = self._appended(np.concatenate(added), own)
-                is_kept = np.isin(self._held, lasting) | (self._held >= end - self._cache.window)
-                self._held = self._held[is_kept]
+                own = list(_clipped(segments, begin, end))
+                added = [np.arange(-len(segment.rows), 0) + len(segment.columns) for segment in own]
+                layout = self._append(np.concatenate(added), own)
+                is_kept = np.isin(self._sliding_columns, kept_columns) | (
+                    self._sliding_columns >= end - self._cache.window
+                )
+                self._sliding_columns = self._sliding_columns[is_kept]
                 with (
                     self._cache.keeping(is_kept),
-                    _returning(self._blocks[:start], replayed[chunk] if start else None),
+                    skipping(self._blocks[:start], replayed[chunk] if start else None),
                 ):
                     self.hook.forward(
                         tokens[begin:end], self._cache, layout, [], [edits] * len(own)
                     )
         self._shared = shared
 
-    def _lasting(
-        self, runs: dict[int, TextRows], contexts: Sequence[int], cuts: Sequence[int]
+    def _columns_to_keep(
+        self, segments: dict[int, Segment], contexts: Sequence[int], branch_points: Sequence[int]
     ) -> Columns:
-        """The columns that sliding layers keep: a window before each place where a text goes on."""
-        reach, parts = self._cache.window + _CUT_BACK, [_NO_COLUMNS]
-        for index, (rows, columns) in runs.items() if self._cache.window else ():
-            places = len(columns), len(columns) - len(rows), contexts[index], *cuts
+        """What sliding layers keep: a window before each point where a text may branch."""
+        reach, parts = self._cache.window + _BRANCH_MARGIN, [_NO_COLUMNS]
+        for index, (rows, columns) in segments.items() if self._cache.window else ():
+            places = len(columns), len(columns) - len(rows), contexts[index], *branch_points
             parts += [columns[:place][-reach:] for place in places]
         return np.unique(np.concatenate(parts))
 
     def _in_window(self, columns: Columns) -> Columns:
         return columns[max(len(columns) - self._cache.window, 0) :]
 
-    def _appended(self, positions: Any, runs: Sequence[TextRows]) -> TreeLayout:
-        self._held = np.append(self._held, np.arange(len(positions)) + len(self._positions))
+    def _append(self, positions: Any, segments: Sequence[Segment]) -> TreeLayout:
+        """Add columns for tokens at these positions, and return the layout of their call."""
+        self._sliding_columns = np.append(
+            self._sliding_columns, np.arange(len(positions)) + len(self._positions)
+        )
         self._positions = np.append(self._positions, positions)
-        return TreeLayout(torch.from_numpy(self._positions), runs, self._held)
+        return TreeLayout(torch.from_numpy(self._positions), segments, self._sliding_columns)
 
     def _crop(self, columns: int, first_layer: int = 0) -> None:
-        self._positions, self._held = self._positions[:columns], self._held[self._held < columns]
+        self._positions, self._sliding_columns = (
+            self._positions[:columns],
+            self._sliding_columns[self._sliding_columns < columns],
+        )
         for index, layer in [*enumerate(self._cache.layers)][first_layer:]:
-            length = len(self._held) if index in self._cache.sliding else columns
+            length = len(self._sliding_columns) if index in self._cache.sliding else columns
             if (extra := layer.get_seq_length() - length) > 0:
                 layer.crop(-extra)
 
-    def _keeping_inputs_above(self, start: int) -> Any:
+    def _saving_checkpoints(self, start: int) -> Any:
         wanted = {
             self._blocks[at - 1]: kept for at, kept in self._checkpoints.items() if at > start
         }
@@ -330,7 +352,7 @@ class TreePrefixCache(PrefixCache):
 
 
 class ChainPrefixCache(PrefixCache):
-    """One text a cache, copied to continue it. This suits every model, recurrent layers too."""
+    """A KV cache for each text, copied to continue it. It suits recurrent models too."""
 
     can_truncate = False
 
@@ -343,7 +365,7 @@ class ChainPrefixCache(PrefixCache):
         limits: BatchLimits | None = None,
     ) -> None:
         self.hook, self.windows, self.limits = hook, windows, limits
-        # LongRoPE changes frequencies past this length, which voids what was cached before it.
+        # LongRoPE changes frequencies past this length, which invalidates what was cached before it.
         self._rope_switch = rope_switch
         self._rereads = rereads
         self._context = Prefix()
@@ -352,14 +374,14 @@ class ChainPrefixCache(PrefixCache):
         self,
         texts: Sequence[Tokens],
         contexts: Sequence[int],
-        reuse: Reuse = _NOTHING,
+        reuse: Reuse = _NO_REUSE,
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
-        if not reuse.cuts:
+        if not reuse.branch_points:
             self._context = Prefix()
         for index, (text, context) in enumerate(zip(texts, contexts, strict=True)):
             if (self._context.tokens, self._context.edits) != (tuple(text[:context]), edits):
-                self._context = Prefix(edits=edits)  # Its memory is needed for the next.
+                self._context = Prefix(edits=edits)  # Free the old context first.
                 self._context = self.advance(self._context, text[:context])
             yield {index: self.advance(self._context, text[context:])}
 
@@ -372,28 +394,28 @@ class ChainPrefixCache(PrefixCache):
         return self.advance(replace(start, edits=read.edits), text[len(start) :])
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
-        text, size = (*prefix.tokens, *tokens), chunk_size(self.hook)
         if not tokens:
             return prefix
-        first = self._reread(len(prefix), len(text))
-        chain = self._run(Prefix(edits=prefix.edits), text[:first])[0] if first else _fork(prefix)
-        for begin in range(len(chain), len(text), size):
-            chain, _ = self._run(chain, text[begin : begin + size])
-        return chain
+        text, size = (*prefix.tokens, *tokens), chunk_size(self.hook)
+        first = self._rerun_length(len(prefix), len(text))
+        prefix = self._run(Prefix(edits=prefix.edits), text[:first])[0] if first else _fork(prefix)
+        for begin in range(len(prefix), len(text), size):
+            prefix, _ = self._run(prefix, text[begin : begin + size])
+        return prefix
 
     def extend(
         self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
     ) -> tuple[list[Prefix], list[Tensor]]:
-        """As TreeStore.extend, but in a forward call each; its last rows are the chunk's."""
+        """One forward call each. It may rerun the prefix; the chunk's rows come last."""
         results = []
-        for chain, chunk, rows in zip(prefixes, chunks, keep, strict=True):
-            if self._reread(len(chain), len(chain) + len(chunk)):
-                chain, chunk = Prefix(edits=chain.edits), (*chain.tokens, *chunk)
-            results.append(self._run(_fork(chain), chunk, rows))
-        return [chain for chain, _ in results], [logits for _, logits in results]
+        for prefix, chunk, rows in zip(prefixes, chunks, keep, strict=True):
+            if self._rerun_length(len(prefix), len(prefix) + len(chunk)):
+                prefix, chunk = Prefix(edits=prefix.edits), (*prefix.tokens, *chunk)
+            results.append(self._run(_fork(prefix), chunk, rows))
+        return [prefix for prefix, _ in results], [logits for _, logits in results]
 
     def rewind(self) -> None:
-        """Nothing to forget: a chain's cache goes with it."""
+        """Nothing to drop: each KV cache is freed with its ``Prefix``."""
 
     def kv_state(self, prefix: Prefix) -> KVState:
         parts: dict[Part, Tensor] = {}
@@ -406,56 +428,61 @@ class ChainPrefixCache(PrefixCache):
                 parts |= {(index, name, i): x for i, x in states.items() if x is not None}
         return KVState(len(prefix), parts, prefix.edits, prefix.cache.layers)
 
-    def _reread(self, before: int, after: int) -> int:
-        """If a text that grows so must be read anew, the tokens that its first call must hold."""
+    def _rerun_length(self, before: int, after: int) -> int:
+        """0 if a text can grow from ``before`` to ``after`` tokens on its cache.
+
+        Otherwise it is run again from its start, with at least this many tokens in the first call.
+        """
         switch = self._rope_switch
-        if self._rereads or (switch and after > switch and is_dynamic(self.hook.model.config)):
+        if self._rereads or (
+            switch and after > switch and _has_dynamic_rope(self.hook.model.config)
+        ):
             return after
         return switch + 1 if switch is not None and before <= switch < after else 0
 
-    def _run(self, chain: Prefix, tokens: Tokens, rows: int = 1) -> tuple[Prefix, Tensor]:
-        text = (*chain.tokens, *tokens)
+    def _run(self, prefix: Prefix, tokens: Tokens, rows: int = 1) -> tuple[Prefix, Tensor]:
+        text = (*prefix.tokens, *tokens)
         layout = Layout(torch.arange(len(text)))
-        logits, cache = self.hook.forward(list(tokens), chain.cache, layout, rows, [chain.edits])
-        return Prefix(text, cache=None if self._rereads else cache, edits=chain.edits), logits
+        logits, cache = self.hook.forward(list(tokens), prefix.cache, layout, rows, [prefix.edits])
+        return Prefix(text, cache=None if self._rereads else cache, edits=prefix.edits), logits
 
 
-def _fork(chain: Prefix) -> Prefix:
+def _fork(prefix: Prefix) -> Prefix:
     # Recurrent states are updated in place, so a shallow copy would not do.
-    return replace(chain, cache=copy.deepcopy(chain.cache))
+    return replace(prefix, cache=copy.deepcopy(prefix.cache))
 
 
 def _chunks(bounds: Sequence[int], size: int) -> Iterator[tuple[int, int]]:
-    """Each stretch between two bounds in equal parts of at most ``size``."""
+    """Split the span between each two bounds into equal chunks of at most ``size``."""
     for begin, end in pairwise(bounds):
-        if parts := -((begin - end) // size):
+        if parts := math.ceil((end - begin) / size):
             yield from pairwise(begin + (end - begin) * i // parts for i in range(parts + 1))
 
 
-def _merge(texts: Sequence[Tokens]) -> tuple[list[int], dict[int, TextRows]]:
-    """A prefix tree laid out flat: its tokens, and by text, in their order, those that it adds."""
+def _prefix_tree(texts: Sequence[Tokens]) -> tuple[list[int], dict[int, Segment]]:
+    """Flatten the texts' prefix tree: its tokens, and by text index the segment that each adds."""
     tokens: list[int] = []
-    runs: dict[int, TextRows] = {}
+    segments: dict[int, Segment] = {}
     previous: Tokens = ()
     columns = _NO_COLUMNS
     for index in sorted(range(len(texts)), key=lambda i: tuple(texts[i])):
         shared, previous = common_prefix(texts[index], previous), texts[index]
         rows = range(len(tokens), len(tokens) + len(previous) - shared)
         columns = np.append(columns[:shared], np.arange(rows.start, rows.stop))
-        runs[index] = TextRows(rows, columns)
+        segments[index] = Segment(rows, columns)
         tokens += previous[shared:]
-    return tokens, runs
+    return tokens, segments
 
 
-def _within(runs: Sequence[TextRows], begin: int, end: int) -> Iterator[TextRows]:
-    """The runs as a call on just these rows has them."""
-    for rows, columns in runs:
+def _clipped(segments: Sequence[Segment], begin: int, end: int) -> Iterator[Segment]:
+    """The segments clipped to the rows from ``begin`` to ``end``, which become rows 0 onwards."""
+    for rows, columns in segments:
         if own := range(max(rows.start, begin) - begin, min(rows.stop, end) - begin):
-            yield TextRows(own, columns[: len(columns) - max(rows.stop - end, 0)])
+            yield Segment(own, columns[: len(columns) - max(rows.stop - end, 0)])
 
 
 @contextmanager
-def _returning(blocks: Sequence[nn.Module], result: Any) -> Iterator[None]:
+def skipping(blocks: Sequence[nn.Module], result: Any) -> Iterator[None]:
     """Make the blocks skip their work and return a stored result."""
     with ExitStack() as undo:
         for block in blocks:
@@ -464,18 +491,18 @@ def _returning(blocks: Sequence[nn.Module], result: Any) -> Iterator[None]:
 
 
 def switching_length(config: Any) -> int | None:
-    """The length past which the frequencies change: once (LongRoPE), or with every token."""
+    """The length past which RoPE's frequencies change: once (LongRoPE), or at every token."""
     limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-    if long := _of_type(config, "longrope"):
+    if long := _rope_parameters(config, "longrope"):
         return long.get("original_max_position_embeddings", limit)
-    return limit if is_dynamic(config) else None
+    return limit if _has_dynamic_rope(config) else None
 
 
-def is_dynamic(config: Any) -> bool:
-    return _of_type(config, "dynamic") is not None
+def _has_dynamic_rope(config: Any) -> bool:
+    return _rope_parameters(config, "dynamic") is not None
 
 
-def _of_type(config: Any, kind: str) -> dict[str, Any] | None:
+def _rope_parameters(config: Any, kind: str) -> dict[str, Any] | None:
     given = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
     # There may be a set of parameters for each kind of layer.
     sets = (each for each in (given, *given.values()) if isinstance(each, dict))

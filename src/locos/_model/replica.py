@@ -21,44 +21,51 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from locos._model.engine import Engine
-from locos._model.modules import HookPoint, Layer, ModuleCall, is_from, sample_tokens
+from locos._model.modules import HookPoint, Layer, ModuleCall, is_from
 from locos._model.structure import Ending, Structure
 
 T = TypeVar("T")
 
-# Enough to switch between a few adapters, and to calibrate each in several ways.
+# How many model states, and results for each, are kept: enough for a few adapters and calibrations.
 _STATES, _RESULTS = 4, 16
-# A prime, so that weights which trade places, as two heads' would, land in other sums.
-_SUMS = 1021
-# torch's bookkeeping, and what compiling, generating and our own blocks leave on a module.
-_NO_SETTINGS = {*vars(nn.Module()), "_cache", "_compiled_call", "_compiled_call_impl"}
-_NO_SETTINGS |= {"generate", "save_pretrained"}
+# Checksums a tensor. A prime, so that swapping two blocks of weights, such as heads, changes them.
+_CHECKSUMS = 1021
+# Attributes that the fingerprint skips: torch's own, and those that compile, generate and we add.
+_IGNORED = {*vars(nn.Module()), "_cache", "_compiled_call", "_compiled_call_impl"}
+_IGNORED |= {"generate", "save_pretrained"}
 
-# No value refers to a module, or it would keep its key alive.
+# By model and fingerprint, a memo table. A value that held the model would keep it alive.
 _MEMORIES: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
 
+# A module's dicts of parameters, buffers, children and hooks.
 _TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
-# Their hooks prepare the module that is about to run.
+# Hooks of these libraries prepare the module that is about to run, so they must get the replica's.
 _LIBRARIES = ("torch.", "transformers.", "compressed_tensors.")
 
 
 def memory_of(model: nn.Module) -> dict[Hashable, Any]:
-    """Where results are kept for the model as it is now."""
-    return _recall(_MEMORIES.setdefault(model, {}), _fingerprint(model), dict, _STATES)
+    """The memo table for the model in its present state."""
+    return memo(_MEMORIES.setdefault(model, {}), _fingerprint(model), dict, _STATES)
 
 
-def memo(memory: dict[Hashable, Any], key: Hashable, compute: Callable[[], T]) -> T:
-    return _recall(memory, key, compute, _RESULTS)
+def memo(
+    table: dict[Hashable, Any], key: Hashable, compute: Callable[[], T], most: int = _RESULTS
+) -> T:
+    """The result stored under ``key``, computed if missing. The ``most`` recently used are kept."""
+    # Each dict operation is atomic, since threads share the table.
+    found = table.pop(key, None)
+    table[key] = found = compute() if found is None else found
+    for oldest in list(table)[:-most]:
+        table.pop(oldest, None)
+    return found
 
 
 def memoised_means(engine: Engine, key: Hashable, compute: Callable[[], T]) -> T:
-    """``key`` names all that the means depend on beside the model: site, tokenizer and texts."""
+    """``key`` names all that the means depend on besides the model, such as the texts."""
     model, effect = engine.hook.model, None
-    if _hooks(model) or any(_is_patched(module) for module in model.modules()):
-        # What others' code does depends on more than we can read, so see what it does now.
-        tokens = torch.tensor([sample_tokens(model, 8)], device=engine.hook.device)
-        logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
-        effect = _digest([logits])
+    if _user_hook_ids(model) or any(_is_patched(module) for module in model.modules()):
+        # The fingerprint cannot see into a user's hooks, so add their present effect to the key.
+        effect = _digest([engine.hook.sample_logits(8)])
     return memo(engine.memory, ("means", key, effect), compute)
 
 
@@ -72,42 +79,33 @@ def tokenizer_key(tokenizer: Any, texts: Sequence[str] | None = None) -> str:
     return hashlib.sha256(repr(found).encode()).hexdigest()
 
 
-def rebound(part: Any, swap: Callable[[Any], Any]) -> Any:
-    """An anatomy or its layers with each module swapped: for its name, or for that of a replica."""
-    if isinstance(part, nn.Module | Place):
+def map_modules(part: Any, swap: Callable[[Any], Any]) -> Any:
+    """A copy of a ``Structure``, or of a part of one, with ``swap`` applied to every module."""
+    if isinstance(part, nn.Module | ModuleName):
         return swap(part)
     if isinstance(part, ModuleCall):
         return replace(part, module=swap(part.module))
     if isinstance(part, Structure | Layer | HookPoint | Ending):
         fields = part.__dataclass_fields__
-        return replace(part, **{name: rebound(getattr(part, name), swap) for name in fields})
+        return replace(part, **{name: map_modules(getattr(part, name), swap) for name in fields})
     if isinstance(part, dict):
-        return {swap(module): rebound(step, swap) for module, step in part.items()}
-    return [rebound(item, swap) for item in part] if isinstance(part, list) else part
+        return {swap(module): map_modules(call, swap) for module, call in part.items()}
+    return [map_modules(item, swap) for item in part] if isinstance(part, list) else part
 
 
 def moved(part: Any, source: nn.Module, target: nn.Module) -> Any:
-    """The same anatomy or layers in a replica of the model, or back."""
-    return rebound(part, dict(zip(source.modules(), target.modules(), strict=True)).__getitem__)
+    """Carry a ``Structure``, or a part of one, from a model to its replica or back."""
+    return map_modules(part, dict(zip(source.modules(), target.modules(), strict=True)).__getitem__)
 
 
-class Place(str):
-    """A module's name within its model."""
-
-
-def _recall(kept: dict[Hashable, Any], key: Hashable, compute: Callable[[], T], most: int) -> T:
-    # Each step is atomic, since threads share the table.
-    found = kept.pop(key, None)
-    kept[key] = found = compute() if found is None else found
-    for oldest in list(kept)[:-most]:
-        kept.pop(oldest, None)
-    return found
+class ModuleName(str):
+    """Stands for a module in a memoised ``Structure``, which must not keep a replica alive."""
 
 
 def _fingerprint(model: nn.Module) -> str:
-    """It reads every weight, since a change through ``.data`` shows nowhere else."""
+    """A hash of weights, settings and hooks. Only the values reveal a change through ``.data``."""
     configs: dict[int, Any] = {}
-    found: list[Any] = list(_hooks(model))
+    found: list[Any] = list(_user_hook_ids(model))
     for kind in ("cpu", "cuda", "mps"):
         found.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
 
@@ -128,9 +126,9 @@ def _fingerprint(model: nn.Module) -> str:
         seen = set()
         for name, module in model.named_modules():
             found.append((name, id(type(module)), id(type(module).forward)))
-            if follows_length(module):  # It holds only what follows from the config and a text.
+            if _follows_length(module):  # Its buffers change with each text's length.
                 continue
-            settings = {k: v for k, v in vars(module).copy().items() if k not in _NO_SETTINGS}
+            settings = {k: v for k, v in vars(module).copy().items() if k not in _IGNORED}
             found.append(repr(plain(settings)))
             if not _tensors(module):
                 continue
@@ -158,9 +156,9 @@ def _digest(tensors: Iterator[Tensor] | list[Tensor]) -> str:
         data = tensor.data if type(tensor.data) is Tensor else tensor.dequantize()
         raw = data.contiguous().view(-1).view(torch.uint8)
         raw = raw.clone() if raw.storage_offset() % 8 else raw
-        whole = len(raw) - len(raw) % (8 * _SUMS)
+        whole = len(raw) - len(raw) % (8 * _CHECKSUMS)
         # Sums of integers are exact, so a change in one bit of one weight shows.
-        by_column = raw[:whole].view(torch.int64).view(-1, _SUMS).sum(0)
+        by_column = raw[:whole].view(torch.int64).view(-1, _CHECKSUMS).sum(0)
         sums[raw.device] += [by_column.view(torch.uint8), raw[whole:].clone()]
     digest = hashlib.sha256()
     for parts in sums.values():
@@ -168,8 +166,8 @@ def _digest(tensors: Iterator[Tensor] | list[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _hooks(model: nn.Module) -> list[int]:
-    """The numbers of others' hooks, which are never reused. transformers' only collect outputs."""
+def _user_hook_ids(model: nn.Module) -> list[int]:
+    """The ids of users' hooks; torch never reuses one. transformers' hooks only collect outputs."""
     tables = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
     for module in model.modules():
         tables += [module._forward_pre_hooks, module._forward_hooks]
@@ -183,7 +181,10 @@ def _is_patched(module: nn.Module) -> bool:
 
 @torch.inference_mode(False)
 def replica(model: nn.Module) -> Any:
-    """Its weights are frozen, so a backward pass saves nothing for their gradients."""
+    """A copy of the module tree in evaluation mode, with shared weights and no locos hooks.
+
+    Its parameters are frozen, so a backward pass saves nothing for their gradients.
+    """
     modules = list(model.modules())
     copies: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
     for module in modules:
@@ -191,7 +192,9 @@ def replica(model: nn.Module) -> Any:
         for name, value in vars(module).copy().items():
             if name in ("_forward_pre_hooks", "_forward_hooks"):
                 hooks = [pair for pair in value.copy().items() if not is_from(pair[1], "locos.")]
-                own[name] = OrderedDict((key, _on(module, value, key, hook)) for key, hook in hooks)
+                own[name] = OrderedDict(
+                    (key, _replica_hook(module, value, key, hook)) for key, hook in hooks
+                )
             elif name in _TABLES and isinstance(value, dict):
                 own[name] = type(value)((k, _copied(v, copies)) for k, v in value.copy().items())
             elif not (callable(value) and is_from(value, "locos.")):
@@ -200,52 +203,55 @@ def replica(model: nn.Module) -> Any:
     return copies[id(model)]
 
 
-def _on(module: nn.Module, hooks: dict[int, Any], key: int, hook: Any) -> Callable[..., Any]:
-    """A user's hook is shown the module that it was put on, for as long as it is there."""
+def _replica_hook(
+    module: nn.Module, hooks: dict[int, Any], key: int, hook: Any
+) -> Callable[..., Any]:
+    """For the replica: a user's hook gets the original module, and stops once it is removed."""
     if is_from(hook, _LIBRARIES):
         return hook
     return wraps(hook)(lambda _replica, *call: hook(module, *call) if key in hooks else None)
 
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
-    """A forward that was set on a module is bound anew, or it would run the original."""
+    """An attribute's value for the replica. Callables are rebound to the replica's modules."""
     if id(value) in copies:
         return copies[id(value)]
     copies[id(value)] = new = value
-    again = partial(_copied, copies=copies)
+    copied = partial(_copied, copies=copies)
     if type(value) is nn.Parameter:
         new = nn.Parameter(value.data, requires_grad=False)
         vars(new).update(vars(value))
     elif isinstance(value, PreTrainedConfig):
         new = copy.copy(value)
-        vars(new).update({name: again(part) for name, part in vars(new).items()})
+        vars(new).update({name: copied(part) for name, part in vars(new).items()})
     elif isinstance(value, MethodType):
-        new = MethodType(again(value.__func__), again(value.__self__))
+        new = MethodType(copied(value.__func__), copied(value.__self__))
     elif isinstance(value, partial):
-        new = partial(again(value.func), *map(again, value.args), **value.keywords)
+        new = partial(copied(value.func), *map(copied, value.args), **value.keywords)
         vars(new).update(vars(value))
     elif isinstance(value, FunctionType):
-        new = _rebound(value, again)
+        new = _rebound_function(value, copied)
     copies[id(value)] = new
     return new
 
 
-def _rebound(function: FunctionType, again: Callable[[Any], Any]) -> FunctionType:
-    """A wrapper finds the forward that it wraps in its closure or, in a notebook, as a global."""
+def _rebound_function(function: FunctionType, copied: Callable[[Any], Any]) -> FunctionType:
+    """Rebind the forward that a wrapper calls: in its closure, its defaults or its globals."""
     code, names, closure = function.__code__, function.__globals__, function.__closure__ or ()
-    wrapped = {n: again(names[n]) for n in code.co_names if isinstance(names.get(n), MethodType)}
+    wrapped = {n: copied(names[n]) for n in code.co_names if isinstance(names.get(n), MethodType)}
     cells = tuple(
-        CellType(again(cell.cell_contents))
+        CellType(copied(cell.cell_contents))
         if cell != CellType() and callable(cell.cell_contents)
         else cell
         for cell in closure
     )
-    defaults = tuple(map(again, function.__defaults__ or ()))
+    defaults = tuple(map(copied, function.__defaults__ or ()))
     new = FunctionType(code, names | wrapped if wrapped else names, None, defaults, cells)
-    new.__kwdefaults__ = {name: again(x) for name, x in (function.__kwdefaults__ or {}).items()}
+    new.__kwdefaults__ = {name: copied(x) for name, x in (function.__kwdefaults__ or {}).items()}
     return update_wrapper(new, function)  # type: ignore[return-value]
 
 
-def follows_length(module: nn.Module) -> bool:
+def _follows_length(module: nn.Module) -> bool:
+    """Whether it is a RoPE module whose frequencies depend on the text's length."""
     kinds = str(vars(module).get("rope_type"))
     return "dynamic" in kinds or "longrope" in kinds

@@ -1,4 +1,4 @@
-"""Finding a model's parts by watching it run, with no list of class names."""
+"""Finding a model's parts from a traced forward pass, with no list of class names."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,6 @@ from locos._model.modules import (
     recording,
     relative_error,
     same,
-    sample_tokens,
     weight_matrix,
 )
 
@@ -37,113 +36,27 @@ _FULL_PRECISION_TOLERANCE = 5e-4
 _QUANTISED_TOLERANCE = 0.15
 
 
-def find_query_hook_points(
-    hook: AttentionHook, attention: ModuleCall, call: AttentionCall, earlier: list[ModuleCall]
-) -> tuple[HookPoint | None, HookPoint | None]:
-    """The first site that isolates a head's query, and the first that sets it at all.
-
-    They differ where a norm spans the whole projection (OLMo-2): there, replacing one head's
-    projection rescales all the others. Both lie before RoPE.
-    """
-    raw = None
-    for hook_point in _candidates(call, earlier):
-        zeroed, alone = _effect_of_zeroing(hook, attention, call, hook_point)
-        raw = raw or (hook_point if zeroed else None)
-        if zeroed and alone:
-            return hook_point, raw
-    return None, raw
-
-
-def _candidates(call: AttentionCall, earlier: list[ModuleCall]) -> Iterator[HookPoint]:
-    _, heads, tokens, width = call.query.shape
-    for step in earlier:
-        if not isinstance(step.result, Tensor):
-            continue
-        shape = tuple(step.result.shape)
-        if shape == (1, tokens, heads, width):
-            yield HookPoint(step.module, heads, width, width, head_axis=2)
-        elif shape == (1, heads, tokens, width):
-            yield HookPoint(step.module, heads, width, width, head_axis=1)
-        elif len(shape) == 3:
-            for stride in _STRIDES:
-                if heads * width * stride <= shape[-1]:
-                    yield HookPoint(step.module, heads, width, width * stride)
-
-
-def _effect_of_zeroing(
-    hook: AttentionHook, attention: ModuleCall, clean: AttentionCall, hook_point: HookPoint
-) -> tuple[bool, bool]:
-    """Zero the odd heads at the site: are their queries 0, and is everything else untouched?"""
-    chosen = slice(1 if hook_point.heads > 1 else 0, None, 2)
-    others = slice(0, None if hook_point.heads > 1 else 0, 2)
-    calls: list[AttentionCall] = []
-
-    def zero(by_head: Tensor) -> None:
-        by_head[:, :, chosen] = 0
-
-    with hook_point.visiting(zero), hook.observing(calls.append):
-        attention.repeat()
-    (call,) = calls
-    kept = same(call.key, clean.key) and same(call.value, clean.value)
-    zeroed = kept and not call.query[:, chosen].any()
-    return zeroed, same(call.query[:, others], clean.query[:, others])
-
-
 @dataclass(frozen=True)
 class Ending:
+    """What lies between the last block and the unembedding."""
+
     norm: nn.Module | None
     # Several residual streams are weighted and summed, channel by channel (hyper-connections).
     merges_streams: bool = False
 
 
-def find_ending(
-    trace: list[ModuleCall],
-    last_block: ModuleCall,
-    unembedding: ModuleCall | None,
-    tolerance: float,
-) -> Ending:
-    """Refuses unless a channel of the residual stream is that channel of the unembedding."""
-    if unembedding is not None and unembedding.input is not None:
-        norms = [s for s in trace if is_norm(s.module) and same(s.input, last_block.output)]
-        final = norms[-1] if norms else last_block
-        if final.output is not None and fit_scale(final.output, unembedding.input)[1] <= tolerance:
-            return Ending(final.module if norms else None)
-        if _merges_streams(trace[-1], last_block, unembedding):
-            return Ending(None, merges_streams=True)
-    raise UnsupportedModelError(
-        "More than a norm lies between its last layer and its unembedding, so a head has no "
-        "direct path to the logits."
-    )
-
-
-def _merges_streams(model: ModuleCall, last_block: ModuleCall, unembedding: ModuleCall) -> bool:
-    """Zero some channels in every stream: do just those reach the unembedding as 0?"""
-    streams, merged = last_block.output, unembedding.input
-    assert streams is not None and merged is not None
-    count, left = divmod(streams.numel(), merged.numel())
-    if count < 2 or left:
-        return False
-    zeroed = merged[(0,) * (merged.ndim - 1)] > 0  # An irregular pattern, about half of them.
-    rest = streams.reshape(-1, len(zeroed)).masked_fill(zeroed.to(streams.device), 0)
-    result: Any = rest.view_as(streams)
-    if isinstance(last_block.result, tuple):
-        result = (result, *last_block.result[1:])
-    with hooked([last_block.module], lambda *_: result), recording([unembedding.module]) as steps:
-        model.repeat()
-    reached = steps[0].input
-    assert reached is not None
-    return bool(zeroed.any()) and same(reached.flatten(0, -2).any(0), ~zeroed)
-
-
 @dataclass(frozen=True)
 class Structure:
+    """A map of the model's modules."""
+
     blocks: list[nn.Module]
     layers: list[Layer]  # those with softmax attention
     ending: Ending
     unembedding: nn.Module
+    # The largest relative error that the checks put down to rounding.
     tolerance: float
-    # The call of each of these parts in the discovery pass, which can be repeated to test it.
-    steps: dict[nn.Module, ModuleCall]
+    # Each part's call in the traced pass, which can be repeated to test the part.
+    calls: dict[nn.Module, ModuleCall]
 
     @cached_property
     def shape(self) -> Shape:
@@ -155,9 +68,17 @@ class Structure:
         return weight_matrix(module, self.input_of(module), rows)
 
     def input_of(self, module: nn.Module) -> Tensor:
-        tensor = self.steps[module].input
+        tensor = self.calls[module].input
         assert tensor is not None
         return tensor
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not tensor.isfinite().all():
+        raise LocosError(
+            f"The model produced NaN or infinity in its {what}, so nothing was averaged in. "
+            "Try --dtype float32, in a new run folder; if that fails too, its weights are damaged."
+        )
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:
@@ -182,47 +103,43 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
 
 
 def discover(hook: AttentionHook) -> Structure:
+    """Trace one forward pass and find the model's parts in it, or refuse the model."""
     model = hook.model
     heads = getattr(model.config.get_text_config(decoder=True), "num_attention_heads", 0)
-    # The token axis must be told from the head axis by its length.
-    tokens = torch.tensor([sample_tokens(model, 5 if heads == 7 else 7)], device=hook.device)
-    calls: list[tuple[int, AttentionCall]] = []
+    # The token axis is told from the head axis by its length, so the two must differ.
+    length = 5 if heads == 7 else 7
+    observed: list[tuple[int, AttentionCall]] = []
     with (
         recording(model.modules()) as trace,
-        hook.observing(lambda call: calls.append((len(trace), call))),
+        hook.observing(lambda attended: observed.append((len(trace), attended))),
     ):
-        logits = model(input_ids=tokens, use_cache=False, return_dict=True).logits
-    if not calls:
+        logits = hook.sample_logits(length)
+    if not observed:
         raise UnsupportedModelError(
             "No layer uses transformers' attention interface: it is a pure state-space or "
             "recurrent model, or it computes attention in code of its own."
         )
     require_finite(logits, "logits")
-    steps = {step.module: step for step in trace}
-    blocks = _blocks(model, [call.module for _, call in calls])
-    _require_every_attention_once(blocks, [call.module for _, call in calls])
-    for _, call in calls:
-        _require_causal_over_tokens(call, tokens.shape[1])
-    layers = [_layer(hook, blocks, steps, trace[:at], trace[at:], call) for at, call in calls]
+    calls = {call.module: call for call in trace}
+    attentions = [attended.module for _, attended in observed]
+    blocks = _blocks(model, attentions)
+    _require_every_attention_once(blocks, attentions)
+    for _, attended in observed:
+        _require_causal_over_tokens(attended, length)
+    layers = [
+        _layer(hook, blocks, calls, trace[:at], trace[at:], attended) for at, attended in observed
+    ]
     hook.layers = {layer.attention: layer for layer in layers}
     # Blocks that attend to an image are skipped on text.
-    stack = [steps[block] for block in blocks if block in steps]
+    stack = [calls[block] for block in blocks if block in calls]
     unembedding = model.get_output_embeddings()
-    tolerance = _tolerance(layers, steps)
-    ending = find_ending(trace, stack[-1], steps.get(unembedding), tolerance)
-    # The anatomy is remembered, so it keeps no more of the pass than is used again.
+    tolerance = _tolerance(layers, calls)
+    ending = find_ending(trace, stack[-1], calls.get(unembedding), tolerance)
+    # The structure is memoised, so keep only the calls that are used again.
     used = {model, unembedding, ending.norm, *blocks}
     used.update(part for x in layers for part in (x.attention, x.output.module, x.post_norm))
-    steps = {module: step for module, step in steps.items() if module in used}
-    return Structure(blocks, layers, ending, unembedding, tolerance, steps)
-
-
-def require_finite(tensor: Tensor, what: str) -> None:
-    if not tensor.isfinite().all():
-        raise LocosError(
-            f"The model produced NaN or infinity in its {what}, so nothing was averaged in. "
-            "Try --dtype float32, in a new run folder; if that fails too, its weights are damaged."
-        )
+    calls = {module: call for module, call in calls.items() if module in used}
+    return Structure(blocks, layers, ending, unembedding, tolerance, calls)
 
 
 def _blocks(model: nn.Module, attentions: list[nn.Module]) -> list[nn.Module]:
@@ -233,7 +150,7 @@ def _blocks(model: nn.Module, attentions: list[nn.Module]) -> list[nn.Module]:
 
 
 def _require_every_attention_once(blocks: list[nn.Module], attentions: list[nn.Module]) -> None:
-    indices = [_place(blocks, attention) for attention in attentions]
+    indices = [_block_index(blocks, attention) for attention in attentions]
     if indices != sorted(set(indices)):
         raise UnsupportedModelError(
             "A layer attends more than once (differential, cross or looped attention)."
@@ -244,20 +161,20 @@ def _require_every_attention_once(blocks: list[nn.Module], attentions: list[nn.M
             raise UnsupportedModelError(f"Layer {index} bypasses the attention interface.")
 
 
-def _place(blocks: list[nn.Module], attention: nn.Module) -> int:
+def _block_index(blocks: list[nn.Module], attention: nn.Module) -> int:
     return next(index for index, block in enumerate(blocks) if attention in set(block.modules()))
 
 
-def _require_causal_over_tokens(call: AttentionCall, tokens: int) -> None:
-    if call.key.shape[2] != tokens:
+def _require_causal_over_tokens(attended: AttentionCall, tokens: int) -> None:
+    if attended.key.shape[2] != tokens:
         raise UnsupportedModelError(
             "It attends to keys that are not the text's tokens (compressed or virtual ones)."
         )
-    if call.mask is not None:
-        is_causal = not (call.mask == 0).triu(1).any()
+    if attended.mask is not None:
+        is_causal = not (attended.mask == 0).triu(1).any()
     else:
-        asked = call.options.get("is_causal")
-        is_causal = getattr(call.module, "is_causal", True) if asked is None else asked
+        asked = attended.options.get("is_causal")
+        is_causal = getattr(attended.module, "is_causal", True) if asked is None else asked
     if not is_causal:
         raise UnsupportedModelError(
             "Its attention is bidirectional, as in an encoder; locos measures causal decoders only."
@@ -267,41 +184,38 @@ def _require_causal_over_tokens(call: AttentionCall, tokens: int) -> None:
 def _layer(
     hook: AttentionHook,
     blocks: list[nn.Module],
-    steps: dict[nn.Module, ModuleCall],
+    calls: dict[nn.Module, ModuleCall],
     before: list[ModuleCall],
     after: list[ModuleCall],
-    call: AttentionCall,
+    attended: AttentionCall,
 ) -> Layer:
-    index = _place(blocks, call.module)
+    """``before`` and ``after`` are the module calls that finished before and after attention."""
+    index = _block_index(blocks, attended.module)
     block = blocks[index]
-    if call.value.ndim != 4 or call.module not in steps:
+    if attended.value.ndim != 4 or attended.module not in calls:
         raise UnsupportedModelError(f"Layer {index} calls attention in an unknown way.")
-    heads, (_, kv_heads, _, value_width) = call.query.shape[1], call.value.shape
-    parts = set(call.module.children())
-    projections = [
-        step
-        for step in after
-        if step.module in parts and _projects(step, heads * value_width)
-    ]  # fmt: skip
+    heads, (_, kv_heads, _, value_width) = attended.query.shape[1], attended.value.shape
+    parts = set(attended.module.children())
+    projections = [x for x in after if x.module in parts and _projects(x, heads * value_width)]
     if not projections:
         raise UnsupportedModelError(
             f"The attention module of layer {index} holds no single output projection."
         )
-    projection, attention = projections[-1], steps[call.module]
+    projection, attention = projections[-1], calls[attended.module]
     query, raw_query = find_query_hook_points(
-        hook, attention, call, [step for step in before if step.module in parts]
+        hook, attention, attended, [call for call in before if call.module in parts]
     )
     siblings = set(block.children())
     post_norms = [
-        step.module
-        for step in after
-        if step.module in siblings and is_norm(step.module) and same(step.input, attention.output)
+        call.module
+        for call in after
+        if call.module in siblings and is_norm(call.module) and same(call.input, attention.output)
     ]
     features = {
-        "gated output": not same(projection.input, call.output),
-        "attention sinks": call.options.get("s_aux") is not None,
-        "soft-capped scores": call.options.get("softcap") is not None,
-        "sliding window": call.options.get("sliding_window") is not None,
+        "gated output": not same(projection.input, attended.output),
+        "attention sinks": attended.options.get("s_aux") is not None,
+        "soft-capped scores": attended.options.get("softcap") is not None,
+        "sliding window": attended.options.get("sliding_window") is not None,
         "norm after attention": bool(post_norms),
         "norm across all queries": query != raw_query,
         "quantised or adapted projection": not is_plain_linear(projection.module),
@@ -309,10 +223,10 @@ def _layer(
     return Layer(
         index=index,
         block=block,
-        attention=call.module,
+        attention=attended.module,
         heads=heads,
         kv_heads=kv_heads,
-        kv_bytes=(call.key.shape[-1] + value_width) * call.value.itemsize,
+        kv_bytes=(attended.key.shape[-1] + value_width) * attended.value.itemsize,
         output=HookPoint(projection.module, heads, value_width, value_width, is_input=True),
         query=query,
         raw_query=raw_query,
@@ -321,17 +235,110 @@ def _layer(
     )
 
 
-def _projects(step: ModuleCall, width: int) -> bool:
-    has_weights = bool(step.module.state_dict()) and not is_norm(step.module)
-    return has_weights and step.input is not None and step.input.shape[-1] == width
+def find_query_hook_points(
+    hook: AttentionHook, attention: ModuleCall, attended: AttentionCall, earlier: list[ModuleCall]
+) -> tuple[HookPoint | None, HookPoint | None]:
+    """The first hook point that changes one head's query alone, and the first that sets it at all.
+
+    They differ where a norm spans the whole projection (OLMo-2): there, replacing one head's
+    projection rescales all the others. Both lie before RoPE.
+    """
+    raw = None
+    for hook_point in _candidates(attended, earlier):
+        zeroed, alone = _effect_of_zeroing(hook, attention, attended, hook_point)
+        raw = raw or (hook_point if zeroed else None)
+        if zeroed and alone:
+            return hook_point, raw
+    return None, raw
 
 
-def _tolerance(layers: list[Layer], steps: dict[nn.Module, ModuleCall]) -> float:
-    result = steps[layers[0].output.module].output
+def _candidates(attended: AttentionCall, earlier: list[ModuleCall]) -> Iterator[HookPoint]:
+    _, heads, tokens, width = attended.query.shape
+    for call in earlier:
+        if not isinstance(call.result, Tensor):
+            continue
+        shape = tuple(call.result.shape)
+        if shape == (1, tokens, heads, width):
+            yield HookPoint(call.module, heads, width, width, head_axis=2)
+        elif shape == (1, heads, tokens, width):
+            yield HookPoint(call.module, heads, width, width, head_axis=1)
+        elif len(shape) == 3:
+            for stride in _STRIDES:
+                if heads * width * stride <= shape[-1]:
+                    yield HookPoint(call.module, heads, width, width * stride)
+
+
+def _effect_of_zeroing(
+    hook: AttentionHook, attention: ModuleCall, clean: AttentionCall, hook_point: HookPoint
+) -> tuple[bool, bool]:
+    """Zero the odd heads here: are their queries 0, and is everything else untouched?"""
+    chosen = slice(1 if hook_point.heads > 1 else 0, None, 2)
+    others = slice(0, None if hook_point.heads > 1 else 0, 2)
+    observed: list[AttentionCall] = []
+
+    def zero(by_head: Tensor) -> None:
+        by_head[:, :, chosen] = 0
+
+    with hook_point.visiting(zero), hook.observing(observed.append):
+        attention.repeat()
+    (attended,) = observed
+    kept = same(attended.key, clean.key) and same(attended.value, clean.value)
+    zeroed = kept and not attended.query[:, chosen].any()
+    return zeroed, same(attended.query[:, others], clean.query[:, others])
+
+
+def find_ending(
+    trace: list[ModuleCall],
+    last_block: ModuleCall,
+    unembedding: ModuleCall | None,
+    tolerance: float,
+) -> Ending:
+    """Refuses a model that mixes the residual stream's channels before its unembedding."""
+    if unembedding is not None and unembedding.input is not None:
+        norms = [
+            call for call in trace if is_norm(call.module) and same(call.input, last_block.output)
+        ]
+        final = norms[-1] if norms else last_block
+        if final.output is not None and fit_scale(final.output, unembedding.input)[1] <= tolerance:
+            return Ending(final.module if norms else None)
+        if _merges_streams(trace[-1], last_block, unembedding):
+            return Ending(None, merges_streams=True)
+    raise UnsupportedModelError(
+        "More than a norm lies between its last layer and its unembedding, so a head has no "
+        "direct path to the logits."
+    )
+
+
+def _merges_streams(model: ModuleCall, last_block: ModuleCall, unembedding: ModuleCall) -> bool:
+    """Zero some channels in every stream: do just those reach the unembedding as 0?"""
+    streams, merged = last_block.output, unembedding.input
+    assert streams is not None and merged is not None
+    count, left = divmod(streams.numel(), merged.numel())
+    if count < 2 or left:
+        return False
+    zeroed = merged[(0,) * (merged.ndim - 1)] > 0  # An irregular pattern, about half of them.
+    rest = streams.reshape(-1, len(zeroed)).masked_fill(zeroed.to(streams.device), 0)
+    result: Any = rest.view_as(streams)
+    if isinstance(last_block.result, tuple):
+        result = (result, *last_block.result[1:])
+    with hooked([last_block.module], lambda *_: result), recording([unembedding.module]) as calls:
+        model.repeat()
+    reached = calls[0].input
+    assert reached is not None
+    return bool(zeroed.any()) and same(reached.flatten(0, -2).any(0), ~zeroed)
+
+
+def _projects(call: ModuleCall, width: int) -> bool:
+    has_weights = bool(call.module.state_dict()) and not is_norm(call.module)
+    return has_weights and call.input is not None and call.input.shape[-1] == width
+
+
+def _tolerance(layers: list[Layer], calls: dict[nn.Module, ModuleCall]) -> float:
+    result = calls[layers[0].output.module].output
     assert result is not None
     tolerance = _TOLERANCES.get(result.dtype, _FULL_PRECISION_TOLERANCE)
     # A projection that also rounds its input is linear only roughly.
-    errors = (_rounding(step) for step in steps.values() if is_quantised(step.module))
+    errors = (_rounding(call) for call in calls.values() if is_quantised(call.module))
     return _QUANTISED_TOLERANCE if any(error > tolerance for error in errors) else tolerance
 
 

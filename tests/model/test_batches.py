@@ -53,7 +53,7 @@ def test_a_finished_reply_makes_room_for_the_next():
     with verified(shared_model()) as engine:
         engine.limits = BatchLimits(prompts=2)
         _, sizes = replies(engine, requests)
-    # Two calls start each pack of two. The short replies then run beside the long one.
+    # Two calls start each batch of two. The short replies then run beside the long one.
     assert sorted(sizes) == [1] * 12 + [2] * 55
 
 

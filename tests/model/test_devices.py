@@ -244,7 +244,7 @@ def test_pretended_gpus_refuse_what_real_ones_refuse():
 def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_batch):
     model = devices.spread(tiny_model("gemma3", num_hidden_layers=6))
     with devices.pretending() as counts, verified(model) as engine:
-        # Prompts that fill several packs go to a batch at once.
+        # Prompts that need several prefills go to continuous batching at once.
         engine.limits = BatchLimits(prompts=12, tokens=20 if in_batch else 1000)
 
         def waits(steps):
@@ -260,7 +260,7 @@ def test_a_decode_step_fetches_once_and_sends_little_however_many_replies(in_bat
     assert step["sent"] <= 3 + (2 if in_batch else 3 * 2)
 
 
-def test_a_scored_pack_makes_the_host_wait_for_no_layer(tokenizer):
+def test_a_scored_batch_makes_the_host_wait_for_no_layer(tokenizer):
     def waits(layers):
         model = devices.spread(tiny_model(num_hidden_layers=layers))
         with devices.pretending() as counts:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from locos._heads import Head
-from locos._model import prefix_cache as stores
+from locos._model import prefix_cache
 from locos._model.checks import verified
 from locos._model.engine import Request
 from locos._names import Ablation
@@ -29,7 +29,7 @@ HEAD_SETS = [[(2, 0)], [], [(0, 1), (2, 0)], [(0, 1), (2, 3)], [(0, 1), (1, 2)],
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setattr(stores, "chunk_size", lambda _hook: 32)
+    monkeypatch.setattr(prefix_cache, "chunk_size", lambda _hook: 32)
 
 
 def assert_plain(model, request, answer):

@@ -195,9 +195,9 @@ def test_decode_scope_with_beams(use_cache):
     for prompt, text, score in zip(
         [LONG, SHORT], found.sequences, found.sequences_scores, strict=True
     ):
-        said, last = text[len(LONG) :].tolist(), len(prompt) - 1
-        chances = by_plain_hooks(prompt + said[:-1], last)[last:].log_softmax(-1)
-        assert_close(score, chances[range(len(said)), said].sum())
+        reply, last = text[len(LONG) :].tolist(), len(prompt) - 1
+        chances = by_plain_hooks(prompt + reply[:-1], last)[last:].log_softmax(-1)
+        assert_close(score, chances[range(len(reply)), reply].sum())
 
 
 @pytest.mark.parametrize("assistant", ["lookup", "another", "itself"])

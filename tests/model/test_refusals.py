@@ -84,7 +84,7 @@ def test_broken_attention(name, supports_sdpa, tokenizer, monkeypatch):
 
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", broken)
     model = tiny_model(attn_implementation="eager")
-    # Without sdpa the tap calls the broken function too, so a later check has to notice.
+    # Without sdpa the hook calls the broken function too, so a later check has to notice.
     model._supports_sdpa = supports_sdpa
     cause = "tapped logits equal plain" if supports_sdpa else "score modifier|reads later tokens"
     assert_refused(model, tokenizer, cause)

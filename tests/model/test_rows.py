@@ -1,4 +1,4 @@
-"""The tapped rows are the model's own, and take memory linear in the text."""
+"""The captured rows are the model's own, and take memory linear in the text."""
 
 from itertools import accumulate
 
@@ -24,7 +24,7 @@ def peak_bytes(job):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tapped_attention_equals_the_models_own(family, model):
+def test_captured_attention_equals_the_models_own(family, model):
     captured = []
     with verified(model) as engine:
         cache = engine.prefix_cache()

@@ -104,7 +104,7 @@ def test_the_model_is_untouched_even_while_it_is_measured(tokenizer):
 
 
 def test_a_block_that_another_thread_never_leaves_is_an_error_not_a_deadlock(monkeypatch):
-    monkeypatch.setattr("locos._model.modules._PATIENCE", 0.01)
+    monkeypatch.setattr("locos._model.intervening._PATIENCE", 0.01)
     model = tiny_model()
     with locos.scaled(model, ["0-0"], 2), ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(scaled, model, None)

@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerFast
 
 from locos._model.checks import verified
 from locos._model.loading import Source, auto_class
-from locos._model.replica import _fingerprint, memory_of
+from locos._model.replica import _fingerprint, memos_of
 
 VOCAB = 4096
 WINDOW = 12
@@ -306,12 +306,12 @@ def verified_once(folder):
     load = Source.model
     first = load(Source(str(folder), device="cpu"))
     with verified(first) as engine:
-        known = dict(engine.memory)
+        known = dict(engine.memos)
 
     def load_as_verified(source):
         model = load(source)
         if (source.name, model.dtype, model.device) == (str(folder), first.dtype, first.device):
-            memory_of(model).update(known)
+            memos_of(model).update(known)
         return model
 
     with mock.patch.object(Source, "model", load_as_verified):

@@ -19,9 +19,8 @@ from locos._heads import Head, HeadLike, query_heads
 from locos._model.checks import verified
 from locos._model.edits import Means, Replace
 from locos._model.engine import Engine
-from locos._model.intervening import intervening
+from locos._model.intervening import holding, intervening
 from locos._model.loading import Source
-from locos._model.modules import holding
 from locos._model.replica import memo, memoised_means, moved, tokenizer_key
 from locos._model.structure import unwrap
 from locos._names import Ablation, Mode, Scope
@@ -137,7 +136,7 @@ def _own_tokenizer(engine: Engine, mode: str) -> Any:
     # The files' times are in the key, so that a tokenizer that is saved anew is loaded anew.
     saved = tuple(sorted((file.name, file.stat().st_mtime_ns) for file in Path(name).glob("*.*")))
     try:
-        return memo(engine.memory, ("tokenizer", saved), Source(name).tokenizer)
+        return memo(engine.memos, ("tokenizer", saved), Source(name).tokenizer)
     except InputError as error:
         raise InputError(remedy) from error
 

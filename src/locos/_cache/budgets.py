@@ -129,7 +129,7 @@ def _compare_group(
             diverged[full.number], prompt = shared, (*full.request.prompt, *shared)
             stop_test = partial(_stop_test_after, full.request, shared)
             requests.append(replace(full.request, prompt=prompt, stop_test=stop_test))
-            start = texts[i] if cache.can_truncate else captures[i].branch
+            start = texts[i] if cache.can_truncate else captures[i].prefix
             prefixes.append(cache.branch(start, prompt[:-1]))
     if diverged:
         rests = Batch(cache, [*diverged], requests, prefixes).answer()

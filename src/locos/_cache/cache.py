@@ -26,7 +26,7 @@ from locos._heads import Budget, Cached, Head
 from locos._model.attention import attending_as, refuse_unknown
 from locos._model.checks import refusing_crashes
 from locos._model.engine import Engine
-from locos._model.intervening import options_in_force
+from locos._model.intervening import holding, options_in_force
 from locos._model.kernels import (
     FEW_ROWS,
     HeadGroup,
@@ -35,7 +35,6 @@ from locos._model.kernels import (
 )
 from locos._model.modules import (
     Layer,
-    holding,
     hooked,
     relative_error,
     replaced,
@@ -423,7 +422,7 @@ def _require_dynamic(cache: Cache) -> None:
 
 def checked_layers(engine: Engine) -> dict[int, Cached]:
     """What each layer caches, once it is shown that this model runs on a compressed cache."""
-    return memo(engine.memory, "compressible", partial(_check, engine))
+    return memo(engine.memos, "compressible", partial(_check, engine))
 
 
 def _check(engine: Engine) -> dict[int, Cached]:

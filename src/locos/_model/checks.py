@@ -20,13 +20,12 @@ from locos._model.attention import attending_as, attending_with, hooked_attentio
 from locos._model.decoding import FALSE_LENGTH, BatchCache
 from locos._model.edits import replacing
 from locos._model.engine import Engine, is_out_of_memory
-from locos._model.intervening import open_edits
+from locos._model.intervening import holding, open_edits
 from locos._model.kernels import Layout
 from locos._model.loading import input_device, require_sound_device
 from locos._model.modules import (
     Layer,
     bias_vector,
-    holding,
     hooked,
     recording,
     relative_error,
@@ -35,7 +34,7 @@ from locos._model.modules import (
 )
 from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import GrowingCache, PrefixCache, Reuse, TreePrefixCache
-from locos._model.replica import ModuleName, map_modules, memo, memory_of, replica
+from locos._model.replica import ModuleName, map_modules, memo, memos_of, replica
 from locos._model.structure import discover, require_finite, unwrap
 from locos._names import Ablation
 from locos._text.batching import BatchLimits
@@ -84,21 +83,21 @@ def verified(
         # A cache that was filled in inference mode could not be differentiated through.
         with uncompiled(), torch.inference_mode(False), torch.no_grad(), ExitStack() as undo:
             _unpack(original)
-            memory, outer = memory_of(original), replica(model)
+            memos, outer = memos_of(original), replica(model)
             inner = unwrap(outer)
             undo.enter_context(_resetting_dynamic_rope(inner))
             if str(_attention_of(inner)).startswith("locos"):  # Set by an open ``with`` block.
                 undo.enter_context(attending_with(inner, "eager"))
             verify = partial(_verify, outer, inner, thorough, report)
             key = "verified", type(model).__name__, thorough
-            unbound, fused = verify() if report else memo(memory, key, verify)
+            unbound, fused = verify() if report else memo(memos, key, verify)
             structure = map_modules(unbound.structure, dict(inner.named_modules()).__getitem__)
             if edits := open_edits(original, decodes=decodes):
                 undo.enter_context(replacing(structure.layers, [(e, slice(None)) for e in edits]))
-                memory = memo(memory, tuple(edit.key for edit in edits), dict)
+                memos = memo(memos, tuple(edit.key for edit in edits), dict)
             hook = undo.enter_context(hooked_attention(inner))
             hook.fused, hook.layers = fused, {layer.attention: layer for layer in structure.layers}
-            yield replace(unbound, hook=hook, structure=structure, memory=memory)
+            yield replace(unbound, hook=hook, structure=structure, memos=memos)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
 

@@ -148,7 +148,7 @@ class Engine:
     # The most prompt tokens in a batch. ``Backoff`` sets it once memory has run out.
     most_tokens: int | None = field(default=None, init=False)
     # The table of ``memo``: results that hold for as long as the model stays as it is.
-    memory: dict[Any, Any] = field(default_factory=dict)
+    memos: dict[Any, Any] = field(default_factory=dict)
 
     @cached_property
     def direct_path(self) -> DirectPath:

@@ -384,7 +384,7 @@ def gradient_fault(engine: Engine) -> str:
     Rounding or a kernel with no backward pass can cut a path without an error. A test of the whole
     model would lose that in the noise of 16 bits, so each module is tested by itself.
     """
-    return memo(engine.memory, "gradients", partial(_fault, engine))
+    return memo(engine.memos, "gradients", partial(_fault, engine))
 
 
 def require_gradients(engine: Engine) -> None:

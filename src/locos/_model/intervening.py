@@ -8,8 +8,10 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,37 @@ from locos._model.edits import Replace, TokenSelection, replacing
 from locos._model.modules import Layer, hooked, replaced, uncompiled
 from locos._model.structure import unwrap
 from locos._names import Scope
+
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+# By model, the ``with`` block that holds it: its thread, and an object that stands for it.
+_OWNERS: WeakKeyDictionary[nn.Module, tuple[int, object]] = WeakKeyDictionary()
+# The blocks around the running code.
+_ENCLOSING = ContextVar[frozenset[object]]("enclosing", default=frozenset())
+# Seconds to wait for a model. Its holder may be waiting for this thread, which would deadlock.
+_PATIENCE = 300
+
+
+@contextmanager
+def holding(model: nn.Module) -> Iterator[None]:
+    """Lock a model that a ``with`` block changes for all threads. Nested blocks share the lock."""
+    lock, owner = _LOCKS.setdefault(model, threading.Lock()), _OWNERS.get(model)
+    if owner in _ENCLOSING.get():
+        yield
+        return
+    # Waiting for another asyncio task of this thread would stop that task too.
+    if not lock.acquire(timeout=0 if owner and owner[0] == threading.get_ident() else _PATIENCE):
+        raise InputError(
+            "A block of another thread or task is changing this model. Run such blocks one after "
+            "another, or nest them in one thread."
+        )
+    _OWNERS[model] = owner = threading.get_ident(), object()
+    _ENCLOSING.set(_ENCLOSING.get() | {owner})
+    try:
+        yield
+    finally:
+        # A generator may leave its block in another thread.
+        _ENCLOSING.set(_ENCLOSING.get() - {_OWNERS.pop(model)})
+        lock.release()
 
 
 @contextmanager

@@ -4,26 +4,14 @@ their weights, however those are stored.
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from threading import Lock, get_ident
+from threading import Lock
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
-
-from locos._errors import InputError
-
-_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
-# By model, the ``with`` block that holds it: its thread, and an object that stands for it.
-_OWNERS: WeakKeyDictionary[nn.Module, tuple[int, object]] = WeakKeyDictionary()
-# The blocks around the running code.
-_ENCLOSING = ContextVar[frozenset[object]]("enclosing", default=frozenset())
-# Seconds to wait for a model. Its holder may be waiting for this thread, which would deadlock.
-_PATIENCE = 300
 
 _IDENTITY_ROWS = 1024
 # Basis vectors are scaled by this, so that a low-precision bias does not round the weights away.
@@ -185,29 +173,6 @@ def sample_tokens(model: Any, count: int, seed: int = 0) -> list[int]:
     size = model.config.get_text_config(decoder=True).vocab_size
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(size // 16, max(size // 2, 2), (count,), generator=generator).tolist()
-
-
-@contextmanager
-def holding(model: nn.Module) -> Iterator[None]:
-    """Lock a model that a ``with`` block changes for all threads. Nested blocks share the lock."""
-    lock, owner = _LOCKS.setdefault(model, Lock()), _OWNERS.get(model)
-    if owner in _ENCLOSING.get():
-        yield
-        return
-    # Waiting for another asyncio task of this thread would stop that task too.
-    if not lock.acquire(timeout=0 if owner and owner[0] == get_ident() else _PATIENCE):
-        raise InputError(
-            "A block of another thread or task is changing this model. Run such blocks one after "
-            "another, or nest them in one thread."
-        )
-    _OWNERS[model] = owner = get_ident(), object()
-    _ENCLOSING.set(_ENCLOSING.get() | {owner})
-    try:
-        yield
-    finally:
-        # A generator may leave its block in another thread.
-        _ENCLOSING.set(_ENCLOSING.get() - {_OWNERS.pop(model)})
-        lock.release()
 
 
 def _reference_counted(

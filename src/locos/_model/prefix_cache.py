@@ -365,7 +365,7 @@ class ChainPrefixCache(PrefixCache):
         limits: BatchLimits | None = None,
     ) -> None:
         self.hook, self.windows, self.limits = hook, windows, limits
-        # LongRoPE changes frequencies past this length, which invalidates what was cached before it.
+        # LongRoPE changes frequencies past this length, which invalidates the cached keys.
         self._rope_switch = rope_switch
         self._rereads = rereads
         self._context = Prefix()

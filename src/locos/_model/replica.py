@@ -35,7 +35,7 @@ _IGNORED = {*vars(nn.Module()), "_cache", "_compiled_call", "_compiled_call_impl
 _IGNORED |= {"generate", "save_pretrained"}
 
 # By model and fingerprint, a memo table. A value that held the model would keep it alive.
-_MEMORIES: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
+_MEMOS: WeakKeyDictionary[nn.Module, dict[Hashable, Any]] = WeakKeyDictionary()
 
 # A module's dicts of parameters, buffers, children and hooks.
 _TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)}
@@ -43,9 +43,9 @@ _TABLES = {name for name, value in vars(nn.Module()).items() if isinstance(value
 _LIBRARIES = ("torch.", "transformers.", "compressed_tensors.")
 
 
-def memory_of(model: nn.Module) -> dict[Hashable, Any]:
+def memos_of(model: nn.Module) -> dict[Hashable, Any]:
     """The memo table for the model in its present state."""
-    return memo(_MEMORIES.setdefault(model, {}), _fingerprint(model), dict, _STATES)
+    return memo(_MEMOS.setdefault(model, {}), _fingerprint(model), dict, _STATES)
 
 
 def memo(
@@ -66,7 +66,7 @@ def memoised_means(engine: Engine, key: Hashable, compute: Callable[[], T]) -> T
     if _user_hook_ids(model) or any(_is_patched(module) for module in model.modules()):
         # The fingerprint cannot see into a user's hooks, so add their present effect to the key.
         effect = _digest([engine.hook.sample_logits(8)])
-    return memo(engine.memory, ("means", key, effect), compute)
+    return memo(engine.memos, ("means", key, effect), compute)
 
 
 def tokenizer_key(tokenizer: Any, texts: Sequence[str] | None = None) -> str:

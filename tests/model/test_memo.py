@@ -87,7 +87,7 @@ def test_a_change_in_any_bit_of_a_large_weight_shows():
     bits, seen = model.lm_head.weight.data.view(-1).view(torch.int32), []
     for at in [0, len(bits) - 1, *torch.randint(len(bits), (4,), generator=generator).tolist()]:
         bits[at] ^= 1
-        seen.append(checks.memory_of(model))
+        seen.append(checks.memos_of(model))
     assert len(set(map(id, seen))) == len(seen)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
-from locos._cite.explain import explain_answer
+from locos._cite.explain import run_explanation
 from locos._data.builtin import Kind
 from locos._model.loading import quieten
 from locos._options import ExplainSettings
@@ -32,9 +32,9 @@ def main():
         encoder, kinds = space.encoder(thinks=False), {"kinds": get_args(Kind), "level": "easy"}
         source = read_source(space.run.settings.model_copy(update=kinds))
         for probe in source.probes("evaluation", encoder, options.trials):
-            asked = space.load_engine(), encoder.tokenizer, settings, probe.text, probe.question
+            asked = space, settings, probe.text, probe.question
             ours, theirs = (
-                explain_answer(*asked, space.run.scores(name).top(TOP_HEADS))
+                run_explanation(*asked, space.run.scores(name).top(TOP_HEADS))
                 for name in ("locos", "attention")
             )
             named = ours.source, ours.source_by_attention, theirs.source_by_attention

@@ -114,25 +114,7 @@ def run_explanation(
     question: str,
     heads: Sequence[Head] | None = None,
 ) -> Explanation:
-    """Without ``heads``, a run's top k are used. With no run either, the answer picks its own."""
-    if heads is None and (run := space.found):
-        scores = run.scores(run.main_detector)
-        heads = select(scores, min(settings.k, len(scores.values)), None, significant=False).heads
-    tokenizer = space.load_tokenizer()
-    if space.found:
-        space.identify_model()
-    return explain_answer(space.load_engine(), tokenizer, settings, context, question, heads)
-
-
-def explain_answer(
-    engine: Engine,
-    tokenizer: Any,
-    settings: ExplainSettings,
-    context: str,
-    question: str,
-    heads: Sequence[Head] | None,
-) -> Explanation:
-    """Without ``heads``, take the k whose phi most singles out one sentence for this answer."""
+    """Without ``heads``, take a run's top k, or else the k that most single out one sentence."""
     if not (isinstance(context, str) and isinstance(question, str)):
         raise InputError(
             "The context and the question must each be one text. Join several passages with "
@@ -140,6 +122,13 @@ def explain_answer(
         )
     if not context.strip() or not question.strip():
         raise InputError("An explanation needs a context and a question; one of them is empty.")
+    if heads is None and (run := space.found):
+        scores = run.scores(run.main_detector)
+        heads = select(scores, min(settings.k, len(scores.values)), None, significant=False).heads
+    tokenizer = space.load_tokenizer()
+    if space.found:
+        space.identify_model()  # Refuses a model other than the run's.
+    engine = space.load_engine()
     runner, shape = Runner.of(engine, tokenizer), engine.structure.shape
     encoder = runner.encoder(thinks=settings.thinking and settings.answer is None)
     rules = runner.with_eos(

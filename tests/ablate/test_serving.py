@@ -337,7 +337,7 @@ def test_what_cannot_be_served_is_refused_before_a_server_starts(server, tiny_ru
 
     assert "{port}" in message("vllm serve {model}")
     assert "split" in message("vllm serve '{model} {port}")
-    assert "no program" in message("A=1 " + server.command)
+    assert "not a program" in message("A=1 " + server.command)
     assert "--scope decode" in message(server.command, "--scope", "decode")
     model, run = save_tiny(tmp_path / "mistral", "mistral"), tmp_path / "other"
     succeeds(*detection(model, run, "--trials", 4, "--lengths", 200))

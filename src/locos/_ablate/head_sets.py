@@ -77,11 +77,13 @@ class HeadPlan:
         A control that follows another ranking is named after it, as in `bottom:wu`.
         """
         only_controls = set(self.names) <= set(CONTROLS)
-        matched = follow if follow in self.detectors and only_controls else self.reference
+        matched = (
+            follow if follow and follow in self.detectors and only_controls else self.reference
+        )
         # `bottom` needs a ranking of every head, which a list need not be.
         complete = [name for name in self.lists if len(self.lists[name]) == len(self.shape.heads)]
         preferred = (matched, *self.names, follow, main_of(self.detectors), *self.detectors)
-        bottom = next(name for name in preferred if name in (*self.detectors, *complete))
+        bottom = next(name for name in preferred if name and name in (*self.detectors, *complete))
         follow = follow or (matched if "layer-random" in self.names else bottom)
         followed = {"bottom": bottom, "layer-random": matched}
         renamed = {name: f"{name}:{own}" for name, own in followed.items() if own != follow}

@@ -325,9 +325,9 @@ class TaskSet:
             overlap=overlap,
         )
 
-    def _sample(self, name: str, rows: Sequence[Probe], first_rows: bool) -> Sequence[Probe]:
+    def _sample(self, name: str, rows: Sequence[Probe], first_rows: bool) -> list[Probe]:
         trials = self._trials(name)
-        return rows[:trials] if first_rows else sampled(rows, trials, self._detection.seed)
+        return list(rows[:trials]) if first_rows else sampled(rows, trials, self._detection.seed)
 
     def _settings_for(self, task: str) -> AblateSettings:
         """Parametric tasks are always greedy, like the probes that they are compared with."""

@@ -205,6 +205,8 @@ class Engine:
         self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None = None
     ) -> Iterator[tuple[int, list[Answer]]]:
         """The answers under each ablation, with its index, in the order that is cheapest."""
+        if not requests:
+            return
         # Up to the first layer where two ablations differ, their prefills are equal.
         signatures = [self._prefill_signature(each) for each in ablations]
         order = sorted(range(len(ablations)), key=signatures.__getitem__)
@@ -212,7 +214,7 @@ class Engine:
         if not self.reuses_layers:
             starts = [0] * len(order)
         cache = self.prefix_cache()
-        for step, index in enumerate(order if requests else ()):
+        for step, index in enumerate(order):
             # Save only the inputs that no ablation in between will make stale by starting lower.
             reuse = Reuse((), starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
             yield index, self._answer(requests, cache, reuse, ablations[index], means)

@@ -180,7 +180,7 @@ def _backward(
         (c, c.read, rows) for c, rows in zip(captures, slices(captures), strict=True) if c.read
     ]
     with (
-        differentiating(engine),
+        _differentiating(engine),
         # A recurrent layer overwrites the state that its gradient needs.
         nullcontext() if cache.can_truncate else allow_mutation_on_saved_tensors(),
         engine.hook.observing(calls.append) if reading else nullcontext(),
@@ -349,7 +349,7 @@ class _ChunkedBackward:
             by_head.add_(zeros[-1])
             outputs.append(by_head[0].detach())
 
-        with differentiating(self._engine), ExitStack() as hooks:
+        with _differentiating(self._engine), ExitStack() as hooks:
             for layer in self._engine.structure.layers:
                 hooks.enter_context(layer.output.visiting(add_zeros))
             if self._cache is not None:
@@ -396,7 +396,7 @@ def require_gradients(engine: Engine) -> None:
 
 
 @contextmanager
-def differentiating(engine: Engine) -> Iterator[None]:
+def _differentiating(engine: Engine) -> Iterator[None]:
     require_gradients(engine)
     with torch.enable_grad():
         yield

@@ -157,28 +157,23 @@ class LazyMask:
 
     def _batched(self, key_count: int, device: torch.device) -> Iterator[Tile]:
         query_positions = self._layout.query_positions(device)
-        positions = (
-            query_positions - (query_positions - torch.arange(key_count, device=device)) % key_count
-        )
+        columns = torch.arange(key_count, device=device)
+        # The position that each column of the ring buffer holds; negative if it is still empty.
+        positions = query_positions - (query_positions - columns) % key_count
         mask = self._mask(query_positions, positions, positions >= 0)
         yield Tile(slice(None), slice(None), mask, query_positions, positions)
 
     def _plan(self, key_count: int, device: torch.device) -> Iterator[Tile]:
         """Long segments get a tile each. Short neighbours share one where that is cheaper."""
         launch_cost = _CPU_LAUNCH_COST if device.type == "cpu" else _GPU_LAUNCH_COST
-        for is_long, same in groupby(
-            self._layout.segments, lambda segment: len(segment.rows) > FEW_ROWS
-        ):
+        for is_long, same in groupby(self._layout.segments, lambda s: len(s.rows) > FEW_ROWS):
             segments = list(same)
             if is_long or len(segments) == 1:
-                yield from (
-                    self._tile([segment], key_count, device, exact=is_long) for segment in segments
-                )
+                parts = [[segment] for segment in segments]
             else:
-                parts = _cheapest_split(
-                    segments, self._visible_keys(segments, key_count), launch_cost
-                )
-                yield from (self._tile(part, key_count, device, exact=False) for part in parts)
+                visible = self._visible_keys(segments, key_count)
+                parts = list(_cheapest_split(segments, visible, launch_cost))
+            yield from (self._tile(part, key_count, device, exact=is_long) for part in parts)
 
     def _visible_keys(self, segments: Sequence[Segment], key_count: int) -> NDArray[np.bool_]:
         """[segments, keys]: whether a key is in the segment's sequence and within its window."""
@@ -186,38 +181,35 @@ class LazyMask:
         is_sliding = key_count < len(self._layout.positions)
         for own, segment in zip(visible, segments, strict=True):
             columns = segment.columns[1 - len(segment.rows) - self._window :]
-            own[self._layout.sliding_columns.searchsorted(columns) if is_sliding else columns] = (
-                True
-            )
+            keys = self._layout.sliding_columns.searchsorted(columns) if is_sliding else columns
+            own[keys] = True
         return visible
 
     def _tile(
         self, segments: Sequence[Segment], key_count: int, device: torch.device, *, exact: bool
     ) -> Tile:
         """One tile for these segments. Unless ``exact``, it may span keys that none of them see."""
-        visible, all_positions = (
-            self._visible_keys(segments, key_count),
-            self._layout.positions.numpy(),
-        )
+        visible = self._visible_keys(segments, key_count)
+        all_positions = self._layout.positions.numpy()
         rows = slice(segments[0].rows.start, segments[-1].rows.stop)
         seen = np.flatnonzero(visible.any(0))
         first, end, size = int(seen[0]), int(seen[-1]) + 1, rows.stop - rows.start
         # Masking a few keys in a slice costs less than gathering the others.
         is_dense = not exact and size * (end - first) <= (size + _KEY_COST) * len(seen)
+        # Whether all of the tile's keys belong to its one sequence.
         is_alone = len(segments) == 1 and (not is_dense or end - first == len(seen))
         seen = np.arange(first, end) if is_dense else seen
+        is_sliding = key_count < len(all_positions)
         parts = (
             seen,
-            all_positions[
-                self._layout.sliding_columns[seen] if key_count < len(all_positions) else seen
-            ],
+            all_positions[self._layout.sliding_columns[seen] if is_sliding else seen],
             all_positions[-self._layout.segments[-1].rows.stop :][rows],
             np.arange(len(segments)).repeat([len(segment.rows) for segment in segments]),
         )
         # One transfer, since each makes the host wait.
         sent = torch.from_numpy(np.concatenate(parts)).to(device)
-        columns, positions, query_positions, segment_of_row = sent.split([*map(len, parts)])
-        keys = slice(first, end) if end - first == len(seen) else columns
+        indices, positions, query_positions, segment_of_row = sent.split([*map(len, parts)])
+        keys = slice(first, end) if end - first == len(seen) else indices
         positions, query_positions = positions.view(1, 1, 1, -1), query_positions.view(1, 1, -1, 1)
         if is_alone and self._is_causal and len(segments[0].columns) <= self._window:
             return Tile(rows, keys, None, query_positions, positions)

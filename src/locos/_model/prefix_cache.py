@@ -256,7 +256,7 @@ class TreePrefixCache(PrefixCache):
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
         shared = common_prefix(text, read.tokens)
         if not np.isin(self._in_window(read.columns[:shared]), self._sliding_columns).all():
-            shared = 0
+            shared = 0  # The sliding layers have dropped keys that the next token needs.
         start = Prefix(text[:shared], read.columns[:shared], edits=read.edits)
         return self.advance(start, text[shared:])
 
@@ -264,10 +264,9 @@ class TreePrefixCache(PrefixCache):
         self._crop(self.size)
 
     def kv_state(self, prefix: Prefix) -> KVState:
-        every = cache(torch.from_numpy(prefix.columns).to)
-        last = cache(
-            torch.from_numpy(self._sliding_columns.searchsorted(self._in_window(prefix.columns))).to
-        )
+        in_window = self._sliding_columns.searchsorted(self._in_window(prefix.columns))
+        # Each is sent to a device only once.
+        every, last = (cache(torch.from_numpy(x).to) for x in (prefix.columns, in_window))
         parts: dict[Part, Tensor] = {}
         for index, layer in enumerate(self._cache.layers):
             own = last if index in self._cache.sliding else every
@@ -300,9 +299,8 @@ class TreePrefixCache(PrefixCache):
                 own = list(_clipped(segments, begin, end))
                 added = [np.arange(-len(segment.rows), 0) + len(segment.columns) for segment in own]
                 layout = self._append(np.concatenate(added), own)
-                is_kept = np.isin(self._sliding_columns, kept_columns) | (
-                    self._sliding_columns >= end - self._cache.window
-                )
+                is_recent = self._sliding_columns >= end - self._cache.window
+                is_kept = is_recent | np.isin(self._sliding_columns, kept_columns)
                 self._sliding_columns = self._sliding_columns[is_kept]
                 with (
                     self._cache.keeping(is_kept),
@@ -317,8 +315,10 @@ class TreePrefixCache(PrefixCache):
         self, segments: dict[int, Segment], contexts: Sequence[int], branch_points: Sequence[int]
     ) -> Columns:
         """What sliding layers keep: a window before each point where a text may branch."""
+        if not self._cache.window:
+            return _NO_COLUMNS
         reach, parts = self._cache.window + _BRANCH_MARGIN, [_NO_COLUMNS]
-        for index, (rows, columns) in segments.items() if self._cache.window else ():
+        for index, (rows, columns) in segments.items():
             places = len(columns), len(columns) - len(rows), contexts[index], *branch_points
             parts += [columns[:place][-reach:] for place in places]
         return np.unique(np.concatenate(parts))
@@ -328,17 +328,14 @@ class TreePrefixCache(PrefixCache):
 
     def _append(self, positions: Any, segments: Sequence[Segment]) -> TreeLayout:
         """Add columns for tokens at these positions, and return the layout of their call."""
-        self._sliding_columns = np.append(
-            self._sliding_columns, np.arange(len(positions)) + len(self._positions)
-        )
+        columns = np.arange(len(positions)) + len(self._positions)
+        self._sliding_columns = np.append(self._sliding_columns, columns)
         self._positions = np.append(self._positions, positions)
         return TreeLayout(torch.from_numpy(self._positions), segments, self._sliding_columns)
 
     def _crop(self, columns: int, first_layer: int = 0) -> None:
-        self._positions, self._sliding_columns = (
-            self._positions[:columns],
-            self._sliding_columns[self._sliding_columns < columns],
-        )
+        self._positions = self._positions[:columns]
+        self._sliding_columns = self._sliding_columns[self._sliding_columns < columns]
         for index, layer in [*enumerate(self._cache.layers)][first_layer:]:
             length = len(self._sliding_columns) if index in self._cache.sliding else columns
             if (extra := layer.get_seq_length() - length) > 0:

@@ -134,7 +134,7 @@ def discover(hook: AttentionHook) -> Structure:
     stack = [calls[block] for block in blocks if block in calls]
     unembedding = model.get_output_embeddings()
     tolerance = _tolerance(layers, calls)
-    ending = find_ending(trace, stack[-1], calls.get(unembedding), tolerance)
+    ending = _find_ending(trace, stack[-1], calls.get(unembedding), tolerance)
     # The structure is memoised, so keep only the calls that are used again.
     used = {model, unembedding, ending.norm, *blocks}
     used.update(part for x in layers for part in (x.attention, x.output.module, x.post_norm))
@@ -287,7 +287,7 @@ def _effect_of_zeroing(
     return zeroed, same(attended.query[:, others], clean.query[:, others])
 
 
-def find_ending(
+def _find_ending(
     trace: list[ModuleCall],
     last_block: ModuleCall,
     unembedding: ModuleCall | None,

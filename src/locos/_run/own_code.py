@@ -36,7 +36,8 @@ def imported(reference: str) -> Any:
     if not is_reference(reference):
         raise InputError(f"{reference!r} names no code. Write package.module:name.")
     # It stays on the path, since the user's code may import more once it runs.
-    sys.path.append(str(Path.cwd()))
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
     with reported(f"Cannot import {reference}"):
         return pkgutil.resolve_name(reference)
 

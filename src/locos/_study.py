@@ -18,9 +18,10 @@ from locos._model.edits import hook_point_of
 from locos._names import CONTROLS
 from locos._options import AblateSettings, Options
 from locos._presets import preset_named
+from locos._run.dry_run import Plan, Planner
 from locos._run.outputs import is_page, require_replaceable
 from locos._run.sources import ProbeSource
-from locos._run.workspace import Plan, Planner, Workspace
+from locos._run.workspace import Workspace
 
 # A dry run's guess at the share of the layers to recompute for heads that are not known yet.
 # LOCOS's heads lie in late layers, and so do the controls that follow its ranking.

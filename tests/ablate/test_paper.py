@@ -111,7 +111,7 @@ def values(run, metric):
 
 
 def test_a_dry_run_plans_the_published_numbers_of_trials(tmp_path, monkeypatch):
-    monkeypatch.setattr("locos._run.workspace._SAMPLE", 2)
+    monkeypatch.setattr("locos._run.dry_run._SAMPLE", 2)
     needles = shared("data/nolima/needle_set.json")
     probes = f"nolima={needles},niah={shared('data/niah/needles.jsonl')}"
     folder = tmp_path / "model"

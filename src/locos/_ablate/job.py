@@ -37,20 +37,14 @@ from locos._names import (
 from locos._options import BUILTIN, AblateSettings, DetectSettings, as_list, takes_options
 from locos._presets import preset_named
 from locos._run import migrate
+from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
 from locos._run.folder import Run
 from locos._run.own_code import code_hash, imported
 from locos._run.records import AblationRow, Detection, Estimate
 from locos._run.runner import means_key
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource, read_source
-from locos._run.workspace import (
-    GUESSED_LONG_REPLY,
-    GUESSED_SHORT_REPLY,
-    Plan,
-    Planner,
-    Workspace,
-    in_memory,
-)
+from locos._run.workspace import Workspace, in_memory
 from locos._text.encoding import Trial
 from locos._text.probe import Probe
 

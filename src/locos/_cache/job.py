@@ -33,18 +33,12 @@ from locos._model.replica import moved
 from locos._model.structure import unwrap
 from locos._names import INTACT
 from locos._options import CompressSettings, takes_options
+from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
 from locos._run.folder import MANIFEST, Run
 from locos._run.journal import Journal
 from locos._run.records import FISHER
 from locos._run.scores import Scores
-from locos._run.workspace import (
-    GUESSED_LONG_REPLY,
-    GUESSED_SHORT_REPLY,
-    Plan,
-    Planner,
-    Workspace,
-    in_memory,
-)
+from locos._run.workspace import Workspace, in_memory
 
 
 @dataclass(frozen=True, eq=False, repr=False)

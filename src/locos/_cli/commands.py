@@ -23,7 +23,8 @@ from locos._run.records import without_server
 if TYPE_CHECKING:
     from locos._model.checks import Check
     from locos._model.engine import Engine
-    from locos._run.workspace import Plan, Workspace
+    from locos._run.dry_run import Plan
+    from locos._run.workspace import Workspace
 
 RunOut = Annotated[
     Path,

@@ -27,18 +27,12 @@ from locos._errors import InputError, warn
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
 from locos._presets import preset_named
 from locos._run import migrate, provenance
+from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
 from locos._run.folder import DamagedRunError, Run
 from locos._run.runner import Runner
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource, fit_further, further_sets, read_source
-from locos._run.workspace import (
-    GUESSED_LONG_REPLY,
-    GUESSED_SHORT_REPLY,
-    Plan,
-    Planner,
-    Workspace,
-    in_memory,
-)
+from locos._run.workspace import Workspace, in_memory
 from locos._text.encoding import Encoder
 
 DetectorLike = str | Detector | Callable[[Any], Any]

@@ -4,7 +4,7 @@ On the command line the run is a folder. From Python it is in memory, and the mo
 loaded. Under --dry-run the workspace is read-only, and a ``Planner`` prices the work instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +13,6 @@ from typing import Any
 
 from locos._errors import InputError
 from locos._model.checks import context_limit, verified
-from locos._model.cost import Cost
 from locos._model.engine import Engine
 from locos._model.loading import Source, free_weights
 from locos._model.structure import unwrap
@@ -29,8 +28,7 @@ from locos._run.records import ModelInfo
 from locos._run.runner import Ranks, Runner, joined
 from locos._run.sources import ProbeSource, stored_source
 from locos._text.batching import BatchLimits
-from locos._text.encoding import Encoder, Trial
-from locos._text.probe import Probe
+from locos._text.encoding import Encoder
 
 
 @dataclass
@@ -243,75 +241,3 @@ def _model_of(run: Run | None, loading: Options) -> Source:
     stored = run.manifest.model
     revision = None if "name" in loading else stored.revision
     return replace(Source(stored.name, revision, dtype=stored.dtype), **loading)
-
-
-# A dry run tokenises only this many probes and extrapolates. Generated ones are evenly mixed.
-_SAMPLE = 128
-# Guesses at the longest reply in a batch, in tokens.
-GUESSED_SHORT_REPLY, GUESSED_LONG_REPLY = 10, 300
-
-
-@dataclass
-class Stage:
-    """One line of a dry run's plan."""
-
-    name: str
-    trials: int
-    # How often each trial is answered: once for each set of heads and each sampling seed.
-    runs: int
-    prompt_tokens: int
-    # What is left to compute once prefixes and layers are shared.
-    computed_tokens: int
-    seconds: float
-    cache_bytes: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    stages: list[Stage]
-    weight_bytes: int
-    cache_bytes: int
-
-
-class Planner:
-    """--dry-run: estimates each stage's tokens, time and memory without loading the weights."""
-
-    def __init__(self, space: Workspace, *, thinks: bool) -> None:
-        self.space, self.cost = space, Cost.of(space.model)
-        self.encoder, self._stages = space.encoder(thinks=thinks), list[Stage]()
-
-    def plan(self) -> Plan:
-        cache = max((stage.cache_bytes for stage in self._stages), default=0)
-        return Plan(self._stages, self.cost.weight_bytes, cache)
-
-    def add(
-        self,
-        name: str,
-        prompts: Sequence[Probe | Trial],
-        runs: int = 1,
-        prefills: float | None = None,
-        *,
-        reply: int = GUESSED_SHORT_REPLY,
-        keeps_prefixes: bool = False,
-    ) -> Stage:
-        """Add a stage that answers each prompt ``runs`` times.
-
-        ``prefills`` is their cost in full prefills: less than ``runs`` if early layers are shared.
-        """
-        sample = [p if isinstance(p, Trial) else self.encoder.encode(p) for p in prompts[:_SAMPLE]]
-        tokens, scale = [trial.tokens for trial in sample], len(prompts) / len(sample)
-        effort = self.cost.effort(tokens, reply, sweeps=not keeps_prefixes)
-        prefills = runs if prefills is None else prefills
-        if not effort.reuses_layers:
-            prefills = max(prefills, runs)
-        stage = Stage(
-            name=name,
-            trials=len(prompts),
-            runs=runs,
-            prompt_tokens=round(scale * runs * sum(map(len, tokens))),
-            computed_tokens=round(scale * prefills * effort.tokens),
-            seconds=scale * (prefills * effort.reading_seconds + runs * effort.answering_seconds),
-            cache_bytes=effort.cache_bytes,
-        )
-        self._stages.append(stage)
-        return stage

@@ -29,7 +29,7 @@ Options = Mapping[str, Any]
 BUILTIN = "builtin"
 # The sizes in DuoAttention's published patterns.
 SINK, RECENT = 128, 256
-# The most that can be asked for, by an option's last word. Work is laid out before it begins.
+# Upper limits, by the last word of an option's name. Larger sizes would exhaust memory in planning.
 _MOST = {"trials": 200_000} | dict.fromkeys(("depths", "names", "draws", "seeds"), 1000)
 _MOST |= dict.fromkeys(("length", "lengths", "tokens", "reply"), 2**24)
 
@@ -333,13 +333,13 @@ class AblateSettings(FileSettings):
         Positive | None, _ablation("How many held-out trials.", "as many as the run has")
     ] = None
     # This and ``seed`` are for Python. The command's held-out probes are its run's.
-    lengths: Annotated[Lengths, _probes("Prompt lengths in tokens.", "the scores'")] = ()
+    lengths: Annotated[Lengths, _probes("Prompt lengths in tokens.", "as in detection")] = ()
     draws: Annotated[Positive, _ablation("Draws of each random control.")] = 3
     scope: Annotated[Scope, _ablation("all (prefill and decode), or decode.")] = "all"
     isolate: Isolate = True
     thinking: Thinking = False
     max_new_tokens: MaxNewTokens = None
-    seed: Annotated[Count | None, _probes("Seeds probes and intervals.", "the scores'")] = None
+    seed: Annotated[Count | None, _probes("Seeds probes and intervals.", "as in detection")] = None
     temperature: Annotated[
         float,
         Field(ge=0, allow_inf_nan=False),

@@ -128,15 +128,15 @@ def mean_query(engine, cache, captures, means=None):
     return [SwapQueries(every.heads, own) for own in _rotated_means(engine, cache, captures, every)]
 
 
-def zero_output(engine, _prefix_cache, captures):
+def zero_output(engine, _cache, captures):
     return [Replace(engine.structure.shape.heads)] * len(captures)
 
 
-def window(engine, _prefix_cache, captures):
+def window(engine, _cache, captures):
     return [Window(engine.structure.shape.heads, 2, 4)] * len(captures)
 
 
-def sentences(engine, _prefix_cache, captures):
+def sentences(engine, _cache, captures):
     return [Hide(engine.structure.shape.heads, range(16 - at, 22)) for at in range(len(captures))]
 
 

@@ -77,15 +77,16 @@ class HeadPlan:
         A control that follows another ranking is named after it, as in `bottom:wu`.
         """
         only_controls = set(self.names) <= set(CONTROLS)
-        matched = (
+        # The ranking whose layers `layer-random` draws from.
+        layers_of = (
             follow if follow and follow in self.detectors and only_controls else self.reference
         )
         # `bottom` needs a ranking of every head, which a list need not be.
         complete = [name for name in self.lists if len(self.lists[name]) == len(self.shape.heads)]
-        preferred = (matched, *self.names, follow, main_of(self.detectors), *self.detectors)
+        preferred = (layers_of, *self.names, follow, main_of(self.detectors), *self.detectors)
         bottom = next(name for name in preferred if name and name in (*self.detectors, *complete))
-        follow = follow or (matched if "layer-random" in self.names else bottom)
-        followed = {"bottom": bottom, "layer-random": matched}
+        follow = follow or (layers_of if "layer-random" in self.names else bottom)
+        followed = {"bottom": bottom, "layer-random": layers_of}
         renamed = {name: f"{name}:{own}" for name, own in followed.items() if own != follow}
         names = [renamed.get(name, name) for name in self.names]
         by_name = {(each.heads, each.k, each.draw): each for each in stored}

@@ -137,8 +137,8 @@ def read_tasks(
     for name, has_effect in applies.items():
         if name in given_options and getattr(requests[0], name) and not has_effect:
             warn(
-                f"--{name.replace('_', '-')} changes nothing here. The probes are answered as in "
-                "detection, and only musique, babilong and task files are sampled."
+                f"--{name.replace('_', '-')} changes nothing here. It applies only to musique, "
+                "babilong and task files."
             )
     return task_sets
 

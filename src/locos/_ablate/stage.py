@@ -49,7 +49,8 @@ class Measurement:
     workload: Workload
     trials: Sequence[Trial]
     conditions: Conditions
-    # Those that the user asked for. The others are earlier ones, which are measured again.
+    # The intact model, and the conditions that the user asked for. Any others in ``conditions``
+    # are the run's earlier ones, which are measured again.
     requested: Sequence[Condition]
     # The prompts that mean ablation averages over; none if no condition needs means.
     calibration: Sequence[Trial]

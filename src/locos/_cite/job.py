@@ -179,12 +179,17 @@ class Citer:
     ) -> list[Cited]:
         # Each answer is also read after its question alone, in the same forward calls.
         alone, n = [without_passages(self.encoder, text) for text in texts], len(texts)
-        prefixes, odds = read_answers(cache, prefixes * 2, texts + alone)
+        prefixes, log_odds = read_answers(cache, prefixes * 2, texts + alone)
         sources = source_scores(
-            self.runner.engine, cache, prefixes[:n], texts, odds[:n], precise=self.settings.precise
+            self.runner.engine,
+            cache,
+            prefixes[:n],
+            texts,
+            log_odds[:n],
+            precise=self.settings.precise,
         )
         cache.rewind()
-        return list(map(_cited, texts, sources, odds[:n], odds[n:]))
+        return list(map(_cited, texts, sources, log_odds[:n], log_odds[n:]))
 
 
 def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, Tokenised]]:
@@ -201,11 +206,13 @@ def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, 
         yield group
 
 
-def _cited(text: Tokenised, sources: list[Sources], odds: Tensor, odds_alone: Tensor) -> Cited:
+def _cited(
+    text: Tokenised, sources: list[Sources], log_odds: Tensor, log_odds_alone: Tensor
+) -> Cited:
     """A passage's score is the L2 norm of its sentences' scores, summed over the statements."""
     passages, answer = text.query.passages, text.query.answer or ""
     totals, statements = [0.0] * len(passages), []
-    supports = support(text, odds.tolist(), odds_alone.tolist())
+    supports = support(text, log_odds.tolist(), log_odds_alone.tolist())
     for (span, _), (scores, best), value in zip(text.statements, sources, supports, strict=True):
         listed, squares = [], [0.0] * len(passages)
         for sentence, score in zip(text.sentences, scores, strict=True):

@@ -149,7 +149,7 @@ def _targets(
 def _estimate(engine: Engine, cache: PrefixCache, targets: list[_Target]) -> Iterator[Sources]:
     """Score every sentence to first order, without holding attention weights in the graph."""
     parts = [part for target in targets for part in target.parts]
-    # For each part, a function that gives the position before each bound, on a device.
+    # For each part, every sentence boundary minus 1. It is sent to each device only once.
     before_bounds = [
         functools.cache((torch.tensor(target.bounds) - 1).to)
         for target in targets

@@ -1,7 +1,8 @@
 """The attention hook: our function in transformers' attention interface.
 
 Every attention call goes through ``AttentionHook.attend``. It splits the call into tiles, applies
-the edits of each sequence, and shows the result to observers.
+the edits that change what a head sees, and shows the result to observers. ``Replace`` edits, and so
+ablations, act on a module's input or output instead: ``AttentionHook.forward`` hooks them in.
 """
 
 import inspect

@@ -5,6 +5,7 @@ An edit is a record that names query heads and what happens to them. It belongs 
 edits share a forward call, in which ``BatchEdits`` knows the rows of each.
 
 Edits compose, in the order in which they were added. Observers see the edited attention.
+Only ``locos.compressed`` goes without them, since it really drops keys (_cache/cache.py).
 """
 
 from __future__ import annotations

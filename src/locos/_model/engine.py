@@ -215,7 +215,7 @@ class Engine:
             starts = [0] * len(order)
         cache = self.prefix_cache()
         for step, index in enumerate(order):
-            # Save only the inputs that no ablation in between will make stale by starting lower.
+            # Save a layer's input only if a later ablation starts there before any starts lower.
             reuse = Reuse((), starts[step], sorted(set(accumulate(starts[step + 1 :], min))))
             yield index, self._answer(requests, cache, reuse, ablations[index], means)
 

@@ -174,7 +174,7 @@ class CapturePass:
     def __init__(
         self, structure: Structure, cache: PrefixCache, captures: Sequence[Capture]
     ) -> None:
-        self._structure, self._prefix_cache, self._captures = structure, cache, captures
+        self._structure, self._cache, self._captures = structure, cache, captures
         self._layers = {layer.output.module: layer for layer in structure.layers}
         self._total = sum(len(capture.tokens) for capture in captures)
         self._readouts: dict[str, Readout] = {}
@@ -186,7 +186,7 @@ class CapturePass:
         if targets := [token for capture in self._captures for token in capture.targets]:
             self._set_readouts(torch.tensor(targets), path, lens)
         with (
-            self._prefix_cache.hook.observing(partial(setattr, self, "_call")),
+            self._cache.hook.observing(partial(setattr, self, "_call")),
             # After the projection, since only then have all the edits of its input been made.
             hooked(self._layers, self._read_layer),
         ):
@@ -223,7 +223,7 @@ class CapturePass:
     def _forward(self) -> Tensor:
         prefixes = [capture.prefix for capture in self._captures]
         chunks = [capture.tokens for capture in self._captures]
-        _, logits = self._prefix_cache.extend(prefixes, chunks, [1] * len(chunks))
+        _, logits = self._cache.extend(prefixes, chunks, [1] * len(chunks))
         return torch.cat(logits)
 
     def _trim(self, call: ModuleCall) -> ModuleCall:

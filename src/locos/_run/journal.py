@@ -247,12 +247,12 @@ class Tables:
     def add(self, points: Iterable[Point], sets: Sequence[AblatedHeads]) -> None:
         """A point that is measured again keeps its position. New ones are appended."""
         merged = {(each.heads, each.k, each.draw): each for each in (*self.head_sets(), *sets)}
-        self._prefix_cache(_records(points) | {_HEADS: _dumped(merged.values())})
+        self._store(_records(points) | {_HEADS: _dumped(merged.values())})
 
     def set_compression(
         self, rows: Sequence[CompressionRow], divergence: Sequence[DivergenceRow]
     ) -> None:
-        self._prefix_cache({_COMPRESSION: _dumped(rows), _DIVERGENCE: _dumped(divergence)})
+        self._store({_COMPRESSION: _dumped(rows), _DIVERGENCE: _dumped(divergence)})
 
     def clear(self) -> None:
         self._journal.learn(dict.fromkeys(self._journal.section(_ALL)))
@@ -269,7 +269,7 @@ class Tables:
         if stored := journal.get(_DIVERGENCE):
             run.save_divergence([DivergenceRow(**row) for row in stored])
 
-    def _prefix_cache(self, records: dict[str, Any]) -> None:
+    def _store(self, records: dict[str, Any]) -> None:
         # Skip unchanged records. They are compared by hash, since NaN != NaN.
         known = {key: content_key(self._journal.get(key)) for key in records}
         self._journal.learn({k: v for k, v in records.items() if content_key(v) != known[k]})
@@ -294,9 +294,7 @@ class Tables:
         except DamagedRunError:
             if _HEADS not in known and writes:
                 _set_aside_damaged(run, ABLATION_FILES, "ablate")
-        self._prefix_cache(
-            {key: each for key, each in records.items() if each and key not in known}
-        )
+        self._store({key: each for key, each in records.items() if each and key not in known})
 
 
 def _condition(record: Mapping[str, Any]) -> Condition:

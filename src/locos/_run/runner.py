@@ -364,7 +364,11 @@ def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = Non
 
 def _gold_request(trial: Trial) -> Request:
     """A request that only scores the gold answer: generation stops at the first token."""
-    return Request(trial.tokens, trial.gold, lambda: lambda _token: "limit", trial.context)
+    return Request(trial.tokens, trial.gold, lambda: _stop_at_once, trial.context)
+
+
+def _stop_at_once(_token: int) -> str:
+    return "limit"
 
 
 def _answered(

@@ -33,6 +33,7 @@ from locos._text.encoding import Encoder
 
 @dataclass
 class Workspace:
+    # Where to load the model from. ``weights`` is the loaded model.
     model: Source
     # Closed when the job ends.
     stack: ExitStack

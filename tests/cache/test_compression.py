@@ -251,3 +251,9 @@ def test_what_cannot_be_compressed_is_refused_and_leaves_no_run(tiny_folder, run
     latent = save_tiny(tmp_path / "latent", "deepseek-v3")
     assert "latent attention" in refused("compress", latent, "-o", new, *FLAGS)
     assert not new.exists()
+
+
+def test_the_default_prompts_fit_a_model_whose_context_is_as_short(tiny_run):
+    plan = succeeds("compress", tiny_run, "--dry-run", "--json").json()
+    (probes,) = (stage for stage in plan["stages"] if stage["name"] == "compression, probes")
+    assert 1700 < probes["prompt_tokens"] / probes["trials"] / probes["runs"] < 1900

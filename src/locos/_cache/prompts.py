@@ -66,7 +66,9 @@ class Prompts:
     ) -> "Prompts":
         if source.rows and settings.length:
             raise InputError("--length applies to generated probes; this run has your own.")
-        length = (settings.length or min(_LENGTH, encoder.limit or _LENGTH),)
+        # A generated prompt's length is approximate, and its reply must fit the context too.
+        longest = encoder.limit * 7 // 8 if encoder.limit else _LENGTH
+        length = (settings.length or min(_LENGTH, longest),)
         source = source.changed(lengths=length, ablation_lengths=length)
         tasks = _graded_tasks(settings, source, encoder)
         # The replies below are cut short, so thinking would leave no tokens for the answer.

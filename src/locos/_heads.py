@@ -35,6 +35,8 @@ def as_head(value: object) -> Head:
 
 def query_heads(heads: Iterable[HeadLike]) -> list[Head]:
     """Parse the one head or many that a user passes from Python."""
+    if hasattr(heads, "top"):
+        raise InputError("These are the scores of all heads. Give scores.top(k).")
     if getattr(heads, "is_kv", False):
         raise InputError("These are KV heads. locos.load_heads(path, model) gives query heads.")
     return [as_head(head) for head in ([heads] if isinstance(heads, str | Head) else heads)]

@@ -397,7 +397,8 @@ class CompressSettings(FileSettings):
     max_new_tokens: MaxNewTokens = None
     long_reply: Annotated[Positive, _compression("Tokens in a long reply.")] = 256
     project_length: Annotated[
-        Positive | None, _compression("Give the cache's size at this many tokens.", "32768")
+        Positive | None,
+        _compression("Give the cache's size at this many tokens.", "the context, up to 32768"),
     ] = None
     project_batch: Annotated[Positive, _compression("And for this many texts at once.")] = 1
 

@@ -78,3 +78,11 @@ def test_a_detector_that_failed_can_be_left_out(tiny_folder, tmp_path, monkeypat
     assert manifest(run)["settings"]["detectors"] == ["locos", "atp"]
     succeeds(*detection(tiny_folder, run, "--detectors", "locos"))
     assert manifest(run)["detection"]["detectors"] == ["locos"]
+
+
+def test_one_detection_trial_does_not_take_away_the_interval_of_a_task(tiny_folder, tmp_path):
+    run = tmp_path / "run"
+    succeeds(*detection(tiny_folder, run, "--trials", 1, "--detectors", "locos,dla"))
+    result = succeeds(*ablation(run))
+    assert "no interval on probes" not in result.stdout + result.stderr
+    assert "contribution" in (run / "ablation.csv").read_text()

@@ -36,3 +36,12 @@ def test_an_error_names_the_argument_or_the_flag(tiny_folder, tmp_path):
         locos.detect(shared_model(), tiny_tokenizer(), max_new_tokens=0)
     words = commands.detection(tiny_folder, tmp_path / "run", "--max-new-tokens", 0)
     assert "--max-new-tokens: " in commands.refused(*words)
+
+
+def test_scores_and_lists_of_heads_are_not_taken_for_each_other(tiny_original):
+    scores = locos.load_scores(tiny_original)
+    refusal = pytest.raises(locos.InputError, match=r"scores\.top\(k\)")
+    with refusal, locos.scaled(shared_model(), scores, 2):
+        pass
+    with pytest.raises(locos.InputError, match="list of heads has no scores"):
+        locos.compare(scores, scores.top(3))

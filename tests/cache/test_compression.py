@@ -257,3 +257,21 @@ def test_the_default_prompts_fit_a_model_whose_context_is_as_short(tiny_run):
     plan = succeeds("compress", tiny_run, "--dry-run", "--json").json()
     (probes,) = (stage for stage in plan["stages"] if stage["name"] == "compression, probes")
     assert 1700 < probes["prompt_tokens"] / probes["trials"] / probes["runs"] < 1900
+
+
+def test_a_list_of_heads_that_is_too_short_for_a_budget_is_tested_whole():
+    found = locos.compress(shared_model(), tiny_tokenizer(), rivals={"few": ["1-0"]}, **SMALL)
+    assert {row["full_kv_heads"] for row in found.to_table() if row["heads"] == "few"} == {0, 1}
+
+
+def test_python_can_name_the_fields_of_its_prompts_and_skip_bad_ones():
+    prompts, options = (
+        [{"log": LONG}, {"log": ""}, {"log": LONG * 2}],
+        {"fields": {"prompt": "log"}},
+    )
+    with pytest.raises(locos.InputError, match=r"row 2.*blank"):
+        locos.compress(shared_model(), tiny_tokenizer(), prompts, **options, **SMALL)
+    found = locos.compress(
+        shared_model(), tiny_tokenizer(), prompts, skip_bad_rows=True, **options, **SMALL
+    )
+    assert "your prompts" in {row["task"] for row in found.divergence()}

@@ -51,7 +51,7 @@ def test_a_context_is_one_passage_whatever_it_looks_like(tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"passages": [], **ASKED}, "no `passages`. The row's fields are: passages, question"),
+        ({"passages": [], **ASKED}, "or it is blank. The row's fields are: passages, question"),
         ({"passages": ["", None], **ASKED}, "no passages"),
         ({"passages": [{"body": "Rain."}], **ASKED}, "not text"),
         ({"passages": '["Rain.", "It', **ASKED}, "looks like a list"),

@@ -200,7 +200,7 @@ def test_every_bad_row_is_listed_as_the_spreadsheet_numbers_it(read, tmp_path):
         read(f'Title\n{CSV}a,b,,a\n\nx, y,q,x,x\n"a"b,q,a,a\na,b,,a\na,q,a,zz\n')
     lines = str(error.value).replace(str(tmp_path / "probes.txt"), "FILE").splitlines()
     assert [line.split(". ")[0] for line in lines] == [
-        "FILE, row 5, row 9: there is no answer",
+        "FILE, row 5, row 9: there is no answer, or it is blank",
         "FILE, row 7: there are 5 cells under 4 headers",
         "FILE, row 8: a quote is out of place",
         "FILE, row 10: the evidence 'zz' is not in the text",
@@ -214,7 +214,7 @@ def test_every_bad_row_is_listed_as_the_spreadsheet_numbers_it(read, tmp_path):
         ("", "no rows"),
         ("[]", "no rows"),
         (HEADER, "no rows"),
-        (BODY, "is a header"),
+        (BODY, "a column name that locos knows"),
         (f'{{"a": \n{LINES}7\n', r"(?s)row 1: invalid JSON.*row 4: this is not an object"),
         ('[\n{"a":\n oops}]', "line 3 and all after it: invalid JSON.* column 2"),
         (json.dumps(ROWS)[:-1], "invalid JSON.*brackets"),

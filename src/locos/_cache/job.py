@@ -71,7 +71,7 @@ class CompressionResult:
         return compression_summary(self._run)
 
 
-@takes_options(CompressSettings.options(without="heads,field,encoding,skip_bad_rows"))
+@takes_options(CompressSettings.options(without="heads"))
 def compress(
     model: Any,
     tokenizer: Any,

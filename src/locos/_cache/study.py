@@ -118,8 +118,9 @@ class CompressionStudy:
         full = Budget(frozenset(), settings.sink, settings.recent)
         found = {(INTACT, len(every)): full}
         for (name, heads), count in product(rankings.items(), sorted(counts)):
-            if count <= len(heads):
-                found[name, count] = replace(full, streaming=every - {*heads[:count]})
+            # A list of heads that is too short for a budget is tested whole.
+            kept = heads[:count]
+            found[name, len(kept)] = replace(full, streaming=every - {*kept})
         return found
 
     def _accuracy(

@@ -57,7 +57,7 @@ class Query:
             texts, _text("question", question), None if answer is None else _text("answer", answer)
         )
         if not "".join(texts).strip():
-            raise InputError("there are no passages. Give `passages`, or `context` for just one.")
+            raise InputError("there are no passages, or all are blank.")
         if not query.question.strip():
             raise InputError("there is no question. Give `question`.")
         if query.answer is not None and not query.answer.strip():
@@ -115,7 +115,10 @@ def _query(row: Row, renamed: Mapping[str, str], passages_field: str | None) -> 
     )
     if not question or not passages:
         lacking = "passages" if question else "question"
-        raise InputError(f"there is no `{lacking}`. {listed_fields(row)} Add it, or give --field.")
+        raise InputError(
+            f"there is no `{lacking}`, or it is blank. {listed_fields(row)} "
+            "Add it, or give --field."
+        )
     return Query.of(passages, question, next(iter(fields.answer), None) or _first(named, _REPLIES))
 
 

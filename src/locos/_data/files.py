@@ -122,7 +122,10 @@ def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool
     text, question = text_and_question(fields, given)
     if not text or question == "" or not fields.answer:
         name = "context" if not text else "question" if question == "" else "answer"
-        raise InputError(f"there is no {name}. {listed_fields(row)} Add `{name}`, or give --field.")
+        raise InputError(
+            f"there is no {name}, or it is blank. {listed_fields(row)} "
+            f"Add `{name}`, or give --field."
+        )
     gold, *aliases = *fields.answer, *fields.aliases
     spans = [_span_of(text, evidence) for evidence in fields.evidence]
     if not spans and fields.answer_start:

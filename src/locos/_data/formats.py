@@ -295,7 +295,10 @@ def _text_readers(file: TextIO, columns: Collection[str]) -> list[_Reader]:
         return [reader, partial(reader, quoted=False)] if delimiter == "\t" else [reader]
     if first[:1] in "{" or any(line.startswith('{"') for line in content):
         return [lambda: (r for at, line in _lines(file) for r in _json(line.rstrip(), columns, at))]
-    raise _Unreadable("no row near the top is a header. Name the columns, or give --field.")
+    raise _Unreadable(
+        f"no row near the top has a column name that locos knows; the first is {first[:200]!r}. "
+        "Rename the columns, or map them, as in --field question=YOUR_COLUMN."
+    )
 
 
 def _lines(file: TextIO) -> Iterator[tuple[str, str]]:

@@ -48,7 +48,9 @@ def run_export(
             "--mode, --raw-query and the model's options apply to --format checkpoint only."
         )
     if format not in FORMATS:
-        raise InputError(f"There is no format {format!r}; choose one of {', '.join(FORMATS)}.")
+        raise InputError(
+            f"There is no format {format!r}; choose one of {', '.join(FORMATS)}, checkpoint."
+        )
     if format in KV_FORMATS:
         return _kv_heads(run, format, output, settings, overwrite)
     scores = run.scores(settings.detector or run.main_detector)

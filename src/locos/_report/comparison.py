@@ -138,6 +138,8 @@ def compare(
     def scores(side: Scores | str | os.PathLike[str], default: str | None) -> Scores:
         if isinstance(side, Scores):
             return side[detector] if detector else side
+        if not isinstance(side, str | os.PathLike):
+            raise InputError("compare takes Scores or run folders. A list of heads has no scores.")
         return load_scores(side, detector or default)
 
     first = scores(a, b.detector if isinstance(b, Scores) else None)

@@ -165,7 +165,9 @@ def _reply_warnings(
             f"{counts}. To see whether they would have reached it, ablate again with a higher "
             "--max-new-tokens."
         )
-    no_interval = (row.task for row in rows if math.isnan(row.ci_low) and row.task in totals)
+    # The contribution is measured on the detection trials, and not on the task's.
+    on_task = (row for row in rows if row.task in totals and row.metric != "contribution")
+    no_interval = (row.task for row in on_task if math.isnan(row.ci_low))
     if tasks := ", ".join(dict.fromkeys(no_interval)):
         yield f"There is no interval on {tasks}: {ONE_GROUP}"
 

@@ -209,10 +209,10 @@ def paired_difference(
     if metric not in measured and (metric not in GRADED or "loss" in measured):
         raise InputError(f"{task} has no {metric!r}. Measured: {', '.join(measured)}.")
     if (found := results.difference(task, a, b, metric)) is None:
-        measured = ", ".join(dict.fromkeys(f"{row.heads} at {row.k}" for row in rows))
+        ablated = ", ".join(dict.fromkeys(f"{row.heads} at {row.k}" for row in rows))
         raise InputError(
             f"No trial of {task!r} has a finite {metric} under both {a} and {b}. "
-            f"Ablated: {measured}."
+            f"Ablated: {ablated}."
         )
     return found
 

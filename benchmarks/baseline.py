@@ -37,13 +37,13 @@ def _decode(model, reader, trial, cache, attentions):
     return said, rows
 
 
-def answer(model, reader, trial, heads=(), means=None):
-    """The reply with the heads' queries replaced by their means."""
+def answer(model, reader, trial, heads=(), means=None, first=0):
+    """The reply with the heads' queries replaced by their means, from position ``first`` on."""
 
     def replace_queries(layer, own):
         def hook(_module, _inputs, queries):
             by_head = queries.view(*queries.shape[:2], *means[layer].shape)
-            by_head[:, :, own] = means[layer][own].to(queries)
+            by_head[:, first if queries.shape[1] > 1 else 0 :, own] = means[layer][own].to(queries)
 
         return model.model.layers[layer].self_attn.q_proj.register_forward_hook(hook)
 

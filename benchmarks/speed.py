@@ -92,14 +92,15 @@ class Bench:
         self._detect_plainly(timing, scorer.rules, trials, results, detectors)
         return timing
 
-    def sweep(self, seed):
+    def sweep(self, seed, scope="all", on_grid=False):
         """LOCOS, Wu, bottom and random heads at five values of k, after an untimed detection."""
         run, timing = tempfile.mkdtemp(dir=self.folder), Timing()
         sizes = {"lengths": self.options.length, "trials": self.count(16), "seed": seed}
-        request = read_request(None, workloads.EASY | sizes | {"forced": True})
+        probes = {"probes": workloads.needles(self.folder)} if on_grid else workloads.EASY
+        request = read_request(None, probes | sizes | {"forced": True})
         self._job(run, run_detection, *request)
         options = {"heads": "locos,wu,bottom,random", "k": self.options.k, "draws": 1}
-        options["trials"] = self.count(8)
+        options |= {"trials": self.count(8), "scope": scope}
         with self._opened(run) as space:
             self._means(space)
         self._product(timing, self._job, run, run_ablation, AblateSettings.of(**options))
@@ -206,7 +207,8 @@ class Bench:
 
         def check(rules, trial, output):
             heads = sets.get((output.heads, output.k, output.draw), [])
-            plain = baseline.answer(self.plain, rules, trial, heads, means)
+            first = trial.context if settings.scope == "question" else 0
+            plain = baseline.answer(self.plain, rules, trial, heads, means, first)
             return "replies" if plain == output.output else None
 
         for load in TaskSet(settings, run.settings).workloads(
@@ -238,6 +240,8 @@ ROWS = {
     "one-pass": partial(Bench.grid, detectors=ONE_PASS, trials=20),
     "one-pass-builtin": partial(Bench.builtin, detectors=ONE_PASS),
     "sweep": Bench.sweep,
+    "sweep-question": partial(Bench.sweep, scope="question"),
+    "sweep-question-grid": partial(Bench.sweep, scope="question", on_grid=True),
     "standard": Bench.standard,
     "unrelated": partial(Bench.unrelated, forced=False),
     "unrelated-forced": partial(Bench.unrelated, forced=True),

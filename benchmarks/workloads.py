@@ -9,8 +9,8 @@ from locos._run.sources import read_source
 EASY = {"kinds": "what", "level": "easy"}
 
 
-def grid(folder, **settings):
-    """Built-in facts as a needle file in NoLiMa's format: one needle, at each length and depth."""
+def needles(folder):
+    """The built-in facts as a needle file in NoLiMa's format. Returns its name for --probes."""
     entries = [
         {
             "id": relation.name,
@@ -24,7 +24,12 @@ def grid(folder, **settings):
     ]
     file = folder / "needles.json"
     file.write_text(json.dumps(entries))
-    return read_source(DetectSettings.of(probes=f"nolima={file}", holdout=0, **settings))
+    return f"nolima={file}"
+
+
+def grid(folder, **settings):
+    """One needle, at each length and depth."""
+    return read_source(DetectSettings.of(probes=needles(folder), holdout=0, **settings))
 
 
 def builtin(**settings):

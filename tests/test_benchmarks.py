@@ -61,7 +61,7 @@ def test_the_plain_loop_gives_the_products_replies(script, tiny_folder, capsys, 
     "row",
     [
         *("builtin", "builtin-4-needles", "one-pass", "one-pass-builtin"),
-        *("unrelated", "locos-total"),
+        *("unrelated", "locos-total", "sweep-question", "sweep-question-grid"),
     ],
 )
 def test_every_other_row_of_speed(row, table, tiny_folder):

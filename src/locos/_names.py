@@ -6,7 +6,7 @@ Run folders store each as a string, which is parsed only here.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 from locos._errors import InputError
 from locos._heads import Head
@@ -105,13 +105,14 @@ def without_probe_set(name: str) -> str:
 
 
 Mode = Literal["query-mean", "query-zero", "output-mean", "output-zero"]
-Scope = Literal["all", "decode"]
+Scope = Literal["all", "question", "decode"]
 
 
-def parse_mode(label: str) -> tuple[str, bool, bool]:
-    """A label such as ``query-mean+decode+raw``: the mode, and whether it has each suffix."""
+def parse_mode(label: str) -> tuple[str, Scope, bool]:
+    """A label such as ``query-mean+decode+raw``: its mode, its scope and whether it is raw."""
     mode, *options = label.split("+")
-    return mode, "decode" in options, "raw" in options
+    scope = next((each for each in get_args(Scope) if each in options), "all")
+    return mode, cast(Scope, scope), "raw" in options
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ class Ablation:
 
     heads: tuple[Head, ...] = ()
     mode: Mode = "query-mean"
-    # "decode" leaves the prompt intact, except its last position, which predicts the first token.
+    # Where it starts: at the first token, at the question, or at the prompt's last position
+    # ("decode"), which predicts the reply's first token.
     scope: Scope = "all"
     # False replaces the raw query projection, even if a norm across heads then changes the others.
     isolate: bool = True
@@ -133,8 +135,7 @@ class Ablation:
 
     @classmethod
     def of_label(cls, heads: Iterable[Head], label: str) -> "Ablation":
-        mode, decode, raw = parse_mode(label)
-        scope: Scope = "decode" if decode else "all"
+        mode, scope, raw = parse_mode(label)
         ablation = cls(tuple(heads), mode, scope, not raw)  # type: ignore[arg-type]
         if ablation.label != label:
             raise InputError(f"{label!r} does not name an ablation.")
@@ -154,6 +155,6 @@ class Ablation:
     @property
     def label(self) -> str:
         """The mode as results name it, which ``parse_mode`` reads."""
-        decode = "+decode" if self.scope == "decode" else ""
+        scope = "" if self.scope == "all" else f"+{self.scope}"
         raw = "+raw" if self.hook_point == "raw_query" else ""
-        return self.mode + decode + raw
+        return self.mode + scope + raw

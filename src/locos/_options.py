@@ -335,7 +335,9 @@ class AblateSettings(FileSettings):
     # This and ``seed`` are for Python. The command's held-out probes are its run's.
     lengths: Annotated[Lengths, _probes("Prompt lengths in tokens.", "as in detection")] = ()
     draws: Annotated[Positive, _ablation("Draws of each random control.")] = 3
-    scope: Annotated[Scope, _ablation("all (prefill and decode), or decode.")] = "all"
+    scope: Annotated[
+        Scope, _ablation("all; question, which reads each context once, intact; or decode.")
+    ] = "all"
     isolate: Isolate = True
     thinking: Thinking = False
     max_new_tokens: MaxNewTokens = None

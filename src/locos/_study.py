@@ -109,7 +109,8 @@ def _price_ablation(planner: Planner, tasks: TaskSet, source: ProbeSource) -> No
             planner.add(f"calibration, {workload.name}", workload.calibration, reply=1)
         # The intact model comes first, and runs every layer.
         shares = [1.0] if workload.is_control else [1.0, *ablated]
-        price_workload(planner, workload, workload.probes, shares * len(workload.samplings))
+        shares, from_question = shares * len(workload.samplings), settings.scope == "question"
+        price_workload(planner, workload, workload.probes, shares, from_question=from_question)
 
 
 def update_report(space: Workspace, *, create: bool) -> None:

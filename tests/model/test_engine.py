@@ -40,13 +40,16 @@ def assert_plain(model, request, answer):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("mode", "scope"), [("query-mean", "all"), ("output-mean", "decode")])
+@pytest.mark.parametrize(
+    ("mode", "scope"),
+    [("query-mean", "all"), ("output-mean", "decode"), ("query-mean", "question")],
+)
 def test_a_sweep_equals_a_plain_loop(family, mode, scope):
     model, template = shared_model(family), Ablation((), mode, scope)
     with verified(model) as engine:
         known = engine.structure.shape.heads
         sets = [tuple(Head(*head) for head in heads if head in known) for heads in HEAD_SETS]
-        sets = sets if family == "gemma3" and scope == "all" else sets[1:3]
+        sets = sets if family == "gemma3" and scope != "decode" else sets[1:3]
         means = engine.calibrate(REQUESTS, template, lambda _: None)
         found = dict(engine.sweep(REQUESTS, [replace(template, heads=s) for s in sets], means))
 
@@ -55,9 +58,46 @@ def test_a_sweep_equals_a_plain_loop(family, mode, scope):
         torch.testing.assert_close(means[layer][head], mean, atol=2e-5, rtol=0)
     for index, heads in enumerate(sets):
         for request, answer in zip(REQUESTS, found[index], strict=True):
-            first = len(request.prompt) - 1 if scope == "decode" else 0
+            first = {"all": 0, "question": request.context, "decode": len(request.prompt) - 1}[
+                scope
+            ]
             with by_hand.ablated(model, family, heads, mode, plain_means, first):
                 assert_plain(model, request, answer)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "jamba"])
+@pytest.mark.parametrize("mode", ["query-zero", "output-zero"])
+@pytest.mark.parametrize("at_once", [1, 5, 64])
+def test_long_replies_from_the_question_on_equal_a_plain_loop(family, mode, at_once):
+    model, others = shared_model(family), tuple(range(400, 420))
+    requests = [replace(request, stop_test=after(9)) for request in REQUESTS[1:]]
+    # A question of one token, and one that takes several forward calls.
+    requests += [
+        Request((*others, 9), (7,), after(9), 20),
+        Request((*others, *CONTEXT), (7,), after(2), 20),
+    ]
+    with verified(model) as engine:
+        engine.limits = engine.limits._replace(prompts=at_once)
+        heads = engine.structure.shape.heads
+        sets = [(), tuple(heads[:2]), (heads[1], heads[-1])]
+        found = dict(engine.sweep(requests, [Ablation(s, mode, "question") for s in sets]))
+    for index, heads in enumerate(sets):
+        for request, answer in zip(requests, found[index], strict=True):
+            with by_hand.ablated(model, family, heads, mode, first=request.context):
+                assert_plain(model, request, answer)
+
+
+def test_from_the_question_on_all_ablations_share_one_reading_of_the_context():
+    model, calls = tiny_model(), []
+    requests = [replace(request, gold=(), stop_test=after(1)) for request in REQUESTS[:3]]
+    ablations = [Ablation((Head(0, head),), "output-zero", "question") for head in range(4)]
+    with verified(model) as engine:
+        mlp = engine.structure.blocks[0].mlp
+        mlp.register_forward_pre_hook(lambda _module, args: calls.append(args[0].shape[1]))
+        list(engine.sweep(requests, ablations))
+    questions = sum(len(request.prompt) - request.context for request in requests)
+    assert sum(calls) == len(CONTEXT) + len(ablations) * questions
+    assert calls[-1] == len(ablations) * len(requests)
 
 
 def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablation():

@@ -55,6 +55,11 @@ def ablated(
     They use ``tokenizer``, or else the one saved with the model.
     With ``scope="decode"``, the heads are ablated from each prompt's last token on.
     """
+    if scope == "question":
+        raise InputError(
+            'A block cannot tell where your question starts, so it has no scope="question". '
+            "Read the context before the block, and pass its past_key_values inside it."
+        )
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
 
     def edit(engine: Engine) -> Replace:

@@ -5,6 +5,7 @@ stage or, for --dry-run, estimates its cost. The second half of this file is the
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
@@ -64,10 +65,10 @@ def run_ablation(
     --heads and --tasks name, and ``found_by`` gives the detector of each ranking the user named.
     """
     run, server = space.run, None if settings.serve is None else command_words(settings.serve)
-    if server and settings.scope == "decode":
+    if server and settings.scope != "all":
         raise InputError(
             "--serve exports edited weights, which affect every token, so it cannot be used with "
-            "--scope decode. Use --scope all."
+            f"--scope {settings.scope}. Use --scope all."
         )
     if server and space.ranks.size > 1:
         raise InputError("--serve runs without torchrun. Let the server use the GPUs.")
@@ -160,7 +161,8 @@ def _price_stage(planner: Planner, stage: AblationStage) -> None:
     """Add the replies that the journal lacks to a dry run's estimate."""
     journal, layers = planner.space.journal, planner.space.run.manifest.model.shape.layers
     for each in stage.measurements:
-        layer_shares, unanswered = [], set[int]()
+        # By whether the ablation starts at the question.
+        layer_shares, unanswered = defaultdict[bool, list[float]](list), set[int]()
         for job, _, _ in each.jobs():
             if not (missing := job.missing(journal)):
                 continue
@@ -172,11 +174,13 @@ def _price_stage(planner: Planner, stage: AblationStage) -> None:
             # A job's first prefill runs every layer. Each further one starts at its lowest head.
             ablated = (dict(job.conditions)[condition].heads for condition in missing)
             lowest = sorted(min((head.layer for head in heads), default=0) for heads in ablated)
-            layer_shares += [1.0, *(1 - layer / layers for layer in lowest[1:])]
+            shares = [1.0, *(1 - layer / layers for layer in lowest[1:])]
+            layer_shares[bool(job.question_starts)] += shares
             unanswered.update(*missing.values())
         if unanswered:
             trials = [each.trials[i] for i in sorted(unanswered)]
-            price_workload(planner, each.workload, trials, layer_shares)
+            for from_question, shares in layer_shares.items():
+                price_workload(planner, each.workload, trials, shares, from_question=from_question)
             if stage.mediation and parse_task(each.workload.name).base == PROBES:
                 planner.add("attention", each.trials, 2 + stage.mediation.plan.draws, reply=1)
 
@@ -186,6 +190,8 @@ def price_workload(
     workload: Workload,
     prompts: Sequence[Probe | Trial],
     layer_shares: Sequence[float],
+    *,
+    from_question: bool,
 ) -> None:
     """The prompts are answered once for each share, which is that of the layers to recompute."""
     rules, name = workload.rules, "control" if workload.is_control else "ablation"
@@ -193,7 +199,8 @@ def price_workload(
         name += f", {workload.name}"
     guess = GUESSED_LONG_REPLY if rules.stop == "never" else GUESSED_SHORT_REPLY
     reply = min(guess, rules.max_new_tokens) + (GUESSED_LONG_REPLY if rules.encoder.thinks else 0)
-    planner.add(name, prompts, len(layer_shares), sum(layer_shares), reply=reply)
+    runs, prefills = len(layer_shares), sum(layer_shares)
+    planner.add(name, prompts, runs, prefills, reply=reply, from_question=from_question)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

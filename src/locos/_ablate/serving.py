@@ -86,7 +86,7 @@ def _models(space: Workspace, measurements: Sequence[Measurement]) -> list[_Abla
                 served = ablation if key else Ablation(mode="output-zero")
                 model = models.setdefault(key, _AblatedModel(name, served, each.calibration))
                 for i in sorted(missing.get(key, ())):
-                    model.missing[job.keys[i] + key] = ReplyRequest(each.trials[i], rules, sampling)
+                    model.missing[job.key(i, key)] = ReplyRequest(each.trials[i], rules, sampling)
     servable = (each for each in models.values() if each.missing and each.ablation.scope == "all")
     return sorted(servable, key=lambda each: -len(each.ablation.heads))
 

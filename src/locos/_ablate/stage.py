@@ -105,7 +105,7 @@ class Measurement:
         for (old, _, _), (new, _, _) in zip(old_jobs, self.jobs(), strict=True):
             for condition, indices in new.missing(journal).items():
                 replies = {
-                    new.keys[i] + condition: old.load(journal, old.keys[i] + condition)
+                    new.key(i, condition): old.load(journal, old.key(i, condition))
                     for i in sorted(indices)
                 }
                 ended = (

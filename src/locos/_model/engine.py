@@ -3,11 +3,11 @@
 import gc
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise, product
 from typing import Any, TypeVar
 
 import psutil
@@ -207,6 +207,10 @@ class Engine:
         """The answers under each ablation, with its index, in the order that is cheapest."""
         if not requests:
             return
+        # A prompt without a separate question is ablated whole, as under the scope "all".
+        if ablations[0].scope == "question" and any(request.context for request in requests):
+            yield from self._sweep_questions(requests, ablations, means)
+            return
         # Up to the first layer where two ablations differ, their prefills are equal.
         signatures = [self._prefill_signature(each) for each in ablations]
         order = sorted(range(len(ablations)), key=signatures.__getitem__)
@@ -281,7 +285,7 @@ class Engine:
         if len(batches) > 1:
             batches = make_batches(prompts, limits)
         edit, reuse = Replace.of(ablation, means), reuse if len(batches) == 1 else Reuse()
-        in_prompt: Edits = ((edit, 0),) if ablation.heads and ablation.scope == "all" else ()
+        in_prompt: Edits = ((edit, 0),) if ablation.heads and ablation.scope != "decode" else ()
         in_reply = (edit,) if ablation.heads and ablation.scope == "decode" else ()
         prefilled = (
             replace(batch, prefixes=[prefix.edited(*in_reply) for prefix in batch.prefixes])
@@ -292,10 +296,42 @@ class Engine:
         placed = dict(zip(chain(*batches), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
 
+    def _sweep_questions(
+        self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None
+    ) -> Iterator[tuple[int, list[Answer]]]:
+        """Read each context once, intact. Then answer its questions under several ablations."""
+        cache, edits = self.prefix_cache(), [Replace.of(each, means) for each in ablations]
+        limits = self.limits.for_replies(max(len(request.gold) for request in requests))
+        answers: list[dict[int, Answer]] = [{} for _ in ablations]
+
+        def asked(pairs: Sequence[tuple[int, int]], contexts: Mapping[int, Prefix]) -> Batch:
+            """The questions, read after their contexts. A pair is an ablation and a request."""
+            own = [requests[i] for _, i in pairs]
+            starts = [contexts[i].edited(edits[ablation]) for ablation, i in pairs]
+            questions = [request.prompt[request.context : -1] for request in own]
+            return Batch(cache, [i for _, i in pairs], own, cache.advance_all(starts, questions))
+
+        for members in make_batches([request.prompt for request in requests], limits):
+            texts = [requests[i].prompt[: requests[i].context] for i in members]
+            for prefixes in cache.read(texts, [*map(len, texts)]):
+                contexts = {members[at]: prefix for at, prefix in prefixes.items()}
+                tokens = sum(len(requests[i].prompt) - len(contexts[i]) for i in contexts)
+                at_once = max(min(limits.prompts // len(contexts), limits.tokens // tokens), 1)
+                for first in range(0, len(ablations), at_once):
+                    group = range(len(ablations))[first : first + at_once]
+                    pairs = [*product(group, contexts)]
+                    # Where each sequence copies its context's cache, make one copy at a time.
+                    parts = [pairs] if cache.can_truncate else [[pair] for pair in pairs]
+                    found = _decode(cache, (asked(part, contexts) for part in parts), len(pairs))
+                    for (ablation, i), answer in zip(pairs, found, strict=True):
+                        answers[ablation][i] = answer
+                    for ablation in (each for each in group if len(answers[each]) == len(requests)):
+                        yield ablation, [answers[ablation][i] for i in range(len(requests))]
+
     def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
         """By layer, what the ablation changes in a prefill."""
         signature: list[list[tuple[int, str]]] = [[] for _ in self.structure.blocks]
-        for head in ablation.heads if ablation.scope == "all" else ():
+        for head in ablation.heads if ablation.scope != "decode" else ():
             signature[head.layer].append((head.head, ablation.label))
         return signature
 

@@ -186,6 +186,18 @@ class PrefixCache(ABC):
     def kv_state(self, prefix: Prefix) -> KVState:
         """Hand over a prefix from ``extend`` to a ``Batcher``. Do not use the prefix again."""
 
+    def advance_all(self, prefixes: Sequence[Prefix], texts: Sequence[Tokens]) -> list[Prefix]:
+        """As ``advance`` on each prefix, with several of them in each forward call."""
+        grown, done = list(prefixes), 0
+        while active := [i for i, text in enumerate(texts) if len(text) > done]:
+            size = max(chunk_size(self.hook) // len(active), 1)
+            chunks = [texts[i][done : done + size] for i in active]
+            extended, _ = self.extend([grown[i] for i in active], chunks, [1] * len(active))
+            for i, prefix in zip(active, extended, strict=True):
+                grown[i] = prefix
+            done += size
+        return grown
+
     def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NO_REUSE) -> list[Prefix]:
         """As ``read``, with all the prefixes in one list."""
         parts = self.read(texts, [0] * len(texts), reuse)

@@ -156,9 +156,13 @@ def task_name(task: str) -> str:
 
 def mode_name(label: str) -> str:
     """An ablation mode in words. The scope is always named, even the default one."""
-    mode, decode, raw = parse_mode(label)
-    scope = "decode only" if decode else "prefill and decode"
-    return f"{mode}, {scope}{', at the un-isolated query site' if raw else ''}"
+    mode, scope, raw = parse_mode(label)
+    words = {
+        "all": "prefill and decode",
+        "question": "from the question on",
+        "decode": "decode only",
+    }
+    return f"{mode}, {words[scope]}{', at the un-isolated query site' if raw else ''}"
 
 
 def render(template: str, package: str = "locos._report", **values: Any) -> str:

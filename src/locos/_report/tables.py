@@ -372,8 +372,8 @@ def _columns(name: str, values: Sequence[float] | None) -> dict[str, float | Non
 
 def against_paper(manifest: Manifest, results: ModeResults) -> Iterator[Table]:
     """This run beside the paper's results. Yields nothing unless it followed their protocol."""
-    mode, decode, _ = parse_mode(results.mode)
-    paper_mode = mode == "query-mean" and not decode
+    mode, scope, _ = parse_mode(results.mode)
+    paper_mode = mode == "query-mean" and scope == "all"
     if manifest.settings.get("preset") != "paper" or not paper_mode or not results.named(PROBES):
         return
     name = PurePath(manifest.model.name).name.lower()

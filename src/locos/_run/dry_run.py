@@ -56,16 +56,21 @@ class Planner:
         *,
         reply: int = GUESSED_SHORT_REPLY,
         keeps_prefixes: bool = False,
+        from_question: bool = False,
     ) -> Stage:
         """Add a stage that answers each prompt ``runs`` times.
 
         ``prefills`` is their cost in full prefills: less than ``runs`` if early layers are shared.
+        With ``from_question``, the runs after the first read only the questions again.
         """
         sample = [p if isinstance(p, Trial) else self.encoder.encode(p) for p in prompts[:_SAMPLE]]
         tokens, scale = [trial.tokens for trial in sample], len(prompts) / len(sample)
         effort = self.cost.effort(tokens, reply, sweeps=not keeps_prefixes)
         prefills = runs if prefills is None else prefills
-        if not effort.reuses_layers:
+        if from_question and any(trial.context for trial in sample):
+            questions = sum(len(trial.tokens) - trial.context for trial in sample)
+            prefills = 1 + (runs - 1) * questions / effort.tokens
+        elif not effort.reuses_layers:
             prefills = max(prefills, runs)
         stage = Stage(
             name=name,

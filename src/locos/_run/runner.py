@@ -118,7 +118,7 @@ class JobBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One result for each trial under each condition, stored at ``trial key + condition key``."""
+    """One result for each trial under each condition, stored at ``key(trial, condition)``."""
 
     # For the progress bar.
     label: str
@@ -135,11 +135,18 @@ class Job:
     calibration: Sequence[Trial] = ()
     # For each trial, the start of its prompt that may stay cached from one batch to the next.
     prefixes: Sequence[tuple[int, ...]] = ()
+    # For each trial, where its question starts, if the conditions apply only from there on.
+    question_starts: Sequence[int] = ()
     # Whether ``compute`` uses ``Engine.sweep``, which allows larger batches for long replies.
     is_sweep: bool = False
     # Reads a stored result. It counts as complete if it exists, unless ``is_done`` is given.
     load: Callable[[Journal, str], Any] = Journal.get
     is_done: Callable[[str], bool] | None = None
+
+    def key(self, trial: int, condition: str) -> str:
+        """The intact model's condition is "", and its results do not depend on the scope."""
+        start = f"@{self.question_starts[trial]}" if condition and self.question_starts else ""
+        return self.keys[trial] + condition + start
 
     def has(self, journal: Journal, key: str) -> bool:
         return self.is_done(key) if self.is_done else bool(self.load(journal, key))
@@ -147,13 +154,13 @@ class Job:
     @property
     def distinct(self) -> list[int]:
         """Of trials with equal keys, only the last is computed."""
-        return [*{key: index for index, key in enumerate(self.keys)}.values()]
+        return [*{self.key(index, "any"): index for index in range(len(self.keys))}.values()]
 
     def missing(self, journal: Journal) -> dict[str, set[int]]:
         """By condition key, the trials that are still to be computed, where there are any."""
         distinct = self.distinct
         found = {
-            condition: {i for i in distinct if not self.has(journal, self.keys[i] + condition)}
+            condition: {i for i in distinct if not self.has(journal, self.key(i, condition))}
             for condition in dict(self.conditions)
         }
         return {condition: indices for condition, indices in found.items() if indices}
@@ -218,7 +225,7 @@ class Runner:
             left = {
                 condition: conditions[condition]
                 for condition in wanted
-                if not all(job.has(journal, key + condition) for key in keys)
+                if not all(job.has(journal, job.key(i, condition)) for i in indices)
             }
             batch = JobBatch(self, indices, trials, keys, left, means, cache, branch_points[number])
             for records in job.compute(batch) if left else ():
@@ -232,7 +239,8 @@ class Runner:
                 attempt = partial(compute, number, [unit.condition for unit in units])
                 Backoff(self.engine).run(indices, attempt, lambda i: len(job.trials[i].tokens))
         self._exchange(computed)
-        return [[job.load(journal, key + c) for key in job.keys] for c, _ in job.conditions]
+        trials = range(len(job.keys))
+        return [[job.load(journal, job.key(i, c)) for i in trials] for c, _ in job.conditions]
 
     def means(self, calibration: Sequence[Trial], ablation: Ablation) -> Means:
         """Each head's mean activation at the ablation's hook point, on the calibration prompts."""
@@ -299,7 +307,7 @@ def reply_job(
     calibration: Sequence[Trial] = (),
     sampling: Sampling | None = None,
 ) -> Job:
-    """Each trial's ``Answered`` under each ablation. The ablations must be of one mode."""
+    """Each trial's ``Answered`` under each ablation. The ablations must share a mode and scope."""
 
     def compute(batch: JobBatch) -> Iterator[dict[str, Answered]]:
         with_eos, conditions = batch.runner.with_eos(rules), [*batch.conditions]
@@ -307,10 +315,10 @@ def reply_job(
         requests += [_gold_request(trial.forcing) for trial in batch.trials if trial.before_gold]
         ablated = [*batch.conditions.values()]
         for at, answers in batch.runner.engine.sweep(requests, ablated, batch.means):
-            keys = (key + conditions[at] for key in batch.keys)
+            keys = (job.key(index, conditions[at]) for index in batch.indices)
             yield dict(zip(keys, _answered(batch.trials, answers, with_eos), strict=True))
 
-    return Job(
+    job = Job(
         label,
         trials,
         [reply_key(trial, rules, sampling) for trial in trials],
@@ -318,9 +326,11 @@ def reply_job(
         typical_reply(trials, rules),
         conditions=[*zip(condition_keys(ablations, calibration), ablations, strict=True)],
         calibration=calibration,
+        question_starts=[t.context for t in trials] if ablations[0].scope == "question" else (),
         is_sweep=True,
         load=lambda journal, key: (record := journal.get(key)) and Answered(*record),
     )
+    return job
 
 
 def typical_reply(trials: Sequence[Trial], rules: ReplyRules) -> int:

@@ -38,7 +38,8 @@ def test_the_context_is_read_intact_and_the_question_ablated():
 
 def test_a_prompt_with_no_separate_question_is_ablated_whole():
     prompts = [{"prompt": f"The key is {n}. The key is", "answer": n} for n in ("red", "old")]
-    found = logprobs(shared_model(), prompts, "question")
+    with pytest.warns(UserWarning, match="no separate question"):
+        found = logprobs(shared_model(), prompts, "question")
     assert found == pytest.approx(logprobs(shared_model(), prompts, "all"), abs=1e-5)
 
 

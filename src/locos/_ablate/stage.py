@@ -198,6 +198,11 @@ class AblationStage:
             workload.rules.encoder,
         )
         trials = encoder.encode_all(workload.probes)
+        if template.scope == "question" and not all(trial.context for trial in trials):
+            warn(
+                f"{workload.name} has prompts with no separate question. --scope question ablates "
+                "those from their first token, as --scope all does."
+            )
         task_hash = _task_hash(workload, trials, self._tasks.grader)
         requested = {NOTHING_ABLATED: [template]}
         for each in () if workload.is_control else self._sets:

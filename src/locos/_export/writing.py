@@ -1,7 +1,6 @@
 """The export formats that are one file. Each writer returns the text and a line of advice."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import yaml
 
 from locos._errors import InputError
-from locos._files import first_bytes, has_checksum, write_with_checksum
+from locos._files import csv_bytes, first_bytes, has_checksum, write_with_checksum
 from locos._heads import Head
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
@@ -52,8 +51,7 @@ def csv(run: Run, selection: Selection) -> tuple[str, str]:
     rows = [row for row in scores.to_table() if (row["layer"], row["head"]) in selected]
     if selection.is_limited:
         rows = [{**row, "rank": rank} for rank, row in enumerate(rows, start=1)]
-    cells = [["" if math.isnan(cell) else str(cell) for cell in row.values()] for row in rows]
-    return "".join(",".join(line) + "\n" for line in (rows[0], *cells)), "Rows are best first."
+    return csv_bytes([*rows[0]], (row.values() for row in rows)).decode(), "Rows are best first."
 
 
 def retrieval_head(run: Run, selection: Selection) -> tuple[str, str]:

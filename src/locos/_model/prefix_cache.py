@@ -188,14 +188,13 @@ class PrefixCache(ABC):
 
     def advance_all(self, prefixes: Sequence[Prefix], texts: Sequence[Tokens]) -> list[Prefix]:
         """As ``advance`` on each prefix, with several of them in each forward call."""
-        grown, done = list(prefixes), 0
-        while active := [i for i, text in enumerate(texts) if len(text) > done]:
-            size = max(chunk_size(self.hook) // len(active), 1)
-            chunks = [texts[i][done : done + size] for i in active]
+        grown, size = list(prefixes), max(chunk_size(self.hook) // len(prefixes), 1)
+        for begin, end in _chunks([0, max(map(len, texts))], size):
+            active = [i for i, text in enumerate(texts) if len(text) > begin]
+            chunks = [texts[i][begin:end] for i in active]
             extended, _ = self.extend([grown[i] for i in active], chunks, [1] * len(active))
             for i, prefix in zip(active, extended, strict=True):
                 grown[i] = prefix
-            done += size
         return grown
 
     def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NO_REUSE) -> list[Prefix]:
@@ -261,9 +260,7 @@ class TreePrefixCache(PrefixCache):
         return grown, list(logits.split(list(keep)))
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
-        for begin, end in _chunks([0, len(tokens)], chunk_size(self.hook)):
-            (prefix,), _ = self.extend([prefix], [tokens[begin:end]], [1])
-        return prefix
+        return self.advance_all([prefix], [tokens])[0]
 
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
         shared = common_prefix(text, read.tokens)

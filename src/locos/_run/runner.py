@@ -144,7 +144,7 @@ class Job:
     is_done: Callable[[str], bool] | None = None
 
     def key(self, trial: int, condition: str) -> str:
-        """The intact model's condition is "", and its results do not depend on the scope."""
+        """A result's key in the journal. All scopes share the intact model's (condition "")."""
         start = f"@{self.question_starts[trial]}" if condition and self.question_starts else ""
         return self.keys[trial] + condition + start
 
@@ -154,6 +154,7 @@ class Job:
     @property
     def distinct(self) -> list[int]:
         """Of trials with equal keys, only the last is computed."""
+        # The condition is a placeholder: with one, a key includes where the question starts.
         return [*{self.key(index, "any"): index for index in range(len(self.keys))}.values()]
 
     def missing(self, journal: Journal) -> dict[str, set[int]]:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from locos._detectors import main_of
@@ -111,7 +112,8 @@ class HeadPlan:
         ]
 
     def sets(self, scores: Callable[[str], Scores]) -> list[AblatedHeads]:
-        return [self._set(name, k, draw, scores) for name, k, draw in self.set_names()]
+        read_once = cache(scores)
+        return [self._set(name, k, draw, read_once) for name, k, draw in self.set_names()]
 
     def _set(self, name: str, k: int, draw: int, scores: Callable[[str], Scores]) -> AblatedHeads:
         if known := self.stored.get((name, k, draw)):

@@ -148,7 +148,7 @@ def run_explanation(
     sentence_of = torch.tensor([i for i, each in enumerate(text.sentences) for _ in each.positions])
 
     def on_context(values: Tensor) -> Tensor:
-        """[heads, answer tokens, context tokens]"""
+        """[n, rows, positions] -> [n, answer tokens, context tokens]"""
         return values.cpu()[:, steps][..., positions]
 
     def contrast(phi: Tensor) -> Tensor:
@@ -176,10 +176,9 @@ def run_explanation(
     kept: dict[Head, Tensor] = {}
 
     def keep_chosen(rows: Rows) -> None:
-        phi, alpha = on_context(rows.phi()), on_context(rows.alpha)
         for head in chosen:
             if head.layer == rows.layer.index:
-                kept[head] = torch.stack([phi[head.head], alpha[head.head]])
+                kept[head] = on_context(torch.stack([rows.phi()[head.head], rows.alpha[head.head]]))
 
     engine.observe(cache, [Capture(prefix, fed, reply.tokens, keep_chosen)])
     phi, alpha = torch.stack([kept[head] for head in chosen], dim=1)

@@ -18,7 +18,6 @@ import typer
 from locos._cli import options as o
 from locos._errors import InputError, UnsupportedModelError
 from locos._options import AblateSettings, CompressSettings, DetectSettings, ExportSettings, Options
-from locos._run.records import without_server
 
 if TYPE_CHECKING:
     from locos._model.checks import Check
@@ -155,6 +154,8 @@ def _opened(
 
 def _command_line(run: Path) -> list[str]:
     """This command as run.json records it, with RUN for the folder's path, which may change."""
+    from locos._run.records import without_server
+
     words = without_server([word for word in sys.argv[1:] if word not in ("--json", "--debug")])
     for at, word in enumerate(words):
         if word in (f"--output={run}", f"-o{run}"):

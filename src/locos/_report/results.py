@@ -248,7 +248,8 @@ class RunReport:
         rows, outputs = run.ablation(), run.ablation_outputs()
         # Older runs lack the pooled parametric rows of a custom grader.
         stored = {row.task for row in rows}
-        rows = rows + [row for row in parametric_rows(outputs, seed) if row.task not in stored]
+        if any(output.task not in stored for output in pooled(outputs)):
+            rows = rows + [row for row in parametric_rows(outputs, seed) if row.task not in stored]
         return by_mode(rows, outputs, seed)
 
     def best(self, detector: str, k: int) -> list[str]:

@@ -73,12 +73,12 @@ def test_replies_that_outgrow_the_memory_wait_and_go_on(family, monkeypatch):
 
 def test_batches_follow_the_free_memory(monkeypatch):
     per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, width, bytes
-    for free, make_batches, rows in ((10**6, 4096, 8), (1400, 256, 3), (0, 1, 1)):
+    for free, batch_tokens, rows in ((10**6, 4096, 8), (1400, 256, 3), (0, 1, 1)):
         monkeypatch.setattr(
             "locos._model.engine.free_bytes", lambda _, tokens=free: tokens * per_token
         )
         with verified(shared_model()) as engine:
-            assert limits_for(engine).tokens == make_batches
+            assert limits_for(engine).tokens == batch_tokens
             assert max(replies(engine, unrelated([24] * 8))[1]) == rows
 
 

@@ -137,10 +137,8 @@ def read_tasks(
     applies |= dict.fromkeys(("top_p", "top_k", "seeds"), samples)
     for name, has_effect in applies.items():
         if name in given_options and getattr(requests[0], name) and not has_effect:
-            warn(
-                f"--{name.replace('_', '-')} changes nothing here. It applies only to musique, "
-                "babilong and task files."
-            )
+            only = "with --temperature" if can_sample else "to musique, babilong and task files"
+            warn(f"--{name.replace('_', '-')} changes nothing here. It applies only {only}.")
     return task_sets
 
 

@@ -192,11 +192,8 @@ class AblationStage:
         return run.trials() + [t for name in probe_sets for t in run.other_records.get(name, ())]
 
     def _measurement(self, workload: Workload) -> Measurement:
-        space, template, encoder = (
-            self._space,
-            self._tasks.settings.template,
-            workload.rules.encoder,
-        )
+        space, template = self._space, self._tasks.settings.template
+        encoder = workload.rules.encoder
         trials = encoder.encode_all(workload.probes)
         if template.scope == "question" and not all(trial.context for trial in trials):
             warn(

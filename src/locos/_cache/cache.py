@@ -128,13 +128,13 @@ class KeyView:
             for text, at in product(range(len(self._columns)), range(0, self._rows, _MANY_ROWS)):
                 yield self._tile(slice(text, text + 1), at, _MANY_ROWS)
 
-    def kept(self, sink: int, recent: int, max_tokens: int | None) -> tuple[Tensor | None, Tensor]:
+    def kept(self, sink: int, recent: int, most_tokens: int | None) -> tuple[Tensor | None, Tensor]:
         """The slots that a streaming head keeps (None for all), and their columns."""
         if self._kept is None:
             rank = self._is_token.cumsum(1)
             at_an_end = (rank <= sink) | (rank > rank[:, -1:] - recent)
             keeps = self._at_columns(at_an_end) & self._is_held
-            keeps &= self._columns >= self._end - (max_tokens or self._end)
+            keeps &= self._columns >= self._end - (most_tokens or self._end)
             columns, dropped = self._columns.where(keeps, EMPTY), int((~keeps).sum(1).min())
             slots = keeps.byte().argsort(dim=1, stable=True)[:, dropped:]
             self._kept = (slots, columns.gather(1, slots)) if dropped else (None, columns)
@@ -178,7 +178,7 @@ class SplitLayer(DynamicLayer):
 
     def __init__(self, budget: Budget, most_tokens: int | None) -> None:
         super().__init__()
-        self.budget, self._max_tokens = budget, most_tokens
+        self.budget, self._most_tokens = budget, most_tokens
         self.is_sliding, self._seen = most_tokens is not None, 0
         # Set just before each attention call within the block, to detect a use outside it.
         self.is_expected = False
@@ -206,7 +206,7 @@ class SplitLayer(DynamicLayer):
             view = mask.view(self._held, self._seen, key)
             both = _appended(full, (self.keys, self.values), states)
             attend_in_tiles(full, query, both, view, options, output)
-            first = max(both[0].shape[2] - (self._max_tokens or both[0].shape[2]), 0)
+            first = max(both[0].shape[2] - (self._most_tokens or both[0].shape[2]), 0)
             self.keys, self.values = (_owned(x[:, :, first:]) for x in both)
         if streaming is not None:
             columns = self.streaming_columns
@@ -214,7 +214,7 @@ class SplitLayer(DynamicLayer):
             both = _appended(streaming, (self.streaming_keys, self.streaming_values), states)
             attend_in_tiles(streaming, query, both, view, options, output)
             slots, self.streaming_columns = view.kept(
-                self.budget.sink, self.budget.recent, self._max_tokens
+                self.budget.sink, self.budget.recent, self._most_tokens
             )
             self.streaming_keys, self.streaming_values = (
                 _owned(x) if slots is None else x.take_along_dim(slots[:, None, :, None], 2)
@@ -254,7 +254,7 @@ class SplitLayer(DynamicLayer):
     @property
     def _held(self) -> int:
         """The number of keys that a full head holds."""
-        return min(self._seen, self._max_tokens or self._seen)
+        return min(self._seen, self._most_tokens or self._seen)
 
     def _change(self, change: Callable[[Tensor], Tensor]) -> None:
         for name in _PARTS:

@@ -32,7 +32,7 @@ from locos._model.structure import require_finite
 from locos._text.encoding import Trial
 
 SOURCES = 5
-# The attention on all other sentences is clamped to this. Any less is mostly rounding error.
+# The floor on the attention outside a sentence. Any less is mostly rounding error.
 _MIN_ATTENTION = 1e-4
 
 

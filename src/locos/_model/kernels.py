@@ -116,7 +116,7 @@ class Tile:
 
 
 def dense_tile(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice) -> Tile:
-    """A tile over all keys, for a call on one sequence of ``end`` tokens with an explicit mask."""
+    """A tile over all keys, for a call on one sequence of ``end`` tokens without a LazyMask."""
     positions = torch.arange(end - key.shape[2], end, device=key.device)
     query_positions = positions[-query.shape[2] :][rows, None]
     return Tile(

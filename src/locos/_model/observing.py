@@ -340,7 +340,7 @@ class DirectPath:
     def _all_multipliers(self) -> dict[int, float]:
         """By layer, the factor from its attention's output to the end of the residual stream."""
         structure = self._structure
-        prefixes = {layer.index: layer.post_norm or layer.attention for layer in structure.layers}
+        branches = {layer.index: layer.post_norm or layer.attention for layer in structure.layers}
         multipliers, carried = {}, 1.0
         for index in reversed(range(structure.layers[0].index, len(structure.blocks))):
             block = structure.calls.get(structure.blocks[index])
@@ -348,12 +348,12 @@ class DirectPath:
                 continue
             # With its other parts' outputs zeroed, a block must give a * x + c * attention.
             kept, error = fit_scale(_input_and_output(block)[0], _silenced(block, None))
-            if index in prefixes:
-                prefix = structure.calls[prefixes[index]]
+            if index in branches:
+                branch = structure.calls[branches[index]]
                 # At x = 0, since in 16 bits a large x would round away what is added to it.
                 at_zero = block.with_input(torch.zeros_like(_input_and_output(block)[0]))
                 multiplier, misfit = fit_scale(
-                    _input_and_output(prefix)[1], _silenced(at_zero, prefix)
+                    _input_and_output(branch)[1], _silenced(at_zero, branch)
                 )
                 multipliers[index], error = multiplier * carried, max(error, misfit)
             if not (error <= structure.tolerance and kept):

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 # How many model states, and results for each, are kept: enough for a few adapters and calibrations.
 _STATES, _RESULTS = 4, 16
-# Checksums a tensor. A prime, so that swapping two blocks of weights, such as heads, changes them.
+# Checksums per tensor. A prime, so that swapping blocks of weights, such as heads, changes them.
 _CHECKSUMS = 1021
 # Attributes that the fingerprint skips: torch's own, and those that compile, generate and we add.
 _IGNORED = {*vars(nn.Module()), "_cache", "_compiled_call", "_compiled_call_impl"}

@@ -60,7 +60,7 @@ def compression_summary(run: Run) -> str:
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:
-    """Empty unless two of the runs have one shape and a detector in common."""
+    """How runs of one shape agree, and whether the runs' probes differ. Empty for one run."""
     return _tables(tables.between_runs(load_reports(runs)))
 
 

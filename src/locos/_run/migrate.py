@@ -1,4 +1,4 @@
-"""The only module that knows older run formats. Other code gets a current run, plus named rules.
+"""Reading older run formats. Other code gets a current run, plus named rules for what differs.
 
 Migration happens in memory: no file changes until a command adds to the run. Results that an old
 run has only in its files are copied into the journal by ``Tables.recover``.

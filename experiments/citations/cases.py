@@ -33,7 +33,7 @@ def hotpot(bench):
         passages = tuple(
             texts[title] for title in texts if title in kept[: bench.options.paragraphs]
         )
-        batches.append([Case(Query(passages, row["question"].strip()), row["_id"])])
+        batches.append([Case(Query.of(passages, row["question"].strip()), row["_id"])])
     return batches
 
 
@@ -50,7 +50,7 @@ def quotesum(bench):
             marks.append((len(answer), len(answer + quote[2]), numbers.index(quote[1])))
             answer, done = answer + quote[2], quote.end()
         passages = tuple(f"{row[f'title{n}']}: {row[f'source{n}']}" for n in numbers)
-        query = Query(passages, row["question"], answer + row["summary"][done:])
+        query = Query.of(passages, row["question"], answer + row["summary"][done:])
         batches.append([Case(query, row["qid"], tuple(marks))])
     return batches
 
@@ -63,7 +63,7 @@ def what_probes(bench):
     for probe in source.probes(side, bench.encoder, 240):
         spans, answer = sentence_spans(probe.text), probe.answers[0]
         needle = next(n for n, (_, end) in enumerate(spans) if end > probe.evidence[0][0])
-        query = Query(tuple(probe.text[a:b] for a, b in spans), probe.question, answer)
+        query = Query.of(tuple(probe.text[a:b] for a, b in spans), probe.question, answer)
         batches[probe.text].append(Case(query, probe.group, ((0, len(answer), needle),)))
     return [*batches.values()]
 
@@ -73,7 +73,7 @@ def xquad(bench):
     articles = bench.rows("xquad/xquad.en.json")["data"]
     return [
         [
-            Case(Query((part["context"],), qa["question"], qa["answers"][0]["text"]), str(n))
+            Case(Query.of((part["context"],), qa["question"], qa["answers"][0]["text"]), str(n))
             for qa in part["qas"][:2]
         ]
         for n, part in enumerate(bench.half([p for a in articles for p in a["paragraphs"]]))
@@ -89,7 +89,7 @@ def ragtruth(bench):
         marks = tuple((span["start"], span["end"], None) for span in row["hall_info"])
         is_kept = rng.random() < bench.options.clean or bool(marks)
         batches[question] += [
-            Case(Query(passages, question, row["output"]), question, marks)
+            Case(Query.of(passages, question, row["output"]), question, marks)
         ] * is_kept
     return [cases for cases in bench.half([*batches.values()]) if cases]
 

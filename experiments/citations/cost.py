@@ -16,10 +16,10 @@ from locos._text.words import sentence_spans
 def cost_table(bench):
     """A QuoteSum answer's first sentence, among as many sentences as make --length tokens."""
     cases = [case for (case,) in quotesum(bench)]
-    first, text = cases[0].query, "\n\n".join(p for case in cases for p in case.query.passages)
+    first, text = cases[0].query, "\n\n".join(p for case in cases for p in case.query.texts)
     answer = first.answer[slice(*sentence_spans(first.answer)[0])]
     for _, end in sentence_spans(text):
-        query = Query(tuple(text[:end].split("\n\n")), first.question, answer)
+        query = Query.of(tuple(text[:end].split("\n\n")), first.question, answer)
         if (encoded := tokenised(bench.encoder, query)).answer_start >= bench.options.length:
             break
     print(f"A prompt of {encoded.answer_start} tokens, an answer of {len(encoded.answer_spans)}")

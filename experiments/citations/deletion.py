@@ -13,6 +13,7 @@ import locos
 from experiments.citations.bench import print_means
 from experiments.citations.cases import hotpot
 from experiments.citations.sources import rankings, top_heads
+from locos._cite.records import Passage
 from locos._cite.statements import tokenised
 from locos._model.checks import verified
 
@@ -55,7 +56,7 @@ def answered(bench):
 
 def replies(bench, queries):
     cited = partial(locos.cite, bench.model, bench.encoder.tokenizer, max_new_tokens=REPLY_TOKENS)
-    return [cited(query.passages, query.question)["answer"] for query in queries]
+    return [cited(query.texts, query.question)["answer"] for query in queries]
 
 
 def falls_by_method(bench, query, heads):
@@ -80,7 +81,7 @@ def falls_by_method(bench, query, heads):
 def logprobs(bench, query, deletions):
     """Of the reply, with the whole prompt read again without each list of sentences."""
     text = tokenised(bench.encoder, query)
-    rests = (replace(query, passages=(without(text, gone) or ".",)) for gone in deletions)
+    rests = (replace(query, passages=(Passage(without(text, gone) or "."),)) for gone in deletions)
     said = torch.tensor(text.trial.tokens[text.answer_start :])
     texts = [tokenised(bench.encoder, rest).trial.tokens for rest in rests]
     logits = reply_logits(bench.model, texts, len(said)).cpu()
@@ -101,7 +102,7 @@ def reply_logits(model, texts, said):
 
 
 def without(text, deleted):
-    passages = [*text.query.passages]
+    passages = [*text.query.texts]
     for number, (start, end), _ in (text.sentences[n] for n in sorted(deleted, reverse=True)):
         passages[number] = (passages[number][:start] + passages[number][end:].lstrip()).rstrip()
     return "\n\n".join(filter(None, passages))
@@ -140,7 +141,7 @@ def context_cite(bench, query, shares):
 
         def get_source(self, index):
             number, (start, end), _ = text.sentences[index]
-            return query.passages[number][start:end]
+            return query.texts[number][start:end]
 
         def get_context(self, mask=None):
             return without(text, [] if mask is None else np.flatnonzero(~mask))

@@ -175,8 +175,8 @@ def test_the_source_is_the_planted_sentence_and_a_wrong_one_gives_no_support(mak
 )
 def test_rows_together_read_shared_passages_once_and_equal_rows_alone(family, batch_size):
     model, long = shared_model(family), (" ".join(PASSAGES * 6),)
-    queries = [Query(long, f"Who is number {n}?", ANSWER if n else None) for n in range(3)]
-    queries.insert(1, Query((PASSAGES[0],), QUESTION, "Noor."))
+    queries = [Query.of(long, f"Who is number {n}?", ANSWER if n else None) for n in range(3)]
+    queries.insert(1, Query.of((PASSAGES[0],), QUESTION, "Noor."))
     forward = mock.patch.object(
         AttentionHook, "forward", autospec=True, side_effect=AttentionHook.forward
     )
@@ -186,7 +186,7 @@ def test_rows_together_read_shared_passages_once_and_equal_rows_alone(family, ba
     (rare,) = encoded(" keeps")[:1]
     assert sum(call.args[1].count(rare) for call in calls.call_args_list) == 6
     for query, found in zip(queries[::3], together[::3], strict=True):
-        alone = locos.cite(model, TOKENIZER, query.passages, query.question, found["answer"])
+        alone = locos.cite(model, TOKENIZER, query.texts, query.question, found["answer"])
         assert found["passage_scores"] == pytest.approx(alone["passage_scores"], abs=1e-4)
         for a, b in zip(found["statements"], alone["statements"], strict=True):
             assert a["support"] == pytest.approx(b["support"], abs=1e-4)

@@ -5,8 +5,8 @@ import pytest
 from locos._cite.records import Query, read_queries
 from locos._data.fields import ReadOptions
 
-WANTED = Query(("Rain\nIt fell.", "Yuki\nShe left."), "Who?", "Yuki")
-PASSAGES, ASKED = list(WANTED.passages), {"question": "Who?", "answer": "Yuki"}
+WANTED = Query.of(("Rain\nIt fell.", "Yuki\nShe left."), "Who?", "Yuki")
+PASSAGES, ASKED = list(WANTED.texts), {"question": "Who?", "answer": "Yuki"}
 PARAGRAPHS = [["Rain", ["It fell."]], ["Yuki", ["She", " left."]]]
 
 
@@ -45,7 +45,7 @@ def test_nested_fields_can_be_named(tmp_path):
 
 def test_a_context_is_one_passage_whatever_it_looks_like(tmp_path):
     row = {"context": ' ["a", "b"]', "question": "Who?", "answer": ""}
-    assert read(tmp_path, row) == Query((' ["a", "b"]',), "Who?", None)
+    assert read(tmp_path, row) == Query.of((' ["a", "b"]',), "Who?", None)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ PASSAGES = ("Yuki sailed 4,812 miles.",)
 
 
 def text_of(answer):
-    return tokenised(Encoder(tiny_tokenizer()), Query(PASSAGES, "How far?", answer))
+    return tokenised(Encoder(tiny_tokenizer()), Query.of(PASSAGES, "How far?", answer))
 
 
 def test_each_statement_has_the_features_of_its_own_words_and_tokens():

@@ -171,7 +171,7 @@ def test_rows_to_cite(form, tmp_path):
             found = read_queries(written(indexed(frame, rng), form, tmp_path), ReadOptions())
             assert [row.id for row in found] == [*map(str, range(7, 7 + ROWS))]
             wanted = [
-                Query(tuple(p), "What?", a) for p, (a,) in zip(passages, answers, strict=True)
+                Query.of(tuple(p), "What?", a) for p, (a,) in zip(passages, answers, strict=True)
             ]
             assert [row.query for row in found] == wanted, (kind, name)
 
@@ -277,7 +277,7 @@ def test_categories_are_read_once_and_not_for_each_row(tmp_path, monkeypatch):
 )
 def test_a_context_in_a_cell_is_its_passages_or_else_its_text(cell, passages, tmp_path):
     path = written(pd.DataFrame({"context": [cell], "question": "Who?"}), "csv", tmp_path)
-    assert read_queries(path, ReadOptions())[0].query.passages == passages
+    assert read_queries(path, ReadOptions())[0].query.texts == passages
 
 
 @pytest.mark.filterwarnings("ignore:Cell contents too long")

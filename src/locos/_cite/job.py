@@ -72,7 +72,7 @@ def cite(
         (found,) = run_citation(space, settings, [query])
     if isinstance(found, InputError):
         raise InputError(f"Cannot cite this: {found}")
-    return Citations(found, query.passages, query.question)
+    return Citations(found, query.texts, query.question)
 
 
 def run_citation(
@@ -210,7 +210,7 @@ def _cited(
     text: Tokenised, sources: list[Sources], log_odds: Tensor, log_odds_alone: Tensor
 ) -> Cited:
     """A passage's score is the L2 norm of its sentences' scores, summed over the statements."""
-    passages, answer = text.query.passages, text.query.answer or ""
+    passages, answer = text.query.texts, text.query.answer or ""
     totals, statements = [0.0] * len(passages), []
     supports = support(text, log_odds.tolist(), log_odds_alone.tolist())
     for (span, _), (scores, best), value in zip(text.statements, sources, supports, strict=True):

@@ -36,14 +36,38 @@ _QUERY_FIELDS = {
 }
 
 
+class Passage(NamedTuple):
+    text: str
+    id: str | None = None
+    title: str | None = None
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+    # Its other keys, such as ``tool_calls``, as JSON so that a query can be hashed.
+    others: str = "{}"
+
+    def for_template(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **json.loads(self.others)}
+
+
 @dataclass(frozen=True)
 class Query:
     """A question about some passages, and the answer to cite."""
 
-    passages: tuple[str, ...]
+    passages: tuple[Passage, ...]
     question: str
     # If it is None, the model writes one.
     answer: str | None = None
+    # The application's whole prompt, which contains the passages. Without it, we build one.
+    messages: tuple[Message, ...] = ()
+    # A system prompt and earlier turns, which go before the prompt that we build.
+    history: tuple[Message, ...] = ()
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(passage.text for passage in self.passages)
 
     @classmethod
     def of(cls, passages: Any, question: Any, answer: Any = None) -> "Query":
@@ -54,7 +78,9 @@ class Query:
         items = given if isinstance(given, list | tuple) else [given]
         texts = tuple(_text("passages", _unwrapped(item)) for item in items)
         query = cls(
-            texts, _text("question", question), None if answer is None else _text("answer", answer)
+            tuple(map(Passage, texts)),
+            _text("question", question),
+            None if answer is None else _text("answer", answer),
         )
         if not "".join(texts).strip():
             raise InputError("there are no passages, or all are blank.")

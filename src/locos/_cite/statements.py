@@ -58,7 +58,7 @@ class Tokenised:
 def prompt_for(encoder: Encoder, query: Query) -> tuple[Trial, list[Span]]:
     """The trial, and each token's character offsets into its prompt."""
     assert not (encoder.thinks and query.answer), "A given answer follows no thinking."
-    text, reply = BETWEEN_PASSAGES.join(query.passages), (query.answer or "").strip()
+    text, reply = BETWEEN_PASSAGES.join(query.texts), (query.answer or "").strip()
     # All the passages are marked as evidence, so that ``trial.needle`` gives their tokens.
     evidence = ((0, len(text)),) if text else ()
     trial, offsets = encoder.encode_with_offsets(
@@ -103,8 +103,8 @@ def _answer_start(trial: Trial, offsets: list[Span]) -> int:
 
 
 def _sentences(query: Query, trial: Trial, tokens: list[Span]) -> list[Sentence]:
-    origins = [0, *accumulate(len(text) + len(BETWEEN_PASSAGES) for text in query.passages)]
-    found = [(n, span) for n, text in enumerate(query.passages) for span in sentence_spans(text)]
+    origins = [0, *accumulate(len(text) + len(BETWEEN_PASSAGES) for text in query.texts)]
+    found = [(n, span) for n, text in enumerate(query.texts) for span in sentence_spans(text)]
     # A token belongs to the sentence of its last character, since it may begin with a space.
     starts = [bisect_right(tokens, origins[n] + span[0], key=_end) for n, span in found[1:]]
     bounds = [trial.needle[0] + at for at in (0, *starts, len(tokens))]
@@ -151,7 +151,7 @@ def support(text: Tokenised, odds: Sequence[float], odds_alone: Sequence[float])
 
 def features(text: Tokenised, odds: Sequence[float], odds_alone: Sequence[float]) -> list[Features]:
     query, found = text.query, []
-    known = set(stems("\n".join([*query.passages, query.question])))
+    known = set(stems("\n".join([*query.texts, query.question])))
     surprisals = np.logaddexp(0, np.negative([odds, odds_alone]))
     for (start, end), positions in text.statements:
         words = stems(_NUMBERING.sub(" ", (query.answer or "")[start:end]))

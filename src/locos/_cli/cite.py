@@ -82,7 +82,8 @@ def cite(
             if not skip_bad_rows:
                 lines.append({"id": row.id, "error": f"{row.place}: {each}"})
         else:
-            cited.append({"id": row.id} | vars(row.query) | each)
+            cited.append({"id": row.id} | {"question": row.query.question} | each)
+            cited[-1]["passages"] = row.query.texts
             lines.append({"id": row.id} | each)
     problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
     fails = bad and not (cited and skip_bad_rows)

@@ -193,3 +193,13 @@ def test_plain_texts_get_one_bos_and_a_gold_takes_in_the_prompts_last_space(tmp_
     assert intact["text"]["gold_logprob"] == pytest.approx(
         logprob(text.text, text.answers[0]), rel=1e-4
     )
+
+
+def test_a_reply_has_the_length_and_depth_that_detection_records(tiny_folder, tmp_path):
+    run, probes = tmp_path / "run", write_lines(tmp_path / "probes.jsonl", rows())
+    succeeds(*on_rows(tiny_folder, run, probes, "--max-new-tokens", 1, "--holdout", 0))
+    succeeds(*ablation(run, "--heads", "locos"))
+    trials = {t["id"]: (t["prompt_tokens"], t["depth"]) for t in lines(run / "trials.jsonl")}
+    replies = [o for o in lines(run / "ablation_outputs.jsonl") if o["task"] == "probes"]
+    assert {(o["id"], (o["prompt_tokens"], o["depth"])) for o in replies} <= trials.items()
+    assert len({o["depth"] for o in replies}) > 1

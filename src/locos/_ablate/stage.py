@@ -302,6 +302,8 @@ def _graded(
         rouge_l=rouge_l(reply.output, probe.answers),
         loss=None if workload.grade or logprob is None else -logprob / len(trial.gold),
         chance=probe.chance,
+        prompt_tokens=len(trial.tokens),
+        depth=probe.depth if probe.evidence else None,
         **reply._asdict(),
         **condition._asdict(),
     )

@@ -324,7 +324,6 @@ def count_cut(endings: Sequence[str | None]) -> int | None:
 
 def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
     probe = trial.probe
-    first, last = probe.evidence[0]
     return TrialRecord(
         id=probe.id,
         prompt=trial.prompt,
@@ -339,7 +338,7 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
         group=probe.group,
         kind=probe.kind,
         prompt_tokens=len(trial.tokens),
-        depth=first / max(len(probe.text) - (last - first), 1),
+        depth=probe.depth,
         answer_steps=result.answer_steps,
         ending=graded_ending(result.ending, result.output, probe),
     )

@@ -298,6 +298,9 @@ class AblationOutput(Record):
     chance: float | None = None
     # Why the reply ended.
     ending: str | None = None
+    # As in TrialRecord. The depth is None where no evidence is marked.
+    prompt_tokens: int | None = None
+    depth: float | None = None
 
 
 class AblatedHeads(Record):

@@ -49,6 +49,12 @@ class Probe:
     # The part of the evidence that Wu's detector scores, if that is not all of it.
     phrase: tuple[Span, ...] = ()
 
+    @property
+    def depth(self) -> float:
+        """Where the evidence starts in the text, from 0 to 1."""
+        first, last = self.evidence[0]
+        return first / max(len(self.text) - (last - first), 1)
+
 
 def split(items: list[T], holdout: float) -> dict[Side, list[T]]:
     """Three disjoint parts. With too few items, calibration uses those of detection."""

@@ -5,6 +5,7 @@ import pytest
 
 from locos._stats import (
     mean_interval,
+    paired_mean,
     proportion_interval,
     rank_correlations,
     sign_flip_p,
@@ -40,6 +41,25 @@ def test_none_right_of_ten_is_not_certainty():
     groups = list("abcdefghij")
     assert proportion_interval([0] * 10, groups) == pytest.approx((0, 0, 0.2775), abs=1e-4)
     assert proportion_interval([1] * 10, groups) == pytest.approx((1, 0.7225, 1), abs=1e-4)
+
+
+def test_trials_that_all_agree_leave_room_for_others():
+    groups = list(map(str, range(16)))
+    # The share of other outcomes that 16 trials would miss one time in 20.
+    unseen = 0.1707
+    assert (1 - unseen) ** 16 == pytest.approx(0.05, abs=1e-3)
+    for change, ends in [(-1, (-1, 2 * unseen - 1)), (0, (-unseen, unseen))]:
+        found = paired_mean(np.full(16, change), groups, limits=(-1, 1))
+        assert (found.ci_low, found.ci_high) == pytest.approx(ends, abs=1e-3)
+    _, low, high = proportion_interval([0, 1] * 16, sorted(groups * 2))
+    assert low < 0.45 < 0.55 < high
+
+
+@pytest.mark.parametrize(("n", "lost"), [(16, 0.9), (16, 0.1), (60, 0.03)])
+def test_a_paired_interval_covers_a_change_that_few_trials_show(n, lost):
+    rng, groups = np.random.default_rng(0), list(map(str, range(n)))
+    found = [paired_mean(-1.0 * (rng.random(n) < lost), groups, limits=(-1, 1)) for _ in range(100)]
+    assert sum(each.ci_low <= -lost <= each.ci_high for each in found) >= 93
 
 
 def test_halves_agree_on_a_real_ranking_and_only_by_chance_on_noise():

@@ -47,10 +47,11 @@ def mean_interval(
 def proportion_interval(
     values: ArrayLike, groups: Sequence[str], seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As mean_interval, but a proportion of 0 or 1 gets Wilson's bound, not a width of 0."""
+    """As mean_interval, for values from 0 to 1. Groups that all agree get Wilson's bound."""
     mean, low, high = mean_interval(values, groups, seed)
     margin = 1.96**2 / (n + 1.96**2) if (n := len(set(groups))) > 1 else np.nan
-    return mean, np.where(mean == 1, 1 - margin, low), np.where(mean == 0, margin, high)
+    agree, least = high - low < 1e-9, mean * (1 - margin)
+    return mean, np.where(agree, least, low), np.where(agree, least + margin, high)
 
 
 def resampled_means(values: ArrayLike, groups: Sequence[str], seed: int = 0) -> np.ndarray:
@@ -79,8 +80,26 @@ def sign_flip_p(differences: ArrayLike, groups: Sequence[str], seed: int = 0) ->
     return float(np.mean(totals >= totals[0] - 1e-9))
 
 
-def paired_mean(differences: np.ndarray, groups: Sequence[str], seed: int = 0) -> Difference:
+def unseen_share(groups: int) -> float:
+    """A 95% bound on how often an outcome occurs, if none of so many groups had it: about 3 / n."""
+    return float(1 - ALPHA ** (1 / groups))
+
+
+def paired_mean(
+    differences: np.ndarray,
+    groups: Sequence[str],
+    seed: int = 0,
+    limits: tuple[float, float] | None = None,
+) -> Difference:
+    """``limits`` are the least and greatest possible difference: (-1, 1) for accuracy.
+
+    The bootstrap knows only the outcomes that it saw, so trials that all agree would give it no
+    width. With limits, the interval also allows for unseen groups at either one.
+    """
     mean, low, high = map(float, mean_interval(differences, groups, seed))
+    if limits and (n := len(set(groups))) > 1:
+        least, most = (mean + unseen_share(n) * (limit - mean) for limit in limits)
+        low, high = min(low, least), max(high, most)
     return Difference(mean, low, high, sign_flip_p(differences, groups, seed), len(differences))
 
 

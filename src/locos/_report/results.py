@@ -50,11 +50,15 @@ class Paired(NamedTuple):
     values: np.ndarray
     groups: list[str]
     seed: int
+    # Whether the metric lies between 0 and 1.
+    is_share: bool = False
 
     def contrast(self, weights: Sequence[float] | np.ndarray) -> Difference:
         """The mean over trials of a weighted sum of the sets, with its interval and p-value."""
         # Weights that cancel must give 0, not a rounding error with a sign.
-        return paired_mean(np.round(self.values @ np.asarray(weights), 12), self.groups, self.seed)
+        sums = np.round(self.values @ np.asarray(weights), 12)
+        limits = float(np.minimum(weights, 0).sum()), float(np.maximum(weights, 0).sum())
+        return paired_mean(sums, self.groups, self.seed, limits if self.is_share else None)
 
 
 class ModeResults:
@@ -177,7 +181,8 @@ class ModeResults:
         )
         if not shared or not np.isfinite(values).all():
             return None
-        return Paired(values, [columns[0][trial][0].group for trial in shared], self._seed)
+        groups = [columns[0][trial][0].group for trial in shared]
+        return Paired(values, groups, self._seed, is_share=metric in ("accuracy", "rouge_l"))
 
     def difference(
         self, task: str, a: TopK, b: TopK, metric: str = "accuracy"

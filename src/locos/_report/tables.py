@@ -349,7 +349,8 @@ def _halving(curve: Paired, ks: list[int]) -> tuple[float, float, float]:
         return np.where(halved, ks, math.inf).min(axis=-1)
 
     found = float(smallest(curve.values.mean(axis=0)))
-    low, high = np.percentile(smallest(resampled_means(*curve)), [2.5, 97.5], method="nearest")
+    resampled = resampled_means(curve.values, curve.groups, curve.seed)
+    low, high = np.percentile(smallest(resampled), [2.5, 97.5], method="nearest")
     low, high = min(low, found), max(high, found)
     k, low, high = (int(k) if k < math.inf else k for k in (found, low, high))
     return k, low, high

@@ -10,14 +10,9 @@ from experiments.citations import deletion
 from experiments.citations.__main__ import main
 from experiments.citations.deletion import reply_logits
 from experiments.citations.sources import bm25
-from experiments.citations.support import auroc
 
 from support.shared import shared
 from support.tiny import shared_model
-
-
-def test_the_area_counts_the_pairs_in_order_and_ties_as_half():
-    assert auroc([3, 1, 1, 0], np.array([True, True, False, False])) == 3.5 / 4
 
 
 def test_bm25_prefers_the_rare_word_and_the_short_text():
@@ -33,16 +28,6 @@ def test_texts_that_begin_alike_get_the_logits_of_a_plain_pass():
     torch.testing.assert_close(reply_logits(model, texts, 2), plain, atol=1e-4, rtol=1e-4)
 
 
-def test_a_table_is_printed_again_without_the_model(tiny_folder, tmp_path, capsys):
-    shared("data/xquad/xquad.en.json")
-    words = ["wrong-xquad", "--data", shared("data"), "--work", tmp_path, "--model", tiny_folder]
-    main([*map(str, words), "--questions", "1"])
-    table = capsys.readouterr().out
-    assert "4 replies, 2 unfounded" in table
-    main([*map(str, words), "--seconds", "0"])
-    assert capsys.readouterr().out == table
-
-
 def context_cite(bench, query, _shares):
     """Stands in for the package, which the project does not install."""
     return [0.0] * len(deletion.tokenised(bench.encoder, query).sentences), 0.0
@@ -56,10 +41,7 @@ def context_cite(bench, query, _shares):
         ("speed", "hotpotqa", " s | "),
         ("quotes", "quotesum", "| cite --precise |"),
         ("probes", None, "| attention, top `locos` heads |"),
-        ("ragtruth", "ragtruth", "| count of new words |"),
-        ("wrong-probes", None, "unfounded statements are marked"),
         ("cost", "quotesum", " s | "),
-        ("fit", "ragtruth", "'intercept'"),
     ],
 )
 def test_every_other_table(table, data, printed, tiny_folder, tmp_path, capsys, monkeypatch):

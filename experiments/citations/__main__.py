@@ -6,11 +6,10 @@ from pathlib import Path
 
 from experiments import citations
 from experiments.citations.bench import Bench
-from experiments.citations.cases import quotesum, ragtruth, what_probes, with_wrong_passages, xquad
+from experiments.citations.cases import quotesum, what_probes
 from experiments.citations.cost import cost_table
 from experiments.citations.deletion import deletion_table, speed_table
 from experiments.citations.sources import passage_table
-from experiments.citations.support import fit_table, support_table
 from locos._model.loading import quieten
 
 TABLES = {
@@ -18,13 +17,7 @@ TABLES = {
     "speed": speed_table,
     "quotes": lambda bench: passage_table(bench, quotesum(bench)),
     "probes": lambda bench: passage_table(bench, what_probes(bench)),
-    "ragtruth": lambda bench: support_table(bench, "RAGTruth", ragtruth(bench)),
-    "wrong-xquad": lambda bench: support_table(bench, "XQuAD", with_wrong_passages(xquad(bench))),
-    "wrong-probes": lambda bench: support_table(
-        bench, "Probes", with_wrong_passages(what_probes(bench))
-    ),
     "cost": cost_table,
-    "fit": fit_table,
 }
 
 

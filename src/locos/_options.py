@@ -407,6 +407,9 @@ class CompressSettings(FileSettings):
 
 class CiteSettings(Settings):
     precise: Annotated[bool, _general("Check the best sources by hiding each of them.")] = False
+    checker: Annotated[
+        str, _general("The entailment model that judges support: a name, a folder or none.")
+    ] = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
     thinking: Thinking = False
     max_new_tokens: Annotated[
         Positive | None, _model("The longest answer that the model writes.", "512")

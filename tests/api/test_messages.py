@@ -16,7 +16,7 @@ CONTEXT = "It rained. Noor keeps the key."
 @pytest.mark.parametrize(
     "call",
     [
-        lambda *both: locos.cite(*both, [CONTEXT], "Who?", max_new_tokens=2),
+        lambda *both: locos.cite(*both, [CONTEXT], "Who?", max_new_tokens=2, checker=None),
         lambda *both: locos.explain(*both, CONTEXT, "Who?", max_new_tokens=2),
         lambda *both: locos.detect(*both, rows(), ["locos", "window"], max_new_tokens=2),
         lambda *both: locos.evaluate(*both, ["0-1"], rows(), 1, "query-zero", max_new_tokens=2),

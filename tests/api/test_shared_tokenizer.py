@@ -9,10 +9,10 @@ ASKED = ["It rained all week. Noor keeps the key.", "Omar has a boat."], "Who ha
 
 def test_the_tokenizers_state_is_neither_read_nor_changed():
     model, tokenizer = shared_model(), tiny_tokenizer()
-    wanted = locos.cite(model, tiny_tokenizer(), *ASKED)
+    wanted = locos.cite(model, tiny_tokenizer(), *ASKED, checker=None)
     # As another thread leaves it between setting its options and encoding.
     tokenizer(["a"], padding="max_length", max_length=6, truncation=True)
-    assert locos.cite(model, tokenizer, *ASKED) == wanted
+    assert locos.cite(model, tokenizer, *ASKED, checker=None) == wanted
     assert len(tokenizer.backend_tokenizer.encode("a").ids) == 6
 
 

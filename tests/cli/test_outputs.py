@@ -61,7 +61,10 @@ class Output:
         return path / FOLDERS[self.name] if self.is_folder else path
 
     def words(self, path):
-        other, cite = self.rows.with_name("other"), ["cite", self.model, self.rows, "-o"]
+        other, cite = (
+            self.rows.with_name("other"),
+            ["cite", self.model, self.rows, "--checker=none", "-o"],
+        )
         asked = "--context", self.rows, "--question", "Who?", "--answer", "Yuki"
         mode = ["--mode", "output-zero"] * (self.name == "checkpoint")
         return {
@@ -298,7 +301,16 @@ def test_nothing_on_its_way_is_more_readable_than_its_target(
 )
 def test_a_failed_cite_leaves_the_earlier_output(good, more, tiny_folder, tmp_path):
     rows, out, page = tmp_path / "rows.jsonl", tmp_path / "out.jsonl", tmp_path / "page.html"
-    words = "cite", tiny_folder, write_lines(rows, [ROW, ROW]), "-o", out, "--html", page
+    words = (
+        "cite",
+        tiny_folder,
+        write_lines(rows, [ROW, ROW]),
+        "-o",
+        out,
+        "--html",
+        page,
+        "--checker=none",
+    )
     succeeds(*words)
     before = out.read_bytes(), page.read_bytes()
     write_lines(rows, [*[ROW] * good, long := ROW | {"passages": "Rain fell. " * 900}])

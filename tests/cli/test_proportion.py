@@ -35,7 +35,9 @@ def test_a_huge_row_is_refused_by_its_start(field, tiny_folder, tmp_path, tokeni
     file = write_lines(tmp_path / "rows.jsonl", [row])
     assert "longer than the model's" in refused(*on_rows(tiny_folder, tmp_path / "run", file))
     with pytest.raises(locos.InputError, match="longer than the model's"):
-        locos.cite(shared_model(), tiny_tokenizer(), row["context"], row["question"], "Yuki.")
+        locos.cite(
+            shared_model(), tiny_tokenizer(), row["context"], row["question"], "Yuki.", checker=None
+        )
     assert max(tokenised) < 200_000
 
 

@@ -301,6 +301,6 @@ def test_what_a_cell_has_lost_is_refused(form, column, value, cause, tmp_path):
 def test_the_command_cites_each_passage_of_a_cell(tiny_folder, tmp_path):
     row = {"context": ["It rained.", "Yuki keeps the key."], "question": "Who?", "answer": "Yuki."}
     path = written(pd.DataFrame([row]), "csv", tmp_path)
-    succeeds("cite", tiny_folder, path, "-o", tmp_path / "out.jsonl", "--device", "cpu")
+    succeeds("cite", tiny_folder, path, "-o", tmp_path / "out.jsonl", "--checker", "none")
     (cited,) = lines(tmp_path / "out.jsonl")
     assert len(cited["passage_scores"]) == 2

@@ -336,7 +336,7 @@ def compress_command():
 
 @for_each_family
 def cite(model, tokenizer):
-    cite = partial(locos.cite, model, tokenizer, PASSAGES, QUESTION)
+    cite = partial(locos.cite, model, tokenizer, PASSAGES, QUESTION, checker=None)
     return {
         "given": cite(ANSWER),
         "precise": cite(ANSWER, precise=True),
@@ -353,6 +353,7 @@ def cite_command():
             "cite",
             "llama",
             "cite.jsonl",
+            "--checker=none",
             "-o",
             f"{name}.jsonl",
             *options,

@@ -206,7 +206,7 @@ def test_citations(length, gpus, tokenizer):
     asked = tokenizer, passages, "Who?", "Yuki did. Noor too."
 
     def numbers(model):
-        found = locos.cite(model, *asked, precise=True)
+        found = locos.cite(model, *asked, precise=True, checker=None)
         return found["passage_scores"] + [each["support"] for each in found["statements"]]
 
     wanted, model = numbers(shared_model("gemma3")), spread(tiny_model("gemma3"))

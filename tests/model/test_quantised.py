@@ -19,7 +19,9 @@ SMALL |= {"sink": 2, "recent": 8, "progress": False}
 
 
 def sources(model, tokenizer):
-    (statement,) = locos.cite(model, tokenizer, PASSAGES, "Who has it?", "Noor does.")["statements"]
+    (statement,) = locos.cite(
+        model, tokenizer, PASSAGES, "Who has it?", "Noor does.", checker=None
+    )["statements"]
     return {source["text"]: source["score"] for source in statement["sources"]}
 
 

@@ -29,7 +29,9 @@ def generate(model, _tokenizer=None):
 
 
 def cite(model, tokenizer):
-    found = locos.cite(model, tokenizer, PASSAGES, "Who has it?", "Noor does. So it goes.")
+    found = locos.cite(
+        model, tokenizer, PASSAGES, "Who has it?", "Noor does. So it goes.", checker=None
+    )
     return torch.tensor(found["passage_scores"])
 
 

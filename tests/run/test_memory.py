@@ -70,11 +70,11 @@ def test_cite_backs_off_to_fewer_rebuilt_rows_and_gives_the_same_scores():
     model = tiny_model(num_attention_heads=32, num_key_value_heads=8, num_hidden_layers=1)
     passages = ["Rain fell all day on the road. " * 40, "Yuki moved to Reno. " * 40]
     asked = model, tiny_tokenizer(), passages, "Who?", "Yuki moved" + " and moved" * 30
-    wanted = locos.cite(*asked)["passage_scores"]
+    wanted = locos.cite(*asked, checker=None)["passage_scores"]
     tokens = len(asked[1].encode("".join(passages)))
     # Enough memory for the attention weights of 24 rows, where the statement has over 60.
     with Allocations(limit=32 * 24 * tokens * 4), pytest.warns(UserWarning, match="smaller"):
-        found = locos.cite(*asked)["passage_scores"]
+        found = locos.cite(*asked, checker=None)["passage_scores"]
     assert found == pytest.approx(wanted, rel=1e-4)
 
 

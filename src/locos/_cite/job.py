@@ -15,18 +15,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from locos._cite.checker import Checker, load_checker
 from locos._cite.records import CitationFile, Citations, Query
 from locos._cite.sources import Sources, read_answers, read_passages, source_scores
 from locos._cite.statements import (
-    THRESHOLD,
     Tokenised,
     prompt_for,
-    support,
     tokenised,
-    without_passages,
 )
+from locos._cite.support import check_support
 from locos._errors import InputError, warn
 from locos._model.engine import Batch
 from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
@@ -63,7 +60,10 @@ def cite(
     Without ``answer``, the model writes one. The result is a dict, laid out like a line of
     ``locos cite``.
     """
-    settings = CiteSettings.of(**options)
+    # For every other option, None stands for its default.
+    settings = CiteSettings.of(
+        **options | ({} if options.get("checker", True) else {"checker": "none"})
+    )
     try:
         query = Query.of(passages, question, answer)
     except InputError as error:
@@ -109,6 +109,10 @@ class Citer:
         return self.runner.encoder()
 
     @cached_property
+    def checker(self) -> Checker | None:
+        return load_checker(self.settings.checker, self.runner.engine.hook.device)
+
+    @cached_property
     def rules(self) -> ReplyRules:
         """For the answers that the model writes."""
         encoder = self.runner.encoder(thinks=True) if self.settings.thinking else self.encoder
@@ -144,8 +148,8 @@ class Citer:
 
     def _key(self, query: Query) -> str:
         writing = None if query.answer else (self.settings.thinking, self.rules.max_new_tokens)
-        precise = self.settings.precise
-        return content_key(__version__, _CODE, self.model_key, astuple(query), precise, writing)
+        options = self.settings.precise, self.settings.checker
+        return content_key(__version__, _CODE, self.model_key, astuple(query), options, writing)
 
     def _cite_batch(self, every: Sequence[Query], batch: JobBatch) -> Iterator[dict[str, Any]]:
         cache, queries = batch.cache, [every[i] for i in batch.indices]
@@ -177,19 +181,19 @@ class Citer:
     def _cite_group(
         self, cache: PrefixCache, prefixes: list[Prefix], texts: list[Tokenised]
     ) -> list[Cited]:
-        # Each answer is also read after its question alone, in the same forward calls.
-        alone, n = [without_passages(self.encoder, text) for text in texts], len(texts)
-        prefixes, log_odds = read_answers(cache, prefixes * 2, texts + alone)
+        prefixes, log_odds = read_answers(cache, prefixes, texts)
         sources = source_scores(
-            self.runner.engine,
-            cache,
-            prefixes[:n],
-            texts,
-            log_odds[:n],
-            precise=self.settings.precise,
+            self.runner.engine, cache, prefixes, texts, log_odds, precise=self.settings.precise
         )
         cache.rewind()
-        return list(map(_cited, texts, sources, log_odds[:n], log_odds[n:]))
+        found = list(map(_cited, texts, sources))
+        used = [[each["sources"] for each in cited["statements"]] for cited in found]
+        checked = check_support(self.checker, [text.query for text in texts], used)
+        for cited, lists, own in zip(found, used, checked, strict=True):
+            for statement, listed in zip(own["statements"], lists, strict=True):
+                statement["sources"] = listed
+            cited |= own
+        return found
 
 
 def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, Tokenised]]:
@@ -206,14 +210,11 @@ def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, 
         yield group
 
 
-def _cited(
-    text: Tokenised, sources: list[Sources], log_odds: Tensor, log_odds_alone: Tensor
-) -> Cited:
+def _cited(text: Tokenised, sources: list[Sources]) -> Cited:
     """A passage's score is the L2 norm of its sentences' scores, summed over the statements."""
     passages, answer = text.query.texts, text.query.answer or ""
     totals, statements = [0.0] * len(passages), []
-    supports = support(text, log_odds.tolist(), log_odds_alone.tolist())
-    for (span, _), (scores, best), value in zip(text.statements, sources, supports, strict=True):
+    for scores, best in sources:
         listed, squares = [], [0.0] * len(passages)
         for sentence, score in zip(text.sentences, scores, strict=True):
             squares[sentence.passage] += score**2
@@ -222,6 +223,5 @@ def _cited(
             passage, (start, end), _ = text.sentences[index]
             place = {"passage": passage, "start": start, "end": end}
             listed.append(place | {"text": passages[passage][start:end], "score": score})
-        verdict = {"support": value, "supported": value >= THRESHOLD}
-        statements.append({"text": answer[slice(*span)], **verdict, "sources": listed})
+        statements.append({"sources": listed})
     return {"answer": answer, "passage_scores": totals, "statements": statements}

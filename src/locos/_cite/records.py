@@ -246,6 +246,8 @@ def holds_citations(file: Path) -> bool:
     """Whether ``locos cite`` wrote the file, and so may replace it."""
     with file.open("rb") as lines:
         try:
-            return all(json.loads(line).keys() in _LINE_KEYS for line in lines if line.strip())
+            return all(
+                json.loads(line).keys() - {"marked"} in _LINE_KEYS for line in lines if line.strip()
+            )
         except (ValueError, AttributeError, RecursionError):
             return False

@@ -3,22 +3,16 @@
 A *statement* is a sentence of the answer. *Sentence* alone means one of the passages.
 """
 
-import math
-import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-
+from locos._cite.answers import sentences_of, statements_of
 from locos._cite.records import Query
 from locos._errors import InputError
 from locos._text.encoding import Encoder, Trial
 from locos._text.probe import Probe, Span
-from locos._text.replies import stems
-from locos._text.words import sentence_spans
 
 BETWEEN_PASSAGES = "\n\n"
 
@@ -82,20 +76,12 @@ def tokenised(encoder: Encoder, query: Query) -> Tokenised:
     # The prompt ends with the stripped answer, but offsets are into the answer as it was given.
     origin = len(trial.prompt) - len(trial.probe.reply) - (len(answer) - len(answer.lstrip()))
     answer_spans, statements = _within(offsets[first:], origin, len(answer)), []
-    for start, end in sentence_spans(answer):
+    for (start, end), *_ in statements_of(answer, query.passages):
         begin = bisect_right(answer_spans, start, key=_end)
         stop = bisect_left(answer_spans, end, key=lambda span: span[0])
         statements.append(Statement((start, end), range(first + begin, first + stop)))
     sentences = _sentences(query, trial, spans)
     return Tokenised(query, trial, spans, sentences, answer_spans, statements)
-
-
-def without_passages(encoder: Encoder, text: Tokenised) -> Tokenised:
-    """The same tokens of the answer, after the question alone. No statements are marked."""
-    query = replace(text.query, passages=())
-    trial, offsets = prompt_for(encoder, query)
-    tokens = trial.tokens[: _answer_start(trial, offsets)] + text.trial.tokens[text.answer_start :]
-    return Tokenised(query, replace(trial, tokens=tokens), [], [], text.answer_spans, [])
 
 
 def _answer_start(trial: Trial, offsets: list[Span]) -> int:
@@ -104,7 +90,7 @@ def _answer_start(trial: Trial, offsets: list[Span]) -> int:
 
 def _sentences(query: Query, trial: Trial, tokens: list[Span]) -> list[Sentence]:
     origins = [0, *accumulate(len(text) + len(BETWEEN_PASSAGES) for text in query.texts)]
-    found = [(n, span) for n, text in enumerate(query.texts) for span in sentence_spans(text)]
+    found = [(n, span) for n, text in enumerate(query.texts) for span in sentences_of(text)]
     # A token belongs to the sentence of its last character, since it may begin with a space.
     starts = [bisect_right(tokens, origins[n] + span[0], key=_end) for n, span in found[1:]]
     bounds = [trial.needle[0] + at for at in (0, *starts, len(tokens))]
@@ -118,46 +104,3 @@ def _within(offsets: list[Span], origin: int, size: int) -> list[Span]:
 
 def _end(span: Span) -> int:
     return span[1]
-
-
-# --- Support: a logistic regression on a statement's words and likelihood ---
-
-# The number of an item in a list, and references such as [2]. They are not claims.
-_NUMBERING = re.compile(r"^\(?\d{1,3}[.)]\s|\[\d{1,2}(?:, ?\d{1,2})*\]")
-
-
-class Features(NamedTuple):
-    """The higher, the less support. A word is new if neither passages nor question have it."""
-
-    # log(1 + their count)
-    new_words: float
-    new_share: float
-    has_new_number: float
-    # log((1 + the statement's surprisal with the passages) / (1 + its surprisal without them))
-    surprisal_left: float
-
-
-# Fitted by experiments/citations/support.py, with supported and unsupported statements weighted
-# equally. docs/results.md names the data.
-WEIGHTS, INTERCEPT = Features(0.62, 2.18, 2.21, 1.66), -1.05
-THRESHOLD = 0.5
-
-
-def support(text: Tokenised, odds: Sequence[float], odds_alone: Sequence[float]) -> list[float]:
-    """From 0 to 1 for each statement, given the answer's log-odds with the passages and without."""
-    logits = (np.dot(WEIGHTS, each) + INTERCEPT for each in features(text, odds, odds_alone))
-    return [1 / (1 + math.exp(logit)) for logit in logits]
-
-
-def features(text: Tokenised, odds: Sequence[float], odds_alone: Sequence[float]) -> list[Features]:
-    query, found = text.query, []
-    known = set(stems("\n".join([*query.texts, query.question])))
-    surprisals = np.logaddexp(0, np.negative([odds, odds_alone]))
-    for (start, end), positions in text.statements:
-        words = stems(_NUMBERING.sub(" ", (query.answer or "")[start:end]))
-        new = [word for word in words if word not in known]
-        own = surprisals[:, positions.start - text.answer_start :][:, : len(positions)]
-        with_passages, alone = np.log1p(own.sum(1))
-        share, has_number = len(new) / max(len(words), 1), any(map(str.isdigit, new))
-        found.append(Features(math.log1p(len(new)), share, has_number, with_passages - alone))
-    return found

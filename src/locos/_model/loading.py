@@ -17,12 +17,14 @@ import torch
 import transformers
 from accelerate.utils import align_module_device
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import metadata_load
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     masking_utils,
 )
@@ -87,9 +89,23 @@ class Source:
         return config
 
     def model(self) -> Any:
+        return self._weights(auto_class(self.config()), "causal language model")
+
+    def classifier(self) -> Any:
+        return self._weights(AutoModelForSequenceClassification, "sequence classifier")
+
+    def languages(self) -> list[str]:
+        """Those that its model card lists, if it has one."""
+        try:
+            listed = (metadata_load(cached_file(self.name, "README.md") or "") or {})["language"]
+        except (OSError, ValueError, KeyError):
+            return []
+        return listed if isinstance(listed, list) else [listed]
+
+    def _weights(self, loader: Any, kind: str) -> Any:
         device, dtype = self.placement()
         model, found = self._load(
-            auto_class(self.config()),
+            loader,
             dtype=dtype,
             device_map=device,
             # Anything else is a pickle.
@@ -98,7 +114,7 @@ class Source:
         )
         if missing := sorted(found["missing_keys"]):
             raise InputError(
-                f"{self.name} lacks {len(missing)} weights of a causal language model, such as "
+                f"{self.name} lacks {len(missing)} weights of a {kind}, such as "
                 f"{missing[0]}, which would be left random."
             )
         return model

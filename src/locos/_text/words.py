@@ -1,7 +1,7 @@
 """Finds phrases in a text and splits it into words and sentences, in any script."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
@@ -146,12 +146,17 @@ _RECORD = regex.compile(
 _NOT_PROSE = regex.compile(r"[={}|]|\S\t|\w\(|\p{L},\w|^\W*[\w .-]{1,30}: |[:;]\s*$|^\W*$")
 
 
-def sentence_spans(text: str) -> list[Span]:
+def _fixed_ends(text: str) -> set[int]:
+    """For probes. A stored run is resumed on the same cuts, so no library may decide them."""
+    return {match.end() for match in _END.finditer(text)}
+
+
+def sentence_spans(text: str, find_ends: Callable[[str], set[int]] = _fixed_ends) -> list[Span]:
     """Character spans that cover all of the text but the whitespace between sentences.
 
     A line break ends a sentence in lists, records and code, but not in prose wrapped by hand.
     """
-    ends = {match.end() for match in _END.finditer(text)} | {len(text)}
+    ends = find_ends(text) | {len(text)}
     for block in _BLOCK.finditer(text) if "\n" in text else ():
         inside, breaks = _line_boundaries(block[0], block.start())
         ends -= inside

@@ -1,0 +1,219 @@
+"""Cuts an answer in Markdown into statements, and finds what each claims and the marks it has.
+
+A *statement* is a sentence, a table's row or a block of code in the answer. *Sentence* alone means
+one of the passages. A *mark* is a reference to a passage, such as [2].
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import regex
+import sentencex
+from markdown_it import MarkdownIt
+
+from locos._cite.records import Passage
+from locos._text.encoding import THINKING_MARKS
+from locos._text.probe import Span
+from locos._text.words import sentence_spans
+
+
+class Mark(NamedTuple):
+    span: Span
+    # Counted from 0. None stands for a number that no passage has.
+    passages: list[int | None]
+
+
+class Statement(NamedTuple):
+    # Character offsets into the answer, with its marks.
+    span: Span
+    # What it asserts, in plain text for the checker.
+    claim: str
+    # A checker cannot judge code, or a bare "yes".
+    kind: Literal["claim", "no-claim", "unchecked"]
+    marks: Sequence[Mark] = ()
+
+
+_MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table")
+_OPENS, _CLOSES = (
+    "|".join(map(regex.escape, x)) for x in zip(*THINKING_MARKS.items(), strict=True)
+)
+# A chat template may have opened the first block, and a token limit may have cut the last.
+_THINKING = regex.compile(
+    rf"(?s)(?:\A(?!.*?(?:{_OPENS}))(?=.*?(?<!`)(?:{_CLOSES}))|(?<!`)(?:{_OPENS})).*?(?:{_CLOSES}|\Z)"
+)
+_CODE_OR_ADDRESS = regex.compile(r"(`+).+?\1|(?<=\])\([^\s)]*\)|https?://\S*[\w/]")
+_SOURCE = r"(?:source|passage|doc(?:ument)?|context|ref(?:erence)?|cit(?:e|ation))s?"
+_RANGE = r"(?P<numbers>\d{1,3}(?: ?[-–] ?\d{1,3})?)"
+_NUMBERS = rf"{_RANGE}(?:(?:[,;&]|,? and) ?(?:{_SOURCE} ?)?{_RANGE})*"
+_MARK = (
+    rf"\[(?P<twice>\[)?(?:\^|{_SOURCE}[:_ ]*)?(?:\L<ids>|{_NUMBERS})\](?(twice)\])(?:\([^\s)]*\))?"
+    rf"|【{_NUMBERS}(?:[:†][^】]*)?】|\((?:[a-z]+ ){{0,3}}{_SOURCE}:? ?{_NUMBERS}\)"
+)
+# sentencex cuts inside "ASP.NET", and does not cut after a closing bracket.
+_INSIDE_WORD = regex.compile(r"(?<=[!-~])[0-9A-Za-z]")
+_AFTER_BRACKET = regex.compile(r"[.!?]\)(?=\s+\p{Lu})")
+_STOP = r"\p{Sentence_Terminal}"
+
+_TEXTS = (
+    r"(?:the |these |this )?(?:given |provided |above )?"
+    rf"(?:{_SOURCE}|texts?|information)(?: {_NUMBERS})?(?: provided| given| above)?"
+)
+# Words around a claim that are no part of it.
+_PREAMBLE = regex.compile(
+    r"(?i)^(?:(?:yes|no|sure|however|therefore|additionally|also|overall|finally|so), "
+    r"|in (?:summary|conclusion|short|addition), |(?:the )?answer(?: to the question)?(?: is)?: "
+    rf"|(?:based on|according to|as \w+ in|from|in) (?:the information \w* ?in )?{_TEXTS}, "
+    rf"|{_TEXTS} (?:also )?(?:says?|states?|mentions?|suggests?|notes?) that )+"
+    rf"|,? (?:according to|as \w+ in) {_TEXTS}(?=\W*$)"
+)
+# Questions, courtesies and refusals.
+_NO_CLAIM = regex.compile(
+    r"(?i)^\W*$|[?？؟]\W*$|\b(?:happy|glad) to help"
+    r"|^(?:sure|certainly|of course|okay|ok|hello|hi|good luck|enjoy|\w+ question)\W*$"
+    r"|^(?:sorry|unable to|hope this|thank you|thanks(?! to)|(?:please )?let me know|feel free)\b"
+    r"|^(?:unfortunately, )?(?:I(?: am|'m)? (?:sorry|apologi[sz]e|hope|unable|not sure|not able)"
+    r"|I (?:could|can|do|did)(?: ?not|n?'t) (?:find|know|answer|tell|say|see|determine|have)"
+    rf"|{_TEXTS} (?:do|does|did)(?: not|n't)|there is (?:no|not enough) (?:\w+ )?information)"
+)
+_LEAD_IN = regex.compile(
+    r"(?i)\b(?:here|follow\w*|below|steps|includes?|are|is|by|to)\b.*:$|^(?:\S+ ){0,3}\S+[:：]$"
+)
+_BIBLIOGRAPHY = regex.compile(rf"(?i){_SOURCE}:?$")
+_YES_OR_NO = regex.compile(
+    r"(?i)(?:yes|no|true|false|correct)(?:, (?:it|they|you|he|she|there|we) \w+(?:'t| not)?)?\W*$"
+)
+
+
+def sentences_of(text: str) -> list[Span]:
+    """The sentences of a passage, in any script."""
+    return sentence_spans(text, _sentence_ends)
+
+
+def _sentence_ends(text: str) -> set[int]:
+    found = sentencex.get_sentence_boundaries("en", text)
+    ends = {each["start_index"] + len(each["text"].rstrip()) for each in found}
+    ends = {end for end in ends if not _INSIDE_WORD.match(text, end)}
+    return ends | {match.end() for match in _AFTER_BRACKET.finditer(text)}
+
+
+def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Statement]:
+    """In order. Thinking and the markup between blocks belong to no statement."""
+    text = _THINKING.sub(lambda thought: "\n" * len(thought[0]), answer)
+    lines = [line.span() for line in regex.finditer(r"(?<![^\r\n])(?!(?<=\r)\n)[^\r\n]*", text)]
+    tokens, found = _MARKDOWN.parse(text), list[Statement]()
+    header, lead_in = list[str](), ""
+    for at, token in enumerate(tokens):
+        own = lines[slice(*token.map)] if token.map else []
+        if token.type in ("fence", "code_block") and token.content.strip():
+            places = _places(text, own[token.type == "fence" :], token.content)
+            found.append(Statement((places[0][0], places[-1][1]), "", "unchecked"))
+        elif token.type == "tr_open":
+            end = next(i for i in range(at, len(tokens)) if tokens[i].type == "tr_close")
+            cells = [cell.content for cell in tokens[at:end] if cell.type == "inline"]
+            if tokens[at + 1].type == "th_open":
+                header = cells
+            elif any(cells):
+                found.append(_row(text, own[0], header, cells, passages))
+        elif token.type == "inline" and tokens[at - 1].type in ("paragraph_open", "heading_open"):
+            is_heading, is_item = tokens[at - 1].type == "heading_open", token.level > 1
+            for span, claim, marks in _prose(text, _places(text, own, token.content), passages):
+                is_title = is_heading or regex.fullmatch(
+                    r"\*\*[^*]+(?<![.!])\*\*", text[slice(*span)]
+                )
+                is_reference = _BIBLIOGRAPHY.match(lead_in) and (is_item or marks)
+                kind = _kind(claim, bool(is_title))
+                if is_reference or regex.match(r"\[\^\w+\]:", token.content):
+                    kind = "no-claim"
+                elif not is_item:
+                    lead_in = claim if is_title or claim.endswith(":") else ""
+                elif lead_in.endswith(":") and not regex.search(rf"{_STOP}|:", claim):
+                    claim = f"{lead_in} {claim}"  # "Symptoms include:", then "- Bloating".
+                found.append(Statement(span, claim, kind, marks))
+    return found
+
+
+def _places(text: str, lines: Sequence[Span], content: str) -> list[Span]:
+    """Where each line of a block's content lies. markdown-it gives only the block's lines."""
+    parts = zip(lines, map(str.strip, content.split("\n")), strict=False)
+    starts = [(max(text.rfind(part, *line), line[0]), part) for line, part in parts if part]
+    return [(start, start + len(part)) for start, part in starts]
+
+
+def _prose(
+    text: str, lines: Sequence[Span], passages: Sequence[Passage]
+) -> Iterator[tuple[Span, str, list[Mark]]]:
+    """A paragraph's statements. They are cut on a copy in which markup cannot mislead the cut."""
+    if not lines:
+        return
+    first, last = lines[0][0], lines[-1][1]
+    marks, bare = _marks(text, (first, last), passages), text[first:last]
+    gaps = [(above[1], below[0]) for above, below in pairwise(lines)]
+    for (start, end), filler in [*((m.span, " ") for m in marks), *((gap, "\n") for gap in gaps)]:
+        bare = bare[: start - first] + filler.rjust(end - start) + bare[end - first :]
+    plain = regex.sub(r"[*_]", " ", _CODE_OR_ADDRESS.sub(lambda code: "X" * len(code[0]), bare))
+    cuts = {first + end for _, end in sentences_of(plain)}
+    cuts |= {first + match.start() for match in regex.finditer(r"(?<=:) *\n", plain)}
+    for mark in marks:  # A mark after a full stop ends a statement, unless as in "et al. [1] say".
+        before, after = plain[: mark.span[0] - first].rstrip(), plain[mark.span[1] - first :]
+        if regex.search(rf"{_STOP}$", before) and not after.lstrip()[:1].islower():
+            cuts.add(first + len(before))
+    start, ends_of_marks = first, {mark.span[0]: mark.span[1] for mark in marks}
+    for end in sorted(cuts):
+        # Closing emphasis and marks belong to the statement before them.
+        while tail := regex.compile(r"[*_]+|[ \t]*(?=[\[(【])").match(text, end, last):
+            if tail.end() in ends_of_marks:
+                end = ends_of_marks[tail.end()]
+            elif tail[0].strip():
+                end = tail.end()
+            else:
+                break
+        if end > start:
+            own = [mark for mark in marks if start <= mark.span[0] < end]
+            yield (start, end), _plain(bare[start - first : end - first]), own
+            rest = (max(a, end) for a, b in lines if b > end)
+            start = regex.compile(r"\s*").match(text, next(rest, last)).end()
+
+
+def _row(
+    text: str, line: Span, header: list[str], cells: list[str], passages: Sequence[Passage]
+) -> Statement:
+    span = regex.compile(r"[^\s|>](?:.*[^\s|])?").search(text, *line).span()
+    marks = _marks(text, span, passages)
+    claim = ", ".join(f"{name}: {cell}" for name, cell in zip(header, cells, strict=True) if cell)
+    for mark in marks:
+        claim = claim.replace(text[slice(*mark.span)], "")
+    return Statement(span, _plain(claim), "claim", marks)
+
+
+def _marks(text: str, span: Span, passages: Sequence[Passage]) -> list[Mark]:
+    names = {name.casefold(): n for n, p in enumerate(passages) for name in p[1:] if name}
+    pattern = regex.compile(rf"(?i)(`+).+?\1(*SKIP)(*FAIL)|{_MARK}", ids=[*names] or ["\0"])
+    found = []
+    for match in pattern.finditer(text, *span):
+        ranges = [regex.findall(r"\d+", part) for part in match.captures("numbers")]
+        numbers = [n - 1 for own in ranges for n in range(int(own[0]), int(own[-1]) + 1)]
+        named = [n for name, n in names.items() if name in match[0].casefold()][:1]
+        found.append(
+            Mark(match.span(), [n if 0 <= n < len(passages) else None for n in numbers] or named)
+        )
+    # An answer such as "[2]" is a value.
+    return found if regex.search(r"\w", pattern.sub("", text)) else []
+
+
+def _plain(markdown: str) -> str:
+    parts = _MARKDOWN.parseInline(markdown)[0].children or []
+    text = "".join(" " if part.type.endswith("break") else part.content for part in parts)
+    text = regex.sub(r"\*\*|^\*|\*$|\s+(?=[.,;:!?](?:\s|$))", "", text).replace("’", "'")
+    return _PREAMBLE.sub("", " ".join(text.split()))
+
+
+def _kind(claim: str, is_title: bool) -> Literal["claim", "no-claim", "unchecked"]:
+    if _YES_OR_NO.match(claim):
+        return "unchecked"
+    # With a number, or with a second clause, it may assert something after all.
+    introduces = (is_title or _LEAD_IN.search(claim)) and not regex.search(r"\d", claim)
+    is_aside = _NO_CLAIM.search(claim) and not regex.search(
+        r"(?<!sorry|apologi[sz]e), but\b|;", claim
+    )
+    return "no-claim" if introduces or is_aside else "claim"

@@ -210,14 +210,17 @@ class FileSettings(Settings):
     ] = False
 
     @property
-    def reading(self) -> "ReadOptions":
-        from locos._data.fields import ReadOptions
-
+    def renamed(self) -> dict[str, str]:
         pairs = [text.partition("=") for text in self.field]
         if not all(ours.strip() and theirs.strip() for ours, _, theirs in pairs):
             raise InputError("--field takes OURS=THEIRS, as in --field answer=sub_answer.")
-        fields = {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
-        return ReadOptions(fields, self.encoding, self.skip_bad_rows)
+        return {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
+
+    @property
+    def reading(self) -> "ReadOptions":
+        from locos._data.fields import ReadOptions
+
+        return ReadOptions(self.renamed, self.encoding, self.skip_bad_rows)
 
 
 class DetectSettings(FileSettings):

@@ -12,8 +12,8 @@ import pytest
 import locos
 from locos import InputError
 from locos._cache.prompts import _own_prompts
-from locos._cite.records import Query, read_queries
-from locos._data.fields import ReadOptions
+from locos._cite.records import Query
+from locos._cite.rows import read_queries
 from locos._data.files import read_probes
 from locos._data.tasks import read_task
 from locos._options import CompressSettings
@@ -168,7 +168,7 @@ def test_rows_to_cite(form, tmp_path):
             frame[name] = pd.Series(
                 [container([*map(wrap, own)]) for own in passages], dtype=object
             )
-            found = read_queries(written(indexed(frame, rng), form, tmp_path), ReadOptions())
+            found = read_queries(written(indexed(frame, rng), form, tmp_path), {}, None)
             assert [row.id for row in found] == [*map(str, range(7, 7 + ROWS))]
             wanted = [
                 Query.of(tuple(p), "What?", a) for p, (a,) in zip(passages, answers, strict=True)
@@ -277,7 +277,7 @@ def test_categories_are_read_once_and_not_for_each_row(tmp_path, monkeypatch):
 )
 def test_a_context_in_a_cell_is_its_passages_or_else_its_text(cell, passages, tmp_path):
     path = written(pd.DataFrame({"context": [cell], "question": "Who?"}), "csv", tmp_path)
-    assert read_queries(path, ReadOptions())[0].query.texts == passages
+    assert read_queries(path, {}, None)[0].query.texts == passages
 
 
 @pytest.mark.filterwarnings("ignore:Cell contents too long")

@@ -1,4 +1,4 @@
-"""What goes into a citation and what comes out: queries, their file, the output and its page.
+"""What goes into a citation and what comes out: queries, the output and its page.
 
 It imports no torch, so that the command can refuse bad files before it loads a model.
 """
@@ -8,48 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from locos._data.fields import (
-    NAMES,
-    Fields,
-    ReadOptions,
-    cell_text,
-    renamed_fields,
-    value_at,
-    written_list,
-    written_texts,
-)
-from locos._data.files import listed_fields, source_rows, text_and_question
-from locos._data.formats import CLASH, Row, plain
-from locos._data.published import published_passages, with_lists
+from locos._cite.documents import Message, Passage, as_content, as_messages, as_passages, as_text
 from locos._errors import InputError
 from locos._files import write_atomic
 from locos._report.formatting import framed, render
-
-# Names for a row's passages, for a passage's text, and for the answer. The first one found wins.
-_PASSAGES = ("passages", "contexts", "documents", "docs", "ctxs", "retrieved_contexts")
-_TEXTS = ("text", "page_content", "content")
-_REPLIES = ("response", "output")
-_QUERY_FIELDS = {
-    name for field in ("context", "question", "input", "answer") for name in NAMES[field]
-}
-
-
-class Passage(NamedTuple):
-    text: str
-    id: str | None = None
-    title: str | None = None
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
-    # Its other keys, such as ``tool_calls``, as JSON so that a query can be hashed.
-    others: str = "{}"
-
-    def for_template(self) -> dict[str, Any]:
-        return {"role": self.role, "content": self.content, **json.loads(self.others)}
 
 
 @dataclass(frozen=True)
@@ -64,108 +28,68 @@ class Query:
     messages: tuple[Message, ...] = ()
     # A system prompt and earlier turns, which go before the prompt that we build.
     history: tuple[Message, ...] = ()
+    # The JSON schemas of the tools that the prompt offers, if any.
+    tools: str = ""
 
     @property
     def texts(self) -> tuple[str, ...]:
         return tuple(passage.text for passage in self.passages)
 
     @classmethod
-    def of(cls, passages: Any, question: Any, answer: Any = None) -> "Query":
-        """Validate a user's values. A single text is one passage; blank passages are kept."""
-        given = plain(passages)
-        if isinstance(given, set | frozenset):
-            raise InputError("`passages` is a set, which has no order. Give a list.")
-        items = given if isinstance(given, list | tuple) else [given]
-        texts = tuple(_text("passages", _unwrapped(item)) for item in items)
-        query = cls(
-            tuple(map(Passage, texts)),
-            _text("question", question),
-            None if answer is None else _text("answer", answer),
-        )
-        if not "".join(texts).strip():
-            raise InputError("there are no passages, or all are blank.")
-        if not query.question.strip():
-            raise InputError("there is no question. Give `question`.")
-        if query.answer is not None and not query.answer.strip():
+    def of(
+        cls,
+        passages: Any,
+        question: Any = None,
+        answer: Any = None,
+        messages: Any = None,
+        *,
+        tools: Any = None,
+        system: Any = None,
+        history: Any = None,
+    ) -> "Query":
+        """Validate a user's values. A chat log's last turns may hold the question and answer."""
+        listed, asked = as_passages(passages), as_text("question", question).strip()
+        said = None if answer is None else as_content("answer", answer)
+        own = [*as_messages("messages", messages)]
+        turns = [*as_messages("history", history), *own]
+        first = Message("system", as_content("system", system))
+        if first.content.strip() and turns[:1] != [first]:
+            turns.insert(0, first)
+        if (own or not asked) and turns and turns[-1].role == "assistant":
+            last = turns.pop()
+            if said not in (None, last.content) or "tool_calls" in last.for_template():
+                raise InputError(
+                    "the last message is the assistant's, but it is not the `answer`. End the "
+                    "messages before the answer, or leave `answer` out."
+                )
+            said = last.content
+        if said is not None and not said.strip():
             raise InputError("`answer` is blank. Leave it out, and the model writes one.")
-        return query
+        listed_tools = json.dumps(tools, default=_refuse_tool) if tools else ""
+        if own:
+            asked = _question_in(turns, listed, asked)
+            return cls(listed, asked, said, messages=tuple(turns), tools=listed_tools)
+        if turns and turns[-1].role == "user" and asked in ("", turns[-1].content.strip()):
+            asked = turns.pop().content.strip()
+        if not asked:
+            raise InputError("there is no question. Give `question` or `messages`.")
+        return cls(listed, asked, said, history=tuple(turns), tools=listed_tools)
 
 
-class QueryRow(NamedTuple):
-    id: str
-    # Where it is in the file, for error messages.
-    place: str
-    # The query, or why the row is bad.
-    query: Query | InputError
+def _refuse_tool(value: object) -> None:
+    raise InputError(f"`tools` holds a {type(value).__name__}. Give each tool's JSON schema.")
 
 
-def read_queries(path: Path, options: ReadOptions, passages: str | None = None) -> list[QueryRow]:
-    """Every row of the file, bad ones too. ``passages`` is the file's own name for that field."""
-    paths = [*options.fields.values(), *filter(None, [passages])]
-    _, rows = source_rows(path, paths, options.encoding, (*_PASSAGES, *_REPLIES))
-    found = []
-    for number, row in enumerate(rows, 1):
-        name = f"row-{number}"
-        try:
-            name = _text("id", value_at(row.named, options.fields.get("id", "id"))).strip() or name
-            found.append(QueryRow(name, row.place, _query(row, options.fields, passages)))
-        except InputError as error:
-            found.append(QueryRow(name, row.place, error))
-    if not found:
-        raise InputError(f"{path}: there are no rows to cite. A table needs a header and one row.")
-    return found
-
-
-def _query(row: Row, renamed: Mapping[str, str], passages_field: str | None) -> Query:
-    if row.problem:
-        raise InputError(row.problem)
-    whole = with_lists(row.named) if row.has_cells else row.named
-    named = renamed_fields(whole, whole, renamed)
-    listed = None
-    if passages_field or "context" not in renamed:
-        listed = plain(
-            value_at(whole, passages_field) if passages_field else _first(named, _PASSAGES)
-        )
-        listed = written_list(listed, "passages") or published_passages(whole)
-    if not listed:
-        context = _first(named, NAMES["context"])
-        context = written_texts(context, _TEXTS) if row.has_cells else context
-        listed = context if isinstance(context, list | tuple) else None
-
-    # Other fields, such as a probe's evidence, are not parsed, so they cannot make the row bad.
-    read = _QUERY_FIELDS - set(NAMES["context"]) if listed else _QUERY_FIELDS
-    given = {name: value for name, value in named.items() if name in read}
-    fields = Fields.of(given, row.has_cells)
-    passages, question = (
-        (listed, fields.question or fields.input) if listed else text_and_question(fields, given)
-    )
-    if not question or not passages:
-        lacking = "passages" if question else "question"
-        raise InputError(
-            f"there is no `{lacking}`, or it is blank. {listed_fields(row)} "
-            "Add it, or give --field."
-        )
-    return Query.of(passages, question, next(iter(fields.answer), None) or _first(named, _REPLIES))
-
-
-def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
-    return next((row[name] for name in names if plain(row.get(name)) is not None), None)
-
-
-def _unwrapped(passage: Any) -> Any:
-    """A retriever may give a passage as an object that holds its text."""
-    if isinstance(passage, Mapping) and passage.keys() & set(_TEXTS):
-        return _first(passage, _TEXTS)
-    return passage
-
-
-def _text(field: str, value: Any) -> str:
-    if value is CLASH:
-        raise InputError(f"`{field}` is given twice, with different values. Keep one.")
-    try:
-        return "" if plain(value) is None else cell_text(plain(value))
-    except ValueError as error:
-        raise InputError(f"`{field}` {error}") from None
+def _question_in(turns: Sequence[Message], passages: Sequence[Passage], asked: str) -> str:
+    """The question as given, or else what the last user turn has around the passages."""
+    said = [turn.content for turn in turns if turn.role == "user"]
+    if not said or not any(asked in turn.content for turn in turns):
+        lacking = "the `question`" if said else "a turn of the user's"
+        raise InputError(f"`messages` does not contain {lacking}. Give the whole prompt.")
+    last, texts = said[-1], [passage.text.strip() for passage in passages]
+    spans = [(at, at + len(text)) for text in texts if text and (at := last.find(text)) >= 0]
+    around = [last[: min(spans)[0]], last[max(spans)[1] :]] if spans else [last]
+    return asked or " … ".join(filter(None, map(str.strip, around)))
 
 
 class Citations(dict[str, Any]):

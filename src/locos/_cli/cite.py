@@ -36,13 +36,8 @@ def cite(
     as_json: o.Json = False,
 ) -> None:
     """Find the sources of each statement in some answers, and whether they support it."""
-    from locos._cite.records import (
-        CitationFile,
-        Query,
-        citations_html,
-        holds_citations,
-        read_queries,
-    )
+    from locos._cite.records import CitationFile, Query, citations_html, holds_citations
+    from locos._cite.rows import read_queries
     from locos._data.files import problem_list
     from locos._files import write_atomic
     from locos._report.formatting import count, printable
@@ -56,12 +51,8 @@ def cite(
         )
     out_file = CitationFile(output)
     out_file.require_work_folder()
-    # FileSettings knows only the fields of probes, so --field passages=NAME is taken out first.
-    pairs, skip_bad_rows = files.get("field", ()), files.get("skip_bad_rows")
-    passages = [pair.partition("=")[2] for pair in pairs if pair.startswith("passages=")]
-    others = [pair for pair in pairs if not pair.startswith("passages=")]
-    reading = FileSettings.of(field=others, encoding=files.get("encoding")).reading
-    given = read_queries(rows, reading, passages[-1] if passages else None)
+    reading = FileSettings.of(**files)
+    given = read_queries(rows, reading.renamed, reading.encoding)
     if not (queries := [row.query for row in given if isinstance(row.query, Query)]):
         raise InputError(problem_list(str(rows), [(row.place, str(row.query)) for row in given]))
 
@@ -79,14 +70,14 @@ def cite(
         each = next(found) if isinstance(row.query, Query) else row.query
         if isinstance(each, InputError):
             bad.append((row.place, str(each)))
-            if not skip_bad_rows:
+            if not reading.skip_bad_rows:
                 lines.append({"id": row.id, "error": f"{row.place}: {each}"})
         else:
             cited.append({"id": row.id} | {"question": row.query.question} | each)
             cited[-1]["passages"] = row.query.texts
             lines.append({"id": row.id} | each)
     problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
-    fails = bad and not (cited and skip_bad_rows)
+    fails = bad and not (cited and reading.skip_bad_rows)
     require_replaceable(output, holds_citations, overwrite)  # It may have changed meanwhile.
     if fails and len(cited) < out_file.cited_rows():
         raise InputError(

@@ -216,6 +216,8 @@ _COMMENTS = ("#", "//", "```")
 _BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|(?:{'|'.join(_COMMENTS)}).*)*+")
 _ARRAY = re.compile(r"""\[\s*(?:[\[\]{"]|\d+\s*,|$)""")
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+)(\d+):[A-Z]+(\d+)""")
+# A formula whose result is a text may rightly have an empty one.
+_FORMULA = re.compile(rb"""<(?:\w+:)?c r=["']([A-Z]+)(\d+)(?![^>]*t=.str)[^>]*>\s*<(?:\w+:)?f\b""")
 # Not strict: a tab or a line break typed into a string means itself.
 _JSON = json.JSONDecoder(strict=False, object_pairs_hook=to_fields)
 
@@ -435,7 +437,9 @@ def _sheet(sheet: Any, names: list[str], start: int) -> Iterator[Row]:
     from openpyxl.utils import column_index_from_string as column
 
     with sheet._get_source() as source:  # Read-only sheets do not list their merged cells.
-        merges = _MERGED.findall(source.read())
+        xml = source.read()
+    merges = _MERGED.findall(xml)
+    formulas = {(int(row), column(left.decode())) for left, row in _FORMULA.findall(xml)}
     last_row = {(int(top), column(left.decode())): int(bottom) for left, top, bottom in merges}
     # For each column: the last row that its current cell covers, and that cell's value.
     above: dict[int, tuple[int, object]] = {}
@@ -443,12 +447,14 @@ def _sheet(sheet: Any, names: list[str], start: int) -> Iterator[Row]:
         if any(cell.value is not None for cell in cells):
             for at, cell in enumerate(cells, 1):
                 if at not in above or above[at][0] < n:
-                    above[at] = last_row.get((n, at), n), _cell_value(cell)
+                    above[at] = last_row.get((n, at), n), _cell_value(cell, (n, at) in formulas)
             yield from _table_row(names, [v for _, v in above.values()], f"{sheet.title!r} row {n}")
 
 
-def _cell_value(cell: Any) -> object:
+def _cell_value(cell: Any, is_formula: bool) -> object:
     """The value as the spreadsheet displays it, or an error to raise if the cell is used."""
+    if is_formula and cell.value is None:
+        return ValueError("is a formula with no stored value. Open the workbook and save it.")
     if isinstance(cell.value, str) and len(cell.value) == _FULL_CELL:
         return ValueError(f"was cut off at a cell's {_FULL_CELL:,} characters. Use CSV or parquet.")
     if isinstance(cell.value, str):  # Excel writes a carriage return as _x000D_.

@@ -281,8 +281,10 @@ class DetectSettings(FileSettings):
     ablation_depths: Positive | None = None
     ablation_names: Positive | None = None
     ablation_max_new_tokens: Positive | None = None
-    # "paper" where the run is to be set beside the published figures.
+    # "paper" where the run is to be set beside the published figures, or "paper-small".
     preset: str | None = None
+    # The preset's ablation lengths are fitted to the model, and published tasks to those lengths.
+    scaled_down: bool = False
 
     # The user typed the lengths, so they do not grow to make room for a long chat template.
     exact_lengths: bool = Field(default=False, exclude=True)
@@ -291,6 +293,11 @@ class DetectSettings(FileSettings):
     first_rows: bool = Field(default=False, exclude=True)
     # A line break always ends a reply, even before the answer.
     stop_at_line_break: bool = Field(default=False, exclude=True)
+
+    @property
+    def follows_paper(self) -> bool:
+        """Whether replies are gated, and means are taken, as the paper's authors do."""
+        return self.preset in ("paper", "paper-small")
 
     @model_validator(mode="before")
     @classmethod
@@ -363,6 +370,8 @@ class AblateSettings(FileSettings):
     # Unlike ``heads`` and ``k``, these pass over what the run or the model does not have.
     default_heads: Names = ("locos", "wu", "bottom", "random", "layer-random")
     default_k: tuple[int, ...] = (1, 5, 10, 20, 50, 100)
+    # If set, ``default_k`` is for a model of this many heads, and others get the same share.
+    default_k_of: Positive | None = None
     # For a task that the run does not have yet. None: the task's own number.
     default_trials: Positive | None = None
     # False tests the rows that chose the heads too, under the task's plain name.

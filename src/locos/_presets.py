@@ -148,7 +148,7 @@ PRESETS = {
                 "tasks": ("cities", "popqa", "arithmetic", "text"),
                 "default_trials": 200,
                 "isolate": False,
-                "default_heads": ("locos", "random"),
+                "default_heads": ("locos", "wu", "wu@niah", "random"),
             },
             {
                 "tasks": ("musique:steps", "babilong:steps"),
@@ -173,4 +173,29 @@ PRESETS = {
 _FEW_TRIALS = {"trials": 200, "lengths": _spaced(1000, 50_000, 20), "names": 1}
 PRESETS["paper-short"] = replace(
     PRESETS["paper"], detect={**PRESETS["paper"].detect, **_FEW_TRIALS}
+)
+# The paper's k are shares of Qwen3-8B's 1,152 heads.
+_SCALED = {"default_trials": 96, "default_k": (5, 10, 20, 50), "default_k_of": 1152}
+_RQ1_TO_3, _RQ4, _RQ5 = PRESETS["paper"].sweeps
+PRESETS["paper-small"] = Preset(
+    detect={
+        **PRESETS["paper"].detect,
+        "preset": "paper-small",
+        "scaled_down": True,
+        "trials": 192,
+        "lengths": _spaced(400, 1000, 4),
+        "also_lengths": _spaced(400, 1000, 4),
+        "also_trials": 60,
+        "ablation_lengths": _spaced(400, 1200, 5),
+    },
+    sweeps=(
+        {**_RQ1_TO_3, **_SCALED},
+        {**_RQ4, **_SCALED, "tasks": ("cities", "popqa", "arithmetic")},
+        # Answered at once: reasoning is most of the work, and small models never finish it.
+        {
+            **_SCALED,
+            **{name: _RQ5[name] for name in ("isolate", "default_heads", "default_k", "draws")},
+            "tasks": ("musique", "babilong"),
+        },
+    ),
 )

@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from locos._ablate.head_sets import FOLLOWING, HeadPlan
 from locos._ablate.job import parametric_check, price_workload, read_tasks
 from locos._ablate.stage import AblationStage
 from locos._ablate.workloads import TaskSet
+from locos._data.haystack import is_needle_set, read_needle_set
+from locos._data.published import DownloadError, Spec, local_copy
+from locos._data.tasks import is_task, load_task
 from locos._detect.detector_list import DetectorList
 from locos._detect.job import price_detection, read_request, run_detection
 from locos._detectors import is_joint, main_of
 from locos._errors import InputError, warn
 from locos._model.edits import hook_point_of
 from locos._names import CONTROLS
-from locos._options import AblateSettings, Options
+from locos._options import AblateSettings, DetectSettings, Options
 from locos._presets import preset_named
 from locos._run.dry_run import Plan, Planner
 from locos._run.outputs import is_page, require_replaceable
@@ -29,13 +33,22 @@ _SHARE_IF_LATE, _SHARE = 0.25, 0.7
 
 
 def run_study(
-    space: Workspace, preset_name: str | None, detection: Options, ablation: Options
+    space: Workspace,
+    preset_name: str | None,
+    detection: Options,
+    ablation: Options,
+    data: Path | None = None,
 ) -> Plan | None:
     """Detection takes long, so whatever the ablation would refuse is refused before it starts."""
     preset = preset_named(preset_name)
-    detector_list, source = read_request(space.found, detection, preset_name)
+    settings = preset.detection({**detection, "detectors": None})
     family = _model_type(space) if preset.sampling else ""
-    requests = preset.ablations(ablation, source.settings.probes, family)
+    requests = preset.ablations(ablation, settings.probes, family)
+    if data:
+        detection, requests = _with_local_copies(data, settings, detection, requests)
+        settings = preset.detection({**detection, "detectors": None})
+    _require_downloads(settings, requests)
+    detector_list, source = read_request(space.found, detection, preset_name)
     requests = _with_extra_rankings(requests, detector_list)
     task_sets = read_tasks(space, requests, source.settings, given_options=ablation)
     if space.read_only:
@@ -52,6 +65,43 @@ def run_study(
         AblationStage(space, tasks).run()
         space.save_results()
     return None
+
+
+def _with_local_copies(
+    data: Path, settings: DetectSettings, detection: Options, requests: Sequence[AblateSettings]
+) -> tuple[Options, list[AblateSettings]]:
+    """The same study, with a path for each data set that the folder holds."""
+    if not data.is_dir():
+        raise InputError(f"--data {data} is not a folder.")
+    sets = (settings.probes, *settings.also)
+    main, *also = (local_copy(spec, data) for spec in sets)
+    changes: dict[str, object] = {"probes": main, "also": tuple(also)}
+    if any(map(is_needle_set, sets)) and not settings.filler:
+        books = data / "nolima/haystack/rand_shuffle", data / "books"
+        changes["filler"] = next(filter(Path.exists, books), None)
+    tasks = [tuple(local_copy(spec, data) for spec in each.tasks) for each in requests]
+    local = [r.model_copy(update={"tasks": own}) for r, own in zip(requests, tasks, strict=True)]
+    return {**detection, **changes}, local
+
+
+def _require_downloads(settings: DetectSettings, requests: Sequence[AblateSettings]) -> None:
+    """Name every data set that cannot be had, and not just the first."""
+    missing = {}
+    for spec in (settings.probes, *settings.also, *(t for each in requests for t in each.tasks)):
+        try:
+            if is_needle_set(spec) and "=" not in spec:
+                read_needle_set(spec, settings.filler, settings.encoding)
+            elif is_task(spec) and "=" not in spec:
+                load_task(spec, 1, 0)
+        except DownloadError as error:
+            missing[Spec.family_of(spec)] = str(error).partition("\n")[0]
+    if missing:
+        folders = ", ".join(f"DIR/{name}" for name in missing)
+        remedy = (
+            f"Nothing was started. Check the connection, or give local copies with --data DIR, "
+            f"which holds {folders}. In --probes and --tasks, a copy is {min(missing)}=PATH."
+        )
+        raise InputError("\n".join([*missing.values(), remedy]))
 
 
 def _model_type(space: Workspace) -> str:

@@ -63,9 +63,11 @@ class HeadPlan:
             )
         sizes = {"the model": len(shape.heads)} | {name: len(lists[name]) for name in lists}
         shortest, most = min(sizes.items(), key=lambda size: size[1])
-        ks = set(settings.k or (k for k in settings.default_k if k <= most))
+        scale = len(shape.heads) / (settings.default_k_of or len(shape.heads))
+        default_k = [max(round(k * scale), 1) for k in settings.default_k]
+        ks = set(settings.k or (k for k in default_k if k <= most))
         # By default, a short list of heads is also ablated whole.
-        if not ks or (not settings.k and shortest in lists and most < max(settings.default_k)):
+        if not ks or (not settings.k and shortest in lists and most < max(default_k)):
             ks.add(most)
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {shortest} has {most} heads. Lower --k.")

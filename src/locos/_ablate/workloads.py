@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from locos._data.builtin import prose_probes
 from locos._data.files import Rows
 from locos._data.haystack import Needle, is_needle_set
-from locos._data.tasks import LOADERS, Grade, Task, is_task, load_task, read_task
+from locos._data.tasks import LOADERS, Grade, Task, fitting, is_task, load_task, read_task
 from locos._errors import InputError
 from locos._model.decoding import Sampling
 from locos._names import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
@@ -176,8 +176,9 @@ class TaskSet:
         elif is_needle_set(spec):
             return sources.whole_set(self._detection, spec)
         elif is_task(spec):
-            seed = self._detection.seed
-            task = load_task(spec, self._trials(self._name(spec.partition("=")[0])), seed)
+            seed, name = self._detection.seed, spec.partition("=")[0]
+            trials = None if self._is_shortened(name) else self._trials(self._name(name))
+            task = load_task(spec, trials, seed)
             # A pinned download is identified by its first question, a local copy by them all.
             known = load_task(spec, None, seed).probes if "=" in spec else task.probes[:1]
             return replace(task, hash=content_key([(p.text, p.question, p.answers) for p in known]))
@@ -299,6 +300,9 @@ class TaskSet:
             overlap.tested = sum(map(seen.has_row, probes))
             sources.warn_of_sample(task.name, len(unseen), len(probes))
         encoder = replace(encoder, thinks=settings.thinking or encoder.thinks)
+        if not task.rows and self._is_shortened(task.name):
+            length = max(source.lengths("evaluation", encoder))
+            probes = fitting(task, length, encoder, self._trials(name))
         sources.warn_of_missing_bos(probes, encoder)
 
         limit = self._reply_limit(name) or task.max_new_tokens
@@ -311,7 +315,7 @@ class TaskSet:
             if settings.temperature
         ]
         # The paper's authors take each task's means over its own prompts.
-        own_means = self._detection.preset == "paper" and name not in self._history.run_means
+        own_means = self._detection.follows_paper and name not in self._history.run_means
         return Workload(
             name,
             probes,
@@ -324,6 +328,10 @@ class TaskSet:
             earlier_limit=self._history.reply_limits.get(name, task.max_new_tokens),
             overlap=overlap,
         )
+
+    def _is_shortened(self, task: str) -> bool:
+        """Whether a published task's prompts are to be no longer than the held-out probes."""
+        return self._detection.scaled_down and task not in PARAMETRIC_TASKS
 
     def _sample(self, name: str, rows: Sequence[Probe], first_rows: bool) -> list[Probe]:
         trials = self._trials(name)

@@ -34,7 +34,7 @@ RunOut = Annotated[
 Preset = Annotated[
     str | None,
     typer.Option(
-        help="quick (minutes), standard, paper or paper-short. Other options override it."
+        help="quick (minutes), standard, paper, paper-short or paper-small. Options override it."
     ),
 ]
 DryRun = Annotated[
@@ -92,6 +92,14 @@ def study(
     ablation: Annotated[Options, _STUDY_ABLATION],
     loading: o.NamedModel,
     preset: Preset = "quick",
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Local copies of data sets, in the subfolders nolima, niah, books, popqa, musique "
+            "and babilong.",
+        ),
+    ] = None,
     dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
@@ -100,7 +108,7 @@ def study(
     from locos._study import run_study
 
     with _opened(output, loading, dry_run, model) as space:
-        plan = run_study(space, preset, detection, ablation)
+        plan = run_study(space, preset, detection, ablation, data)
         _show(space, plan, terminal.summary, as_json, report=True)
 
 

@@ -44,6 +44,17 @@ class Spec:
             raise InputError(f"There is no {self.name}. Use {' or '.join(names)}.")
 
 
+def local_copy(spec: str, folder: Path | None) -> str:
+    """``popqa=FOLDER/popqa`` for ``popqa``, if that exists and the user gave no other path."""
+    copy = folder and folder / Spec.family_of(spec)
+    is_published = Spec.family_of(spec) in ("nolima", "niah", "popqa", "musique", "babilong")
+    return f"{spec}={copy}" if is_published and "=" not in spec and copy and copy.exists() else spec
+
+
+class DownloadError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class HubDataset:
     repo: str
@@ -61,6 +72,9 @@ class HubDataset:
         for name in names:
             if (spec.path / name).is_file():
                 return spec.path / name
+        # A data set of one file may have any name.
+        if "/" not in filename and len(held := list(spec.path.glob("[!.]*.*"))) == 1:
+            return held[0]
         raise InputError(
             f"{spec.path} holds no {' or '.join(names)}. "
             f"Give the file itself, or a copy of {self.repo}, as {spec.name}=PATH."
@@ -75,7 +89,7 @@ class HubDataset:
             )
         except Exception as error:  # The Hub's errors and its HTTP client's share no base.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise InputError(
+            raise DownloadError(
                 f"Cannot download {filename} of the data set {self.repo}: {cause}\n"
                 f"Check the connection, or give a local copy as {spec.name}=PATH."
             ) from error

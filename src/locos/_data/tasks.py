@@ -26,7 +26,8 @@ from locos._data.published import (
     read_records,
 )
 from locos._errors import InputError, warn
-from locos._text.probe import Framing, Probe, scrambled
+from locos._text.encoding import Encoder
+from locos._text.probe import Framing, Probe, scrambled, shortened
 from locos._text.replies import MAX_NEW_TOKENS, Stop, is_correct, short_answer
 from locos._text.words import fold, mentions, words
 
@@ -54,6 +55,26 @@ def load_task(spec: str, trials: int | None, seed: int) -> Task:
     """Asking for more trials keeps the earlier ones, up to all that the task has."""
     parsed = Spec.parse(spec)
     return LOADERS[parsed.family](parsed, trials, seed)
+
+
+def fitting(task: Task, length: int, encoder: Encoder, trials: int | None) -> list[Probe]:
+    """The first questions that can be shortened to ``length`` tokens, equally many of each kind."""
+    unlimited = replace(encoder, limit=None)
+
+    def excess(probe: Probe) -> int:
+        return len(unlimited.encode(probe).tokens) - length
+
+    def of_kind(kind: str) -> Iterator[Probe]:
+        short = (shortened(p, excess(p), encoder.measure) for p in task.probes if p.kind == kind)
+        return (probe for probe in short if excess(probe) <= 0)
+
+    kinds = map(of_kind, dict.fromkeys(probe.kind for probe in task.probes))
+    if probes := list(islice(chain.from_iterable(zip(*kinds, strict=False)), trials)):
+        return probes
+    raise InputError(
+        f"No question of {task.name} fits in {length} tokens. Raise --ablation-lengths, or leave "
+        "it out of --tasks."
+    )
 
 
 def _with_chance(probes: Sequence[Probe]) -> list[Probe]:

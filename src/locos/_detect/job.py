@@ -31,7 +31,7 @@ from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Pl
 from locos._run.folder import DamagedRunError, Run
 from locos._run.runner import Runner
 from locos._run.scores import Scores
-from locos._run.sources import ProbeSource, fit_further, further_sets, read_source
+from locos._run.sources import ProbeSource, further_sets, read_source
 from locos._run.workspace import Workspace, in_memory
 from locos._text.encoding import Encoder
 
@@ -158,7 +158,7 @@ def _start_run(
 
 
 def _extra_sets(source: ProbeSource, encoder: Encoder) -> list[ProbeSource]:
-    return [fit_further(extra, encoder) for extra in further_sets(source)]
+    return [extra.fitted(encoder) for extra in further_sets(source)]
 
 
 def _rank_and_save(
@@ -305,13 +305,16 @@ def price_detection(
 ) -> ProbeSource:
     """Add detection's stages to the plan. Returns the probes, fitted to the model's context."""
     encoder, settings = planner.encoder, source.settings
-    if max(settings.ablation_lengths, default=0) > (encoder.limit or float("inf")):
+    is_too_long = max(settings.ablation_lengths, default=0) > (encoder.limit or float("inf"))
+    if is_too_long and (settings.exact_ablation_lengths or not settings.scaled_down):
         warn(
             f"The run itself will be refused: the model's context has {encoder.limit} tokens. "
             "Lower --ablation-lengths."
         )
-    fitted = source.changed(ablation_lengths=()).fitted(encoder)
-    source = fitted.changed(ablation_lengths=settings.ablation_lengths)
+        fitted = source.changed(ablation_lengths=()).fitted(encoder)
+        source = fitted.changed(ablation_lengths=settings.ablation_lengths)
+    else:
+        source = source.fitted(encoder)
     _price_probe_set(planner, detector_list, source, "")
     for extra in _extra_sets(source, encoder):
         _price_probe_set(planner, detector_list, extra, f", {extra.name}")

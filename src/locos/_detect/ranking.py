@@ -116,7 +116,7 @@ def _rank_on(
     encoder = runner.encoder(thinks=settings.thinking)
     source = source.after(run_pilot(runner, source, encoder))
     probes, rules = source.probes("detection", encoder, source.trial_count), source.rules(encoder)
-    is_paper = settings.preset == "paper"
+    is_paper = settings.follows_paper
     scorer = Scorer(
         runner, detector_list, runner.with_eos(rules), settings.forced, paper_gate=is_paper
     )

@@ -90,6 +90,18 @@ class ProbeSource(ABC):
     def changed(self, **settings: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=settings))
 
+    def lengths(self, side: Side, encoder: Encoder) -> Sequence[int]:
+        lengths = (side == "evaluation" and self.settings.ablation_lengths) or self.settings.lengths
+        if not encoder.limit:
+            return lengths
+        if max(lengths) > encoder.limit:
+            raise InputError(
+                f"A length of {max(lengths)} is longer than the model's context of {encoder.limit} "
+                "tokens. Lower --lengths or --ablation-lengths, or use another model."
+            )
+        # Leave space in the context for the reply.
+        return [min(n, encoder.limit - min(self._reply_tokens, MAX_NEW_TOKENS)) for n in lengths]
+
     def rules(self, encoder: Encoder) -> ReplyRules:
         return ReplyRules(encoder, (), self._reply_tokens, self._stop)
 
@@ -147,6 +159,24 @@ class _Generated(ProbeSource):
     """Probes that are built to a length in tokens."""
 
     def fitted(self, encoder: Encoder) -> Self:
+        settings, source = self.settings, self
+        if not settings.exact_lengths:
+            source = source._within("lengths", encoder.limit)
+        if settings.scaled_down and not settings.exact_ablation_lengths:
+            source = source._within("ablation_lengths", encoder.limit)
+        return source._with_template(encoder)
+
+    def _within(self, name: str, limit: int | None) -> Self:
+        """Without those of a preset's lengths that exceed the context."""
+        asked = getattr(self.settings, name)
+        if not limit or max(asked, default=0) <= limit:
+            return self
+        lengths = tuple(length for length in asked if length <= limit) or (limit,)
+        which = name.replace("_", " ")
+        warn(f"On {self.name}, {which} stop at {max(lengths)}, for the model's context.")
+        return self.changed(**{name: lengths})
+
+    def _with_template(self, encoder: Encoder) -> Self:
         try:
             return self._checked(encoder)
         except InputError:
@@ -163,22 +193,10 @@ class _Generated(ProbeSource):
     def _checked(self, encoder: Encoder) -> Self:
         """Build each split's shortest and longest probe, to raise early if one cannot be built."""
         for side in get_args(Side):
-            lengths = self._lengths(side, encoder)
+            lengths = self.lengths(side, encoder)
             for length in {min(lengths), max(lengths)}:
                 self.changed(lengths=(length,), ablation_lengths=()).probes(side, encoder, 1)
         return self
-
-    def _lengths(self, side: Side, encoder: Encoder) -> Sequence[int]:
-        lengths = (side == "evaluation" and self.settings.ablation_lengths) or self.settings.lengths
-        if not encoder.limit:
-            return lengths
-        if max(lengths) > encoder.limit:
-            raise InputError(
-                f"A length of {max(lengths)} is longer than the model's context of {encoder.limit} "
-                "tokens. Lower --lengths or --ablation-lengths, or use another model."
-            )
-        # Leave space in the context for the reply.
-        return [min(n, encoder.limit - min(self._reply_tokens, MAX_NEW_TOKENS)) for n in lengths]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +255,7 @@ class Builtin(_Generated):
             designs,
             trials or EVALUATION_TRIALS,
             needles=needles,
-            lengths=self._lengths(side, encoder),
+            lengths=self.lengths(side, encoder),
             seed=f"{settings.seed}{self.stream}",
             measure=encoder.measure,
             overhead=encoder.measure(encoder.frame),
@@ -272,7 +290,7 @@ class NeedleSet(_Generated):
             self.filler,
             side,
             trials or EVALUATION_TRIALS,
-            lengths=self._lengths(side, encoder),
+            lengths=self.lengths(side, encoder),
             depths=(evaluates and settings.ablation_depths) or settings.depths,
             names=(evaluates and settings.ablation_names) or settings.names,
             holdout=settings.holdout,
@@ -345,15 +363,6 @@ def further_sets(first: ProbeSource) -> list[ProbeSource]:
     for source in found:
         warn_of_sample(source.settings.probes, len(source.rows), source.settings.trials)
     return found
-
-
-def fit_further(source: ProbeSource, encoder: Encoder) -> ProbeSource:
-    """Fit an extra probe set. A preset's lengths that exceed the context are dropped."""
-    asked = source.settings.also_lengths
-    lengths = tuple(length for length in asked if length <= (encoder.limit or length))
-    if lengths and lengths != asked:
-        warn(f"On {source.name}, lengths stop at {max(lengths)}, for the model's context.")
-    return source.changed(lengths=lengths or source.settings.lengths).fitted(encoder)
 
 
 def warn_of_sample(file: str, rows: int, trials: int | None) -> None:

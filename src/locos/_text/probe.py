@@ -1,6 +1,7 @@
 """A probe is one question about a text. Also splits and samples lists of probes."""
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -99,6 +100,23 @@ def without_evidence(probes: Sequence[Probe]) -> list[Probe]:
         spans.setdefault(probe.text, set()).update(probe.evidence)
     texts = {text: _without_spans(text, sorted(own)) for text, own in spans.items()}
     return [replace(probe, text=texts[probe.text], evidence=(), phrase=()) for probe in probes]
+
+
+def shortened(probe: Probe, excess: int, measure: Callable[[str], int]) -> Probe:
+    """Cut ``excess`` tokens or more, if it can: the longest paragraphs that hold no evidence."""
+    text, cut = probe.text, list[Span]()
+    paragraphs = [found.span() for found in re.finditer(r"(?s).+?(?:\n\n|\Z)", text)]
+    for start, end in sorted(paragraphs, key=lambda span: span[0] - span[1]):
+        is_spare = probe.evidence and all(b <= start or a >= end for a, b in probe.evidence)
+        if excess > 0 and is_spare:
+            cut.append((start, end))
+            excess -= measure(text[start:end])
+
+    def moved(at: int) -> int:
+        return at - sum(end - start for start, end in cut if end <= at)
+
+    evidence = tuple((moved(start), moved(end)) for start, end in probe.evidence)
+    return replace(probe, text=_without_spans(text, sorted(cut)).rstrip(), evidence=evidence)
 
 
 def _without_spans(text: str, spans: list[Span]) -> str:

@@ -31,22 +31,22 @@ figures:
       - *detection
       - locos ablate RUN --raw-query --trials 800 --heads locos,wu@niah,wu,random
   rq2:
-    shows: The same, for LOCOS and the attention contrast.
+    shows: The same, for LOCOS, the attention contrast, and dla, which has no contrast.
     commands:
       - *detection
-      - locos ablate RUN --raw-query --trials 800 --heads locos,attention
+      - locos ablate RUN --raw-query --trials 800 --heads locos,attention,dla
   rq3:
     shows: The same, for the top, the bottom and random heads, with their contributions.
     commands:
       - *detection
       - locos ablate RUN --raw-query --trials 800 --heads locos,bottom,random
   rq4:
-    shows: Parametric accuracy and the dissociation score against k.
+    shows: Parametric accuracy and the dissociation score against k, for LOCOS and its rivals.
     commands:
       - *detection
-      - locos ablate RUN --raw-query --trials 800 --heads locos,random
+      - locos ablate RUN --raw-query --trials 800 --heads locos,wu@niah,wu,random
       - >-
-        locos ablate RUN --raw-query --trials 200 --heads locos,random
+        locos ablate RUN --raw-query --trials 200 --heads locos,wu@niah,wu,random
         --tasks cities,popqa,arithmetic,text
   rq5:
     shows: MuSiQue and BABILong accuracy with 50 heads ablated.
@@ -84,8 +84,8 @@ figures:
     shows: LOCOS against activation patching. It takes a pass a head, so it has a smaller run.
     commands:
       - >-
-        locos detect MODEL -o RUN-patching --probes nolima --holdout 0 --lengths 1000 --trials 200
-        --detectors locos,patching,atp
+        locos detect MODEL -o RUN-patching --probes nolima --holdout 0 --lengths 4000 --depths 5
+        --trials 200 --detectors locos,patching,atp
       - locos report RUN-patching
 
 # Once, with the folders of all the models: each figure with a panel a model.

@@ -27,6 +27,9 @@ RESERVED = (INTACT, *CONTROLS, *COMBINED)
 # The held-out probes. "probes:<variant>" is one kind of them, or a control made from them.
 PROBES = "probes"
 NO_NEEDLE = "probes:no-needle"
+# The same contexts, with questions that their needles do not answer. Its accuracy is how often the
+# reply still gives the needle's answer.
+UNANSWERABLE = "probes:unanswerable"
 LITERAL = "probes:literal"
 # What a model knows without a context; the task "parametric" pools them.
 PARAMETRIC_TASKS = ("cities", "popqa", "arithmetic")

@@ -102,6 +102,7 @@ def _spaced(first: int, last: int, count: int) -> tuple[int, ...]:
     return tuple(round(first + (last - first) * i / (count - 1)) for i in range(count))
 
 
+_COMPARED = "locos", "attention", "wu", "wu@niah"
 PRESETS = {
     "quick": Preset(
         detect={"trials": 64, "lengths": (160,)},
@@ -142,7 +143,7 @@ PRESETS = {
             {
                 "default_trials": 800,
                 "isolate": False,
-                "default_heads": ("locos", "attention", "wu", "wu@niah", "bottom", "random"),
+                "default_heads": (*_COMPARED, "dla", "bottom", "random"),
             },
             {
                 "tasks": ("cities", "popqa", "arithmetic", "text"),
@@ -189,7 +190,7 @@ PRESETS["paper-small"] = Preset(
         "ablation_lengths": _spaced(400, 1200, 5),
     },
     sweeps=(
-        {**_RQ1_TO_3, **_SCALED},
+        {**_RQ1_TO_3, **_SCALED, "default_heads": (*_COMPARED, "bottom", "random")},
         {**_RQ4, **_SCALED, "tasks": ("cities", "popqa", "arithmetic")},
         # Answered at once: reasoning is most of the work, and small models never finish it.
         {

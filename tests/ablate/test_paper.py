@@ -10,9 +10,14 @@ import torch
 import yaml
 from safetensors.torch import save_file
 
+from locos._ablate.head_sets import HeadPlan
+from locos._data.published import passages
+from locos._data.tasks import load_task
 from locos._files import read_csv
+from locos._heads import Shape
 from locos._presets import preset_named
 from locos._report import figures
+from locos._text.probe import Probe, shortened
 
 from support.commands import lines, refused, succeeds, table
 from support.shared import shared
@@ -114,9 +119,7 @@ def test_a_dry_run_plans_the_published_numbers_of_trials(tmp_path, monkeypatch):
     monkeypatch.setattr("locos._run.dry_run._SAMPLE", 2)
     needles = shared("data/nolima/needle_set.json")
     probes = f"nolima={needles},niah={shared('data/niah/needles.jsonl')}"
-    folder = tmp_path / "model"
-    tiny_config(max_position_embeddings=8192).save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    folder = config_only(tmp_path / "model", max_position_embeddings=8192)
     result = succeeds(
         *("study", folder, "-o", "unused", "--preset", "paper", "--dry-run", "--json"),
         *("--probes", probes, "--tasks", "probes"),
@@ -133,16 +136,114 @@ def test_the_short_preset_is_the_authors_second_protocol():
     assert (len(settings.lengths), settings.lengths[0], settings.lengths[-1]) == (20, 1000, 50_000)
 
 
+def config_only(folder, **config):
+    tiny_config(**config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def test_the_short_preset_stops_at_qwen3s_context(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr("locos._run.dry_run._SAMPLE", 1)
+    model = config_only(tmp_path / "model", max_position_embeddings=40_960)
+    options = "--preset", "paper-short", "--trials", 2, "--dry-run"
+    result = succeeds("detect", model, "-o", "unused", *options)
+    assert "On nolima, lengths stop at 39684" in result.stderr
+    assert "refused" not in result.stderr
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def download(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+
+
+def local_copies(folder, *names):
+    """As --data takes them. MuSiQue's rows are longer than any context here."""
+    texts = data_sets()
+    rows = [json.loads(line) for line in texts["dev.jsonl"].splitlines()]
+    for row in rows:
+        row["paragraphs"] += [{"title": "Rain", "paragraph_text": "It rained. " * 20}] * 30
+    files = {
+        "nolima/needle_set.json": texts["needle_set.json"],
+        "books/rain.txt": texts[".txt"],
+        "popqa/sample.tsv": texts["test.tsv"],
+        "musique/sample.jsonl": "\n".join(map(json.dumps, rows)),
+        "babilong/qa2/0k.json": texts["0k.json"],
+        "babilong/qa3/0k.json": texts["0k.json"],
+    }
+    for name, text in files.items():
+        if not names or name.partition("/")[0] in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+    return folder
+
+
+def test_the_small_preset_fits_a_short_context_and_runs_on_local_copies(offline, tmp_path):
+    model = save_tiny(tmp_path / "model", max_position_embeddings=512)
+    run, data = tmp_path / "run", local_copies(tmp_path / "data")
+    small = "--forced", "--trials", 4, "--ablation-trials", 2, "--draws", 1, *SMALL_ANSWERS
+    succeeds("study", model, "-o", run, "--preset", "paper-small", "--data", data, *small)
+
+    settings = json.loads((run / "run.json").read_text())["settings"]
+    assert settings["lengths"] == settings["ablation_lengths"] == [400]
+    assert settings["filler"] == str((data / "books").resolve())
+    accuracy = values(run, "accuracy")
+    rivals = {"probes": ["attention", "wu", "bottom"], "parametric": ["wu"], "popqa": ["wu"]}
+    for task, own in (rivals | {"musique": [], "babilong": []}).items():
+        assert all((task, heads, 1) in accuracy for heads in ("locos", "wu@niah", "random", *own))
+    assert ("probes:unanswerable", "none", 0) in accuracy
+    outputs = lines(run / "ablation_outputs.jsonl")
+    assert all(200 < o["prompt_tokens"] <= 400 for o in outputs if o["task"] == "musique")
+
+
+@pytest.mark.parametrize(
+    ("layers", "heads", "ks"), [(36, 32, [5, 10, 20, 50]), (32, 15, [2, 4, 8, 21])]
+)
+def test_the_small_preset_ablates_the_papers_share_of_the_heads(layers, heads, ks):
+    shape = Shape((heads,) * layers, (heads,) * layers)
+    sweeps = preset_named("paper-small").ablations({}, "nolima")
+    assert [HeadPlan.of(each, shape, ["locos"]).ks for each in sweeps] == [ks, ks, ks[-1:]]
+
+
+def test_every_missing_data_set_is_named_before_anything_starts(offline, tmp_path):
+    study = "study", "no/such-model", "-o", tmp_path / "run", "--preset", "paper-small"
+    message = refused(*study)
+    assert "--data DIR, which holds DIR/nolima, DIR/popqa, DIR/musique, DIR/babilong" in message
+    data = local_copies(tmp_path / "data", "nolima", "musique")
+    assert "which holds DIR/popqa, DIR/babilong." in refused(*study, "--data", data)
+    assert "no subfolder" in refused(*study, "--data", data / "nolima")
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_shortening_keeps_the_evidence_and_cuts_the_longest_other_paragraphs():
+    parts = ["one two three four", "KEY a", "five", "six seven eight", "KEY b"]
+    text, evidence = passages((f"T{i}", [(p, "KEY" in p)]) for i, p in enumerate(parts))
+    probe = Probe("id", text, "Why?", ("a",), tuple(evidence), "group")
+    short = shortened(probe, 6, lambda text: len(text.split()))
+    assert short.text == "T1\nKEY a\n\nT2\nfive\n\nT4\nKEY b"
+    assert [short.text[start:end] for start, end in short.evidence] == ["KEY a", "KEY b"]
+
+
+def test_the_authors_control_questions_replace_ours(tmp_path):
+    file = tmp_path / "control.csv"
+    file.write_text("question,answer,source\nOslo?,Norway,city_country\n1 + 1?,2,arithmetic\n")
+    for task, expected in (("cities", ("Oslo?", "Norway")), ("arithmetic", ("1 + 1?", "2"))):
+        (probe,) = load_task(f"{task}={file}", None, 0).probes
+        assert (probe.question, *probe.answers) == expected
+
+
 def test_the_whole_preset_runs(inputs, tmp_path):
     model, run = save_tiny(tmp_path / "model", "qwen3"), tmp_path / "run"
     probes = f"nolima,niah={inputs['NEEDLES']}"
     result = succeeds("study", model, "-o", run, *SMALL_STUDY, "--seeds", 2, "--probes", probes)
 
     accuracy, sampled = values(run, "accuracy"), "+thinking+T0.6+p0.95+k20"
-    rq1 = ["locos", "attention", "wu", "wu@niah", "bottom", "random"]
+    rq1 = ["locos", "attention", "wu", "wu@niah", "dla", "bottom", "random"]
     assert {heads for task, heads, _ in accuracy if task == "probes"} == {"none", *rq1}
     for task in ("cities", "popqa", "arithmetic", "parametric"):
-        assert (task, "locos", 2) in accuracy
+        assert all((task, heads, 2) in accuracy for heads in ("locos", "wu", "wu@niah", "random"))
     for task in ("musique:steps", "babilong:steps"):
         assert (task + sampled, "wu@niah", 2) in accuracy
     assert values(run, "loss")["text", "locos", 2] != values(run, "loss")["text", "none", 0]

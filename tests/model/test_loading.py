@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -168,7 +169,16 @@ def translators(layers=3, hidden=32):
 def test_locos_lens_reads_through_the_translators(family, name, tokenizer, tmp_path):
     model, state = tiny_model(family), translators()
     (torch.save if name == "params.pt" else save_file)(state, tmp_path / name)
-    lenses = [state[f"{layer}.weight"] for layer in by_hand.attentions(model)]
+    lenses = [(state[f"{i}.weight"], state[f"{i}.bias"]) for i in by_hand.attentions(model)]
+    found = detect(model, tokenizer, detectors=["locos-lens"], lens=tmp_path)
+    assert_close(found, expected(model, tokenizer, translators=lenses))
+
+
+def test_the_authors_lens_holds_whole_matrices(tokenizer, tmp_path):
+    model, state = tiny_model(), translators()
+    lenses = [(state[f"{i}.weight"], state[f"{i}.bias"]) for i in range(3)]
+    whole = {i: {"A": torch.eye(32) + a, "b": b} for i, (a, b) in enumerate(lenses)}
+    torch.save({"translators": whole, "loss": np.float64(0.5)}, tmp_path / "translators.pt")
     found = detect(model, tokenizer, detectors=["locos-lens"], lens=tmp_path)
     assert_close(found, expected(model, tokenizer, translators=lenses))
 

@@ -88,8 +88,10 @@ def scores(model, tokenizer, prompt, output, needle, steps=None, translators=Non
         "wu-strict": copies(int),
     }
     if translators is not None:
-        lenses = (torch.eye(len(a)) + a for a in translators)
-        found["locos-lens"] = contrast(phi([u @ lens for lens in lenses]))
+        linear = phi([u @ (torch.eye(len(a)) + a) for a, _ in translators])
+        by_layer = zip(seen.values(), translators, strict=True)
+        bias = torch.cat([w[0, :, first:] * (u @ b)[:, None] for (_, w), (_, b) in by_layer])
+        found["locos-lens"] = contrast(linear + bias.detach())
     if exact:
         with direct_paths_only(model, tokens):
             direct, seen = attend(model, tokens)

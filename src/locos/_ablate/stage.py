@@ -19,7 +19,7 @@ from locos._detect.ranking import chance_of, count_cut
 from locos._errors import InputError, warn
 from locos._heads import Head
 from locos._model.decoding import Sampling
-from locos._names import LITERAL, NO_NEEDLE, PROBES, Ablation, parse_task
+from locos._names import LITERAL, NO_NEEDLE, PROBES, UNANSWERABLE, Ablation, parse_task
 from locos._run import migrate
 from locos._run.folder import Run
 from locos._run.journal import Journal, Point, content_key
@@ -89,7 +89,11 @@ class Measurement:
         by_trial = list(zip(trials, zip(*graded, strict=True), strict=True))
         rows = list(_mean_rows(workload, workload.name, condition, by_trial, seed))
         kinds = dict.fromkeys(trial.probe.kind for trial in trials)
-        if len(kinds) > 1 and parse_task(workload.name).base not in (LITERAL, NO_NEEDLE):
+        if len(kinds) > 1 and parse_task(workload.name).base not in (
+            LITERAL,
+            NO_NEEDLE,
+            UNANSWERABLE,
+        ):
             for kind in kinds:
                 of_kind = [(trial, each) for trial, each in by_trial if trial.probe.kind == kind]
                 rows += _mean_rows(workload, f"{workload.name}:{kind}", condition, of_kind, seed)

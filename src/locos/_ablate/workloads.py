@@ -19,7 +19,7 @@ from locos._data.haystack import Needle, is_needle_set
 from locos._data.tasks import LOADERS, Grade, Task, fitting, is_task, load_task, read_task
 from locos._errors import InputError
 from locos._model.decoding import Sampling
-from locos._names import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT
+from locos._names import LITERAL, NO_NEEDLE, PARAMETRIC_TASKS, PROBES, TEXT, UNANSWERABLE
 from locos._options import AblateSettings, DetectSettings
 from locos._run import migrate, sources
 from locos._run.journal import content_key
@@ -263,13 +263,15 @@ class TaskSet:
     def _controls(
         self, main: Workload, source: ProbeSource, encoder: Encoder
     ) -> Iterator[Workload]:
-        """The same probes with literal needles, unless that is a task too, and with none."""
+        """The same probes with literal needles, with none, and with questions on something else."""
         control, name = replace(main, is_control=True, overlap=Overlap()), LITERAL + self._suffix
         is_ablated = LITERAL in self.settings.tasks or name in self._history.ablated
         if (twins := source.twins()) and not is_ablated:
             literal = twins.probes("evaluation", encoder, len(main.probes))
             yield replace(control, name=name, probes=literal)
         yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(main.probes))
+        if unanswerable := source.unanswerable(main.probes):
+            yield replace(control, name=UNANSWERABLE + self._suffix, probes=unanswerable)
 
     def _needle_workload(
         self, whole: NeedleSet, source: ProbeSource, encoder: Encoder, seen: Seen

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from itertools import accumulate, chain, cycle, islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from locos._data.haystack import Filler, Measure, read_filler
 from locos._errors import InputError
@@ -206,6 +206,23 @@ def _question(design: Design, name: str, fact: Fact, contents: _Needles) -> Prob
     # The best blind guess is the commonest value; at the hard level, any one needle's.
     chance = 1 / len(contents) if design.level == "hard" else max(values.values()) / values.total()
     return replace(asked, rivals=rivals, chance=chance)
+
+
+def unanswerable(probe: Probe) -> Probe:
+    """Ask who has a value that no needle implies, or something else about the needle's person."""
+    relations = list(facts())
+    own = next(f for f in chain.from_iterable(facts().values()) if f.id == probe.group)
+    if probe.kind == "who":
+        stated = [fact for fact in facts()[own.relation] if fact.cue in probe.text]
+        shuffled = scrambled(facts()[own.relation], lambda fact: fact.id, probe.id)
+        others = (f for f in shuffled if not _clash(f, own))
+        fact = min(others, key=lambda other: any(other.answers == f.answers for f in stated))
+        name = ""
+    else:
+        fact = facts()[relations[relations.index(own.relation) - 1]][0]
+        name = next(iter(mentioned(probe.question or "", names())))
+    question, reply = _wording(Design(cast(Kind, probe.kind), "easy"), name, fact)
+    return replace(probe, question=question, reply=reply, chance=None)
 
 
 def _names_in_turn(names: list[str], needles: int, rng: random.Random) -> Iterator[list[str]]:

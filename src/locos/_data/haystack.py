@@ -22,6 +22,7 @@ from pydantic import Field, model_validator
 from locos._data.formats import NotTextError, read_text
 from locos._data.published import HubDataset, PublishedRow, Spec, Text, read_records
 from locos._errors import InputError, warn
+from locos._text.batching import common_prefix
 from locos._text.probe import Framing, Probe, Side, Span, scrambled, split
 from locos._text.words import BLANK_LINE, find, fold, mentions, sentence_spans
 
@@ -396,6 +397,8 @@ _NOLIMA_NOTICE = (
 )
 
 _BOOKS = [f"haystack/rand_shuffle/rand_book_{number}.txt" for number in range(1, 6)]
+# One for each form that NoLiMa's questions take. None of its needles answers any of them.
+_UNANSWERABLE = [f"Which character {end}?" for end in ("has been to Paraguay", "cannot swim")]
 _ARGUMENT = regex.compile(r"\{(\d{1,4})\}")
 
 
@@ -445,6 +448,12 @@ class _NolimaEntry(PublishedRow):
                     framing=Framing(before, after, self.system_prompt),
                     names=tuple(dict.fromkeys(self.character_set)),
                 )
+
+
+def nolima_unanswerable(probe: Probe) -> Probe:
+    """Ask the unanswerable question that begins most like the probe's own."""
+    question = max(_UNANSWERABLE, key=lambda each: common_prefix(each, probe.question or ""))
+    return replace(probe, question=question)
 
 
 def _nolima_needles(spec: Spec) -> list[Needle]:

@@ -190,6 +190,12 @@ _POPQA_EXAMPLES = (
 )
 
 
+class _Control(PublishedRow):
+    question: Text
+    answer: Text
+    source: Text
+
+
 class _PopQA(PublishedRow):
     question: Text
     subj: str = ""
@@ -200,19 +206,19 @@ class _PopQA(PublishedRow):
 
 
 def cities(spec: Spec, trials: int | None, seed: int) -> Task:
-    _require_bare(spec)
     examples = tuple((_WHERE.format(city), country) for city, country in _CITY_EXAMPLES.items())
-    return _parametric_task(spec, _largest_cities(), examples, trials)
+    return _parametric_task(
+        spec, _authors(spec, "city_country") or _largest_cities(), examples, trials
+    )
 
 
 def arithmetic(spec: Spec, trials: int | None, seed: int) -> Task:
-    _require_bare(spec)
     digits, signs = range(10), {"+": add, "-": sub, "*": mul}
     items = [
         (f"What is ({a} {inner} {b}) {outer} {c}?", (str(signs[outer](signs[inner](a, b), c)),))
         for a, inner, b, outer, c in product(digits, signs, digits, signs, digits)
     ]
-    shuffled = scrambled(items, lambda item: item[0], seed)
+    shuffled = _authors(spec, "arithmetic") or scrambled(items, lambda item: item[0], seed)
     return _parametric_task(spec, shuffled, _SUM_EXAMPLES, trials)
 
 
@@ -229,9 +235,16 @@ def popqa(spec: Spec, trials: int | None, seed: int) -> Task:
     return _parametric_task(spec, pairs.values(), _POPQA_EXAMPLES, trials)
 
 
-def _require_bare(spec: Spec) -> None:
-    if spec.options or spec.path:
-        raise InputError(f"{spec.family} takes no option and no path. Write just {spec.family}.")
+def _authors(spec: Spec, source: str) -> list[_Item]:
+    """With a path, one source's rows of the control questions that the paper's authors publish."""
+    spec.require_one_of(spec.family)
+    rows = (
+        read_records(spec.path, _Control, "aryopg/parametric-arithmetic-eval") if spec.path else []
+    )
+    items: list[_Item] = [(row.question, (row.answer,)) for row in rows if row.source == source]
+    if rows and not items:
+        raise InputError(f"{spec.path} has no rows whose source is {source}.")
+    return items
 
 
 def _largest_cities() -> Iterator[_Item]:

@@ -95,7 +95,7 @@ class DetectorList:
 
     @cached_property
     def lens_hash(self) -> str | None:
-        digests = [hashlib.sha256(a.numpy().tobytes()).hexdigest() for a in self.lens or ()]
+        digests = [hashlib.sha256(a[:, :-1].numpy().tobytes()).hexdigest() for a in self.lens or ()]
         return content_key(digests) if digests else None
 
     @cached_property
@@ -103,7 +103,10 @@ class DetectorList:
         """By name, the label of a detector's scores in the journal."""
         labels = {name: name for name in self.detectors} | dict(self.own)
         with_lens = (name for name, each in self.detectors.items() if each.readout == "lens")
-        return labels | {name: f"{labels[name]}-{self.lens_hash}" for name in with_lens}
+        # The biases are not in ``lens_hash``, so that runs from before they were read can resume.
+        biases = [each[:, -1].tolist() for each in self.lens or () if each[:, -1].any()]
+        version = content_key(self.lens_hash, biases) if biases else self.lens_hash
+        return labels | {name: f"{labels[name]}-{version}" for name in with_lens}
 
     def require_suitable_probes(self, settings: DetectSettings, rows: Sequence[Probe]) -> None:
         detectors = self.detectors.values()

@@ -347,3 +347,5 @@ def _price_probe_set(
             stage.trials, stage.prompt_tokens = len(probes), stage.prompt_tokens * len(probes)
     if not settings.forced and not suffix:
         planner.add("no-needle control", probes[:CONTROL_TRIALS], reply=reply)
+        if unanswerable := source.unanswerable(probes[:CONTROL_TRIALS]):
+            planner.add("unanswerable control", unanswerable, reply=reply)

@@ -148,6 +148,9 @@ def _rank_on(
             graded_ending(r.ending, r.output, p) for r, p in zip(replies, control, strict=True)
         ]
         summary.no_needle_cut = count_cut(endings)
+        if control := source.unanswerable(used[:CONTROL_TRIALS]):
+            (replies,) = runner.run(reply_job("Unanswerable", encoder.encode_all(control), rules))
+            summary.unanswerable = _accuracy(control, [r.output for r in replies], settings.seed)
     summary.warnings = [*pilot_warnings(source.pilot), *accumulator.warnings(summary)]
     scores = {
         name: (accumulator.mean(name), accumulator.by_trial(name)) for name in summary.detectors
@@ -273,6 +276,11 @@ class Accumulator:
             without_needle = summary.no_needle.value if summary.no_needle else 0
             if without_needle and without_needle >= accuracy.ci_low:
                 yield "The model does about as well without the needle: it may not retrieve."
+            if summary.unanswerable and summary.unanswerable.value >= accuracy.ci_low > 0:
+                yield (
+                    "The model gives the needle's answer about as often to a question that the "
+                    "needle does not answer: it may only copy, which is not non-literal retrieval."
+                )
 
     def _complete_detectors(self) -> list[str]:
         """Omits a user's detector from an earlier command, if there are trials it has not seen."""

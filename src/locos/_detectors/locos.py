@@ -13,7 +13,7 @@ readout, which stands in the place of u_y:
 
     raw     u_y, the token's row of the unembedding
     exact   u_y with the norms and multipliers folded in, so that phi adds up to the logit
-    lens    (I + A_l)^T u_y, with A_l from a tuned lens
+    lens    (I + A_l)^T u_y, with A_l from a tuned lens, whose bias adds alpha_j u_y . b_l to phi_j
     total   in place of u_y W_O, d log-odds(answer) / d the head's output
 """
 

@@ -12,10 +12,11 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -40,6 +41,11 @@ from locos._model.structure import Structure, require_finite
 Readout = Callable[[Layer], Tensor]
 
 _SMALL_LOGIT = 2.0**-7
+# A lens file may also hold numbers from its training, saved by either major version of NumPy.
+_NUMPY_SCALARS: list[Any] = [np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8", "i8"))]
+_NUMPY_SCALARS += [
+    (np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")
+]
 
 
 @dataclass
@@ -52,12 +58,16 @@ class Rows:
     # By readout, u W_O for each row and head, times the gate: [rows, heads, Dv].
     _directions: Mapping[str, Callable[[], Tensor]]
     _phi: dict[str, Tensor] = field(default_factory=dict)
+    # u . b for a tuned lens's bias b, which the paper's authors add at each position: [rows, 1].
+    lens_bias: Tensor | None = None
 
     def phi(self, readout: str = "raw") -> Tensor:
         """phi_j = alpha_j * (v_j . u W_O), shaped like alpha."""
         if readout not in self._phi:
             direction = self._directions[readout]().transpose(0, 1)
             written = _grouped_product(direction, self._values.mT)
+            if readout == "lens" and self.lens_bias is not None:
+                written = written + self.lens_bias.to(written)
             self._phi[readout] = self.alpha * _pad_left(written, self.alpha.shape[-1])
         return self._phi[readout]
 
@@ -212,8 +222,9 @@ class CapturePass:
         if lens is not None:
             # (I + A_l)^T u
             self._readouts["lens"] = lambda layer: (
-                unembedded + unembedded @ lens[layer.index].to(unembedded)
+                unembedded + unembedded @ lens[layer.index][:, :-1].to(unembedded)
             )
+            self._lens_biases = [unembedded @ each[:, -1:].to(unembedded) for each in lens]
         if path is not None:
             # The final norm's size is known only after the last layer, so it takes a pass.
             with recording(path.norms) as calls:
@@ -250,6 +261,8 @@ class CapturePass:
         for capture, rows in zip(self._captures, slices(self._captures), strict=True):
             directions = {name: partial(part, name, rows) for name in self._readouts}
             captured = rebuild(layer, call, rows, capture.length, directions)
+            if "lens" in self._readouts:
+                captured.lens_bias = self._lens_biases[layer.index][rows]
             outputs.append(captured.output())
             if capture.read:
                 capture.read(captured)
@@ -393,16 +406,18 @@ def _no_exact_form(cause: str) -> UnsupportedModelError:
 
 
 def read_lens(path: Path) -> list[Tensor]:
-    """A_l for each layer, from a tuned-lens folder, its params.pt, or the same as safetensors."""
+    """For each layer, A_l with the bias b_l as one more column, from a lens's folder or file."""
     if path.is_dir():
-        path = next(iter(sorted(path.glob("*.safetensors"))), path / "params.pt")
+        found = [*sorted(path.glob("*.safetensors")), *path.glob("translators.pt")]
+        path = found[0] if found else path / "params.pt"
     if not path.is_file():
         raise InputError(f"There is no lens file {path}.")
     try:
         if path.suffix == ".safetensors":
             state = load_file(path)
         else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_NUMPY_SCALARS):
+                state = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise InputError(f"Cannot read the lens {path}: {error.strerror or error}.") from error
     except Exception as error:  # A damaged file can make the reader raise almost anything.
@@ -410,20 +425,36 @@ def read_lens(path: Path) -> list[Tensor]:
             f"{path} is not a plain file of tensors. A lens that holds code is never loaded; "
             "save its state dict as safetensors."
         ) from error
-    named = state if isinstance(state, dict) else {}
-    named = {str(name).removeprefix("layer_translators."): item for name, item in named.items()}
-    translators: list[Tensor] = []
-    while isinstance(weight := named.get(f"{len(translators)}.weight"), Tensor):
-        translators.append(weight.float())
+    try:
+        translators = list(_translators(state.get("translators", state)))
+    except (AttributeError, KeyError, RuntimeError, TypeError):
+        translators = []
     if not translators or not all(weight.isfinite().all() for weight in translators):
-        raise InputError(f"{path} holds no finite translators named 0.weight, 1.weight and so on.")
+        raise InputError(
+            f"{path} holds no finite translators named 0.weight, 0.bias, 1.weight and so on, or "
+            "as {layer: {A, b}}."
+        )
     return translators
+
+
+def _translators(state: Mapping[Any, Any]) -> Iterator[Tensor]:
+    named = {str(name).removeprefix("layer_translators."): item for name, item in state.items()}
+    for layer in count():
+        if entry := named.get(str(layer)):
+            # This layout holds the whole matrix, I + A_l.
+            weight, bias = entry["A"].float() - torch.eye(len(entry["A"])), entry["b"]
+        elif (weight := named.get(f"{layer}.weight")) is not None:
+            bias = named.get(f"{layer}.bias", torch.zeros(len(weight)))
+        else:
+            return
+        yield torch.column_stack([weight.float(), bias.float()]).detach()
 
 
 def require_fit(translators: list[Tensor], layers: int, hidden: int) -> None:
     """Refuse a lens that was made for a model of another size."""
-    if len(translators) != layers or any(a.shape != (hidden, hidden) for a in translators):
+    shapes = [tuple(each[:, :-1].shape) for each in translators]
+    if shapes != [(hidden, hidden)] * layers:
         raise InputError(
-            f"The lens has {len(translators)} translators of shape {tuple(translators[0].shape)}, "
+            f"The lens has {len(translators)} translators of shape {shapes[0]}, "
             f"but the model needs {layers} of shape {(hidden, hidden)}."
         )

@@ -10,7 +10,16 @@ from typing import Any
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from locos._names import INTACT, LITERAL, NO_NEEDLE, PROBES, parse_mode, parse_ranking, parse_task
+from locos._names import (
+    INTACT,
+    LITERAL,
+    NO_NEEDLE,
+    PROBES,
+    UNANSWERABLE,
+    parse_mode,
+    parse_ranking,
+    parse_task,
+)
 from locos._run.records import CUT, AblationRow, Detection, Estimate
 from locos._stats import Difference
 
@@ -27,6 +36,7 @@ WHY_NO_INTERVAL = "There is no interval where all the trials come from one fact 
 _TASKS = {
     PROBES: "the evaluation probes",
     NO_NEEDLE: "the probes without their needle",
+    UNANSWERABLE: "questions that the needle does not answer",
     LITERAL: "the literal probes",
     "niah": "the literal needles (NIAH)",
     "parametric": "the parametric tasks",

@@ -17,6 +17,7 @@ from locos._names import (
     NO_NEEDLE,
     PROBES,
     TEXT,
+    UNANSWERABLE,
     parent_task,
     parse_ranking,
     parse_task,
@@ -88,7 +89,7 @@ class ModeResults:
     def tasks(self) -> list[str]:
         """The tasks that this mode was run on, the pooled probes first."""
         tasks = unique(row.task for row in self.rows if row.mode == self.mode)
-        tasks = [task for task in tasks if parse_task(task).base != NO_NEEDLE]
+        tasks = [task for task in tasks if parse_task(task).base not in (NO_NEEDLE, UNANSWERABLE)]
         return sorted(tasks, key=lambda task: (task != PROBES, parse_task(task).base != PROBES))
 
     @property

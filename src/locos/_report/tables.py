@@ -18,6 +18,7 @@ from locos._names import (
     NO_NEEDLE,
     PROBES,
     TEXT,
+    UNANSWERABLE,
     parse_mode,
     parse_ranking,
     parse_task,
@@ -228,9 +229,10 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
         return [label, str(k), *_with_cut(results, results.get(task, heads, k, first)), *rest]
 
     rows, (base, options) = [line("intact", task, INTACT, 0)], parse_task(task)
-    for label, control in (("intact, literal", LITERAL), ("intact, no needle", NO_NEEDLE)):
+    controls = {"literal": LITERAL, "no needle": NO_NEEDLE, "unanswerable": UNANSWERABLE}
+    for label, control in controls.items():
         if base == PROBES and results.intact(control + options):
-            rows.append(line(label, control + options, INTACT, 0))
+            rows.append(line(f"intact, {label}", control + options, INTACT, 0))
     if (chance := results.chance(task)) is not None:
         rows.append(["chance", "", number(chance), "", *[""] * len(others)])
     rankings, intact = results.rankings(task), results.intact(task, first)

@@ -113,6 +113,8 @@ def _detection_statistics(report: RunReport) -> str:
     if detection.no_needle:
         no_needle = estimate(detection.no_needle) + control_cut_clause(detection)
         parts.append(f"without the needle {no_needle}")
+    if detection.unanswerable:
+        parts.append(f"same answer to an unanswerable question {estimate(detection.unanswerable)}")
     if (stable := detection.stability.get(detection.main_detector or "")) is not None:
         parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
     return "; ".join(parts) + "."

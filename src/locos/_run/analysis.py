@@ -17,6 +17,7 @@ from locos._names import (
     PARAMETRIC_TASKS,
     PROBES,
     TEXT,
+    UNANSWERABLE,
     parse_ranking,
     parse_task,
 )
@@ -155,7 +156,8 @@ def _overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
 def _reply_warnings(
     rows: Sequence[AblationRow], outputs: Sequence[AblationOutput]
 ) -> Iterator[str]:
-    graded = [line for line in outputs if parse_task(line.task).base not in (TEXT, NO_NEEDLE)]
+    ungraded = TEXT, NO_NEEDLE, UNANSWERABLE
+    graded = [line for line in outputs if parse_task(line.task).base not in ungraded]
     totals = Counter(line.task for line in graded)
     lost = Counter(line.task for line in graded if is_cut(line.ending) and not line.correct)
     if lost:

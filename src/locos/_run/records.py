@@ -105,6 +105,8 @@ class Detection(Record):
     no_needle: Estimate | None = None
     # The number of truncated replies without the needle.
     no_needle_cut: int | None = None
+    # How often the needle's answer is also given to a question that the needle does not answer.
+    unanswerable: Estimate | None = None
     chance: float | None = None
     # Per detector, the share of its top stability_k heads that two halves of the facts agree on.
     stability: dict[str, float] = {}

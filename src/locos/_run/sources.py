@@ -16,9 +16,18 @@ from locos._data.builtin import (
     builtin_probes,
     facts_json,
     needles_for,
+    unanswerable,
 )
 from locos._data.files import read_probes
-from locos._data.haystack import Filler, Needle, grid_probes, read_filler, read_needle_set
+from locos._data.haystack import (
+    Filler,
+    Needle,
+    grid_probes,
+    nolima_unanswerable,
+    read_filler,
+    read_needle_set,
+)
+from locos._data.published import Spec
 from locos._errors import InputError, warn
 from locos._options import BUILTIN, DetectSettings
 from locos._presets import is_file
@@ -86,6 +95,19 @@ class ProbeSource(ABC):
     def twins(self) -> Self | None:
         """The same probes with literal needles, which state the answer. Only built-in ones."""
         return None
+
+    def unanswerable(self, probes: Sequence[Probe]) -> list[Probe]:
+        """The same contexts and golds, with questions that the needles do not answer.
+
+        A model that only copies a name still gives the gold. Empty but for NoLiMa and ``builtin``.
+        """
+        family = Spec.family_of(self.settings.probes)
+        ask = (
+            None
+            if self.rows
+            else {BUILTIN: unanswerable, "nolima": nolima_unanswerable}.get(family)
+        )
+        return list(map(ask, probes)) if ask else []
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, settings=self.settings.model_copy(update=settings))

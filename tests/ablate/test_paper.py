@@ -181,7 +181,7 @@ def local_copies(folder, *names):
 
 
 def test_the_small_preset_fits_a_short_context_and_runs_on_local_copies(offline, tmp_path):
-    model = save_tiny(tmp_path / "model", max_position_embeddings=512)
+    model = config_only(save_tiny(tmp_path / "model"), max_position_embeddings=512)
     run, data = tmp_path / "run", local_copies(tmp_path / "data")
     small = "--forced", "--trials", 4, "--ablation-trials", 2, "--draws", 1, *SMALL_ANSWERS
     succeeds("study", model, "-o", run, "--preset", "paper-small", "--data", data, *small)

@@ -9,8 +9,14 @@ from locos._text.encoding import Encoder
 from locos._text.words import mentions
 
 from support.shared import shared
+from support.tiny import tiny_tokenizer
 
 FACTS = {fact.id: fact for own in facts().values() for fact in own}
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny_tokenizer()
 
 
 def pairs(tokenizer, **options):

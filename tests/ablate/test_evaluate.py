@@ -11,7 +11,7 @@ from support.tiny_trials import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = {"k": 1, "mode": "output-zero", "trials": 2, "draws": 1, "max_new_tokens": 1}
-CONTROLS = ["probes:literal", "probes:no-needle"]
+CONTROLS = ["probes:literal", "probes:no-needle", "probes:unanswerable"]
 
 
 def evaluate(heads, **options):

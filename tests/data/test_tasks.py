@@ -169,8 +169,8 @@ def test_data_comes_from_a_pinned_revision(monkeypatch, tmp_path, spec, repo, fi
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [
-        ("cities=FILE", "takes no option and no path"),
-        ("arithmetic:steps", "takes no option and no path"),
+        ("cities=FILE", "parametric-arithmetic-eval"),
+        ("arithmetic:steps", "Use arithmetic"),
         ("popqa:steps=FILE", "There is no popqa:steps"),
         ("musique:1k=FILE", "Use musique or musique:steps"),
         ("babilong:qa21=FILE", "from qa1 to qa20"),

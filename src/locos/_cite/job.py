@@ -72,7 +72,7 @@ def cite(
         (found,) = run_citation(space, settings, [query])
     if isinstance(found, InputError):
         raise InputError(f"Cannot cite this: {found}")
-    return Citations(found, query.texts, query.question)
+    return Citations(found, query)
 
 
 def run_citation(

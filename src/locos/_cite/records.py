@@ -4,6 +4,7 @@ It imports no torch, so that the command can refuse bad files before it loads a 
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 from locos._cite.documents import Message, Passage, as_content, as_messages, as_passages, as_text
 from locos._errors import InputError
 from locos._files import write_atomic
-from locos._report.formatting import framed, render
+from locos._report.formatting import count, framed, render
 
 
 @dataclass(frozen=True)
@@ -92,35 +93,68 @@ def _question_in(turns: Sequence[Message], passages: Sequence[Passage], asked: s
     return asked or " … ".join(filter(None, map(str.strip, around)))
 
 
+VERDICTS = ("supported", "contradicted", "unsupported", "no-claim", "unchecked")
+# A line of the output: a row's citations, or its ``error``.
+Line = Mapping[str, Any]
+
+
 class Citations(dict[str, Any]):
-    """A line of what ``locos cite`` writes: ``answer``, ``passage_scores`` and ``statements``.
+    """A line of what ``locos cite`` writes, such as ``marked`` and ``statements``.
 
     A notebook shows it as a page.
     """
 
-    def __init__(self, cited: Mapping[str, Any], passages: Sequence[str], question: str) -> None:
+    def __init__(self, cited: Line, query: Query) -> None:
         super().__init__(cited)
-        self._query = {"passages": list(passages), "question": question}
+        self._query = query
 
     def _repr_html_(self) -> str:
-        return framed(citations_html([self._query | self]), "The sources of the answer")
+        return framed(citations_html([(self._query, self)]), "The sources of the answer")
 
 
-def citations_html(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Each row is a line of citations, together with its ``question`` and ``passages``."""
+def totals(lines: Sequence[Line]) -> dict[str, Any]:
+    statements = [each for line in lines for each in line.get("statements", ())]
+    verdicts = Counter(each["verdict"] for each in statements)
+    bad = sum("error" in line for line in lines)
+    return {
+        "rows": len(lines) - bad,
+        "bad_rows": bad,
+        "generated": sum(line.get("generated", False) for line in lines),
+        "statements": len(statements),
+        "verdicts": {name: verdicts[name] for name in VERDICTS},
+        "unsupported": verdicts["contradicted"] + verdicts["unsupported"],
+        "wrong_marks": sum(mark["right"] is False for each in statements for mark in each["marks"]),
+    }
+
+
+def summary(lines: Sequence[Line]) -> str:
+    """As in "3 statements: 2 supported, 1 contradicted; 1 wrong mark"."""
+    found = totals(lines)
+    verdicts = ", ".join(f"{n:,} {name}" for name, n in found["verdicts"].items() if n)
+    nouns = {"wrong_marks": "wrong mark", "generated": "generated answer", "bad_rows": "bad row"}
+    others = "".join(f"; {count(found[key], noun)}" for key, noun in nouns.items() if found[key])
+    return f"{count(found['statements'], 'statement')}: {verdicts}".removesuffix(": ") + others
+
+
+def citations_html(rows: Sequence[tuple[Query | InputError, Line]]) -> str:
     # The page holds each passage once, since many rows may share a long one.
-    texts: dict[str, int] = {}
-    shown = [
-        {**row, "passages": [texts.setdefault(text, len(texts)) for text in row["passages"]]}
-        for row in rows
-    ]
-    return render("citations.html", "locos._cite", data={"rows": shown, "texts": list(texts)})
+    texts, shown = dict[str, int](), []
+    for given, line in rows:
+        query = given if isinstance(given, Query) else Query((), "")
+        passages = [(texts.setdefault(p.text, len(texts)), p.id, p.title) for p in query.passages]
+        statements = [each | {"sources": []} for each in line.get("statements", ())]
+        own = {"question": query.question, "passages": passages, "statements": statements}
+        shown.append({"answer": "", **line, **own, "tally": summary([line])})
+    data, total = {"rows": shown, "texts": list(texts)}, summary([line for _, line in rows])
+    return render("citations.html", "locos._cite", data=data, total=total)
 
 
 FORMAT_VERSION = 1
 _MARKER = "citations.json"
 # The keys of a line with citations, and of a line for a bad row.
 _LINE_KEYS = ({"id", "answer", "passage_scores", "statements"}, {"id", "error"})
+# Earlier releases did not write these.
+_NEWER_KEYS = {"marked", "generated"}
 
 
 @dataclass(frozen=True)
@@ -170,8 +204,7 @@ def holds_citations(file: Path) -> bool:
     """Whether ``locos cite`` wrote the file, and so may replace it."""
     with file.open("rb") as lines:
         try:
-            return all(
-                json.loads(line).keys() - {"marked"} in _LINE_KEYS for line in lines if line.strip()
-            )
+            keys = (json.loads(line).keys() - _NEWER_KEYS for line in lines if line.strip())
+            return all(each in _LINE_KEYS for each in keys)
         except (ValueError, AttributeError, RecursionError):
             return False

@@ -36,7 +36,14 @@ def cite(
     as_json: o.Json = False,
 ) -> None:
     """Find the sources of each statement in some answers, and whether they support it."""
-    from locos._cite.records import CitationFile, Query, citations_html, holds_citations
+    from locos._cite.records import (
+        CitationFile,
+        Query,
+        citations_html,
+        holds_citations,
+        summary,
+        totals,
+    )
     from locos._cite.rows import read_queries
     from locos._data.files import problem_list
     from locos._files import write_atomic
@@ -65,17 +72,14 @@ def cite(
         found = iter(run_citation(space, settings, queries, out_file))
     if not space.ranks.leads:
         return
-    cited, lines, bad = list[dict[str, Any]](), list[dict[str, Any]](), []
+    lines, bad = list[dict[str, Any]](), []
     for row in given:
         each = next(found) if isinstance(row.query, Query) else row.query
         if isinstance(each, InputError):
             bad.append((row.place, str(each)))
-            if not reading.skip_bad_rows:
-                lines.append({"id": row.id, "error": f"{row.place}: {each}"})
-        else:
-            cited.append({"id": row.id} | {"question": row.query.question} | each)
-            cited[-1]["passages"] = row.query.texts
-            lines.append({"id": row.id} | each)
+            each = {"error": f"{row.place}: {each}"}
+        lines.append({"id": row.id} | each)
+    cited = [line for line in lines if "error" not in line]
     problems = f"Bad rows: {len(bad):,}.\n{problem_list(str(rows), bad)}"
     fails = bad and not (cited and reading.skip_bad_rows)
     require_replaceable(output, holds_citations, overwrite)  # It may have changed meanwhile.
@@ -83,22 +87,18 @@ def cite(
         raise InputError(
             f"{problems}\n{output} has more cited rows, so it is left as it was. Fix the bad rows."
         )
-    if lines:
-        out_file.write(lines)
-    if html and cited:
-        write_atomic(html, citations_html(cited))
-    verdicts = [statement["supported"] for row in cited for statement in row["statements"]]
-    unsupported, page = verdicts.count(False), str(html) if html and cited else None
+    if kept := cited if reading.skip_bad_rows else lines:
+        out_file.write(kept)
+    if html:
+        shown = [(row.query, line) for row, line in zip(given, lines, strict=True)]
+        write_atomic(html, citations_html(shown))
     if as_json:
-        counts = {"rows": len(cited), "bad_rows": len(bad), "statements": len(verdicts)}
-        print(
-            json.dumps(counts | {"unsupported": unsupported, "output": str(output), "page": page})
-        )
+        print(json.dumps(totals(lines) | {"output": str(output), "page": html and str(html)}))
     else:
-        totals = f"{count(len(cited), 'row')}, {count(len(verdicts), 'statement')}"
-        print(printable(f"Cited {totals}, {unsupported:,} of them unsupported: {output}"))
-        if page:
-            print(printable(f"Page: {page}"))
+        print(printable(f"Cited {count(len(cited), 'row')}: {output}"))
+        print(f"{summary(lines)}.")
+        if html:
+            print(printable(f"Page: {html}"))
     if fails:
         raise InputError(f"{problems}\nFix them and run this again: the other rows are kept.")
     if bad:

@@ -76,11 +76,11 @@ def _with_local_copies(
     sets = (settings.probes, *settings.also)
     main, *also = (local_copy(spec, data) for spec in sets)
     changes: dict[str, object] = {"probes": ",".join([main, *also])}
-    if any(map(is_needle_set, sets)) and not settings.filler:
-        books = data / "nolima/haystack/rand_shuffle", data / "books"
-        changes["filler"] = next(filter(Path.exists, books), None)
+    books = data / "nolima/haystack/rand_shuffle"
+    if Spec.family_of(main) == "nolima" and books.exists() and not settings.filler:
+        changes["filler"] = books
     tasks = [tuple(local_copy(spec, data) for spec in each.tasks) for each in requests]
-    if (main, *also) == sets and tasks == [r.tasks for r in requests] and not changes.get("filler"):
+    if (main, *also) == sets and tasks == [r.tasks for r in requests]:
         raise InputError(f"--data {data} has no subfolder for a data set that this study uses.")
     local = [r.model_copy(update={"tasks": own}) for r, own in zip(requests, tasks, strict=True)]
     return {**detection, **changes}, local

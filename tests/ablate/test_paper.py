@@ -167,7 +167,7 @@ def local_copies(folder, *names):
         row["paragraphs"] += [{"title": "Rain", "paragraph_text": "It rained. " * 20}] * 30
     files = {
         "nolima/needle_set.json": texts["needle_set.json"],
-        "books/rain.txt": texts[".txt"],
+        "nolima/haystack/rand_shuffle/rain.txt": texts[".txt"],
         "popqa/sample.tsv": texts["test.tsv"],
         "musique/sample.jsonl": "\n".join(map(json.dumps, rows)),
         "babilong/qa2/0k.json": texts["0k.json"],
@@ -188,7 +188,7 @@ def test_the_small_preset_fits_a_short_context_and_runs_on_local_copies(offline,
 
     settings = json.loads((run / "run.json").read_text())["settings"]
     assert settings["lengths"] == settings["ablation_lengths"] == [400]
-    assert settings["filler"] == str((data / "books").resolve())
+    assert settings["filler"] == str((data / "nolima/haystack/rand_shuffle").resolve())
     accuracy = values(run, "accuracy")
     rivals = {"probes": ["attention", "wu", "bottom"], "parametric": ["wu"], "popqa": ["wu"]}
     for task, own in (rivals | {"musique": [], "babilong": []}).items():

@@ -96,7 +96,7 @@ def study(
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="Local copies of data sets, in the subfolders nolima, niah, books, popqa, musique "
+            help="Local copies of data sets, in the subfolders nolima, niah, popqa, musique "
             "and babilong.",
         ),
     ] = None,

@@ -16,7 +16,7 @@ from locos._errors import InputError
 
 TEXTS = ("text", "page_content", "content", "contents", "context", "paragraph_text")
 _IDS = ("id", "doc_id", "docid", "source", "url", "file_name", "file_path")
-_DOCUMENT = (*TEXTS, *_IDS, "id_", "title", "metadata", "meta", "node")
+_DOCUMENT = (*TEXTS, *_IDS, "id_", "title", "metadata", "meta")
 # LlamaIndex and Haystack keep every part of a message, and not just its text, in the first two.
 _MESSAGE = ("blocks", "_content", "content", "role", "type", "name", "tool_calls", "tool_call_id")
 _ROLES = {"human": "user", "ai": "assistant", "gpt": "assistant", "bot": "assistant"}
@@ -78,7 +78,7 @@ def _passage(given: Any) -> Passage:
     match given:
         case [document, Real()] if not isinstance(document, Real):  # With its score.
             given = document
-    if not (named := _named(given, _DOCUMENT)):
+    if not (named := _named(getattr(given, "node", given), _DOCUMENT)):
         return Passage(as_text("passages", given))
     texts = {as_text("passages", named[key]) for key in TEXTS if named.get(key) is not None}
     if len(texts - {""}) > 1 or not texts:

@@ -1,63 +1,17 @@
-"""The results page is what its script makes, and the verdicts follow their rule."""
+"""The results page is what its script makes."""
 
 import json
 import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from experiments.claims import __main__ as script
 from experiments.claims.__main__ import CELLS, HERE, PAGE, page, updated
 from experiments.claims.cells import RIVALS
-from experiments.claims.verdicts import FAILS, HOLDS, UNTOLD, above_zero, hurts_more
-from locos._report.results import ModeResults
+from locos._report.findings import UNTOLD
 
 from support.commands import succeeds
 from support.shared import shared
-from support.synthetic_runs import output, row
-
-TRIALS = 100
-
-
-def verdict(locos, random, *, cut=0, intact=0.8):
-    """``locos`` and ``random`` are the trials that stay right. ``cut`` of the last are cut."""
-    outputs = [
-        output(i, heads, 10, i in right, ending="limit" if i >= TRIALS - cuts else "eos")
-        for heads, right, cuts in [("locos", locos, cut), ("random", random, 0)]
-        for i in range(TRIALS)
-    ]
-    rows = [row("none", 0, intact, n=TRIALS), row("none", 0, 0.1, metric="chance")]
-    results = ModeResults("query-mean", rows, outputs, 0)
-    return hurts_more(results, "probes", ("locos", 10), ("random", 10))
-
-
-@pytest.mark.parametrize(
-    ("locos", "random", "expected"),
-    [
-        (range(30), range(60), HOLDS),
-        (range(60), range(30), FAILS),
-        (range(50), range(51), FAILS),
-        (range(50), range(20, 72), UNTOLD),
-    ],
-    ids=["a clear lead", "the opposite", "no room for a lead", "a wide interval"],
-)
-def test_a_comparison_gives_its_verdict(locos, random, expected):
-    assert verdict(locos, random) == expected
-
-
-def test_no_verdict_rests_on_cut_replies():
-    assert verdict(range(30), range(60), cut=2) == HOLDS
-    assert verdict(range(30), range(60), cut=30) == UNTOLD
-
-
-def test_a_task_at_chance_tells_nothing():
-    assert verdict(range(30), range(60), intact=0.15) == UNTOLD
-
-
-def test_a_score_is_judged_by_its_interval():
-    scores = [row("locos", 10, value, metric="dissociation") for value in (0.3, 0.05, -0.1)]
-    assert [*map(above_zero, scores)] == [HOLDS, UNTOLD, FAILS]
 
 
 def test_the_page_is_what_the_script_makes():

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.claims.verdicts import above_zero, hurts_more
 from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
+from locos._report.claims import Conclusion
 from locos._report.formatting import cut_count, estimate, number, signed
 from locos._report.results import RunReport
 from locos._run.folder import Run
@@ -37,7 +37,7 @@ def all_cells(folder):
     for name, report in found.items():
         results = report.modes[0]
         longer = {n: s for n in LENGTHS if (s := _opened(folder / f"{name}-{n}"))}
-        parts = [downstream(results), lengths(report, longer)]
+        parts = [claims(report), downstream(results), lengths(report, longer)]
         if PROBES in results.tasks:
             parts += [setting(report), retrieval(results), recall(results), halving(results)]
             parts += [relay(report.run.manifest.relay), choice([results])]
@@ -48,6 +48,17 @@ def all_cells(folder):
             yield table, row, "both", text
     if (report := _opened(folder / LARGER)) and report.modes:
         yield from larger(report)
+
+
+def claims(report):
+    """The verdicts of `locos report`, with RQ1 to RQ4 at the k that every ranking was run at."""
+    for claim in _tested(Conclusion(report, k=K), "RQ1", "RQ2", "RQ3", "RQ4"):
+        if claim.rival is None:
+            yield "claims", "RQ4: the damage is specific to retrieval", claim.verdict
+        elif claim.claim != "RQ4" and claim.rival in RIVALS:
+            yield "claims", RIVALS[claim.rival], claim.verdict
+    for claim in _tested(Conclusion(report), "RQ5"):
+        yield "claims", f"RQ5: {_name(claim.task)} suffers too", claim.verdict
 
 
 def setting(report):
@@ -71,9 +82,6 @@ def retrieval(results):
             yield "retrieval", f"`{heads}`, {k}", _accuracy(results, PROBES, heads, k)
         if heads != "locos" and (lead := results.difference(PROBES, ("locos", K), (heads, K))):
             yield "leads", f"`{heads}`", signed(lead)
-    for heads, claim in RIVALS.items():
-        if results.get(PROBES, heads, K):
-            yield "claims", claim, hurts_more(results, PROBES, ("locos", K), (heads, K))
 
 
 def recall(results):
@@ -83,21 +91,18 @@ def recall(results):
             yield "recall", f"`{heads}`, {row.k}", estimate(row)
         for row in results.curve(PARAMETRIC, heads, "dissociation"):
             yield "dissociation", f"`{heads}`, {row.k}", estimate(row, "dissociation")
-    if score := results.get(PARAMETRIC, "locos", K, "dissociation"):
-        yield "claims", "RQ4: the damage is specific to retrieval", above_zero(score)
 
 
 def downstream(results):
     for task in results.tasks:
         if task not in results.downstream or results.is_part(task):
             continue
-        name, k = next(TASKS[key] for key in TASKS if key in task), results.ks(task, "locos")[-1]
+        name, k = _name(task), results.ks(task, "locos")[-1]
         yield "downstream", f"{name}, intact", _accuracy(results, task, INTACT, 0)
         for heads in ("locos", "random"):
             yield "downstream", f"{name}, `{heads}`", _accuracy(results, task, heads, k)
         sets = ("locos", k), ("random", k)
         yield "downstream", f"{name}, the difference", signed(results.difference(task, *sets))
-        yield "claims", f"RQ5: {name} suffers too", hurts_more(results, task, *sets)
 
 
 def larger(report):
@@ -111,6 +116,9 @@ def larger(report):
             yield "larger", "held-out trials, and their facts", column, sizes
             yield from (("larger", row, column, text) for row, text in accuracies(results, task))
             yield from ((table, row, column, text) for table, row, text in leads(results, task))
+    for claim in _tested(Conclusion(report, k=K), "RQ1"):
+        if claim.rival in RIVALS:
+            yield "larger leads", RIVALS[claim.rival], LARGER_TASKS[claim.task], claim.verdict
     for task, column in LARGER_RECALL.items():
         if task in results.tasks:
             for row, text in accuracies(results, task):
@@ -131,7 +139,6 @@ def leads(results, task):
             for metric, name in METRICS.items():
                 lead = signed(results.difference(task, *sets, metric), metric)
                 yield "larger leads", f"{name}: `locos` minus `{heads}`", lead
-            yield "larger leads", RIVALS[heads], hurts_more(results, task, *sets)
     for k in (K, 2 * K):
         for metric, name in METRICS.items():
             if lead := results.difference(task, (LARGER_JOINT, K), ("locos", k), metric):
@@ -193,6 +200,14 @@ def lengths(report, longer):
             yield "transfer", f"found at 160, k = {k}", _accuracy(results, PROBES, "locos", k)
             yield "transfer", f"found at 2,000, k = {k}", _accuracy(results, PROBES, heads, k)
             yield "transfer", f"the difference, k = {k}", signed(found)
+
+
+def _tested(conclusion, *names):
+    return [c for c in conclusion.claims if c.claim in names and c.verdict != "not tested"]
+
+
+def _name(task):
+    return next(TASKS[key] for key in TASKS if key in task)
 
 
 def _accuracy(results, task, heads, k):

@@ -49,7 +49,7 @@ def test_a_weak_but_real_skill_is_better_than_none():
 def test_a_model_that_can_do_none_is_told_so():
     designs, (warning,) = pilot({"who-easy": 4})
     assert len(designs) == 1
-    assert "can do none" in warning
+    assert "did none" in warning
 
 
 def test_the_users_choice_needs_no_pilot():

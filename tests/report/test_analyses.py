@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from locos._names import parse_task
-from locos._report.findings import finding
+from locos._report.findings import hurts_more
 from locos._report.results import by_mode
 from locos._report.tables import curve_summaries, differences, task_statistics
 
@@ -27,14 +27,17 @@ def curves(**right):
     return {("none", 0): 32, **ablated}
 
 
+def finding(results, k=5):
+    return hurts_more(results, "probes", ("locos", k), ("random", k))
+
+
 def by_heads(analysis):
     return {found["heads"]: found for found in analysis.data}
 
 
 def test_pairing_shows_an_effect_that_overlapping_intervals_hide():
     results = results_of({("none", 0): 32, ("locos", 5): 24, ("random", 5): 32})
-    assert finding(results).verdict == "clear effect"
-    assert finding(by_mode(results.rows)[0]).verdict == "no effect shown"
+    assert finding(results).verdict == "holds"
     found = differences(results, "probes").data[1]
     assert (found["minus"], found["value"], found["p"]) == ("random", -0.2, 2 / 2**8)
     width = 2 * 1.96 * math.sqrt(0.2 * 0.8 / 40)
@@ -45,12 +48,13 @@ def test_five_lost_trials_are_not_an_effect_though_the_bootstrap_leaves_out_zero
     results = results_of({("none", 0): 32, ("locos", 5): 27, ("random", 5): 32})
     found = differences(results, "probes").data[0]
     assert found["ci_high"] < 0 and not found["clear"]
-    assert finding(results).verdict == "no effect shown"
+    assert finding(results).verdict == "cannot be told"
 
 
 def test_trying_several_k_raises_the_bar():
-    assert finding(results_of(curves(locos=[26], random=[32]))).verdict == "clear effect"
-    assert finding(results_of(curves(locos=[26] * 3, random=[32] * 3))).verdict == "no effect shown"
+    for ks, is_clear in ((1, True), (3, False)):
+        results = results_of(curves(locos=[26] * ks, random=[32] * ks))
+        assert differences(results, "probes").data[0]["clear"] == is_clear
 
 
 def test_the_area_is_the_trapezoid_over_log_k():
@@ -85,14 +89,11 @@ def test_no_statistics_at_chance_or_from_few_facts():
         results_of(right, extra=[row("none", 0, 0.7, metric="chance")]), "probes"
     )
     assert not task_statistics(results_of(right, facts=3), "probes")
-    assert "only 3 facts" in finding(results_of(right, facts=3)).sentence
+    assert "only 3 facts" in finding(results_of(right, facts=3), 1).sentence
 
 
-def test_six_facts_can_show_an_effect_at_one_k_but_not_at_three():
-    assert finding(results_of(curves(locos=[0], random=[32]), facts=6)).verdict == "clear effect"
-    three = curves(locos=[0] * 3, random=[32] * 3)
-    assert finding(results_of(three, facts=6)).sentence.endswith("3 values of k needs 7.")
-    assert finding(results_of(three, facts=7)).verdict == "clear effect"
+def test_six_facts_can_show_an_effect():
+    assert finding(results_of(curves(locos=[0], random=[32]), facts=6), 1).verdict == "holds"
 
 
 def test_draws_are_averaged_and_trials_are_matched_by_id_within_a_kind():

@@ -285,7 +285,7 @@ def test_the_first_screen_lets_a_colleague_weigh_the_finding(visit, own_report):
         assert part in summary
     assert DETECTORS["wu"].description in summary
     assert "5 layer-random heads" in summary and "same layers" not in page.content()
-    box = page.locator(".summary").bounding_box()
+    box = page.locator(".summary .tiles").bounding_box()
     assert box["y"] + box["height"] < 800
     legend = page.locator("#rq1-accuracy text").all_text_contents()
     assert {"_mine", "layer-random", "some replies were cut"} <= set(legend)

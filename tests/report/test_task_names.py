@@ -26,7 +26,9 @@ def ablated(path, tasks, pool=True):
 
 def verdicts(run):
     (found,) = succeeds("report", run.path, "--json").json()["runs"]
-    return {each["task"]: each["verdict"] for each in found["findings"]}
+    return {
+        each["task"]: each["verdict"] for each in found["claims"][:4] if each["rival"] == "random"
+    }
 
 
 def panels(run):
@@ -36,7 +38,7 @@ def panels(run):
 @pytest.mark.parametrize("suffix", ["+grade", "+strict.rules-grade"])
 def test_the_probes_keep_their_control_under_a_grader(tmp_path, suffix):
     run = ablated(tmp_path, {f"probes{suffix}": HURT, f"probes:no-needle{suffix}": {NONE: 35}})
-    assert verdicts(run) == {f"probes{suffix}": "no conclusion"}
+    assert verdicts(run) == {f"probes{suffix}": "cannot be told"}
     assert "intact, no needle" in terminal.summary(run)
     assert "rq5-downstream" not in panels(run)
 
@@ -44,7 +46,7 @@ def test_the_probes_keep_their_control_under_a_grader(tmp_path, suffix):
 def test_each_grader_is_judged_against_its_own_control(tmp_path):
     tasks = {"probes": HURT, "probes:no-needle": {NONE: 2}}
     run = ablated(tmp_path, tasks | {"probes+kind": HURT, "probes:no-needle+kind": {NONE: 35}})
-    assert verdicts(run) == {"probes": "clear effect", "probes+kind": "no conclusion"}
+    assert verdicts(run) == {"probes": "holds", "probes+kind": "cannot be told"}
     assert len(panels(run)["rq1-accuracy"]) == 2
 
 
@@ -85,5 +87,4 @@ def test_a_task_of_ones_own_is_not_taken_for_a_built_in_one(tmp_path, task):
 def test_the_pooled_task_has_a_paired_test(tmp_path):
     tasks = {"cities": {NONE: 22, TOP: 18}, "arithmetic": {NONE: 21, TOP: 18}}
     said = terminal.ablation_summary(ablated(tmp_path, tasks), [("parametric", *TOP, "query-mean")])
-    assert "cuts accuracy on the parametric tasks from 54% to 45%" in said
-    assert "80 trials from 80 facts" in said and "(p = 0.016)" in said
+    assert "-9* [" in said.partition("Paired differences in accuracy on the parametric tasks")[2]

@@ -12,9 +12,9 @@ from support.exported_runs import GROUPED, run_with_scores, signed_scores
 from support.synthetic_runs import cut, detected_run, full_run, row
 
 
-def test_the_summary_ends_with_the_ablation_table_and_its_finding(run):
+def test_the_summary_begins_with_the_claims_and_ends_with_the_ablation(run):
     text = terminal.summary(run)
-    *_, table, curves, finding = text.split("\n\n")
+    claims, *_, table, curves = text.split("\n\n")
     cells = [line.split() for line in table.splitlines()]
     assert "query-mean, prefill and decode" in table
     assert ["chance", "25%"] in cells
@@ -22,11 +22,13 @@ def test_the_summary_ends_with_the_ablation_table_and_its_finding(run):
     assert ["intact,", "no", "needle", "0", "10%", "[2,", "18]"] in cells
     assert ["locos", "5", "36%", "[28,", "44]"] in [line[:5] for line in cells]
     assert curves.splitlines()[2].startswith("  locos") and "more than 20" in curves
-    assert finding.startswith("Ablating the top 5 locos heads cuts accuracy")
+    assert claims.splitlines()[1].startswith(
+        "RQ1 (locos heads matter more than random heads): holds."
+    )
     for part in ("48 of 60 trials passed", "Warning: Few facts", "Keep the full cache"):
         assert part in text
     assert "on arithmetic, 4% [0, 12], is not clearly above 0" in text
-    assert "50 trials from 50 facts" in finding and "a change of -44 points [" in finding
+    assert "from 80% to 36%, against 78% for 5 random heads (-42 points [" in claims
     assert text.isascii()
     # This run did not record why its replies ended.
     assert "cut" not in text.split() and "cut:" not in text
@@ -52,14 +54,16 @@ def test_sentences_are_wrapped_on_a_terminal_only(run, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     shown = terminal.summary(run)
     assert shown.split() == piped.split()
-    assert len(piped.splitlines()[-1]) > 60 >= max(map(len, shown.split("\n\n")[-1].splitlines()))
+    assert (
+        len(piped.splitlines()[1]) > 60 >= max(map(len, shown.split("To settle")[0].splitlines()))
+    )
 
 
 def test_absent_parts_are_left_out(tmp_path):
     run = detected_run(tmp_path, detectors=())
     assert "0 of 60 trials passed" in terminal.summary(run)
     assert terminal.summary(run).endswith("no head has a score.")
-    assert terminal.ablation_summary(run) == terminal.compression_summary(run) == ""
+    assert terminal.compression_summary(run) == ""
 
 
 def test_control_characters_are_written_as_escapes(tmp_path):
@@ -101,7 +105,7 @@ def test_every_table_says_how_many_replies_were_cut(tmp_path):
         "] 6 48% [40, 56]",
         "60% [50, 70] 11 60% [50, 70] 11",
         "5 cut short",
-        "9 ablated replies",
+        "of which 9 and 1.3 were cut",
     ):
         assert part in flat
     assert "Up to 9 replies of a set were cut short" in flat
@@ -118,8 +122,7 @@ def test_one_group_has_no_interval_and_the_reason_is_given(tmp_path):
     assert text.count("all the trials come from one fact or group") == 2
     data = json.loads(json.dumps(terminal.as_json(run), allow_nan=False))
     assert data["top_heads"]["locos"][0]["ci_low"] is data["ablation"][0]["ci_high"] is None
-    assert data["findings"][0]["verdict"] == "no conclusion"
-    assert "one fact or group" in data["findings"][0]["sentence"]
+    assert {claim["verdict"] for claim in data["claims"]} == {"not tested"}
 
 
 def test_the_summary_names_what_the_pilot_chose_and_what_it_gave_up(tmp_path):
@@ -135,19 +138,18 @@ def test_the_summary_names_what_the_pilot_chose_and_what_it_gave_up(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "heads", "k", "finding"),
-    [
-        ("musique", "wu", 5, "top 5 wu heads"),
-        ("probes", "attention", 20, "against 77% for 20 random heads"),
-        ("text", "bottom", 1, ""),
-    ],
+    ("task", "heads", "k"),
+    [("musique", "wu", 5), ("probes", "attention", 20), ("text", "bottom", 1)],
 )
-def test_only_what_was_just_measured_is_printed(run, task, heads, k, finding):
+def test_only_what_was_just_measured_follows_the_claims(run, task, heads, k):
     text = terminal.ablation_summary(run, [(task, heads, k, "query-mean")])
-    rows = [line.split()[:2] for line in text.splitlines() if line.startswith("  ")]
+    claims, table, *differences = text.split("\n\n")
+    rows = [line.split()[:2] for line in table.splitlines() if line.startswith("  ")]
     floors = ("heads", "intact,", "chance")
     assert [r for r in rows if r[0] not in floors] == [["intact", "0"], [heads, str(k)]]
-    assert finding in text and "locos" not in text
+    assert "RQ5" in claims and "locos" not in table
+    # This run has the replies of the probes alone.
+    assert ("attention compared with" in "".join(differences)) == (task == "probes")
 
 
 def test_the_summary_needs_no_matplotlib_and_a_comparison_no_torch():

@@ -143,7 +143,12 @@ def test_damaged_tables_of_format_1_are_rebuilt_from_its_replies(lost, tmp_path)
     again = succeeds("ablate", run, *ABLATION, "--k", 2, "--trials", 2, "--model", INPUTS / "chat")
     assert computed(again, "Ablating") == 0
     assert "results of ablate are damaged" in again.stderr
-    assert sorted(map(str, table(run / "ablation.csv"))) == sorted(map(str, rows))
+
+    def comparable(found):
+        # That release gave a ROUGE-L of 0 an interval with no width.
+        return sorted(str(r | {"ci_high": ""} if r["metric"] == "rouge_l" else r) for r in found)
+
+    assert comparable(table(run / "ablation.csv")) == comparable(rows)
 
 
 def test_the_built_in_probes_and_the_config_are_still_recognised(tiny_folder):

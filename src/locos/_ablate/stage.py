@@ -329,7 +329,7 @@ def _mean_rows(
             continue
         field = "correct" if metric == "accuracy" else metric
         values = [fmean(getattr(each, field) for each in draws) for _, draws in by_trial]
-        interval = proportion_interval if metric == "accuracy" else mean_interval
+        interval = proportion_interval if metric in ("accuracy", "rouge_l") else mean_interval
         estimate = interval(values, [probe.group for probe in probes], seed)
         yield AblationRow.of(task, condition, metric, estimate, n)
     # These two are exact, so the bounds of their intervals equal their values.

@@ -112,6 +112,11 @@ def tagged(reply: str, probe: Probe) -> bool:
     return contains([reply, *_TAGGED.findall(reply)][-1], probe)
 
 
+def lacks_tag(task: str, reply: str) -> bool:
+    """Whether a reply was asked to tag its answer and did not, so that all of it was searched."""
+    return is_task(task) and STEPS in task.split(":") and not _TAGGED.search(reply)
+
+
 def contains_all(reply: str, probe: Probe) -> bool:
     """Every answer is a substring of the reply."""
     return all(fold(answer) in fold(reply) for answer in probe.answers)

@@ -383,8 +383,10 @@ def pilot_warnings(pilot: Sequence[PilotResult]) -> list[str]:
     if not pilot or any(_p_by_guessing(result) < _PILOT_P for result in pilot):
         return []
     tried = "; ".join(f"{r.level} {r.kind} {r.accuracy:.2f}, chance {r.chance:.2f}" for r in pilot)
-    n = _PILOT_TRIALS
-    return [f"The model can do none of the built-in probes ({n} pilot trials each: {tried})."]
+    return [
+        "In the pilot, the model did none of the built-in probes clearly better than chance "
+        f"({_PILOT_TRIALS} trials each: {tried}). The best of them is used."
+    ]
 
 
 def _has_enough_facts(source: Any, encoder: Encoder, design: Design) -> bool:

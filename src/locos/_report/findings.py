@@ -1,4 +1,4 @@
-"""What the numbers support, in plain words.
+"""What the numbers support, in plain words: whether one set of heads does more damage than another.
 
 A difference is claimed only where a paired test supports it. docs/report.md has the rules.
 """
@@ -6,26 +6,40 @@ A difference is claimed only where a paired test supports it. docs/report.md has
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from statistics import fmean
 
-from locos._names import INTACT, PARAMETRIC, PROBES, RANDOM_CONTROLS, TEXT, parse_ranking
+import numpy as np
+
+from locos._names import INTACT, PROBES, TEXT, parse_task
 from locos._report.formatting import (
     count,
     cut_count,
     estimate,
-    interval,
     number,
     selection,
+    signed,
     task_name,
 )
-from locos._report.results import ModeResults, controls_for
-from locos._run.analysis import probes_beside
-from locos._run.records import AblationRow, Detection, Estimate, PilotResult, TrialRecord, is_cut
-from locos._stats import groups_needed
+from locos._report.results import ModeResults, RunReport, TopK
+from locos._run.analysis import BY_ACCURACY, is_untagged
+from locos._run.records import AblationOutput, Detection, PilotResult, TrialRecord, is_cut
+from locos._stats import groups_needed, paired_mean
 
-# A bootstrap over fewer trials often gives an interval of no width, which proves nothing.
+HOLDS, FAILS, UNTOLD, UNTESTED = "holds", "does not hold", "cannot be told", "not tested"
+# Of accuracy. A claim also fails where a lead of this size is ruled out.
+WORTHWHILE = 0.05
+# Fewer trials allow no conclusion.
 MIN_TRIALS = 10
+# A reply is a loop if its second half, of at least this length, also occurs earlier in it.
+_LOOP_CHARACTERS = 6
+# How detection's warnings begin, in any release, if they doubt that the model can do the probes.
+_DOUBTS = (
+    "In the pilot, the model did none",
+    "The model can do none",
+    "Accuracy is not clearly above chance",
+    "The model does about as well without the needle",
+)
 # The grader's reasons for a failure, in the report's words.
 _REASONS = {
     "the output is empty": "the reply is empty",
@@ -35,12 +49,13 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal[
-        "clear effect", "unclear", "no effect shown", "no conclusion", "not tested", "KV cache"
-    ]
+    verdict: str
     sentence: str
-    # The trials and the paired difference behind the sentence.
-    basis: str = ""
+    # Whether the opposite of the claim is clear.
+    is_opposite: bool = False
+    # The options of `locos ablate` that would settle it, and their tasks if not the claim's own.
+    remedy: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
 
 
 def why_unranked(detection: Detection) -> str:
@@ -96,119 +111,187 @@ def why_inconclusive(results: ModeResults, task: str) -> str | None:
         return None if task == TEXT else f"the intact model's accuracy on {name} was not measured"
     if math.isnan(intact.ci_low) or results.group_count(task) == 1:
         return f"all the trials of {name} come from one fact or group, which gives no interval"
+    if _is_mostly_untagged(results, task):
+        return f"most of the intact model's replies on {name} close no answer tag"
     scored = f"the intact model's accuracy on {name}, {estimate(intact)},"
     if intact.ci_low <= (chance or 0):
         floor = f"chance ({number(chance)})" if chance else "0"
         return f"{scored} is not clearly above {floor}"
     no_needle = results.without_needle(task)
-    if no_needle and not _interval_below(no_needle, intact):
+    if no_needle and not no_needle.ci_high < intact.ci_low:
         return f"{scored} is not clearly above its {estimate(no_needle)} without the needle"
     if intact.n < MIN_TRIALS:
         return f"the result on {name} rests on only {count(intact.n, 'trial')}"
-    tests = max((len(results.ks(task, heads)) for heads in results.rankings(task)[:1]), default=1)
-    if 0 < (facts := results.group_count(task)) < (needed := groups_needed(tests)):
-        return (
-            f"the trials of {name} come from only {count(facts, 'fact')}, "
-            f"and a test at {count(tests, 'value')} of k needs {needed}"
-        )
+    if 0 < (facts := results.group_count(task)) < (needed := groups_needed(1)):
+        return f"the trials of {name} come from only {count(facts, 'fact')}; a test needs {needed}"
     return None
 
 
-def finding(results: ModeResults, task: str | None = None, *, largest_k: bool = False) -> Finding:
-    """Whether ablating the main ranking hurts a task, and hurts it more than random heads do."""
-    task = task or results.main_tasks[0]
-    if cause := why_inconclusive(results, task):
-        return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
-    name, intact = task_name(task), results.intact(task)
-    heads = next(iter(results.rankings(task)), "")
-    curve = results.curve(task, heads)[-1:] if largest_k else results.curve(task, heads)
-    if intact is None or not curve:
-        return Finding("no conclusion", f"No accuracy under ablation was measured on {name}.")
+def detection_warnings(report: RunReport) -> list[str]:
+    """Without the doubts that the model retrieves, once held-out trials have shown that it does."""
+    tasks = ((results, task) for results in report.modes for task in results.named(PROBES))
+    retrieves = any(not why_inconclusive(*each) for each in tasks)
+    given = report.run.detection.warnings
+    return [each for each in given if not (retrieves and each.startswith(_DOUBTS))]
 
-    def change(row: AblationRow) -> str:
-        return f"accuracy on {name} from {number(intact.value)} to {number(row.value)}"
 
-    def below(lower: AblationRow, upper: AblationRow) -> bool:
-        found = results.difference(task, (lower.heads, lower.k), (upper.heads, upper.k))
-        if found is None:
-            return _interval_below(lower, upper)
-        return found.value < 0 and found.is_clear(len(curve))
+def warnings(report: RunReport) -> list[str]:
+    return [*detection_warnings(report), *report.run.manifest.ablation_warnings]
 
-    drops = [row for row in curve if below(row, intact)]
-    if not drops:
-        row = curve[-1]
-        rose = below(intact, row)
-        judged = "a rise, not a drop" if rose else "which these trials cannot tell from no change"
-        sentence = f"Ablating {selection(heads, row.k)} takes {change(row)}, {judged}."
-        return Finding("no effect shown", sentence, _basis(results, intact, row))
-    # The values of k at which these heads also do more damage than every random control.
-    specific = [
-        row
-        for row in drops
-        if (controls := _controls(results, row)) and all(below(row, other) for other in controls)
+
+def accuracy(results: ModeResults, task: str, heads: TopK) -> str:
+    row = results.get(task, *heads)
+    return number(row.value) if row else "not measured"
+
+
+def controls(results: ModeResults, task: str) -> str:
+    """The intact model without the needle, and on a question that the needle does not answer."""
+    asked = results.unanswerable(task)
+    parts = [f"{estimate(row)} without the needle" for row in [results.without_needle(task)] if row]
+    if asked:
+        parts.append(f"{estimate(asked)} when asked a question that the needle does not answer")
+    if not parts:
+        return ""
+    rates = f"{estimate(results.intact(task))} of {task_name(task)}, against {' and '.join(parts)}"
+    copies = " So it may copy that answer whatever is asked." * _may_copy(results, task)
+    return f"The intact model gives the needle's answer on {rates}.{copies}"
+
+
+def hurts_more(results: ModeResults, task: str, a: TopK, b: TopK) -> Finding:
+    """Whether ablating ``a`` costs more accuracy than ablating ``b``."""
+    found = _test(results, {task: 1.0}, a, b)
+    before, after, other = (accuracy(results, task, each) for each in ((INTACT, 0), a, b))
+    text = f"Ablating {selection(*a)} takes accuracy on {task_name(task)} from {before} to {after}"
+    text += f", against {other} for {selection(*b)}" if b[1] else ""
+    if gap := results.difference(task, a, b):
+        points = signed(gap).replace("*", "").replace(" ", " points ", 1)
+        cut = [cut_count(results.cut(results.get(task, *each)) or 0) for each in (a, b)]
+        cuts = f", of which {' and '.join(cut)} were cut" * (cut != ["0", "0"])
+        text += f" ({points} on {count(gap.n, 'trial')}{cuts})"
+    return replace(found, sentence=f"{text}. {found.sentence}".strip())
+
+
+def dissociates_more(results: ModeResults, probes: str, pool: str, a: TopK, b: TopK) -> Finding:
+    """Whether ``a`` has a higher dissociation score than ``b``. The intact model's is 0."""
+    # A score is the share of retrieval lost, less the share of parametric accuracy lost.
+    retrieval, recall = (row.value if (row := results.intact(t)) else 0 for t in (probes, pool))
+    found = _test(results, {probes: 1 / (retrieval or 1), pool: -1 / (recall or 1)}, a, b)
+    # Parametric accuracy that rises makes no set of heads a set of retrieval heads.
+    if found.verdict == HOLDS:
+        lost = _test(results, {probes: 1}, a, (INTACT, 0))
+        found = found if lost.verdict == HOLDS else lost
+    scores = [
+        f"{estimate(row, BY_ACCURACY)} for {selection(*each)} (by ROUGE-L, as in the paper, "
+        f"{estimate(results.get(pool, *each, 'dissociation'), 'dissociation') or 'none'})"
+        for each in (a, b)
+        if (row := results.get(pool, *each, BY_ACCURACY))
     ]
-    row = (specific or drops)[0]
-    effect = f"Ablating {selection(heads, row.k)} cuts {change(row)}"
-    against = " and ".join(
-        f"{number(other.value)} for {selection(other.heads, other.k)}"
-        for other in _controls(results, row)
-    )
-    if specific:
-        last = specific[-1]
-        more = f" The top {last.k} bring it to {number(last.value)}." if last.k > row.k else ""
-        rest = f", against {against}.{more}"
-    elif against:
-        rest = f", but not clearly below the controls: {against}."
-    elif parse_ranking(heads).control:
-        rest = "; only controls were ablated."
+    text = f"The dissociation score by accuracy is {', against '.join(scores)}." * bool(scores)
+    return replace(found, sentence=f"{text} {found.sentence}".strip())
+
+
+def modes_differ(one: ModeResults, other: ModeResults, task: str, heads: TopK) -> bool:
+    """Whether the same heads leave a clearly different accuracy in two modes."""
+    first, second = (results.outputs(task, *heads) for results in (one, other))
+    shared = [trial for trial in first if trial in second]
+    gaps = [first[trial][0].correct - second[trial][0].correct for trial in shared]
+    groups = [first[trial][0].group for trial in shared]
+    return bool(shared) and paired_mean(np.array(gaps), groups).is_clear()
+
+
+def too_few(results: ModeResults, tasks: Sequence[str], sentence: str) -> Finding:
+    """Four times the trials halve an interval. They cannot make a model tag its answers."""
+    if _is_mostly_untagged(results, tasks[0]):
+        return Finding(UNTOLD, sentence, tasks=(_without_steps(tasks[0]),))
+    sizes = (4 * row.n for task in tasks if (row := results.intact(task)))
+    return Finding(UNTOLD, sentence, remedy=("--trials", str(max([6 * MIN_TRIALS, *sizes]))))
+
+
+def _test(results: ModeResults, weights: dict[str, float], a: TopK, b: TopK) -> Finding:
+    """Whether the weighted sum over tasks of ``a``'s accuracy minus ``b``'s is below 0.
+
+    No verdict rests on a reply whose grade is in doubt: it must stand whichever way those go.
+    """
+    pairs: dict[str, list[tuple[list[AblationOutput], list[AblationOutput]]]] = {}
+    for task in weights:
+        own, other = results.outputs(task, *a), results.outputs(task, *b)
+        pairs[task] = [(own[trial], other[trial]) for trial in own if trial in other]
+        if not pairs[task]:
+            return Finding(UNTESTED, f"The run lacks the replies to compare on {task_name(task)}.")
+    first = next(iter(weights))
+    for task in weights:
+        if cause := why_inconclusive(results, task):
+            return too_few(results, [*weights], f"{cause[0].upper()}{cause[1:]}.")
+
+    # Scaled so that the mean over all the trials is the weighted sum of the tasks' means.
+    total = sum(map(len, pairs.values()))
+    scale = {task: weight * total / len(pairs[task]) for task, weight in weights.items()}
+    trials = [(task, *pair) for task in pairs for pair in pairs[task]]
+    groups = [f"{task}/{own[0].group}" for task, own, _ in trials]
+    limit = max(map(abs, scale.values()))
+    verdicts, opposite = set(), []
+    for lenient in (True, False):
+        gaps = [scale[t] * (_mark(x, lenient) - _mark(y, not lenient)) for t, x, y in trials]
+        gap = paired_mean(np.round(gaps, 12), groups, results.seed, (-limit, limit))
+        opposite.append(gap.is_clear() and gap.value > 0)
+        if gap.is_clear() and gap.value < 0:
+            verdicts.add(HOLDS)
+        else:
+            verdicts.add(FAILS if opposite[-1] or gap.ci_low > -WORTHWHILE else UNTOLD)
+
+    if verdicts == {UNTOLD}:
+        found = too_few(results, [*weights], "The interval is too wide.")
+    elif len(verdicts) == 1:
+        found = Finding(verdicts.pop(), "", all(opposite))
     else:
-        rest = ", but no random control shows that these heads are special."
-    basis = _basis(results, intact, row)
-    return Finding("clear effect" if specific else "unclear", effect + rest, basis)
+        found = _in_doubt(results, first, [o for _, x, y in trials for o in (*x, *y)])
+    if _may_copy(results, first):
+        caveat = "This may be copying, and is not shown to be non-literal retrieval."
+        return replace(found, sentence=f"{found.sentence} {caveat}".strip())
+    return found
 
 
-def _basis(results: ModeResults, intact: AblationRow, row: AblationRow) -> str:
-    facts = f" from {count(n, 'fact')}" if (n := results.group_count(row.task)) else ""
-    text = (
-        f"Measured on {count(row.n, 'trial')}{facts}, with 95% intervals: "
-        f"intact {estimate(intact)}, ablated {estimate(row)}"
-    )
-    if found := results.difference(row.task, (row.heads, row.k), (INTACT, 0)):
-        p = "p < 0.001" if found.p < 0.001 else f"p = {found.p:.2g}"
-        ends = interval(found.ci_low, found.ci_high)
-        text += f", a change of {100 * found.value:+z.0f} points {ends} ({p})"
-    before, after = results.cut(intact), results.cut(row)
-    if before or after:
-        text += (
-            f". A limit cut {cut_count(before)} intact and {cut_count(after)} ablated replies short"
-        )
-    return text + "."
+def _mark(draws: Sequence[AblationOutput], lenient: bool) -> float:
+    """A trial's accuracy, if the replies in doubt are all right or else all wrong."""
+    return fmean(lenient if is_untagged(o) or _may_go_on(o) else o.correct for o in draws)
 
 
-def dissociation_finding(results: ModeResults, task: str = PARAMETRIC) -> Finding | None:
-    """Whether ablation hurts retrieval more than parametric recall, at the largest k."""
-    curves = (results.curve(task, heads, "dissociation") for heads in results.rankings(task))
-    curve = next(filter(None, curves), None)
-    if curve is None:
-        return None
-    row = curve[-1]
-    probes = probes_beside(task, (t for t in results.tasks if results.get(t, row.heads, row.k)))
-    if cause := why_inconclusive(results, probes or PROBES) or why_inconclusive(results, task):
-        return Finding("no conclusion", f"No conclusion can be drawn: {cause}.")
-    clear, recall = row.ci_low > 0, "parametric recall" if task == PARAMETRIC else task_name(task)
-    return Finding(
-        "clear effect" if clear else "no effect shown",
-        f"Ablating {selection(row.heads, row.k)} {'hurts' if clear else 'does not clearly hurt'} "
-        f"retrieval more than {recall} (dissociation score {estimate(row, row.metric)}).",
-    )
+def _may_go_on(output: AblationOutput) -> bool:
+    """Whether a reply was cut before it could come right. A loop or an exact match never would."""
+    if output.correct or not is_cut(output.ending) or parse_task(output.task).is_parametric:
+        return False
+    half = len(output.output) // 2
+    return half < _LOOP_CHARACTERS or output.output.find(output.output[half:]) == half
 
 
-def _controls(results: ModeResults, row: AblationRow) -> list[AblationRow]:
-    """The random controls that were measured at the same k. A control has none of its own."""
-    kinds = () if parse_ranking(row.heads).control else RANDOM_CONTROLS
-    names = controls_for(row.heads, results.rankings(row.task), kinds)
-    return [found for heads in names if (found := results.get(row.task, heads, row.k))]
+def _in_doubt(results: ModeResults, task: str, outputs: Sequence[AblationOutput]) -> Finding:
+    cut, untagged = (sum(map(test, outputs)) for test in (_may_go_on, is_untagged))
+    whole = f"of {len(outputs):,} replies"
+    if untagged > cut:
+        sentence = f"{untagged:,} {whole} close no answer tag, and could change the verdict."
+        return Finding(UNTOLD, sentence, tasks=(_without_steps(task),))
+    # A token is seldom less than a character, so this is well above the limit that cut them.
+    limit = max(512, 2 * max(len(o.output) for o in outputs if _may_go_on(o)))
+    limit = max(limit, 16_384 * any(o.ending == "thinking-limit" for o in outputs))
+    sentence = f"{cut:,} {whole} were cut at the token limit, and could change the verdict."
+    return Finding(UNTOLD, sentence, remedy=("--max-new-tokens", str(limit)), tasks=(task,))
 
 
-def _interval_below(lower: AblationRow | Estimate, upper: AblationRow) -> bool:
-    return lower.ci_high < upper.ci_low
+def _is_mostly_untagged(results: ModeResults, task: str) -> bool:
+    return bool((intact := results.intact(task)) and results.untagged(intact) > intact.n / 2)
+
+
+def _without_steps(task: str) -> str:
+    """The same questions, to be answered directly and so without tags."""
+    return task.replace(":steps", "")
+
+
+def _may_copy(results: ModeResults, task: str) -> bool:
+    """Whether the model gives the needle's answer about as often when asked something else."""
+    if not (control := results.unanswerable(task)) or why_inconclusive(results, task):
+        return False
+    own, other = (results.outputs(each, INTACT, 0) for each in (task, control.task))
+    shared = [trial for trial in own if trial in other]
+    gaps = np.array([own[trial][0].correct - other[trial][0].correct for trial in shared])
+    gap = paired_mean(gaps, [own[trial][0].group for trial in shared]) if shared else None
+    return not (gap and gap.is_clear() and gap.value > 0)

@@ -29,7 +29,8 @@ _METRICS = {
     "gold_logprob": "gold log-probability",
     "loss": "loss (nats per token)",
     "contribution": "mean |dla| of the ablated heads",
-    "dissociation": "dissociation score",
+    "dissociation": "dissociation score (ROUGE-L)",
+    "dissociation_accuracy": "dissociation score (accuracy)",
 }
 NO_INTERVAL = "[no interval]"
 WHY_NO_INTERVAL = "There is no interval where all the trials come from one fact or group."

@@ -13,8 +13,9 @@ import numpy as np
 from locos._files import write_atomic
 from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
+from locos._report.claims import Conclusion
 from locos._report.figures import Chart, charts, curves, inline_svgs
-from locos._report.findings import Finding, evidence, finding, why_inconclusive
+from locos._report.findings import evidence, hurts_more, why_inconclusive
 from locos._report.formatting import WHY_NO_INTERVAL, clipped, count, mode_name, render, selection
 from locos._report.results import (
     GRADED,
@@ -76,9 +77,9 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
         "manifest": manifest,
         "detection": detection,
         "top": report.best(main, 5) if main else [],
-        "headlines": _headlines(report),
+        "conclusion": None if report.run.is_only_compressed else Conclusion(report, folder),
         "glossary": {n: text for n in (*report.scores, *ablated) if (text := report.describe(n))},
-        "warnings": report.warnings,
+        "warnings": findings.warnings(report),
         "modes": list(map(_mode_view, modes)),
         "published": [
             table for results in modes for table in tables.against_paper(manifest, results)
@@ -93,27 +94,21 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
     }
 
 
-def _headlines(report: RunReport) -> list[tuple[Finding, str]]:
-    """Each finding, with the ablation mode that it holds for."""
-    if report.modes:
-        modes = {"" if each.mode == INTACT else mode_name(each.mode): each for each in report.modes}
-        return [(finding(r, task), mode) for mode, r in modes.items() for task in r.main_tasks]
-    if report.run.is_only_compressed and (study := report.run.manifest.compression):
-        return [(Finding("KV cache", study.recommendation), "")]
-    if report.scores:
-        sentence = "The heads are ranked, but no ablation has tested whether the model needs them."
-        return [(Finding("not tested", sentence), "")]
-    return [(Finding("no conclusion", findings.why_unranked(report.run.detection)), "")]
+def _damage(results: ModeResults, task: str) -> str:
+    """What the leading ranking does to a task at its largest k, beside random heads."""
+    rankings = results.rankings(task)
+    if not (rankings and results.intact(task)):
+        return ""
+    k = results.ks(task, rankings[0])[-1]
+    has_control = rankings[0] != "random" and results.get(task, "random", k)
+    baseline = ("random", k) if has_control else (INTACT, 0)
+    return hurts_more(results, task, (rankings[0], k), baseline).sentence
 
 
 def _mode_view(results: ModeResults) -> dict[str, Any]:
     tasks, main = results.tasks, results.main_tasks
-    parametric = [task for task in tasks if parse_task(task).is_parametric]
-    inconclusive = [
-        finding(results, task) for task in parametric if why_inconclusive(results, task)
-    ]
-    dissociations = [findings.dissociation_finding(results, t) for t in results.named(PARAMETRIC)]
-    downstream = [task for task in results.downstream if not results.is_part(task)]
+    parametric = (task for task in tasks if parse_task(task).is_parametric)
+    causes = (why_inconclusive(results, task) for task in parametric)
     numbers = []
     for task in tasks:
         numbers.append(ablation_table(results, task))
@@ -121,9 +116,8 @@ def _mode_view(results: ModeResults) -> dict[str, Any]:
             numbers += tables.task_statistics(results, task)[-1:]  # Only the paired differences.
     return {
         "mode": mode_name(results.mode),
-        "kinds": [finding(results, task) for task in results.probe_kinds],
-        "dissociation": dict.fromkeys(filter(None, dissociations + inconclusive)),
-        "downstream": [finding(results, task, largest_k=True) for task in downstream],
+        "kinds": list(filter(None, (_damage(results, task) for task in results.probe_kinds))),
+        "dissociation": [f"No conclusion: {cause}." for cause in causes if cause],
         "statistics": [
             (m, t) for m in GRADED for n in main for t in tables.task_statistics(results, n, m)
         ],
@@ -140,7 +134,7 @@ def curves_html(rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], 
         shown = [ablation_table(results, task)]
         if metric in GRADED and results.rankings(task):
             shown.append(tables.differences(results, task, metric))
-        parts.append((finding(results, task) if results.intact(task) else None, chart, shown))
+        parts.append((_damage(results, task), chart, shown))
     drawn = inline_svgs([chart for _, chart, _ in parts])
     return render("notebook.html", sections=zip(parts, drawn, strict=True))
 

@@ -23,7 +23,7 @@ from locos._names import (
     parse_task,
 )
 from locos._report.formatting import printable
-from locos._run.analysis import parametric_rows, pooled
+from locos._run.analysis import BY_ACCURACY, is_untagged, parametric_rows, pooled
 from locos._run.folder import Run
 from locos._run.records import CUT, AblationOutput, AblationRow, Estimate, TrialRecord
 from locos._run.scores import Scores
@@ -68,7 +68,7 @@ class ModeResults:
     def __init__(
         self, mode: str, rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], seed: int
     ) -> None:
-        self.mode, self._seed = mode, seed
+        self.mode, self.seed = mode, seed
         self.rows = [row for row in rows if row.mode == mode or row.heads == INTACT]
         self._curves: dict[tuple[str, str, str], dict[int, AblationRow]] = defaultdict(dict)
         for row in sorted(self.rows, key=lambda row: row.k):
@@ -129,7 +129,12 @@ class ModeResults:
         if name.probe_kind is None or not trials:
             return None
         right, groups = zip(*((draws[0].correct, draws[0].group) for draws in trials), strict=True)
-        return Estimate.of(proportion_interval(right, groups, self._seed), len(right))
+        return Estimate.of(proportion_interval(right, groups, self.seed), len(right))
+
+    def unanswerable(self, task: str) -> AblationRow | None:
+        """How often the intact model still gives the needle's answer when asked something else."""
+        name = parse_task(task)
+        return self.intact(UNANSWERABLE + name.options) if name.base == PROBES else None
 
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""
@@ -162,6 +167,11 @@ class ModeResults:
         found = row and self.get(row.task, row.heads, row.k, CUT)
         return found.value if found else None
 
+    def untagged(self, row: AblationRow) -> float:
+        """How many of a row's replies lack the answer tag that they were asked for."""
+        trials = self.outputs(row.task, row.heads, row.k).values()
+        return sum(sum(map(is_untagged, draws)) / len(draws) for draws in trials)
+
     def outputs(self, task: str, heads: str, k: int) -> dict[str, list[AblationOutput]]:
         """For each trial id, its outputs: one for each random draw of heads."""
         return self._draws.get((task, heads, k), {})
@@ -183,7 +193,7 @@ class ModeResults:
         if not shared or not np.isfinite(values).all():
             return None
         groups = [columns[0][trial][0].group for trial in shared]
-        return Paired(values, groups, self._seed, is_share=metric in ("accuracy", "rouge_l"))
+        return Paired(values, groups, self.seed, is_share=metric in ("accuracy", "rouge_l"))
 
     def difference(
         self, task: str, a: TopK, b: TopK, metric: str = "accuracy"
@@ -252,10 +262,11 @@ class RunReport:
     def modes(self) -> list[ModeResults]:
         run, seed = self.run, self.run.manifest.seed
         rows, outputs = run.ablation(), run.ablation_outputs()
-        # Older runs lack the pooled parametric rows of a custom grader.
-        stored = {row.task for row in rows}
-        if any(output.task not in stored for output in pooled(outputs)):
-            rows = rows + [row for row in parametric_rows(outputs, seed) if row.task not in stored]
+        # Older runs lack the dissociation score by accuracy, and a custom grader's pooled rows.
+        stored = {(row.task, row.metric) for row in rows}
+        if any((output.task, BY_ACCURACY) not in stored for output in pooled(outputs)):
+            derived = parametric_rows(outputs, seed)
+            rows = rows + [row for row in derived if (row.task, row.metric) not in stored]
         return by_mode(rows, outputs, seed)
 
     def best(self, detector: str, k: int) -> list[str]:
@@ -275,10 +286,6 @@ class RunReport:
             "bottom": f"A control: the heads with the lowest {followed} scores.",
         }
         return f"{known.get(method, '')} {f'Scored on {other_set}.' if other_set else ''}".strip()
-
-    @property
-    def warnings(self) -> list[str]:
-        return [*self.run.detection.warnings, *self.run.manifest.ablation_warnings]
 
 
 def load_reports(runs: Sequence[Run]) -> list[RunReport]:

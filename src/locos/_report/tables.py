@@ -262,7 +262,10 @@ def other_tasks(results: ModeResults) -> Table:
 
 def _with_cut(results: ModeResults, row: AblationRow | None) -> list[str]:
     """Two cells: a row's estimate, and its number of truncated replies."""
-    return [estimate(row, row.metric), cut_count(results.cut(row))] if row else ["", ""]
+    if row is None:
+        return ["", ""]
+    untagged = f" ({cut_count(n)} untagged)" if (n := results.untagged(row)) else ""
+    return [estimate(row, row.metric), cut_count(results.cut(row)) + untagged]
 
 
 def task_statistics(results: ModeResults, task: str, metric: str = "accuracy") -> list[Table]:

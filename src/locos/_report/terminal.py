@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from locos._names import INTACT, PARAMETRIC, RANDOM_CONTROLS, parse_ranking, parse_task
+from locos._names import INTACT, RANDOM_CONTROLS, parse_ranking
 from locos._report import findings, tables
+from locos._report.claims import SETTLE, Conclusion
 from locos._report.formatting import Table, control_cut_clause, count, estimate, number, printable
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
 from locos._report.tables import TOP_HEADS, ablation_table
@@ -27,18 +28,38 @@ _MARKS = ((0.6, "#"), (0.3, "*"), (0.1, "+"), (-0.1, "."), (-math.inf, "-"))
 
 
 def summary(run: Run) -> str:
-    """Everything, ending with the ablation table and its finding."""
-    return _blocks(detection_summary(run), compression_summary(run), ablation_summary(run))
+    """Everything, beginning with the conclusion."""
+    (report,) = load_reports([run])
+    ablation = _warnings(run.manifest.ablation_warnings), *_whole_ablation(report)
+    return _blocks(_conclusion(report), _detection(report), compression_summary(run), *ablation)
 
 
 def detection_summary(run: Run) -> str:
-    (report,) = load_reports([run])
+    return _detection(*load_reports([run]))
+
+
+def _conclusion(report: RunReport) -> str:
+    if report.run.is_only_compressed:
+        return ""
+    found = Conclusion(report)
+    lines = [_prose(f"The paper's claims on {report.run.manifest.model.name}")]
+    for claim in found.claims:
+        # A command is never wrapped, so that it can be copied.
+        lines += [
+            _prose(str(claim)),
+            *[_lines(f"  {SETTLE} {claim.command}")] * bool(claim.command),
+        ]
+    return "\n".join([*lines, _prose(*found.notes)]).strip()
+
+
+def _detection(report: RunReport) -> str:
+    run = report.run
     detection, model = run.detection, run.manifest.model
     name = f"{model.name}: {model.shape}"
     if run.is_only_compressed:
         return _prose(name)
     title = _prose(name, _detection_statistics(report), findings.pilot_choice(run.manifest.pilot))
-    warned = _warnings(detection.warnings)
+    warned = _warnings(findings.detection_warnings(report))
     if detection.main_detector is None:
         return _blocks(title, findings.why_unranked(detection), warned)
     scores = report.scores[detection.main_detector]
@@ -46,12 +67,13 @@ def detection_summary(run: Run) -> str:
     return _blocks(title, heads, _heat_map(scores, model.shape.layers), appendix, warned)
 
 
-def ablation_summary(
-    run: Run, measured: Collection[tuple[str, str, int, str]] | None = None
-) -> str:
-    """The whole ablation, or only the ``measured`` (task, heads, k, mode). Empty without any."""
-    parts = _whole_ablation(run) if measured is None else _latest_ablation(run, set(measured))
-    return _blocks(_warnings(run.manifest.ablation_warnings), *parts)
+def ablation_summary(run: Run, measured: Collection[tuple[str, str, int, str]]) -> str:
+    """The run's conclusion, and the tables of only the ``measured`` (task, heads, k, mode)."""
+    conclusion, warned = (
+        _conclusion(*load_reports([run])),
+        _warnings(run.manifest.ablation_warnings),
+    )
+    return _blocks(conclusion, warned, *_latest_ablation(run, set(measured)))
 
 
 def compression_summary(run: Run) -> str:
@@ -66,7 +88,7 @@ def comparison_summary(runs: Sequence[Run]) -> str:
 
 def as_json(run: Run) -> dict[str, Any]:
     (report,) = load_reports([run])
-    setup = run.manifest.compression
+    setup, conclusion = run.manifest.compression, Conclusion(report)
     budgets = {
         "rows": [row.model_dump() for row in run.compression()],
         "divergence": [row.model_dump() for row in run.divergence()],
@@ -74,21 +96,21 @@ def as_json(run: Run) -> dict[str, Any]:
     return _strict_json(
         {
             "run": str(run.path),
+            "claims": [
+                asdict(claim) | {"sentence": claim.with_command} for claim in conclusion.claims
+            ],
+            "claim_notes": conclusion.notes,
             "model": run.manifest.model.model_dump(mode="json"),
             "pilot": [result.model_dump() for result in run.manifest.pilot],
-            "detection": run.detection.model_dump(),
+            "detection": run.detection.model_dump()
+            | {"warnings": findings.detection_warnings(report)},
             "top_heads": {
                 name: scores.to_table()[:TOP_HEADS] for name, scores in report.scores.items()
             },
             "ablation": [row.model_dump() for row in run.ablation()],
-            "findings": [
-                {"mode": each.mode, "task": task, **asdict(findings.finding(each, task))}
-                for each in report.modes
-                for task in each.main_tasks
-            ],
             "statistics": tables.run_statistics(report),
             "compression": setup.model_dump() | budgets if setup else None,
-            "warnings": report.warnings,
+            "warnings": findings.warnings(report),
         }
     )
 
@@ -146,14 +168,13 @@ def _mark(block: np.ndarray) -> str:
     return next(mark for share, mark in _MARKS if strongest >= share)
 
 
-def _whole_ablation(run: Run) -> Iterator[str]:
-    for results in load_reports([run])[0].modes:
+def _whole_ablation(report: RunReport) -> Iterator[str]:
+    for results in report.modes:
         yield _other_tasks(results)
         for task in results.main_tasks:
             yield _text(ablation_table(results, task, without="contribution"))
             yield _tables(tables.task_statistics(results, task)[:1])
-        yield _tables(tables.against_paper(run.manifest, results))
-        yield from (_finding(results, task) for task in results.main_tasks)
+        yield _tables(tables.against_paper(report.run.manifest, results))
 
 
 def _latest_ablation(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterator[str]:
@@ -164,32 +185,21 @@ def _latest_ablation(run: Run, measured: set[tuple[str, str, int, str]]) -> Iter
         rows = [r for r in every if r.heads in also or (r.task, r.heads, r.k, r.mode) in measured]
         return by_mode(rows, outputs, run.manifest.seed)
 
-    # A finding also uses the random controls that an earlier command measured.
+    # The differences also use the random controls that an earlier command measured.
     controls = {row.heads for row in every if parse_ranking(row.heads).control in RANDOM_CONTROLS}
     controlled = {results.mode: results for results in modes(INTACT, *controls)}
     measured_tasks = {task for task, *_ in measured}
     for results in modes(INTACT):
         for task in (task for task in results.tasks if task in measured_tasks):
             yield _text(ablation_table(results, task, without="contribution"))
-            only_controls = all(parse_ranking(name).control for name in results.rankings(task))
-            if results.intact(task) and not only_controls:
-                yield _finding(controlled[results.mode], task)
-
-
-def _finding(results: ModeResults, task: str) -> str:
-    found = findings.finding(results, task)
-    return _prose(found.sentence, found.basis)
+            if not all(parse_ranking(name).control for name in results.rankings(task)):
+                yield _tables(tables.task_statistics(controlled[results.mode], task)[-1:])
 
 
 def _other_tasks(results: ModeResults) -> str:
-    notes = []
-    for task in results.other_tasks:
-        if cause := findings.why_inconclusive(results, task):
-            notes.append(f"No conclusion: {cause}.")
-        is_pooled = parse_task(task).base == PARAMETRIC
-        if is_pooled and (found := findings.dissociation_finding(results, task)):
-            notes.append(found.sentence)
-    return "\n".join([_text(tables.other_tasks(results)), *map(_prose, dict.fromkeys(notes))])
+    causes = (findings.why_inconclusive(results, task) for task in results.other_tasks)
+    notes = (_prose(f"No conclusion: {cause}.") for cause in causes if cause)
+    return "\n".join([_text(tables.other_tasks(results)), *notes])
 
 
 def _tables(shown: Iterable[Table]) -> str:

@@ -11,6 +11,7 @@ from statistics import fmean
 import numpy as np
 
 from locos._data.haystack import is_needle_set
+from locos._data.tasks import lacks_tag
 from locos._names import (
     NO_NEEDLE,
     PARAMETRIC,
@@ -31,15 +32,23 @@ from locos._run.records import (
     Overlap,
     is_cut,
 )
-from locos._stats import RESAMPLES, proportion_interval
+from locos._stats import RESAMPLES, proportion_interval, unseen_share
 
 ONE_GROUP = (
     "the trials are all of one group, such as questions on one text, and so cannot show how far "
     "another would differ."
 )
 
+# The paper's dissociation score uses ROUGE-L, which a shorter reply raises. This one uses accuracy.
+BY_ACCURACY = "dissociation_accuracy"
+
 # One task's outputs: condition -> trial id -> an output for each draw.
 Results = dict[Condition, dict[str, list[AblationOutput]]]
+
+
+def is_untagged(output: AblationOutput) -> bool:
+    """Whether the reply was graded as a whole, so that reciting the context could be right."""
+    return lacks_tag(parse_task(output.task).base, output.output)
 
 
 def pooled(outputs: Iterable[AblationOutput]) -> Iterator[AblationOutput]:
@@ -64,8 +73,8 @@ def probes_beside(recall: str, tasks: Iterable[str]) -> str | None:
 def parametric_rows(outputs: Sequence[AblationOutput], seed: int) -> list[AblationRow]:
     """Accuracy over all parametric tasks, and the dissociation score.
 
-    DS = (R0 - Rk) / R0 - (P0 - Pk) / P0 = Pk / P0 - Rk / R0, where R is ROUGE-L on the probes,
-    P is the parametric accuracy, 0 is the intact model and k the ablated one.
+    DS = (R0 - Rk) / R0 - (P0 - Pk) / P0 = Pk / P0 - Rk / R0, where R is ROUGE-L or accuracy on
+    the probes, P is the parametric accuracy, 0 is the intact model and k the ablated one.
     """
     by_task = _by_task(outputs)
     return [
@@ -89,15 +98,19 @@ def _pooled_rows(
         probes = probes_beside(task, (name for name in by_task if condition in by_task[name]))
         if condition == NOTHING_ABLATED or probes is None:
             continue
-        rng = np.random.default_rng(seed)
-        recall_kept = _ratio_to_intact(recall, condition, "correct", rng)
-        scores = recall_kept - _ratio_to_intact(by_task[probes], condition, "rouge_l", rng)
-        # The score is undefined if the intact model scores 0 on either task.
-        if np.isfinite(score := scores[0]):
-            resampled = scores[np.isfinite(scores)]
-            low, high = np.percentile(resampled if len(resampled) > 1 else np.nan, [2.5, 97.5])
-            estimate = score, min(low, score), max(high, score)
-            yield AblationRow.of(task, condition, "dissociation", estimate, len(right))
+        sides = trials.values(), by_task[probes][condition].values()
+        # Trials that all agree would give the bootstrap's interval no width.
+        margin = unseen_share(min(len({draws[0].group for draws in side}) for side in sides))
+        for metric, field in (("dissociation", "rouge_l"), (BY_ACCURACY, "correct")):
+            rng = np.random.default_rng(seed)
+            recall_kept = _ratio_to_intact(recall, condition, "correct", rng)
+            scores = recall_kept - _ratio_to_intact(by_task[probes], condition, field, rng)
+            # The score is undefined if the intact model scores 0 on either task.
+            if np.isfinite(score := scores[0]):
+                resampled = scores[np.isfinite(scores)]
+                low, high = np.percentile(resampled if len(resampled) > 1 else np.nan, [2.5, 97.5])
+                estimate = score, min(low, score - margin), max(high, score + margin)
+                yield AblationRow.of(task, condition, metric, estimate, len(right))
 
 
 def _ratio_to_intact(
@@ -166,6 +179,12 @@ def _reply_warnings(
             f"Some replies were cut at the token limit without the answer, and count as wrong: "
             f"{counts}. To see whether they would have reached it, ablate again with a higher "
             "--max-new-tokens."
+        )
+    if untagged := Counter(line.task for line in graded if is_untagged(line)):
+        counts = ", ".join(f"{n} of {totals[task]} on {task}" for task, n in untagged.items())
+        yield (
+            f"Some replies close no answer tag, and count as right if the answer is anywhere in "
+            f"them: {counts}. No verdict rests on them."
         )
     # The contribution is measured on the detection trials, and not on the task's.
     on_task = (row for row in rows if row.task in totals and row.metric != "contribution")

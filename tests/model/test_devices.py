@@ -269,7 +269,7 @@ def test_a_scored_batch_makes_the_host_wait_for_no_layer(tokenizer):
             detect(model, tokenizer, rows(), ["locos", "attention", "dla", "wu", "window"])
         return counts["fetched"], counts["sent"]
 
-    shallow, deep = waits(2), waits(4)
+    shallow, deep = waits(4), waits(6)
     assert deep == shallow
 
 

@@ -65,7 +65,7 @@ def test_a_sweep_equals_a_plain_loop(family, mode, scope):
                 assert_plain(model, request, answer)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "jamba"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "jamba", "qwen3.5"])
 @pytest.mark.parametrize("mode", ["query-zero", "output-zero"])
 @pytest.mark.parametrize("at_once", [1, 5, 64])
 def test_long_replies_from_the_question_on_equal_a_plain_loop(family, mode, at_once):
@@ -77,7 +77,7 @@ def test_long_replies_from_the_question_on_equal_a_plain_loop(family, mode, at_o
         Request((*others, *CONTEXT), (7,), after(2), 20),
     ]
     with verified(model) as engine:
-        engine.limits = engine.limits._replace(prompts=at_once)
+        engine.limits = engine.limits._replace(prompts=at_once, reply_bytes=at_once << 13)
         heads = engine.structure.shape.heads
         sets = [(), tuple(heads[:2]), (heads[1], heads[-1])]
         found = dict(engine.sweep(requests, [Ablation(s, mode, "question") for s in sets]))
@@ -87,17 +87,24 @@ def test_long_replies_from_the_question_on_equal_a_plain_loop(family, mode, at_o
                 assert_plain(model, request, answer)
 
 
-def test_from_the_question_on_all_ablations_share_one_reading_of_the_context():
-    model, calls = tiny_model(), []
-    requests = [replace(request, gold=(), stop_test=after(1)) for request in REQUESTS[:3]]
-    ablations = [Ablation((Head(0, head),), "output-zero", "question") for head in range(4)]
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3-next"])
+def test_from_the_question_on_all_ablations_share_one_copy_of_the_context(family):
+    model, calls, opening, steps = tiny_model(family), [], (40, 41, 42), 20
+    prompts = [(*CONTEXT, *opening, *request.prompt[len(CONTEXT) :]) for request in REQUESTS[:3]]
+    requests = [Request(prompt, (), after(steps), len(CONTEXT)) for prompt in prompts]
     with verified(model) as engine:
-        mlp = engine.structure.blocks[0].mlp
-        mlp.register_forward_pre_hook(lambda _module, args: calls.append(args[0].shape[1]))
-        list(engine.sweep(requests, ablations))
-    questions = sum(len(request.prompt) - request.context for request in requests)
-    assert sum(calls) == len(CONTEXT) + len(ablations) * questions
-    assert calls[-1] == len(ablations) * len(requests)
+        heads = engine.structure.shape.heads[:4]
+        ablations = [Ablation((head,), "output-zero", "question") for head in heads]
+        engine.hook.model.get_input_embeddings().register_forward_pre_hook(
+            lambda _module, args: calls.append(args[0].numel())
+        )
+        caches = []
+        with engine.hook.observing(lambda call: caches.append(len(call.key))):
+            list(engine.sweep(requests, ablations))
+    own = sum(len(prompt) - len(CONTEXT) - len(opening) + steps - 1 for prompt in prompts)
+    assert sum(calls) == len(CONTEXT) + len(ablations) * (len(opening) + own)
+    assert calls[-steps:] == [len(ablations) * len(requests)] * steps
+    assert set(caches) == {1}
 
 
 def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablation():
@@ -110,7 +117,7 @@ def test_a_sweep_reads_a_shared_prefix_once_and_skips_the_layers_below_an_ablati
             def count(_module, args, index=index):
                 read[index] += args[0].shape[1]
 
-            block.mlp.register_forward_pre_hook(count)
+            block.self_attn.k_proj.register_forward_pre_hook(count)
         list(engine.sweep(requests, ablations, None))
     prefixes = {r.prompt[:end] for r in requests for end in range(1, len(r.prompt))}
     answering = len(ablations) * len(requests)

@@ -30,6 +30,7 @@ from locos._model.kernels import (
     dense_tile,
     explicit_mask,
     fused_attention,
+    unstacked,
     wide_products,
 )
 from locos._model.loading import input_device
@@ -72,7 +73,7 @@ class AttentionHook:
         self.device = input_device(model)
         # By attention module. Empty until the model's structure is known; edits need it.
         self.layers: dict[nn.Module, Layer] = {}
-        self._observers: list[Callable[[AttentionCall], None]] = []
+        self.observers: list[Callable[[AttentionCall], None]] = []
         self._edits: BatchEdits | None = None
         self._head_group = cache(HeadGroup)
         # Whether attention runs in sdpa's fused kernels, and not in the model's eager function.
@@ -99,7 +100,7 @@ class AttentionHook:
         sequence in the layout.
         """
         positions = layout.positions[-len(tokens) :]
-        batch = len(tokens) if isinstance(layout, BatchedLayout) else 1
+        batch = layout.batch(len(tokens))
         # Stacked, so that one transfer takes both to the device.
         inputs = torch.stack([torch.tensor(tokens), positions.flatten()]).view(2, batch, -1)
         # logits_to_keep gets a list. Given an int, some models drop the other rows from their upper
@@ -140,11 +141,11 @@ class AttentionHook:
 
         With gradients on, a call's keys, values and output are graph nodes of that call alone.
         """
-        self._observers.append(observer)
+        self.observers.append(observer)
         try:
             yield
         finally:
-            self._observers.remove(observer)
+            self.observers.remove(observer)
 
     def make_mask(self, **request: Any) -> Tensor | LazyMask | None:
         """Our function in transformers' mask interface. None stands for plain causality."""
@@ -168,6 +169,9 @@ class AttentionHook:
         **options: Any,
     ) -> tuple[Tensor, None]:
         """Our function in transformers' attention interface."""
+        if len(query) > len(key):  # The sequences of a stacked layout share one cache.
+            output, _ = self.attend(module, unstacked(query), key, value, attention_mask, **options)
+            return output[0].unflatten(0, (len(query), -1)), None
         # Sparse attention names the keys that each row may see.
         mask, top = attention_mask, options.pop("indices", None)
         refuse_unknown(options)
@@ -183,7 +187,7 @@ class AttentionHook:
             mask = None if mask is None else explicit_mask(mask, query, key)
             end = len(self.layout.positions) if self.layout else key.shape[2]
             tiles = [dense_tile(query, key, mask, end, slice(None))]
-        if self._observers and torch.is_grad_enabled():
+        if self.observers and torch.is_grad_enabled():
             key, value = _alias(key), _alias(value)
         call = AttentionCall(module, query, key, value, mask, options, query, tiles, self._edits)
         if call.edits is None:
@@ -191,7 +195,7 @@ class AttentionHook:
         else:
             attend = partial(self._masked, call)
             output = call.edits.attention(self.layers[module].index, query, attend)
-        for observer in self._observers:
+        for observer in self.observers:
             observer(replace(call, output=output))
         return output, None
 

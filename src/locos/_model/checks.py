@@ -20,6 +20,7 @@ from locos._model.attention import attending_as, attending_with, hooked_attentio
 from locos._model.decoding import FALSE_LENGTH, BatchCache
 from locos._model.edits import replacing
 from locos._model.engine import Engine, is_out_of_memory
+from locos._model.hybrid_cache import HybridPrefixCache
 from locos._model.intervening import holding, open_edits
 from locos._model.kernels import Layout
 from locos._model.loading import input_device, require_sound_device
@@ -224,7 +225,18 @@ class _Checks:
             cache = TreePrefixCache(self._hook, self._structure.blocks, overlong)
             engine.shares_cache = self._passes(lambda: self._cached_error(cache))
             engine.reuses_layers = engine.shares_cache and self._passes(self._reuse_error)
+        else:
+            engine.stacks_states = self._passes(self._stacking_error)
         engine.batches = self._passes(self._batch_error)
+
+    def _stacking_error(self) -> float:
+        tree = GrowingCache(self._engine.windows)
+        cache = HybridPrefixCache(self._hook, self._structure.blocks, tree)
+        text, rest = self._tokens[:-_ROWS], self._tokens[-_ROWS:]
+        chunks = [self._tokens[: _ROWS - 1], rest[:-1]]  # A decoy, and the text's own.
+        grown, first = cache.extend(cache.prefill([text, text]), chunks, [_ROWS - 1] * 2)
+        _, last = cache.extend(grown, [rest[-1:]] * 2, [1, 1])
+        return relative_error(torch.cat([first[1], last[1]]), self._plain)
 
     def _batch_error(self) -> float:
         cache, batch = self._engine.prefix_cache(), BatchCache(self._engine.windows)

@@ -3,7 +3,7 @@
 import gc
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from locos._errors import warn
 from locos._model.attention import AttentionHook
 from locos._model.decoding import Batcher, Generation, Sampling, append_tokens
 from locos._model.edits import Edits, Means, Replace, hook_point_of, replacing
+from locos._model.hybrid_cache import HybridPrefixCache
 from locos._model.observing import Capture, CapturePass, DirectPath, groups
 from locos._model.prefix_cache import (
     ChainPrefixCache,
@@ -39,6 +40,8 @@ ON_CPU, ON_ACCELERATOR = BatchLimits(4096, 64, 1 << 32), BatchLimits(8192, 128, 
 # Shares of the free memory: for a batch's tokens beyond its longest prompt, and for long replies.
 _PROMPT_SHARE, _REPLY_SHARE = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
+# A sequence holds its recurrent states three times: after its prompt, and before and after a step.
+_STATE_COPIES = 3
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -114,15 +117,20 @@ class Batch:
         return generations
 
 
-def _decode(cache: PrefixCache, batches: Iterable[Batch], count: int) -> list[Answer]:
-    """Decode the batches, which hold ``count`` requests in all. The answers keep their order."""
+def _decode(
+    cache: PrefixCache, batches: Iterable[Batch], count: int, reply_tokens: int = 0
+) -> list[Answer]:
+    """Decode the batches, which hold ``count`` requests in all. The answers keep their order.
+
+    At least ``reply_tokens`` tokens are decoded in the prefix cache, if there is one batch.
+    """
     limits = cache.limits and cache.limits._replace(prompts=min(cache.limits.prompts, count))
     batcher = limits and Batcher(cache.hook, cache.windows, limits)
     generations: list[Generation] = []
     for batch in batches:
         # Short replies are decoded in the prefix cache, where prompts share their keys. Once they
         # outgrow the prompts, or if more prompts are waiting, continuous batching is cheaper.
-        shared_steps = cache.size // count if len(batch.requests) == count else 0
+        shared_steps = max(cache.size, reply_tokens) // count if len(batch.requests) == count else 0
         generations += batch.begin(batcher, shared_steps)
     if batcher:
         batcher.finish()
@@ -137,6 +145,8 @@ class Engine:
     structure: Structure
     # Several texts can share one KV cache (``TreePrefixCache``).
     shares_cache: bool = False
+    # Sequences with recurrent states of their own can share their keys (``HybridPrefixCache``).
+    stacks_states: bool = False
     # A prefill can skip its lower layers, given their saved output.
     reuses_layers: bool = False
     # The model's cache cannot be continued, so every text is run from its start.
@@ -240,6 +250,8 @@ class Engine:
 
         means = {layer.index: torch.zeros(()) for layer in self.structure.layers}
         with ExitStack() as hooks:
+            # An unobserved prefill would stop short of the last layer's output.
+            hooks.enter_context(self.hook.observing(lambda _call: None))
             for layer in self.structure.layers:
                 hook_point = hook_point_of(layer, ablation)
                 hooks.enter_context(hook_point.visiting(partial(add, layer.index)))
@@ -301,32 +313,73 @@ class Engine:
     ) -> Iterator[tuple[int, list[Answer]]]:
         """Read each context once, intact. Then answer its questions under several ablations."""
         cache, edits = self.prefix_cache(), [Replace.of(each, means) for each in ablations]
+        if self.stacks_states:
+            tree = GrowingCache(self.windows)
+            cache = HybridPrefixCache(self.hook, self.structure.blocks, tree, cache.limits)
         limits = self.limits.for_replies(max(len(request.gold) for request in requests))
         answers: list[dict[int, Answer]] = [{} for _ in ablations]
-
-        def asked(pairs: Sequence[tuple[int, int]], contexts: Mapping[int, Prefix]) -> Batch:
-            """The questions, read after their contexts. A pair is an ablation and a request."""
-            own = [requests[i] for _, i in pairs]
-            starts = [contexts[i].edited(edits[ablation]) for ablation, i in pairs]
-            questions = [request.prompt[request.context : -1] for request in own]
-            return Batch(cache, [i for _, i in pairs], own, cache.advance_all(starts, questions))
-
         for members in make_batches([request.prompt for request in requests], limits):
             texts = [requests[i].prompt[: requests[i].context] for i in members]
             for prefixes in cache.read(texts, [*map(len, texts)]):
-                contexts = {members[at]: prefix for at, prefix in prefixes.items()}
-                tokens = sum(len(requests[i].prompt) - len(contexts[i]) for i in contexts)
-                at_once = max(min(limits.prompts // len(contexts), limits.tokens // tokens), 1)
+                asked = {members[at]: (requests[members[at]], p) for at, p in prefixes.items()}
+                at_once = self._ablations_at_once(cache, [r for r, _ in asked.values()], limits)
                 for first in range(0, len(ablations), at_once):
                     group = range(len(ablations))[first : first + at_once]
-                    pairs = [*product(group, contexts)]
-                    # Where each sequence copies its context's cache, make one copy at a time.
-                    parts = [pairs] if cache.can_truncate else [[pair] for pair in pairs]
-                    found = _decode(cache, (asked(part, contexts) for part in parts), len(pairs))
-                    for (ablation, i), answer in zip(pairs, found, strict=True):
+                    found = self._answer_questions(
+                        cache, [*asked.values()], edits[first:][:at_once]
+                    )
+                    for (ablation, i), answer in zip(product(group, asked), found, strict=True):
                         answers[ablation][i] = answer
                     for ablation in (each for each in group if len(answers[each]) == len(requests)):
                         yield ablation, [answers[ablation][i] for i in range(len(requests))]
+
+    def _ablations_at_once(
+        self, cache: PrefixCache, requests: Sequence[Request], limits: BatchLimits
+    ) -> int:
+        tokens = sum(len(request.prompt) - request.context for request in requests)
+        held = tokens * self._token_bytes + len(requests) * _STATE_COPIES * cache.state_bytes
+        fitting = (
+            limits.prompts // len(requests),
+            limits.tokens // tokens,
+            limits.reply_bytes // held,
+        )
+        return max(min(fitting), 1)
+
+    def _answer_questions(
+        self, cache: PrefixCache, asked: Sequence[tuple[Request, Prefix]], edits: Sequence[Replace]
+    ) -> list[Answer]:
+        """Under each edit in turn, the answer to each request, whose context is that prefix."""
+        questions = [request.prompt[request.context : -1] for request, _ in asked]
+        if not cache.shares_keys:
+            # Each sequence copies its context's cache, so make one copy at a time.
+            singly = (
+                Batch(cache, [0], [request], [cache.advance(context.edited(edit), question)])
+                for edit in edits
+                for (request, context), question in zip(asked, questions, strict=True)
+            )
+            return _decode(cache, singly, len(edits) * len(asked))
+        # Questions begin alike, and those tokens are read once for each context and edit.
+        alike = common_prefix(min(questions), max(questions))
+        contexts = {context.tokens: context for _, context in asked}
+        keys = [*product(edits, contexts)]
+        starts = [contexts[tokens].edited(edit) for edit, tokens in keys]
+        starts = cache.advance_all(starts, [questions[0][:alike]] * len(keys))
+        begun = dict(zip(keys, starts, strict=True))
+        requests = [request for request, _ in asked] * len(edits)
+        prompts = cache.advance_all(
+            [begun[edit, context.tokens] for edit in edits for _, context in asked],
+            [question[alike:] for question in questions] * len(edits),
+        )
+        del starts, begun  # They may hold recurrent states.
+        # Batched decoding copies each prompt, which pays only for replies that are as long.
+        copied = sum(len(request.prompt) for request in requests)
+        reply_tokens = min(copied, self.limits.reply_bytes // (2 * self._token_bytes))
+        batch = Batch(cache, [*range(len(requests))], requests, prompts)
+        return _decode(cache, [batch], len(requests), reply_tokens)
+
+    @property
+    def _token_bytes(self) -> int:
+        return sum(layer.kv_heads * layer.kv_bytes for layer in self.structure.layers)
 
     def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
         """By layer, what the ablation changes in a prefill."""

@@ -44,6 +44,10 @@ class Layout:
 
     positions: Tensor
 
+    def batch(self, _tokens: int) -> int:
+        """The size of the model's batch axis, along which a call's new tokens are divided."""
+        return 1
+
     def rows(self, tokens: int) -> list[range]:
         """Which of a call's new tokens belong to each sequence."""
         return [range(tokens)]
@@ -56,6 +60,11 @@ class TreeLayout(Layout):
     segments: Sequence[Segment]
     # The columns that the sliding layers have kept.
     sliding_columns: Columns
+    # Recurrent layers need each segment in a row of the batch. Attention still sees one axis.
+    is_stacked: bool = False
+
+    def batch(self, _tokens: int) -> int:
+        return len(self.segments) if self.is_stacked else 1
 
     def rows(self, _tokens: int) -> list[range]:
         return [segment.rows for segment in self.segments]
@@ -67,6 +76,9 @@ class BatchedLayout(Layout):
 
     The cache is a ring buffer: with K columns, position p is in column p % K.
     """
+
+    def batch(self, tokens: int) -> int:
+        return tokens
 
     def rows(self, tokens: int) -> list[range]:
         return [range(row, row + 1) for row in range(tokens)]
@@ -113,6 +125,11 @@ class Tile:
         keys = needed + (keys.start or 0) if isinstance(keys, slice) else keys[needed]
         positions = self.key_positions[..., needed]
         return replace(self, keys=keys, mask=mask[..., needed], key_positions=positions)
+
+
+def unstacked(states: Tensor) -> Tensor:
+    """[batch, heads, tokens, width] as a batch of one, with the sequences end to end."""
+    return states.transpose(0, 1).flatten(1, 2)[None]
 
 
 def dense_tile(query: Tensor, key: Tensor, mask: Tensor | None, end: int, rows: slice) -> Tile:

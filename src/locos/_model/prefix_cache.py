@@ -2,13 +2,14 @@
 
 ``TreePrefixCache`` holds many texts along the token axis of one KV cache, each shared prefix once.
 ``ChainPrefixCache`` gives each text a KV cache of its own, for models that cannot share one.
+hybrid_cache.py has a third kind, for sweeps on models with recurrent layers.
 """
 
 import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
@@ -35,6 +36,10 @@ _NO_COLUMNS: Columns = np.zeros(0, dtype=np.int64)
 _BRANCH_MARGIN = 128
 
 
+class _CacheFilled(Exception):
+    """Ends a forward call that has nothing more to add to the KV cache."""
+
+
 class GrowingCache(DynamicCache):
     """A KV cache that grows in place. ``windows`` holds each layer's sliding window, or None."""
 
@@ -46,6 +51,17 @@ class GrowingCache(DynamicCache):
         # The length of the coming prefill, so that the buffers are allocated only once.
         self.expected = 0
         self._kept: Callable[[torch.device], Tensor] | None = None
+        self._final_layer: int | None = None
+
+    @contextmanager
+    def stopping_at(self, layer: int | None) -> Iterator[None]:
+        """The forward call in this block ends as soon as that layer has stored its keys."""
+        self._final_layer = layer
+        try:
+            with suppress(_CacheFilled):
+                yield
+        finally:
+            self._final_layer = None
 
     @contextmanager
     def keeping(self, is_kept: NDArray[np.bool_]) -> Iterator[None]:
@@ -65,6 +81,8 @@ class GrowingCache(DynamicCache):
             layer: Any = self.layers[layer_idx]
             layer.buffers = [x.index_select(2, self._kept(x.device)) for x in states]
             layer.keys, layer.values = layer.buffers
+        if layer_idx == self._final_layer:
+            raise _CacheFilled
         return states
 
 
@@ -136,7 +154,7 @@ class Reuse:
     checkpoints: Sequence[int] = ()
 
 
-_NO_REUSE = Reuse()
+NO_REUSE = Reuse()
 
 
 class PrefixCache(ABC):
@@ -150,13 +168,17 @@ class PrefixCache(ABC):
     limits: BatchLimits | None
     # The tokens of the last prefill, counting shared ones once. 0 if texts share no KV cache.
     size = 0
+    # Whether the continuations of a text use its keys where they are, and not a copy of them.
+    shares_keys = False
+    # What each continuation holds in recurrent states.
+    state_bytes = 0
 
     @abstractmethod
     def read(
         self,
         texts: Sequence[Tokens],
         contexts: Sequence[int],
-        reuse: Reuse = _NO_REUSE,
+        reuse: Reuse = NO_REUSE,
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
         """Prefill the texts, and yield their prefixes by index, as many as are cached at a time.
@@ -187,17 +209,10 @@ class PrefixCache(ABC):
         """Hand over a prefix from ``extend`` to a ``Batcher``. Do not use the prefix again."""
 
     def advance_all(self, prefixes: Sequence[Prefix], texts: Sequence[Tokens]) -> list[Prefix]:
-        """As ``advance`` on each prefix, with several of them in each forward call."""
-        grown, size = list(prefixes), max(chunk_size(self.hook) // len(prefixes), 1)
-        for begin, end in _chunks([0, max(map(len, texts))], size):
-            active = [i for i, text in enumerate(texts) if len(text) > begin]
-            chunks = [texts[i][begin:end] for i in active]
-            extended, _ = self.extend([grown[i] for i in active], chunks, [1] * len(active))
-            for i, prefix in zip(active, extended, strict=True):
-                grown[i] = prefix
-        return grown
+        """As ``advance`` on each prefix, with several of them in each forward call if possible."""
+        return [*map(self.advance, prefixes, texts)]
 
-    def prefill(self, texts: Sequence[Tokens], reuse: Reuse = _NO_REUSE) -> list[Prefix]:
+    def prefill(self, texts: Sequence[Tokens], reuse: Reuse = NO_REUSE) -> list[Prefix]:
         """As ``read``, with all the prefixes in one list."""
         parts = self.read(texts, [0] * len(texts), reuse)
         return [prefix for part in parts for prefix in part.values()]
@@ -206,7 +221,7 @@ class PrefixCache(ABC):
 class TreePrefixCache(PrefixCache):
     """Many texts in one cache, each shared prefix once."""
 
-    can_truncate = True
+    can_truncate = shares_keys = True
 
     def __init__(
         self,
@@ -229,7 +244,7 @@ class TreePrefixCache(PrefixCache):
         self,
         texts: Sequence[Tokens],
         contexts: Sequence[int],
-        reuse: Reuse = _NO_REUSE,
+        reuse: Reuse = NO_REUSE,
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
         tokens, segments = _prefix_tree(texts)
@@ -253,14 +268,23 @@ class TreePrefixCache(PrefixCache):
             grown.append(Prefix((*prefix.tokens, *chunk), columns, edits=prefix.edits))
             segments.append(Segment(rows, columns))
             added += range(len(prefix), len(columns))
-            kept += rows[-count:]
+            kept += rows[len(rows) - count :]
             tokens += chunk
         layout, edits = self._append(added, segments), [prefix.edits for prefix in prefixes]
-        logits, _ = self.hook.forward(tokens, self._cache, layout, kept, edits)
-        return grown, list(logits.split(list(keep)))
+        return grown, list(self._forward(tokens, layout, kept, edits).split(list(keep)))
 
     def advance(self, prefix: Prefix, tokens: Tokens) -> Prefix:
         return self.advance_all([prefix], [tokens])[0]
+
+    def advance_all(self, prefixes: Sequence[Prefix], texts: Sequence[Tokens]) -> list[Prefix]:
+        grown, size = list(prefixes), max(chunk_size(self.hook) // len(prefixes), 1)
+        for begin, end in _chunks([0, max(map(len, texts))], size):
+            active = [i for i, text in enumerate(texts) if len(text) > begin]
+            chunks = [texts[i][begin:end] for i in active]
+            extended, _ = self.extend([grown[i] for i in active], chunks, [0] * len(active))
+            for i, prefix in zip(active, extended, strict=True):
+                grown[i] = prefix
+        return grown
 
     def branch(self, read: Prefix, text: tuple[int, ...]) -> Prefix:
         shared = common_prefix(text, read.tokens)
@@ -315,10 +339,17 @@ class TreePrefixCache(PrefixCache):
                     self._cache.keeping(is_kept),
                     skipping(self._blocks[:start], replayed[chunk] if start else None),
                 ):
-                    self.hook.forward(
-                        tokens[begin:end], self._cache, layout, [], [edits] * len(own)
-                    )
+                    self._forward(tokens[begin:end], layout, [], [edits] * len(own))
         self._shared = shared
+
+    def _forward(
+        self, tokens: list[int], layout: TreeLayout, kept: list[int], edits: Sequence[Edits]
+    ) -> Tensor:
+        """The logits of the ``kept`` rows. If there are none, the last layer need not attend."""
+        final_layer = None if kept or self.hook.observers else len(self._blocks) - 1
+        with self._cache.stopping_at(final_layer):
+            return self.hook.forward(tokens, self._cache, layout, kept, edits)[0]
+        return torch.empty(0)
 
     def _columns_to_keep(
         self, segments: dict[int, Segment], contexts: Sequence[int], branch_points: Sequence[int]
@@ -380,7 +411,7 @@ class ChainPrefixCache(PrefixCache):
         self,
         texts: Sequence[Tokens],
         contexts: Sequence[int],
-        reuse: Reuse = _NO_REUSE,
+        reuse: Reuse = NO_REUSE,
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
         if not reuse.branch_points:
@@ -429,9 +460,7 @@ class ChainPrefixCache(PrefixCache):
             for name in ("keys", "values") if getattr(layer, "keys", None) is not None else ():
                 parts[index, name, None] = getattr(layer, name)
                 setattr(layer, name, getattr(layer, name)[:, :, :0].clone())
-            for name in ("conv_states", "recurrent_states"):
-                states = getattr(layer, name, {})
-                parts |= {(index, name, i): x for i, x in states.items() if x is not None}
+        parts |= recurrent_states(prefix.cache.layers)
         return KVState(len(prefix), parts, prefix.edits, prefix.cache.layers)
 
     def _rerun_length(self, before: int, after: int) -> int:
@@ -451,6 +480,17 @@ class ChainPrefixCache(PrefixCache):
         layout = Layout(torch.arange(len(text)))
         logits, cache = self.hook.forward(list(tokens), prefix.cache, layout, rows, [prefix.edits])
         return Prefix(text, cache=None if self._rereads else cache, edits=prefix.edits), logits
+
+
+def recurrent_states(layers: Sequence[Any]) -> dict[Part, Tensor]:
+    """What the layers of a model's own cache hold besides keys and values."""
+    return {
+        (index, name, number): state
+        for index, layer in enumerate(layers)
+        for name in ("conv_states", "recurrent_states")
+        for number, state in getattr(layer, name, {}).items()
+        if state is not None
+    }
 
 
 def _fork(prefix: Prefix) -> Prefix:

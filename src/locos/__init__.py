@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from locos._cite.explain import Explanation, explain
     from locos._cite.job import cite
     from locos._cite.records import Citations
+    from locos._compare import compare
     from locos._detect.job import detect
     from locos._detect.trace import Trace, trace
     from locos._export.reading import load_heads
-    from locos._report.comparison import compare
     from locos._run.folder import load_scores
     from locos._run.scores import Scores
 
@@ -57,10 +57,10 @@ _LAZY = {
     "_cite.explain": ("Explanation", "explain"),
     "_cite.job": ("cite",),
     "_cite.records": ("Citations",),
+    "_compare": ("compare",),
     "_detect.job": ("detect",),
     "_detect.trace": ("Trace", "trace"),
     "_export.reading": ("load_heads",),
-    "_report.comparison": ("compare",),
     "_run.folder": ("load_scores",),
     "_run.scores": ("Scores",),
 }

@@ -27,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Options = Mapping[str, Any]
 
 BUILTIN = "builtin"
+MAX_DROP = 0.05
 # The sizes in DuoAttention's published patterns.
 SINK, RECENT = 128, 256
 # Upper limits, by the last word of an option's name. Larger sizes would exhaust memory in planning.
@@ -274,7 +275,11 @@ class DetectSettings(FileSettings):
     also_lengths: tuple[Positive, ...] = ()
     also_trials: Positive | None = None
     # The held-out probes, where they differ from those of detection.
-    ablation_lengths: Annotated[Lengths, _probes("Lengths of held-out probes.", "the same")] = ()
+    ablation_lengths: Annotated[
+        Lengths, _probes("Lengths of held-out probes. A run can gain more.", "the same")
+    ] = ()
+    # Those that the run gained later. They add trials, and leave the earlier ones as they are.
+    added_lengths: tuple[Positive, ...] = ()
     ablation_needles: Annotated[
         Needles | None, _probes("Needles in held-out probes.", "the same")
     ] = None
@@ -298,6 +303,10 @@ class DetectSettings(FileSettings):
     def follows_paper(self) -> bool:
         """Whether replies are gated, and means are taken, as the paper's authors do."""
         return self.preset in ("paper", "paper-small")
+
+    @property
+    def first_held_out_lengths(self) -> tuple[int, ...]:
+        return self.ablation_lengths or self.lengths
 
     @model_validator(mode="before")
     @classmethod
@@ -380,6 +389,12 @@ class AblateSettings(FileSettings):
     @property
     def template(self) -> Ablation:
         return Ablation((), self.mode, self.scope, self.isolate)
+
+
+class CompareSettings(Settings):
+    max_drop: Annotated[
+        Share, _general("The fall in accuracy that `unharmed` must rule out: 0.05 is 5 points.")
+    ] = MAX_DROP
 
 
 class CompressSettings(FileSettings):

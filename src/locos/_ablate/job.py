@@ -343,7 +343,7 @@ def _builtin_probes(scores: Iterable[Scores], settings: AblateSettings) -> tuple
     changes = {name: getattr(given, name) for name in given.model_fields_set}
     source = read_source(origin.settings.model_copy(update=changes)).after(origin.pilot)
     if settings.lengths:
-        source = source.changed(ablation_lengths=(), ablation_needles=None)
+        source = source.changed(ablation_lengths=(), added_lengths=(), ablation_needles=None)
     return source, True
 
 

@@ -100,7 +100,7 @@ class History:
             return cls()
         sizes, draws, manifest = space.tables.conditions(), space.tables.draws(), space.run.manifest
         return cls(
-            trials={task: n[NOTHING_ABLATED] for task, n in sizes.items() if NOTHING_ABLATED in n},
+            trials={t: sources.count_original(ids) for t, ids in space.tables.trial_ids().items()},
             seeds={task: counts.get(NOTHING_ABLATED, 1) for task, counts in draws.items()},
             reply_limits=manifest.reply_limits,
             ablated=[task for task, conditions in sizes.items() if len(conditions) > 1],
@@ -247,7 +247,7 @@ class TaskSet:
                 left_out=len(rows) - len(unseen), tested=sum(map(seen.has_row, probes))
             )
         else:
-            probes = source.probes("evaluation", encoder, self._trials(name))
+            probes = source.held_out(encoder, self._trials(name))
             groups = {trial.group for trial in seen.trials}
             facts = seen.facts(source.needles) if isinstance(source, NeedleSet) else groups
             overlap = Overlap(tested=sum(probe.group in facts for probe in probes))
@@ -267,7 +267,7 @@ class TaskSet:
         control, name = replace(main, is_control=True, overlap=Overlap()), LITERAL + self._suffix
         is_ablated = LITERAL in self.settings.tasks or name in self._history.ablated
         if (twins := source.twins()) and not is_ablated:
-            literal = twins.probes("evaluation", encoder, len(main.probes))
+            literal = twins.held_out(encoder, sources.count_original(p.id for p in main.probes))
             yield replace(control, name=name, probes=literal)
         yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(main.probes))
         if unanswerable := source.unanswerable(main.probes):

@@ -4,6 +4,7 @@ Jobs are imported inside the commands, so that --help loads neither torch nor nu
 """
 
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,13 +12,21 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from locos._cli import options as o
 from locos._errors import InputError, UnsupportedModelError
-from locos._options import AblateSettings, CompressSettings, DetectSettings, ExportSettings, Options
+from locos._options import (
+    AblateSettings,
+    CompareSettings,
+    CompressSettings,
+    DetectSettings,
+    ExportSettings,
+    Options,
+)
 
 if TYPE_CHECKING:
     from locos._model.checks import Check
@@ -70,16 +79,22 @@ def detect(
 def ablate(
     run: o.RunIn,
     options: Annotated[Options, AblateSettings.options(without="lengths,seed")],
+    probes: Annotated[
+        Options, [x for x in DetectSettings.options() if x.name == "ablation_lengths"]
+    ],
     loading: o.RunModel,
     dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
     """Ablate a run's heads on held-out probes, beside controls."""
-    settings = AblateSettings.of(**options)
+    settings, lengths = AblateSettings.of(**options), DetectSettings.of(**probes).ablation_lengths
     from locos._ablate.job import run_ablation
+    from locos._detect.job import add_lengths
     from locos._report import terminal
 
     with _opened(run, loading, dry_run) as space:
+        if lengths:
+            add_lengths(space, lengths)
         result: Any = run_ablation(space, settings)
         _show(space, result, lambda run: terminal.ablation_summary(run, result), as_json)
 
@@ -141,6 +156,53 @@ def compress(
 
     with _opened(output or Path(target), loading, dry_run, model, needs_scores=False) as space:
         _show(space, run_compression(space, settings), terminal.compression_summary, as_json)
+
+
+@o.with_flags
+def compare(
+    run: o.RunIn,
+    target: Annotated[
+        str,
+        typer.Argument(metavar="MODEL|RUN2", help="The changed model or an adapter; or its run."),
+    ],
+    options: Annotated[Options, CompareSettings.options()],
+    loading: o.NamedModel,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="RUN2", help="Keep MODEL's run here.")
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Test whether a change to a run's model damaged retrieval. If so, exit with status 3."""
+    from locos._compare import regression_between, repeat_run
+    from locos._report import terminal
+    from locos._run.folder import MANIFEST, Run
+
+    max_drop, before = CompareSettings.of(**options).max_drop, Run.open(run)
+    before.require_scores()
+    with TemporaryDirectory() as scratch:
+        if (Path(target) / MANIFEST).exists():
+            if output or loading:
+                raise InputError(f"{target} is a run, so leave out -o and the model's options.")
+            after = Run.open(Path(target))
+        else:
+            if output and output.resolve().is_relative_to(run.resolve()):
+                raise InputError(f"-o {output} would change {run}. Choose a folder outside it.")
+            if not output and "TORCHELASTIC_RUN_ID" in os.environ:
+                raise InputError("Under torchrun, give -o: the processes share that folder.")
+            # Unless another precision is the change to be tested, it must not be part of it.
+            loading = {"dtype": before.manifest.model.dtype, **loading}
+            with _opened(output or Path(scratch, "after"), loading, False, target) as space:
+                repeat_run(space, before)
+                if not space.ranks.leads:
+                    return
+                from locos._study import update_report
+
+                update_report(space, create=False)
+                after = space.run
+        found = regression_between(before, after, max_drop)
+        print(terminal.regression_json(found) if as_json else terminal.regression_summary(found))
+    if found.conclusion[0] == "damaged":
+        raise typer.Exit(3)
 
 
 @contextmanager

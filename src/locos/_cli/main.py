@@ -15,7 +15,7 @@ from locos._version import __version__
 
 _RESUME = "Finished work is kept: the same command carries on."
 # The commands that can share their work among torchrun's processes.
-_DISTRIBUTED = ("study", "detect", "ablate", "compress", "cite")
+_DISTRIBUTED = ("study", "detect", "ablate", "compare", "compress", "cite")
 
 app = typer.Typer(
     help="Find a language model's retrieval heads, prove them by ablation, and put them to use.",
@@ -28,6 +28,7 @@ for _command in (
     commands.detect,
     commands.ablate,
     commands.report,
+    commands.compare,
     cite.cite,
     cite.explain,
     commands.export,

@@ -37,6 +37,9 @@ class DetectorList:
     is_all: bool = False
     # The preset added locos-joint, so it is dropped if the model does not support it.
     joint_is_optional: bool = False
+    # In a comparison, the other model's correct replies by trial id. A trial that fails the gate is
+    # scored along that reply, so that both models have scores on the same trials.
+    references: Mapping[str, str] | None = None
 
     @classmethod
     def of(cls, asked: Any = None, lens: Any = None) -> "DetectorList":

@@ -25,7 +25,7 @@ from locos._detectors import DETECTORS, Detector
 from locos._detectors.joint import JOINT, Joint, round_sizes
 from locos._errors import InputError, warn
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
-from locos._presets import preset_named
+from locos._presets import is_file, preset_named
 from locos._run import migrate, provenance
 from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
 from locos._run.folder import DamagedRunError, Run
@@ -82,9 +82,17 @@ def read_request(
     # locos-joint prefills every probe again in each round, so it is a default only on short ones.
     if preset.shortens(options) and not (options.get("detectors") or options.get("thinking")):
         detector_list = detector_list.with_optional_joint()
-    settings = preset.detection({**options, "detectors": list(detector_list.detectors)})
+    options, added = {**options, "detectors": list(detector_list.detectors)}, ()
+    if run and run.manifest.detection:
+        added = run.settings.added_lengths
+        if (asked := options.get("ablation_lengths")) and not is_file(run.settings.probes):
+            # The run keeps its held-out probes, and gains those of any new length.
+            added += DetectSettings.of(ablation_lengths=asked).ablation_lengths
+            options["ablation_lengths"] = run.settings.ablation_lengths
+    settings = preset.detection(options)
     source = read_source(settings, None if rows is None else read_probes(rows, settings.reading))
     detector_list.require_suitable_probes(settings, source.rows)
+    source = source.with_lengths(added) if added and not source.rows else source
     return detector_list, source.changed(**migrate.probe_rules(run.manifest)) if run else source
 
 
@@ -109,7 +117,9 @@ def run_detection(
     _check_old_run(space)
     detected = _rank_and_save(space, detector_list, extra_sets)
     space.save_results()
-    detected.require_scores()
+    # To a comparison, a model that fails every trial is a result like any other.
+    if detector_list.references is None:
+        detected.require_scores()
     return None
 
 
@@ -203,6 +213,7 @@ def _rank_and_save(
             run.save_trials(records, name)
         for scores, by_trial in detected.scores.values():
             run.save_scores(scores, by_trial)
+        run.save_failed_scores(detected.failed_scores)
         manifest.detection, manifest.only_compress = summary, False
     space.source = detected.source
     return detected
@@ -258,6 +269,14 @@ def restore_detection(space: Workspace) -> None:
         space.save_manifest()
     else:
         space.ranks.wait()
+
+
+def add_lengths(space: Workspace, lengths: Sequence[int]) -> None:
+    """Give the run held-out probes of further lengths. It is saved with the next results."""
+    source = space.source.with_lengths(lengths)
+    source.held_out(space.encoder(thinks=source.settings.thinking), 1)  # Raises if one cannot fit.
+    space.source = source
+    space.run.manifest.settings["added_lengths"] = list(source.settings.added_lengths)
 
 
 def _check_old_run(space: Workspace) -> None:

@@ -49,6 +49,7 @@ class Detected:
     scores: dict[str, tuple[Scores, np.ndarray]]
     # By the name of an extra probe set.
     extra_records: dict[str, list[TrialRecord]] = field(default_factory=dict)
+    failed_scores: dict[str, np.ndarray] = field(default_factory=dict)
 
     def add_extra_set(self, extra: "Detected") -> None:
         """Add the same detectors' results on another probe set, under names like ``wu@niah``."""
@@ -155,7 +156,7 @@ def _rank_on(
     scores = {
         name: (accumulator.mean(name), accumulator.by_trial(name)) for name in summary.detectors
     }
-    return Detected(source, summary, accumulator.records, scores)
+    return Detected(source, summary, accumulator.records, scores, {}, accumulator.failed_scores)
 
 
 @dataclass
@@ -170,6 +171,8 @@ class Accumulator:
     _results: list[Scored] = field(default_factory=list)
     # By joint detector, the effects that its first round measured: [trials, heads].
     _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
+    # By "detector/trial id", the scores along another model's reply. They count in no ranking.
+    failed_scores: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def passed(self) -> list[Scored]:
@@ -179,6 +182,12 @@ class Accumulator:
         forced = self.source.settings.forced
         self.records += [_record(t, r, forced) for t, r in zip(trials, results, strict=True)]
         self._results += results
+        gated = {name for name, each in self.detector_list.detectors.items() if each.gated}
+        for trial, result in zip(trials, results, strict=True):
+            for name in gated if result.reason else ():
+                result.declined.discard(name)
+                if name in result.scores:
+                    self.failed_scores[f"{name}/{trial.probe.id}"] = result.scores.pop(name)
 
     def add_joint(self, detector: str, by_trial: np.ndarray, first_round: np.ndarray) -> None:
         self._first_rounds[detector] = first_round
@@ -349,6 +358,7 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
         depth=probe.depth,
         answer_steps=result.answer_steps,
         ending=graded_ending(result.ending, result.output, probe),
+        gold_logprob=result.gold_logprob,
     )
 
 

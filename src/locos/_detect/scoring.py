@@ -32,6 +32,7 @@ from locos._run.runner import (
     JobBatch,
     Runner,
     condition_keys,
+    gold_request,
     reply_key,
     request_for,
     typical_reply,
@@ -166,7 +167,7 @@ class Scorer:
         self._answer(pending, cache, prompts)
         trials = []
         for each, prefill, prompt in zip(pending, prefills, prompts, strict=True):
-            reply = self._gate(each)
+            reply = self._gate(each) or self._reference_reply(each)
             detectors = [d for d in each.detectors if not d.causal and (reply or not d.gated)]
             trials.append(PrefilledTrial(each.trial, reply, detectors, prefill, prompt))
         engine, encoder, lens = self.runner.engine, self.rules.encoder, self.detector_list.lens
@@ -177,16 +178,21 @@ class Scorer:
 
     def _answer(self, pending: list[_Pending], cache: PrefixCache, prompts: list[Prefix]) -> None:
         """Generate the missing replies. A detector that is added later uses the stored one."""
-        new = [i for i, each in enumerate(pending) if each.result is None]
-        if self.forced:
-            for each in (pending[i] for i in new):
-                each.result = Scored(each.trial.probe.answers[0], None, tokens=[*each.trial.gold])
-        elif new:
-            requests = [request_for(pending[i].trial, self.rules) for i in new]
-            answers = Batch(cache, new, requests, [prompts[i] for i in new]).answer()
-            for i, answer in zip(new, answers, strict=True):
-                text = self.rules.text(pending[i].trial, answer.tokens)
-                pending[i].result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
+        if not (new := [i for i, each in enumerate(pending) if each.result is None]):
+            return
+        request = gold_request if self.forced else partial(request_for, rules=self.rules)
+        requests = [request(pending[i].trial) for i in new]
+        answers = Batch(cache, new, requests, [prompts[i] for i in new]).answer()
+        for i, answer in zip(new, answers, strict=True):
+            trial = pending[i].trial
+            if self.forced:
+                result = Scored(trial.probe.answers[0], None, tokens=[*trial.gold])
+            else:
+                text = self.rules.text(trial, answer.tokens)
+                result = Scored(text, None, tokens=answer.tokens, ending=answer.ending)
+            if not (trial.before_gold or self.rules.encoder.thinks):
+                result.gold_logprob = answer.gold_logprob
+            pending[i].result = result
 
     def _gate(self, each: _Pending) -> GradedReply | None:
         """Grade the reply. If it fails, this returns None and sets ``result.reason``."""
@@ -203,6 +209,20 @@ class Scorer:
         result.reason = None if steps else reason or _NO_ANSWER_TOKEN
         result.answer_steps = len(steps)
         return GradedReply(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
+
+    def _reference_reply(self, each: _Pending) -> GradedReply | None:
+        """The other model's correct reply, teacher-forced after this model's own thinking."""
+        result, probe = each.result, each.trial.probe
+        assert result is not None
+        if not (text := self._reference(each.trial)) or result.reason == _STILL_THINKING:
+            return None
+        tokens = self.rules.encoder.encode(replace(probe, answers=(text,))).gold
+        reply, thought = self.rules.supplied(tokens), self.rules.parse(each.trial, result.tokens)
+        steps = reply.steps(span) if (span := locate(reply.text, probe.answers)) else []
+        return GradedReply(result.tokens[: thought.thought], tokens, steps) if steps else None
+
+    def _reference(self, trial: Trial) -> str | None:
+        return (self.detector_list.references or {}).get(trial.probe.id)
 
     @cached_property
     def stored(self) -> TrialStore:
@@ -225,7 +245,8 @@ class Scorer:
             # It was graded by an older rule, so the stored reply is graded and scored again.
             return _Pending(key, trial, detectors, result, is_graded=False)
         untried = (detector for detector in detectors if not stored.tried(detector.name))
-        missing = [detector for detector in untried if not (detector.gated and stored.reason)]
+        is_gated_out = stored.reason and not self._reference(trial)
+        missing = [detector for detector in untried if not (detector.gated and is_gated_out)]
         return _Pending(key, trial, missing, result, is_graded=True) if missing else None
 
     def _records(self, pending: list[_Pending]) -> Mapping[str, Any]:

@@ -1,18 +1,21 @@
 """How far two rankings of the same heads agree."""
 
-import os
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from os.path import commonprefix
+from typing import Any
 
 import numpy as np
 
 from locos._errors import InputError
 from locos._heads import Head
+from locos._options import MAX_DROP
 from locos._presets import is_file
-from locos._run.folder import load_scores
+from locos._report.regression import Regression
+from locos._report.results import RunReport
+from locos._run.folder import Run
 from locos._run.scores import Scores
 from locos._stats import rank_correlations, ranks, top_set
 
@@ -28,6 +31,8 @@ class Comparison:
     equal. ``shared`` are the heads in the top ``k`` of both, ``overlap`` is their share of it, and
     ``chance`` is how many unrelated rankings would share. ``moved`` are the heads in either top
     ``k`` whose rank changed, the largest change first. A head that scores 0 is in no top ``k``.
+
+    For two runs of the same trials, ``verdict`` and ``to_dict()`` say whether retrieval is worse.
     """
 
     a: Scores
@@ -39,9 +44,10 @@ class Comparison:
     chance: float
     shared: list[Head]
     moved: list[Head]
+    max_drop: float = MAX_DROP
 
     @classmethod
-    def of(cls, a: Scores, b: Scores, k: int) -> "Comparison":
+    def of(cls, a: Scores, b: Scores, k: int, max_drop: float = MAX_DROP) -> "Comparison":
         heads = a.heads
         if heads != b.heads:
             raise InputError(f"Only models of one shape can be compared, not {a!r} and {b!r}.")
@@ -61,6 +67,7 @@ class Comparison:
             chance=len(first) * len(second) / len(heads),
             shared=shared,
             moved=[heads[i] for i in moved],
+            max_drop=max_drop,
         )
 
     @cached_property
@@ -68,10 +75,35 @@ class Comparison:
         """How the probes behind the two differ. Empty if they do not, or if that is not known."""
         return probe_differences(self.a, self.b)
 
+    @cached_property
+    def _regression(self) -> Regression | None:
+        a, b = self.a._origin, self.b._origin
+        if a is b or not (isinstance(a, Run) and isinstance(b, Run)):
+            return None
+        found = Regression(RunReport("a", a), RunReport("b", b), self.max_drop, self.a.detector)
+        return found if found.pairs else None
+
+    @property
+    def verdict(self) -> str | None:
+        """damaged, unharmed or cannot be told. None unless they are two runs that share trials."""
+        return self._regression.conclusion[0] if self._regression else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What ``locos compare --json`` prints, with NaN for null."""
+        if self._regression is None:
+            raise InputError(f"These are not two runs of the same trials. {self.note}".strip())
+        return self._regression.to_dict()
+
     def to_table(self) -> list[dict[str, float]]:
-        """One row for each head, ``moved`` first. Ranks count from 1; ties share the best rank."""
+        """One row for each head, ``moved`` first. Ranks count from 1; ties share the best rank.
+
+        If the runs' gates passed different trials, the scores are over those that both scored.
+        """
+        before, after = self.a.values, self.b.values
+        if self._regression and self.a.detector == self.b.detector:
+            before, after = self._regression.ungated_means or (before, after)
         columns = {"rank_a": ranks(self.a.values), "rank_b": ranks(self.b.values)}
-        columns |= {"score_a": self.a.values, "score_b": self.b.values}
+        columns |= {"score_a": before, "score_b": after}
         index = {head: i for i, head in enumerate(self.a.heads)}
         return [
             head._asdict() | {name: values[index[head]].item() for name, values in columns.items()}
@@ -84,7 +116,10 @@ class Comparison:
             f"{self.a.detector} against {self.b.detector}: Spearman {rho}, Kendall {tau}, "
             f"{len(self.shared)} of the top {self.k} shared ({self.chance:.1f} by chance)"
         )
-        return f"{text}. {self.note}" if self.note else text
+        text = f"{text}. {self.note}" if self.note else text
+        if self._regression and self.a.detector == self.b.detector:
+            return "{}. {} {}".format(*self._regression.conclusion, text)
+        return text
 
     def __repr__(self) -> str:
         return f"<Comparison of {self}>"
@@ -120,27 +155,3 @@ def _contents(scores: Scores) -> Counter[tuple[object, ...]]:
         return Counter((t.asked[start:], t.answer, t.needle, t.depth) for t in trials)
     # Generated filler varies with the tokenizer. The id names the level, length and depth.
     return Counter((t.question, t.answer, t.needle, t.id) for t in trials)
-
-
-def compare(
-    a: Scores | str | os.PathLike[str],
-    b: Scores | str | os.PathLike[str],
-    k: int = 20,
-    *,
-    detector: str | None = None,
-) -> Comparison:
-    """Rank correlation, overlap of the top ``k`` and the heads that moved most, from a to b.
-
-    Each is a ``Scores`` or a run folder, and their models must have the same shape. Without
-    ``detector``, a folder is read for the other side's detector, or else as in ``load_scores``.
-    """
-
-    def scores(side: Scores | str | os.PathLike[str], default: str | None) -> Scores:
-        if isinstance(side, Scores):
-            return side[detector] if detector else side
-        if not isinstance(side, str | os.PathLike):
-            raise InputError("compare takes Scores or run folders. A list of heads has no scores.")
-        return load_scores(side, detector or default)
-
-    first = scores(a, b.detector if isinstance(b, Scores) else None)
-    return Comparison.of(first, scores(b, first.detector), k)

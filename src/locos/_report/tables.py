@@ -40,6 +40,7 @@ from locos._report.formatting import (
     size,
     task_name,
 )
+from locos._report.regression import Regression
 from locos._report.results import GRADED, ModeResults, Paired, RunReport, unique
 from locos._run.folder import Run
 from locos._run.records import (
@@ -493,6 +494,8 @@ def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
     firsts: dict[tuple[int, ...], RunReport] = {}
     for b in reports:
         a = firsts.setdefault(b.run.manifest.model.query_heads, b)
+        if a is not b and (regression := Regression(a, b)).pairs:
+            yield from regression.tables()
         shared = [name for name in a.scores if name in b.scores]
         if a is b or (main := main_of(shared)) is None:
             # The figures still show it beside the first run, so say if their probes differ.
@@ -527,7 +530,8 @@ def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
                     + [number(r[side], "score") for side in ("score_a", "score_b")]
                     for r in moved[:TOP_HEADS]
                 ],
-                f"{unlike}Of the heads in the top {a.top_k} of either run.",
+                f"{unlike}Of the heads in the top {a.top_k} of either run. Where the runs passed "
+                "different trials, the scores are over those that both scored.",
                 key="moved-heads",
                 data=[{**pair, "detector": main, **row} for row in moved],
             )

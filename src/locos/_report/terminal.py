@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from locos._names import INTACT, RANDOM_CONTROLS, parse_ranking
 from locos._report import findings, tables
 from locos._report.claims import SETTLE, Conclusion
 from locos._report.formatting import Table, control_cut_clause, count, estimate, number, printable
+from locos._report.regression import Regression
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
 from locos._report.tables import TOP_HEADS, ablation_table
 from locos._run.folder import Run
@@ -117,6 +118,18 @@ def as_json(run: Run) -> dict[str, Any]:
 
 def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
     return _strict_json(tables.by_key(tables.between_runs(load_reports(runs))))
+
+
+def regression_summary(found: Regression) -> str:
+    """The tables, and last of all the verdict."""
+    changes, *lost = found.tables()
+    notes = (f"Note: {note}" for note in found.notes())
+    verdict = "Verdict: {}. {}".format(*found.conclusion)
+    return _blocks(_tables([replace(changes, note=""), *lost]), _prose(*notes, verdict))
+
+
+def regression_json(found: Regression) -> str:
+    return json.dumps(_strict_json(found.to_dict()))
 
 
 def _detection_statistics(report: RunReport) -> str:

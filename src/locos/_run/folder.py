@@ -42,6 +42,7 @@ R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
 _OTHER_TRIALS = "scores/trials@{}.jsonl"
+_FAILED_SCORES = "scores/failed.trials.safetensors"
 # The files that go stale when the scores change.
 _DERIVED = (*ABLATION_FILES, *COMPRESSION_FILES, "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
@@ -131,6 +132,8 @@ class Run:
 
     def probes(self) -> list[Probe]:
         """The user's rows, kept so that later commands do not need their file."""
+        if not self.folder:
+            return self._held["probes.jsonl"]
         file, reader = self.path / "probes.jsonl", TypeAdapter(Probe)
         with _readable(file), file.open("rb") as lines:
             return [reader.validate_json(line) for line in lines]
@@ -138,6 +141,8 @@ class Run:
     def save_probes(self, probes: Iterable[Probe]) -> None:
         if self.folder:
             write_atomic(self.folder / "probes.jsonl", (_line(asdict(probe)) for probe in probes))
+        else:
+            self._held["probes.jsonl"] = list(probes)
 
     def trials(self, other_set: str | None = None) -> list[TrialRecord]:
         return self._read(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, TrialRecord)
@@ -185,6 +190,19 @@ class Run:
             columns = np.stack([part.values, part.ci_low, part.ci_high], axis=1).tolist()
             rows = [(*head, *row) for head, row in zip(part.heads, columns, strict=True)]
             write_csv(self._scores_file(scores.detector, kind), _SCORE_COLUMNS, rows)
+
+    def failed_scores(self) -> dict[str, np.ndarray]:
+        """By "detector/trial id", the scores that `locos compare` took on failed trials."""
+        if not self.folder:
+            return self._held.get(_FAILED_SCORES, {})
+        with _readable(file := self.path / _FAILED_SCORES):
+            return numpy.load_file(file) if file.exists() else {}
+
+    def save_failed_scores(self, scores: dict[str, np.ndarray]) -> None:
+        if not self.folder:
+            self._held[_FAILED_SCORES] = scores
+        elif scores:
+            write_atomic(self.path / _FAILED_SCORES, numpy.save(scores))
 
     def ablation(self) -> list[AblationRow]:
         self.ablated_heads()  # Raises if the head sets behind the rows are missing or damaged.

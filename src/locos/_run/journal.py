@@ -24,6 +24,7 @@ from locos._run.folder import DamagedRunError, Run
 from locos._run.records import (
     ABLATION_FILES,
     COMPRESSION_FILES,
+    NOTHING_ABLATED,
     AblatedHeads,
     AblationOutput,
     AblationRow,
@@ -152,6 +153,7 @@ class Scored:
     # The detectors that ran and skipped this trial.
     declined: set[str] = field(default_factory=set)
     ending: str | None = None
+    gold_logprob: float | None = None
 
     def tried(self, detector: str) -> bool:
         return detector in self.scores or detector in self.declined
@@ -161,7 +163,8 @@ class TrialStore:
     """Each detection trial's reply in the journal, and its scores in the journal's array files.
 
     ``labels`` maps the detectors to the names that their scores are stored under. A record is
-    [output, reason, answer steps, tokens, {label: array file or None if declined}, ending].
+    [output, reason, answer steps, tokens, {label: array file or None if declined}, ending, the
+    gold answer's log-probability].
     """
 
     def __init__(self, journal: Journal, labels: Mapping[str, str]) -> None:
@@ -173,8 +176,8 @@ class TrialStore:
         if (record := self._journal.get(key)) is None:
             return None
         output, reason, answer_steps, tokens, files, *more = record
-        ending = more[0] if more else None  # The field is optional.
-        result = Scored(output, reason, answer_steps, tokens=tokens, ending=ending)
+        result = Scored(output, reason, answer_steps, tokens=tokens)
+        result.ending, result.gold_logprob, *_ = *more, None, None  # Older records lack these.
         for name, label in self._labels.items():
             if label not in files:
                 continue
@@ -202,7 +205,8 @@ class TrialStore:
             files = dict(earlier[4]) if earlier and earlier[1] == new.reason else {}
             files |= {self._labels[name]: file for name in new.scores}
             files |= {self._labels[name]: None for name in sorted(new.declined)}
-            records[key] = [new.output, new.reason, new.answer_steps, new.tokens, files, new.ending]
+            reply = new.output, new.reason, new.answer_steps, new.tokens
+            records[key] = [*reply, files, new.ending, new.gold_logprob]
         return records
 
     def _arrays(self, file: str) -> dict[str, np.ndarray]:
@@ -230,6 +234,12 @@ class Tables:
         for row in (point["rows"][0] for point in self._journal.section(_POINTS).values()):
             found[row["task"]][_condition(row)] = row["n"]
         return dict(found)
+
+    def trial_ids(self) -> dict[str, list[str]]:
+        """By task, those that the intact model answered."""
+        points = (point["outputs"] for point in self._journal.section(_POINTS).values())
+        intact = (outputs for outputs in points if _condition(outputs[0]) == NOTHING_ABLATED)
+        return {outputs[0]["task"]: [each["id"] for each in outputs] for outputs in intact}
 
     def draws(self) -> dict[str, dict[Condition, int]]:
         """By task and condition, the replies per trial: random head sets times sampling seeds."""

@@ -21,7 +21,7 @@ from locos._version import __version__
 # Settings that may differ on resuming. Files, and the options for reading them, are compared by
 # content hash, so that they can move. Trials, detectors and extra probe sets may be added.
 _NOT_COMPARED = {"probes", "filler", "lens", "trials", "most_trials", "detectors", "also"}
-_NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows"}
+_NOT_COMPARED |= {"also_trials", "preset", "field", "encoding", "skip_bad_rows", "added_lengths"}
 
 
 def new_manifest(source: ProbeSource, model: ModelInfo) -> Manifest:

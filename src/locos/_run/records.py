@@ -181,6 +181,8 @@ class Manifest(Record):
     model: ModelInfo
     data_hash: str
     lens_hash: str | None = None
+    # What `locos compare` added to another run's lengths, to make room for a longer chat template.
+    extra_tokens: int = 0
     versions: dict[str, str]
     # The argument lists of the commands that made this run, in order.
     commands: list[Annotated[list[str], AfterValidator(without_server)]] = []
@@ -233,6 +235,8 @@ class TrialRecord(Record):
     answer_steps: int = 0
     # Why the reply ended. None if the gold answer was teacher-forced.
     ending: str | None = None
+    # None if the model thinks first, or if the answer merges with the prompt's last token.
+    gold_logprob: float | None = None
 
     @property
     def needle(self) -> str:

@@ -248,7 +248,7 @@ class Runner:
         key = means_key(calibration, ablation)
         if stored := self.journal.get_arrays(key):
             return {int(layer): torch.tensor(mean) for layer, mean in stored.items()}
-        requests, means = [_gold_request(trial) for trial in calibration], dict[int, Tensor]()
+        requests, means = [gold_request(trial) for trial in calibration], dict[int, Tensor]()
 
         def calibrate(_: object) -> None:
             with self.progress("Calibrating", len(calibration)) as advance:
@@ -313,7 +313,7 @@ def reply_job(
     def compute(batch: JobBatch) -> Iterator[dict[str, Answered]]:
         with_eos, conditions = batch.runner.with_eos(rules), [*batch.conditions]
         requests = [request_for(trial, with_eos, sampling) for trial in batch.trials]
-        requests += [_gold_request(trial.forcing) for trial in batch.trials if trial.before_gold]
+        requests += [gold_request(trial.forcing) for trial in batch.trials if trial.before_gold]
         ablated = [*batch.conditions.values()]
         for at, answers in batch.runner.engine.sweep(requests, ablated, batch.means):
             keys = (job.key(index, conditions[at]) for index in batch.indices)
@@ -373,7 +373,7 @@ def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = Non
     return Request(trial.tokens, trial.gold, stop_test, trial.context, sampling)
 
 
-def _gold_request(trial: Trial) -> Request:
+def gold_request(trial: Trial) -> Request:
     """A request that only scores the gold answer: generation stops at the first token."""
     return Request(trial.tokens, trial.gold, lambda: _stop_at_once, trial.context)
 

@@ -1,8 +1,9 @@
 """Where probes come from: the built-in facts, a set of needles, or the user's own rows."""
 
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +41,8 @@ from locos._text.replies import MAX_NEW_TOKENS, ReplyRules, Stop
 
 EVALUATION_TRIALS = 120
 CALIBRATION_PROMPTS = 50
+# Starts the id of a held-out probe of one of ``added_lengths``.
+_ADDED = "added-length-"
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,23 @@ class ProbeSource(ABC):
             )
         # Leave space in the context for the reply.
         return [min(n, encoder.limit - min(self._reply_tokens, MAX_NEW_TOKENS)) for n in lengths]
+
+    def with_lengths(self, lengths: Sequence[int]) -> Self:
+        """With held-out probes of these lengths too."""
+        if self.rows:
+            raise InputError("--ablation-lengths applies to generated probes, and not to yours.")
+        settings = self.settings
+        added = {*settings.added_lengths, *lengths} - {*settings.first_held_out_lengths}
+        return self.changed(added_lengths=tuple(sorted(added)))
+
+    def held_out(self, encoder: Encoder, trials: int | None) -> list[Probe]:
+        """``trials`` probes of the first lengths, and as many of each added one as one of those."""
+        probes = self.probes("evaluation", encoder, trials)
+        each = math.ceil(len(probes) / len(self.settings.first_held_out_lengths))
+        for length in self.settings.added_lengths:
+            more = self.changed(ablation_lengths=(length,)).probes("evaluation", encoder, each)
+            probes += [replace(probe, id=f"{_ADDED}{length}-{probe.id}") for probe in more]
+        return probes
 
     def rules(self, encoder: Encoder) -> ReplyRules:
         return ReplyRules(encoder, (), self._reply_tokens, self._stop)
@@ -218,6 +238,7 @@ class _Generated(ProbeSource):
             lengths = self.lengths(side, encoder)
             for length in {min(lengths), max(lengths)}:
                 self.changed(lengths=(length,), ablation_lengths=()).probes(side, encoder, 1)
+        self.held_out(encoder, 1)
         return self
 
 
@@ -328,6 +349,11 @@ class NeedleSet(_Generated):
         return "answer" if spans_lines and not self.settings.stop_at_line_break else "line"
 
 
+def count_original(ids: Iterable[str]) -> int:
+    """The ``trials`` for which ``held_out`` gives the probes with these ids."""
+    return len({each for each in ids if not each.startswith(_ADDED)})
+
+
 def read_source(settings: DetectSettings, rows: Sequence[Probe] | None = None) -> ProbeSource:
     builtin_options = (
         settings.kinds or settings.level or settings.needles or settings.ablation_needles
@@ -378,7 +404,8 @@ def further_sets(first: ProbeSource) -> list[ProbeSource]:
     """The extra probe sets. They are scored with the same detectors, but not used in ablation."""
     own = first.settings
     sizes = {"lengths": own.also_lengths or own.lengths, "trials": own.also_trials or own.trials}
-    found = [whole_set(own, probes, ablation_lengths=(), **sizes) for probes in own.also]
+    sizes |= {"ablation_lengths": (), "added_lengths": ()}
+    found = [whole_set(own, probes, **sizes) for probes in own.also]
     names = [source.name for source in (first, *found)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"--probes has two sets called {twice[0]}. Leave out or rename one.")

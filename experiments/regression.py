@@ -79,7 +79,9 @@ def main(name, out, *changes):
             status, found, seconds = locos("compare", base, copy, "-o", Path(out, change))
         print(f"{change}: {found['verdict']}, status {status}, {seconds:.0f} s")
         for metric in ("accuracy", "gold_logprob", "top_heads_score"):
-            line = "  {0}: {before:.3f} to {after:.3f}, {change:+.3f} [{ci_low:+.3f}, {ci_high:+.3f}]"
+            line = (
+                "  {0}: {before:.3f} to {after:.3f}, {change:+.3f} [{ci_low:+.3f}, {ci_high:+.3f}]"
+            )
             print(line.format(metric, **found[metric]), f"n={found[metric]['n']}", flush=True)
 
 

@@ -193,7 +193,11 @@ def test_a_run_gains_lengths_and_is_compared_at_each(tiny_folder, tiny_run, tmp_
     assert sizes == {400: 12 + 4, 450: 4, 500: 4}
     assert found["gold_logprob"]["change"] == pytest.approx(0, abs=1e-4)
     # It costs one detection and one round of answers.
-    assert [computed(result, stage) for stage in ("Detecting", "Ablating", "Control")] == [12, 12, 0]
+    assert [computed(result, stage) for stage in ("Detecting", "Ablating", "Control")] == [
+        12,
+        12,
+        0,
+    ]
     succeeds("report", after)
 
 

@@ -92,7 +92,7 @@ def test_several_runs_get_a_page_of_their_own_and_those_of_one_shape_are_compare
 
     expected = locos.compare(one.path, two.path, k=9)
     for text in (printed, page):
-        _, numbers, moved = text.split("rom one to next")
+        *_, numbers, moved = text.split("rom one to next")
         assert f"{expected.spearman:.2f}" in numbers and str(expected.moved[0]) in moved
         assert "to wide" not in text
     found = json.loads(locos_report(one.path, two.path, "--json"))["comparison"]

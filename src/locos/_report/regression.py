@@ -228,6 +228,8 @@ class Regression:
                 "The first run has no answers to its held-out probes, so those are not compared. "
                 "`locos ablate RUN --k 0` adds them."
             )
+        if not (settings.thinking or self.rows[None]["gold_logprob"].n):
+            yield "A run lacks the gold's log-probabilities. A new one would show smaller damage."
         if others := [task for task in tasks if parse_task(task).is_downstream]:
             yield f"Only the probes are compared, and not {', '.join(others)}."
 

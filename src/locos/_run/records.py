@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_serializer
 
 from locos._detectors import main_of
 from locos._heads import Shape
@@ -237,6 +237,11 @@ class TrialRecord(Record):
     ending: str | None = None
     # None if the model thinks first, or if the answer merges with the prompt's last token.
     gold_logprob: float | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialise: Any) -> dict[str, Any]:
+        """An older run's file stays as it is when the run is resumed."""
+        return {k: v for k, v in serialise(self).items() if k != "gold_logprob" or v is not None}
 
     @property
     def needle(self) -> str:

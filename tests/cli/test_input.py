@@ -141,7 +141,7 @@ def test_no_text_in_any_csv_is_a_formula(tiny_run, tmp_path, monkeypatch):
     assert {row["heads"] for row in summary["ablation"]} == {"none", *FORMULAS}
     files = list(tmp_path.rglob("*.csv"))
     cells = {cell for file in files for row in table(file) for cell in (*row, *row.values())}
-    assert {"run", "figures"} <= {file.parent.name for file in files}
+    assert {"run", "figures", "more"} <= {file.parent.name for file in files}
     assert {f"'{name}" for name in (*FORMULAS, "=task")} <= cells
     for cell in cells:
         if cell.lstrip().startswith(("=", "+", "-", "@")):

@@ -55,7 +55,7 @@ class Output:
             self.input = self.rows
 
     def path(self, folder):
-        return folder / {"figures": "heatmap-locos.svg", "cite": "out"}.get(self.name, "out.html")
+        return folder / {"figures": "heatmap.svg", "cite": "out"}.get(self.name, "out.html")
 
     def file(self, path):
         return path / FOLDERS[self.name] if self.is_folder else path
@@ -81,6 +81,8 @@ def quick_figures(monkeypatch):
     """Drawing takes most of a report's time, and has tests of its own."""
     figure = mock.Mock(savefig=lambda file, **_: file.write(b"<svg>"))
     monkeypatch.setattr("locos._report.figures._figure", lambda *_, **__: figure)
+    # These runs have none of the paper's five figures, so the others take their place.
+    monkeypatch.setattr("locos._report.figures._MORE", ".")
 
 
 def state(folder):
@@ -216,9 +218,9 @@ def test_a_released_page_is_ours_and_a_figure_is_until_it_is_edited(runs, tmp_pa
     page.write_text(RELEASED_PAGE)
     succeeds("report", runs[1].path, *words[2:])
     assert "<title>Retrieval heads: earlier" not in page.read_text()
-    (figures / "heatmap-locos.svg").write_text("<svg>retouched</svg>")
+    (figures / "heatmap.svg").write_text("<svg>retouched</svg>")
     before = state(tmp_path)
-    assert "heatmap-locos.svg exists" in refused(*words)
+    assert "heatmap.svg exists" in refused(*words)
     assert state(tmp_path) == before
 
 

@@ -42,7 +42,7 @@ def visit(tab):
     def open_page(file, width=1280, color_scheme="light"):
         files.add(file.as_uri())
         tab.set_viewport_size({"width": width, "height": 800})
-        tab.emulate_media(color_scheme=color_scheme)
+        tab.emulate_media(media="screen", color_scheme=color_scheme)
         tab.goto(file.as_uri())
         return tab
 

@@ -8,11 +8,10 @@ from typer.testing import CliRunner
 
 import locos
 from locos._cli.commands import report
-from locos._detectors import DETECTORS
 from locos._errors import InputError
 from locos._files import read_csv
-from locos._report.figures import charts, heat_maps
-from locos._report.panels import Overlap, series_styles
+from locos._report.figures import charts
+from locos._report.panels import Overlap
 from locos._report.results import load_reports
 
 from support.synthetic_runs import cut, detected_run, output, row
@@ -33,15 +32,17 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
     printed = json.loads(locos_report(run.path, "--figures", folder, "--json"))
     assert matplotlib.rcParams.copy() == settings
     assert printed["page"] == str(run.path / "report.html")
-    assert sorted(printed["figures"]) == sorted(map(str, folder.glob("[!.]*")))
-    for name in ("heatmap-locos", "heatmap-locos-kv", "rq1-accuracy"):
-        for form, start in (("pdf", b"%PDF"), ("svg", b"<?xml"), ("png", b"\x89PNG")):
+    assert sorted(printed["figures"]) == sorted(map(str, folder.rglob("[!.]*.*")))
+    assert {file.stem for file in folder.glob("[!.]*")} == {"rq1-accuracy", "more"}
+    assert (folder / "rq1-accuracy.svg").read_bytes().startswith(b"<?xml")
+    for name in ("more/heatmap", "more/heatmap-kv", "rq1-accuracy"):
+        for form, start in (("pdf", b"%PDF"), ("png", b"\x89PNG")):
             assert (folder / f"{name}.{form}").read_bytes().startswith(start)
     assert b"/Type3" not in (folder / "rq1-accuracy.pdf").read_bytes()
 
     values = run.scores("locos").values
-    assert [float(r["score"]) for r in read_csv(folder / "heatmap-locos.csv")] == values.tolist()
-    by_group = [float(r["score"]) for r in read_csv(folder / "heatmap-locos-kv.csv")]
+    assert [float(r["score"]) for r in read_csv(folder / "more/heatmap.csv")] == values.tolist()
+    by_group = [float(r["score"]) for r in read_csv(folder / "more/heatmap-kv.csv")]
     assert by_group == pytest.approx(values.reshape(-1, 4).mean(axis=1))
     curve = [
         (r["heads"], r["k"], r["value"], r["cut"]) for r in read_csv(folder / "rq1-accuracy.csv")
@@ -49,10 +50,10 @@ def test_figures_come_in_every_format_with_their_data(tmp_path):
     assert curve[:2] == [("locos", "0", "0.8", "0.0"), ("locos", "5", "0.1", "7.0")]
     assert curve[-1] == ("=A1.json", "5", "0.5", "")
     assert ",'=A1.json," in (folder / "rq1-accuracy.csv").read_text()
-    paired = read_csv(folder / "paired-differences.csv")
+    paired = read_csv(folder / "more/paired-differences.csv")
     assert (paired[1]["minus"], paired[1]["value"]) == ("=A1.json", "-0.4")
     assert len(paired) == len(printed["runs"][0]["statistics"]["paired-differences"])
-    assert read_csv(folder / "curve-summaries.csv")[0]["k_to_halve"] == "5"
+    assert read_csv(folder / "more/curve-summaries.csv")[0]["k_to_halve"] == "5"
 
 
 def test_each_research_question_has_its_own_comparison(run):
@@ -68,15 +69,6 @@ def test_each_research_question_has_its_own_comparison(run):
     shared = set(run.scores("locos").top(pair["k"])) & set(run.scores("wu").top(pair["k"]))
     assert (pair["second"], pair["shared"]) == ("wu", len(shared))
     assert pair["chance"] == pytest.approx(9 * 9 / 96)
-
-
-def test_a_method_keeps_its_colour_and_no_two_look_alike():
-    chosen = series_styles(["wu", "wu@niah", "locos", "a.json", "b.json"])
-    assert chosen["wu"] == series_styles(["wu"])["wu"]
-    assert chosen["wu@niah"].colour == chosen["wu"].colour
-    every = series_styles([*DETECTORS, "wu@niah", "a.json", *(f"mine-{n}" for n in range(9))])
-    assert len(set(every.values())) == len(every)
-    assert len({chosen[name].colour for name in ("wu", "locos", "a.json", "b.json")}) == 4
 
 
 def test_several_runs_get_a_page_of_their_own_and_those_of_one_shape_are_compared(tmp_path):
@@ -98,11 +90,6 @@ def test_several_runs_get_a_page_of_their_own_and_those_of_one_shape_are_compare
     found = json.loads(locos_report(one.path, two.path, "--json"))["comparison"]
     assert found["run-agreement"][0]["kendall"] == expected.kendall
     assert [(r["layer"], r["head"]) for r in found["moved-heads"]] == expected.moved
-
-
-def test_no_detectors_name_takes_anothers_figure(tmp_path):
-    run = detected_run(tmp_path, detectors=["mine", "mine-kv"])
-    assert len({chart.name for chart in heat_maps(load_reports([run]))}) == 4
 
 
 @pytest.mark.parametrize(

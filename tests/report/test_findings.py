@@ -7,9 +7,7 @@ from locos._run.records import TrialRecord
 
 def test_a_mode_is_always_named_with_its_scope():
     assert mode_name("query-mean") == "query-mean, prefill and decode"
-    assert mode_name("query-zero+decode+raw") == (
-        "query-zero, decode only, at the un-isolated query site"
-    )
+    assert mode_name("query-zero+decode+raw") == ("query-zero, decode only, raw queries")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def test_the_fragment_has_the_curves_and_the_paired_differences(visit, tmp_path)
     file.write_text(f'<meta charset="utf-8"><h3 id="other">Other</h3>{html}', encoding="utf-8")
     page = visit(file)
     assert page.locator(".injected, script").count() == 0
-    assert "random" in page.locator("svg text").all_text_contents()
+    assert "random heads" in page.locator("svg text").all_text_contents()
     assert page.locator("tr", has_text="random").last.inner_text().split()[1] == "-40*"
     assert page.locator("#other").evaluate("node => getComputedStyle(node).fontSize") != "16px"
 
@@ -41,4 +41,4 @@ def test_a_paired_difference_is_over_the_trials_that_both_answered():
 def test_one_group_is_drawn_without_a_band_and_says_why():
     rows = [row(*key, right / 20, width=float("nan")) for key, right in RIGHT.items()]
     html = curves_html(rows, [each.model_copy(update={"group": "one"}) for each in OUTPUTS], 0)
-    assert "no interval: one group" in html and "-40 [no interval]" in html
+    assert "no interval: one group" in html and "-40 <span>[no interval]" in html

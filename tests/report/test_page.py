@@ -288,7 +288,7 @@ def test_the_first_screen_lets_a_colleague_weigh_the_finding(visit, own_report):
     box = page.locator(".summary .tiles").bounding_box()
     assert box["y"] + box["height"] < 800
     legend = page.locator("#rq1-accuracy text").all_text_contents()
-    assert {"_mine", "layer-random", "some replies were cut"} <= set(legend)
+    assert {"_mine", "layer-matched random", "some replies were cut"} <= set(legend)
 
 
 def test_answers_are_counted_and_filtered_over_every_question_and_keep_their_end(visit, own_report):

@@ -61,7 +61,7 @@ def test_measures_are_not_shown_as_rankings(tmp_path):
     run = detected_run(tmp_path / "both", detectors=MEASURED)
     (report,) = load_reports([run])
     assert list(charts([report])[0].panels[0].scores) == ["locos", "wu"]
-    assert {chart.title for chart in heat_maps([report])} == {"locos", "wu"}
+    assert {p.detector for chart in heat_maps([report]) for p in chart.panels} == {"locos", "wu"}
     assert list(terminal.as_json(run)["top_heads"]) == ["locos", "wu"]
     alone = detected_run(tmp_path / "alone", detectors=MEASURED[:2])
     assert terminal.summary(alone).endswith("None of this run's detectors ranks heads.")

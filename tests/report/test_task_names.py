@@ -66,7 +66,7 @@ def test_cities_stay_parametric_under_a_grader(tmp_path, probes, cities, pool):
     tasks = {f"probes{probes}": HURT, f"cities{cities}": {NONE: 40, TOP: 36}}
     found = panels(ablated(tmp_path, tasks, pool))
     assert "rq5-downstream" not in found
-    (score,) = found["rq4-dissociation"][0].rows()
+    (score,) = found["rq4-dissociation"][0].data
     assert score["value"] == pytest.approx(28 / 36 - 4 / 40)
 
 
@@ -81,7 +81,7 @@ def test_two_graders_never_pool(tmp_path):
 def test_a_task_of_ones_own_is_not_taken_for_a_built_in_one(tmp_path, task):
     found = panels(ablated(tmp_path, {task: HURT}))
     assert found["rq5-downstream"][0].tasks == [task]
-    assert "rq4-parametric" not in found
+    assert "general-ability" not in found
 
 
 def test_the_pooled_task_has_a_paired_test(tmp_path):

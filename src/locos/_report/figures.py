@@ -5,24 +5,45 @@ import math
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
+from matplotlib.legend_handler import HandlerTuple
 
 from locos._errors import InputError, warn
 from locos._files import csv_bytes, has_checksum, write_with_checksum
-from locos._names import INTACT, PARAMETRIC, PROBES, TEXT, parse_ranking, parse_task
-from locos._report.formatting import Data, mode_name, printable, task_name
+from locos._names import (
+    INTACT,
+    PARAMETRIC,
+    PARAMETRIC_TASKS,
+    PROBES,
+    TEXT,
+    parse_mode,
+    parse_ranking,
+    parse_task,
+)
+from locos._report.bins import depth_bins, length_bins
+from locos._report.formatting import (
+    Data,
+    metric_name,
+    mode_contrast,
+    plain_name,
+    printable,
+    task_name,
+)
 from locos._report.panels import (
     INK,
     Bars,
+    Binned,
     Curves,
+    Dissociation,
     HeatMap,
     Overlap,
     Panel,
@@ -43,17 +64,23 @@ from locos._report.results import (
 from locos._report.tables import READS, WRITES, between_runs, by_key, run_statistics
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
-from locos._run.records import CUT, AblationRow
+from locos._run.records import CUT, AblationRow, Estimate
 from locos._run.scores import kv_scores, layer_grid
+from locos._stats import proportion_interval
 
+# The subfolder for everything but the paper's five figures.
+_MORE = "more"
+# The width of a paper's text, in inches.
+_PAGE_WIDTH = 7.0
 _QUESTIONS = {
     "rq1": "Top heads against the baselines (RQ1)",
     "rq2": "LOCOS against attention alone (RQ2)",
     "rq3": "Top heads against bottom heads (RQ3)",
 }
+_SIZES = {"rq3": "How much the ablated heads write (RQ3)"}
 _STYLE = {
     "font.size": 8.5,
-    "axes.titlesize": 8.5,
+    "axes.titlesize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
@@ -62,7 +89,11 @@ _STYLE = {
     "lines.markersize": 4.5,
     "grid.alpha": 0.12,
     "hatch.linewidth": 0.6,
+    "figure.constrained_layout.h_pad": 0.07,
     "legend.frameon": False,
+    "legend.fontsize": 8,
+    "legend.borderpad": 0,
+    "legend.handlelength": 3,
     "legend.columnspacing": 1.1,
     "legend.handletextpad": 0.5,
     **{f"{part}color": INK for part in ("text.", "axes.edge", "axes.label", "xtick.", "ytick.")},
@@ -84,13 +115,14 @@ _METADATA: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Chart:
-    # Names its files. It must differ from a run's own CSV files, or --figures RUN replaces those.
     name: str
     section: str
     title: str
     panels: Sequence[Panel]
     # Set where the page offers the same figure in several metrics.
     metric: str | None = None
+    # Charts that name the same file are printed as one figure. By default, each has its own.
+    file: str = ""
 
     @property
     def methods(self) -> list[str]:
@@ -104,33 +136,38 @@ def charts(reports: Sequence[RunReport]) -> list[Chart]:
 
 
 def heat_maps(reports: Sequence[RunReport]) -> Iterator[Chart]:
-    detectors = dict.fromkeys(name for report in reports for name in report.scores)
-    for detector in detectors:
-        # A user's detector may itself end in -kv.
-        kv_suffix = ".kv" if f"{detector}-kv" in detectors else "-kv"
-        for suffix, unit in (("", "head"), (kv_suffix, "kv_head")):
-            panels = []
-            for report in (r for r in reports if detector in r.scores):
-                scores, shape = report.scores[detector], report.run.manifest.model.shape
-                scores = kv_scores(scores, shape, "mean") if suffix else scores
-                grid = layer_grid(scores, scores.values, shape.layers, np.nan)
-                panels.append(HeatMap(report.label, detector, grid, unit))
-            yield Chart(f"heatmap-{detector}{suffix}", "heads", detector, panels)
+    """Each run's main detector, by head and by KV group, and then its other detectors."""
+    panels: dict[str, list[Panel]] = {"heatmap": [], "heatmap-kv": [], "heatmap-others": []}
+    for report in reports:
+        shape = report.run.manifest.model.shape
+        for detector, scores in report.scores.items():
+            maps = {"heatmap-others": (scores, "head")}
+            if detector == report.run.detection.main_detector:
+                by_group = kv_scores(scores, shape, "mean")
+                maps = {"heatmap": (scores, "head"), "heatmap-kv": (by_group, "kv_head")}
+            for name, (own, unit) in maps.items():
+                grid = layer_grid(own, own.values, shape.layers, np.nan)
+                panels[name].append(HeatMap(report.label, detector, grid, unit))
+    return (Chart(name, "heads", "", own) for name, own in panels.items() if own)
 
 
 def curves(
     title: str, results: ModeResults, task: str, metric: str, question: str = ""
-) -> list[Panel]:
+) -> list[Curves]:
     """A panel of curves for every ranking, or for those of one research question. [] if no data."""
     rankings, intact = results.rankings(task), results.curve(task, INTACT, metric)
     chance = {"chance": level} if metric == "accuracy" and (level := results.chance(task)) else {}
     data = [
-        row.model_dump(exclude={"task", "mode"}) | {"heads": heads, CUT: results.cut(row)} | chance
+        _point(results, row) | {"heads": heads} | chance
         for heads in (_compared(rankings)[question] if question else rankings)
         if (curve := results.curve(task, heads, metric))
         for row in (*intact, *curve)
     ]
     return [Curves(title, data)] if data else []
+
+
+def _point(results: ModeResults, row: AblationRow) -> dict[str, Any]:
+    return row.model_dump() | {CUT: results.cut(row)}
 
 
 def _detectors(reports: Sequence[RunReport]) -> Iterator[Chart]:
@@ -148,46 +185,171 @@ def _detectors(reports: Sequence[RunReport]) -> Iterator[Chart]:
     yield Chart("overlap", "detectors", "Top heads shared between detectors", overlaps)
 
 
+@dataclass(frozen=True)
+class _Sweep:
+    """One task of one run, under one mode. Its methods give the panels that it has data for."""
+
+    report: RunReport
+    results: ModeResults
+    task: str
+    # What tells its mode from the others in the report.
+    mode: str
+
+    def title(self, *details: str) -> str:
+        lines = self.report.label, ", ".join(filter(None, details)), self.mode
+        return "\n".join(filter(None, lines))
+
+    @property
+    def subject(self) -> str:
+        """The task in words. Two runs' probes may be different tasks, so they are spelt out."""
+        (base, options), manifest = parse_task(self.task), self.report.run.manifest
+        if base != PROBES:
+            return plain_name(task_name(self.task).removeprefix("the "))
+        name = plain_name(_probe_set([self.report]))
+        designs = [f"{each.level} '{each.kind}'" for each in manifest.pilot if each.chosen]
+        notes = ", ".join([*designs, *printable(options).split("+")[1:]])
+        return f"{name} ({notes})" if notes else name
+
+    def confirms(self, other: "_Sweep") -> bool:
+        """Whether it repeats one point of the other's curves, under another scope."""
+        (mode, scope, raw), own = parse_mode(self.results.mode), self.results
+        is_twin = self.report is other.report and self.task == other.task
+        theirs = parse_mode(other.results.mode)
+        is_twin = is_twin and (mode, raw) == theirs[::2] and scope != theirs[1]
+        drawn = _compared(other.results.rankings(self.task))["rq1"]
+        ks = {k for heads in own.rankings(self.task) for k in own.ks(self.task, heads)}
+        return is_twin and len(ks) == 1 and {*own.rankings(self.task)} <= {*drawn}
+
+    def curves(self, metric: str, question: str = "", checks: Sequence["_Sweep"] = ()) -> list[Any]:
+        intact = self.results.intact(self.task, metric)
+        title = self.title(self.subject, f"n = {intact.n:,}" if intact else "")
+        points = {
+            mode_contrast(check.results.mode, [self.results.mode]): [
+                row for panel in check.curves(metric) for row in panel.data if row["k"]
+            ]
+            for check in checks
+            if question == "rq1" and check.confirms(self)
+        }
+        panels = curves(title, self.results, self.task, metric, question)
+        return [replace(panel, points=points) for panel in panels]
+
+    def dissociation(self, metric: str) -> list[Panel]:
+        results, task = self.results, self.task
+        rows = partial(_rows, results, task, (INTACT, *results.rankings(task)))
+        title = self.title(self.subject * (task != PARAMETRIC))
+        return [Dissociation(title, lines, rows("accuracy"))] if (lines := rows(metric)) else []
+
+    def binned(self) -> list[Panel]:
+        """Accuracy by length and by depth: intact, and under the main ranking and random heads."""
+        results, task = self.results, self.task
+        trials = [draws[0] for draws in results.outputs(task, INTACT, 0).values()]
+        rankings = results.rankings(task)
+        if not (trials and rankings) or any(trial.depth is None for trial in trials):
+            return []
+        random, ks = controls_for(rankings[0], rankings, ["random"]), results.ks(task, rankings[0])
+        k = max({*ks} & {*results.ks(task, random[0])} or ks)
+        sets = [(INTACT, 0), *((heads, k) for heads in unique([rankings[0], *random]))]
+        lengths = length_bins([trial.prompt_tokens for trial in trials])
+        within = f" in about {min(lengths)} tokens" if len(lengths) == 1 else ""
+        splits = {
+            "prompt length (tokens)": lengths,
+            f"depth of the needle{within}": depth_bins([trial.depth for trial in trials]),
+        }
+        title = self.title(self.subject, f"k = {k}")
+        # One bin makes no curve.
+        return [
+            Binned(title, [row for each in sets for row in self._by_bin(*each, bins)], across)
+            for across, bins in splits.items()
+            if len(bins) > 1
+        ]
+
+    def _by_bin(self, heads: str, k: int, bins: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+        outputs = self.results.outputs(self.task, heads, k)
+        ids = np.array([*self.results.outputs(self.task, INTACT, 0)])
+        for name, mask in bins.items():
+            if own := [outputs[trial] for trial in ids[mask] if trial in outputs]:
+                right = [np.mean([reply.correct for reply in draws]) for draws in own]
+                groups, seed = [draws[0].group for draws in own], self.report.run.manifest.seed
+                found = Estimate.of(proportion_interval(right, groups, seed), len(own))
+                yield {"heads": heads, "k": k, "bin": name, "metric": "accuracy"} | dict(found)
+
+
 def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
-    titled = [(f"{r.label}\n{mode_name(m.mode)}", m) for r in reports for m in r.modes]
+    modes = [results.mode for report in reports for results in report.modes]
 
-    def panels(name: str | None, metric: str, question: str = "") -> list[Panel]:
-        """For each run and mode, the panels of the task ``name``, or of the main tasks."""
-        found = []
-        for title, results in titled:
-            for task in results.named(name) if name else results.main_tasks:
-                on = "" if task == (name or PROBES) else f", on {printable(task_name(task))}"
-                found += curves(title + on, results, task, metric, question)
-        return found
+    def sweeps(tasks: Callable[[ModeResults], Sequence[str]]) -> list[_Sweep]:
+        """Run by run, the mode with the most points first."""
+        return [
+            _Sweep(report, results, task, mode_contrast(results.mode, modes))
+            for report in reports
+            for results in sorted(report.modes, key=lambda results: -len(results.rows))
+            for task in tasks(results)
+        ]
 
-    for metric in GRADED:
-        for name, title in _QUESTIONS.items():
-            yield Chart(f"{name}-{metric}", "ablation", title, panels(None, metric, name), metric)
-    sizes = panels(PROBES, "contribution", "rq3")
-    yield Chart("rq3-contribution", "ablation", "How much the ablated heads write (RQ3)", sizes)
-    tasks = (parse_task(task).base for _, results in titled for task in results.probe_kinds)
-    for index, task in enumerate(dict.fromkeys(tasks)):
-        kind = parse_task(task).probe_kind or task
-        name = f"probes-{kind if kind.isascii() and kind.isalpha() else index}"
-        yield Chart(name, "kinds", f"On {printable(task_name(task))}", panels(task, "accuracy"))
-    for name, title, task, metric in (
-        ("rq4-dissociation", "Dissociation score", PARAMETRIC, "dissociation"),
-        ("rq4-parametric", "Parametric recall", PARAMETRIC, "accuracy"),
-        ("text-loss", "Loss on ordinary text", TEXT, "loss"),
-    ):
-        yield Chart(name, "dissociation", title, panels(task, metric))
-    bars = [Bars(title, rows) for title, results in titled if (rows := _downstream(results))]
+    def of_task(name: str, metric: str) -> list[Panel]:
+        return [panel for s in sweeps(lambda r: r.named(name)) for panel in s.curves(metric)]
+
+    # Another task stands in for the probes only in a run that never ablated on them.
+    probed = {s.report.label for s in sweeps(lambda results: results.named(PROBES))}
+    main = sweeps(lambda results: results.main_tasks)
+    main = [s for s in main if parse_task(s.task).base == PROBES or s.report.label not in probed]
+    checks = [s for i, s in enumerate(main) if any(map(s.confirms, main[:i]))]
+    main = [s for s in main if not any(s is check for check in checks)]
+    for metric in (*GRADED, "contribution"):
+        for name, title in (_QUESTIONS if metric in GRADED else _SIZES).items():
+            panels = [panel for s in main for panel in s.curves(metric, name, checks)]
+            option = metric if metric in GRADED else None
+            yield Chart(f"{name}-{metric}", "ablation", title, panels, option, file=metric)
+    panels = [panel for s in main for panel in s.binned()]
+    yield Chart("length-depth", "ablation", "Accuracy by length and depth", panels)
+    panels = [panel for s in sweeps(lambda r: r.probe_kinds) for panel in s.curves("accuracy")]
+    yield Chart("probe-kinds", "kinds", "Accuracy on each kind of probe", panels)
+    for metric in ("dissociation_accuracy", "dissociation"):
+        panels = [p for s in sweeps(lambda r: r.named(PARAMETRIC)) for p in s.dissociation(metric)]
+        name, title = f"rq4-{metric}", f"Parametric accuracy, and the {metric_name(metric)}"
+        yield Chart(name, "dissociation", title, panels)
+    panels = [panel for task in PARAMETRIC_TASKS for panel in of_task(task, "accuracy")]
+    panels += of_task(TEXT, "loss")
+    yield Chart("general-ability", "dissociation", "General ability, task by task", panels)
+    bars = [
+        Bars(s.title(), rows)
+        for s in sweeps(lambda results: results.downstream[:1])
+        if (rows := _downstream(s.results))
+    ]
     yield Chart("rq5-downstream", "downstream", "Accuracy at the largest k", bars)
+
+
+def _probe_set(reports: Sequence[RunReport]) -> str:
+    """The name of the runs' main probes, without any path. Empty if they differ."""
+    specs = (report.run.manifest.settings.get("probes", "") for report in reports)
+    name, *others = unique(PurePath(spec.partition("=")[0]).name for spec in specs) or [""]
+    return "" if others else name
+
+
+def _rows(results: ModeResults, task: str, rankings: Sequence[str], metric: str) -> Data:
+    return [_point(results, row) for name in rankings for row in results.curve(task, name, metric)]
 
 
 def _downstream(results: ModeResults) -> Data:
     return [
-        row.model_dump() | {CUT: results.cut(row)}
+        _point(results, row) | _over_runs(results, row)
         for task in results.downstream
-        if results.rankings(task)
+        if results.rankings(task) and not results.is_part(task)
         for heads in (INTACT, *results.rankings(task))
         for row in results.curve(task, heads)[-1:]
     ]
+
+
+def _over_runs(results: ModeResults, row: AblationRow) -> dict[str, float | None]:
+    """The number of sampled runs, and the standard deviation of their accuracies."""
+    # The intact model answers once a run. Other replies are stored run by run, then draw by draw.
+    runs = max(map(len, results.outputs(row.task, INTACT, 0).values()), default=1)
+    trials = results.outputs(row.task, row.heads, row.k).values()
+    if runs == 1 or not trials:
+        return {"runs": 1, "sd": None}
+    right = np.mean([[reply.correct for reply in draws] for draws in trials], axis=0)
+    by_run = [draws.mean() for draws in np.array_split(right, runs)]
+    return {"runs": runs, "sd": float(np.std(by_run, ddof=1))}
 
 
 def _compression(reports: Sequence[RunReport]) -> Iterator[Chart]:
@@ -224,87 +386,118 @@ def _compared(rankings: list[str]) -> dict[str, list[str]]:
     }
 
 
+def printed(reports: Sequence[RunReport]) -> dict[PurePath, list[Panel]]:
+    """The panels of each file: first the paper's five figures, with one panel a run."""
+    left = [*charts(reports), *heat_maps(reports)]
+    # The paper measures ROUGE-L. Other runs lead with accuracy, as their verdicts do.
+    follows_paper = all(report.run.manifest.settings.get("preset") for report in reports)
+    files: dict[PurePath, list[Panel]] = {}
+    for question in ("rq1", "rq2", "rq3", "rq4", "rq5"):
+        if own := [chart for chart in left if chart.name.startswith(question)]:
+            chart = min(own, key=lambda chart: chart.name.endswith("accuracy") == follows_paper)
+            firsts = {panel.title.partition("\n")[0]: panel for panel in reversed(chart.panels)}
+            files[PurePath(chart.name)] = [*firsts.values()][::-1]
+            others = [panel for panel in chart.panels if panel not in firsts.values()]
+            left[left.index(chart)] = replace(chart, panels=others, file="other-sweeps")
+    for chart in left:
+        for panel in chart.panels:
+            titled = replace(panel, title=f"{panel.title}\n{chart.title}") if chart.file else panel
+            files.setdefault(PurePath(_MORE, chart.file or chart.name), []).append(titled)
+    return files
+
+
 def write_figures(runs: Sequence[Run], folder: Path, overwrite: bool, page: Path) -> list[Path]:
-    """Write each figure as PDF, SVG and PNG, with its data and the statistics as CSV."""
+    """Write each figure with its data, and the statistics as CSV."""
     reports = load_reports(runs)
-    all_charts = [*heat_maps(reports), *charts(reports)]
-    styles = series_styles(name for chart in all_charts for name in chart.methods)
-    csvs: dict[str, Data] = by_key(between_runs(reports))
-    for chart in all_charts:
-        titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in chart.panels]
-        csvs[chart.name] = [{"panel": title, **row} for title, rows in titled for row in rows]
+    figures = {folder / name: panels for name, panels in printed(reports).items()}
+    names = (name for panels in figures.values() for panel in panels for name in panel.methods)
+    styles = series_styles(names, _probe_set(reports))
+    csvs: dict[Path, Data] = {}
+    for path, panels in figures.items():
+        titled = [(panel.title.replace("\n", "; "), panel.rows()) for panel in panels]
+        csvs[path] = [{"panel": title, **row} for title, rows in titled for row in rows]
+    csvs |= {folder / _MORE / name: rows for name, rows in by_key(between_runs(reports)).items()}
     for report in reports:
         for name, rows in run_statistics(report).items():
-            csvs.setdefault(name, []).extend({"run": report.label, **row} for row in rows)
-    files = [folder / f"{chart.name}.{form}" for chart in all_charts for form in _METADATA]
-    files += [folder / f"{name}.csv" for name in csvs]
+            labelled = ({"run": report.label, **row} for row in rows)
+            csvs.setdefault(folder / _MORE / name, []).extend(labelled)
+    forms = {path: _METADATA if path.parent == folder else ("pdf", "png") for path in figures}
+    files = [
+        path.with_suffix(f".{form}") for path in csvs for form in (*forms.get(path, ()), "csv")
+    ]
     for file in files:
         require_replaceable(file, has_checksum, overwrite, [page, *(run.path for run in runs)])
-    for chart in all_charts:
-        figure = _titled_figure(chart, styles)
-        for form in _METADATA:
-            write_with_checksum(folder / f"{chart.name}.{form}", _saved(figure, form))
+    for path, panels in figures.items():
+        figure = _figure(panels, styles)
+        for form in forms[path]:
+            write_with_checksum(path.with_suffix(f".{form}"), _saved(figure, form))
             figure.set_layout_engine("none")  # The other formats reuse the first layout.
-    for name, rows in csvs.items():
+    for path, rows in csvs.items():
         header = unique(column for row in rows for column in row)
         cells = ([row.get(column) for column in header] for row in rows)
-        write_with_checksum(folder / f"{name}.csv", csv_bytes(header, cells))
-    if stale := sorted(f.stem for f in folder.glob("*.pdf") if f not in files and has_checksum(f)):
+        write_with_checksum(path.with_suffix(".csv"), csv_bytes(header, cells))
+    present = (*folder.glob("*.pdf"), *folder.glob(f"{_MORE}/*.pdf"))
+    if stale := sorted(f.stem for f in present if f not in files and has_checksum(f)):
         warn(f"{folder} still holds figures of an earlier report: {', '.join(stale)}.")
     return files
 
 
-def inline_svgs(all_charts: Sequence[Chart]) -> list[tuple[Chart, list[Markup]]]:
+def inline_svgs(
+    all_charts: Sequence[Chart], reports: Sequence[RunReport] = ()
+) -> list[tuple[Chart, list[Markup]]]:
     """An SVG for each panel, with a legend and no title, so that a page can reflow the panels."""
-    styles = series_styles(name for chart in all_charts for name in chart.methods)
+    styles = series_styles((n for chart in all_charts for n in chart.methods), _probe_set(reports))
 
-    def drawn(chart: Chart, panel: Panel) -> Markup:
+    def drawn(panel: Panel) -> Markup:
         with warnings.catch_warnings():
             # The browser draws the text with its own fonts.
             warnings.filterwarnings("ignore", "Glyph .* missing from")
-            figure = _figure([panel], chart.methods, styles, columns=1)
+            figure = _figure([panel], styles, titled=False)
             svg = _saved(figure, "svg", _INLINE).decode()
         # Group ids would repeat from panel to panel. matplotlib has escaped the text.
         svg = re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
         return Markup(svg.replace(f": {INK}", ": currentColor"))
 
-    return [(chart, [drawn(chart, panel) for panel in chart.panels]) for chart in all_charts]
+    return [(chart, [drawn(panel) for panel in chart.panels]) for chart in all_charts]
 
 
-def _titled_figure(chart: Chart, styles: Styles) -> Figure:
-    columns = 2 if len(chart.panels) == 4 else min(3, len(chart.panels))
-    return _figure(chart.panels, chart.methods, styles, columns, titled=True)
-
-
-def _figure(
-    panels: Sequence[Panel], methods: list[str], styles: Styles, columns: int, titled: bool = False
-) -> Figure:
-    rows = math.ceil(len(panels) / columns)
+def _figure(panels: Sequence[Panel], styles: Styles, titled: bool = True) -> Figure:
+    """As many panels in a row as a paper's page has room for, above one legend."""
     width, height = (max(side) for side in zip(*(panel.size for panel in panels), strict=True))
+    most = int(_PAGE_WIDTH / max(panel.size[0] * panel.squeeze for panel in panels)) or 1
+    rows = math.ceil(len(panels) / most)
+    columns = math.ceil(len(panels) / rows)
+    width = min(width, _PAGE_WIDTH / columns) if columns > 1 else width
+    titles = [
+        "\n".join(textwrap.fill(line, int(15 * (width - 0.5))) for line in panel.title.split("\n"))
+        for panel in panels
+    ]
+    height += titled * 0.14 * max(title.count("\n") + 1 for title in titles)
     # Some options exist only as global rcParams, so they are set for this block alone.
     with style.context(["default", _STYLE]):
-        keys = [panels[0].legend_entry(name, styles[name]) for name in methods]
-        labels = [str(key.get_label()) for key in keys]
-        per_line = _legend_columns(labels, columns * width)
+        entries = {name: key for panel in panels for name, key in panel.legend(styles).items()}
+        keys = [entries[name] for name in sorted(entries, key=lambda name: name not in styles)]
+        labels = [str((key[0] if isinstance(key, tuple) else key).get_label()) for key in keys]
+        per_line = _legend_columns(labels, columns * width + 0.1)
         legend_height = 0.18 * math.ceil(len(labels) / per_line)
-        size = (columns * width, rows * (height + 0.3 if titled else height) + legend_height)
-        figure = Figure(size, layout="constrained")
-        for place, panel in enumerate(panels, 1):
+        figure = Figure((columns * width, rows * height + legend_height), layout="constrained")
+        for place, (panel, title) in enumerate(zip(panels, titles, strict=True), 1):
             axes = figure.add_subplot(rows, columns, place)
             panel.draw(axes, styles)
             if titled:
-                lines = (textwrap.fill(line, 42) for line in panel.title.split("\n"))
-                axes.set_title("\n".join(lines), pad=11)
-        if methods:
-            figure.legend(keys, labels, loc="outside lower center", ncols=per_line, borderpad=0)
+                axes.set_title(title, pad=10)
+        if keys:
+            # A tuple is a bar and a line, side by side.
+            options = {"ncols": per_line, "handler_map": {tuple: HandlerTuple(None)}}
+            figure.legend(keys, labels, loc="outside lower center", **options)
     return figure
 
 
 def _legend_columns(labels: list[str], inches: float) -> int:
-    """How many legend columns fit, if a symbol takes about 0.42 inches and a letter 0.068."""
+    """How many legend columns fit, if a symbol takes about 0.52 inches and a letter 0.068."""
     lengths = np.array([len(label) for label in labels])
     for columns in range(len(labels), 1, -1):
-        if sum(0.42 + 0.068 * part.max() for part in np.array_split(lengths, columns)) <= inches:
+        if sum(0.52 + 0.068 * part.max() for part in np.array_split(lengths, columns)) <= inches:
             return math.ceil(len(labels) / math.ceil(len(labels) / columns))
     return 1
 
@@ -319,12 +512,12 @@ def _saved(figure: Figure, form: str, *overrides: dict[str, Any]) -> bytes:
 def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Figure:
     """A panel for each task and mode, by default in the task's first metric."""
     panels, tasks = [], whole_tasks(by_mode(rows))
+    modes = [results.mode for results, _ in tasks]
     for results, task in tasks:
-        title = f"{printable(task_name(task))}\n{mode_name(results.mode)}"
+        title = f"{printable(task_name(task))}\n{mode_contrast(results.mode, modes)}".strip()
         if shown := [m for m in results.metrics(task) if metric in (m, None)]:
             panels += curves(title, results, task, shown[0])
     if not panels:
         measured = unique(m for results, task in tasks for m in results.metrics(task))
         raise InputError(f"There is no curve of {metric!r}. Measured: {', '.join(measured)}.")
-    chart = Chart("", "", "", panels)
-    return _titled_figure(chart, series_styles(chart.methods))
+    return _figure(panels, series_styles(name for panel in panels for name in panel.methods))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from html import escape
@@ -43,6 +44,26 @@ _TASKS = {
     "parametric": "the parametric tasks",
     "text": "ordinary text",
 }
+# Detectors, controls and data sets, as a figure names them.
+_PLAIN = {
+    INTACT: "intact",
+    "locos": "LOCOS",
+    "locos-joint": "LOCOS, chosen jointly",
+    "attention": "attention only",
+    "dla": "direct logit attribution",
+    "wu": "Wu et al.",
+    "bottom": "bottom heads",
+    "random": "random heads",
+    "layer-random": "layer-matched random",
+    "builtin": "built-in probes",
+    "nolima": "NoLiMa",
+    "niah": "NIAH",
+    "popqa": "PopQA",
+    "hotpotqa": "HotpotQA",
+    "musique": "MuSiQue",
+    "babilong": "BABILong",
+    "steps": "step by step",
+}
 # Control characters, line separators, text direction overrides and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # The numbers behind a table or figure, for JSON and CSV: one dict for each row.
@@ -73,6 +94,12 @@ class Table:
     @property
     def columns(self) -> list[tuple[str, ...]]:
         return [column for column in zip(self.header, *self.rows, strict=True) if any(column[1:])]
+
+    @property
+    def letters(self) -> int:
+        """About how wide it is if every cell wraps, at spaces and hyphens but not in an interval."""
+        unbroken = (re.findall(r"\[.*?\]|\S[^\s-]*", "\n".join(column)) for column in self.columns)
+        return sum(max(map(len, pieces), default=0) + 2 for pieces in unbroken)
 
     @property
     def notes(self) -> list[str]:
@@ -146,6 +173,13 @@ def heads_name(heads: str) -> str:
     return "intact" if heads == INTACT else heads
 
 
+def plain_name(name: str) -> str:
+    """As in "Wu et al. on NIAH" for ``wu@niah``, or "BABILong, qa2" for ``babilong:qa2``."""
+    method, at, probe_set = name.partition("@")
+    parts = ", ".join(_PLAIN.get(part, part) for part in method.split(":"))
+    return printable(f"{parts} on {plain_name(probe_set)}" if at else parts)
+
+
 def selection(heads: str, k: int) -> str:
     """As in "the top 5 locos heads" or "5 random heads"."""
     ranking = parse_ranking(heads)
@@ -173,7 +207,18 @@ def mode_name(label: str) -> str:
         "question": "from the question on",
         "decode": "decode only",
     }
-    return f"{mode}, {words[scope]}{', at the un-isolated query site' if raw else ''}"
+    return f"{mode}, {words[scope]}{', raw queries' if raw else ''}"
+
+
+def mode_contrast(label: str, others: Iterable[str]) -> str:
+    """In plain words, what tells a mode from the others. Empty if nothing does."""
+    mode, scope, raw = own = parse_mode(label)
+    site, _, value = mode.partition("-")
+    where = {"all": "at every token", "question": "from the question on", "decode": "in the reply"}
+    words = f"{site} set to {value}", f"ablated {where[scope]}", "raw queries" * raw
+    modes = [parse_mode(other) for other in others if other != INTACT]
+    differing = (words[i] for i in range(3) if any(other[i] != own[i] for other in modes))
+    return "" if label == INTACT else ", ".join(filter(None, differing))
 
 
 def render(template: str, package: str = "locos._report", **values: Any) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from locos._files import write_atomic
 from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
+from locos._report.bins import depth_bins, length_bins
 from locos._report.claims import Conclusion
 from locos._report.figures import Chart, charts, curves, inline_svgs
 from locos._report.findings import evidence, hurts_more, why_inconclusive
@@ -32,9 +33,6 @@ from locos._run.records import AblationOutput, AblationRow, TrialRecord, is_cut
 from locos._run.scores import kv_scores
 from locos._stats import best_first, ranks
 
-_BINS = 4
-# Prompts within this ratio count as one length.
-_ONE_LENGTH = 1.25
 _EXAMPLES = 3
 # These bound the page's size. Heads with the largest |score|, and changed answers, go in first.
 _DETAILED_HEADS = 20_000
@@ -46,7 +44,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     reports = load_reports(runs)
     figures = charts(reports)
     sections: dict[str, list[Any]] = {}
-    for chart, drawn in inline_svgs(figures):
+    for chart, drawn in inline_svgs(figures, reports):
         sections.setdefault(chart.section, []).append((chart, drawn))
     page = render(
         "report.html",
@@ -283,27 +281,12 @@ def _ranked(score: np.ndarray, **bounds: np.ndarray) -> dict[str, list[Any]]:
 
 def _splits(trials: Sequence[TrialRecord]) -> dict[str, dict[str, np.ndarray]]:
     """For each way to split the trials, a mask for each bin that has any."""
-    tokens = np.array([trial.prompt_tokens for trial in trials])
-    # Prompts built to one length differ by a few tokens, so the bins are equal steps of log length.
-    edges = np.geomspace(max(1, tokens.min()), max(1, tokens.max()), _BINS + 1)
-    length = np.digitize(tokens, edges[1:-1] if edges[-1] > _ONE_LENGTH * edges[0] else [])
-    depth = np.minimum([int(trial.depth * _BINS) for trial in trials], _BINS - 1)
     kinds = np.array([trial.kind for trial in trials])
-    step = 100 // _BINS
     return {
-        "Prompt length (tokens)": {
-            _span(tokens[length == i]): length == i for i in np.unique(length)
-        },
-        "Depth of the evidence": {
-            f"{i * step}–{(i + 1) * step}%": depth == i for i in np.unique(depth)
-        },
+        "Prompt length (tokens)": length_bins([trial.prompt_tokens for trial in trials]),
+        "Depth of the evidence": depth_bins([trial.depth for trial in trials]),
         "Probe kind": {str(kind): kinds == kind for kind in np.unique(kinds)},
     }
-
-
-def _span(tokens: np.ndarray) -> str:
-    low, high = tokens.min(), tokens.max()
-    return f"{low:,}" if low == high else f"{low:,}–{high:,}"
 
 
 def _best_trials(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -2,21 +2,21 @@
 
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from itertools import count
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
-from locos._detectors import DEFAULT_DETECTORS, DETECTORS
 from locos._names import INTACT, parse_task, without_probe_set
-from locos._report.formatting import Data, heads_name, metric_name, printable
+from locos._report.formatting import Data, metric_name, plain_name, printable
 from locos._report.results import unique
 from locos._run.records import CUT
 from locos._run.scores import Scores
@@ -25,52 +25,65 @@ from locos._stats import best_first, peak, top_set
 # The page swaps this for its own text colour, which follows the reader's theme.
 INK = "#1f2329"
 GREY, POSITIVE, NEGATIVE = "#8a8f98", "#d55e00", "#0072b2"
-# Close to the colour-blind palettes of Okabe-Ito and Tol, and visible on white and on black.
-# Markers differ too. The two lists differ in length, so a repeated colour gets another marker.
-_COLOURS = [POSITIVE, NEGATIVE, "#cc79a7", "#009e73", "#e69f00", "#56b4e9", "#aa4499", "#999933"]
-_COLOURS += ["#44aa99", "#ee3377", "#a6761d", "#117733", "#cc6677", "#6699cc", "#ee8866"]
-_MARKERS = "osD^PX<>ph*dH8"
 
 
 class Style(NamedTuple):
     colour: str
     marker: str
-    dashes: Any = "-"
-    hatch: str = ""
+    dashes: Any
+    hatch: str
+    label: str = ""
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"color": self.colour, "marker": self.marker, "ls": self.dashes}
+
+    @property
+    def bar(self) -> dict[str, Any]:
+        fill = "none" if self.colour == INK else self.colour
+        return {"facecolor": fill, "edgecolor": INK, "linewidth": 0.5, "hatch": self.hatch}
 
 
 Styles = Mapping[str, Style]
-_CONTROLS = {
-    "bottom": Style("#8866cc", "v"),
-    "random": Style(GREY, "x", "--"),
-    "layer-random": Style("#a89274", "+", "-.", "xxx"),
-    INTACT: Style(INK, "o"),
+# In greyscale, the paper's rankings still differ: in lightness, marker, dashes and hatching.
+_STYLES = {
+    INTACT: Style(INK, "s", (0, (1, 1)), ""),
+    "locos": Style(POSITIVE, "o", "-", ""),
+    "attention": Style("#5cc29c", "s", (0, (6, 1.5)), "++++"),
+    "wu": Style("#6bbcee", "D", (0, (4, 1, 1, 1)), "////"),
+    "wu@niah": Style("#2257a8", "^", (0, (1, 1)), r"\\\\"),
+    "bottom": Style("#7445b5", "v", (0, (4, 1, 1, 1, 1, 1)), "----"),
+    "random": Style(GREY, "x", (0, (3, 2)), "xxxx"),
+    "layer-random": Style("#c9b48e", "+", (0, (8, 2)), "...."),
 }
+# For other rankings. The lists differ in length, so a repeated colour gets another marker.
+_OTHERS = (
+    ["#e6b400", "#117733", "#e58fc0", "#a8326e", "#44aa99", "#8c6218", "#999933", "#ee8866"],
+    "P<*>Xphd8",
+    [(0, (2, 1)), "-", (0, (6, 1, 2, 1)), (0, (1, 2)), (0, (10, 1))],
+    ["||||", "oo", "//", "**", "xx", "--", "OO"],
+)
 
 
-def series_styles(names: Iterable[str]) -> Styles:
-    """A built-in detector always has the same colour and marker; others take those left over.
+def series_styles(names: Iterable[str], probes: str = "") -> Styles:
+    """The paper's rankings and the controls always look the same, and no two rankings do.
 
-    On another probe set (``name@set``) a detector keeps its colour.
+    Beside ``wu@niah``, the label of ``wu`` names ``probes``, the set that it was scored on.
     """
-    names = sorted(set(names) - _CONTROLS.keys())
-    methods = {without_probe_set(name) for name in names}
-    built_in = dict.fromkeys([*DEFAULT_DETECTORS, *DETECTORS])
-    places = {name: place for place, name in enumerate(built_in) if name in methods}
-    free = (place for place in count() if place not in places.values())
-    places |= dict(zip(sorted(methods - places.keys()), free, strict=False))
-    styles = dict(_CONTROLS)
-    for index, name in enumerate(names):
-        place = places[without_probe_set(name)]
-        colour, marker = _COLOURS[place % len(_COLOURS)], _MARKERS[place % len(_MARKERS)]
-        other_set = Style(colour, "1234"[index % 4], ":", "///")
-        styles[name] = Style(colour, marker) if name == without_probe_set(name) else other_set
-    return styles
+    names = set(names)
+    others = zip(sorted(names - _STYLES.keys()), *map(cycle, _OTHERS), strict=False)
+    styles = _STYLES | {name: Style(*look) for name, *look in others}
+    twins = {without_probe_set(name) for name in names if "@" in name and probes}
+    labels = {n: _short(plain_name(f"{n}@{probes}" if n in twins else n), 36) for n in styles}
+    return {name: style._replace(label=labels[name]) for name, style in styles.items()}
 
 
 @dataclass
 class Panel(ABC):
+    # The run's label and, on a second line, what the panel shows of it.
     title: str
+    # The share of its width that it needs in print, where three may stand side by side.
+    squeeze: ClassVar[float] = 1
 
     @property
     def size(self) -> tuple[float, float]:
@@ -79,12 +92,12 @@ class Panel(ABC):
 
     @property
     def methods(self) -> list[str]:
-        """The rankings that the legend lists."""
+        """The rankings that it draws."""
         return []
 
-    def legend_entry(self, name: str, style: Style) -> Line2D | Patch:
-        label = _short(heads_name(name), 36)
-        return Line2D([], [], color=style.colour, marker=style.marker, ls=style.dashes, label=label)
+    def legend(self, styles: Styles) -> Mapping[str, Artist]:
+        """Panels of one figure share the entries that have the same key."""
+        return {n: Line2D([], [], **styles[n].line, label=styles[n].label) for n in self.methods}
 
     @abstractmethod
     def draw(self, axes: Axes, styles: Styles) -> None: ...
@@ -106,20 +119,26 @@ class Measurements(Panel):
     def rows(self) -> Data:
         return self.data
 
+    def series(self, name: str, x: str) -> list[list[Any]]:
+        own = [row for row in self.data if row["heads"] == name]
+        return [[row[column] for row in own] for column in (x, "value", "ci_low", "ci_high")]
+
     def label(self, axes: Axes) -> None:
         metric = self.data[0]["metric"]
         axes.set_ylabel(printable(metric_name(metric)))
         axes.grid(axis="y")
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         if metric in ("accuracy", "rouge_l"):
-            axes.set_ylim(-0.03, 1.03)
+            top = axes.dataLim.ymax or 1
+            axes.set_ylim(-0.04 * top, 1.06 * top)
         if metric == "accuracy":
-            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axes.yaxis.set_major_formatter(_percent)
         caveats = {
             "no interval: one group": any(np.isnan(row["ci_low"]) for row in self.data),
-            "some replies were cut": any(row[CUT] for row in self.data),
+            "some replies were cut": any(row.get(CUT) for row in self.rows()),
         }
         if note := "; ".join(text for text, applies in caveats.items() if applies):
-            axes.text(1, 1, note, transform=axes.transAxes, size=7, ha="right", va="bottom")
+            axes.text(1, 1, note, transform=axes.transAxes, size=6.5, ha="right", va="bottom")
 
 
 @dataclass
@@ -129,33 +148,89 @@ class Curves(Measurements):
     x: str = "k"
     # The column of ``data`` that holds the height of the dotted reference line.
     level: str = "chance"
+    # By their name in the legend, points that were measured under another scope.
+    points: Mapping[str, Data] = field(default_factory=dict)
+    squeeze = 0.7
+
+    def rows(self) -> Data:
+        return self.data + [row for rows in self.points.values() for row in rows]
+
+    def legend(self, styles: Styles) -> Mapping[str, Artist]:
+        rings = {name: Line2D([], [], **_ring(INK), ls="", label=name) for name in self.points}
+        return {**super().legend(styles), **rings}
 
     def draw(self, axes: Axes, styles: Styles) -> None:
         for depth, name in enumerate(self.methods):
-            own = [row for row in self.data if row["heads"] == name]
-            x, value, low, high = (
-                [r[c] for r in own] for c in (self.x, "value", "ci_low", "ci_high")
-            )
-            colour, marker, dashes, _ = styles[name]
-            axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
-            if len(own) == 1:
-                axes.vlines(x, low, high, color=colour)
-            axes.plot(x, value, color=colour, marker=marker, ls=dashes, zorder=3 - depth / 100)
+            x, value, low, high = self.series(name, self.x)
+            # Many bands would hide the lines.
+            alpha = 0.5 / max(len(self.methods), 3)
+            axes.fill_between(x, low, high, color=styles[name].colour, alpha=alpha, linewidth=0)
+            if len(x) == 1:
+                axes.vlines(x, low, high, color=styles[name].colour)
+            axes.plot(x, value, **styles[name].line, zorder=3 - depth / 100)
+        for row in self.rows()[len(self.data) :]:
+            colour, marker, *_ = styles[row["heads"]]
+            axes.vlines(row["k"], row["ci_low"], row["ci_high"], color=colour, linewidth=0.9)
+            for look in (_ring(colour), {"color": colour, "marker": marker}):
+                axes.plot(row["k"], row["value"], **look, zorder=4, clip_on=False)
         if self.x == "k":
-            ks = sorted({row["k"] for row in self.data})
             # The scale that the area under the curve is taken over.
             axes.set_xscale("function", functions=(np.log1p, np.expm1))
-            axes.set_xticks(ks, [str(k) for k in ks])
-            axes.xaxis.set_minor_locator(NullLocator())
+            ks = sorted({row["k"] for row in self.rows()})
+            _label_ks(axes, ks, ks, np.log1p(ks))
             axes.set_xlabel("heads ablated (k, log scale)")
         else:
-            axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axes.xaxis.set_major_formatter(_percent)
             axes.set_xlabel("KV cache bytes kept")
         if level := self.data[0].get(self.level):
-            axes.axhline(level, color=INK, alpha=0.6, linewidth=0.8, linestyle=":")
+            axes.axhline(level, color=INK, alpha=0.6, linewidth=0.6, linestyle=":")
             where = axes.get_yaxis_transform()
-            axes.text(0.02, level + 0.01, self.level, transform=where, size=7.5, va="bottom")
+            axes.text(0.02, level, self.level, transform=where, size=7, va="bottom")
         self.label(axes)
+
+
+@dataclass
+class Dissociation(Measurements):
+    """Lines of the dissociation score against k, above bars of parametric accuracy."""
+
+    bars: Data
+    squeeze = 0.7
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return 3.3, 2.7
+
+    def rows(self) -> Data:
+        return self.data + self.bars
+
+    def legend(self, styles: Styles) -> Mapping[str, Any]:
+        lines = super().legend(styles)
+        bars = {n: Patch(**styles[n].bar, label=styles[n].label) for n in (INTACT, *lines)}
+        return {n: (bar, lines[n]) if n in lines else bar for n, bar in bars.items()}
+
+    def draw(self, axes: Axes, styles: Styles) -> None:
+        ks = sorted({0, *(row["k"] for row in self.rows())})
+        for depth, name in enumerate(self.methods):
+            # The score is 0 by definition where nothing is ablated.
+            k, value, low, high = ([0, *column] for column in self.series(name, "k"))
+            x = np.searchsorted(ks, k)
+            axes.fill_between(x, low, high, color=styles[name].colour, alpha=0.12, linewidth=0)
+            axes.plot(x, value, **styles[name].line, zorder=3 - depth / 100)
+        self.label(axes)
+        # The lines take the upper part of the panel and the bars the lower, so that neither hides.
+        bottom, top = axes.get_ylim()
+        axes.set_yticks([tick for tick in axes.get_yticks() if bottom <= tick <= top])
+        axes.set_ylim(bottom - 0.65 * (top - bottom), top)
+        axes.spines.left.set_bounds(bottom, top)
+        axes.set_ylabel(axes.get_ylabel().replace(" (", "\n("), y=0.7)
+        lower = axes.twinx()
+        _draw_bars(lower, [[row for row in self.bars if row["k"] == k] for k in ks], styles)
+        lower.set(ylim=(0, 2.9), yticks=[0, 0.5, 1], xlim=(-0.4, len(ks) - 0.45))
+        lower.yaxis.set(ticks_position="left", label_position="left", major_formatter=_percent)
+        lower.set_ylabel("parametric\naccuracy", y=0.17)
+        lower.spines.left.set_bounds(0, 1)
+        _label_ks(axes, ks, range(len(ks)), np.arange(len(ks)))
+        axes.set_xlabel("heads ablated (k)")
 
 
 class Bars(Measurements):
@@ -167,28 +242,49 @@ class Bars(Measurements):
 
     @property
     def size(self) -> tuple[float, float]:
-        return max(3.3, 0.7 + max(1.1, 0.22 * len(self.methods)) * len(self.tasks)), 2.4
+        return max(3.3, 0.7 + max(1.1, 0.12 * len(self.methods)) * len(self.tasks)), 2.4
 
-    def legend_entry(self, name: str, style: Style) -> Patch:
-        return Patch(**_paint(name, style), label=_short(heads_name(name), 36))
+    def legend(self, styles: Styles) -> Mapping[str, Artist]:
+        bars = {n: Patch(**styles[n].bar, label=styles[n].label) for n in self.methods}
+        whiskers = {"95% interval": 0.7}
+        if any(row["runs"] > 1 for row in self.data):
+            whiskers["SD over sampled runs"] = 2.5
+        return bars | {n: Line2D([], [], color=INK, lw=lw, label=n) for n, lw in whiskers.items()}
 
     def draw(self, axes: Axes, styles: Styles) -> None:
-        labels, width = [], 0.8 / len(self.methods)
-        for place, task in enumerate(self.tasks):
-            group = [row for row in self.data if row["task"] == task]
-            for index, row in enumerate(group):
-                x = place + (index - (len(group) - 1) / 2) * width
-                paint = _paint(row["heads"], styles[row["heads"]])
-                axes.bar(x, row["value"], width * 0.85, **paint)
-                axes.vlines(x, row["ci_low"], row["ci_high"], color=INK, linewidth=0.9)
+        groups = [[row for row in self.data if row["task"] == task] for task in self.tasks]
+        _draw_bars(axes, groups, styles)
+        names, labels = [parse_task(task) for task in self.tasks], []
+        for (base, options), group in zip(names, groups, strict=True):
+            # How a task was sampled or graded is named only to tell it from another.
+            is_repeated = sum(other.base == base for other in names) > 1
+            name = _short(plain_name(base), 30) + printable(options).replace("+", " ") * is_repeated
             ks = ", ".join(str(k) for k in sorted({row["k"] for row in group} - {0}))
-            base, options = parse_task(task)
-            option_lines = textwrap.wrap(printable(options).replace("+", " "), 16)
-            labels.append("\n".join([_short(base), *option_lines, f"k = {ks}"]))
-        axes.set_xticks(range(len(labels)), labels)
-        axes.set_xlim(-0.6, len(labels) - 0.4)
+            lines = (line for part in name.split(", ") for line in textwrap.wrap(part, 17))
+            labels.append("\n".join([*lines, f"k = {ks}, n = {group[0]['n']:,}"]))
+        axes.set_xticks(range(len(labels)), labels, size=7.5)
+        axes.set_xlim(-0.55, len(labels) - 0.45)
         self.label(axes)
         axes.set_ylim(bottom=0)
+
+
+@dataclass
+class Binned(Measurements):
+    """Accuracy in each bin of length or depth, with its number of trials."""
+
+    across: str
+
+    def draw(self, axes: Axes, styles: Styles) -> None:
+        trials = {row["bin"]: row["n"] for row in self.data}
+        for index, name in enumerate(self.methods):
+            bins, value, low, high = self.series(name, "bin")
+            # Side by side, since equal accuracies would hide each other.
+            x = [[*trials].index(b) + 0.1 * (index - (len(self.methods) - 1) / 2) for b in bins]
+            axes.vlines(x, low, high, color=styles[name].colour, linewidth=0.8, alpha=0.6)
+            axes.plot(x, value, **styles[name].line)
+        axes.set_xticks(range(len(trials)), [f"{b}\nn = {n:,}" for b, n in trials.items()], size=7)
+        axes.set(xlabel=self.across, xlim=(-0.4, len(trials) - 0.6))
+        self.label(axes)
 
 
 @dataclass
@@ -204,7 +300,7 @@ class HeatMap(Panel):
         image = axes.imshow(
             self.grid.T, scale, vmin=-end, vmax=end, aspect="auto", interpolation="none"
         )
-        axes.figure.colorbar(image, ax=axes, label=f"{_short(self.detector)} score")
+        axes.figure.colorbar(image, ax=axes, label=_short(plain_name(self.detector), 28))
         axes.set(xlabel="layer", ylabel=self.unit.replace("kv_", "KV "))
         axes.spines[:].set_visible(True)
         for axis in (axes.xaxis, axes.yaxis):
@@ -212,7 +308,7 @@ class HeatMap(Panel):
 
     def rows(self) -> Data:
         return [
-            {"layer": layer, self.unit: head, "score": float(score)}
+            {"detector": self.detector, "layer": layer, self.unit: head, "score": float(score)}
             for (layer, head), score in np.ndenumerate(self.grid)
             if not np.isnan(score)
         ]
@@ -234,9 +330,12 @@ class ReadWrite(Panel):
     def methods(self) -> list[str]:
         return [self.writes.detector, self.reads.detector]
 
-    def legend_entry(self, name: str, style: Style) -> Line2D:
-        fill, label = style.colour if name == self.writes.detector else "none", f"top by {name}"
-        return Line2D([], [], color=style.colour, marker=style.marker, ls="", mfc=fill, label=label)
+    def legend(self, styles: Styles) -> Mapping[str, Artist]:
+        fills = zip(self.methods, (None, "none"), strict=True)
+        return {
+            n: Line2D([], [], **styles[n].line | {"ls": ""}, mfc=fill, label=f"top by {n}")
+            for n, fill in fills
+        }
 
     def draw(self, axes: Axes, styles: Styles) -> None:
         x, y, heads = self.reads.values, self.writes.values, self.writes.heads
@@ -310,9 +409,33 @@ class Overlap(Panel):
         ]
 
 
-def _paint(heads: str, style: Style) -> dict[str, Any]:
-    fill = "none" if heads == INTACT or style.hatch else style.colour
-    return {"facecolor": fill, "edgecolor": style.colour, "linewidth": 0.6, "hatch": style.hatch}
+def _draw_bars(axes: Axes, groups: Sequence[Data], styles: Styles) -> None:
+    """A group of bars at each of 0, 1, 2 and so on."""
+    width = 0.8 / max(map(len, groups))
+    for place, group in enumerate(groups):
+        for index, row in enumerate(group):
+            x, value = place + (index - (len(group) - 1) / 2) * width, row["value"]
+            axes.bar(x, value, width * 0.85, **styles[row["heads"]].bar)
+            axes.vlines(x, row["ci_low"], row["ci_high"], color=INK, linewidth=0.7)
+            if deviation := row.get("sd"):
+                axes.vlines(x, value - deviation, value + deviation, color=INK, linewidth=2.5)
+
+
+def _label_ks(axes: Axes, ks: Sequence[int], ticks: Sequence[int], places: np.ndarray) -> None:
+    """A tick for each k. From the largest down, a label is left out if it would touch the last."""
+    labels, last = [""] * len(ks), np.inf
+    for i in reversed(range(len(ks))):
+        if last - places[i] >= 0.05 * len(str(ks[-1])) * places[-1]:
+            labels[i], last = str(ks[i]), places[i]
+    axes.set_xticks(ticks, labels)
+
+
+def _ring(colour: str) -> dict[str, Any]:
+    return {"marker": "o", "ms": 11, "mfc": "none", "mec": colour, "mew": 1.3}
+
+
+def _percent(share: float, _: object) -> str:
+    return f"{100 * share:g}%"
 
 
 def _short(name: str, limit: int = 18) -> str:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -299,14 +300,20 @@ def load_reports(runs: Sequence[Run]) -> list[RunReport]:
 def _labels(runs: Sequence[Run]) -> list[str]:
     """The models' names, with whatever it takes to tell checkpoints and repeats apart."""
     models = [run.manifest.model for run in runs]
-    names = [PurePath(model.name).name or model.name for model in models]
+    names = _distinct_ends([PurePath(model.name) for model in models])
     if len(set(names)) == len(runs):
         return names
     for details in (
         [(model.revision or "")[:16] for model in models],
-        [run.path.resolve().name for run in runs],
+        _distinct_ends([run.path.resolve() for run in runs]),
     ):
         labels = [f"{n} ({d})" if d else n for n, d in zip(names, details, strict=True)]
         if len(set(labels)) == len(runs):
             return labels
     return [f"{name} (run {number})" for number, name in enumerate(names, 1)]
+
+
+def _distinct_ends(paths: Sequence[PurePath]) -> list[str]:
+    """The fewest last parts that tell different paths apart, as in base/run and tuned/run."""
+    depth = next(n for n in count(1) if len({p.parts[-n:] for p in paths}) == len(set(paths)))
+    return [PurePath(*path.parts[-depth:]).as_posix() for path in paths]

@@ -10,7 +10,7 @@ function graded([output, correct, cut]) {
 }
 
 function showAnswers() {
-  const { questions, conditions } = data.answers[byId("task").value];
+  const { questions, conditions, label } = data.answers[byId("task").value];
   const { answers, note } = conditions[byId("condition").value];
   const rows = answers
     .map(([index, ablated]) => [questions[index], ablated])
@@ -22,6 +22,7 @@ function showAnswers() {
         answerCell("Intact", graded(question.intact)),
         answerCell("Ablated", graded(ablated))));
   byId("answer-table").tBodies[0].replaceChildren(...rows);
+  nameRun(byId("answer-table"), label);
   byId("answer-count").textContent = note;
 }
 

@@ -10,6 +10,9 @@ function element(tag, properties = {}, ...children) {
 
 const text = (content, className = "") => element("div", { className: `text ${className}` }, content);
 
+// On a page of several runs, the head of a table says whose it is.
+const nameRun = (table, label) => table.querySelector(".whose bdi")?.replaceChildren(label);
+
 function figure(value) {
   if (value === null) return "n/a";
   if (value === 0) return "0";

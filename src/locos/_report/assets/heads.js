@@ -77,7 +77,7 @@ function heatMap(run) {
 function showMaps() {
   byId("maps").replaceChildren(...data.runs.filter(scoresOf).map((run) => {
     const title = data.runs.length > 1 ? [element("h3", {}, text(run.label))] : [];
-    return element("div", {}, ...title, ...heatMap(run));
+    return Object.assign(element("div", {}, ...title, element("div", {}, ...heatMap(run))), { run });
   }));
 }
 
@@ -100,6 +100,7 @@ function showTable() {
   });
   const table = byId("head-table");
   table.tBodies[0].replaceChildren(...rows);
+  nameRun(table, run.label);
   for (const header of table.querySelectorAll("th")) {
     const { key } = header.dataset;
     header.hidden = key !== "index" && !(key in scores);
@@ -175,6 +176,7 @@ function showDetail() {
   } else {
     parts.push(note("This detector was scored on other trials than those listed in the run, so it has no view by trial."));
   }
+  if (data.runs.length > 1) parts.unshift(text(run.label, "whose"));
   byId("head-detail").replaceChildren(...parts);
   markChosen();
 }
@@ -190,6 +192,11 @@ function markChosen() {
       button.tabIndex = button === (chosen ?? buttons[0]) ? 0 : -1;
     }
   }
+  // The table and the card follow their own run's map.
+  const maps = [...byId("maps").children];
+  const own = maps.findIndex((map) => map.run === view.run);
+  maps.forEach((map, i) => map.classList.toggle("later", i > own));
+  maps.forEach((map, i) => map.classList.toggle("current", i === own));
   // On a phone, the card and the map do not fit on the screen together.
   const { score, rank } = scoresOf(view.run)[level()];
   const name = `${level() === "kv" ? "KV group" : "Head"} ${nameOf(view.run.units[level()][unit])}`;
@@ -202,10 +209,12 @@ function markChosen() {
 function revealRow() {
   const box = byId("head-scroll");
   const [row, header] = [".chosen", "th"].map((part) => box.querySelector(part).getBoundingClientRect());
-  box.scrollTop += Math.min(0, row.top - header.bottom) || Math.max(0, row.bottom - header.top - box.clientHeight);
+  box.scrollTop += Math.min(0, row.top - header.bottom) || Math.max(0, row.bottom - box.getBoundingClientRect().top - box.clientHeight);
 }
 
-function pick({ run, unit }, reveal = false) {
+function pick(picked, reveal = false) {
+  const { run, unit } = picked;
+  const { top } = picked.getBoundingClientRect();
   const { members } = run.units[level()][unit];
   const { rank } = scoresOf(run).query;
   const listed = [...byId("head-table").querySelectorAll("button")].some((button) => button.run === run && button.unit === unit);
@@ -217,6 +226,8 @@ function pick({ run, unit }, reveal = false) {
   if (!listed) showTable();
   showDetail();
   revealRow();
+  // If the table has moved to another run's map, the cell must stay under the finger.
+  if (picked.matches(".cell")) scrollBy(0, picked.getBoundingClientRect().top - top);
   if (reveal) byId("head-summary").scrollIntoView({ block: "nearest" });
   const shown = { detector: byId("detector").value, run: data.runs.length > 1 ? byId("run").value : undefined };
   remember({ section: "heads", ...shown, head: nameOf(run.units.query[view.head]) });

@@ -292,7 +292,7 @@ def report(
     ] = None,
     figures: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Also write each figure as PDF, SVG, PNG and CSV."),
+        typer.Option(metavar="DIR", help="Also write the paper's figures, and more, as files."),
     ] = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,

@@ -62,11 +62,7 @@ class Conclusion:
         self._run, self._folder, self._k = report.run, folder or str(report.run.path), k
         self._leader = main_of(list(report.scores)) or "locos"
         self._heads = len(report.run.manifest.model.shape.heads)
-        # The fullest sweep comes first, and of equal ones the paper's mode.
-        self._modes = sorted(
-            (results for results in report.modes if results.mode != INTACT),
-            key=lambda r: (-len({(x.task, x.heads, x.k) for x in r.rows}), r.mode != "query-mean"),
-        )
+        self._modes = [results for results in report.modes if results.mode != INTACT]
         self._tasks = unique(t for r in self._modes for t in r.tasks if not r.is_part(t))
         self._retrieval = self._named(PROBES, "nolima") or [PROBES]
 

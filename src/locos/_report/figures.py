@@ -7,7 +7,6 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -30,6 +29,7 @@ from locos._names import (
     parse_task,
 )
 from locos._report.bins import depth_bins, length_bins
+from locos._report.claims import nearest_k
 from locos._report.formatting import (
     Data,
     metric_name,
@@ -62,6 +62,7 @@ from locos._report.results import (
     whole_tasks,
 )
 from locos._report.tables import READS, WRITES, between_runs, by_key, run_statistics
+from locos._run.analysis import BY_ACCURACY
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
 from locos._run.records import CUT, AblationRow, Estimate
@@ -212,13 +213,15 @@ class _Sweep:
 
     def confirms(self, other: "_Sweep") -> bool:
         """Whether it repeats one point of the other's curves, under another scope."""
-        (mode, scope, raw), own = parse_mode(self.results.mode), self.results
-        is_twin = self.report is other.report and self.task == other.task
-        theirs = parse_mode(other.results.mode)
-        is_twin = is_twin and (mode, raw) == theirs[::2] and scope != theirs[1]
-        drawn = _compared(other.results.rankings(self.task))["rq1"]
-        ks = {k for heads in own.rankings(self.task) for k in own.ks(self.task, heads)}
-        return is_twin and len(ks) == 1 and {*own.rankings(self.task)} <= {*drawn}
+        rankings = self.results.rankings(self.task)
+        (mode, _, raw), (other_mode, _, other_raw) = (
+            parse_mode(s.results.mode) for s in (self, other)
+        )
+        return (
+            (self.report, self.task, mode, raw) == (other.report, other.task, other_mode, other_raw)
+            and len({k for heads in rankings for k in self.results.ks(self.task, heads)}) == 1
+            and {*rankings} <= {*_compared(other.results.rankings(self.task))["rq1"]}
+        )
 
     def curves(self, metric: str, question: str = "", checks: Sequence["_Sweep"] = ()) -> list[Any]:
         intact = self.results.intact(self.task, metric)
@@ -235,9 +238,13 @@ class _Sweep:
 
     def dissociation(self, metric: str) -> list[Panel]:
         results, task = self.results, self.task
-        rows = partial(_rows, results, task, (INTACT, *results.rankings(task)))
+        rankings = INTACT, *results.rankings(task)
+        lines, bars = (
+            [_point(results, row) for name in rankings for row in results.curve(task, name, each)]
+            for each in (metric, "accuracy")
+        )
         title = self.title(self.subject * (task != PARAMETRIC))
-        return [Dissociation(title, lines, rows("accuracy"))] if (lines := rows(metric)) else []
+        return [Dissociation(title, lines, bars)] if lines else []
 
     def binned(self) -> list[Panel]:
         """Accuracy by length and by depth: intact, and under the main ranking and random heads."""
@@ -247,7 +254,8 @@ class _Sweep:
         if not (trials and rankings) or any(trial.depth is None for trial in trials):
             return []
         random, ks = controls_for(rankings[0], rankings, ["random"]), results.ks(task, rankings[0])
-        k = max({*ks} & {*results.ks(task, random[0])} or ks)
+        total = len(self.report.run.manifest.model.shape.heads)
+        k = nearest_k(({*ks} & {*results.ks(task, random[0])} or {*ks}) - {0}, total)
         sets = [(INTACT, 0), *((heads, k) for heads in unique([rankings[0], *random]))]
         lengths = length_bins([trial.prompt_tokens for trial in trials])
         within = f" in about {min(lengths)} tokens" if len(lengths) == 1 else ""
@@ -278,11 +286,10 @@ def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
     modes = [results.mode for report in reports for results in report.modes]
 
     def sweeps(tasks: Callable[[ModeResults], Sequence[str]]) -> list[_Sweep]:
-        """Run by run, the mode with the most points first."""
         return [
             _Sweep(report, results, task, mode_contrast(results.mode, modes))
             for report in reports
-            for results in sorted(report.modes, key=lambda results: -len(results.rows))
+            for results in report.modes
             for task in tasks(results)
         ]
 
@@ -294,7 +301,7 @@ def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
     main = sweeps(lambda results: results.main_tasks)
     main = [s for s in main if parse_task(s.task).base == PROBES or s.report.label not in probed]
     checks = [s for i, s in enumerate(main) if any(map(s.confirms, main[:i]))]
-    main = [s for s in main if not any(s is check for check in checks)]
+    main = [s for s in main if s not in checks]
     for metric in (*GRADED, "contribution"):
         for name, title in (_QUESTIONS if metric in GRADED else _SIZES).items():
             panels = [panel for s in main for panel in s.curves(metric, name, checks)]
@@ -304,7 +311,7 @@ def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
     yield Chart("length-depth", "ablation", "Accuracy by length and depth", panels)
     panels = [panel for s in sweeps(lambda r: r.probe_kinds) for panel in s.curves("accuracy")]
     yield Chart("probe-kinds", "kinds", "Accuracy on each kind of probe", panels)
-    for metric in ("dissociation_accuracy", "dissociation"):
+    for metric in (BY_ACCURACY, "dissociation"):
         panels = [p for s in sweeps(lambda r: r.named(PARAMETRIC)) for p in s.dissociation(metric)]
         name, title = f"rq4-{metric}", f"Parametric accuracy, and the {metric_name(metric)}"
         yield Chart(name, "dissociation", title, panels)
@@ -324,10 +331,6 @@ def _probe_set(reports: Sequence[RunReport]) -> str:
     specs = (report.run.manifest.settings.get("probes", "") for report in reports)
     name, *others = unique(PurePath(spec.partition("=")[0]).name for spec in specs) or [""]
     return "" if others else name
-
-
-def _rows(results: ModeResults, task: str, rankings: Sequence[str], metric: str) -> Data:
-    return [_point(results, row) for name in rankings for row in results.curve(task, name, metric)]
 
 
 def _downstream(results: ModeResults) -> Data:

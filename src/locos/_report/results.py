@@ -261,6 +261,7 @@ class RunReport:
 
     @cached_property
     def modes(self) -> list[ModeResults]:
+        """The fullest sweep comes first, and of equal ones the paper's mode."""
         run, seed = self.run, self.run.manifest.seed
         rows, outputs = run.ablation(), run.ablation_outputs()
         # Older runs lack the dissociation score by accuracy, and a custom grader's pooled rows.
@@ -268,7 +269,10 @@ class RunReport:
         if any((output.task, BY_ACCURACY) not in stored for output in pooled(outputs)):
             derived = parametric_rows(outputs, seed)
             rows = rows + [row for row in derived if (row.task, row.metric) not in stored]
-        return by_mode(rows, outputs, seed)
+        return sorted(
+            by_mode(rows, outputs, seed),
+            key=lambda r: (-len({(x.task, x.heads, x.k) for x in r.rows}), r.mode != "query-mean"),
+        )
 
     def best(self, detector: str, k: int) -> list[str]:
         """The names of the top ``k`` heads, leaving out any that score 0."""

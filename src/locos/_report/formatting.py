@@ -97,7 +97,7 @@ class Table:
 
     @property
     def letters(self) -> int:
-        """About how wide it is if every cell wraps, at spaces and hyphens but not in an interval."""
+        """About how wide it is if cells wrap at spaces and hyphens, but not in an interval."""
         unbroken = (re.findall(r"\[.*?\]|\S[^\s-]*", "\n".join(column)) for column in self.columns)
         return sum(max(map(len, pieces), default=0) + 2 for pieces in unbroken)
 

@@ -162,9 +162,10 @@ class Curves(Measurements):
     def draw(self, axes: Axes, styles: Styles) -> None:
         for depth, name in enumerate(self.methods):
             x, value, low, high = self.series(name, self.x)
-            # Many bands would hide the lines.
+            # Many dark bands would hide the lines.
             alpha = 0.5 / max(len(self.methods), 3)
-            axes.fill_between(x, low, high, color=styles[name].colour, alpha=alpha, linewidth=0)
+            if np.isfinite(low).any():
+                axes.fill_between(x, low, high, color=styles[name].colour, alpha=alpha, linewidth=0)
             if len(x) == 1:
                 axes.vlines(x, low, high, color=styles[name].colour)
             axes.plot(x, value, **styles[name].line, zorder=3 - depth / 100)

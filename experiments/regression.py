@@ -46,6 +46,7 @@ CHANGES = {
     "unchanged": lambda model: None,
     "4-bit": partial(rounded, bits=4),
     "rope-x2": scaled_rope,
+    "bfloat16": lambda model: model.bfloat16().float(),
     "8-bit": partial(rounded, bits=8),
     "rope-base": narrow_rope,
     "pruned": pruned,

@@ -51,15 +51,16 @@ def repeat_run(space: "Workspace", before: Run, detector: str | None = None) -> 
     _require_same_shape(before, space.identify_model().shape)
     if space.found is None:
         space.begin_run(source)
-        growth = source.settings.lengths[0] - settings.lengths[0]
-        space.run.manifest.extra_tokens = before.manifest.extra_tokens + growth
-    # The model's own pilot might choose other probes.
-    run, designs = space.run, [(p.kind, p.level) for p in before.pilot if p.chosen]
+    run, growth = space.run, source.settings.lengths[0] - settings.lengths[0]
+    run.manifest.extra_tokens = before.manifest.extra_tokens + growth
+    if added := run.settings.added_lengths:
+        source = source.with_lengths(added)
     if run.manifest.detection:
-        own = [(p.kind, p.level) for p in run.pilot if p.chosen]
+        own, designs = ([(p.kind, p.level) for p in r.pilot if p.chosen] for r in (run, before))
         require_same(run, {"kinds of probe": own}, {"kinds of probe": designs})
         source = source.changed(trials=max(detection.trials, run.detection.trials))
     else:
+        # The model's own pilot might choose other probes.
         run.manifest.pilot = before.pilot
     references = {trial.id: trial.output for trial in before.trials() if trial.passed}
     run_detection(space, replace(DetectorList.of(name, lens), references=references), source)

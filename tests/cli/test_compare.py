@@ -10,6 +10,9 @@ from peft import LoraConfig, get_peft_model
 
 import locos
 from locos._heads import Head
+from locos._report.figures import trajectory
+from locos._report.results import load_reports
+from locos._run.folder import Run
 
 from support import commands
 from support.commands import ablation, computed, detection, lines, refused, succeeds
@@ -94,9 +97,12 @@ def test_damage_is_measured_on_the_same_trials_whatever_the_gate_says(base, tmp_
     assert row["score_b"] == pytest.approx(score["after"])
 
     page = tmp_path / "page.html"
-    reported = succeeds("report", base, after, "-o", page, "--json").json()["comparison"]
-    assert reported["regression"][0]["accuracy"] == found["accuracy"]
-    assert ": damaged" in page.read_text("utf-8")
+    reported = succeeds("report", base, base, after, "-o", page, "--json").json()["comparison"]
+    *_, accuracy, _, _ = reported["regression"]
+    assert (accuracy["verdict"], accuracy["length"], accuracy["change"]) == ("damaged", None, -0.5)
+    assert all(text in page.read_text("utf-8") for text in (": damaged", "change in accuracy"))
+    (chart,) = trajectory(load_reports([Run.open(path) for path in (base, base, after)]))
+    assert [row["change"] for row in chart.panels[0].rows()] == [0, 0, -0.5]
 
 
 def test_two_independent_runs_are_scored_on_the_trials_that_both_passed(base, tmp_path):

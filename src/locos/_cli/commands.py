@@ -191,7 +191,7 @@ def compare(
                 raise InputError("Under torchrun, give -o: the processes share that folder.")
             # Unless another precision is the change to be tested, it must not be part of it.
             loading = {"dtype": before.manifest.model.dtype, **loading}
-            with _opened(output or Path(scratch, "after"), loading, False, target) as space:
+            with _opened(output or Path(scratch, "changed"), loading, False, target) as space:
                 repeat_run(space, before)
                 if not space.ranks.leads:
                     return

@@ -12,7 +12,7 @@ from locos._detectors import is_joint, main_of
 from locos._names import INTACT, PROBES, parse_task
 from locos._options import MAX_DROP
 from locos._presets import is_file
-from locos._report.formatting import Table, count, number, signed
+from locos._report.formatting import Table, count, interval, number, signed
 from locos._report.results import RunReport, unique
 from locos._run.records import is_cut
 from locos._stats import ALPHA, Difference, best_first, paired_mean
@@ -63,10 +63,12 @@ class Change(NamedTuple):
     def cell(self, metric: str) -> str:
         if not self.n:
             return ""
-        before, after = number(self.before, metric), number(self.after, metric)
+        metric = metric.removeprefix("top_heads_")
         # A star would be for this test alone, and so might contradict the verdict.
         change = signed(Difference(*self[:5]), metric).replace("*", "")
-        return f"{before} to {after}: {change}"
+        if metric == "score":  # Detectors differ in scale.
+            change = f"{self.change:+.2g} {interval(self.ci_low, self.ci_high, metric)}"
+        return f"{number(self.before, metric)} to {number(self.after, metric)}: {change}"
 
 
 def change_in(metric: str, pairs: Pairs, shift: float = 0) -> Change:
@@ -152,12 +154,11 @@ class Regression:
         if self.is_unchanged:
             return UNHARMED, f"Nothing has changed on any of {count(len(self.pairs), 'trial')}."
         verdict, length = judge(self.pairs, self.max_drop)
-        pairs = self.pairs if length is None else by_length(self.pairs)[length]
         where = "" if length is None else f" at {_length_name(length)} tokens"
         found = [
             f"{name} went from {change.cell(metric)}"
             for metric, name in _METRICS.items()
-            if (change := change_in(metric, pairs)).n
+            if (change := self.rows[length][metric]).n
         ]
         fall = f"A fall in accuracy of {100 * self.max_drop:g} points"
         reason = {
@@ -165,7 +166,8 @@ class Regression:
             UNHARMED: f"{fall} is ruled out.",
             UNCLEAR: f"{fall} is neither shown nor ruled out{where}: more --trials would tell.",
         }[verdict]
-        return verdict, f"{reason} On {count(len(pairs), 'trial')}, {', and '.join(found)}."
+        trials, changes = count(len(self.parts[length]), "trial"), ", and ".join(found)
+        return verdict, f"{reason} On {trials}, {changes or 'no answer was graded in both runs'}."
 
     @cached_property
     def top_heads(self) -> np.ndarray:
@@ -194,10 +196,13 @@ class Regression:
         return found | {"top_heads_score": Change.of(top, groups)}
 
     @cached_property
+    def parts(self) -> dict[int | None, Pairs]:
+        """The trials of each length and then, under None, all of them."""
+        return dict([*by_length(self.pairs).items(), (None, self.pairs)])
+
+    @cached_property
     def rows(self) -> dict[int | None, dict[str, Change]]:
-        """The changes at each length and then, under None, over all of them."""
-        parts = {**by_length(self.pairs), None: self.pairs}
-        return {length: self.changes(pairs) for length, pairs in parts.items()}
+        return {length: self.changes(pairs) for length, pairs in self.parts.items()}
 
     @cached_property
     def lost_most(self) -> dict[str, Change]:
@@ -215,6 +220,8 @@ class Regression:
                 f"Of the {count(len(lost), 'answer')} lost, {cut} reached the limit on tokens. If "
                 "the model is only wordier, raise --max-new-tokens in a new first run."
             )
+        if self.rows[None]["accuracy"].before < 2 * self.max_drop:
+            yield "The first model has little accuracy to lose. Use easier or shorter probes."
         hashes = {run.manifest.model.template_hash for run in (a, b)}
         if len(hashes - {""}) > 1:
             yield "The tokenizer or the chat template differs, so the filler may differ a little."
@@ -259,13 +266,17 @@ class Regression:
             f"Retrieval {span}: {verdict}",
             ["tokens", "trials", *_METRICS.values(), f"top {len(self.top_heads)} heads' score"],
             [
-                [_length_name(length), f"{max(change.n for change in row.values()):,}"]
+                [_length_name(length), f"{len(self.parts[length]):,}"]
                 + [change.cell(metric) for metric, change in row.items()]
                 for length, row in rows.items()
             ],
             " ".join([sentence, *self.notes()]),
             key="regression",
-            data=[labels | self.to_dict()],
+            data=[
+                {**labels, "verdict": verdict, "length": length, "metric": name, **change._asdict()}
+                for length, row in self.rows.items()
+                for name, change in row.items()
+            ],
         )
         if lost := list(self.lost_most.items())[:_LISTED_HEADS]:
             yield Table(

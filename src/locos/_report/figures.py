@@ -49,8 +49,10 @@ from locos._report.panels import (
     Panel,
     ReadWrite,
     Styles,
+    Trajectory,
     series_styles,
 )
+from locos._report.regression import Regression
 from locos._report.results import (
     GRADED,
     ModeResults,
@@ -132,8 +134,28 @@ class Chart:
 
 def charts(reports: Sequence[RunReport]) -> list[Chart]:
     """Every figure but the heat maps, which the page draws itself."""
-    found = (*_detectors(reports), *_ablation(reports), *_compression(reports))
+    found = (
+        *trajectory(reports),
+        *_detectors(reports),
+        *_ablation(reports),
+        *_compression(reports),
+    )
     return [chart for chart in found if chart.panels]
+
+
+def trajectory(reports: Sequence[RunReport]) -> Iterator[Chart]:
+    """For three or more runs of the same trials, such as the checkpoints of a fine-tune."""
+    first, *others = reports
+    alike = (r for r in others if r.run.manifest.model.shape == first.run.manifest.model.shape)
+    steps = [step for report in alike if (step := Regression(first, report)).pairs]
+    panels = []
+    for metric in steps[0].rows[None] if len(steps) > 1 else ():
+        rows = [{"run": step.b.label, **step.rows[None][metric]._asdict()} for step in steps]
+        if any(row["n"] for row in rows):
+            start = {"run": first.label, "change": 0, "ci_low": 0, "ci_high": 0}
+            data = [{"metric": metric, **row} for row in (start, *rows)]
+            panels.append(Trajectory(metric_name(metric), data))
+    yield Chart("trajectory", "compared", f"Changes from {first.label}, on its trials", panels)
 
 
 def heat_maps(reports: Sequence[RunReport]) -> Iterator[Chart]:

@@ -28,6 +28,7 @@ _METRICS = {
     "accuracy": "accuracy",
     "rouge_l": "ROUGE-L",
     "gold_logprob": "gold log-probability",
+    "top_heads_score": "top heads' score",
     "loss": "loss (nats per token)",
     "contribution": "mean |dla| of the ablated heads",
     "dissociation": "dissociation score (ROUGE-L)",

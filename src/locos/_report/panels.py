@@ -289,6 +289,29 @@ class Binned(Measurements):
 
 
 @dataclass
+class Trajectory(Panel):
+    """A change from the first run to each of the others, in the order given."""
+
+    data: Data
+
+    def draw(self, axes: Axes, styles: Styles) -> None:
+        runs, change, low, high = (
+            [row[column] for row in self.data] for column in ("run", "change", "ci_low", "ci_high")
+        )
+        x, metric = range(len(runs)), self.data[0]["metric"]
+        axes.axhline(0, color=INK, alpha=0.3, linewidth=0.6)
+        axes.vlines(x, low, high, color=NEGATIVE, linewidth=0.9)
+        axes.plot(x, change, color=NEGATIVE, marker="o")
+        axes.set_xticks(x, map(_short, runs), rotation=40, ha="right", rotation_mode="anchor")
+        axes.set_ylabel(f"change in {metric_name(metric)}")
+        if metric == "accuracy":
+            axes.yaxis.set_major_formatter(_percent)
+
+    def rows(self) -> Data:
+        return self.data
+
+
+@dataclass
 class HeatMap(Panel):
     detector: str
     grid: np.ndarray

@@ -92,54 +92,86 @@ class Shape:
 # --- KV cache budgets ---
 
 
+# The bits of a head that is not quantised, whatever the model's dtype.
+EXACT = 16
+BITS = (4, 8, EXACT)
+# Tokens are quantised in blocks of this many.
+BLOCK = 64
+# A cache is tested as it is when the question comes. Without one, this many last tokens stand in.
+QUESTION_TOKENS = 32
+
+
 @dataclass(frozen=True)
 class Budget:
-    """The ``streaming`` KV heads cache only the first ``sink`` and the last ``recent`` tokens."""
+    """Every KV head caches the first ``sink`` and the last ``recent`` tokens exactly.
+
+    The ``streaming`` heads drop the tokens between. The others keep them, in ``bits``.
+    """
 
     streaming: frozenset[Head]
     sink: int
     recent: int
+    bits: int = EXACT
+    # The tokens in each call of a prefill. None: a prompt is read in one call.
+    chunk: int | None = None
 
     def split_heads(self, layer: int, kv_heads: int) -> tuple[list[int], list[int]]:
-        """A layer's full KV heads, and its streaming ones."""
+        """A layer's KV heads that keep their context, and its streaming ones."""
         streaming = [kv for kv in range(kv_heads) if Head(layer, kv) in self.streaming]
         return [kv for kv in range(kv_heads) if kv not in streaming], streaming
+
+    @property
+    def is_full(self) -> bool:
+        return not self.streaming and self.bits == EXACT
 
 
 class Cached(NamedTuple):
     """What one layer caches."""
 
     kv_heads: int
-    # For one KV head and one token.
-    token_bytes: int
+    # Of one head's key and of its value.
+    widths: tuple[int, int]
+    # The bytes of a number that is not quantised.
+    itemsize: int
     # The most tokens that a sliding-window layer keeps; None for full attention.
     most_tokens: int | None
+
+    def bits(self, budget: Budget) -> int:
+        """A sliding window's cache does not grow with the context, and is not quantised."""
+        return EXACT if self.most_tokens else budget.bits
 
 
 @dataclass(frozen=True)
 class KVRanking:
-    """KV heads, ordered by how much each needs a full cache."""
+    """KV heads, ordered by how much each needs its whole context."""
 
     name: str
     heads: Sequence[Head]
     sink: int
     recent: int
-    # How many should keep a full cache, if that is known; and what to tell the user if not.
+    # How many should keep their context, if that is known; and what to tell the user if not.
     recommended: int | None = None
     advice: str = ""
     # The model that it was measured on, if that is known.
     model: str = ""
+    # The bits that go with ``recommended``, and the prefill's chunks that it was tested with.
+    bits: int = EXACT
+    chunk: int | None = None
 
-    def budget(self, shape: Shape, keep: float | None = None) -> Budget:
-        """The top ``keep`` share of KV heads get a full cache, and the others stream."""
+    def budget(self, shape: Shape, keep: float | None = None, bits: int | None = None) -> Budget:
+        """The top ``keep`` share of KV heads keep their context, and the others stream."""
         if keep is None and self.recommended is None:
             raise InputError(f"{self.advice}\nGive keep, the share of KV heads with a full cache.")
         if keep is not None and not (isinstance(keep, Real) and 0 <= keep <= 1):
             raise InputError(f"keep is a share of the KV heads, from 0 to 1, not {keep!r}.")
+        if bits not in (None, *BITS):
+            raise InputError(f"bits is 4, 8, or 16 for no quantisation, not {bits!r}.")
         count = self.recommended if keep is None else kv_head_count(keep, shape)
-        if (count or 0) > len(self.heads):
+        kept = shape.kv.heads if count == len(shape.kv.heads) else self.heads[:count]
+        if (count or 0) > len(kept):
             raise InputError(f"{self.name} ranks only {len(self.heads)} KV heads. Lower keep.")
-        return Budget(frozenset(shape.kv.heads) - {*self.heads[:count]}, self.sink, self.recent)
+        bits = int(bits or (self.bits if keep is None else EXACT))
+        return Budget(frozenset(shape.kv.heads) - {*kept}, self.sink, self.recent, bits, self.chunk)
 
 
 def kv_head_count(share: float, shape: Shape) -> int:
@@ -157,7 +189,19 @@ def cache_bytes(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> in
     for index, layer in layers.items():
         # The oldest position in a sliding window, and the tokens that a streaming head evicts.
         first = max(tokens - (layer.most_tokens or tokens), 0)
-        dropped = max(tokens - budget.recent - max(first, budget.sink), 0)
-        _, streaming = budget.split_heads(index, layer.kv_heads)
-        total += layer.token_bytes * (layer.kv_heads * (tokens - first) - len(streaming) * dropped)
+        far = max(tokens - budget.recent - max(first, budget.sink), 0)
+        kept, streaming = map(len, budget.split_heads(index, layer.kv_heads))
+        bits = layer.bits(budget)
+        blocks = 0 if bits == EXACT else kept * (far // BLOCK)
+        exact = layer.kv_heads * (tokens - first) - streaming * far - blocks * BLOCK
+        # Each key channel and each value has a scale and an offset, of ``bits`` bytes together.
+        packed = BLOCK * sum(layer.widths) * bits // 8 + (layer.widths[0] + BLOCK) * bits
+        total += exact * sum(layer.widths) * layer.itemsize + blocks * packed
     return total
+
+
+def shrink_of(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> float:
+    """How many times smaller than the full cache it is, if the model runs in 16 bits."""
+    halved = {index: layer._replace(itemsize=2) for index, layer in layers.items()}
+    full = Budget(frozenset(), budget.sink, budget.recent)
+    return cache_bytes(halved, full, tokens) / cache_bytes(halved, budget, tokens)

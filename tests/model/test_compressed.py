@@ -7,39 +7,17 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 import locos
-from locos._cache.cache import cached_layers
+from locos._cache.block import cached_layers
 from locos._heads import Budget, cache_bytes
 from locos._model.checks import verified
 
 from support import by_hand, oracle
+from support.generating import cache_argument, cache_of, generate, storage_bytes
 from support.patterns import RECENT, SINK, pattern, streaming_half
 from support.tiny import FAMILIES, PAD_ID, tiny_model
 
 SERVED = [family for family in FAMILIES if not family.startswith("deepseek")]
 PROMPT = list(range(300, 321))
-
-
-def generate(model, prompts, tokens=5, mask=None, **options):
-    width = max(map(len, prompts))
-    ids = torch.tensor([[PAD_ID] * (width - len(prompt)) + prompt for prompt in prompts])
-    return model.generate(
-        ids,
-        attention_mask=ids != PAD_ID if mask is None else mask,
-        max_new_tokens=tokens,
-        eos_token_id=None,
-        suppress_tokens=[PAD_ID],
-        return_dict_in_generate=True,
-        output_logits=True,
-        **options,
-    )
-
-
-def cache_of(result):
-    return next(value for value in result.values() if isinstance(value, DynamicCache))
-
-
-def cache_argument(result):
-    return {name: value for name, value in result.items() if isinstance(value, DynamicCache)}
 
 
 @torch.no_grad()
@@ -54,13 +32,6 @@ def assert_masked(model, result, *turns, row=0, **window):
     wanted = masked_logits(model, text[:-1], *turns, **window)[-len(found) :]
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
     return text
-
-
-def storage_bytes(cache):
-    """Every float that the attention layers keep alive, whatever they call it."""
-    layers = [layer for layer in cache.layers if hasattr(layer, "keys")]
-    held = [x for layer in layers for x in vars(layer).values() if isinstance(x, torch.Tensor)]
-    return sum(x.untyped_storage().nbytes() for x in held if x.is_floating_point())
 
 
 @pytest.mark.parametrize("family", [*SERVED, "llama4", "jamba"])
@@ -168,7 +139,6 @@ def test_what_it_cannot_serve_is_refused(model, tmp_path):
         for options, cause in (
             ({"prompt_lookup_num_tokens": 3}, "going back"),
             ({"assistant_model": model}, "going back"),
-            ({"prefill_chunk_size": 8}, "whole prompt"),
             ({"use_cache": False}, "no cache"),
             ({"cache_implementation": "static"}, "static cache"),
             ({next(iter(cache_argument(inside))): StaticCache(model.config, 64)}, "StaticCache"),

@@ -1,8 +1,12 @@
 """Ablation and cache compression as plain hooks, with each family's layout written out."""
 
+import sys
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers.masking_utils import eager_mask
 
 from support import oracle
 
@@ -86,6 +90,49 @@ def streaming(model, kv_heads, sink, recent, *turns):
     with oracle.eager(model), ExitStack() as hooks:
         for module in layers:
             hooks.enter_context(module.register_forward_pre_hook(hide, with_kwargs=True))
+        yield
+
+
+def _rounded(states, bits, dim):
+    """Evenly spaced levels from the least to the greatest. 4 bits store them in half precision."""
+    stored = torch.float16 if bits == 4 else torch.float32
+    low = states.amin(dim, True).to(stored).float()
+    step = ((states.amax(dim, True) - low) / (2**bits - 1)).to(stored).float()
+    return low + step * ((states - low) / step).round().clamp(0, 2**bits - 1)
+
+
+@contextmanager
+def quantised(model, kv_heads, sink, recent, bits, *turns):
+    """As ``streaming``. In layers with no window, the other heads see far tokens in ``bits``.
+
+    Those are the whole blocks of 64 after the sink that a streaming head would not see.
+    """
+    config = model.config.get_text_config(decoder=True)
+    slides = DynamicCache(config=config).is_sliding
+
+    def attend(module, query, key, value, mask, **options):
+        eager, rows = sys.modules[type(module).__module__].eager_attention_forward, []
+        size, length = query.shape[1] // key.shape[1], key.shape[2]
+        kept = [kv for kv in range(key.shape[1]) if (module.layer_idx, kv) not in kv_heads]
+        far_keys, far_values = key.clone(), value.clone()
+        for at in range(sink, 0 if slides[module.layer_idx] else length - 63, 64):
+            far_keys[:, kept, at : at + 64] = _rounded(key[:, kept, at : at + 64], bits, 2)
+            far_values[:, kept, at : at + 64] = _rounded(value[:, kept, at : at + 64], bits, 3)
+        mask = mask.repeat(1, query.shape[1], 1, 1)
+        streams = [head for head in range(query.shape[1]) if head // size not in kept]
+        for row in range(length):
+            edge = max(next((turn.start for turn in turns if row in turn), row) - recent, sink)
+            mask[0, streams, row, sink:edge] = -torch.inf
+            end = sink + (edge - sink) // 64 * 64
+            pairs = (far_keys, key), (far_values, value)
+            seen = (torch.cat([far[:, :, :end], near[:, :, end:]], 2) for far, near in pairs)
+            own = slice(row, row + 1)
+            rows.append(eager(module, query[:, :, own], *seen, mask[:, :, own], **options)[0])
+        return torch.cat(rows, 1), None
+
+    AttentionInterface.register("by_hand", attend)
+    AttentionMaskInterface.register("by_hand", eager_mask)
+    with mock.patch.object(config, "_attn_implementation_internal", "by_hand"):
         yield
 
 

@@ -24,6 +24,8 @@ from locos._detect.ranking import run_pilot
 from locos._detectors import is_joint
 from locos._errors import InputError, warn
 from locos._heads import Head, HeadLike, Shape, query_heads
+from locos._model.intervening import COMPRESSED
+from locos._model.structure import unwrap
 from locos._names import (
     CONTROLS,
     INTACT,
@@ -279,7 +281,7 @@ def _with_interval(estimate: AblationRow | Estimate) -> str:
 def evaluate(
     model: Any,
     tokenizer: Any,
-    heads: Mapping[str, Ranking] | Ranking,
+    heads: Mapping[str, Ranking] | Ranking | None = None,
     task: str | os.PathLike[str] | Rows | None = None,
     k: int | Sequence[int] | None = None,
     mode: Mode = "query-mean",
@@ -295,8 +297,14 @@ def evaluate(
     ``task`` is what ``--tasks`` takes, or rows. By default it is the held-out built-in probes, made
     like those of the first ``Scores`` that was found on them. As in the command, the intact model
     also answers those with literal needles and with none, and joint heads get their further checks.
-    ``grade(reply, row)`` says whether a reply is right.
+    ``grade(reply, row)`` says whether a reply is right. Without ``heads`` nothing is ablated, which
+    measures the model as it is: within ``locos.compressed``, say.
     """
+    if heads is None:
+        if k or controls:
+            raise InputError("k and controls need heads to ablate.")
+        with in_memory(model, tokenizer) as space:
+            heads, k, controls = space.load_engine().structure.shape.heads[:1], 0, ()
     named = heads if isinstance(heads, Mapping) else {getattr(heads, "detector", "heads"): heads}
     scores = {name: each for name, each in named.items() if isinstance(each, Scores)}
     lists = {
@@ -322,6 +330,7 @@ def evaluate(
         if on_probes and not is_piloted:
             source = source.after(run_pilot(space.load_runner(), source, encoder))
         space.source, run = source, space.run
+        space.load_engine().compression = COMPRESSED.get(unwrap(model))
         _save_rankings(run, scores)
         found_by = {name: each.detector for name, each in scores.items()}
         run_ablation(space, settings, lists, task_rows, found_by)

@@ -1,8 +1,10 @@
 """Measuring KV budgets: how far each moves the model's output, and which heads matter most.
 
-Streaming is simulated by masking a full cache, so one prefill serves every budget.
+A budget is simulated by edits on a full cache. So one prefill serves every budget, unless the
+prefill itself is chunked.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from locos._heads import Budget, Shape
-from locos._model.edits import Window
+from locos._cache.block import cached_layers
+from locos._heads import Budget
+from locos._model.edits import CacheEdits, Edit, Edits, Window
 from locos._model.engine import Answer, Batch, Engine, Request
 from locos._model.gradients import strength_gradients
 from locos._model.kernels import FEW_ROWS
@@ -46,34 +49,49 @@ class _Reference(NamedTuple):
     capture: Capture
 
 
-def streaming_edit(shape: Shape, budget: Budget) -> Window:
-    """The edit that hides from each streaming head what its cache would have dropped."""
-    heads = [h for h in shape.heads if (h.layer, shape.kv_head(h)) in budget.streaming]
-    return Window(heads, budget.sink, budget.recent)
-
-
 def compare(
     engine: Engine, requests: Sequence[Request], budgets: Sequence[Budget], answered: Sequence[bool]
 ) -> list[list[Compared]]:
-    """By budget and request. The heads stream from the end of a request's context on.
+    """By budget and request. The cache is compressed before a request's question is read.
 
     The full cache's reply is teacher-forced under each budget. Where ``answered`` is set, the
     budget's own greedy reply is wanted too, and is decoded from the first token that differs.
     """
     found: list[dict[int, Compared]] = [{} for _ in budgets]
-    windows = [streaming_edit(engine.structure.shape, budget) for budget in budgets]
+    layers, shape = cached_layers(engine), engine.structure.shape
+    # The budgets, by the edits under which they read a context.
+    by_prefill = defaultdict[Edits, list[tuple[CacheEdits, dict[int, Compared]]]](list)
+    for budget, results in zip(budgets, found, strict=True):
+        edits = CacheEdits((), ()) if budget.is_full else CacheEdits.of(shape, layers, budget)
+        by_prefill[edits.context].append((edits, results))
     for batch in engine.read(requests):
-        cache, pending = batch.cache, _references(batch, _COMPARED_TOKENS)
-        # Two sets of logits are held: the full cache's and a budget's.
-        for captures in groups(cache, [each.capture for each in pending], weight=2):
-            group, pending = pending[: len(captures)], pending[len(captures) :]
-            # Not the logits from decoding: a call of another shape would round differently.
-            full_logits = _teacher_force(cache, captures)[1]
-            cache.rewind()
-            for window, results in zip(windows, found, strict=True):
-                results.update(_compare_group(cache, group, full_logits, window, answered))
-            del full_logits  # Free them before the next group's are computed.
+        references = _references(batch, _COMPARED_TOKENS)
+        for prefill, members in by_prefill.items():
+            cache = engine.prefix_cache() if prefill else batch.cache
+            pending = _reread(cache, references, prefill)
+            # Two sets of logits are held: the full cache's and a budget's.
+            for captures in groups(cache, [each.capture for each in references], weight=2):
+                group, pending = pending[: len(captures)], pending[len(captures) :]
+                # Not the logits from decoding: a call of another shape would round differently.
+                full_logits = _teacher_force(batch.cache, captures)[1]
+                batch.cache.rewind()
+                for edits, results in members:
+                    results |= _compare_group(cache, group, full_logits, edits.question, answered)
+                del full_logits  # Free them before the next group's are computed.
     return [[results[index] for index in range(len(requests))] for results in found]
+
+
+def _reread(cache: PrefixCache, references: list[_Reference], edits: Edits) -> list[_Reference]:
+    """The same requests, with their contexts read into ``cache`` under the edits, if any."""
+    if not edits:
+        return references
+    texts = [each.capture.prefix.tokens for each in references]
+    parts = cache.read(texts, [*map(len, texts)], edits=edits)
+    contexts = [prefix for part in parts for prefix in part.values()]
+    return [
+        each._replace(capture=replace(each.capture, prefix=context))
+        for each, context in zip(references, contexts, strict=True)
+    ]
 
 
 def _references(batch: Batch, max_tokens: int | None = None) -> list[_Reference]:
@@ -108,16 +126,16 @@ def _compare_group(
     cache: PrefixCache,
     group: Sequence[_Reference],
     full_logits: list[Tensor],
-    window: Window,
+    edits: Sequence[Edit],
     answered: Sequence[bool],
 ) -> dict[int, Compared]:
     sizes = [len(full.capture.targets) for full in group]
-    captures = [full.capture.edited(window) for full in group]
-    if window.heads:
+    captures = [full.capture.edited(*edits) for full in group]
+    if edits:
         texts, logits = _teacher_force(cache, captures)
         by_token = torch.cat(list(map(_divergence, full_logits, logits)), dim=1).cpu()
         require_finite(by_token, "logits")
-    else:  # No head streams, so the KL divergence is 0 and every token agrees.
+    else:  # The cache is full, so the KL divergence is 0 and every token agrees.
         texts, by_token = [], torch.tensor([[0.0], [1.0]]).expand(2, sum(sizes))
     found, diverged, requests, prefixes = {}, {}, [], []
     for i, (full, (kl, agrees)) in enumerate(zip(group, by_token.split(sizes, 1), strict=True)):
@@ -125,7 +143,7 @@ def _compare_group(
         mean_kl = max(float(kl.mean()), 0)
         found[full.number] = Compared(answer, mean_kl, float(agrees.mean()), len(kl))
         shared = full.answer.tokens[: int(agrees.cumprod(0).sum())]
-        if answer and window.heads and len(shared) < len(answer.tokens):
+        if answer and edits and len(shared) < len(answer.tokens):
             diverged[full.number], prompt = shared, (*full.request.prompt, *shared)
             stop_test = partial(_stop_test_after, full.request, shared)
             requests.append(replace(full.request, prompt=prompt, stop_test=stop_test))

@@ -10,9 +10,10 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 
 from locos._ablate.job import Ranking
-from locos._cache.cache import checked_layers, compressing, only_block
+from locos._cache.block import Block, checked_layers, require_uncompressed
 from locos._cache.prompts import Prompts, Questions, default_source
 from locos._cache.study import OWN_RANKINGS, CompressionStudy, budget_job, fisher_job
 from locos._data.files import Rows
@@ -29,6 +30,9 @@ from locos._export.kv_heads import (
 from locos._export.reading import read_heads
 from locos._heads import Head, KVRanking, Shape, as_head, kv_order, query_heads
 from locos._model.checks import verified
+from locos._model.engine import Engine
+from locos._model.loading import weights_hash
+from locos._model.modules import relative_error
 from locos._model.replica import moved
 from locos._model.structure import unwrap
 from locos._names import INTACT
@@ -39,6 +43,9 @@ from locos._run.journal import Journal
 from locos._run.records import FISHER
 from locos._run.scores import Scores
 from locos._run.workspace import Workspace, in_memory
+
+# The relative error up to which weights count as the same. Rounding to bfloat16 gives 0.002.
+_SAME_WEIGHTS = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,6 +134,7 @@ def run_compression(
     scored = (name for name in study.given if name in run.detection.detectors)
     if tied := ", ".join(name for name in scored if has_ties(run.scores(name))):
         summary.recommendation += f" KV heads that tie in {tied} are in a random order."
+    summary.weights = _weight_sample(space.load_engine()).tolist()
     space.tables.set_compression(accuracy, divergence)
     run.manifest.compression = summary
     space.save_results()
@@ -135,27 +143,31 @@ def run_compression(
 
 @contextmanager
 def compressed(
-    model: Any, source: str | os.PathLike[str] | CompressionResult, keep: float | None = None
+    model: Any,
+    source: str | os.PathLike[str] | CompressionResult,
+    keep: float | None = None,
+    bits: int | None = None,
 ) -> Iterator[Any]:
-    """Within the block, most KV heads hold only the first and the latest tokens of a text.
+    """Within the block, the model's KV cache follows the plan of ``source``.
 
-    ``source`` is a run, a DuoAttention folder, or what ``locos.compress`` returned. ``keep`` is
-    the share of the KV heads with a full cache; by default, what the source recommends.
-    A prompt is read with full attention, and its cache is then trimmed.
+    ``source`` is a run, a DuoAttention folder, or what ``locos.compress`` returned. For a plan of
+    your own, ``keep`` is the share of KV heads that keep their context, and ``bits`` is 8 or 4 to
+    quantise it. The other heads hold only the first and the latest tokens.
     """
-    with only_block(model):
-        with python_call(), verified(model, decodes=False) as engine:
-            inner = unwrap(model)
-            structure = moved(engine.structure, engine.hook.model, inner)
-            ranking, name = _ranking(source, structure.shape), inner.name_or_path
-            budget, cached = ranking.budget(structure.shape, keep), checked_layers(engine)
-        if name and ranking.model and PurePath(name).name != PurePath(ranking.model).name:
-            warn(f"The ranking is that of {ranking.model}, not of {name}.")
-        with compressing(inner, structure.layers, cached, budget):
-            yield model
+    inner = unwrap(model)
+    require_uncompressed(inner)
+    with python_call(), verified(model, decodes=False) as engine:
+        structure = moved(engine.structure, engine.hook.model, inner)
+        ranking, name = _ranking(source, engine), inner.name_or_path
+        budget, cached = ranking.budget(structure.shape, keep, bits), checked_layers(engine)
+    if name and ranking.model and PurePath(name).name != PurePath(ranking.model).name:
+        warn(f"The ranking is that of {ranking.model}, not of {name}.")
+    with Block(inner, structure, cached, budget).open():
+        yield model
 
 
-def _ranking(source: Any, shape: Shape) -> KVRanking:
+def _ranking(source: Any, engine: Engine) -> KVRanking:
+    shape = engine.structure.shape
     if isinstance(source, CompressionResult):
         run = source._run
     elif not isinstance(source, str | os.PathLike):
@@ -164,10 +176,32 @@ def _ranking(source: Any, shape: Shape) -> KVRanking:
         run = Run.open(Path(source))
     else:
         return ranking_of_folder(Path(source), shape)
-    ranking, model = ranking_of_run(run), run.manifest.model
+    ranking, model, study = ranking_of_run(run), run.manifest.model, run.manifest.compression
     if model.shape != shape:
         raise InputError(f"The ranking is for a model of {model.shape}, but this one has {shape}.")
-    return replace(ranking, model=model.name)
+    assert study is not None
+    if study.weights:
+        is_same = (
+            relative_error(_weight_sample(engine), torch.tensor(study.weights)) < _SAME_WEIGHTS
+        )
+    elif str(engine.hook.model.dtype) == f"torch.{model.dtype}":
+        is_same = weights_hash(engine.hook.model) == model.weights_hash
+    else:  # An older run knows its weights only in its own dtype.
+        return replace(ranking, model=model.name)
+    if not is_same:
+        raise InputError(
+            f"The plan is for other weights, those of {model.name or 'another model'}. Make one "
+            "for this model with `locos compress MODEL -o RUN`. To apply it untested, give the "
+            "folder from `locos export RUN --format duoattention`."
+        )
+    return ranking
+
+
+def _weight_sample(engine: Engine) -> torch.Tensor:
+    """A few weights of every layer. Unlike a hash, they identify the model in any dtype."""
+    structure, first = engine.structure, torch.tensor([0])
+    rows = (structure.matrix(layer.output.module, first)[0] for layer in structure.layers)
+    return torch.cat([row[:4].cpu() for row in rows])
 
 
 def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:

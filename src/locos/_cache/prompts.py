@@ -20,6 +20,7 @@ from locos._data.files import Rows, probes_with_rows
 from locos._data.formats import plain
 from locos._data.tasks import Grade
 from locos._errors import InputError, warn
+from locos._heads import QUESTION_TOKENS
 from locos._names import LITERAL, PROBES
 from locos._options import AblateSettings, CompressSettings, DetectSettings, FileSettings
 from locos._run.records import LONG_REPLIES, OWN_PROMPTS
@@ -30,8 +31,6 @@ from locos._text.replies import ReplyRules
 from locos._text.words import sentence_spans
 
 _LENGTH = 2048
-# In a verbatim prompt, this many last tokens count as the question.
-_QUESTION_TOKENS = 32
 _CALIBRATION_REPLY_TOKENS = 16
 _HELD_OUT_SHARE = 0.25
 _TRIALS_PER_LONG_REPLY = 32
@@ -223,4 +222,4 @@ def _that_fit(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
 
 def _set_context(trial: Trial) -> Trial:
     """A verbatim prompt has no separate question, so its last tokens are treated as one."""
-    return replace(trial, context=trial.context or max(len(trial.tokens) - _QUESTION_TOKENS, 0))
+    return replace(trial, context=trial.context or max(len(trial.tokens) - QUESTION_TOKENS, 0))

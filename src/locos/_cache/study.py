@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from locos._ablate.head_sets import FIRST_SEED
+from locos._cache.block import checked_layers
 from locos._cache.budgets import compare, fisher_scores
-from locos._cache.cache import checked_layers
 from locos._cache.prompts import Prompts, Questions
 from locos._detect.ranking import chance_of, count_cut
 from locos._heads import Budget, Cached, Head, Shape, cache_bytes, kv_head_count

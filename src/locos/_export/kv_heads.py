@@ -1,6 +1,7 @@
 """Rankings of KV heads: taken from a run, and read from or written to a DuoAttention folder."""
 
 import json
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from locos._export.reading import PATTERN_FILE, read_heads
 from locos._export.writing import Export
 from locos._files import first_bytes, has_checksum, staged_folder, write_with_checksum
 from locos._heads import Head, KVRanking, Shape, as_head, kv_order
-from locos._options import RECENT, SINK
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
 from locos._run.records import Compression, ModelInfo
@@ -42,18 +42,22 @@ def ranking_of_study(study: Compression, name: str | None = None) -> KVRanking:
     name = name or study.default_ranking or ""
     count = study.best_full_kv_heads if name == study.default_ranking else None
     heads = [*map(as_head, study.rankings[name])]
-    return KVRanking(name, heads, study.sink, study.recent, count, study.recommendation)
+    ranking = KVRanking(name, heads, study.sink, study.recent, count, study.recommendation)
+    return replace(ranking, bits=study.best_bits, chunk=study.prefill_chunk)
 
 
 def ranking_of_run(run: Run) -> KVRanking:
-    """The ranking that ``compress`` recommends, or else that of the run's main detector."""
-    study = run.manifest.compression
-    if study is not None and study.rankings:
+    """The ranking that ``compress`` recommends. A study of format 1 stored none."""
+    if (study := run.manifest.compression) is None:
+        raise InputError(
+            f"{run.path} has no plan for the cache, and a detector's heads are not the only ones "
+            f"that need their context. Make a plan with `locos compress {run.path}`."
+        )
+    if study.rankings:
         return ranking_of_study(study)
-    window = (study.sink, study.recent) if study else (SINK, RECENT)
     advice = f"{run.path} has no recommendation for the cache size: `locos compress` makes one."
-    name = run.main_detector
-    return KVRanking(name, ranked_kv_heads(run.scores(name)), *window, advice=advice)
+    heads = ranked_kv_heads(run.scores(run.main_detector))
+    return KVRanking(run.main_detector, heads, study.sink, study.recent, advice=advice)
 
 
 def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:

@@ -18,7 +18,16 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from locos._errors import UnsupportedModelError
-from locos._model.edits import BatchEdits, Edits, Masks, heads_by_masks, hidden_keys, replacing
+from locos._model.edits import (
+    BatchEdits,
+    Edits,
+    Masks,
+    Quantise,
+    RoundedTile,
+    heads_by_masks,
+    hidden_keys,
+    replacing,
+)
 from locos._model.kernels import (
     BatchedLayout,
     HeadGroup,
@@ -213,34 +222,48 @@ class AttentionHook:
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()
 
     def _masked(self, call: AttentionCall, query: Tensor, masks: Masks) -> Tensor:
-        """Attention under edits that hide keys. Heads with the same masks attend together."""
-        if not masks:
-            return self._plain(call, query)
+        """Attention under edits that hide or round keys."""
         layer = self.layers[call.module]
-        parts = [
-            (heads, tile, _narrowed(tile, head_masks, query))
-            for head_masks, heads in heads_by_masks(masks, layer).items()
-            for tile in call.tiles
-        ]
-        if not any(narrowed for *_, narrowed in parts):
-            # The masks hide nothing. Run the unedited call, so that not even the rounding differs.
-            return self._plain(call, query)
-        output = query.new_empty(len(query), query.shape[2], layer.heads, call.value.shape[-1])
-        for heads, whole_tile, narrowed in parts:
-            group = self._head_group(layer.heads, layer.kv_heads, tuple(heads))
-            tile = narrowed or whole_tile
-            key, value = (group.cached(tile.of(states)) for states in (call.key, call.value))
-            part = group.attend(query[:, :, tile.rows], key, value, tile.mask, call.options)
-            group.place(part, output[:, tile.rows])
-        return output
+        output = masked_attention(layer, call, query, masks, self._head_group) if masks else None
+        # If the masks change nothing, run the unedited call, so that not even the rounding differs.
+        return self._plain(call, query) if output is None else output
 
 
-def _narrowed(tile: Tile, masks: Masks, query: Tensor) -> Tile | None:
-    """The tile without the keys that the masks hide, or None if they hide none."""
+def masked_attention(
+    layer: Layer,
+    call: AttentionCall,
+    query: Tensor,
+    masks: Masks,
+    head_group: Callable[..., HeadGroup],
+) -> Tensor | None:
+    """None if the masks change nothing. Heads with the same masks attend together."""
+    parts = [
+        (heads, tile, _narrowed(tile, head_masks, query))
+        for head_masks, heads in heads_by_masks(masks, layer).items()
+        for tile in call.tiles
+    ]
+    if not any(narrowed for *_, narrowed in parts):
+        return None
+    output = query.new_empty(len(query), query.shape[2], layer.heads, call.value.shape[-1])
+    for heads, whole_tile, narrowed in parts:
+        group = head_group(layer.heads, layer.kv_heads, tuple(heads))
+        tile = narrowed.tile if isinstance(narrowed, RoundedTile) else narrowed or whole_tile
+        key, value = (group.cached(tile.of(states)) for states in (call.key, call.value))
+        if isinstance(narrowed, RoundedTile):
+            narrowed.round(key, value)
+        part = group.attend(query[:, :, tile.rows], key, value, tile.mask, call.options)
+        group.place(part, output[:, tile.rows])
+    return output
+
+
+def _narrowed(tile: Tile, masks: Masks, query: Tensor) -> Tile | RoundedTile | None:
+    """The tile under the masks, or None if they change none of its keys."""
     if masks and masks not in tile.narrowed:
         if len(tile.narrowed) == _KEPT_MASKS:
             tile.narrowed.clear()
-        tile.narrowed[masks] = tile.without(hidden_keys(masks, tile), query[:, :, tile.rows])
+        rows, rounds = query[:, :, tile.rows], any(isinstance(m.edit, Quantise) for m in masks)
+        rounded = RoundedTile.of(tile, masks, rows) if rounds else None
+        tile.narrowed[masks] = rounded or tile.without(hidden_keys(masks, tile), rows)
     return tile.narrowed.get(masks)
 
 

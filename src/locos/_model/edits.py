@@ -4,8 +4,8 @@ An edit is a record that names query heads and what happens to them. It belongs 
 ``Prefix.edited`` gives a cached text whose later tokens run under it. Sequences with different
 edits share a forward call, in which ``BatchEdits`` knows the rows of each.
 
-Edits compose, in the order in which they were added. Observers see the edited attention.
-Only ``locos.compressed`` goes without them, since it really drops keys (_cache/cache.py).
+Edits compose, in the order in which they were added. Observers see the effect of all but
+``Quantise``. Only ``locos.compressed`` goes without edits: it really drops keys (_cache/cache.py).
 """
 
 from __future__ import annotations
@@ -13,18 +13,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from itertools import accumulate, pairwise, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from locos._errors import UnsupportedModelError
-from locos._heads import Head
-from locos._model.kernels import Tile
+from locos._heads import BLOCK, EXACT, Budget, Cached, Head, Shape
+from locos._model.kernels import Tile, explicit_mask
 from locos._model.modules import HookPoint, Layer
+from locos._model.packing import rounded
 from locos._names import Ablation
 
 # By layer index, the calibration mean at a hook point: [heads, width].
@@ -123,13 +125,45 @@ class Hide(Edit):
 
 @dataclass(frozen=True, eq=False)
 class Window(Edit):
-    """A token sees only itself, the ``recent`` tokens before it and the first ``sink`` tokens."""
+    """A token sees only its own chunk, the ``recent`` tokens before that and the first ``sink``."""
 
     sink: int
     recent: int
+    chunk: int = 1
 
     def hides(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return (keys >= self.sink) & (keys < queries - self.recent)
+        return (keys >= self.sink) & (keys < queries - queries % self.chunk - self.recent)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantise(Edit):
+    """The heads see in ``bits`` every whole block of tokens that ``window`` would hide."""
+
+    window: Window
+    bits: int
+
+
+def cache_edits(
+    shape: Shape, layers: Mapping[int, Cached], budget: Budget, chunk: int = 1
+) -> tuple[Edit, ...]:
+    """What a compressed cache does to tokens that are read in calls of ``chunk``."""
+    streaming = [h for h in shape.heads if (h.layer, shape.kv_head(h)) in budget.streaming]
+    kept = sorted({*shape.heads} - {*streaming})
+    window = Window(streaming, budget.sink, budget.recent, chunk)
+    packed = [head for head in kept if layers[head.layer].bits(budget) != EXACT]
+    return window, Quantise(packed, window, budget.bits)
+
+
+class CacheEdits(NamedTuple):
+    """A compressed cache as edits: those of a context, and those from its question on."""
+
+    context: Edits
+    question: tuple[Edit, ...]
+
+    @classmethod
+    def of(cls, shape: Shape, layers: Mapping[int, Cached], budget: Budget) -> CacheEdits:
+        chunked = cache_edits(shape, layers, budget, budget.chunk) if budget.chunk else ()
+        return cls(tuple((edit, 0) for edit in chunked), cache_edits(shape, layers, budget))
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +208,12 @@ class EditedRows:
 
     def __init__(self, edit: Any, mask: Tensor) -> None:
         self.edit, self.mask = edit, mask
-        self.mask_on = cache(mask.to)  # By device.
+        self._mask_on = cache(mask.to)  # By device.
+
+    def rows_of(self, tile: Tile) -> Tensor:
+        """Which of the tile's rows it changes, in the shape of their positions."""
+        queries = tile.query_positions
+        return self._mask_on(queries.device).flatten()[tile.rows].view_as(queries)
 
     @property
     def tokens(self) -> TokenSelection:
@@ -184,7 +223,7 @@ class EditedRows:
         return span if self.mask.numpy()[:, span].all() else self.mask
 
 
-# Hide and Window edits that are applied in full, as a mask on the attention scores.
+# Hide, Window and Quantise edits that are applied in full, as a mask on the attention scores.
 Masks = tuple[EditedRows, ...]
 
 
@@ -296,6 +335,59 @@ def hidden_keys(masks: Masks, tile: Tile) -> Tensor:
     queries, keys = tile.query_positions, tile.key_positions
     hidden = keys.new_zeros((), dtype=torch.bool)
     for edited in masks:
-        rows = edited.mask_on(keys.device).flatten()[tile.rows].view_as(queries)
-        hidden = hidden | (rows & edited.edit.hides(queries, keys))
+        if not isinstance(edited.edit, Quantise):
+            hidden = hidden | (edited.rows_of(tile) & edited.edit.hides(queries, keys))
     return hidden
+
+
+class RoundedTile(NamedTuple):
+    """A tile under ``Quantise``. A row may see a key exactly that a later row sees rounded.
+
+    So the tile's keys are some exact ones, followed by copies of whole blocks, which are rounded.
+    """
+
+    tile: Tile
+    # For each ``Quantise`` edit, the place of its copies among the keys, and its bits.
+    copies: list[tuple[slice, int]]
+
+    @classmethod
+    def of(cls, tile: Tile, masks: Masks, query: Tensor) -> RoundedTile | None:
+        """None if the masks round no key of the tile."""
+        mask = explicit_mask(tile.mask, query, tile.key_positions.view(1, 1, -1))
+        lowest, positions = torch.finfo(mask.dtype).min, tile.key_positions.view(-1, mask.shape[-1])
+        # In a batch, a column holds the same position in all the sequences that reach it.
+        positions, visible = positions.amax(0), mask.amax(1, True) > lowest
+        mask = mask.masked_fill(hidden_keys(masks, tile), lowest)
+        columns, parts, bits = [], [], []
+        for edited in (each for each in masks if isinstance(each.edit, Quantise)):
+            window = edited.edit.window
+            block_end = positions + BLOCK - 1 - (positions - window.sink) % BLOCK
+            is_far = window.hides(tile.query_positions, block_end)
+            is_far = is_far & visible & edited.rows_of(tile)
+            # Sequences may share a block's start. Its last key tells their blocks apart.
+            ends = (is_far & (positions == block_end)).flatten(0, -2)
+            (last,) = ends.any(0).nonzero(as_tuple=True)
+            of_a_reader = visible.flatten(0, -2)[ends[:, last].byte().argmax(0)]
+            own = (of_a_reader & (block_end == positions[last, None])).nonzero()[:, 1]
+            is_read = is_far[..., last].repeat_interleave(BLOCK, -1)
+            if len(own):
+                parts.append(mask[..., own].masked_fill(~is_read, lowest))
+                mask = mask.masked_fill(is_far, lowest)
+                columns.append(own)
+                bits.append(edited.edit.bits)
+        if not columns:
+            return None
+        (exact,) = (mask > lowest).flatten(0, -2).any(0).nonzero(as_tuple=True)
+        places = starmap(slice, pairwise(accumulate(map(len, [exact, *columns]))))
+        own, keys = torch.cat([exact, *columns]), tile.keys
+        keys = own + (keys.start or 0) if isinstance(keys, slice) else keys[own]
+        mask = torch.cat([mask[..., exact], *parts], -1)
+        tile = replace(tile, keys=keys, mask=mask, key_positions=tile.key_positions[..., own])
+        return cls(tile, [*zip(places, bits, strict=True)])
+
+    def round(self, key: Tensor, value: Tensor) -> None:
+        """Round the copies among the tile's keys and values, in place."""
+        for place, bits in self.copies:
+            blocks = [states[:, :, place].unflatten(2, (-1, BLOCK)) for states in (key, value)]
+            for exact, new in zip(blocks, rounded(blocks[0], blocks[1], bits), strict=True):
+                exact.copy_(new)

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from locos._errors import warn
+from locos._heads import QUESTION_TOKENS
 from locos._model.attention import AttentionHook
 from locos._model.decoding import Batcher, Generation, Sampling, append_tokens
-from locos._model.edits import Edits, Means, Replace, hook_point_of, replacing
+from locos._model.edits import CacheEdits, Edits, Means, Replace, hook_point_of, replacing
 from locos._model.hybrid_cache import HybridPrefixCache
 from locos._model.observing import Capture, CapturePass, DirectPath, groups
 from locos._model.prefix_cache import (
@@ -157,6 +158,8 @@ class Engine:
     windows: tuple[int | None, ...] = ()
     # The most prompt tokens in a batch. ``Backoff`` sets it once memory has run out.
     most_tokens: int | None = field(default=None, init=False)
+    # If set, ``sweep`` answers as on this compressed cache.
+    compression: CacheEdits | None = field(default=None, init=False)
     # The table of ``memo``: results that hold for as long as the model stays as it is.
     memos: dict[Any, Any] = field(default_factory=dict)
 
@@ -216,6 +219,9 @@ class Engine:
     ) -> Iterator[tuple[int, list[Answer]]]:
         """The answers under each ablation, with its index, in the order that is cheapest."""
         if not requests:
+            return
+        if self.compression:
+            yield from enumerate(self._answer_compressed(requests, a, means) for a in ablations)
             return
         # A prompt without a separate question is ablated whole, as under the scope "all".
         if ablations[0].scope == "question" and any(request.context for request in requests):
@@ -307,6 +313,33 @@ class Engine:
         answers = _decode(cache, prefilled, len(requests))
         placed = dict(zip(chain(*batches), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
+
+    def _answer_compressed(
+        self, requests: Sequence[Request], ablation: Ablation, means: Means | None
+    ) -> list[Answer]:
+        """The cache is compressed before each question is read, as when a plan is tested."""
+        assert self.compression is not None
+        (in_context, in_question), edit = self.compression, Replace.of(ablation, means)
+        scope = ablation.scope
+        if scope == "all" or (scope == "question" and not any(r.context for r in requests)):
+            in_context += ((edit, 0),)
+        elif scope == "question":
+            in_question += (edit,)
+        starts = [r.context or max(len(r.prompt) - QUESTION_TOKENS, 0) for r in requests]
+        texts = [request.prompt[:start] for request, start in zip(requests, starts, strict=True)]
+        cache, answers = self.prefix_cache(), dict[int, Answer]()
+        for members in make_batches([request.prompt for request in requests], self.limits):
+            own = [texts[i] for i in members]
+            for prefixes in cache.read(own, [*map(len, own)], edits=in_context):
+                asked = [members[at] for at in prefixes]
+                contexts = [prefix.edited(*in_question) for prefix in prefixes.values()]
+                read = cache.advance_all(
+                    contexts, [requests[i].prompt[starts[i] : -1] for i in asked]
+                )
+                read = [prefix.edited(edit) for prefix in read] if scope == "decode" else read
+                found = Batch(cache, asked, [requests[i] for i in asked], read).answer()
+                answers.update(zip(asked, found, strict=True))
+        return [answers[i] for i in range(len(requests))]
 
     def _sweep_questions(
         self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from locos._errors import InputError, UnsupportedModelError, warn
-from locos._model.edits import Replace, TokenSelection, replacing
+from locos._model.edits import CacheEdits, Replace, TokenSelection, replacing
 from locos._model.modules import Layer, hooked, replaced, uncompiled
 from locos._model.structure import unwrap
 from locos._names import Scope
@@ -26,6 +26,8 @@ from locos._names import Scope
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 # By model, the ``with`` block that holds it: its thread, and an object that stands for it.
 _OWNERS: WeakKeyDictionary[nn.Module, tuple[int, object]] = WeakKeyDictionary()
+# By model, what its open ``locos.compressed`` block does to attention.
+COMPRESSED: WeakKeyDictionary[nn.Module, CacheEdits] = WeakKeyDictionary()
 # The blocks around the running code.
 _ENCLOSING = ContextVar[frozenset[object]]("enclosing", default=frozenset())
 # Seconds to wait for a model. Its holder may be waiting for this thread, which would deadlock.

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
 from locos._model.modules import is_plain_linear, replaced
+from locos._model.packing import Packed
 
 Columns = NDArray[np.int64]
 
@@ -99,8 +100,8 @@ class Tile:
     # Positions within their own sequences: [..., rows, 1] and [..., 1, keys].
     query_positions: Tensor
     key_positions: Tensor
-    # The results of ``without``, by the edits that hide the keys. Layers share their tiles.
-    narrowed: dict[Any, "Tile | None"] = field(default_factory=dict, init=False)
+    # What becomes of it, by the edits that hide or round its keys. Layers share their tiles.
+    narrowed: dict[Any, Any] = field(default_factory=dict, init=False)
 
     def of(self, states: Tensor) -> Tensor:
         """The tile's columns of a layer's keys or values."""
@@ -347,21 +348,29 @@ class HeadGroup:
         value: Tensor,
         mask: Tensor | None,
         options: Mapping[str, Any],
+        packed: Packed | None = None,
     ) -> Tensor:
-        """[batch, the group's heads, rows, Dv]. ``key`` and ``value`` come from ``cached``."""
+        """[batch, the group's heads, rows, Dv]. ``key`` and ``value`` come from ``cached``.
+
+        ``packed`` holds earlier tokens, which are read as bytes. The mask covers them too.
+        """
         sinks = options.get("s_aux")
         if not self._has_all_heads:
             own = self._queries(query.device)
             query, sinks = query.index_select(1, own), sinks if sinks is None else sinks[own]
             mask = mask if mask is None or mask.shape[1] == 1 else mask.index_select(1, own)
         scale, softcap, size = options.get("scaling"), options.get("softcap"), query.shape[1]
-        if softcap is None and sinks is None:
+        if softcap is None and sinks is None and packed is None:
             return fused_attention(query, key, value, grouped(mask, size // key.shape[1]), scale)
-        products = query.reshape(*key.shape[:2], -1, query.shape[-1]) @ key.mT
-        products = products.view(*query.shape[:3], -1).float()
+        stacked = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        products = (stacked @ key.mT).float()
+        products = torch.cat([packed.products(stacked), products], -1) if packed else products
+        products = products.view(*query.shape[:3], -1)
         mask, options = explicit_mask(mask, query, key), {**options, "s_aux": sinks}
-        weights = attention_weights(products, query.shape[-1], mask, options).to(value.dtype)
-        output = weights.reshape(*key.shape[:2], -1, key.shape[2]) @ value
+        weights = attention_weights(products, query.shape[-1], mask, options)
+        weights = weights.reshape(*stacked.shape[:3], -1)
+        output = weights[..., -key.shape[2] :].to(value.dtype) @ value
+        output = output + packed.weighted(weights[..., : packed.tokens]) if packed else output
         return output.view(*query.shape[:3], -1)
 
     def place(self, part: Tensor, output: Tensor) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_serializer
 
 from locos._detectors import main_of
-from locos._heads import Shape
+from locos._heads import EXACT, Shape
 from locos._names import INTACT
 
 FORMAT_VERSION = 2
@@ -142,6 +142,11 @@ class Compression(Record):
     # KV heads, best first.
     rankings: dict[str, list[str]] = {}
     fisher: dict[str, float] = {}
+    # The plan's bits, and the chunks of the prefill that it was tested with.
+    best_bits: int = EXACT
+    prefill_chunk: int | None = None
+    # A sample of the model's weights.
+    weights: list[float] = []
 
 
 class Mediation(Record):

@@ -5,17 +5,22 @@ with heads of both kinds: the slowest case.
 """
 
 import argparse
+import copy
 import json
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
+from unittest import mock
 
 import numpy as np
 import torch
 from memory import MIB, apart, peak_of
-from transformers import Cache
+from transformers import Cache, QuantizedCache
 
 import locos
 from locos._cache.prompts import Prompts, default_source
@@ -29,7 +34,7 @@ from shapes import model_of, prompts_of
 
 
 @contextmanager
-def compressed_at_random(model, keep):
+def compressed_at_random(model, options):
     """The ranking is given as a DuoAttention folder."""
     with verified(model) as engine:
         kv_heads = engine.structure.shape.kv_heads
@@ -39,27 +44,55 @@ def compressed_at_random(model, keep):
         np.savetxt(Path(folder, "full_attention_heads.tsv"), scores, delimiter="\t")
         sizes = {"sink_size": SINK, "recent_size": RECENT}
         Path(folder, "config.json").write_text(json.dumps(sizes))
-        with locos.compressed(model, folder, keep):
+        with locos.compressed(model, folder, options.keep, options.bits):
             yield
 
 
 def generation(options, is_compressed):
+    """A chunked prefill, and then replies on its cache in each way: a table row for each."""
     quieten()
-    model, times, results = model_of(options.model, options.device, options.dtype), [], []
+    warnings.filterwarnings("ignore", "With prefill_chunk_size")
+    model, results = model_of(options.model, options.device, options.dtype), []
     ids = torch.tensor(prompts_of(options.batch, options.length), device=model.device)
-    manner = {"max_new_tokens": options.tokens + 1, "eos_token_id": None, "do_sample": False}
-    manner |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
-    with (
-        compressed_at_random(model, options.keep) if is_compressed else nullcontext(),
-        model.register_forward_hook(lambda *_: times.append(now())),
-    ):
-        times.append(now())
-        peak = peak_on(model.device, lambda: results.append(model.generate(ids, **manner)))
-    cache = next(value for value in results[0].values() if isinstance(value, Cache))
-    held = [x for layer in cache.layers for x in vars(layer).values() if torch.is_tensor(x)]
-    size = sum(x.untyped_storage().nbytes() for x in held if x.is_floating_point())
-    started, first, *_, last = times
-    return size, peak, first - started, (last - first) / options.tokens
+
+    def reply(ids, tokens, **more):
+        manner = {"max_new_tokens": tokens, "eos_token_id": None, "do_sample": False}
+        manner |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True}
+        results.append(model.generate(ids, **manner, **more))
+
+    def decode(cache):
+        """The cache's bytes afterwards, and the median time of a token."""
+        times = []
+        with model.register_forward_hook(lambda *_: times.append(now())):
+            reply(results[0].sequences, options.tokens + 1, **{argument: cache})
+        return bytes_of(cache), median(b - a for a, b in pairwise(times))
+
+    with compressed_at_random(model, options) if is_compressed else nullcontext():
+        started = now()
+        peak = peak_on(model.device, lambda: reply(ids, 2, prefill_chunk_size=options.chunk))
+        prefill = peak, now() - started
+        ((argument, cache),) = (each for each in results[0].items() if isinstance(each[1], Cache))
+        if is_compressed:
+            rows = {"compressed": (*decode(copy.deepcopy(cache)), *prefill)}
+            with mock.patch("locos._cache.cache._reads_bytes", lambda *_: False):
+                return rows | {"compressed, unpacking each layer": decode(cache)}
+        rivals = {name: quantised(model, cache, name) for name in options.rivals}
+        rows = {"full": (*decode(cache), *prefill)}
+        return rows | {f"transformers' {name}, 4 bits": decode(x) for name, x in rivals.items()}
+
+
+def quantised(model, full, backend):
+    """transformers' own quantised cache, with the same keys."""
+    cache = QuantizedCache(backend, model.config, nbits=4)
+    for index, layer in enumerate(full.layers):
+        cache.update(layer.keys, layer.values, index)
+    return cache
+
+
+def bytes_of(cache):
+    held = [x for layer in cache.layers for x in vars(layer).values() if type(x) is torch.Tensor]
+    size = sum(x.untyped_storage().nbytes() for x in held if x.dtype != torch.long)
+    return None if isinstance(cache, QuantizedCache) else size
 
 
 def peak_on(device, run):
@@ -87,8 +120,10 @@ def calibration(options):
 
 
 def now():
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    """Without a GPU it is CPU time, which other processes disturb less."""
+    if not torch.cuda.is_available():
+        return time.process_time()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
@@ -107,17 +142,18 @@ def main():
     add("--length", type=int, default=8000)
     add("--batch", type=int, default=1)
     add("--tokens", type=int, default=32, help="that are decoded")
-    add("--keep", type=float, default=0.25)
+    add("--keep", type=float, default=0.55)
+    add("--bits", type=int, default=4)
+    add("--chunk", type=int, default=256, help="tokens in each call of the prefill")
+    add("--rivals", nargs="*", default=[], help="installed backends of transformers: quanto, hqq")
     add("--calibration", type=int, default=16, help="probes; 0 for a shape, which has no tokenizer")
     options = parser.parse_args()
-    print("| cache | bytes held | peak | prefill | a decoded token |\n|---|--:|--:|--:|--:|")
-    found = {}
-    for name in ("full", "compressed"):
-        size, peak, prefill, step = found[name] = apart(generation, options, name == "compressed")
-        sizes = f"{size / MIB:.0f} MiB | {peak / MIB:.0f} MiB"
-        print(f"| {name} | {sizes} | {prefill:.1f} s | {1000 * step:.0f} ms |", flush=True)
-    ratios = (f"{a / b:.2f}" if b else "" for a, b in zip(*found.values(), strict=True))
-    print(f"| ratio | {' | '.join(ratios)} |")
+    print("| cache | bytes held | a decoded token | peak | prefill |\n|---|--:|--:|--:|--:|")
+    for is_compressed in (False, True):
+        for name, (size, step, *prefill) in apart(generation, options, is_compressed).items():
+            cells = [f"{size / MIB:.2f} MiB" if size else "", f"{1000 * step:.0f} ms"]
+            cells += [f"{prefill[0] / MIB:.0f} MiB", f"{prefill[1]:.1f} s"] if prefill else ["", ""]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if options.calibration:
         count, reading, scoring = apart(calibration, options)
         times = f"{scoring:.1f} s, and their prefill {reading:.1f} s ({scoring / reading:.2f})"

@@ -25,7 +25,7 @@ LONG = "The road went on past the mill and the old bridge, and nobody spoke. " *
 
 @pytest.mark.parametrize(("tokens", "saved"), [(1024, 0.3125), (300, 0)])
 def test_half_the_heads_is_not_half_the_cache(tokens, saved):
-    layers, half = {0: Cached(2, 128, None)}, Budget(frozenset([Head(0, 1)]), 128, 256)
+    layers, half = {0: Cached(2, (16, 16), 4, None)}, Budget(frozenset([Head(0, 1)]), 128, 256)
     assert cache_bytes(layers, half, tokens) == (1 - saved) * 2 * 128 * tokens
 
 

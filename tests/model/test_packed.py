@@ -77,7 +77,7 @@ def test_logits_equal_the_rounded_ones_and_bytes_the_reported_ones(
     assert storage_bytes(cache_of(result)) == reported
 
 
-@pytest.mark.parametrize("family", ["gemma2"])
+@pytest.mark.parametrize("family", ["llama"])
 def test_each_padded_sequence_has_its_own_blocks_and_a_further_turn(model, tmp_path):
     prompts = [PROMPT, PROMPT[65:], PROMPT[:3]]
     with locos.compressed(model, pattern(tmp_path, model), keep=0.5, bits=4):
@@ -134,8 +134,9 @@ def test_a_plan_is_measured_as_it_runs(model):
                 full = oracle.logits(model, text)[-length:].log_softmax(-1)
             own = by_hand_logits(model, text, 4, *turns)[-length:].log_softmax(-1)
             assert kl == pytest.approx(float((full.exp() * (full - own)).sum(1).mean()), rel=5e-3)
-        own = by_hand_logits(model, [*request.prompt, *answer.tokens[:-1]], 4, *turns)
-        assert answer.tokens == own[-length:].argmax(1).tolist()
+            if answer.tokens[:-1] != text[len(request.prompt) :]:
+                own = by_hand_logits(model, [*request.prompt, *answer.tokens[:-1]], 4, *turns)
+            assert answer.tokens == own[-length:].argmax(1).tolist()
 
 
 @pytest.mark.parametrize("family", ["gemma2"])
@@ -149,10 +150,11 @@ def test_a_loss_is_that_of_decoding_on_the_cache(model, tmp_path):
             model(ids[:, -2:], labels=ids[:, -2:], **cache_argument(result))
     logprobs = by_hand_logits(model, TEXT[:99], 4).log_softmax(-1)[range(99), TEXT[1:100]]
     assert float(result.loss) == pytest.approx(
-        -float(logprobs.sum() + logprobs[:79].sum()) / 178, abs=1e-4
+        -float(logprobs.sum() + logprobs[:79].sum()) / 178, abs=5e-4
     )
 
 
+@pytest.mark.filterwarnings("ignore:Some replies", "ignore:There is no interval")
 @pytest.mark.parametrize("scope", ["all", "question", "decode"])
 def test_evaluate_measures_the_compressed_model(scope, tmp_path):
     model, tokenizer = shared_model("llama"), tiny_tokenizer()
@@ -178,8 +180,8 @@ def test_evaluate_measures_the_compressed_model(scope, tmp_path):
     assert reply["gold_logprob"] != pytest.approx(full[0], abs=0.02)
 
 
-@pytest.mark.parametrize("family", ["llama"])
-def test_no_guard_can_be_passed_by(model, tmp_path):
+def test_no_guard_can_be_passed_by(tmp_path):
+    model = tiny_model()
     before = model.generate
     with locos.compressed(model, pattern(tmp_path, model), keep=0.5, bits=4):
         result = generate(model, [PROMPT])

@@ -10,7 +10,7 @@ from locos._detectors import main_of
 from locos._errors import InputError
 from locos._export.reading import read_heads
 from locos._heads import Head, Shape, as_head
-from locos._names import COMBINED, CONTROLS, RANDOM_CONTROLS, RESERVED, parse_ranking
+from locos._names import COMBINED, CONTROLS, INTACT, RANDOM_CONTROLS, RESERVED, parse_ranking
 from locos._options import AblateSettings
 from locos._run.records import AblatedHeads
 from locos._run.scores import Scores
@@ -71,7 +71,8 @@ class HeadPlan:
             ks.add(most)
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {shortest} has {most} heads. Lower --k.")
-        reference = next((name for name in (*names, *defaults) if name not in CONTROLS), names[0])
+        rankings = (name for name in (*names, *defaults) if name not in CONTROLS)
+        reference = next(rankings, names[0] if names else INTACT)
         return cls(shape, names, sorted(ks), settings.draws, detectors, lists, reference)
 
     def in_run(self, follow: str | None, stored: Iterable[AblatedHeads]) -> "HeadPlan":

@@ -300,12 +300,10 @@ def evaluate(
     ``grade(reply, row)`` says whether a reply is right. Without ``heads`` nothing is ablated, which
     measures the model as it is: within ``locos.compressed``, say.
     """
-    if heads is None:
-        if k or controls:
-            raise InputError("k and controls need heads to ablate.")
-        with in_memory(model, tokenizer) as space:
-            heads, k, controls = space.load_engine().structure.shape.heads[:1], 0, ()
+    if heads is None and (k or controls):
+        raise InputError("k and controls need heads to ablate.")
     named = heads if isinstance(heads, Mapping) else {getattr(heads, "detector", "heads"): heads}
+    named = {} if heads is None else named
     scores = {name: each for name, each in named.items() if isinstance(each, Scores)}
     lists = {
         name: query_heads(each) for name, each in named.items() if not isinstance(each, Scores)
@@ -316,7 +314,8 @@ def evaluate(
     else:
         task_name, task_rows = "rows", {"rows": task}
     # Rows that were used to find the heads are counted in ``overlap``, and not dropped.
-    options |= {"heads": (*named, *_controls(named, controls)), "drop_overlap": False}
+    options |= {"drop_overlap": False, "default_heads": (INTACT,)}
+    options["heads"] = None if heads is None else (*named, *_controls(named, controls))
     settings = AblateSettings.of(tasks=(task_name,), k=k, mode=mode, grade=grade, **options)
     on_probes = task_name in (PROBES, LITERAL)
     source, is_piloted = _builtin_probes(scores.values(), settings)

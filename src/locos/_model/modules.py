@@ -66,8 +66,10 @@ def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        own.pop(name, None)
+        # An attribute that was there keeps its place, since a fingerprint depends on the order.
         own.update(before)
+        if not before:
+            own.pop(name, None)
 
 
 @contextmanager

@@ -13,10 +13,19 @@ from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS
 from locos._errors import InputError, python_call
+from locos._heads import BITS
 from locos._names import Ablation, Mode, Scope
 
 if TYPE_CHECKING:
@@ -78,6 +87,12 @@ def split_probe_sets(probes: str) -> tuple[str, tuple[str, ...]]:
     whole = "," not in probes or exists(probes) or ("," not in name and exists(path))
     first, *others = (probes,) if whole else as_list(probes) or (probes,)
     return first, tuple(others)
+
+
+def _known_bits(bits: int) -> int:
+    if bits not in BITS:
+        raise ValueError("Input should be 4, 8 or 16")
+    return bits
 
 
 def _as_pairs(value: Any) -> Any:
@@ -404,25 +419,46 @@ class CompressSettings(FileSettings):
     ] = None
     prompts: Annotated[
         Path | None,
-        _compression("Your own prompts to calibrate on; no answers.", "probes and prose"),
+        _compression("Your own prompts to calibrate and test on; no answers.", "probes and prose"),
     ] = None
     tasks: Annotated[
         tuple[str, ...],
         Listed,
-        _compression("Further tasks whose accuracy must hold, as for ablate."),
+        _compression("Further tasks to test on, as for ablate."),
     ] = ()
+    max_kl: Annotated[
+        float,
+        Field(gt=0, allow_inf_nan=False),
+        _compression("The most KL divergence from the full cache, in nats a token."),
+    ] = 0.05
+    shrink: Annotated[
+        Annotated[float, Field(ge=1)] | None,
+        _compression("Ask for a size instead: this many times smaller than in 16 bits."),
+    ] = None
     budgets: Annotated[
-        tuple[Annotated[float, Field(gt=0, lt=1)], ...],
+        Annotated[tuple[Share, ...], Listed, NotEmpty] | None,
+        _compression(
+            "Shares of KV heads that keep their context, each tested in full.", "a search"
+        ),
+    ] = None
+    bits: Annotated[
+        tuple[Annotated[int, AfterValidator(_known_bits)], ...],
         Listed,
         NotEmpty,
-        _compression("Shares of KV heads with a full cache."),
-    ] = (0.25, 0.5, 0.75, 0.9)
-    sink: Annotated[Count, _compression("First tokens that the other heads keep.")] = SINK
-    recent: Annotated[Count, _compression("Last tokens that the other heads keep.")] = RECENT
+        _compression("Bits to try for that context; 16 is unquantised."),
+    ] = BITS
+    prefill_chunk: Annotated[
+        Positive | None,
+        _compression("Read prompts this many tokens at a time, for a lower peak.", "whole"),
+    ] = None
+    sink: Annotated[Count, _compression("First tokens that every head keeps exactly.")] = SINK
+    recent: Annotated[Count, _compression("Last tokens that every head keeps exactly.")] = RECENT
     length: Annotated[Positive | None, _compression("Tokens in a built-in prompt.", "2048")] = None
     trials: Annotated[Positive, _compression("Held-out trials a task.")] = 160
     calibration_trials: Annotated[Positive, _compression("The most prompts to calibrate on.")] = 64
-    hold: Annotated[Share, _compression("The share of the accuracy to hold.")] = 0.95
+    hold: Annotated[Share | None, _compression("Also prove that this share of accuracy holds.")] = (
+        None
+    )
     max_new_tokens: MaxNewTokens = None
     long_reply: Annotated[Positive, _compression("Tokens in a long reply.")] = 256
     project_length: Annotated[
@@ -430,6 +466,12 @@ class CompressSettings(FileSettings):
         _compression("Give the cache's size at this many tokens.", "the context, up to 32768"),
     ] = None
     project_batch: Annotated[Positive, _compression("And for this many texts at once.")] = 1
+
+    @model_validator(mode="after")
+    def _one_aim(self) -> Self:
+        if self.shrink and self.model_fields_set & {"max_kl", "hold"}:
+            raise ValueError("--shrink fixes the size, so it rules out --max-kl and --hold.")
+        return self
 
 
 class CiteSettings(Settings):

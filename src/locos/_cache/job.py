@@ -1,9 +1,9 @@
-"""The compress job, which finds a budget for the KV cache, and ``compressed``, which applies it."""
+"""The compress job, which finds a plan for the KV cache, and ``compressed``, which applies it."""
 
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from statistics import fmean
@@ -15,7 +15,8 @@ import torch
 from locos._ablate.job import Ranking
 from locos._cache.block import Block, checked_layers, require_uncompressed
 from locos._cache.prompts import Prompts, Questions, default_source
-from locos._cache.study import OWN_RANKINGS, CompressionStudy, budget_job, fisher_job
+from locos._cache.search import budget_job
+from locos._cache.study import OWN_RANKINGS, CompressionStudy, fisher_job
 from locos._data.files import Rows
 from locos._detect.job import restore_detection
 from locos._detectors import rankers
@@ -28,7 +29,7 @@ from locos._export.kv_heads import (
     ranking_of_run,
 )
 from locos._export.reading import read_heads
-from locos._heads import Head, KVRanking, Shape, as_head, kv_order, query_heads
+from locos._heads import Cached, Head, KVRanking, Shape, as_head, kv_order, query_heads
 from locos._model.checks import verified
 from locos._model.engine import Engine
 from locos._model.loading import weights_hash
@@ -37,10 +38,13 @@ from locos._model.replica import moved
 from locos._model.structure import unwrap
 from locos._names import INTACT
 from locos._options import CompressSettings, takes_options
+from locos._run import migrate
 from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
 from locos._run.folder import MANIFEST, Run
 from locos._run.journal import Journal
-from locos._run.records import FISHER
+from locos._run.own_code import is_reference
+from locos._run.records import FISHER, OWN_PROMPTS
+from locos._run.runner import Job
 from locos._run.scores import Scores
 from locos._run.workspace import Workspace, in_memory
 
@@ -88,7 +92,7 @@ def compress(
     progress: bool = True,
     **options: Any,
 ) -> CompressionResult:
-    """Rank the KV heads by how much they need the whole context, and test each budget.
+    """Rank the KV heads by how much they need the whole context, and find a plan for the cache.
 
     ``prompts`` is a file, rows or texts to calibrate on; they need no answers. ``rivals`` are
     further rankings of query heads to measure.
@@ -115,26 +119,38 @@ def run_compression(
     """
     if space.found and not space.read_only:
         restore_detection(space)
+    settings = _continued(space, settings)
     source = space.source if space.found else default_source(settings)
     thinks, seed = source.settings.thinking, source.settings.seed
     own_prompts = settings.prompts if own_prompts is None else own_prompts
     prompts = Prompts.of(settings, source, space.encoder(thinks=thinks), own_prompts)
-    study = CompressionStudy(settings, prompts, _kv_rankings(space, settings, rankings or {}), seed)
-    _warn_of_calibration(study, space.found)
+    given = _kv_rankings(space, settings, rankings or {})
+    if settings.prompts and FISHER not in given:
+        warn(f"--prompts calibrates {FISHER}, which --heads leaves out. They only test the plan.")
     if space.read_only:
-        planner = Planner(space, thinks=thinks)
-        _price_compression(planner, study)
-        return planner.plan()
+        return _priced(Planner(space, thinks=thinks), settings, prompts, given, seed)
+    engine = space.load_engine()
+    layers = checked_layers(engine)
+    study = CompressionStudy(settings, prompts, given, engine.structure.shape, layers, seed)
+    study.require_reachable()
     if space.found is None:
-        checked_layers(space.load_engine())
         space.begin_run(source, only_compress=True)
-    run, (summary, accuracy, divergence) = space.run, study.run(space.load_runner())
+    run, runner = space.run, space.load_runner()
+    if FISHER in given:
+        (by_trial,) = runner.run(fisher_job(prompts.calibration, settings))
+        study = replace(study, fisher=np.mean(by_trial, axis=0).tolist())
+    summary, accuracy, divergence = study.results(study.search.run(runner.run))
+    if own_prompts is not None and OWN_PROMPTS not in prompts.tasks:
+        summary.recommendation += " Your prompts are too few to hold any out for the test."
     if not source.holds_out:
         summary.recommendation += " Nothing was held out."
-    scored = (name for name in study.given if name in run.detection.detectors)
+    scored = (name for name in given if name in run.detection.detectors)
     if tied := ", ".join(name for name in scored if has_ties(run.scores(name))):
         summary.recommendation += f" KV heads that tie in {tied} are in a random order."
-    summary.weights = _weight_sample(space.load_engine()).tolist()
+    summary.weights, summary.layers = _weight_sample(engine).tolist(), layers
+    summary.settings = settings.model_dump(mode="json", exclude_unset=True)
+    if settings.prompts:
+        summary.settings["prompts"] = str(settings.prompts.resolve())
     space.tables.set_compression(accuracy, divergence)
     run.manifest.compression = summary
     space.save_results()
@@ -204,15 +220,26 @@ def _weight_sample(engine: Engine) -> torch.Tensor:
     return torch.cat([row[:4].cpu() for row in rows])
 
 
-def _warn_of_calibration(study: CompressionStudy, run: Run | None) -> None:
-    earlier, prompts = run and run.manifest.compression, study.settings.prompts
-    if prompts and FISHER not in study.given:
-        warn(f"--prompts calibrates {FISHER}, which --heads leaves out.")
-    if earlier and earlier.prompts and not prompts:
-        warn(
-            f"This replaces a study that was calibrated on {earlier.prompts}. To calibrate on "
-            "your own prompts, give --prompts again. Stored results are reused."
+def _continued(space: Workspace, asked: CompressSettings) -> CompressSettings:
+    """The options of the run's last study, under those that are given now."""
+    stored = migrate.compress_options(space.run.manifest) if space.found else {}
+    given = asked.model_dump(exclude_unset=True)
+    outdated = (
+        ["max_kl", "hold"] if asked.shrink else ["shrink"] * ("max_kl" in given or "hold" in given)
+    )
+    if stored and space.source.rows:  # A detection on the user's rows has followed.
+        outdated.append("length")
+    settings = CompressSettings.of(**stored | dict.fromkeys(outdated) | given)
+    # Code is never imported on a run folder's say-so.
+    if "tasks" not in given and any(map(is_reference, settings.tasks)):
+        raise InputError(
+            f"The run's tasks import code. Give --tasks {','.join(settings.tasks)} again."
         )
+    if "prompts" not in given and settings.prompts and not settings.prompts.exists():
+        raise InputError(
+            f"The run's prompts, {settings.prompts}, have moved. Give --prompts again."
+        )
+    return settings
 
 
 def _kv_rankings(
@@ -266,39 +293,72 @@ def _as_file_or_rows(prompts: Any) -> Path | Rows | None:
 
 # A forward and a backward pass cost as much as this many forward ones.
 _FISHER_PASSES = 3
+# A guess at how many budgets the search tests on all trials.
+_FINALISTS = 6
 
 
-def _price_compression(planner: Planner, study: CompressionStudy) -> None:
-    found, calibration = planner.space.found, study.prompts.calibration
+def _priced(
+    planner: Planner,
+    settings: CompressSettings,
+    prompts: Prompts,
+    given: Mapping[str, list[Head] | None],
+    seed: int,
+) -> Plan:
+    found = planner.space.found
     journal = planner.space.journal if found else Journal()
     shape = found.manifest.model.shape if found else planner.cost.shape
-    job, heads = fisher_job(calibration, study.settings), shape.kv.heads
-    # Any order stands in for a ranking that is not known yet.
-    scores = np.zeros(len(heads))
+    job, heads = fisher_job(prompts.calibration, settings), shape.kv.heads
+    # Any order stands in for a ranking that is not known yet, and a usual head for its size.
+    given = {
+        n: random.Random(n).sample(heads, len(heads)) if h == [] else h for n, h in given.items()
+    }
+    scores, earlier = np.zeros(len(heads)), found and found.manifest.compression
+    usual = {at: Cached(n, (128, 128), 2, None) for at, n in enumerate(shape.kv_heads) if n}
     if not (missing := job.missing(journal)):
         scores = np.mean([journal.get(key) for key in job.keys], axis=0)
-    elif FISHER in study.given:
-        _price_questions(planner, "calibration", calibration, missing, _FISHER_PASSES)
-    rankings = {
-        name: ranked or random.Random(name).sample(heads, len(heads))
-        for name, ranked in study.rankings(shape, scores).items()
-    }
-    budgets = [*study.budgets(shape, rankings).values()]
-    for name, task in study.prompts.tasks.items():
-        if missing := budget_job([task], budgets).missing(journal):
-            _price_questions(planner, f"compression, {name}", task, missing, len(missing))
+    elif FISHER in given:
+        _price_questions(planner, "calibration", prompts.calibration, missing, _FISHER_PASSES)
+    layers = earlier.layers if earlier and earlier.layers else usual
+    search = CompressionStudy(settings, prompts, given, shape, layers, seed, scores.tolist()).search
+
+    def stored(job: Job) -> list[list[Any]]:
+        if job.missing(journal):
+            raise LookupError
+        return [[journal.get(key + own) for key in job.keys] for own, _ in job.conditions]
+
+    with suppress(LookupError):
+        search.run(stored)
+    undecided = search.undecided()
+    finalists = len(undecided) if settings.budgets or settings.hold else _FINALISTS
+    for name, task in prompts.tasks.items() if undecided else ():
+        job, soon = budget_job([task], undecided), {*search.next_round(name)}
+        missing = job.missing(journal)
+        for condition in [*missing][finalists:]:
+            missing[condition] &= soon
+        if any(missing.values()):
+            rereads = bool(settings.prefill_chunk)
+            _price_questions(planner, f"compression, {name}", task, missing, rereads=rereads)
+    return planner.plan()
 
 
 def _price_questions(
-    planner: Planner, name: str, task: Questions, missing: Mapping[str, set[int]], passes: int
+    planner: Planner,
+    name: str,
+    task: Questions,
+    missing: Mapping[str, set[int]],
+    passes: int = 1,
+    *,
+    rereads: bool = False,
 ) -> None:
-    """Each context is read once. Its question and reply are read ``passes`` times more."""
+    """A context is read once, or again for each budget. The rest is read ``passes`` times each."""
     trials = [task.trials[i] for i in sorted(set[int]().union(*missing.values()))]
+    runs = sum(map(len, missing.values())) / len(trials)
     reply = task.rules.max_new_tokens if task.rules.stop == "never" else GUESSED_SHORT_REPLY
     stage, cost = planner.add(name, trials, reply=min(reply, GUESSED_LONG_REPLY)), planner.cost
-    tokens = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
+    rows = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
+    tokens = round(runs * (rows + rereads * stage.computed_tokens))
     context = fmean(trial.context for trial in trials)
-    stage.runs *= len(missing)
-    stage.prompt_tokens *= len(missing)
+    stage.runs *= round(runs)
+    stage.prompt_tokens *= round(runs)
     stage.computed_tokens += tokens
     stage.seconds += tokens * (cost.seconds_per_token + context * cost.seconds_per_token_pair)

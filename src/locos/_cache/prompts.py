@@ -5,6 +5,7 @@ question on, see only what the trimmed cache has kept.
 """
 
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,7 +24,9 @@ from locos._errors import InputError, warn
 from locos._heads import QUESTION_TOKENS
 from locos._names import LITERAL, PROBES
 from locos._options import AblateSettings, CompressSettings, DetectSettings, FileSettings
+from locos._run.journal import content_key
 from locos._run.records import LONG_REPLIES, OWN_PROMPTS
+from locos._run.runner import reply_key
 from locos._run.sources import ProbeSource, read_source
 from locos._text.encoding import Encoder, Trial, skip_thinking
 from locos._text.probe import Framing, Probe, sampled, split_rows
@@ -31,6 +34,7 @@ from locos._text.replies import ReplyRules
 from locos._text.words import sentence_spans
 
 _LENGTH = 2048
+_LENGTH_FLAGS = re.compile("--lengths( or --ablation-lengths)?")
 _CALIBRATION_REPLY_TOKENS = 16
 _HELD_OUT_SHARE = 0.25
 _TRIALS_PER_LONG_REPLY = 32
@@ -47,6 +51,10 @@ class Questions(NamedTuple):
     rules: ReplyRules
     # None where there is no right answer, and only the divergence is measured.
     grade: Grade | None = None
+
+
+def trial_key(task: Questions, trial: Trial) -> str:
+    return content_key(reply_key(trial, task.rules), trial.context, task.grade is not None)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,10 @@ class Prompts:
         longest = encoder.limit * 7 // 8 if encoder.limit else _LENGTH
         length = (settings.length or min(_LENGTH, longest),)
         source = source.changed(lengths=length, ablation_lengths=length)
-        tasks = _graded_tasks(settings, source, encoder)
+        try:
+            tasks = _graded_tasks(settings, source, encoder)
+        except InputError as error:  # The probes' errors name the options of `detect`.
+            raise InputError(_LENGTH_FLAGS.sub("--length", str(error))) from None
         # The replies below are cut short, so thinking would leave no tokens for the answer.
         direct = replace(encoder, thinks=False)
         contexts = _one_per_context([trial.probe for trial in tasks[PROBES].trials])
@@ -87,6 +98,12 @@ class Prompts:
             if held_out:
                 tasks[OWN_PROMPTS] = Questions(held_out, long)
             _warn_if_longer(calibration, tasks[PROBES].trials)
+        longest = max(t.context for t in tasks.get(OWN_PROMPTS, tasks[PROBES]).trials)
+        if (settings.prefill_chunk or 0) >= longest:
+            raise InputError(
+                f"The held-out contexts have at most {longest:,} tokens, so they would test no "
+                "chunks. Lower --prefill-chunk, or use longer ones."
+            )
         brief = ReplyRules(direct, (), _CALIBRATION_REPLY_TOKENS, "never")
         return cls(Questions(_drop_short("calibration", calibration, settings), brief), tasks)
 

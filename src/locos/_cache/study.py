@@ -1,54 +1,52 @@
-"""The compression study: rank the KV heads, try budgets on held-out prompts, and recommend one.
+"""The compression study: rank the KV heads, search among budgets, and describe the plan.
 
-A budget lets the top heads of a ranking keep a full cache, and makes the others stream.
+In a budget the top heads of a ranking keep their context, in some bits, and the others stream.
+The *plan* is the budget that is recommended.
 """
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, product
+from functools import cached_property, partial
+from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from locos._ablate.head_sets import FIRST_SEED
-from locos._cache.block import checked_layers
-from locos._cache.budgets import compare, fisher_scores
-from locos._cache.prompts import Prompts, Questions
-from locos._detect.ranking import chance_of, count_cut
-from locos._heads import Budget, Cached, Head, Shape, cache_bytes, kv_head_count
+from locos._cache.budgets import fisher_scores
+from locos._cache.prompts import Prompts, Questions, trial_key
+from locos._cache.search import Search
+from locos._detect.ranking import count_cut
+from locos._errors import InputError
+from locos._heads import EXACT, Budget, Cached, Head, Shape, cache_bytes, kv_head_count, shrink_of
 from locos._names import INTACT, PROBES
 from locos._options import CompressSettings
 from locos._run.journal import content_key
 from locos._run.records import FISHER, Compression, CompressionRow, DivergenceRow
-from locos._run.runner import Job, JobBatch, Runner, reply_key, request_for, typical_reply
-from locos._stats import best_first, loss_bound, mean_interval, proportion_interval
-from locos._text.encoding import Trial
+from locos._run.runner import Job, JobBatch, request_for, typical_reply
+from locos._stats import best_first, loss_bound, proportion_interval
 from locos._text.replies import graded_ending
 
 # Rankings that need no detection.
 OWN_RANKINGS = (FISHER, "random")
 _PROJECTED_TOKENS = 32768
+# The shares of KV heads that every ranking is tried at, and more for the likeliest plans.
+_SHARES = (0.25, 0.5, 0.75)
+_FINER_SHARES = (0.15, 0.2, 0.3, 0.35, 0.4, 0.45, 0.55, 0.65, 0.9)
 # The multiples of the current number of trials that ``trials_needed`` tries.
 _MULTIPLES = (1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
-class Outcome(NamedTuple):
-    """One trial under one budget."""
+class Label(NamedTuple):
+    """How the tables name a budget. Several rankings may give the same one."""
 
-    kl: float
-    agreement: float
-    tokens: int
-    # Empty where the task has no right answer.
-    output: str = ""
-    ending: str = ""
-
-
-# By a ranking's name and the number of its heads that keep a full cache.
-Budgets = dict[tuple[str, int], Budget]
-_Outcomes = Mapping[Budget, Sequence[Outcome]]
+    heads: str
+    full_kv_heads: int
+    bits: int
 
 
 @dataclass(frozen=True)
@@ -57,144 +55,232 @@ class CompressionStudy:
     prompts: Prompts
     # By name, the rankings to test: KV heads, best first, or None for one of OWN_RANKINGS.
     given: Mapping[str, Sequence[Head] | None]
+    shape: Shape
+    layers: Mapping[int, Cached]
     seed: int = 0
+    # For each KV head, once it is known.
+    fisher: Sequence[float] = ()
 
-    def run(self, runner: Runner) -> tuple[Compression, list[CompressionRow], list[DivergenceRow]]:
-        settings, tasks, shape = self.settings, self.prompts.tasks, runner.engine.structure.shape
-        layers, scores = checked_layers(runner.engine), np.zeros(0)
-        if FISHER in self.given:
-            (by_trial,) = runner.run(fisher_job(self.prompts.calibration, settings))
-            scores = np.mean(by_trial, axis=0)
-        rankings = self.rankings(shape, scores)
-        budgets = self.budgets(shape, rankings)
-        # The tasks are run together, since some of them share their contexts.
-        results = runner.run(budget_job([*tasks.values()], [*budgets.values()]))
-        by_budget = dict(zip(budgets.values(), map(iter, results), strict=True))
+    @cached_property
+    def projected(self) -> int:
+        limit = self.prompts.tasks[PROBES].rules.encoder.limit or _PROJECTED_TOKENS
+        return self.settings.project_length or min(limit, _PROJECTED_TOKENS)
 
-        limit = tasks[PROBES].rules.encoder.limit or _PROJECTED_TOKENS
-        projected = settings.project_length or min(limit, _PROJECTED_TOKENS)
-        accuracy, divergence = list[CompressionRow](), list[DivergenceRow]()
-        for name, task in tasks.items():
-            outcomes = {
-                budget: [Outcome(*record) for record in islice(records, len(task.trials))]
-                for budget, records in by_budget.items()
-            }
-            divergence += self._divergence(name, budgets, outcomes)
-            accuracy += self._accuracy(name, budgets, outcomes, layers, projected)
-        chances = {name: chance_of([t.probe for t in tasks[name].trials]) or 0 for name in tasks}
-        advice, best, likely = recommend(accuracy, chances, settings.hold)
-        tokens = round(fmean(trial.context for trial in tasks[PROBES].trials))
-        summary = Compression(
-            sink=settings.sink,
-            recent=settings.recent,
-            context_tokens=tokens,
-            hold=settings.hold,
-            best_heads=best.heads if best else None,
-            best_kv_fraction=best.kv_fraction if best else None,
-            best_full_kv_heads=best.full_kv_heads if best else None,
-            recommendation=f"{advice} The probes' contexts had {tokens:,} tokens.",
-            prompts=str(settings.prompts) if settings.prompts else None,
-            projected_tokens=projected,
-            projected_batch=settings.project_batch,
-            default_ranking=_default_ranking(best or likely, divergence),
-            rankings={name: [*map(str, heads)] for name, heads in rankings.items()},
-            fisher=dict(zip(map(str, shape.kv.heads), scores.tolist(), strict=False)),
-        )
-        return summary, accuracy, divergence
-
-    def rankings(self, shape: Shape, fisher: np.ndarray) -> dict[str, Sequence[Head]]:
+    @cached_property
+    def rankings(self) -> dict[str, Sequence[Head]]:
         """``given``, with OWN_RANKINGS filled in."""
-        every = shape.kv.heads
+        every = self.shape.kv.heads
         own = {
-            FISHER: [every[index] for index in best_first(fisher)],
+            FISHER: [every[index] for index in best_first(np.array(self.fisher))],
             "random": random.Random(FIRST_SEED).sample(every, len(every)),
         }
         return {name: own[name] if heads is None else heads for name, heads in self.given.items()}
 
-    def budgets(self, shape: Shape, rankings: Mapping[str, Sequence[Head]]) -> Budgets:
-        """The full cache first, and then each ranking at each size."""
-        every, settings = frozenset(shape.kv.heads), self.settings
-        counts = {0, *(kv_head_count(share, shape) for share in settings.budgets)} - {len(every)}
-        full = Budget(frozenset(), settings.sink, settings.recent)
-        found = {(INTACT, len(every)): full}
-        for (name, heads), count in product(rankings.items(), sorted(counts)):
-            # A list of heads that is too short for a budget is tested whole.
-            kept = heads[:count]
-            found[name, len(kept)] = replace(full, streaming=every - {*kept})
+    @cached_property
+    def budgets(self) -> dict[Label, Budget]:
+        """The full cache first, and then each ranking at each number of bits and each size."""
+        settings, every, fewest = self.settings, len(self.shape.kv.heads), min(self.settings.bits)
+        found = {Label(INTACT, every, EXACT): self._budget(self.shape.kv.heads, EXACT)}
+        for (name, heads), bits in product(self.rankings.items(), sorted(settings.bits)):
+            is_likely = bits == fewest and name != "random" and not settings.shrink
+            shares = settings.budgets or (*_SHARES, *_FINER_SHARES * is_likely)
+            counts = {kv_head_count(share, self.shape) for share in (0, *shares, 1)}
+            for count in sorted({*counts, self._most_heads(heads, bits)}):
+                # A list of heads that is too short for a budget is tested whole.
+                kept = self.shape.kv.heads if count == every else heads[:count]
+                if not (budget := self._budget(kept, bits)).is_full:
+                    found[Label(name, len(kept), budget.bits)] = budget
         return found
 
-    def _accuracy(
-        self,
-        task: str,
-        budgets: Budgets,
-        outcomes: _Outcomes,
-        layers: Mapping[int, Cached],
-        projected: int,
-    ) -> Iterator[CompressionRow]:
-        trials, rules, grade = self.prompts.tasks[task]
-        if grade is None:
-            return
-        groups, full = _groups(self.prompts.tasks[task]), next(iter(budgets.values()))
-        right = {
-            budget: np.array([grade(o.output, t.probe) for o, t in zip(own, trials, strict=True)])
-            for budget, own in outcomes.items()
-        }
-        sizes = {b: fmean(cache_bytes(layers, b, t.context) for t in trials) for b in outcomes}
-        for (name, count), budget in budgets.items():
-            pair, hold = (right[full], right[budget], groups), self.settings.hold
-            accuracy, low, high = map(float, proportion_interval(right[budget], groups, self.seed))
+    @cached_property
+    def search(self) -> Search:
+        sizes = {b: shrink_of(self.layers, b, self.projected) for b in self.budgets.values()}
+        pairs = product(self.rankings.values(), self.settings.bits)
+        sized = [self._budget(heads[: self._most_heads(heads, b)], b) for heads, b in pairs]
+        return Search(self.settings, self.prompts.tasks, sizes, [*dict.fromkeys(sized)], self.seed)
+
+    def require_reachable(self) -> None:
+        most = shrink_of(self.layers, self._budget([], EXACT), self.projected)
+        if (self.settings.shrink or 0) > most:
+            raise InputError(
+                f"At {self.projected:,} tokens the cache can be at most {most:.1f} times smaller, "
+                "if every head streams. Lower --shrink, --sink or --recent, or raise "
+                "--project-length."
+            )
+
+    def results(
+        self, plan: Budget
+    ) -> tuple[Compression, list[CompressionRow], list[DivergenceRow]]:
+        """Call it once the search has run."""
+        settings, tasks, search = self.settings, self.prompts.tasks, self.search
+        accuracy = [row for task in search.graded for row in self._accuracy(task)]
+        label = next(label for label, budget in self.budgets.items() if budget == plan)
+        name = next(iter(self.given)) if plan.is_full else label.heads
+        tokens = round(fmean(trial.context for trial in tasks[search.deciding[0]].trials))
+        fractions = (r.kv_fraction for r in accuracy if (r.heads, r.full_kv_heads, r.bits) == label)
+        summary = Compression(
+            sink=settings.sink,
+            recent=settings.recent,
+            context_tokens=round(fmean(trial.context for trial in tasks[PROBES].trials)),
+            hold=settings.hold,
+            best_heads=name,
+            best_kv_fraction=next(fractions),
+            best_full_kv_heads=label.full_kv_heads,
+            best_bits=plan.bits,
+            prefill_chunk=settings.prefill_chunk,
+            recommendation=" ".join([*self._sentences(label, tokens), *self._on_hold(plan)]),
+            prompts=str(settings.prompts) if settings.prompts else None,
+            projected_tokens=self.projected,
+            projected_batch=settings.project_batch,
+            default_ranking=name,
+            rankings={name: [*map(str, heads)] for name, heads in self.rankings.items()},
+            fisher=dict(zip(map(str, self.shape.kv.heads), self.fisher, strict=False)),
+        )
+        return summary, accuracy, [row for task in tasks for row in self._divergence(task)]
+
+    def _budget(self, kept: Sequence[Head], bits: int) -> Budget:
+        settings, streaming = self.settings, frozenset(self.shape.kv.heads) - {*kept}
+        budget = Budget(streaming, settings.sink, settings.recent, bits)
+        if all(self.layers[head.layer].bits(budget) == EXACT for head in kept):
+            budget = replace(budget, bits=EXACT)
+        return budget if budget.is_full else replace(budget, chunk=settings.prefill_chunk)
+
+    def _most_heads(self, heads: Sequence[Head], bits: int) -> int:
+        """How many of them can keep their context within --shrink; 0 without that option."""
+
+        def is_too_large(count: int) -> bool:
+            size = shrink_of(self.layers, self._budget(heads[:count], bits), self.projected)
+            return size < (self.settings.shrink or math.inf)
+
+        return bisect_left(range(1, len(heads) + 1), True, key=is_too_large)
+
+    def _accuracy(self, task: str) -> Iterator[CompressionRow]:
+        (trials, rules, _), search, hold = self.prompts.tasks[task], self.search, self.settings.hold
+        for label, budget in self.budgets.items():
+            full, right, groups = pair = search.paired(budget, task)
+            accuracy, low, high = map(float, proportion_interval(right, groups, self.seed))
             endings = [
-                graded_ending(o.ending, o.output, t.probe) if rules.stop != "never" else o.ending
-                for o, t in zip(outcomes[budget], trials, strict=True)
+                graded_ending(o.ending, o.output, trials[i].probe)
+                if rules.stop != "never"
+                else o.ending
+                for i, o in search.outcomes[budget][task].items()
             ]
+            size, full_size = (
+                fmean(cache_bytes(self.layers, each, trial.context) for trial in trials)
+                for each in (budget, search.full)
+            )
             # A relative loss needs a compressed cache, and a full one with some right answers.
-            is_judged = budget.streaming and right[full].any()
+            is_judged = not budget.is_full and full.any()
             yield CompressionRow(
                 task=task,
-                heads=name,
-                full_kv_heads=count,
-                kv_bytes=round(sizes[budget]),
-                kv_fraction=sizes[budget] / sizes[full],
+                **label._asdict(),
+                kv_bytes=round(size),
+                kv_fraction=size / full_size,
                 accuracy=accuracy,
                 ci_low=low,
                 ci_high=high,
-                n=len(trials),
+                n=len(right),
                 cut=count_cut(endings),
-                loss=1 - accuracy / right[full].mean() if is_judged else None,
+                loss=1 - accuracy / full.mean() if is_judged else None,
                 loss_bound=loss_bound(*pair, self.seed) if is_judged else None,
-                trials_needed=trials_needed(*pair, hold, self.seed) if is_judged else None,
-                projected_bytes=cache_bytes(layers, budget, projected)
+                trials_needed=trials_needed(*pair, hold, self.seed) if is_judged and hold else None,
+                projected_bytes=cache_bytes(self.layers, budget, self.projected)
                 * self.settings.project_batch,
+                shrink=search.sizes[budget],
             )
 
-    def _divergence(
-        self, task: str, budgets: Budgets, outcomes: _Outcomes
-    ) -> Iterator[DivergenceRow]:
-        groups, first = _groups(self.prompts.tasks[task]), next(iter(self.given))
-        kl = {budget: np.array([each.kl for each in own]) for budget, own in outcomes.items()}
-        for (name, count), budget in budgets.items():
-            if name == INTACT:
-                continue
-            mean, low, high = map(float, mean_interval(kl[budget], groups, self.seed))
+    def _divergence(self, task: str) -> Iterator[DivergenceRow]:
+        search, first = self.search, next(iter(self.given))
+        for label, budget in [*self.budgets.items()][1:]:
+            kl, outcomes = search.kl(budget, task), search.outcomes[budget][task].values()
             # The gap is a paired difference from the first ranking at the same size.
-            baseline = kl[budgets[first, count]] if (first, count) in budgets else np.nan
-            gap, gap_low, gap_high = map(
-                float, mean_interval(kl[budget] - baseline, groups, self.seed)
-            )
+            baseline = self.budgets.get(label._replace(heads=first))
+            gap = search.kl(budget, task, baseline) if baseline else None
             yield DivergenceRow(
                 task=task,
-                heads=name,
-                full_kv_heads=count,
-                kl=mean,
-                ci_low=low,
-                ci_high=high,
-                agreement=fmean(each.agreement for each in outcomes[budget]),
-                gap=gap,
-                gap_low=gap_low,
-                gap_high=gap_high,
-                n=len(groups),
-                reply_tokens=fmean(each.tokens for each in outcomes[budget]),
+                **label._asdict(),
+                kl=kl.value,
+                ci_low=kl.ci_low,
+                ci_high=kl.ci_high,
+                agreement=fmean(each.agreement for each in outcomes),
+                gap=gap and gap.value,
+                gap_low=gap and gap.ci_low,
+                gap_high=gap and gap.ci_high,
+                n=kl.n,
+                reply_tokens=fmean(each.tokens for each in outcomes),
             )
+
+    def _sentences(self, label: Label, tokens: int) -> Iterator[str]:
+        """The plan, its size and its cost; then what the user should know about them."""
+        plan, search, settings = self.budgets[label], self.search, self.settings
+        if plan.is_full:
+            yield "Plan: keep the full cache, which saves nothing and has a KL of 0."
+            if search.within_limits()[0].is_full and not settings.shrink:
+                yield f"No smaller one that was tried meets the KL limit of {settings.max_kl:g}."
+            return
+        worst = max(search.deciding, key=partial(search.kl_bound, plan))
+        kl = search.kl(plan, worst)
+        bound = "no interval" if math.isnan(kl.ci_high) else f"at most {kl.ci_high:.2g}"
+        yield (
+            f"Plan: {self._in_words(label)}, for a cache {search.sizes[plan]:.1f} times smaller "
+            f"than in 16 bits at {self.projected:,} tokens, and a KL of {kl.value:.2g} nats a "
+            f"token ({bound}; on {worst}{', the worst task' * (len(search.deciding) > 1)}, "
+            f"n = {kl.n})."
+        )
+        chunks = f", read in chunks of {plan.chunk:,}" if plan.chunk else ""
+        size = shrink_of(self.layers, plan, tokens)
+        yield f"It was tested at {tokens:,} tokens{chunks}, where it is {size:.1f} times smaller."
+        changes = []
+        for task in search.graded:
+            full, own, _ = search.paired(plan, task)
+            lower = ", clearly lower" * search.loses_accuracy(plan, task)
+            changes.append(
+                f"{full.mean():.0%} to {own.mean():.0%} on {task} (n = {len(own)}{lower})"
+            )
+        yield f"Accuracy goes from {', and from '.join(changes)}."
+        if label.heads == "random" and 0 < len(plan.streaming) < len(self.shape.kv.heads):
+            yield "No ranking beats a random choice."
+
+    def _on_hold(self, plan: Budget) -> Iterator[str]:
+        search, hold = self.search, self.settings.hold
+        if not hold:
+            return
+        if left_out := [task for task in search.graded if task not in search.above_chance]:
+            yield (
+                f"On {' and '.join(left_out)} the model is not clearly above chance, so no share of "
+                "its accuracy can be shown to hold there. Try shorter contexts or more trials."
+            )
+        if not search.above_chance:
+            return
+        aim = f"{hold:.0%} of the accuracy on {' and '.join(search.above_chance)}"
+        yield (
+            f"No smaller cache is shown to hold {aim}."
+            if plan.is_full
+            else (f"It holds {aim}, with 95% confidence.")
+        )
+        for budget in search.within_limits():
+            pairs = (search.paired(budget, task) for task in search.above_chance)
+            needed = [trials_needed(*pair, hold, self.seed) or math.inf for pair in pairs]
+            if search.sizes[budget] > search.sizes[plan] and max(needed) < math.inf:
+                yield (
+                    f"A cache {search.sizes[budget]:.1f} times smaller held it here, but to be sure "
+                    f"takes about {max(needed):,} --trials, spread as widely over facts or texts."
+                )
+                return
+
+    def _in_words(self, label: Label) -> str:
+        name, count, bits = label
+        every, kept = len(self.shape.kv.heads), "exactly" if bits == EXACT else f"in {bits} bits"
+        if count in (0, every):
+            return (
+                f"keep the context {kept} in all {every} KV heads"
+                if count
+                else (f"let all {every} KV heads stream")
+            )
+        return (
+            f"keep the context {kept} in the top {count} of {every} KV heads by {name} and let the "
+            "others stream"
+        )
 
 
 def fisher_job(questions: Questions, settings: CompressSettings) -> Job:
@@ -207,59 +293,9 @@ def fisher_job(questions: Questions, settings: CompressSettings) -> Job:
         scores = fisher_scores(batch.runner.engine, requests, *window)
         yield dict(zip(batch.keys, scores, strict=True))
 
-    keys = [content_key("fisher", _trial_key(questions, t), *window) for t in questions.trials]
+    keys = [content_key("fisher", trial_key(questions, t), *window) for t in questions.trials]
     reply_tokens = typical_reply(questions.trials, questions.rules)
     return Job("Calibrating", questions.trials, keys, compute, reply_tokens)
-
-
-def budget_job(tasks: Sequence[Questions], budgets: Sequence[Budget]) -> Job:
-    """Under each budget, the fields of an ``Outcome`` for each trial, task after task."""
-    trials = [trial for task in tasks for trial in task.trials]
-    task_of = [task for task in tasks for _ in task.trials]
-
-    def compute(batch: JobBatch) -> Iterator[dict[str, Any]]:
-        rules = [batch.runner.with_eos(task_of[i].rules) for i in batch.indices]
-        requests = [replace(each, gold=()) for each in map(request_for, batch.trials, rules)]
-        graded = [bool(task_of[i].grade) for i in batch.indices]
-        found = compare(batch.runner.engine, requests, [*batch.conditions.values()], graded)
-        records = {}
-        for condition, results in zip(batch.conditions, found, strict=True):
-            for at, (answer, *divergence) in enumerate(results):
-                trial = batch.trials[at]
-                reply = (rules[at].text(trial, answer.tokens), answer.ending) if answer else ()
-                records[batch.keys[at] + condition] = [*divergence, *reply]
-        yield records
-
-    keys = [*map(_trial_key, task_of, trials)]
-    reply_tokens = max(typical_reply(task.trials, task.rules) for task in tasks)
-    conditions = [(_budget_key(budget), budget) for budget in budgets]
-    return Job("Compressing", trials, keys, compute, reply_tokens, conditions)
-
-
-def _trial_key(task: Questions, trial: Trial) -> str:
-    return content_key(reply_key(trial, task.rules), trial.context, task.grade is not None)
-
-
-def _budget_key(budget: Budget) -> str:
-    window = (budget.sink, budget.recent) if budget.streaming else ()
-    return content_key("budget", sorted(budget.streaming), window)
-
-
-def _groups(questions: Questions) -> list[str]:
-    return [trial.probe.group for trial in questions.trials]
-
-
-def _default_ranking(advised: CompressionRow | None, rows: Sequence[DivergenceRow]) -> str:
-    """The advised ranking, or else the least divergent of those tried at every budget."""
-    if advised and advised.full_kv_heads:
-        return advised.heads
-    kls: dict[str, list[float]] = {}
-    for row in rows:
-        kls.setdefault(row.heads, []).append(row.kl)
-    return min(kls, key=lambda name: (-len(kls[name]), sum(kls[name])))
-
-
-# --- The recommendation ---
 
 
 def trials_needed(
@@ -270,76 +306,3 @@ def trials_needed(
         return None
     enough = (m for m in _MULTIPLES if loss_bound(full, compressed, groups, seed, m) <= 1 - hold)
     return next((math.ceil(times * len(groups)) for times in enough), None)
-
-
-class Advice(NamedTuple):
-    text: str
-    # The smallest budget that is shown to keep the accuracy.
-    best: CompressionRow | None = None
-    # The smallest that seems to keep it, though more trials may be needed to show that.
-    likely: CompressionRow | None = None
-
-
-def recommend(rows: Sequence[CompressionRow], chances: Mapping[str, float], hold: float) -> Advice:
-    """The smallest KV budget that is shown to keep the share ``hold`` of the accuracy."""
-    intact = {row.task: row for row in rows if row.heads == INTACT}
-    judged = [task for task, row in intact.items() if row.ci_low > chances[task]]
-    if all(math.isnan(row.ci_low) for row in intact.values()):
-        return Advice("The trials are all of one group, so no budget can be recommended.")
-    if not judged:
-        return Advice(
-            "With its full cache the model is not clearly above chance, so no budget can be "
-            "recommended. Try shorter contexts or more trials."
-        )
-    tried = [row for row in rows if row.task in judged and row.heads != INTACT]
-    best = _smallest(tried, lambda row: row.loss_bound is not None and row.loss_bound <= 1 - hold)
-    likely = _smallest(tried, lambda row: row.trials_needed is not None)
-
-    aim = f"{hold:.0%} of the full cache's accuracy on {' and '.join(judged)}"
-    advice = f"Keep the full cache: no budget that was tried is shown to hold {aim}."
-    if best is not None:
-        advice = (
-            f"Keep a full cache in {_in_words(best)}: {best.kv_fraction:.0%} of the bytes hold "
-            f"{aim}, with 95% confidence."
-        )
-        if best.heads == "random" and best.full_kv_heads:
-            advice += " No ranking beats a random choice."
-    if likely is not None and (best is None or likely.kv_bytes < best.kv_bytes):
-        steps = [r for r in tried if r.heads == likely.heads]
-        needed = max(r.trials_needed or 0 for r in steps if r.full_kv_heads >= likely.full_kv_heads)
-        advice += (
-            f" A full cache in {_in_words(likely)} ({likely.kv_fraction:.0%} of the bytes) held "
-            f"it here, but the trials are too few to be sure: that takes about {needed:,} a task, "
-            "spread as widely over facts or texts. Repeat the command with more --trials."
-        )
-    if left_out := [task for task in intact if task not in judged]:
-        advice += (
-            f" On {' and '.join(left_out)} the model is not clearly above chance, so that was "
-            "left out."
-        )
-    return Advice(advice, best, likely)
-
-
-def _in_words(row: CompressionRow) -> str:
-    count = row.full_kv_heads
-    return f"the top {count} KV heads by {row.heads}" if count else "no KV head"
-
-
-def _smallest(
-    rows: Sequence[CompressionRow], holds: Callable[[CompressionRow], bool]
-) -> CompressionRow | None:
-    """The smallest budget that holds on every task. To rule out luck, all larger ones must too."""
-    held = [
-        row
-        for row in rows
-        if row.task == rows[0].task
-        if all(
-            holds(r) for r in rows if r.heads == row.heads and r.full_kv_heads >= row.full_kv_heads
-        )
-    ]
-
-    def accuracy(like: CompressionRow) -> float:
-        budget = like.heads, like.full_kv_heads
-        return sum(row.accuracy for row in rows if (row.heads, row.full_kv_heads) == budget)
-
-    return min(held, key=lambda row: (row.kv_bytes, -accuracy(row)), default=None)

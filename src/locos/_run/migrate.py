@@ -7,6 +7,7 @@ run has only in its files are copied into the journal by ``Tables.recover``.
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +15,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from locos._errors import InputError
+from locos._heads import EXACT
+from locos._options import CompressSettings
 from locos._run.records import ABLATION_FILES, FORMAT_VERSION, TRIALS, Manifest
 from locos._run.scores import Scores
 
@@ -80,6 +83,20 @@ def graders(manifest: Manifest) -> dict[str, str]:
     words = " ".join(word for command in manifest.commands for word in command)
     named = {f"+{name}": each for each, name in re.findall(r"--grade[ =](\S+:(\S+))", words)}
     return named | manifest.graders
+
+
+def compress_options(manifest: Manifest) -> dict[str, Any]:
+    """The options of the run's compression. An older run has them only in its last command."""
+    if (study := manifest.compression) is None or study.settings is not None:
+        return dict(study.settings or {}) if study else {}
+    words = next((each for each in manifest.commands[::-1] if each[1:2] == ["compress"]), [])
+    words = [
+        part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
+    ]
+    pairs = [(flag[2:].replace("-", "_"), v) for flag, v in pairwise(words) if flag[:2] == "--"]
+    options: dict[str, Any] = {k: v for k, v in pairs if k in CompressSettings.model_fields}
+    options["field"] = [value for name, value in pairs if name == "field"]
+    return options | {"skip_bad_rows": "--skip-bad-rows" in words, "bits": EXACT}
 
 
 def kind_files(manifest: Manifest, files: dict[str, Path], whole: Path) -> dict[str, Path]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_serializer
 
 from locos._detectors import main_of
-from locos._heads import EXACT, Shape
+from locos._heads import EXACT, Cached, Shape
 from locos._names import INTACT
 
 FORMAT_VERSION = 2
@@ -127,8 +127,8 @@ class Compression(Record):
     sink: int
     recent: int
     context_tokens: int
-    # The share of the full cache's accuracy that a budget must keep on every task.
-    hold: float
+    # The share of the full cache's accuracy that the plan had to be shown to keep, if any.
+    hold: float | None
     best_heads: str | None
     best_kv_fraction: float | None
     recommendation: str
@@ -137,7 +137,7 @@ class Compression(Record):
     prompts: str | None = None
     projected_tokens: int | None = None
     projected_batch: int = 1
-    # The recommended ranking or, if there is none, the one with the least divergence.
+    # The plan's ranking. In an older run without a plan, the one with the least divergence.
     default_ranking: str | None = None
     # KV heads, best first.
     rankings: dict[str, list[str]] = {}
@@ -145,8 +145,11 @@ class Compression(Record):
     # The plan's bits, and the chunks of the prefill that it was tested with.
     best_bits: int = EXACT
     prefill_chunk: int | None = None
-    # A sample of the model's weights.
+    # What each layer caches, and a sample of the model's weights.
+    layers: dict[int, Cached] = {}
     weights: list[float] = []
+    # The options that were given, which a later command keeps. None in an older run.
+    settings: dict[str, Any] | None = None
 
 
 class Mediation(Record):
@@ -350,6 +353,9 @@ class CompressionRow(Record):
     # About how many trials the bound needs to meet ``Compression.hold``. None if it never would.
     trials_needed: Annotated[int | None, _Blank] = None
     projected_bytes: Annotated[int | None, _Blank] = None
+    bits: int = EXACT
+    # How many times smaller than a full cache in 16 bits it is, at the projected length.
+    shrink: Annotated[float | None, _Blank] = None
 
 
 class DivergenceRow(Record):
@@ -369,3 +375,4 @@ class DivergenceRow(Record):
     gap_high: Bound
     n: int
     reply_tokens: float
+    bits: int = EXACT

@@ -115,9 +115,12 @@ def test_the_gpu_target_runs_files_that_exist(script, monkeypatch):
 @pytest.mark.usefixtures("peaks")
 def test_a_compressed_cache_is_found_smaller(table, tiny_folder):
     sizes = "--length", 800, "--tokens", 2, "--keep", 0.5, "--calibration", 1
-    _, _, (name, held, *_) = table("cache", "--model", tiny_folder, *sizes)
-    # Half of the KV heads keep 128 + 256 of the 802 tokens.
-    assert (name, float(held)) == ("ratio", pytest.approx(1 / (0.5 + 0.5 * 384 / 802), abs=0.02))
+    full, ours, general = (
+        float(row[1].split()[0]) for row in table("cache", "--model", tiny_folder, *sizes)
+    )
+    # Of 804 tokens, half of the KV heads keep 384. The others also keep 36, and 6 packed blocks.
+    held = 384 + 0.5 * (36 + 6 * (16 * 36 + 64 * 12) / 128)
+    assert ours / full == general / full == pytest.approx(held / 804, abs=0.02)
 
 
 @pytest.mark.usefixtures("peaks")

@@ -20,14 +20,14 @@ from typing import Annotated
 from locos import _options
 
 class Grown(_options.CompressSettings):
-    bits: Annotated[int, _options.Option("Compression", "Width of a key.")] = 16
+    width: Annotated[int, _options.Option("Compression", "Width of a key.")] = 16
 
 _options.CompressSettings = Grown
 import locos
 from locos._cli.main import app
 
-assert "bits" in inspect.signature(locos.compress).parameters
-assert "bits: Width of a key. Default: 16." in locos.compress.__doc__
+assert "width" in inspect.signature(locos.compress).parameters
+assert "width: Width of a key. Default: 16." in locos.compress.__doc__
 app(["compress", "--help"])
 """
 

@@ -7,18 +7,18 @@ import torch
 from scipy.stats import beta
 
 import locos
-from locos._cache.study import Advice, recommend, trials_needed
+from locos._cache.study import trials_needed
 from locos._heads import Budget, Cached, Head, cache_bytes
 from locos._run.folder import Run
-from locos._run.records import CompressionRow
 from locos._stats import loss_bound
 
 from support.commands import computed, detection, refused, succeeds, table, write_lines
 from support.commands import locos as command
-from support.tiny import save_tiny, shared_model, tiny_tokenizer
+from support.generating import cache_of
+from support.tiny import save_tiny, shared_model, tiny_model, tiny_tokenizer
 
 SMALL = {"length": 260, "sink": 4, "recent": 8, "trials": 3, "budgets": 0.5, "long_reply": 4}
-SMALL |= {"calibration_trials": 2, "max_new_tokens": 2}
+SMALL |= {"calibration_trials": 2, "max_new_tokens": 2, "bits": 4}
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name.replace('_', '-')}", value)]
 LONG = "The road went on past the mill and the old bridge, and nobody spoke. " * 4
 
@@ -55,48 +55,6 @@ def test_it_says_how_many_trials_a_bound_would_take():
     assert trials_needed(right, np.arange(20) > 1, groups, 0.95, 0) is None
 
 
-def curves(**bounds):
-    """Rows for 0 to 3 of 4 KV heads. A bound of up to 0.2 would fall with more trials."""
-    points = [("none", 4, None)]
-    points += [(name, n, b) for name, curve in bounds.items() for n, b in enumerate(curve)]
-    return [
-        CompressionRow(
-            task="probes",
-            heads=name,
-            full_kv_heads=count,
-            kv_bytes=1 + count,
-            kv_fraction=(1 + count) / 5,
-            accuracy=0.8,
-            ci_low=0.7,
-            ci_high=0.9,
-            n=50,
-            loss_bound=bound,
-            trials_needed=round(2000 * bound) if bound and bound <= 0.2 else None,
-        )
-        for name, count, bound in points
-    ]
-
-
-def test_the_smallest_budget_whose_bound_holds_is_recommended():
-    rows = curves(locos=[0.9, 0.6, 0.3, 0.01], fisher=[0.9, 0.15, 0.04, 0.01])
-    advice, best, likely = recommend(rows, {"probes": 0.1}, 0.95)
-    assert (best.heads, best.full_kv_heads, likely.full_kv_heads) == ("fisher", 2, 1)
-    assert "top 1 KV heads by fisher (40% of the bytes) held it here" in advice
-    assert "about 300 a task" in advice
-
-
-def test_a_budget_that_holds_by_luck_below_one_that_fails_is_passed_over():
-    _, best, _ = recommend(curves(locos=[0.9, 0.01, 0.5, 0.01]), {"probes": 0.1}, 0.95)
-    assert best.full_kv_heads == 3
-
-
-def test_nothing_is_recommended_on_an_estimate_alone_or_when_the_model_guesses():
-    advice, best, likely = recommend(curves(locos=[0.9, 0.1, 0.1, 0.1]), {"probes": 0.1}, 0.95)
-    assert (best, likely.heads) == (None, "locos")
-    assert advice.startswith("Keep the full cache") and "about 200 a task" in advice
-    assert recommend(curves(locos=[0.01] * 4), {"probes": 0.75}, 0.95).best is None
-
-
 @pytest.fixture(scope="module")
 def original(tiny_folder, tmp_path_factory):
     run = tmp_path_factory.mktemp("compressed") / "run"
@@ -111,7 +69,7 @@ def run(original, tmp_path):
 
 def test_one_command_measures_a_model_that_has_no_run(original):
     stored, printed = Run.open(original[0]), original[1].stdout
-    budgets = [(name, count) for name in ("fisher", "random") for count in (0, 3)]
+    budgets = [(name, count) for name in ("fisher", "random") for count in (0, 3, 6)]
     assert [(r.task, r.heads, r.full_kv_heads) for r in stored.compression()] == [
         (task, *budget)
         for task in ("probes", "probes:literal")
@@ -125,8 +83,11 @@ def test_one_command_measures_a_model_that_has_no_run(original):
     assert all(row.kl > 0 for row in stored.divergence())
     study = stored.manifest.compression
     assert study.rankings["fisher"] == sorted(study.fisher, key=study.fisher.get, reverse=True)
-    token = 2 * 16 * 4
-    assert stored.compression()[2].projected_bytes == 3 * token * (3 * 1000 + 3 * 12)
+    token, block = 2 * 16 * 4, 16 * (32 + 4) + 64 * (8 + 4)
+    assert stored.compression()[2].projected_bytes == 3 * (
+        token * (3 * 40 + 3 * 12) + 3 * 15 * block
+    )
+    assert printed.startswith("Plan: keep") and "with locos.compressed(model, " in printed
     assert "at 3 x 1,000" in printed and "KL, long replies" in printed
 
 
@@ -138,7 +99,7 @@ def test_nothing_is_computed_twice(run):
 
 def test_a_dry_run_on_a_model_writes_nothing(tiny_folder, tmp_path):
     plan = succeeds("compress", tiny_folder, "-o", tmp_path / "run", *FLAGS, "--dry-run", "--json")
-    assert [stage["runs"] for stage in plan.json()["stages"]] == [1, 4, 4, 4]
+    assert [stage["runs"] for stage in plan.json()["stages"]] == [1, 5, 5, 5]
     assert not (tmp_path / "run").exists()
 
 
@@ -161,7 +122,7 @@ def test_an_interrupted_command_carries_on_from_its_run(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("locos._cache.study.compare", interrupt)
+        patch.setattr("locos._cache.search.compare", interrupt)
         assert command("compress", tiny_folder, "-o", tmp_path, *FLAGS).status
     assert "Compression in" in refused(
         "export", tmp_path, "--format", "kvpress", "-o", tmp_path / "x"
@@ -183,14 +144,13 @@ def test_the_recommendation_is_what_is_exported_and_loaded(run, tmp_path):
         stored.manifest.compression,
         ("export", run, "--format", "kvpress", "-o", folder),
     )
-    with pytest.raises(locos.InputError, match=r"no budget can be recommended[\s\S]*Give keep"):
-        full_heads(model, run)
-    # A random model is never above chance.
-    study.default_ranking, study.best_full_kv_heads = "fisher", 2
+    study.default_ranking, study.best_full_kv_heads, study.best_bits = "fisher", 2, 4
     stored.save_manifest()
     best = study.rankings["fisher"]
     assert succeeds(*export, "--json").json()["selected"] == best[:2]
     assert full_heads(model, run) == full_heads(model, folder) == set(best[:2])
+    with locos.compressed(model, folder):
+        assert cache_of(model(torch.arange(100, 130)[None])).layers[0].budget.bits == 4
     assert succeeds(*export, "--fraction", 0.75, "--json").json()["selected"] == best[:5]
     assert full_heads(model, run, 0.75) == full_heads(model, folder) == set(best[:5])
     assert len(succeeds(*export, "--recent", 5, "--json").json()["selected"]) == 6
@@ -198,12 +158,50 @@ def test_the_recommendation_is_what_is_exported_and_loaded(run, tmp_path):
         full_heads(shared_model("gpt2"), run, 0.5)
 
 
-def test_the_ranking_that_the_advice_names_is_the_default(run, monkeypatch):
-    for row in (row for row in Run.open(run).compression()[:5] if row.full_kv_heads == 3):
-        advice = Advice("More trials.", likely=row)
-        monkeypatch.setattr("locos._cache.study.recommend", lambda *_, a=advice: a)
-        found = succeeds("compress", run, *FLAGS, "--json").json()["compression"]
-        assert (found["default_ranking"], found["best_full_kv_heads"]) == (row.heads, None)
+def test_another_models_plan_and_a_detection_alone_are_refused(run, tiny_original):
+    other = tiny_model()
+    assert full_heads(tiny_model().bfloat16(), run, 0.5) == full_heads(other, run, 0.5)
+    with torch.no_grad():
+        other.model.layers[1].self_attn.o_proj.weight.mul_(1.1)
+    with pytest.raises(locos.InputError, match="for other weights"):
+        full_heads(other, run)
+    with pytest.raises(locos.InputError, match="Make a plan with `locos compress"):
+        full_heads(other, tiny_original, 0.5)
+
+
+def test_a_later_command_keeps_the_runs_settings(run):
+    before = table(run / "compression.csv")
+    assert computed(succeeds("compress", run), "Compressing") == 0
+    assert table(run / "compression.csv") == before
+    study = succeeds("compress", run, "--shrink", 6, "--json").json()["compression"]
+    assert (study["sink"], study["recent"], study["projected_tokens"]) == (4, 8, 1000)
+    plan = study["best_heads"], study["best_full_kv_heads"], study["best_bits"]
+    rows = (r for r in study["rows"] if (r["heads"], r["full_kv_heads"], r["bits"]) == plan)
+    assert next(rows)["shrink"] >= 6
+    assert (
+        "shrink"
+        not in succeeds("compress", run, "--max-kl", 9, "--json").json()["compression"]["settings"]
+    )
+    stored = Run.open(run)
+    stored.manifest.compression.settings["tasks"] = ["package:rows"]
+    stored.save_manifest()
+    assert "Give --tasks package:rows again" in refused("compress", run)
+
+
+def test_a_plan_runs_in_the_chunks_that_it_was_tested_in(run):
+    options = "--prefill-chunk", 100, "--shrink", 2, "--heads", "fisher", "--recent", 0
+    assert "in chunks of 100" in succeeds("compress", run, *options).stdout
+    exported = succeeds("export", run, "--format", "kvpress", "-o", run.parent / "pattern").stdout
+    assert "cannot hold the plan's bits (4) or prefill_chunk (100)" in exported
+    model, sizes = shared_model(), []
+    with (
+        locos.compressed(model, run),
+        model.model.embed_tokens.register_forward_hook(
+            lambda *call: sizes.append(call[2].shape[1])
+        ),
+    ):
+        model.generate(torch.arange(100, 330)[None], max_new_tokens=1)
+    assert sizes == [100, 100, 30]
 
 
 def test_own_prompts_need_no_answers_and_some_are_held_out(run, tmp_path):
@@ -226,7 +224,7 @@ def test_own_prompts_need_no_answers_and_some_are_held_out(run, tmp_path):
     assert {row.n for row in stored.divergence() if row.task == "your prompts"} == {1}
     assert {row.n for row in stored.compression() if row.task == str(task)} == {1}
     assert stored.manifest.compression.fisher != before
-    assert f"calibrated on {file}" in succeeds("compress", run, *FLAGS, "--dry-run").stderr
+    assert "Nothing is left" in succeeds("compress", run, "--dry-run").stdout
     write_lines(file, [{"messages": "Hello"}])
     assert "a role and a content" in refused("compress", run, *FLAGS, "--prompts", file)
 
@@ -237,8 +235,8 @@ def test_python_gives_the_commands_results(original, tmp_path):
     result = locos.compress(model, tiny_tokenizer(), rivals=rivals, progress=False, **SMALL)
     own = [row["kl"] for row in result.divergence() if row["heads"] != "mine"]
     assert own == pytest.approx([row.kl for row in stored.divergence()], abs=1e-5)
-    assert len(result.to_table()) == 2 * 7
-    assert "full cache" in repr(result) and "no budget" in result.recommendation
+    assert len(result.to_table()) == 2 * 10
+    assert "full cache" in repr(result) and result.recommendation.startswith("Plan")
     result.save(tmp_path / "pattern")
     assert full_heads(model, result, 0.5) == full_heads(model, tmp_path / "pattern", 0.5)
 
@@ -248,6 +246,14 @@ def test_what_cannot_be_compressed_is_refused_and_leaves_no_run(tiny_folder, run
     assert "-o RUN" in refused("compress", tiny_folder)
     assert "leave out -o" in refused("compress", run, "-o", new)
     assert "Nothing would be saved" in refused("compress", tiny_folder, "-o", new, "--length", 300)
+    assert "Lower --length," in refused("compress", tiny_folder, "-o", new, "--length", 50000)
+    for options, cause in (
+        (("--shrink", 900), "at most 170.7 times smaller"),
+        (("--shrink", 2, "--hold", 0.9), "rules out"),
+        (("--bits", 3), "4, 8 or 16"),
+        (("--prefill-chunk", 900), "test no chunks"),
+    ):
+        assert cause in refused("compress", tiny_folder, "-o", new, *FLAGS, *options)
     latent = save_tiny(tmp_path / "latent", "deepseek-v3")
     assert "latent attention" in refused("compress", latent, "-o", new, *FLAGS)
     assert not new.exists()
@@ -261,7 +267,7 @@ def test_the_default_prompts_fit_a_model_whose_context_is_as_short(tiny_run):
 
 def test_a_list_of_heads_that_is_too_short_for_a_budget_is_tested_whole():
     found = locos.compress(shared_model(), tiny_tokenizer(), rivals={"few": ["1-0"]}, **SMALL)
-    assert {row["full_kv_heads"] for row in found.to_table() if row["heads"] == "few"} == {0, 1}
+    assert {row["full_kv_heads"] for row in found.to_table() if row["heads"] == "few"} == {0, 1, 6}
 
 
 def test_python_can_name_the_fields_of_its_prompts_and_skip_bad_ones():

@@ -54,7 +54,7 @@ def test_a_dry_run_with_more_trials_counts_only_the_new_ones(tiny_run):
 
 def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):
     command = "compress", tiny_run, "--trials", 2, "--budgets", 0.5, "--heads", "locos"
-    command += "--long-reply", 3
+    command += "--long-reply", 3, "--bits", 16
     with monkeypatch.context() as patch:
         patch.delattr(PreTrainedModel, "from_pretrained")
         assert "Nothing would be saved" in refused(*command, "--length", 300)

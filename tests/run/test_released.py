@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 import locos
 
@@ -19,8 +21,6 @@ DETECTION = {
     "joint": ["--probes", INPUTS / "probes.jsonl", "--trials", 8, "--detectors=locos,locos-joint"],
     "compressed": ["--probes", INPUTS / "long.jsonl", "--trials", 4, "--detectors", "locos"],
 }
-COMPRESSION = "--prompts", INPUTS / "prompts.jsonl", "--sink", 2, "--recent", 4, "--trials", 8
-COMPRESSION += "--long-reply", 2, "--hold", 0.5
 
 
 @pytest.fixture
@@ -113,10 +113,17 @@ def test_a_compression_is_applied_resumes_and_takes_a_new_budget(name, run, tmp_
     exported = succeeds("export", run, "--format", "duoattention", "-o", tmp_path / "p", "--json")
     recommended = study["rankings"][study["best_heads"]][: study["best_full_kv_heads"]]
     assert exported.json()["selected"] == recommended != []
-    resumed = again("compress", run, *COMPRESSION, "--budgets", 0.5)
+    with locos.compressed(model := AutoModelForCausalLM.from_pretrained(MODEL), run):
+        assert model.generate(torch.ones(1, 20).long(), max_new_tokens=1).shape == (1, 21)
+    with pytest.raises(locos.InputError, match="other weights"), torch.no_grad():
+        model.model.layers[0].self_attn.q_proj.weight.mul_(2)
+        locos.compressed(model, run).__enter__()
+    # The other options are the run's own.
+    resumed = again("compress", run, "--prompts", INPUTS / "prompts.jsonl")
     assert computed(resumed, "Calibrating") == computed(resumed, "Compressing") == 0
+    stored = [row | {"bits": "16"} for row in stored]
     assert table(run / "divergence.csv") == stored
-    grown = again("compress", run, *COMPRESSION, "--budgets", "0.25,0.5")
+    grown = again("compress", run, "--budgets", "0.25,0.5", "--bits", "4,16")
     assert computed(grown, "Calibrating") == 0 < computed(grown, "Compressing")
     assert all(row in table(run / "divergence.csv") for row in stored)
 

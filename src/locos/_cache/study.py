@@ -247,8 +247,8 @@ class CompressionStudy:
             return
         if left_out := [task for task in search.graded if task not in search.above_chance]:
             yield (
-                f"On {' and '.join(left_out)} the model is not clearly above chance, so no share of "
-                "its accuracy can be shown to hold there. Try shorter contexts or more trials."
+                f"On {' and '.join(left_out)} the model is not clearly above chance, so no share "
+                "of its accuracy can be shown to hold there. Try shorter contexts or more trials."
             )
         if not search.above_chance:
             return
@@ -263,7 +263,7 @@ class CompressionStudy:
             needed = [trials_needed(*pair, hold, self.seed) or math.inf for pair in pairs]
             if search.sizes[budget] > search.sizes[plan] and max(needed) < math.inf:
                 yield (
-                    f"A cache {search.sizes[budget]:.1f} times smaller held it here, but to be sure "
+                    f"A cache {search.sizes[budget]:.1f} times smaller held it here. To be sure "
                     f"takes about {max(needed):,} --trials, spread as widely over facts or texts."
                 )
                 return

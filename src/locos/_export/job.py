@@ -72,7 +72,7 @@ def _kv_heads(
     measured = (study.sink, study.recent) if study else (SINK, RECENT)
     sink = measured[0] if settings.sink is None else settings.sink
     recent = measured[1] if settings.recent is None else settings.recent
-    if sink < 0 or recent < 1:
+    if sink < 0 or (recent < 1 and recent != measured[1]):
         raise InputError(
             f"A streaming head keeps 0 or more sink tokens and 1 or more recent ones, "
             f"not {sink} and {recent}."

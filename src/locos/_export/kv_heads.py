@@ -1,9 +1,11 @@
 """Rankings of KV heads: taken from a run, and read from or written to a DuoAttention folder."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
@@ -13,7 +15,7 @@ from locos._errors import InputError
 from locos._export.reading import PATTERN_FILE, read_heads
 from locos._export.writing import Export
 from locos._files import first_bytes, has_checksum, staged_folder, write_with_checksum
-from locos._heads import Head, KVRanking, Shape, as_head, kv_order
+from locos._heads import EXACT, Head, KVRanking, Shape, as_head, kv_order
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
 from locos._run.records import Compression, ModelInfo
@@ -35,6 +37,8 @@ class _PatternConfig(BaseModel):
     sparsity: float | None = Field(default=None, ge=0, le=1)
     exported_by: str = ""
     model_name: str | None = None
+    bits: Literal[4, 8, 16] = 16
+    prefill_chunk: int | None = Field(default=None, gt=0)
 
 
 def ranking_of_study(study: Compression, name: str | None = None) -> KVRanking:
@@ -79,7 +83,8 @@ def ranking_of_folder(folder: Path, shape: Shape) -> KVRanking:
         count = round((1 - config.sparsity) * shape.layers * max(shape.kv_heads))
     advice = f"{folder} does not say how many KV heads to keep."
     window = config.sink_size, config.recent_size
-    return KVRanking(str(folder), heads, *window, count, advice, config.model_name or "")
+    ranking = KVRanking(str(folder), heads, *window, count, advice, config.model_name or "")
+    return replace(ranking, bits=config.bits, chunk=config.prefill_chunk)
 
 
 def ranked_kv_heads(scores: Scores) -> list[Head]:
@@ -107,12 +112,16 @@ def export_ranking(
     values = np.array([float(places.get(head, 0)) for head in model.shape.kv.heads])
     no_bound = np.full(len(values), np.nan)
     scores = Scores(ranking.name, model.shape.kv, values, no_bound, no_bound, 0)
+    plan: dict[str, int] = {}
     if k is None and fraction is None and ranking.recommended is not None:
-        selection = Selection(scores, scores.top(ranking.recommended), is_limited=True)
+        unranked = [head for head in scores.heads if head not in places]
+        selection = Selection(scores, [*ranking.heads, *unranked][: ranking.recommended], True)
+        plan |= {"bits": ranking.bits} if ranking.bits != EXACT else {}
+        plan |= {"prefill_chunk": ranking.chunk} if ranking.chunk else {}
     else:
         selection = select(scores, k, fraction, significant=False, unit="KV heads")
     window = ranking.sink, ranking.recent
-    return export_folder(model.name, selection, None, window, format, path, overwrite)
+    return export_folder(model.name, selection, None, window, format, path, overwrite, plan)
 
 
 def export_folder(
@@ -123,8 +132,12 @@ def export_folder(
     format: str,
     path: Path,
     overwrite: bool,
+    plan: Mapping[str, int] | None = None,
 ) -> Export:
-    """Write KV heads as a DuoAttention folder. ``window`` is (sink tokens, recent tokens)."""
+    """Write KV heads as a DuoAttention folder. ``window`` is (sink tokens, recent tokens).
+
+    ``plan`` is what the format cannot hold. Only ``locos.compressed`` reads it.
+    """
     scores, values = selection.scores, selection.quantiles
     if selection.is_limited:
         # Only the selected heads reach the threshold of 0.5, and the order is kept.
@@ -133,13 +146,14 @@ def export_folder(
     sparsity = 1 - len(selection.heads) / grid.size if selection.is_limited else None
     config = {
         "sink_size": window[0],
-        "recent_size": window[1],
+        "recent_size": max(window[1], 1),
         "sparsity": sparsity,
         "threshold": 0.5,
         "reducer": reducer,
         "detector": scores.detector,
         "model_name": model,
         "exported_by": "locos",
+        **(plan or {}),
     }
     files = {
         CONFIG_FILE: json.dumps(config, indent=2) + "\n",
@@ -157,6 +171,13 @@ def export_folder(
         for name, text in files.items():
             write_with_checksum(staged / name, text.encode())
     advice = _advice(format, sparsity)
+    if plan:
+        lost = " or ".join(f"{name} ({value})" for name, value in plan.items())
+        advice += (
+            f" This format cannot hold the plan's {lost}, which only locos.compressed applies."
+        )
+    if not window[1]:
+        advice += " It cannot hold a window of 0 recent tokens, so it has 1."
     return Export(scores.detector, selection.heads, len(values), reducer, advice)
 
 

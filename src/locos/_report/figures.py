@@ -30,6 +30,7 @@ from locos._names import (
 )
 from locos._report.bins import depth_bins, length_bins
 from locos._report.claims import nearest_k
+from locos._report.compression import points
 from locos._report.formatting import (
     Data,
     metric_name,
@@ -378,24 +379,16 @@ def _over_runs(results: ModeResults, row: AblationRow) -> dict[str, float | None
 
 
 def _compression(reports: Sequence[RunReport]) -> Iterator[Chart]:
-    panels = []
-    for report in reports:
-        budgets = sorted(report.run.compression(), key=lambda row: row.kv_fraction)
-        for task in unique(row.task for row in budgets):
-            rows = [row for row in budgets if row.task == task]
-            full = next((row.accuracy for row in rows if row.heads == INTACT), None)
-            data = [
-                {"heads": heads, "kv_fraction": row.kv_fraction, "metric": "accuracy"}
-                | {"value": row.accuracy, **row.model_dump(include={"ci_low", "ci_high", "n", CUT})}
-                | {"full cache": full}
-                for heads in dict.fromkeys(row.heads for row in rows if row.heads != INTACT)
-                for row in rows
-                if row.heads in (heads, INTACT)
-            ]
-            title = f"{report.label}\n{printable(task_name(task))}"
-            if data:
-                panels.append(Curves(title, data, "kv_fraction", "full cache"))
-    yield Chart("kv-compression", "compression", "Accuracy against KV cache kept", panels)
+    for name, metric, title in (
+        ("kv-divergence", "kl", "KL divergence against the cache's size"),
+        ("kv-compression", "accuracy", "Accuracy against the cache's size"),
+    ):
+        panels = [
+            Curves(f"{each.label}\n{printable(task_name(task))}", data, "kv_fraction", "full cache")
+            for each in reports
+            for task, data in points(each.run, metric).items()
+        ]
+        yield Chart(name, "compression", title, panels)
 
 
 def _compared(rankings: list[str]) -> dict[str, list[str]]:

@@ -30,6 +30,7 @@ _METRICS = {
     "gold_logprob": "gold log-probability",
     "top_heads_score": "top heads' score",
     "loss": "loss (nats per token)",
+    "kl": "KL (nats per token)",
     "contribution": "mean |dla| of the ablated heads",
     "dissociation": "dissociation score (ROUGE-L)",
     "dissociation_accuracy": "dissociation score (accuracy)",

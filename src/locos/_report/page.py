@@ -15,6 +15,7 @@ from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
 from locos._report.bins import depth_bins, length_bins
 from locos._report.claims import Conclusion
+from locos._report.compression import SERVING, plan_view
 from locos._report.figures import Chart, charts, curves, inline_svgs
 from locos._report.findings import evidence, hurts_more, why_inconclusive
 from locos._report.formatting import WHY_NO_INTERVAL, clipped, count, mode_name, render, selection
@@ -83,7 +84,8 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
             table for results in modes for table in tables.against_paper(manifest, results)
         ],
         "appendix": tables.appendix(report),
-        "compression": tables.compression(report.run),
+        "compression": plan_view(report.run),
+        "serving": SERVING,
         "failed": failed,
         "early_cut_clause": findings.early_cut_clause(report.trials),
         "reasons": Counter(map(findings.why_failed, failed)).most_common(8),

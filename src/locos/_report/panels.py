@@ -182,7 +182,10 @@ class Curves(Measurements):
             axes.set_xlabel("heads ablated (k, log scale)")
         else:
             axes.xaxis.set_major_formatter(_percent)
-            axes.set_xlabel("KV cache bytes kept")
+            axes.set_xlabel("share of a 16-bit cache's bytes")
+        if self.data[0]["metric"] == "kl":
+            axes.set_yscale("symlog", linthresh=0.001, linscale=0.5)
+            axes.set_ylim(bottom=0)
         if level := self.data[0].get(self.level):
             axes.axhline(level, color=INK, alpha=0.6, linewidth=0.6, linestyle=":")
             where = axes.get_yaxis_transform()

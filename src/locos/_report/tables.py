@@ -37,18 +37,13 @@ from locos._report.formatting import (
     mode_name,
     number,
     signed,
-    size,
     task_name,
 )
 from locos._report.regression import Regression
-from locos._report.results import GRADED, ModeResults, Paired, RunReport, unique
-from locos._run.folder import Run
+from locos._report.results import GRADED, ModeResults, Paired, RunReport
 from locos._run.records import (
     CUT,
     AblationRow,
-    Compression,
-    CompressionRow,
-    DivergenceRow,
     Estimate,
     Manifest,
 )
@@ -424,69 +419,6 @@ def _published(
             intact, ablated = tasks[parse_task(task).base]
             yield f"intact, {task} accuracy", task, "accuracy", INTACT, 0, [intact]
             yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]
-
-
-def compression(run: Run) -> list[Table]:
-    """What each KV cache budget saves and loses. The last table ends with the recommendation."""
-    if (study := run.manifest.compression) is None:
-        return []
-    tables = _divergence(run.divergence()), _budgets(study, run.compression())
-    return [table for table in tables if table]
-
-
-def _budgets(study: Compression, rows: Sequence[CompressionRow]) -> Table:
-    """A row for each budget, with three columns for each task."""
-    tasks = unique(row.task for row in rows)
-    cells = {}
-    for row in rows:
-        accuracy = f"{number(row.accuracy)} {interval(row.ci_low, row.ci_high)}"
-        bound = "" if row.loss_bound is None else f"{max(row.loss_bound, 0):.1%}"
-        cells[row.heads, row.full_kv_heads, row.task] = [accuracy, bound, cut_count(row.cut)]
-    lines: list[list[str]] = []
-    for row in (row for row in rows if row.task == tasks[0]):
-        # With no full KV head, every ranking gives the same cache.
-        if row.full_kv_heads == 0 and any(line[1] == "0" for line in lines):
-            continue
-        sizes = (size(n) if n else "" for n in (row.kv_bytes, row.projected_bytes))
-        line = [*_budget_cells(row), f"{row.kv_fraction:.0%}", *sizes]
-        for task in tasks:
-            line += cells.get((row.heads, row.full_kv_heads, task), ["", "", ""])
-        lines.append(line)
-    title = (
-        f"KV cache at {study.context_tokens:,} tokens; other heads keep {study.sink} sink and "
-        f"{study.recent} recent tokens (accuracy, 95% intervals)"
-    )
-    projected = f"at {study.projected_batch} x {study.projected_tokens or 0:,}"
-    header = ["ranking", "full KV heads", "cache kept", "size", projected]
-    header += [name for task in tasks for name in (task, "loss at most", CUT)]
-    note = study.recommendation
-    if any(row.loss_bound is not None for row in rows):
-        note = (
-            "loss at most: a 95% upper bound on the share of the full cache's accuracy that is "
-            f"lost, from the same trials under both. {note}"
-        )
-    return Table(title, header, lines, note)
-
-
-def _divergence(rows: Sequence[DivergenceRow]) -> Table:
-    lines: dict[tuple[str, int], list[str]] = {}
-    for row in rows:
-        if row.full_kv_heads or row.heads == rows[0].heads:
-            line = lines.setdefault((row.heads, row.full_kv_heads), _budget_cells(row))
-            line += [f"{row.kl:.3f}", f"{row.agreement:.0%}"]
-    tasks = unique(row.task for row in rows)
-    return Table(
-        "Divergence from the full cache",
-        ["ranking", "full KV heads", *(name for t in tasks for name in (f"KL, {t}", "same"))],
-        list(lines.values()),
-        "Along the full cache's replies. KL: the divergence from its predictions, in nats a token. "
-        "same: how often the two put the same token first.",
-    )
-
-
-def _budget_cells(row: CompressionRow | DivergenceRow) -> list[str]:
-    ranking = row.heads if row.full_kv_heads else "any"
-    return ["full cache" if row.heads == INTACT else ranking, str(row.full_kv_heads)]
 
 
 def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:

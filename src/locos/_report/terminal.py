@@ -14,6 +14,7 @@ import numpy as np
 from locos._names import INTACT, RANDOM_CONTROLS, parse_ranking
 from locos._report import findings, tables
 from locos._report.claims import SETTLE, Conclusion
+from locos._report.compression import SERVING, plan_view
 from locos._report.formatting import Table, control_cut_clause, count, estimate, number, printable
 from locos._report.regression import Regression
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
@@ -79,7 +80,9 @@ def ablation_summary(run: Run, measured: Collection[tuple[str, str, int, str]]) 
 
 def compression_summary(run: Run) -> str:
     """Empty where the run has no compression results."""
-    return _tables(tables.compression(run))
+    if (plan := plan_view(run)) is None:
+        return ""
+    return _blocks(_prose(plan.sentences), _lines(plan.code), _tables(plan.tables), _prose(SERVING))
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:

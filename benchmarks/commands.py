@@ -20,7 +20,7 @@ from support.tiny import tiny_tokenizer
 PASSAGE = "Rain fell all day on the road by the river. Yuki keeps the key to the old mill."
 # Its second statement has more rows than are weighed at once.
 ANSWER = "Yuki does. The rain fell" + " and fell" * 80 + "."
-BRIEF = {"trials": 4, "calibration_trials": 4, "budgets": 0.25, "max_new_tokens": 8}
+BRIEF = {"trials": 4, "calibration_trials": 4, "budgets": 0.25, "bits": 4, "max_new_tokens": 8}
 
 
 def main():

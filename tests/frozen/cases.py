@@ -315,7 +315,7 @@ def dry_runs():
 
 @for_each_family
 def compress(model, tokenizer):
-    options = {"budgets": 0.5, "length": 450, "max_new_tokens": 2, **SMALL_CACHE}
+    options = {"budgets": 0.5, "bits": 16, "length": 450, "max_new_tokens": 2, **SMALL_CACHE}
     result = locos.compress(
         model, tokenizer, [CONTEXT, CONTEXT * 2], rivals={"own": HEADS}, **options
     )
@@ -328,6 +328,7 @@ def compress(model, tokenizer):
 def compress_command():
     run, model = detected("llama", "compressed"), shared_model()
     options = "--heads", "fisher,locos,random", "--budgets", 0.5, "--length", 450
+    options += "--bits", 16
     succeeds("compress", run, *options, *flags(SMALL_CACHE), *CPU)
     with locos.compressed(model, run, keep=0.3):
         trimmed = logits(model, tiny_tokenizer())

@@ -155,6 +155,31 @@ def test_a_compressed_cache(gpus, tmp_path):
         assert generated(model) == wanted
 
 
+@pytest.mark.filterwarnings("ignore:With prefill_chunk_size")
+@pytest.mark.parametrize(("bits", "chunk"), [(4, None), (8, 50)])
+def test_a_packed_cache_its_loss_and_its_simulation(bits, chunk, gpus, tmp_path):
+    (block, spread), folder = gpus, pattern(tmp_path, tiny_model())
+    budget = Budget(frozenset([Head(0, 0)]), 2, 4, bits, chunk)
+    requests = [Request(tuple(range(300, 440)), (), after(2), 135)]
+
+    def numbers(model):
+        ids = torch.arange(100, 366, device=model.device).view(2, -1)
+        options = {"attention_mask": ids >= 103, "prefill_chunk_size": chunk, "max_new_tokens": 5}
+        options |= {"return_dict_in_generate": True, "output_logits": True, "num_beams": 2}
+        with locos.compressed(model, folder, keep=0.5, bits=bits), torch.no_grad():
+            logits = torch.stack(model.generate(ids, **options).logits).cpu()
+            loss = model(ids, labels=ids).loss.item()
+        with verified(model) as engine:
+            return logits, loss, compare(engine, requests, [budget], [False])[0][0].kl
+
+    (logits, *wanted), model = numbers(shared_model()), spread(tiny_model())
+    with block():
+        own, *found = numbers(model)
+    # Another kernel's noise can tip a number to the next level.
+    assert (own - logits).norm() < 0.02 * logits.norm()
+    assert found == pytest.approx(wanted, rel=0.02)
+
+
 @pytest.mark.parametrize(("family", "width"), [("gemma3", 256), ("llama", 64)])
 def test_a_compressed_cache_reads_padded_prompts_of_any_length(family, width, gpus, tmp_path):
     block, spread = gpus
@@ -221,7 +246,7 @@ def test_ablation_and_compression_commands(gpus, tiny_folder, tmp_path, monkeypa
         succeeds(*detection(tiny_folder, run, "--trials", 4, "--lengths", 260))
         succeeds(*ablation(run, "--mode", "query-mean", "--trials", 2))
         short = "--length", 260, "--sink", 4, "--recent", 8, "--budgets", 0.5, "--long-reply", 3
-        short += "--heads", "fisher,locos", "--calibration-trials", 1
+        short += "--heads", "fisher,locos", "--calibration-trials", 1, "--bits", 8
         succeeds("compress", run, "--trials", 2, "--device", "cpu", *short)
         outputs = [line["output"] for line in lines(run / "ablation_outputs.jsonl")]
         return outputs, table(run / "compression.csv")

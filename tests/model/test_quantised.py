@@ -15,7 +15,7 @@ from support.tiny_trials import assert_close, detect, rows
 
 PASSAGES = ["It rained all week. Noor keeps the key.", "The road was closed. Omar has a boat."]
 SMALL = {"length": 420, "trials": 2, "calibration_trials": 2, "long_reply": 2, "budgets": 0.5}
-SMALL |= {"sink": 2, "recent": 8, "progress": False}
+SMALL |= {"bits": 16, "sink": 2, "recent": 8, "progress": False}
 
 
 def sources(model, tokenizer):

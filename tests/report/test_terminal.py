@@ -103,7 +103,7 @@ def test_every_table_says_how_many_replies_were_cut(tmp_path):
     flat = " ".join(text.split())
     for part in (
         "] 6 48% [40, 56]",
-        "60% [50, 70] 11 60% [50, 70] 11",
+        "60% [50, 70] 48 11 60% [50, 70] 48 11",
         "5 cut short",
         "of which 9 and 1.3 were cut",
     ):

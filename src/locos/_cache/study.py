@@ -115,7 +115,9 @@ class CompressionStudy:
         settings, tasks, search = self.settings, self.prompts.tasks, self.search
         accuracy = [row for task in search.graded for row in self._accuracy(task)]
         label = next(label for label, budget in self.budgets.items() if budget == plan)
-        name = next(iter(self.given)) if plan.is_full else label.heads
+        divergence = [row for task in tasks for row in self._divergence(task)]
+        is_ranked = 0 < label.full_kv_heads < len(self.shape.kv.heads)
+        name = label.heads if is_ranked else self._least_divergent(divergence)
         tokens = round(fmean(trial.context for trial in tasks[search.deciding[0]].trials))
         fractions = (r.kv_fraction for r in accuracy if (r.heads, r.full_kv_heads, r.bits) == label)
         summary = Compression(
@@ -136,7 +138,13 @@ class CompressionStudy:
             rankings={name: [*map(str, heads)] for name, heads in self.rankings.items()},
             fisher=dict(zip(map(str, self.shape.kv.heads), self.fisher, strict=False)),
         )
-        return summary, accuracy, [row for task in tasks for row in self._divergence(task)]
+        return summary, accuracy, divergence
+
+    def _least_divergent(self, rows: Sequence[DivergenceRow]) -> str:
+        """The ranking for ``keep``, where the plan itself needs none."""
+        rows = [r for r in rows if r.task in self.search.deciding and not math.isnan(r.gap)]
+        gaps = {name: sum(row.gap for row in rows if row.heads == name) for name in self.given}
+        return min(gaps, key=lambda name: (-len(self.rankings[name]), gaps[name]))
 
     def _budget(self, kept: Sequence[Head], bits: int) -> Budget:
         settings, streaming = self.settings, frozenset(self.shape.kv.heads) - {*kept}

@@ -66,7 +66,8 @@ def _lines(
         name = "full cache" if name == INTACT else name if 0 < count < every else "any"
         if (name, count, bits) not in seen:
             seen.add((name, count, bits))
-            is_plan = key == (study.best_heads, study.best_full_kv_heads, study.best_bits)
+            is_plan = (count, bits) == (study.best_full_kv_heads, study.best_bits)
+            is_plan &= name in (study.best_heads, "any", "full cache")
             cells = [name + " (plan)" * is_plan, str(count), str(bits), f"{shrinks[key]:.1f}"]
             yield cells, [row for row in rows if _key(row) == key]
 

@@ -91,5 +91,5 @@ def share_that_holds(runs):
 
 
 if __name__ == "__main__":
-    held, judged = share_that_holds(int(sys.argv[1]) if sys.argv[1:] else 300)
+    held, judged = share_that_holds(int(sys.argv[1]) if sys.argv[1:] else 200)
     print(f"{held} of {judged} claims hold: {held / judged:.1%}")

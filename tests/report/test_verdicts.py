@@ -121,6 +121,19 @@ def test_bottom_heads_that_break_the_model_fail_rq3_even_if_fewer_do_not():
     assert found.verdict == HOLDS and "It fails at k = 100" in found.sentence
 
 
+@pytest.mark.parametrize(("logprob", "expected"), [(-9.0, FAILS), (-1.0, UNTOLD)])
+def test_bottom_heads_that_ramble_fail_rq3_if_the_gold_is_less_likely_too(logprob, expected):
+    cut = {"ending": "limit", "output": "Based on the book, the character"}
+    lines = sweep(none=80, locos=0) + replies("probes", "random", 80, gold_logprob=-1.0)
+    lines += replies("probes", "bottom", 0, gold_logprob=logprob, **cut)
+    assert claim(lines, "RQ3", "bottom").verdict == expected
+
+
+def test_rq3_does_not_hold_while_the_bottom_heads_may_do_much_harm():
+    lines = sweep(none=80, locos=0, bottom=range(60, 90), random=40)
+    assert claim(lines, "RQ3", "bottom").verdict == UNTOLD
+
+
 def test_k_follows_from_the_model_and_not_from_the_results():
     ks = 1, 5, 10, 20, 50, 100
     assert [nearest_k(ks, heads) for heads in (270, 480, 768, 1152, 4096)] == [10, 20, 50, 50, 50]

@@ -14,13 +14,13 @@ from locos._detectors import main_of
 from locos._names import INTACT, PARAMETRIC, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
 from locos._report import findings, remedies
 from locos._report.findings import FAILS, HOLDS, UNTESTED, UNTOLD, Finding, hurts_more
-from locos._report.formatting import mode_name, number, selection, task_name
+from locos._report.formatting import mode_name, number, selection, signed, task_name
 from locos._report.results import ModeResults, RunReport, controls_for, unique
 from locos._run.analysis import probes_beside
 
 # The paper ablates 50 heads. Qwen3-8B, on which it reports most, has 1,152.
 PAPER_K, PAPER_HEADS = 50, 1152
-# Ablation is not specific to retrieval if it costs a parametric task this share of its accuracy.
+# What should do no harm is not harmless if it costs this share of the accuracy.
 GENERAL_DAMAGE = 0.2
 SETTLE = "To settle it:"
 # Judges a claim at one k.
@@ -231,11 +231,27 @@ def _bottom_is_harmless(
 ) -> Finding:
     """RQ3: the bottom heads do less damage than the top ones, and no more than random ones."""
     baseline = ("random", k) if results.get(task, "random", k) else (INTACT, 0)
-    harm = hurts_more(results, task, (bottom, k), baseline)
-    gap = results.difference(task, (bottom, k), baseline)
+    harm, found = (
+        hurts_more(results, task, *sets)
+        for sets in (((bottom, k), baseline), ((leader, k), (bottom, k)))
+    )
+    gap, likelihood = (
+        results.difference(task, (bottom, k), baseline, metric)
+        for metric in ("accuracy", "gold_logprob")
+    )
     if gap and gap.is_clear() and gap.value <= -findings.WORTHWHILE:
-        return replace(harm, verdict=FAILS, is_opposite=True) if harm.verdict == HOLDS else harm
-    found = hurts_more(results, task, (leader, k), (bottom, k))
+        if harm.verdict == HOLDS:
+            return replace(harm, verdict=FAILS, is_opposite=True)
+        # A damaged model often rambles up to the token limit, which cannot move a log-probability.
+        is_less_likely = likelihood and likelihood.is_clear() and likelihood.value < 0
+        if is_less_likely and not findings.why_inconclusive(results, task):
+            fall = f"The gold's log-probability falls too: {signed(likelihood, 'gold_logprob')}."
+            change = findings.change(results, task, (bottom, k), baseline)
+            return Finding(FAILS, f"{change} {fall.replace('*', '')}", is_opposite=True)
+        return harm
+    kept = results.get(task, *baseline)
+    if found.verdict == HOLDS and gap and kept and gap.value <= -GENERAL_DAMAGE * kept.value:
+        return findings.too_few(results, [task], harm.sentence)
     beside = f" With {selection(*baseline)} it is {findings.accuracy(results, task, baseline)}."
     return replace(found, sentence=found.sentence + beside) if baseline[1] else found
 
@@ -245,7 +261,7 @@ def _is_specific(
 ) -> Finding:
     """RQ4: retrieval falls, and no parametric task does. Pooling could hide one that collapses."""
     (probes, *parts), top, intact = tasks, (leader, k), (INTACT, 0)
-    changes, damaged, unclear, unknown = [], [], [], []
+    changes, damaged, unclear, unknown = [], list[str](), list[str](), []
     for task in tasks:
         before, after = results.intact(task), results.get(task, *top)
         if not (before and after):

@@ -160,6 +160,10 @@ def controls(results: ModeResults, task: str) -> str:
 def hurts_more(results: ModeResults, task: str, a: TopK, b: TopK) -> Finding:
     """Whether ablating ``a`` costs more accuracy than ablating ``b``."""
     found = _test(results, {task: 1.0}, a, b)
+    return replace(found, sentence=f"{change(results, task, a, b)} {found.sentence}".strip())
+
+
+def change(results: ModeResults, task: str, a: TopK, b: TopK) -> str:
     before, after, other = (accuracy(results, task, each) for each in ((INTACT, 0), a, b))
     text = f"Ablating {selection(*a)} takes accuracy on {task_name(task)} from {before} to {after}"
     text += f", against {other} for {selection(*b)}" if b[1] else ""
@@ -168,7 +172,7 @@ def hurts_more(results: ModeResults, task: str, a: TopK, b: TopK) -> Finding:
         cut = [cut_count(results.cut(results.get(task, *each)) or 0) for each in (a, b)]
         cuts = f", of which {' and '.join(cut)} were cut" * (cut != ["0", "0"])
         text += f" ({points} on {count(gap.n, 'trial')}{cuts})"
-    return replace(found, sentence=f"{text}. {found.sentence}".strip())
+    return f"{text}."
 
 
 def dissociates_more(results: ModeResults, probes: str, pool: str, a: TopK, b: TopK) -> Finding:

@@ -305,6 +305,10 @@ class DetectSettings(FileSettings):
     preset: str | None = None
     # The preset's ablation lengths are fitted to the model, and published tasks to those lengths.
     scaled_down: bool = False
+    # What the preset chose when the run began: the scope of a study's sweeps, and whether its
+    # held-out probes have the lengths for a GPU.
+    sweep_scope: Scope = "all"
+    long_contexts: bool = False
 
     # The user typed the lengths, so they do not grow to make room for a long chat template.
     exact_lengths: bool = Field(default=False, exclude=True)
@@ -313,6 +317,11 @@ class DetectSettings(FileSettings):
     first_rows: bool = Field(default=False, exclude=True)
     # A line break always ends a reply, even before the answer.
     stop_at_line_break: bool = Field(default=False, exclude=True)
+
+    @property
+    def fits_ablation_lengths(self) -> bool:
+        """Whether held-out lengths that exceed the model's context are left out, or refused."""
+        return (self.scaled_down or self.long_contexts) and not self.exact_ablation_lengths
 
     @property
     def follows_paper(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from locos._data.builtin import needles_for
 from locos._data.haystack import is_needle_set
 from locos._errors import InputError
+from locos._names import Scope
 from locos._options import (
     BUILTIN,
     AblateSettings,
@@ -25,6 +26,11 @@ class Preset:
     sampling: Mapping[str, Options] = field(default_factory=dict)
     # Detection on built-in probes uses this length, and only ablation uses the preset's lengths.
     short_length: int | None = None
+    # A study that sweeps from the question on confirms one point under the scope "all".
+    scope: Scope = "all"
+    # With ``long_contexts``, the held-out probes have these lengths, as far as the model allows.
+    long_lengths: tuple[int, ...] = ()
+    long_contexts: bool = False
 
     def detection(self, given: Options) -> DetectSettings:
         """The preset overridden by the user's ``given`` options. It does not apply to a file."""
@@ -43,6 +49,10 @@ class Preset:
                 defaults.pop("also", None)
             if is_other_set:
                 defaults.pop("preset", None)
+        is_long = self.long_contexts and bool(self.long_lengths) and not is_file(first)
+        defaults |= {"sweep_scope": self.scope, "long_contexts": is_long}
+        if is_long and "lengths" not in given:
+            defaults["ablation_lengths"] = self.long_lengths
         exact = {f"exact_{name}": name in given for name in ("lengths", "ablation_lengths")}
         settings = DetectSettings.of(**defaults | given, **exact)
         return self._shortened(settings) if self.shortens(given) else settings
@@ -111,6 +121,8 @@ PRESETS = {
     "standard": Preset(
         detect={"most_trials": 640, "lengths": (500, 1000)},
         short_length=160,
+        scope="question",
+        long_lengths=(1000, 4000, 8000, 16_000),
         sweeps=(
             {
                 "default_trials": 120,

@@ -199,7 +199,9 @@ class AblationStage:
         space, template = self._space, self._tasks.settings.template
         encoder = workload.rules.encoder
         trials = encoder.encode_all(workload.probes)
-        if template.scope == "question" and not all(trial.context for trial in trials):
+        # The text task is expected to have none.
+        is_whole = workload.grade and any(probe.question is None for probe in workload.probes)
+        if template.scope == "question" and is_whole:
             warn(
                 f"{workload.name} has prompts with no separate question. --scope question ablates "
                 "those from their first token, as --scope all does."

@@ -71,7 +71,8 @@ def detect(
     from locos._report import terminal
 
     with _opened(output, loading, dry_run, model) as space:
-        plan = run_detection(space, *read_request(space.found, options, preset))
+        request = read_request(space.found, options, preset, on_gpu=space.model.is_on_gpu)
+        plan = run_detection(space, *request)
         _show(space, plan, terminal.detection_summary, as_json)
 
 

@@ -71,13 +71,21 @@ def detect(
 
 
 def read_request(
-    run: Run | None, options: Options, preset_name: str | None = None, rows: Rows | None = None
+    run: Run | None,
+    options: Options,
+    preset_name: str | None = None,
+    rows: Rows | None = None,
+    *,
+    on_gpu: bool = False,
 ) -> tuple[DetectorList, ProbeSource]:
     """The detectors and the probes that the options ask for. This needs no model."""
-    preset = preset_named(preset_name)
-    if run and run.settings.ablation_needles is None and not run.is_only_compressed:
-        # This run was started on probes of full length, so it continues on them.
-        preset = replace(preset, short_length=None)
+    preset = replace(preset_named(preset_name), long_contexts=on_gpu)
+    if run and not run.is_only_compressed:
+        # A run goes on as it began, on any device and with any release.
+        begun = run.settings
+        preset = replace(preset, scope=begun.sweep_scope, long_contexts=begun.long_contexts)
+        if begun.ablation_needles is None:
+            preset = replace(preset, short_length=None)
     detector_list = DetectorList.of(options.get("detectors"), options.get("lens"))
     # locos-joint prefills every probe again in each round, so it is a default only on short ones.
     if preset.shortens(options) and not (options.get("detectors") or options.get("thinking")):
@@ -325,7 +333,7 @@ def price_detection(
     """Add detection's stages to the plan. Returns the probes, fitted to the model's context."""
     encoder, settings = planner.encoder, source.settings
     is_too_long = max(settings.ablation_lengths, default=0) > (encoder.limit or float("inf"))
-    if is_too_long and (settings.exact_ablation_lengths or not settings.scaled_down):
+    if is_too_long and not settings.fits_ablation_lengths:
         warn(
             f"The run itself will be refused: the model's context has {encoder.limit} tokens. "
             "Lower --ablation-lengths."

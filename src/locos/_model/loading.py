@@ -119,6 +119,11 @@ class Source:
             )
         return model
 
+    @property
+    def is_on_gpu(self) -> bool:
+        device = _best_device() if self.device in (None, "auto") else self.device
+        return str(device).startswith(("cuda", "auto"))
+
     def placement(self) -> tuple[str, torch.dtype | str]:
         """The ``device_map`` and the dtype to load with."""
         device = self.device or _best_device()

@@ -204,7 +204,7 @@ class _Generated(ProbeSource):
         settings, source = self.settings, self
         if not settings.exact_lengths:
             source = source._within("lengths", encoder.limit)
-        if settings.scaled_down and not settings.exact_ablation_lengths:
+        if settings.fits_ablation_lengths:
             source = source._within("ablation_lengths", encoder.limit)
         return source._with_template(encoder)
 

@@ -18,10 +18,12 @@ from locos._detect.detector_list import DetectorList
 from locos._detect.job import price_detection, read_request, run_detection
 from locos._detectors import is_joint, main_of
 from locos._errors import InputError, warn
+from locos._heads import Shape
 from locos._model.edits import hook_point_of
-from locos._names import CONTROLS
+from locos._names import CONTROLS, PARAMETRIC_TASKS, TEXT
 from locos._options import AblateSettings, DetectSettings, Options
 from locos._presets import preset_named
+from locos._report.claims import nearest_k
 from locos._run.dry_run import Plan, Planner
 from locos._run.outputs import is_page, require_replaceable
 from locos._run.sources import ProbeSource
@@ -48,13 +50,20 @@ def run_study(
         detection, requests = _with_local_copies(data, settings, detection, requests)
         settings = preset.detection({**detection, "detectors": None})
     _require_downloads(settings, requests)
-    detector_list, source = read_request(space.found, detection, preset_name)
+    detector_list, source = read_request(
+        space.found, detection, preset_name, on_gpu=space.model.is_on_gpu
+    )
+    if "scope" not in ablation:
+        scope = {"scope": source.settings.sweep_scope}
+        requests = [each.model_copy(update=scope) for each in requests]
     requests = _with_extra_rankings(requests, detector_list)
     task_sets = read_tasks(space, requests, source.settings, given_options=ablation)
     if space.read_only:
         planner = Planner(space, thinks=source.settings.thinking)
         calibrates = any(settings.template.needs_means for settings in requests)
         fitted = price_detection(planner, detector_list, source, calibrates=calibrates)
+        if preset.scope == "question":
+            task_sets += _confirming(space, requests[0], source.settings, planner.cost.shape)
         for tasks in task_sets:
             _price_ablation(planner, tasks, fitted)
         return planner.plan()
@@ -64,7 +73,43 @@ def run_study(
     for tasks in task_sets:
         AblationStage(space, tasks).run()
         space.save_results()
+    if preset.scope == "question":
+        for tasks in _confirming(
+            space, requests[0], space.run.settings, space.run.manifest.model.shape
+        ):
+            AblationStage(space, tasks).run()
+            space.save_results()
     return None
+
+
+def _confirming(
+    space: Workspace, sweep: AblateSettings, detection: DetectSettings, shape: Shape
+) -> list[TaskSet]:
+    """One point of a sweep from the question on, again with the heads ablated at every token.
+
+    It has the k that decides the claims. A joint ranking comes along for the mediation test.
+    """
+    plan = _head_plan(sweep, detection, shape)
+    has_context = sweep.tasks[0].partition("=")[0] not in (*PARAMETRIC_TASKS, TEXT)
+    if sweep.scope != "question" or not (has_context and any(plan.ks)):
+        return []
+    heads = plan.reference, *filter(is_joint, plan.names), "random"
+    point = {
+        "scope": "all",
+        "tasks": sweep.tasks[:1],
+        "heads": tuple(dict.fromkeys(heads)),
+        "k": (nearest_k({*plan.ks} - {0}, len(shape.heads)),),
+        "draws": 1,
+    }
+    return read_tasks(space, [sweep.model_copy(update=point)], detection, given_options=())
+
+
+def _head_plan(settings: AblateSettings, detection: DetectSettings, shape: Shape) -> HeadPlan:
+    """The plan as far as it can be known before there are scores."""
+    suffixes = ["", *(f"@{spec.partition('=')[0]}" for spec in detection.also)]
+    rankings = [name + suffix for suffix in suffixes for name in detection.detectors]
+    rankings += [name for name in settings.heads or () if name not in CONTROLS]
+    return HeadPlan.of(settings, shape, rankings, {})
 
 
 def _with_local_copies(
@@ -150,10 +195,7 @@ def _check_heads(
 def _price_ablation(planner: Planner, tasks: TaskSet, source: ProbeSource) -> None:
     """Add to a dry run's estimate. There are no scores yet, so the heads' layers are guessed."""
     detection, settings = source.settings, tasks.settings
-    suffixes = ["", *(f"@{spec.partition('=')[0]}" for spec in detection.also)]
-    rankings = [name + suffix for suffix in suffixes for name in detection.detectors]
-    rankings += [name for name in settings.heads or () if name not in CONTROLS]
-    plan = HeadPlan.of(settings, planner.cost.shape, rankings, {})
+    plan = _head_plan(settings, detection, planner.cost.shape)
     late = (main_of(detection.detectors), *FOLLOWING)
     ablated = [_SHARE_IF_LATE if name in late else _SHARE for name, _, _ in plan.set_names()]
     for workload in tasks.workloads(source, replace(planner.encoder, limit=None)):

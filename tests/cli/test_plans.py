@@ -4,6 +4,8 @@ import re
 
 from transformers import PreTrainedModel
 
+from locos._model import cost
+
 from support import commands
 from support.commands import (
     ablation,
@@ -50,6 +52,22 @@ def test_a_dry_run_with_more_trials_counts_only_the_new_ones(tiny_run):
     stage, *_ = succeeds(*more, "--dry-run", "--json").json()["stages"]
     assert (stage["trials"], stage["runs"]) == (3, 3)
     assert commands.computed(succeeds(*more), "Ablating") == 3 * 3
+
+
+def test_a_dry_run_expects_replies_as_long_as_the_runs_own(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(cost, "_speeds", lambda *_: (1e9, 1e9))
+    run, limit = tmp_path / "run", ("--max-new-tokens", 40)
+    succeeds(*detection(tiny_folder, run))
+    more = ablation(run, "--k", 3, *limit, "--dry-run", "--json")
+
+    def seconds():
+        (stage,) = (s for s in succeeds(*more).json()["stages"] if s["name"] == "ablation")
+        return stage["seconds"] / stage["runs"]
+
+    guessed = seconds()
+    # A random model never stops before the limit.
+    succeeds(*ablation(run, *limit))
+    assert seconds() > 2 * guessed
 
 
 def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):

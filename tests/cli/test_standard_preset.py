@@ -79,6 +79,53 @@ def test_it_chooses_heads_jointly_and_tests_them(tiny_folder, tmp_path, monkeypa
     assert JOINT in manifest(run)["detection"]["detectors"]
 
 
+def points(run):
+    rows = table(run / "ablation.csv")
+    return {
+        (r["heads"], r["k"], r["mode"]) for r in rows if r["task"] == "probes" and r["k"] != "0"
+    }
+
+
+def test_it_sweeps_from_the_question_on_and_confirms_one_point(tiny_folder, tmp_path):
+    run, options = tmp_path / "run", ("--heads", "locos,wu,random", "--k", "1,3")
+    stages = study(tiny_folder, run, *options, "--dry-run", "--json").json()["stages"]
+    done = study(tiny_folder, run, *options)
+    swept = {(h, k, "query-mean+question") for h in ("locos", "wu", "random") for k in "13"}
+    assert points(run) == swept | {("locos", "1", "query-mean"), ("random", "1", "query-mean")}
+    runs = {stage["name"]: stage["runs"] for stage in stages}
+    assert (runs["ablation, from the question on"], runs["ablation"]) == (7, 3)
+    assert "from the question on" in done.stdout
+    assert "separate question" not in done.stderr
+    assert computed(study(tiny_folder, run, *options), "Ablating") == 0
+
+
+@pytest.mark.parametrize("is_older", [True, False])
+def test_an_older_study_or_one_that_asks_for_it_ablates_every_token(
+    tiny_folder, tmp_path, monkeypatch, is_older
+):
+    options = "--heads", "locos", "--detectors", "locos", *([] if is_older else ["--scope", "all"])
+    with monkeypatch.context() as earlier:
+        if is_older:
+            earlier.setitem(PRESETS, "standard", replace(STANDARD, scope="all"))
+        study(tiny_folder, tmp_path, *options)
+    assert computed(study(tiny_folder, tmp_path, *options), "Ablating") == 0
+    assert points(tmp_path) == {("locos", "1", "query-mean")}
+
+
+def test_a_gpu_tests_at_the_long_lengths_that_fit_and_a_cpu_goes_on_with_them(
+    tiny_folder, tmp_path, monkeypatch
+):
+    words = "detect", tiny_folder, "-o", tmp_path, "--preset", "standard", "--forced", "--trials", 2
+    words += "--detectors", "locos"
+    with monkeypatch.context() as gpu:
+        gpu.setattr(Source, "is_on_gpu", True)
+        succeeds(*words)
+    assert computed(succeeds(*words), "Detecting") == 0
+    assert manifest(tmp_path)["settings"]["ablation_lengths"] == [1000, 4000]
+    on_gpu = [read_request(None, o, "standard", on_gpu=True) for o in ({}, {"lengths": "2000"})]
+    assert [max(source.settings.first_held_out_lengths) for _, source in on_gpu] == [16_000, 2000]
+
+
 def test_an_offloaded_model_is_studied_without_it(tiny_folder, tmp_path, monkeypatch):
     offload(monkeypatch, tmp_path)
     assert f"{JOINT} is left out" in study(tiny_folder, tmp_path / "run").stderr

@@ -40,7 +40,7 @@ from locos._names import (
 from locos._options import BUILTIN, AblateSettings, DetectSettings, as_list, takes_options
 from locos._presets import preset_named
 from locos._run import migrate
-from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
+from locos._run.dry_run import Plan, Planner
 from locos._run.folder import Run
 from locos._run.own_code import code_hash, imported
 from locos._run.records import AblationRow, Detection, Estimate
@@ -197,10 +197,11 @@ def price_workload(
     rules, name = workload.rules, "control" if workload.is_control else "ablation"
     if workload.name != PROBES:
         name += f", {workload.name}"
-    guess = GUESSED_LONG_REPLY if rules.stop == "never" else GUESSED_SHORT_REPLY
-    reply = min(guess, rules.max_new_tokens) + (GUESSED_LONG_REPLY if rules.encoder.thinks else 0)
-    runs, prefills = len(layer_shares), sum(layer_shares)
-    planner.add(name, prompts, runs, prefills, reply=reply, from_question=from_question)
+    if from_question and not workload.is_control:
+        name += ", from the question on"
+    reply = planner.reply_length(workload.name, rules)
+    readings = len(workload.samplings) if from_question else 0
+    planner.add(name, prompts, len(layer_shares), sum(layer_shares), reply=reply, readings=readings)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

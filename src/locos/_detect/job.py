@@ -24,10 +24,11 @@ from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.joint import JOINT, Joint, round_sizes
 from locos._errors import InputError, warn
+from locos._names import PROBES
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
 from locos._presets import is_file, preset_named
 from locos._run import migrate, provenance
-from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
+from locos._run.dry_run import Plan, Planner
 from locos._run.folder import DamagedRunError, Run
 from locos._run.runner import Runner
 from locos._run.scores import Scores
@@ -360,7 +361,7 @@ def _price_probe_set(
         planner.add(f"pilot{suffix}, at most", pilot, len(designs))
     probes = source.probes("detection", encoder, source.trial_count)
     label = f"detection{suffix}, at most" if source.stops_early else f"detection{suffix}"
-    reply = GUESSED_LONG_REPLY if settings.thinking else GUESSED_SHORT_REPLY
+    reply = planner.reply_length(PROBES, source.rules(encoder))
     planner.add(label, probes, reply=1 if settings.forced else reply, keeps_prefixes=True)
     for name, detector in detector_list.detectors.items():
         if isinstance(detector, Joint):

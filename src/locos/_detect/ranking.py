@@ -357,6 +357,7 @@ def _record(trial: Trial, result: Scored, forced: bool) -> TrialRecord:
         prompt_tokens=len(trial.tokens),
         depth=probe.depth,
         answer_steps=result.answer_steps,
+        generated_tokens=None if forced else len(result.tokens),
         ending=graded_ending(result.ending, result.output, probe),
         gold_logprob=result.gold_logprob,
     )

@@ -25,11 +25,16 @@ _LAYER_SECONDS = 4e-4
 
 
 class Effort(NamedTuple):
-    """What it takes to prefill some prompts once, and to decode their replies once."""
+    """What it takes to prefill some prompts once, and to decode them."""
 
     tokens: int
     reading_seconds: float
-    answering_seconds: float
+    # One decode step of every batch, however few of its replies are still going.
+    step_seconds: float
+    # One more token at the end of one prompt.
+    token_seconds: float
+    # How many sets of heads fit one batch, if they share its contexts.
+    sets_at_once: int
     cache_bytes: int
     # Whether a sweep can skip the layers below an ablation.
     reuses_layers: bool
@@ -68,9 +73,15 @@ class Cost:
             passes = max(len(prompts) / rows, 1 if sweeps else passes)
             kv_bytes, step_bytes = kv_bytes + min(rows, len(prompts)) * row, len(prompts) * row
         step = passes * self.seconds_per_step + step_bytes * self.seconds_per_byte
-        step += len(prompts) * self.seconds_per_token
-        reuses_layers = not is_long or len(batches) <= 1
-        return Effort(new_tokens, new_tokens * per_token, reply * step, kv_bytes, reuses_layers)
+        return Effort(
+            tokens=new_tokens,
+            reading_seconds=new_tokens * per_token,
+            step_seconds=step,
+            token_seconds=self.seconds_per_token + fmean(lengths) * self.seconds_per_token_pair,
+            sets_at_once=max(self.limits.prompts // max(map(len, batches)), 1),
+            cache_bytes=kv_bytes,
+            reuses_layers=not is_long or len(batches) <= 1,
+        )
 
     def cache_bytes(self, tokens: int) -> int:
         return self.bytes_per_layer_token * sum(min(tokens, window) for window in self.windows)

@@ -241,6 +241,8 @@ class TrialRecord(Record):
     # Where the evidence starts in the context, from 0 to 1.
     depth: float
     answer_steps: int = 0
+    # All that the model wrote, with any thinking.
+    generated_tokens: int | None = None
     # Why the reply ended. None if the gold answer was teacher-forced.
     ending: str | None = None
     # None if the model thinks first, or if the answer merges with the prompt's last token.

@@ -11,7 +11,7 @@ from locos._names import Ablation
 from locos._run.runner import Runner, reply_job
 from locos._text.replies import ReplyRules
 
-from support import by_hand, oracle
+from support import by_hand, commands, oracle
 from support.commands import ablation, lines, refused, succeeds
 from support.tiny import shared_model, tiny_tokenizer
 from support.tiny_trials import encode, rows
@@ -58,7 +58,7 @@ def test_the_same_tokens_with_another_question_have_their_own_stored_reply():
 def test_a_run_holds_both_scopes_beside_one_intact_model(tiny_run):
     def planned(*more):
         stages = succeeds(*ablation(tiny_run, *more, "--dry-run", "--json")).json()["stages"]
-        return next((stage for stage in stages if stage["name"] == "ablation"), None)
+        return next((stage for stage in stages if stage["name"].startswith("ablation")), None)
 
     question = "--scope", "question"
     assert planned(*question)["computed_tokens"] < planned()["computed_tokens"]
@@ -78,3 +78,21 @@ def test_it_is_refused_where_the_question_is_not_known(tiny_run):
     refusal = pytest.raises(locos.InputError, match="past_key_values")
     with refusal, locos.ablated(shared_model(), HEADS, "output-zero", scope="question"):
         pass
+
+
+def test_the_controls_read_few_contexts_and_give_the_same_results(tiny_folder, tmp_path):
+    def ablated(scope):
+        run = tmp_path / scope
+        sizes = "--forced", "--trials", 1, "--lengths", 400, "--needles", 8, "--max-new-tokens", 2
+        succeeds("detect", tiny_folder, "-o", run, *sizes, "--detectors", "locos")
+        few = "--k", 1, "--heads", "locos", "--mode", "output-zero", "--trials", 48
+        done = succeeds("ablate", run, *few, "--scope", scope)
+        outputs = commands.lines(run / "ablation_outputs.jsonl")
+        return done, [output for output in outputs if output["task"] == "probes:unanswerable"]
+
+    (whole, wanted), (done, found) = ablated("all"), ablated("question")
+    assert [commands.computed(each, "Control") for each in (whole, done)] == [3 * 48, 48 + 40]
+    assert commands.computed(done, "Ablating") == 2 * 48
+    assert [output["output"] for output in found] == [output["output"] for output in wanted]
+    logprobs = [output["gold_logprob"] for output in wanted]
+    assert [output["gold_logprob"] for output in found] == pytest.approx(logprobs, abs=1e-4)

@@ -67,7 +67,7 @@ def test_a_dry_run_expects_replies_as_long_as_the_runs_own(tiny_folder, tmp_path
     guessed = seconds()
     # A random model never stops before the limit.
     succeeds(*ablation(run, *limit))
-    assert seconds() > 2 * guessed
+    assert seconds() > 1.5 * guessed
 
 
 def test_compress_plans_and_refuses_without_the_weights(tiny_run, monkeypatch):

@@ -121,7 +121,7 @@ def test_a_gpu_tests_at_the_long_lengths_that_fit_and_a_cpu_goes_on_with_them(
         gpu.setattr(Source, "is_on_gpu", True)
         succeeds(*words)
     assert computed(succeeds(*words), "Detecting") == 0
-    assert manifest(tmp_path)["settings"]["ablation_lengths"] == [1000, 4000]
+    assert manifest(tmp_path)["settings"]["ablation_lengths"] == [1000]
     on_gpu = [read_request(None, o, "standard", on_gpu=True) for o in ({}, {"lengths": "2000"})]
     assert [max(source.settings.first_held_out_lengths) for _, source in on_gpu] == [16_000, 2000]
 

@@ -34,6 +34,7 @@ from locos._names import (
     PARAMETRIC_TASKS,
     PROBES,
     RESERVED,
+    UNANSWERABLE,
     Mode,
     parse_task,
 )
@@ -201,7 +202,10 @@ def price_workload(
         name += ", from the question on"
     reply = planner.reply_length(workload.name, rules)
     readings = len(workload.samplings) if from_question else 0
-    planner.add(name, prompts, len(layer_shares), sum(layer_shares), reply=reply, readings=readings)
+    prefills = sum(layer_shares)
+    if from_question and parse_task(workload.name).base == UNANSWERABLE:
+        prefills = readings = 0  # It is answered while the sweep has its contexts.
+    planner.add(name, prompts, len(layer_shares), prefills, reply=reply, readings=readings)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

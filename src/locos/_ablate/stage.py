@@ -7,6 +7,7 @@ An `AblationStage` makes a `Measurement` of each workload. `Measurement.run` han
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from itertools import product
 from statistics import fmean
 
@@ -68,8 +69,27 @@ class Measurement:
                 by_mode[ablation.label].append((condition, ablation))
         for sampling, pairs in product(workload.samplings, by_mode.values()):
             conditions, ablations = zip(*pairs, strict=True)
-            job = reply_job(label, self.trials, workload.rules, ablations, calibration, sampling)
+            job = reply_job(
+                label,
+                self.trials,
+                workload.rules,
+                ablations,
+                calibration,
+                sampling,
+                self._follow_ups,
+            )
             yield job, conditions, sampling
+
+    @cached_property
+    def _follow_ups(self) -> dict[int, Trial]:
+        """Those whose context has the same tokens as their trial's, and that need no second run."""
+        others = self.workload.rules.encoder.encode_all(self.workload.follow_ups)
+        return {
+            index: other
+            for index, (trial, other) in enumerate(zip(self.trials, others, strict=False))
+            if other.tokens[: other.context] == trial.tokens[: trial.context]
+            and not other.before_gold
+        }
 
     def run(self, runner: Runner, seed: int) -> dict[Condition, Point]:
         """Answer and grade the trials. The runner computes only what the journal lacks."""

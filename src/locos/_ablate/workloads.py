@@ -34,6 +34,8 @@ from locos._text.words import fold
 
 T = TypeVar("T")
 
+_LITERAL_TRIALS = 40
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -57,6 +59,8 @@ class Workload:
     # The task's max_new_tokens before this command.
     earlier_limit: int | None = None
     overlap: Overlap = field(default_factory=Overlap)
+    # For each probe, a control's question on the same context.
+    follow_ups: Sequence[Probe] = ()
 
     @property
     def metrics(self) -> list[str]:
@@ -229,6 +233,9 @@ class TaskSet:
                 workloads.append(self._probe_workload(name, probes, encoder, seen))
         if main := next((each for each in workloads if each.name == PROBES + self._suffix), None):
             workloads += self._controls(main, source, encoder)
+            if self.settings.scope == "question":
+                follow_ups = source.unanswerable(main.probes)
+                workloads[workloads.index(main)] = replace(main, follow_ups=follow_ups)
         return workloads
 
     def _probe_workload(
@@ -267,8 +274,11 @@ class TaskSet:
         control, name = replace(main, is_control=True, overlap=Overlap()), LITERAL + self._suffix
         is_ablated = LITERAL in self.settings.tasks or name in self._history.ablated
         if (twins := source.twins()) and not is_ablated:
-            literal = twins.held_out(encoder, sources.count_original(p.id for p in main.probes))
-            yield replace(control, name=name, probes=literal)
+            count = sources.count_original(probe.id for probe in main.probes)
+            # Each twin context costs as much as a whole sweep from the question on.
+            if self.settings.scope == "question":
+                count = min(count, max(_LITERAL_TRIALS, self._history.trials.get(name, 0)))
+            yield replace(control, name=name, probes=twins.held_out(encoder, count))
         yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(main.probes))
         if unanswerable := source.unanswerable(main.probes):
             yield replace(control, name=UNANSWERABLE + self._suffix, probes=unanswerable)

@@ -63,6 +63,9 @@ class Request:
     context: int = 0
     # None is greedy.
     sampling: Sampling | None = None
+    # Another question on the same context, for the intact model. Only a sweep from the question on
+    # answers it, while it has the context cached.
+    follow_up: "Request | None" = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Answer:
     tokens: list[int]
     gold_logprob: float
     ending: str
+    follow_up: "Answer | None" = None
 
 
 @dataclass(frozen=True)
@@ -356,13 +360,18 @@ class Engine:
             for prefixes in cache.read(texts, [*map(len, texts)]):
                 asked = {members[at]: (requests[members[at]], p) for at, p in prefixes.items()}
                 at_once = self._ablations_at_once(cache, [r for r, _ in asked.values()], limits)
+                more = {i: (r.follow_up, p) for i, (r, p) in asked.items() if r.follow_up}
+                found = (
+                    self._answer_questions(cache, [*more.values()], [Replace(())]) if more else []
+                )
+                follow_ups = dict(zip(more, found, strict=True))
                 for first in range(0, len(ablations), at_once):
                     group = range(len(ablations))[first : first + at_once]
                     found = self._answer_questions(
                         cache, [*asked.values()], edits[first:][:at_once]
                     )
                     for (ablation, i), answer in zip(product(group, asked), found, strict=True):
-                        answers[ablation][i] = answer
+                        answers[ablation][i] = replace(answer, follow_up=follow_ups.get(i))
                     for ablation in (each for each in group if len(answers[each]) == len(requests)):
                         yield ablation, [answers[ablation][i] for i in range(len(requests))]
 

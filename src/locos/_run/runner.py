@@ -232,7 +232,8 @@ class Runner:
             for records in job.compute(batch) if left else ():
                 journal.put(records)
                 computed.update(records)
-                advance(sum(job.has(journal, key) for key in records))
+                own = (job.key(i, condition) for condition in left for i in indices)
+                advance(sum(job.has(journal, key) for key in records.keys() & own))
 
         shard = self.ranks.share(_units(job, batches, missing), lambda unit: unit.tokens)
         with self.progress(job.label, sum(len(unit.indices) for unit in shard)) as advance:
@@ -307,17 +308,30 @@ def reply_job(
     ablations: Sequence[Ablation] = (Ablation(),),
     calibration: Sequence[Trial] = (),
     sampling: Sampling | None = None,
+    follow_ups: Mapping[int, Trial] | None = None,
 ) -> Job:
-    """Each trial's ``Answered`` under each ablation. The ablations must share a mode and scope."""
+    """Each trial's ``Answered`` under each ablation. The ablations must share a mode and scope.
+
+    ``follow_ups`` has, by trial, another on the same context that a later job gives the intact
+    model. Where that saves reading the context again, its reply is stored along with the trial's.
+    """
 
     def compute(batch: JobBatch) -> Iterator[dict[str, Answered]]:
         with_eos, conditions = batch.runner.with_eos(rules), [*batch.conditions]
         requests = [request_for(trial, with_eos, sampling) for trial in batch.trials]
+        given = follow_ups if follow_ups and "" in conditions else {}
+        more = {at: given[index] for at, index in enumerate(batch.indices) if index in given}
+        for at, trial in more.items():
+            requests[at] = replace(requests[at], follow_up=request_for(trial, with_eos))
         requests += [gold_request(trial.forcing) for trial in batch.trials if trial.before_gold]
         ablated = [*batch.conditions.values()]
         for at, answers in batch.runner.engine.sweep(requests, ablated, batch.means):
             keys = (job.key(index, conditions[at]) for index in batch.indices)
-            yield dict(zip(keys, _answered(batch.trials, answers, with_eos), strict=True))
+            records = dict(zip(keys, _answered(batch.trials, answers, with_eos), strict=True))
+            for i, trial in more.items() if conditions[at] == "" else ():
+                if answer := answers[i].follow_up:
+                    (records[reply_key(trial, rules)],) = _answered([trial], [answer], with_eos)
+            yield records
 
     job = Job(
         label,

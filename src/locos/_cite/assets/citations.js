@@ -51,8 +51,9 @@ function showStatement(row, index) {
   byId("marks").replaceChildren(
     ...(statement?.marks ?? []).map((mark) => {
       const finding = { true: "is right", false: "is wrong", null: "was not checked" }[mark.right];
-      const target = mark.passage === null ? "names no passage" : `for passage ${mark.passage + 1}`;
-      return element("li", {}, `The answer's mark ${mark.text} (${target}) ${finding}.`);
+      const target = mark.passage === null ? " (no such passage)" : ` (passage ${mark.passage + 1})`;
+      const isPlain = mark.passage !== null && mark.text === `[${mark.passage + 1}]`;
+      return element("li", {}, `The answer's mark ${mark.text}${isPlain ? "" : target} ${finding}.`);
     }),
   );
   byId("chosen").className = byId("passages").className = statement?.verdict ?? (row.error ? "error" : "no-claim");

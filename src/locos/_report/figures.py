@@ -14,7 +14,9 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.legend_handler import HandlerTuple
+from matplotlib.textpath import text_to_path
 
 from locos._errors import InputError, warn
 from locos._files import csv_bytes, has_checksum, write_with_checksum
@@ -496,7 +498,7 @@ def _figure(panels: Sequence[Panel], styles: Styles, titled: bool = True) -> Fig
         entries = {name: key for panel in panels for name, key in panel.legend(styles).items()}
         keys = [entries[name] for name in sorted(entries, key=lambda name: name not in styles)]
         labels = [str((key[0] if isinstance(key, tuple) else key).get_label()) for key in keys]
-        per_line = _legend_columns(labels, columns * width + 0.1)
+        per_line = _legend_columns(labels, columns * width)
         legend_height = 0.18 * math.ceil(len(labels) / per_line)
         figure = Figure((columns * width, rows * height + legend_height), layout="constrained")
         for place, (panel, title) in enumerate(zip(panels, titles, strict=True), 1):
@@ -512,10 +514,11 @@ def _figure(panels: Sequence[Panel], styles: Styles, titled: bool = True) -> Fig
 
 
 def _legend_columns(labels: list[str], inches: float) -> int:
-    """How many legend columns fit, if a symbol takes about 0.52 inches and a letter 0.068."""
-    lengths = np.array([len(label) for label in labels])
+    """How many legend columns fit, if a symbol and its margins take 0.52 inches."""
+    measure, font = text_to_path.get_text_width_height_descent, FontProperties(size=8)
+    widths = np.array([0.52 + measure(label, font, ismath=False)[0] / 72 for label in labels])
     for columns in range(len(labels), 1, -1):
-        if sum(0.52 + 0.068 * part.max() for part in np.array_split(lengths, columns)) <= inches:
+        if sum(part.max() for part in np.array_split(widths, columns)) <= inches:
             return math.ceil(len(labels) / math.ceil(len(labels) / columns))
     return 1
 

@@ -178,8 +178,9 @@ def heads_name(heads: str) -> str:
 def plain_name(name: str) -> str:
     """As in "Wu et al. on NIAH" for ``wu@niah``, or "BABILong, qa2" for ``babilong:qa2``."""
     method, at, probe_set = name.partition("@")
-    parts = ", ".join(_PLAIN.get(part, part) for part in method.split(":"))
-    return printable(f"{parts} on {plain_name(probe_set)}" if at else parts)
+    if (parts := method.split(":"))[0] in _PLAIN:
+        method = ", ".join(_PLAIN.get(part, part) for part in parts)
+    return printable(f"{method} on {plain_name(probe_set)}" if at else method)
 
 
 def selection(heads: str, k: int) -> str:

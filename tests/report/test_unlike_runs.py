@@ -21,3 +21,8 @@ def test_a_report_of_several_runs_says_when_their_probes_differ(
     printed = succeeds("report", first.path, second.path, "-o", tmp_path / "page.html").stdout
     for text in (printed, (tmp_path / "page.html").read_text("utf-8")):
         assert f"The probes differ in {cause}" in text if cause else "probes differ" not in text
+
+
+def test_runs_with_no_detector_in_common_are_not_passed_over_in_silence(tmp_path):
+    runs = [detected_run(tmp_path / name, detectors=[name]).path for name in ("locos", "wu")]
+    assert "no detector in common" in succeeds("report", *runs).stdout

@@ -421,6 +421,20 @@ def _published(
             yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]
 
 
+def _not_compared(a: RunReport, b: RunReport) -> Table:
+    """Why two runs' heads cannot be compared. The figures still show them side by side."""
+    is_alike = a.run.manifest.model.query_heads == b.run.manifest.model.query_heads
+    cause = "The runs have no detector in common." if is_alike else "The models differ in shape."
+    ranked = [r.scores[r.run.main_detector] for r in (a, b) if r.scores]
+    return Table(
+        f"The heads of {b.label} are not compared with those of {a.label}",
+        ["run", "shape", "trials"],
+        [[r.label, str(r.run.manifest.model.shape), f"{r.run.detection.trials:,}"] for r in (a, b)],
+        f"{cause} {probe_differences(*ranked) if len(ranked) == 2 else ''}".strip(),
+        names=2,
+    )
+
+
 def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
     """Each run against the first one of its shape, on the detectors that both have."""
     firsts: dict[tuple[int, ...], RunReport] = {}
@@ -430,11 +444,8 @@ def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
             yield from regression.tables()
         shared = [name for name in a.scores if name in b.scores]
         if a is b or (main := main_of(shared)) is None:
-            # The figures still show it beside the first run, so say if their probes differ.
-            ranked = [r.scores[r.run.main_detector] for r in (reports[0], b) if r.scores]
-            if len(ranked) == 2 and (note := probe_differences(*ranked)):
-                rows = [[r.label, f"{r.run.detection.trials:,}"] for r in (reports[0], b)]
-                yield Table("Runs on other probes", ["run", "trials"], rows, note)
+            if b is not reports[0]:
+                yield _not_compared(reports[0] if a is b else a, b)
             continue
         found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
         pair = {"a": a.label, "b": b.label}

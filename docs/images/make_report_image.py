@@ -19,6 +19,7 @@ EXCERPT = """() => {
   part("#rq1-accuracy .panel").style.width = "400px";
   row.append(map, part("#rq1-accuracy"));
   part(".glossary").remove();
+  part("nav").remove();
   part("main").style.paddingBottom = "24px";
   part("main").replaceChildren(part("header"), part(".summary"), row);
 }"""

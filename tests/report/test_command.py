@@ -86,7 +86,8 @@ def test_several_runs_get_a_page_of_their_own_and_those_of_one_shape_are_compare
     for text in (printed, page):
         *_, numbers, moved = text.split("rom one to next")
         assert f"{expected.spearman:.2f}" in numbers and str(expected.moved[0]) in moved
-        assert "to wide" not in text
+        assert "to wide" not in text and "of wide are not compared with those of one" in text
+        assert "The models differ in shape." in text
     found = json.loads(locos_report(one.path, two.path, "--json"))["comparison"]
     assert found["run-agreement"][0]["kendall"] == expected.kendall
     assert [(r["layer"], r["head"]) for r in found["moved-heads"]] == expected.moved

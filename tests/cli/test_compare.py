@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import locos
 from locos._heads import Head
-from locos._report.figures import trajectory
+from locos._report.charts import trajectory
 from locos._report.results import load_reports
 from locos._run.folder import Run
 

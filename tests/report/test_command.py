@@ -10,7 +10,7 @@ import locos
 from locos._cli.commands import report
 from locos._errors import InputError
 from locos._files import read_csv
-from locos._report.figures import charts
+from locos._report.charts import charts
 from locos._report.panels import Overlap
 from locos._report.results import load_reports
 

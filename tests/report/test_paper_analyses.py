@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from locos._report import terminal
-from locos._report.figures import charts, heat_maps
+from locos._report.charts import charts, heat_maps
 from locos._report.page import heads_data
 from locos._report.results import load_reports
 

@@ -3,7 +3,7 @@
 import pytest
 
 from locos._report import terminal
-from locos._report.figures import charts
+from locos._report.charts import charts
 from locos._report.results import load_reports
 from locos._run.analysis import parametric_rows
 

@@ -14,9 +14,10 @@ from locos._files import write_atomic
 from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
 from locos._report.bins import depth_bins, length_bins
+from locos._report.charts import Chart, charts, curves
 from locos._report.claims import Conclusion
 from locos._report.compression import SERVING, plan_view
-from locos._report.figures import Chart, charts, curves, inline_svgs
+from locos._report.figures import inline_svgs
 from locos._report.findings import evidence, hurts_more, why_inconclusive
 from locos._report.formatting import WHY_NO_INTERVAL, clipped, count, mode_name, render, selection
 from locos._report.results import (

@@ -254,7 +254,7 @@ class Bars(Measurements):
         bars = {n: Patch(**styles[n].bar, label=styles[n].label) for n in self.methods}
         whiskers = {"95% interval": 0.7}
         if any(row["runs"] > 1 for row in self.data):
-            whiskers["SD over sampled runs"] = 2.5
+            whiskers["SD over runs"] = 2.5
         return bars | {n: Line2D([], [], color=INK, lw=lw, label=n) for n, lw in whiskers.items()}
 
     def draw(self, axes: Axes, styles: Styles) -> None:
@@ -298,6 +298,7 @@ class Trajectory(Panel):
     """A change from the first run to each of the others, in the order given."""
 
     data: Data
+    squeeze = 0.7
 
     def draw(self, axes: Axes, styles: Styles) -> None:
         runs, change, low, high = (
@@ -307,8 +308,10 @@ class Trajectory(Panel):
         axes.axhline(0, color=INK, alpha=0.3, linewidth=0.6)
         axes.vlines(x, low, high, color=NEGATIVE, linewidth=0.9)
         axes.plot(x, change, color=NEGATIVE, marker="o")
-        axes.set_xticks(x, map(_short, runs), rotation=40, ha="right", rotation_mode="anchor")
-        axes.set_ylabel(f"change in {metric_name(metric)}")
+        axes.set_xticks(
+            x, map(_short, runs), size=7.5, rotation=25, ha="right", rotation_mode="anchor"
+        )
+        axes.set_ylabel(textwrap.fill(f"change in {metric_name(metric)}", 20))
         if metric == "accuracy":
             axes.yaxis.set_major_formatter(_percent)
 

@@ -308,9 +308,7 @@ class Trajectory(Panel):
         axes.axhline(0, color=INK, alpha=0.3, linewidth=0.6)
         axes.vlines(x, low, high, color=NEGATIVE, linewidth=0.9)
         axes.plot(x, change, color=NEGATIVE, marker="o")
-        axes.set_xticks(
-            x, map(_short, runs), size=7.5, rotation=25, ha="right", rotation_mode="anchor"
-        )
+        axes.set_xticks(x, map(_short, runs), rotation=25, ha="right", rotation_mode="anchor")
         axes.set_ylabel(textwrap.fill(f"change in {metric_name(metric)}", 20))
         if metric == "accuracy":
             axes.yaxis.set_major_formatter(_percent)

@@ -298,7 +298,6 @@ class Trajectory(Panel):
     """A change from the first run to each of the others, in the order given."""
 
     data: Data
-    squeeze = 0.7
 
     def draw(self, axes: Axes, styles: Styles) -> None:
         runs, change, low, high = (

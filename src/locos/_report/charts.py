@@ -224,11 +224,11 @@ class _Sweep:
         total = len(self.report.run.manifest.model.shape.heads)
         k = nearest_k(({*ks} & {*results.ks(task, random[0])} or {*ks}) - {0}, total)
         sets = [(INTACT, 0), *((heads, k) for heads in unique([rankings[0], *random]))]
-        lengths = length_bins([trial.prompt_tokens for trial in trials])
+        lengths = length_bins(np.array([trial.prompt_tokens for trial in trials]))
         within = f" in about {min(lengths)} tokens" if len(lengths) == 1 else ""
         splits = {
             "prompt length (tokens)": lengths,
-            f"depth of the needle{within}": depth_bins([trial.depth for trial in trials]),
+            f"depth of the needle{within}": depth_bins(np.array([t.depth for t in trials])),
         }
         title = self.title(self.subject, f"k = {k}")
         # One bin makes no curve.

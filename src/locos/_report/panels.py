@@ -360,10 +360,10 @@ class ReadWrite(Panel):
         return [self.writes.detector, self.reads.detector]
 
     def legend(self, styles: Styles) -> Mapping[str, Artist]:
-        fills = zip(self.methods, (None, "none"), strict=True)
         return {
-            n: Line2D([], [], **styles[n].line | {"ls": ""}, mfc=fill, label=f"top by {n}")
-            for n, fill in fills
+            name: Line2D([], [], c=colour, marker=marker, ls="", mfc=fill, label=f"top by {name}")
+            for name, fill in zip(self.methods, (None, "none"), strict=True)
+            for colour, marker, *_ in [styles[name]]
         }
 
     def draw(self, axes: Axes, styles: Styles) -> None:

@@ -83,7 +83,8 @@ def _is_repeated(detector: str) -> bool:
 
 def regression_between(before: Run, after: Run, max_drop: float) -> Regression:
     _require_same_shape(before, after.manifest.model.shape)
-    found = Regression(*load_reports([before, after]), max_drop=max_drop)
+    first, second = load_reports([before, after])
+    found = Regression(first, second, max_drop)
     if not found.pairs:
         raise InputError(
             f"{before.path} and {after.path} have no trial in common: their data, seeds, lengths "

@@ -78,6 +78,11 @@ def main(name, out, *changes):
         with TemporaryDirectory() as scratch:
             save_copy(name, CHANGES[change], copy := Path(scratch, change))
             status, found, seconds = locos("compare", base, copy, "-o", Path(out, change))
+            if change == "4-bit":
+                # The cost to beat: a detection alone, of as many trials.
+                trials = "--trials", found["accuracy"]["n"]
+                alone = locos("detect", copy, "-o", Path(out, "4-bit-alone"), *trials)[2]
+                print(f"detect on {change}: {alone:.0f} s")
         print(f"{change}: {found['verdict']}, status {status}, {seconds:.0f} s")
         for metric in ("accuracy", "gold_logprob", "top_heads_score"):
             line = (

@@ -46,7 +46,8 @@ CHANGES = {
     "unchanged": lambda model: None,
     "4-bit": partial(rounded, bits=4),
     "rope-x2": scaled_rope,
-    "bfloat16": lambda model: model.bfloat16().float(),
+    # The same weights, run with --dtype bfloat16.
+    "bfloat16": lambda model: None,
     "8-bit": partial(rounded, bits=8),
     "rope-base": narrow_rope,
     "pruned": pruned,
@@ -77,7 +78,8 @@ def main(name, out, *changes):
     for change in changes or CHANGES:
         with TemporaryDirectory() as scratch:
             save_copy(name, CHANGES[change], copy := Path(scratch, change))
-            status, found, seconds = locos("compare", base, copy, "-o", Path(out, change))
+            dtype = ["--dtype", change] if change == "bfloat16" else []
+            status, found, seconds = locos("compare", base, copy, "-o", Path(out, change), *dtype)
             if change == "4-bit":
                 # The cost to beat: a detection alone, of as many trials.
                 trials = "--trials", found["accuracy"]["n"]

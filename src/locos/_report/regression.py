@@ -67,7 +67,7 @@ class Change(NamedTuple):
         # A star would be for this test alone, and so might contradict the verdict.
         change = signed(Difference(*self[:5]), metric).replace("*", "")
         if metric == "score":  # Detectors differ in scale.
-            change = f"{self.change:+.2g} {interval(self.ci_low, self.ci_high, metric)}"
+            change = f"{self.change:+#.3g} {interval(self.ci_low, self.ci_high, metric)}"
         return f"{number(self.before, metric)} to {number(self.after, metric)}: {change}"
 
 

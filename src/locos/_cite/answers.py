@@ -48,7 +48,7 @@ _RANGE = r"(?P<numbers>\d{1,3}(?: ?[-–] ?\d{1,3})?)"
 _NUMBERS = rf"{_RANGE}(?:(?:[,;&]|,? and) ?(?:{_SOURCE} ?)?{_RANGE})*"
 _MARK = (
     rf"\[(?P<twice>\[)?(?:\^|{_SOURCE}[:_ ]*)?(?:\L<ids>|{_NUMBERS})\](?(twice)\])(?:\([^\s)]*\))?"
-    rf"|【{_NUMBERS}(?:[:†][^】]*)?】|\((?:[a-z]+ ){{0,3}}{_SOURCE}:? ?{_NUMBERS}\)"
+    rf"|【{_NUMBERS}(?:[:†][^】]*)?】|\( ?(?:[a-z]+:? ){{0,3}}{_SOURCE}:? ?{_NUMBERS}\)"
 )
 # sentencex cuts inside "ASP.NET", and does not cut after a closing bracket.
 _INSIDE_WORD = regex.compile(r"(?<=[!-~])[0-9A-Za-z]")
@@ -56,29 +56,32 @@ _AFTER_BRACKET = regex.compile(r"[.!?]\)(?=\s+\p{Lu})")
 _STOP = r"\p{Sentence_Terminal}"
 
 _TEXTS = (
-    r"(?:the |these |this )?(?:given |provided |above )?"
+    r"\b(?:(?:the|these|this|one|some|(?:an)?other|given|provided|above|first|second|third) )*"
     rf"(?:{_SOURCE}|texts?|information)(?: {_NUMBERS})?(?: provided| given| above)?"
 )
 # Words around a claim that are no part of it.
 _PREAMBLE = regex.compile(
-    r"(?i)^(?:(?:yes|no|sure|however|therefore|additionally|also|overall|finally|so), "
+    r"(?i)^(?:(?:yes|no|sure|however|therefore|additionally|also|overall|finally|lastly|so), "
     r"|in (?:summary|conclusion|short|addition), |(?:the )?answer(?: to the question)?(?: is)?: "
+    rf"|(?:please )?note(?::| that) |it(?:'s| is) \w+ (?:noting|to note) that |{_TEXTS}: "
     rf"|(?:based on|according to|as \w+ in|from|in) (?:the information \w* ?in )?{_TEXTS}, "
-    rf"|{_TEXTS} (?:also )?(?:says?|states?|mentions?|suggests?|notes?) that )+"
-    rf"|,? (?:according to|as \w+ in) {_TEXTS}(?=\W*$)"
+    rf"|{_TEXTS} (?:also )?(?:\w+ that|says?|states?|mentions?|suggests?) )+"
+    rf"|,? (?:according to|as \w+ in) {_TEXTS}(?=[,.:]|$)"
 )
 # Questions, courtesies and refusals.
 _NO_CLAIM = regex.compile(
-    r"(?i)^\W*$|[?？؟]\W*$|\b(?:happy|glad) to help"
+    r"(?i)^\W*$|[?？؟]\W*$|\b(?:(?:happy|glad) to help|let me know|unable to answer)\b"
     r"|^(?:sure|certainly|of course|okay|ok|hello|hi|good luck|enjoy|\w+ question)\W*$"
-    r"|^(?:sorry|unable to|hope this|thank you|thanks(?! to)|(?:please )?let me know|feel free)\b"
+    r"|^(?:sorry|hope this|thank you|thanks(?! to)|feel free)\b"
     r"|^(?:unfortunately, )?(?:I(?: am|'m)? (?:sorry|apologi[sz]e|hope|unable|not sure|not able)"
-    r"|I (?:could|can|do|did)(?: ?not|n?'t) (?:find|know|answer|tell|say|see|determine|have)"
-    rf"|{_TEXTS} (?:do|does|did)(?: not|n't)|there is (?:no|not enough) (?:\w+ )?information)"
+    r"|I (?:could|can|do|did)(?: ?not|n?'t)? (?:find|know|answer|tell|say|see|help|provide|have)"
+    rf"|{_TEXTS} (?:do|does|did)(?: not|n't) (?:provide|contain|mention|say|specify|give|include)"
+    r"|there is (?:no|not enough) (?:\w+ )?(?:information|mention))"
 )
 _LEAD_IN = regex.compile(
     r"(?i)\b(?:here|follow\w*|below|steps|includes?|are|is|by|to)\b.*:$|^(?:\S+ ){0,3}\S+[:：]$"
 )
+_FIGURE = regex.compile(r"\d(?!\d*[.:)])")
 _BIBLIOGRAPHY = regex.compile(rf"(?i){_SOURCE}:?$")
 _YES_OR_NO = regex.compile(
     r"(?i)(?:yes|no|true|false|correct)(?:, (?:it|they|you|he|she|there|we) \w+(?:'t| not)?)?\W*$"
@@ -212,7 +215,7 @@ def _kind(claim: str, is_title: bool) -> Literal["claim", "no-claim", "unchecked
     if _YES_OR_NO.match(claim):
         return "unchecked"
     # With a number, or with a second clause, it may assert something after all.
-    introduces = (is_title or _LEAD_IN.search(claim)) and not regex.search(r"\d", claim)
+    introduces = (is_title or _LEAD_IN.search(claim)) and not _FIGURE.search(claim)
     is_aside = _NO_CLAIM.search(claim) and not regex.search(
         r"(?<!sorry|apologi[sz]e), but\b|;", claim
     )

@@ -12,10 +12,13 @@ import regex
 import sentencex
 from markdown_it import MarkdownIt
 
-from locos._cite.records import Passage
+from locos._cite.documents import Passage
 from locos._text.encoding import THINKING_MARKS
 from locos._text.probe import Span
 from locos._text.words import sentence_spans
+
+# A phrase answers the question without a whole sentence. Code and a bare "yes" stay unchecked.
+Kind = Literal["claim", "phrase", "no-claim", "unchecked"]
 
 
 class Mark(NamedTuple):
@@ -29,8 +32,7 @@ class Statement(NamedTuple):
     span: Span
     # What it asserts, in plain text for the checker.
     claim: str
-    # A checker cannot judge code, or a bare "yes".
-    kind: Literal["claim", "no-claim", "unchecked"]
+    kind: Kind
     marks: Sequence[Mark] = ()
 
 
@@ -81,6 +83,7 @@ _NO_CLAIM = regex.compile(
 _LEAD_IN = regex.compile(
     r"(?i)\b(?:here|follow\w*|below|steps|includes?|are|is|by|to)\b.*:$|^(?:\S+ ){0,3}\S+[:：]$"
 )
+_PHRASE = regex.compile(r"\S+(?: \S+)?|\S+(?: \S+){,4}(?<![.!])")
 _FIGURE = regex.compile(r"\d(?!\d*[.:)])")
 _BIBLIOGRAPHY = regex.compile(rf"(?i){_SOURCE}:?$")
 _YES_OR_NO = regex.compile(
@@ -133,6 +136,8 @@ def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Stateme
                 elif lead_in.endswith(":") and not regex.search(rf"{_STOP}|:", claim):
                     claim = f"{lead_in} {claim}"  # "Symptoms include:", then "- Bloating".
                 found.append(Statement(span, claim, kind, marks))
+    if found and found[0].kind == "claim" and _PHRASE.fullmatch(found[0].claim):
+        found[0] = found[0]._replace(kind="phrase")
     return found
 
 
@@ -183,7 +188,8 @@ def _row(
 ) -> Statement:
     span = regex.compile(r"[^\s|>](?:.*[^\s|])?").search(text, *line).span()
     marks = _marks(text, span, passages)
-    claim = ", ".join(f"{name}: {cell}" for name, cell in zip(header, cells, strict=True) if cell)
+    values = [f"{name}: {cell}" for name, cell in zip(header, cells, strict=True) if cell]
+    claim = f"{cells[0]} {', '.join(values[bool(cells[0]) :])}"  # Express Cost: 12 euros
     for mark in marks:
         claim = claim.replace(text[slice(*mark.span)], "")
     return Statement(span, _plain(claim), "claim", marks)
@@ -211,7 +217,7 @@ def _plain(markdown: str) -> str:
     return _PREAMBLE.sub("", " ".join(text.split()))
 
 
-def _kind(claim: str, is_title: bool) -> Literal["claim", "no-claim", "unchecked"]:
+def _kind(claim: str, is_title: bool) -> Kind:
     if _YES_OR_NO.match(claim):
         return "unchecked"
     # With a number, or with a second clause, it may assert something after all.

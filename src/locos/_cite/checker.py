@@ -1,11 +1,11 @@
 """The entailment model that judges whether some sentences support a claim."""
 
-import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from threading import Lock
 from typing import Any, NamedTuple
 
+import regex
 import torch
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 from torch import Tensor
@@ -19,6 +19,8 @@ MAX_TOKENS = 512
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 768, 16384
 # A text is foreign if another language is this many times likelier than any of the checker's.
 _FOREIGN_ODDS = 50
+# Names are often of another language than the text around them.
+_FULL_NAME = regex.compile(r"(?: \p{Lu}\w+){2,}")
 # Labels without telling names, such as LABEL_0, are told apart by what these pairs get.
 _ENTAILED = "The shop in Leeds is open on Sundays.", "The shop is open on Sundays."
 _CONTRADICTED = "The shop in Leeds is open on Sundays.", "The shop is never open on Sundays."
@@ -27,7 +29,8 @@ _LOADING = Lock()
 
 class Judgement(NamedTuple):
     entailment: float
-    contradiction: float
+    # None if the checker has no such label.
+    contradiction: float | None
 
 
 def load_checker(name: str, device: torch.device) -> "Checker | None":
@@ -69,7 +72,7 @@ class Checker:
         rows, owners = self._probabilities(pairs)
         found = [Judgement(-1.0, 0.0)] * len(pairs)
         for row, owner in zip(rows.tolist(), owners, strict=True):
-            against = 0.0 if self._contradicted is None else row[self._contradicted]
+            against = None if self._contradicted is None else row[self._contradicted]
             found[owner] = max(found[owner], Judgement(row[self._entailed], against))
         return found
 
@@ -79,13 +82,13 @@ class Checker:
             return len(self.tokenizer.tokenize(claim, split_special_tokens=True)) <= self.limit // 2
 
     def knows_language(self, text: str) -> bool:
-        ranked = _language_identifier().rank(text)
+        ranked = _language_identifier().rank(_FULL_NAME.sub("", text))
         known = max((p for language, p in ranked if language in self.languages), default=0.0)
         return "multilingual" in self.languages or known * _FOREIGN_ODDS >= ranked[0][1]
 
     def _label(self, pattern: str) -> int | None:
         labels = self.model.config.id2label.items()
-        return next((n for n, name in labels if re.match(pattern, name.lower())), None)
+        return next((n for n, name in labels if regex.match(pattern, name.lower())), None)
 
     def _probabilities(self, pairs: Sequence[tuple[str, str]]) -> tuple[Tensor, list[int]]:
         """[windows, labels], and the pair of each window."""

@@ -6,8 +6,9 @@ they entail it, the fewest that still do are its citations.
 
 import math
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import regex
 
@@ -18,8 +19,18 @@ from locos._text.replies import stems
 from locos._text.words import ungrouped
 
 THRESHOLD = 0.5
-MATCHES, SOURCES = 3, 2
+# At this support, no wider premise is tried.
+_SURE = 0.98
+# Added to the log-odds of entailment: the first if the premise has all of the claim's words, the
+# second if it lacks most of them or a number. Chosen on the data that docs/results.md names.
+_OWN_WORDS, _NEW_WORDS, _MOSTLY = 4.0, -3.0, 2 / 3
+# A sentence is cited only if the odds of support fall by more than this factor without it.
+_NEEDED = 3.0
 
+_STOP_WORDS = (
+    "a an the of to in on at by for with as and or that this it its he she they is are was were be "
+    "been has have had do does did who what when where which why how s"
+)
 _TRAILING_ZEROS = regex.compile(r"(?<=(?<![\d.])\d+)(?:\.0+|(\.\d*[1-9])0+)(?!\.?\d)")
 # Marks go before this, at the end of a statement.
 _FULL_STOP = regex.compile(r"(?<![\s\\])[\p{Sentence_Terminal}:]*$|$")
@@ -31,11 +42,18 @@ class Outcome(NamedTuple):
     # Indices of the sentences that support the statement, or that contradict it.
     sentences: Sequence[int] = ()
     # The passages that the answer's own marks may rightly name.
-    passages: frozenset[int] = frozenset()
+    passages: Collection[int | None] = ()
 
 
-# Yields (premise, claim) pairs and is sent their judgements, so that many can share a batch.
-Search = Generator[list[tuple[str, str]], list[Judgement], Outcome]
+class Premise(NamedTuple):
+    support: float
+    sentences: list[int]
+    contradicts: bool
+
+
+T = TypeVar("T")
+# Yields a (premise, claim) pair and is sent its judgement, so that many searches share a batch.
+Search = Generator[tuple[str, str], Judgement, T]
 
 
 def check_support(
@@ -44,46 +62,48 @@ def check_support(
     used: Sequence[Sequence[Sequence[Mapping[str, Any]]]],
 ) -> list[dict[str, Any]]:
     """``marked`` and ``statements`` for each query. ``used`` has each statement's ``sources``."""
-    rows = [
-        (Evidence(query), statements_of(query.answer or "", query.passages)) for query in queries
-    ]
+    rows = list(map(Evidence, queries))
     searches = [
-        _search(checker, evidence, statement, sources, is_alone=len(statements) == 1)
-        for (evidence, statements), own in zip(rows, used, strict=True)
-        for statement, sources in zip(statements, own, strict=True)
+        _search(checker, evidence, statement, sources)
+        for evidence, own in zip(rows, used, strict=True)
+        for statement, sources in zip(evidence.statements, own, strict=True)
     ]
     outcomes = iter(_run(checker, searches))
-    return [_result(evidence, [(s, next(outcomes)) for s in own]) for evidence, own in rows]
+    return [_result(row, [next(outcomes) for _ in row.statements]) for row in rows]
 
 
 class Evidence:
-    """The sentences of a query's passages."""
+    """A query's statements, and the sentences of its passages, each known by its index."""
 
     def __init__(self, query: Query) -> None:
-        self.query = query
+        self.query, self.statements = query, statements_of(query.answer or "", query.passages)
         self.places = [
-            (n, span) for n, text in enumerate(query.texts) for span in sentences_of(text)
+            (n, *span) for n, text in enumerate(query.texts) for span in sentences_of(text)
         ]
-        self.texts = [query.passages[n].text[start:end] for n, (start, end) in self.places]
-        self.words = [
-            set(stems(_same_numbers(f"{query.passages[n].title or ''} {text}")))
-            for (n, _), text in zip(self.places, self.texts, strict=True)
-        ]
+        self.texts = [query.passages[n].text[start:end] for n, start, end in self.places]
+        self.words = [_words(self.premise([n])) for n in range(len(self.texts))]
         self.counts = Counter(word for words in self.words for word in words)
 
-    def candidates(self, claim: str, sources: Sequence[int], among: Sequence[int]) -> list[int]:
-        """Best first. Each match covers the most words that those before it lack, by IDF."""
-        left, found = set(stems(claim)), list[int]()
-        weights = {
-            w: math.log((len(self.texts) + 1) / self.counts[w]) for w in left if self.counts[w]
-        }
-        for _ in range(MATCHES):
-            gains = {n: sum(weights[word] for word in sorted(left & self.words[n])) for n in among}
+    def premises(self, claim: str, sources: list[int], among: Sequence[int]) -> list[list[int]]:
+        """Ever more candidates, best first: one, three, then five with sources and neighbours."""
+        left, matches = _words(claim), list[int]()
+        idf = {w: math.log((len(self.texts) + 1) / (self.counts[w] or 1)) for w in left}
+        while among and len(matches) < 5:  # Each covers most of what those before it lack.
+            gains = {n: math.fsum(idf[word] for word in left & self.words[n]) for n in among}
             if not gains[best := max(gains, key=gains.__getitem__)]:
                 break
-            found.append(best)
+            matches.append(best)
             left -= self.words[best]
-        return list(dict.fromkeys([*found, *[n for n in sources if n in among][:SOURCES]]))
+        sources = [n for n in sources if n in among][:2]
+        # A neighbour may say what "it" is.
+        near = [
+            other
+            for n in (matches + sources)[:2]
+            for other in (n - 1, n + 1)
+            if other in among and self.places[other][0] == self.places[n][0]
+        ]
+        widest = list(dict.fromkeys(matches + sources + near))
+        return [each for each in (matches[:1], matches[:3], sources[:1], widest) if each]
 
     def premise(self, chosen: Sequence[int]) -> str:
         parts, previous = [], None
@@ -96,7 +116,7 @@ class Evidence:
         return _same_numbers(" ".join(parts))
 
     def citation(self, n: int) -> dict[str, Any]:
-        passage, (start, end) = self.places[n]
+        passage, start, end = self.places[n]
         _, name, title = self.query.passages[passage]
         place = {"passage": passage, "id": name, "title": title, "start": start, "end": end}
         return place | {"text": self.texts[n]}
@@ -107,64 +127,95 @@ def _same_numbers(text: str) -> str:
     return _TRAILING_ZEROS.sub(r"\1", ungrouped(text))
 
 
+def _words(text: str) -> set[str]:
+    """Stems of content words. A decimal is one word, so that 5.3 is not 3.5."""
+    return set(stems(regex.sub(r"(?<=\d)\.(?=\d)", "point", text))) - set(stems(_STOP_WORDS))
+
+
 def _search(
     checker: Checker | None,
     evidence: Evidence,
     statement: Statement,
     sources: Sequence[Mapping[str, Any]],
-    is_alone: bool,
-) -> Search:
-    if checker is None or statement.kind != "claim":
+) -> Search[Outcome]:
+    if checker is None or statement.kind in ("no-claim", "unchecked"):
         return Outcome(statement.kind if checker else "unchecked")
-    if not evidence.texts:
-        return Outcome("unsupported", 0.0)
     claim, every = _same_numbers(statement.claim), range(len(evidence.texts))
-    used = [
-        n
-        for s in sources
-        for n in every
-        if evidence.places[n][0] == s["passage"]
-        and evidence.places[n][1][0] <= s["start"] < evidence.places[n][1][1]
-    ]
-    ranked = evidence.candidates(claim, used, every) or [0]
-    if not (
-        checker.fits(claim)
-        and checker.knows_language(claim)
-        and checker.knows_language(evidence.premise(ranked))
-    ):
+    # A few words do not show their language.
+    whole = " ".join(other.claim for other in evidence.statements) if claim.count(" ") < 5 else ""
+    if statement.kind == "phrase":  # "Yuki" says something only after "Who has the key?".
+        claim = _same_numbers(f"{evidence.query.question} {claim}")
+    used = [evidence.places.index((s["passage"], s["start"], s["end"])) for s in sources]
+    premises = evidence.premises(claim, used, every)
+    texts = [claim, whole, *map(evidence.premise, premises[:1])]
+    if every and not (checker.fits(claim) and all(map(checker.knows_language, texts))):
         return Outcome("unchecked")
-    tries = [ranked[:size] for size in range(1, len(ranked) + 1)]
-    judged = yield [(evidence.premise(each), claim) for each in tries]
-    support = max(each.entailment for each in judged)
-    if support < THRESHOLD:
-        against = next(
-            (t for t, j in zip(tries, judged, strict=True) if j.contradiction >= THRESHOLD), ()
-        )
-        return Outcome("contradicted" if against else "unsupported", support, against)
-    cited = next(t for t, j in zip(tries, judged, strict=True) if j.entailment >= THRESHOLD)
-    return Outcome("supported", support, cited, frozenset(evidence.places[n][0] for n in cited))
+    weigh = partial(_weighed, evidence, claim)
+    tried = yield from _until_sure(weigh, premises)
+    best = max(tried, default=Premise(0.0, [], False))
+    if best.support < THRESHOLD:
+        against = next((each.sentences for each in tried if each.contradicts), [])
+        return Outcome("contradicted" if against else "unsupported", best.support, against)
+    cited, odds = best.sentences, min(best.support, _SURE) / (1 - min(best.support, _SURE))
+    for n in reversed(best.sentences):
+        if fewer := [other for other in cited if other != n]:
+            support = (yield from weigh(fewer)).support
+            cited = fewer if support >= max(THRESHOLD, odds / (odds + _NEEDED)) else cited
+    # A mark is also right if it names another passage that says the same.
+    right = {evidence.places[n][0] for n in cited}
+    for passage in {n for mark in statement.marks for n in mark.passages} - right:
+        own = [n for n in every if evidence.places[n][0] == passage]
+        tried = yield from _until_sure(weigh, evidence.premises(claim, used, own))
+        right |= {passage for each in tried if each.support >= THRESHOLD}
+    return Outcome("supported", best.support, cited, right)
 
 
-def _run(checker: Checker | None, searches: Sequence[Search]) -> list[Outcome]:
+def _until_sure(
+    weigh: Callable[[list[int]], Search[Premise]], premises: list[list[int]]
+) -> Search[list[Premise]]:
+    tried = list[Premise]()
+    for sentences in premises:
+        tried.append((yield from weigh(sentences)))
+        if tried[-1].support >= _SURE:
+            break
+    return tried
+
+
+def _weighed(evidence: Evidence, claim: str, sentences: list[int]) -> Search[Premise]:
+    """Entailment models doubt many true claims, so a claim's new words count as well."""
+    entailment, contradiction = yield evidence.premise(sentences), claim
+    words = _words(claim)
+    new = words.difference(*(evidence.words[n] for n in sentences))
+    share = len(new) / max(len(words), 1)
+    novelty = 1 if any(word[0].isdigit() for word in new) else min(share / _MOSTLY, 1)
+    shift = _OWN_WORDS + novelty * (_NEW_WORDS - _OWN_WORDS)
+    # Shared words are no sign of truth unless the checker rules out a contradiction.
+    weight = math.exp(min(shift, 0) if contradiction is None or contradiction > 0.5 else shift)
+    support = weight * entailment / (weight * entailment + 1 - entailment)
+    # Entailment models also call a claim about something else a contradiction.
+    return Premise(support, sentences, (contradiction or 0) > 0.5 and share <= 0.5)
+
+
+def _run(checker: Checker | None, searches: Sequence[Search[Outcome]]) -> list[Outcome]:
     """Advance all the searches together, with one call of the checker for each round."""
-    outcomes, judged = dict[int, Outcome](), dict[tuple[str, str], Judgement]()
+    outcomes, judged = dict[int, Outcome](), dict[Any, Any]({None: None})
     asked: dict[int, Any] = dict.fromkeys(range(len(searches)))
     while asked:
-        for n, pairs in list(asked.items()):
+        if checker and (new := [p for p in dict.fromkeys(asked.values()) if p not in judged]):
+            judged.update(zip(new, checker.judge(new), strict=True))
+        for n, pair in list(asked.items()):
             try:
-                asked[n] = searches[n].send(pairs and [judged[pair] for pair in pairs])
+                asked[n] = searches[n].send(judged[pair])
             except StopIteration as done:
                 outcomes[n] = done.value
                 del asked[n]
-        new = list({pair: None for pairs in asked.values() for pair in pairs if pair not in judged})
-        if new and checker:
-            judged.update(zip(new, checker.judge(new), strict=True))
     return [outcomes[n] for n in range(len(searches))]
 
 
-def _result(evidence: Evidence, checked: Sequence[tuple[Statement, Outcome]]) -> dict[str, Any]:
+def _result(evidence: Evidence, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     answer, statements, marked, done = evidence.query.answer or "", [], "", 0
-    for statement, (verdict, support, sentences, passages) in checked:
+    for statement, outcome in zip(evidence.statements, outcomes, strict=True):
+        verdict, support, sentences, passages = outcome
         (start, end), is_judged = statement.span, support is not None
         listed = [evidence.citation(n) for n in sorted(sentences)]
         citations = listed if verdict == "supported" else []

@@ -136,8 +136,8 @@ def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Stateme
                 elif lead_in.endswith(":") and not regex.search(rf"{_STOP}|:", claim):
                     claim = f"{lead_in} {claim}"  # "Symptoms include:", then "- Bloating".
                 found.append(Statement(span, claim, kind, marks))
-    if found and found[0].kind == "claim" and _PHRASE.fullmatch(found[0].claim):
-        found[0] = found[0]._replace(kind="phrase")
+    if len(found) == 1 and found[0].kind == "claim" and _PHRASE.fullmatch(found[0].claim):
+        return [found[0]._replace(kind="phrase")]
     return found
 
 

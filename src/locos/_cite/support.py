@@ -24,6 +24,8 @@ _SURE = 0.98
 # Added to the log-odds of entailment: the first if the premise has all of the claim's words, the
 # second if it lacks most of them or a number. Chosen on the data that docs/results.md names.
 _OWN_WORDS, _NEW_WORDS, _MOSTLY = 4.0, -3.0, 2 / 3
+# For a phrase, whose words are in the premise whether or not it answers the question.
+_PHRASE = -1.5
 # A sentence is cited only if the odds of support fall by more than this factor without it.
 _NEEDED = 3.0
 
@@ -143,14 +145,15 @@ def _search(
     claim, every = _same_numbers(statement.claim), range(len(evidence.texts))
     # A few words do not show their language.
     whole = " ".join(other.claim for other in evidence.statements) if claim.count(" ") < 5 else ""
-    if statement.kind == "phrase":  # "Yuki" says something only after "Who has the key?".
-        claim = _same_numbers(f"{evidence.query.question} {claim}")
+    is_phrase, question = statement.kind == "phrase", _same_numbers(evidence.query.question)
+    if is_phrase and question:
+        claim = f'The answer to "{question}" is {claim.removesuffix(".")}.'
     used = [evidence.places.index((s["passage"], s["start"], s["end"])) for s in sources]
     premises = evidence.premises(claim, used, every)
     texts = [claim, whole, *map(evidence.premise, premises[:1])]
     if every and not (checker.fits(claim) and all(map(checker.knows_language, texts))):
         return Outcome("unchecked")
-    weigh = partial(_weighed, evidence, claim)
+    weigh = partial(_weighed, evidence, claim, is_phrase)
     tried = yield from _until_sure(weigh, premises)
     best = max(tried, default=Premise(0.0, [], False))
     if best.support < THRESHOLD:
@@ -181,14 +184,16 @@ def _until_sure(
     return tried
 
 
-def _weighed(evidence: Evidence, claim: str, sentences: list[int]) -> Search[Premise]:
+def _weighed(
+    evidence: Evidence, claim: str, is_phrase: bool, sentences: list[int]
+) -> Search[Premise]:
     """Entailment models doubt many true claims, so a claim's new words count as well."""
     entailment, contradiction = yield evidence.premise(sentences), claim
     words = _words(claim)
     new = words.difference(*(evidence.words[n] for n in sentences))
     share = len(new) / max(len(words), 1)
     novelty = 1 if any(word[0].isdigit() for word in new) else min(share / _MOSTLY, 1)
-    shift = _OWN_WORDS + novelty * (_NEW_WORDS - _OWN_WORDS)
+    shift = _PHRASE if is_phrase else _OWN_WORDS + novelty * (_NEW_WORDS - _OWN_WORDS)
     # Shared words are no sign of truth unless the checker rules out a contradiction.
     weight = math.exp(min(shift, 0) if contradiction is None or contradiction > 0.5 else shift)
     support = weight * entailment / (weight * entailment + 1 - entailment)

@@ -6,17 +6,21 @@ from pathlib import Path
 
 from experiments import citations
 from experiments.citations.bench import Bench
-from experiments.citations.cases import quotesum, what_probes
+from experiments.citations.cases import summedits, what_probes
 from experiments.citations.cost import cost_table
 from experiments.citations.deletion import deletion_table, speed_table
 from experiments.citations.sources import passage_table
+from experiments.citations.support import citation_table, ragtruth_table, support_table
 from locos._model.loading import quieten
+from locos._options import CiteSettings
 
 TABLES = {
     "deletion": deletion_table,
     "speed": speed_table,
-    "quotes": lambda bench: passage_table(bench, quotesum(bench)),
     "probes": lambda bench: passage_table(bench, what_probes(bench)),
+    "quotes": citation_table,
+    "ragtruth": ragtruth_table,
+    "summedits": lambda bench: support_table(bench, summedits(bench)),
     "cost": cost_table,
 }
 
@@ -25,7 +29,9 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=citations.__doc__)
     add = parser.add_argument
     add("tables", nargs="+", choices=TABLES)
-    add("--data", type=Path, required=True, help="holds hotpotqa/, quotesum/, ragtruth/, xquad/")
+    add(
+        "--data", type=Path, required=True, help="holds hotpotqa/, quotesum/, ragtruth/, summedits/"
+    )
     add("--work", type=Path, default=Path("runs/citations"))
     add("--model", default="ibm-granite/granite-4.0-350m")
     add("--device")
@@ -33,6 +39,8 @@ def main(arguments=None):
     add("--questions", type=int, help="of each table; for cost, the rounds")
     add("--seconds", type=float, default=math.inf, help="of new work on each table")
     add("--clean", type=float, default=1.0, help="the share of RAGTruth's unflagged replies")
+    add("--checker", default=CiteSettings().checker)
+    add("--retriever", default="intfloat/e5-small-v2", help="the dense rival in quotes")
     add("--paragraphs", type=int, default=4, help="of a HotpotQA row")
     add("--precise", action="store_true", help="in quotes and probes too")
     add("--trials", type=int, default=32, help="that find the heads of the attention rivals")

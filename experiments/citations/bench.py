@@ -48,9 +48,9 @@ class Bench:
                 return
             yield from zip(cases, found, strict=True)
 
-    def half(self, items):
+    def half(self, items, half=None):
         middle = len(items) // 2
-        own = items[:middle] if self.options.half == "first" else items[middle:]
+        own = items[:middle] if (half or self.options.half) == "first" else items[middle:]
         return random.Random(0).sample(own, len(own))
 
     def rows(self, name):

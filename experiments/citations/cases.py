@@ -3,8 +3,7 @@
 import random
 import re
 from collections import defaultdict
-from dataclasses import replace
-from itertools import pairwise
+from itertools import zip_longest
 from typing import NamedTuple
 
 from locos._cite.records import Query
@@ -37,19 +36,19 @@ def hotpot(bench):
     return batches
 
 
-def quotesum(bench):
+def quotesum(bench, half=None):
     """Each question's first answer."""
     first, batches = {}, []
     for row in bench.rows("quotesum/dev.jsonl"):
         first.setdefault(row["qid"], row)
-    for row in bench.half([*first.values()]):
+    for row in bench.half([*first.values()], half):
         numbers = [n for n in "12345678" if row[f"source{n}"]]
         answer, marks, done = "", [], 0
         for quote in _QUOTE.finditer(row["summary"]):
             answer += row["summary"][done : quote.start()]
             marks.append((len(answer), len(answer + quote[2]), numbers.index(quote[1])))
             answer, done = answer + quote[2], quote.end()
-        passages = tuple(f"{row[f'title{n}']}: {row[f'source{n}']}" for n in numbers)
+        passages = [{"title": row[f"title{n}"], "text": row[f"source{n}"]} for n in numbers]
         query = Query.of(passages, row["question"], answer + row["summary"][done:])
         batches.append([Case(query, row["qid"], tuple(marks))])
     return batches
@@ -68,24 +67,12 @@ def what_probes(bench):
     return [*batches.values()]
 
 
-def xquad(bench):
-    """Two questions on each paragraph."""
-    articles = bench.rows("xquad/xquad.en.json")["data"]
-    return [
-        [
-            Case(Query.of((part["context"],), qa["question"], qa["answers"][0]["text"]), str(n))
-            for qa in part["qas"][:2]
-        ]
-        for n, part in enumerate(bench.half([p for a in articles for p in a["paragraphs"]]))
-    ]
-
-
 def ragtruth(bench):
     """Every flagged reply, and a random share of the others."""
     batches, rng = defaultdict(list), random.Random(0)
     for row in bench.rows("ragtruth/qa_test.jsonl"):
         question, text = row["context"]["question"], row["context"]["passages"]
-        passages = tuple(filter(None, map(str.strip, re.split(r"(?m)^(?=passage \d:)", text))))
+        passages = tuple(filter(None, map(str.strip, re.split(r"(?m)^passage \d:", text))))
         marks = tuple((span["start"], span["end"], None) for span in row["hall_info"])
         is_kept = rng.random() < bench.options.clean or bool(marks)
         batches[question] += [
@@ -94,16 +81,15 @@ def ragtruth(bench):
     return [cases for cases in bench.half([*batches.values()]) if cases]
 
 
-def with_wrong_passages(batches):
-    """Each batch keeps two of its own answers, and gets two of the next one's."""
-    mixed = []
-    for own, other in pairwise(batches):
-        passages = own[0].query.passages
-        answers = {case.query.answer for case in own}
-        wrong = [
-            Case(replace(query, passages=passages), group, ((0, len(query.answer), None),))
-            for query, group, _ in other
-            if query.answer not in answers
-        ]
-        mixed.append([case._replace(marks=()) for case in own[:2]] + wrong[:2])
-    return mixed
+def summedits(bench):
+    """Five summaries of each document, the two domains in turn. A false one is marked as a whole."""
+    domains = []
+    for name in ("news", "sales_email"):
+        batches = defaultdict(list)
+        for row in bench.rows(f"summedits/summedits_{name}.json"):
+            query = Query.of(row["doc"], "Summarise the text.", row["summary"])
+            marks = () if row["label"] else ((0, len(row["summary"]), None),)
+            batches[row["doc"]].append(Case(query, row["doc"], marks))
+        samples = [random.Random(0).sample(own, min(len(own), 5)) for own in batches.values()]
+        domains.append(bench.half(samples))
+    return [cases for pair in zip_longest(*domains) for cases in pair if cases]

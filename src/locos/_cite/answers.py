@@ -83,7 +83,7 @@ _NO_CLAIM = regex.compile(
 _LEAD_IN = regex.compile(
     r"(?i)\b(?:here|follow\w*|below|steps|includes?|are|is|by|to)\b.*:$|^(?:\S+ ){0,3}\S+[:：]$"
 )
-_PHRASE = regex.compile(r"\S+(?: \S+)?|\S+(?: \S+){,4}(?<![.!])")
+_PHRASE = regex.compile(r"\S+(?: \S+)?|\S+ \S+ \S+(?<![.!])")
 _FIGURE = regex.compile(r"\d(?!\d*[.:)])")
 _BIBLIOGRAPHY = regex.compile(rf"(?i){_SOURCE}:?$")
 _YES_OR_NO = regex.compile(

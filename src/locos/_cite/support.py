@@ -26,8 +26,8 @@ _SURE = 0.98
 _OWN_WORDS, _NEW_WORDS, _MOSTLY = 4.0, -3.0, 2 / 3
 # For a phrase, whose words are in the premise whether or not it answers the question.
 _PHRASE = -1.5
-# A sentence is cited only if the odds of support fall by more than this factor without it.
-_NEEDED = 3.0
+# A sentence is cited only if support falls by more than this without it.
+_NEEDED = 0.2
 
 _STOP_WORDS = (
     "a an the of to in on at by for with as and or that this it its he she they is are was were be "
@@ -159,11 +159,11 @@ def _search(
     if best.support < THRESHOLD:
         against = next((each.sentences for each in tried if each.contradicts), [])
         return Outcome("contradicted" if against else "unsupported", best.support, against)
-    cited, odds = best.sentences, min(best.support, _SURE) / (1 - min(best.support, _SURE))
+    cited = best.sentences
     for n in reversed(best.sentences):
-        if fewer := [other for other in cited if other != n]:
-            support = (yield from weigh(fewer)).support
-            cited = fewer if support >= max(THRESHOLD, odds / (odds + _NEEDED)) else cited
+        fewer = [other for other in cited if other != n]
+        if fewer and (yield from weigh(fewer)).support >= max(THRESHOLD, best.support - _NEEDED):
+            cited = fewer
     # A mark is also right if it names another passage that says the same.
     right = {evidence.places[n][0] for n in cited}
     for passage in {n for mark in statement.marks for n in mark.passages} - right:

@@ -25,7 +25,7 @@ _SURE = 0.98
 # second if it lacks most of them or a number. Chosen on the data that docs/results.md names.
 _OWN_WORDS, _NEW_WORDS, _MOSTLY = 4.0, -3.0, 2 / 3
 # For a phrase, whose words are in the premise whether or not it answers the question.
-_PHRASE = -1.5
+_PHRASE = -1.0
 # A sentence is cited only if support falls by more than this without it.
 _NEEDED = 0.2
 

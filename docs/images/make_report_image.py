@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-# The finding, with the heat map and the first ablation figure side by side under it.
+# The verdicts, with the heat map and the first ablation figure side by side under them.
 EXCERPT = """() => {
   const part = (selector) => document.querySelector(selector);
   const row = document.createElement("div");
@@ -18,8 +18,8 @@ EXCERPT = """() => {
   map.append(part("#maps"));
   part("#rq1-accuracy .panel").style.width = "400px";
   row.append(map, part("#rq1-accuracy"));
-  part(".glossary").remove();
-  part("nav").remove();
+  part("main").append(row);
+  for (const unwanted of [".glossary", "nav", ".readout"]) part(unwanted).remove();
   part("main").style.paddingBottom = "24px";
   part("main").replaceChildren(part("header"), part(".summary"), row);
 }"""

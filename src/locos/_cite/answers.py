@@ -48,8 +48,10 @@ _CODE_OR_ADDRESS = regex.compile(r"(`+).+?\1|(?<=\])\([^\s)]*\)|https?://\S*[\w/
 _SOURCE = r"(?:source|passage|doc(?:ument)?|context|ref(?:erence)?|cit(?:e|ation))s?"
 _RANGE = r"(?P<numbers>\d{1,3}(?: ?[-–] ?\d{1,3})?)"
 _NUMBERS = rf"{_RANGE}(?:(?:[,;&]|,? and) ?(?:{_SOURCE} ?)?{_RANGE})*"
+# Such as [2], [^2], [1, 3], [[2]](url), [Source 2], [kb-41], 【2】 and (see passage 2).
 _MARK = (
-    rf"\[(?P<twice>\[)?(?:\^|{_SOURCE}[:_ ]*)?(?:\L<ids>|{_NUMBERS})\](?(twice)\])(?:\([^\s)]*\))?"
+    rf"\[(?P<twice>\[)?(?:\^|{_SOURCE}[:_ ]*)?(?:{_NUMBERS}|(?P<name>\L<names>)(?!\]\())"
+    r"\](?(twice)\])(?:\([^\s)]*\))?(?:,(?= ?\[))?"
     rf"|【{_NUMBERS}(?:[:†][^】]*)?】|\( ?(?:[a-z]+:? ){{0,3}}{_SOURCE}:? ?{_NUMBERS}\)"
 )
 # sentencex cuts inside "ASP.NET", and does not cut after a closing bracket.
@@ -64,6 +66,7 @@ _TEXTS = (
 # Words around a claim that are no part of it.
 _PREAMBLE = regex.compile(
     r"(?i)^(?:(?:yes|no|sure|however|therefore|additionally|also|overall|finally|lastly|so), "
+    r"|(?:unfortunately|(?:I(?: am|'m) )?sorry|I apologi[sz]e),(?: but)? |here\b[^:\d]*: "
     r"|in (?:summary|conclusion|short|addition), |(?:the )?answer(?: to the question)?(?: is)?: "
     rf"|(?:please )?note(?::| that) |it(?:'s| is) \w+ (?:noting|to note) that |{_TEXTS}: "
     rf"|(?:based on|according to|as \w+ in|from|in) (?:the information \w* ?in )?{_TEXTS}, "
@@ -72,18 +75,19 @@ _PREAMBLE = regex.compile(
 )
 # Questions, courtesies and refusals.
 _NO_CLAIM = regex.compile(
-    r"(?i)^\W*$|[?？؟]\W*$|\b(?:(?:happy|glad) to help|let me know|unable to answer)\b"
-    r"|^(?:sure|certainly|of course|okay|ok|hello|hi|good luck|enjoy|\w+ question)\W*$"
-    r"|^(?:sorry|hope this|thank you|thanks(?! to)|feel free)\b"
-    r"|^(?:unfortunately, )?(?:I(?: am|'m)? (?:sorry|apologi[sz]e|hope|unable|not sure|not able)"
-    r"|I (?:could|can|do|did)(?: ?not|n?'t)? (?:find|know|answer|tell|say|see|help|provide|have)"
+    rf"(?i).*[?？؟]\W*$|(?:{_TEXTS}|sure|certainly|of course|ok|okay|hello|hi|\w+ question)?\W*$"
+    r"|(?:if [^,]*, )?(?:please )?(?:let me know|feel free|good luck|thank you|thanks for)"
+    r"|(?:I(?: am|'m|'d be)? )?(?:sorry|apologi[sz]e|hope th|unable to|not (?:sure|able)|happy to)"
+    r"|I (?:could|can|do|did)(?: ?not|n?'t) (?:find|know|answer|tell|say|see|provide|have)"
     rf"|{_TEXTS} (?:do|does|did)(?: not|n't) (?:provide|contain|mention|say|specify|give|include)"
-    r"|there is (?:no|not enough) (?:\w+ )?(?:information|mention))"
+    r"|I can help|there is (?:no|not enough) (?:\w+ )?(?:information|mention)"
 )
 _LEAD_IN = regex.compile(
     r"(?i)\b(?:here|follow\w*|below|steps|includes?|are|is|by|to)\b.*:$|^(?:\S+ ){0,3}\S+[:：]$"
 )
 _PHRASE = regex.compile(r"\S+(?: \S+)?|\S+ \S+ \S+(?<![.!])")
+_UNFINISHED = regex.compile(r"(?i)(?!.*\b(?:here|follow|below)).* .*:$")
+_BOLD = regex.compile(r"\*\*[^*]+(?<![.!])\*\*")
 _FIGURE = regex.compile(r"\d(?!\d*[.:)])")
 _BIBLIOGRAPHY = regex.compile(rf"(?i){_SOURCE}:?$")
 _YES_OR_NO = regex.compile(
@@ -122,18 +126,17 @@ def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Stateme
             elif any(cells):
                 found.append(_row(text, own[0], header, cells, passages))
         elif token.type == "inline" and tokens[at - 1].type in ("paragraph_open", "heading_open"):
-            is_heading, is_item = tokens[at - 1].type == "heading_open", token.level > 1
+            is_item = token.level > 1
+            is_bold = at + 2 < len(tokens) and _BOLD.fullmatch(token.content) and not is_item
+            is_title = bool(is_bold) or tokens[at - 1].type == "heading_open"
             for span, claim, marks in _prose(text, _places(text, own, token.content), passages):
-                is_title = is_heading or regex.fullmatch(
-                    r"\*\*[^*]+(?<![.!])\*\*", text[slice(*span)]
-                )
-                is_reference = _BIBLIOGRAPHY.match(lead_in) and (is_item or marks)
-                kind = _kind(claim, bool(is_title))
-                if is_reference or regex.match(r"\[\^\w+\]:", token.content):
+                kind = _kind(claim, is_title)
+                is_listed = _BIBLIOGRAPHY.match(lead_in) and (is_item or marks)
+                if is_listed or token.content.startswith("[^"):
                     kind = "no-claim"
                 elif not is_item:
                     lead_in = claim if is_title or claim.endswith(":") else ""
-                elif lead_in.endswith(":") and not regex.search(rf"{_STOP}|:", claim):
+                elif _UNFINISHED.match(lead_in) and _PHRASE.fullmatch(claim):
                     claim = f"{lead_in} {claim}"  # "Symptoms include:", then "- Bloating".
                 found.append(Statement(span, claim, kind, marks))
     if len(found) == 1 and found[0].kind == "claim" and _PHRASE.fullmatch(found[0].claim):
@@ -159,7 +162,9 @@ def _prose(
     gaps = [(above[1], below[0]) for above, below in pairwise(lines)]
     for (start, end), filler in [*((m.span, " ") for m in marks), *((gap, "\n") for gap in gaps)]:
         bare = bare[: start - first] + filler.rjust(end - start) + bare[end - first :]
-    plain = regex.sub(r"[*_]", " ", _CODE_OR_ADDRESS.sub(lambda code: "X" * len(code[0]), bare))
+    plain = regex.sub(
+        r"(?m)[*_]|\\$", " ", _CODE_OR_ADDRESS.sub(lambda code: "X" * len(code[0]), bare)
+    )
     cuts = {first + end for _, end in sentences_of(plain)}
     cuts |= {first + match.start() for match in regex.finditer(r"(?<=:) *\n", plain)}
     for mark in marks:  # A mark after a full stop ends a statement, unless as in "et al. [1] say".
@@ -180,7 +185,7 @@ def _prose(
             own = [mark for mark in marks if start <= mark.span[0] < end]
             yield (start, end), _plain(bare[start - first : end - first]), own
             rest = (max(a, end) for a, b in lines if b > end)
-            start = regex.compile(r"\s*").match(text, next(rest, last)).end()
+            start = regex.compile(r"(?:\s|\\\n)*").match(text, next(rest, last)).end()
 
 
 def _row(
@@ -196,18 +201,18 @@ def _row(
 
 
 def _marks(text: str, span: Span, passages: Sequence[Passage]) -> list[Mark]:
-    names = {name.casefold(): n for n, p in enumerate(passages) for name in p[1:] if name}
-    pattern = regex.compile(rf"(?i)(`+).+?\1(*SKIP)(*FAIL)|{_MARK}", ids=[*names] or ["\0"])
+    names = {name.casefold(): n for n, p in enumerate(passages) for name in (p.title, p.id) if name}
+    pattern = regex.compile(rf"(?fi)(`+).+?\1(*SKIP)(*FAIL)|{_MARK}", names=[*names] or ["\0"])
     found = []
     for match in pattern.finditer(text, *span):
         ranges = [regex.findall(r"\d+", part) for part in match.captures("numbers")]
-        numbers = [n - 1 for own in ranges for n in range(int(own[0]), int(own[-1]) + 1)]
-        named = [n for name, n in names.items() if name in match[0].casefold()][:1]
-        found.append(
-            Mark(match.span(), [n if 0 <= n < len(passages) else None for n in numbers] or named)
-        )
-    # An answer such as "[2]" is a value.
-    return found if regex.search(r"\w", pattern.sub("", text)) else []
+        numbers = [n for own in ranges for n in range(int(own[0]), int(own[-1]) + 1)]
+        named = [n - 1 if 0 < n <= len(passages) else names.get(str(n)) for n in numbers]
+        # These are values: items[0], [10, 20], and an answer that is just [2].
+        is_value = 0 in numbers or named.count(None) > 1 or match[0] == text.strip()
+        if not is_value:
+            found.append(Mark(match.span(), named or [names.get((match["name"] or "").casefold())]))
+    return found
 
 
 def _plain(markdown: str) -> str:
@@ -221,8 +226,8 @@ def _kind(claim: str, is_title: bool) -> Kind:
     if _YES_OR_NO.match(claim):
         return "unchecked"
     # With a number, or with a second clause, it may assert something after all.
-    introduces = (is_title or _LEAD_IN.search(claim)) and not _FIGURE.search(claim)
-    is_aside = _NO_CLAIM.search(claim) and not regex.search(
-        r"(?<!sorry|apologi[sz]e), but\b|;", claim
-    )
-    return "no-claim" if introduces or is_aside else "claim"
+    if _NO_CLAIM.match(claim) and not regex.search(r", but\b|;", claim):
+        return "no-claim"
+    if (is_title or _LEAD_IN.search(claim)) and not _FIGURE.search(claim):
+        return "unchecked" if is_title and claim.count(" ") > 3 else "no-claim"
+    return "claim"

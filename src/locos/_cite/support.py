@@ -143,14 +143,15 @@ def _search(
     if checker is None or statement.kind in ("no-claim", "unchecked"):
         return Outcome(statement.kind if checker else "unchecked")
     claim, every = _same_numbers(statement.claim), range(len(evidence.texts))
-    # A few words do not show their language.
-    whole = " ".join(other.claim for other in evidence.statements) if claim.count(" ") < 5 else ""
     is_phrase, question = statement.kind == "phrase", _same_numbers(evidence.query.question)
+    texts = [claim]
+    if claim.count(" ") < 5:  # A few words may not show their language.
+        texts.append(" ".join([question * is_phrase, *(s.claim for s in evidence.statements)]))
     if is_phrase and question:
         claim = f'The answer to "{question}" is {claim.removesuffix(".")}.'
     used = [evidence.places.index((s["passage"], s["start"], s["end"])) for s in sources]
     premises = evidence.premises(claim, used, every)
-    texts = [claim, whole, *map(evidence.premise, premises[:1])]
+    texts += map(evidence.premise, premises[:1])
     if every and not (checker.fits(claim) and all(map(checker.knows_language, texts))):
         return Outcome("unchecked")
     weigh = partial(_weighed, evidence, claim, is_phrase)

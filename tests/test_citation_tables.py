@@ -28,29 +28,27 @@ def test_texts_that_begin_alike_get_the_logits_of_a_plain_pass():
     torch.testing.assert_close(reply_logits(model, texts, 2), plain, atol=1e-4, rtol=1e-4)
 
 
-def context_cite(bench, query, _shares):
+def context_cite(_bench, row):
     """Stands in for the package, which the project does not install."""
-    return [0.0] * len(deletion.tokenised(bench.encoder, query).sentences), 0.0
+    return [0.0] * len(row.sentences), 0.0
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize(
     ("table", "data", "printed"),
     [
-        ("deletion", "hotpotqa", "| leave-one-out |"),
-        ("speed", "hotpotqa", " s | "),
-        ("quotes", "quotesum", "| cite --precise |"),
-        ("probes", None, "| attention, top `locos` heads |"),
-        ("cost", "quotesum", " s | "),
+        ("deletion", "hotpotqa", "cite over ContextCite"),
+        ("probes", None, "| the gradient alone |"),
+        ("cost", "quotesum", "| 8 | "),
     ],
 )
 def test_every_other_table(table, data, printed, tiny_folder, tmp_path, capsys, monkeypatch):
     folder = shared(f"data/{data}").parent if data else tmp_path
     if not find_spec("context_cite"):
         monkeypatch.setattr(deletion, "context_cite", context_cite)
-    words = [table, "--data", folder, "--work", tmp_path, "--model", tiny_folder, "--precise"]
+    words = [table, "--data", folder, "--work", tmp_path, "--model", tiny_folder]
     # An AUROC needs replies of both kinds, and few of RAGTruth's are unfounded.
     words += "--questions", 4 if table == "ragtruth" else 1, "--clean", 0.1
-    words += "--trials", 2, "--paragraphs", 1, "--length", 100, "--half", "first"
+    words += "--checker", "none", "--paragraphs", 1, "--length", 100, "--half", "first"
     main([*map(str, words)])
     assert printed in capsys.readouterr().out

@@ -6,21 +6,20 @@ from pathlib import Path
 
 from experiments import citations
 from experiments.citations.bench import Bench
-from experiments.citations.cases import summedits, what_probes
+from experiments.citations.cases import summedits
 from experiments.citations.cost import cost_table
-from experiments.citations.deletion import deletion_table, speed_table
-from experiments.citations.sources import passage_table
+from experiments.citations.deletion import deletion_table
+from experiments.citations.sources import probes_table
 from experiments.citations.support import citation_table, ragtruth_table, support_table
 from locos._model.loading import quieten
 from locos._options import CiteSettings
 
 TABLES = {
     "deletion": deletion_table,
-    "speed": speed_table,
-    "probes": lambda bench: passage_table(bench, what_probes(bench)),
     "quotes": citation_table,
     "ragtruth": ragtruth_table,
     "summedits": lambda bench: support_table(bench, summedits(bench)),
+    "probes": probes_table,
     "cost": cost_table,
 }
 
@@ -42,8 +41,6 @@ def main(arguments=None):
     add("--checker", default=CiteSettings().checker)
     add("--retriever", default="intfloat/e5-small-v2", help="the dense rival in quotes")
     add("--paragraphs", type=int, default=4, help="of a HotpotQA row")
-    add("--precise", action="store_true", help="in quotes and probes too")
-    add("--trials", type=int, default=32, help="that find the heads of the attention rivals")
     add("--length", type=int, default=1000, help="of the prompt in cost")
     quieten()
     bench = Bench(parser.parse_args(arguments))

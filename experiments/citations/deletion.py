@@ -1,91 +1,113 @@
-"""Does deleting the best sources hurt the reply? Beside ContextCite and leave-one-out."""
+"""Does deleting the best sources hurt the reply? Beside ContextCite."""
 
 from collections import defaultdict
-from dataclasses import astuple, replace
-from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import locos
-from experiments.citations.bench import print_means
+from experiments.citations.bench import cell, print_means
 from experiments.citations.cases import hotpot
-from experiments.citations.sources import rankings, top_heads
-from locos._cite.records import Passage
-from locos._cite.statements import tokenised
+from experiments.citations.sources import GRADIENT_ALONE, first_sources
+from locos._cite.answers import sentences_of
+from locos._cite.prompt import tokenised
+from locos._cite.records import Query
 from locos._model.checks import verified
+from locos._stats import RESAMPLES
+from locos._text.probe import Probe
 
 ABLATIONS = 64
 REPLY_TOKENS = 24
 
 
+class Row(NamedTuple):
+    passages: tuple
+    question: str
+    # The first sentence of the model's own reply.
+    reply: str
+    # Each sentence's passage, start and end.
+    sentences: tuple
+
+    @property
+    def texts(self):
+        return [self.passages[n][start:end] for n, start, end in self.sentences]
+
+    def without(self, deleted):
+        """The context, with the sentences of these indices cut out."""
+        passages = [*self.passages]
+        for n, start, end in (self.sentences[at] for at in sorted(deleted, reverse=True)):
+            passages[n] = (passages[n][:start] + passages[n][end:].lstrip()).rstrip()
+        return "\n\n".join(filter(None, passages))
+
+
 def deletion_table(bench):
-    heads, falls, groups = top_heads(bench), defaultdict(list), []
-    for case, query in answered(bench):
-        if (own := falls_by_method(bench, query, heads)) is None:
+    falls, seconds, groups = defaultdict(list), [], []
+    for group, row in answered(bench):
+        theirs = bench.stored(context_cite, row)
+        if not (ours := theirs and bench.stored(best_three, row)):
             break
-        groups.append(case.group)
-        for name, both in own.items():
-            falls[name].append(both)
+        best = ours[0] | {"ContextCite": np.argsort(np.negative(theirs[0]), kind="stable").tolist()}
+        deletions = [sorted(own[:count]) for own in best.values() for count in (1, 3)]
+        if not (found := bench.stored(logprobs, row, [[], *deletions])):
+            break
+        for name, both in zip(best, np.reshape(found[1:], (-1, 2)), strict=True):
+            falls[name].append(found[0] - both)
+        groups.append(group)
+        seconds.append((ours[1], theirs[1]))
+    draws = np.random.default_rng(0).integers(len(groups), size=(RESAMPLES, len(groups)))
     for column, title in enumerate(["fall without the best 1", "without the best 3"]):
-        print_means(title, {name: np.array(own)[:, column] for name, own in falls.items()}, groups)
+        values = {name: np.array(own)[:, column] for name, own in falls.items()}
+        print_means(title, values, groups)
+        rival = values.pop("ContextCite")
+        for name, own in values.items():
+            interval = np.percentile(own[draws].sum(1) / rival[draws].sum(1), [2.5, 97.5])
+            print(f"{name} over ContextCite: {cell(own.sum() / rival.sum(), *interval)}")
+    print("Seconds a row: cite {:.1f}, ContextCite {:.1f}".format(*np.mean(seconds, axis=0)))
 
 
-def speed_table(bench):
-    """The last column shows that sharing leaves ContextCite's scores as they were."""
-    print("| tokens | cite | --precise | ContextCite | sharing | largest difference |")
-    print("|--:" * 6 + "|")
-    for _, query in answered(bench):
-        ours = bench.stored(cite_seconds, query)
-        theirs = [bench.stored(context_cite, query, shares) for shares in (False, True)]
-        if not (ours and all(theirs)):
-            return
-        (published, shared), seconds = zip(*theirs, strict=True)
-        times = " | ".join(f"{each:.1f} s" for each in (*ours, *seconds))
-        size = len(tokenised(bench.encoder, query).trial.tokens)
-        print(f"| {size} | {times} | {np.abs(np.subtract(published, shared)).max():.1e} |")
+def best_three(bench, row):
+    """By method, indices into the sentences. Also the seconds that `cite` took."""
+    query, found, marks = Query.of(row.passages, row.question, row.reply), {}, [bench.clock()]
+    for name, settings in {"cite": {}, "the gradient alone": GRADIENT_ALONE}.items():
+        (listed,) = first_sources(bench, [query], **settings)
+        marks.append(bench.clock())
+        found[name] = [
+            row.sentences.index((s["passage"], s["start"], s["end"])) for s in listed[:3]
+        ]
+    return found, marks[1] - marks[0]
+
+
+def logprobs(bench, row, deletions):
+    """Of the reply, with the whole prompt read again without each list of sentences."""
+    texts = [tokens_of(bench, row.without(gone), row.question, row.reply) for gone in deletions]
+    size = len(
+        tokenised(bench.encoder, Query.of(row.passages, row.question, row.reply)).answer_spans
+    )
+    logits = reply_logits(bench.model, texts, size).cpu()
+    return logits.log_softmax(-1)[:, range(size), [*texts[0][-size:]]].sum(1).tolist()
 
 
 def answered(bench):
-    for case, answer in bench.measured(replies, hotpot(bench)):
-        if answer:
-            yield case, replace(case.query, answer=answer)
+    for (case,) in hotpot(bench)[: bench.options.questions]:
+        passages, question = case.query.texts, case.query.question
+        if (reply := bench.stored(own_reply, passages, question)) is None:
+            return
+        if reply:
+            spans = [(n, *span) for n, text in enumerate(passages) for span in sentences_of(text)]
+            yield case.group, Row(passages, question, reply, tuple(spans))
 
 
-def replies(bench, queries):
-    cited = partial(locos.cite, bench.model, bench.encoder.tokenizer, max_new_tokens=REPLY_TOKENS)
-    return [cited(query.texts, query.question)["answer"] for query in queries]
+def own_reply(bench, passages, question):
+    asked = bench.model, bench.encoder.tokenizer, passages, question
+    statements = locos.cite(*asked, max_new_tokens=REPLY_TOKENS, checker=None)["statements"]
+    return statements[0]["text"] if statements else ""
 
 
-def falls_by_method(bench, query, heads):
-    """The fall in the reply's log-probability without each method's best 1 and 3 sentences."""
-    text = tokenised(bench.encoder, query)
-    singly = bench.stored(logprobs, query, [[], *([n] for n in range(len(text.sentences)))])
-    rival = bench.stored(context_cite, query, True)
-    if not (by_statement := bench.stored(rankings, [query], heads, True)):
-        return None
-    sizes, whole = [len(positions) for _, positions in text.statements], singly[0]
-    scores = {name: np.dot(sizes, each) for name, each in by_statement[0].items()}
-    scores |= {"leave-one-out": whole - np.array(singly[1:]), "ContextCite": np.array(rival[0])}
-    best = {name: np.argsort(-own, kind="stable")[:3].tolist() for name, own in scores.items()}
-    if not (threes := bench.stored(logprobs, query, [*best.values()])):
-        return None
-    return {
-        name: (whole - singly[1 + best[name][0]], whole - three)
-        for name, three in zip(best, threes, strict=True)
-    }
-
-
-def logprobs(bench, query, deletions):
-    """Of the reply, with the whole prompt read again without each list of sentences."""
-    text = tokenised(bench.encoder, query)
-    rests = (replace(query, passages=(Passage(without(text, gone) or "."),)) for gone in deletions)
-    said = torch.tensor(text.trial.tokens[text.answer_start :])
-    texts = [tokenised(bench.encoder, rest).trial.tokens for rest in rests]
-    logits = reply_logits(bench.model, texts, len(said)).cpu()
-    return logits.log_softmax(-1)[:, torch.arange(len(said)), said].sum(1).tolist()
+def tokens_of(bench, context, question, reply=""):
+    return bench.encoder.encode(Probe("", context, question, (), (), "", reply=reply)).tokens
 
 
 def reply_logits(model, texts, said):
@@ -99,13 +121,6 @@ def reply_logits(model, texts, said):
             _, logits = cache.extend([*prefixes.values()], ends, [said] * len(own))
             found.update(zip(own, logits, strict=True))
     return torch.stack([found[tuple(text)] for text in texts])
-
-
-def without(text, deleted):
-    passages = [*text.query.texts]
-    for number, (start, end), _ in (text.sentences[n] for n in sorted(deleted, reverse=True)):
-        passages[number] = (passages[number][:start] + passages[number][end:].lstrip()).rstrip()
-    return "\n\n".join(filter(None, passages))
 
 
 class Sharing:
@@ -123,49 +138,42 @@ class Sharing:
         return SimpleNamespace(logits=torch.nn.functional.pad(logits, (0, 0, 0, 1)))
 
 
-def context_cite(bench, query, shares):
+def context_cite(bench, row):
     """The package's scores and seconds, on our sentences, our prompt and the same reply."""
     # It would download a sentence splitter, which is not used.
     with patch("nltk.download"):
         from context_cite import ContextCiter
         from context_cite.context_partitioner import BaseContextPartitioner
 
-    text, model, tokenizer = tokenised(bench.encoder, query), bench.model, bench.source.tokenizer()
+    tokenizer = bench.source.tokenizer()
     tokenizer.padding_side = "left"
 
     class Sentences(BaseContextPartitioner):
-        num_sources = len(text.sentences)
+        num_sources = len(row.sentences)
 
         def split_context(self):
             pass
 
         def get_source(self, index):
-            number, (start, end), _ = text.sentences[index]
-            return query.texts[number][start:end]
+            return row.texts[index]
 
         def get_context(self, mask=None):
-            return without(text, [] if mask is None else np.flatnonzero(~mask))
+            return row.without([] if mask is None else np.flatnonzero(~mask))
 
-    context, began = without(text, []), bench.clock()
+    model, context, began = Sharing(bench.model), row.without([]), bench.clock()
     citer = ContextCiter(
-        Sharing(model) if shares else model,
+        model,
         tokenizer,
         context,
-        query.question,
+        row.question,
         num_ablations=ABLATIONS,
-        batch_size=ABLATIONS if shares else 1 if model.device.type == "cpu" else 16,
+        # More at once would share more, but hold more keys and logits.
+        batch_size=ABLATIONS // 4,
         prompt_template="{context}\n\nQuestion: {query}",
         partitioner=Sentences(context),
     )
     # It has no argument for a reply, and writing one should not count in its time.
-    citer._cache["output"] = citer._get_prompt_ids(return_prompt=True)[1] + query.answer
-    assert citer._output_tokens["input_ids"] == [*text.trial.tokens], "The prompts differ."
+    citer._cache["output"] = citer._get_prompt_ids(return_prompt=True)[1] + row.reply
+    ours = tokens_of(bench, context, row.question, row.reply)
+    assert citer._output_tokens["input_ids"] == [*ours], "The prompts differ."
     return citer.get_attributions(verbose=False).tolist(), bench.clock() - began
-
-
-def cite_seconds(bench, query):
-    asked, marks = (bench.model, bench.encoder.tokenizer, *astuple(query)), [bench.clock()]
-    for precise in (False, True):
-        locos.cite(*asked, precise=precise)
-        marks.append(bench.clock())
-    return np.diff(marks).tolist()

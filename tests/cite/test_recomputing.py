@@ -15,12 +15,13 @@ def test_a_change_to_the_source_computes_citations_anew(tiny_folder, tmp_path):
     row = {"question": "Who moved?", "passages": ["Yuki moved."], "answer": "Yuki did."}
     output = tmp_path / "out.jsonl"
     words = "cite", tiny_folder, write_lines(tmp_path / "rows.jsonl", [row]), "-o", output
+    words += "--checker", "none"
     succeeds(*words)
-    assert lines(output)[0]["statements"][0]["support"] != 0.125
+    assert lines(output)[0]["passage_scores"] != [0.125]
     edited = shutil.copytree(Path(locos.__file__).parent, tmp_path / "edited" / "locos")
-    (file,) = edited.rglob("statements.py")
+    (file,) = edited.glob("_cite/job.py")
     with file.open("a") as source:
-        source.write("\nsupport = lambda *_: [0.125]\n")
+        source.write("\n_passage_scores = lambda *_: [0.125]\n")
     environment = os.environ | {"PYTHONPATH": str(edited.parent)}
     subprocess.run([sys.executable, "-m", "locos", *words], env=environment, check=True)
-    assert lines(output)[0]["statements"][0]["support"] == 0.125
+    assert lines(output)[0]["passage_scores"] == [0.125]

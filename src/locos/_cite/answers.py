@@ -41,7 +41,7 @@ _OPENS, _CLOSES = (
     "|".join(map(regex.escape, x)) for x in zip(*THINKING_MARKS.items(), strict=True)
 )
 # A chat template may have opened the first block, and a token limit may have cut the last.
-_THINKING = regex.compile(
+THINKING = regex.compile(
     rf"(?s)(?:\A(?!.*?(?:{_OPENS}))(?=.*?(?<!`)(?:{_CLOSES}))|(?<!`)(?:{_OPENS})).*?(?:{_CLOSES}|\Z)"
 )
 _CODE_OR_ADDRESS = regex.compile(r"(`+).+?\1|(?<=\])\([^\s)]*\)|https?://\S*[\w/]")
@@ -109,7 +109,7 @@ def _sentence_ends(text: str) -> set[int]:
 
 def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Statement]:
     """In order. Thinking and the markup between blocks belong to no statement."""
-    text = _THINKING.sub(lambda thought: "\n" * len(thought[0]), answer)
+    text = THINKING.sub(lambda thought: "\n" * len(thought[0]), answer)
     lines = [line.span() for line in regex.finditer(r"(?<![^\r\n])(?!(?<=\r)\n)[^\r\n]*", text)]
     tokens, found = _MARKDOWN.parse(text), list[Statement]()
     header, lead_in = list[str](), ""

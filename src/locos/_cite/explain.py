@@ -14,8 +14,8 @@ import regex
 import torch
 from torch import Tensor
 
+from locos._cite.prompt import Tokenised, tokenised
 from locos._cite.records import Query
-from locos._cite.statements import Tokenised, tokenised
 from locos._errors import InputError, LocosError, warn
 from locos._heads import Head, HeadLike, query_heads
 from locos._model.engine import Engine

@@ -2,11 +2,10 @@
 
 A ``Query`` (records.py) goes through these steps, all called from ``Citer``:
 
-1. Its passages are prefilled. If it has no answer, the model writes one.
-2. The passages are split into sentences, and the answer into statements (statements.py).
-3. The answer is read after the passages, and after the question alone. Both give its log-odds.
-4. A backward pass for each statement scores the sentences as its sources (sources.py).
-5. The two log-odds and the statement's words say whether it is supported (statements.py).
+1. Its prompt is built, and prefilled up to the end of the passages (prompt.py).
+2. If it has no answer, the model writes one. The answer is cut into statements (answers.py).
+3. Each statement's sources are found by hiding sentences from the model (sources.py).
+4. An entailment model gives each statement its verdict and its citations (support.py).
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,17 +14,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from locos._cite.checker import Checker, load_checker
+from locos._cite.prompt import Tokenised, tokenised
 from locos._cite.records import CitationFile, Citations, Query
-from locos._cite.sources import Sources, read_answers, read_passages, source_scores
-from locos._cite.statements import (
-    Tokenised,
-    prompt_for,
-    tokenised,
-)
+from locos._cite.sources import Sources, find_sources, read_passages
 from locos._cite.support import check_support
 from locos._errors import InputError, warn
 from locos._model.engine import Batch
+from locos._model.loading import weights_hash
 from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
 from locos._options import CiteSettings, takes_options
 from locos._run.journal import content_key
@@ -50,22 +48,29 @@ Cited = dict[str, Any]
 def cite(
     model: Any,
     tokenizer: Any,
-    passages: str | Sequence[str],
-    question: str,
+    passages: str | Sequence[Any],
+    question: str | None = None,
     answer: str | None = None,
+    *,
+    messages: Sequence[Any] | None = None,
+    tools: Sequence[Any] | None = None,
+    system: str | None = None,
+    history: Sequence[Any] | None = None,
     **options: Any,
 ) -> Citations:
     """For each sentence of the answer, its sources in the passages and whether they support it.
 
-    Without ``answer``, the model writes one. The result is a dict, laid out like a line of
-    ``locos cite``.
+    Give the ``question``, or as ``messages`` your whole prompt with the passages in it. Without
+    ``answer``, the model writes one. The result is a dict, laid out like a line of ``locos cite``.
     """
     # For every other option, None stands for its default.
     settings = CiteSettings.of(
         **options | ({} if options.get("checker", True) else {"checker": "none"})
     )
     try:
-        query = Query.of(passages, question, answer)
+        query = Query.of(
+            passages, question, answer, messages, tools=tools, system=system, history=history
+        )
     except InputError as error:
         raise InputError(f"Cannot cite this: {error}") from None
     with in_memory(model, tokenizer) as space:
@@ -113,6 +118,12 @@ class Citer:
         return load_checker(self.settings.checker, self.runner.engine.hook.device)
 
     @cached_property
+    def _checker_key(self) -> tuple[str, str]:
+        """A folder may hold other weights by the next run, which matters to a journal on disk."""
+        checker = self.checker if self.model_key else None
+        return self.settings.checker, weights_hash(checker.model) if checker else ""
+
+    @cached_property
     def rules(self) -> ReplyRules:
         """For the answers that the model writes."""
         encoder = self.runner.encoder(thinks=True) if self.settings.thinking else self.encoder
@@ -126,7 +137,7 @@ class Citer:
         for query in dict.fromkeys(queries):
             try:
                 encoder = self.encoder if query.answer else self.rules.encoder
-                trials.append(prompt_for(encoder, query)[0])
+                trials.append(tokenised(encoder, query).trial)
                 valid.append(query)
             except InputError as error:
                 found[query] = error
@@ -148,7 +159,7 @@ class Citer:
 
     def _key(self, query: Query) -> str:
         writing = None if query.answer else (self.settings.thinking, self.rules.max_new_tokens)
-        options = self.settings.precise, self.settings.checker
+        options = self.settings.precise, self._checker_key
         return content_key(__version__, _CODE, self.model_key, astuple(query), options, writing)
 
     def _cite_batch(self, every: Sequence[Query], batch: JobBatch) -> Iterator[dict[str, Any]]:
@@ -175,25 +186,25 @@ class Citer:
             for group in _groups(texts, chunk_size(cache.hook)):
                 found = self._cite_group(cache, [prefixes[i] for i in group], [*group.values()])
                 for i, cited in zip(group, found, strict=True):
-                    records[i]["cited"] = cited
+                    records[i]["cited"] = cited | {"generated": i in unanswered}
         yield dict(zip(batch.keys, records, strict=True))
 
     def _cite_group(
         self, cache: PrefixCache, prefixes: list[Prefix], texts: list[Tokenised]
     ) -> list[Cited]:
-        prefixes, log_odds = read_answers(cache, prefixes, texts)
-        sources = source_scores(
-            self.runner.engine, cache, prefixes, texts, log_odds, precise=self.settings.precise
-        )
-        cache.rewind()
-        found = list(map(_cited, texts, sources))
-        used = [[each["sources"] for each in cited["statements"]] for cited in found]
+        with cache.scratch():
+            found = find_sources(self.runner.engine, cache, prefixes, texts, self.settings.precise)
+        used = [
+            [_listed(text, each) for each in own] for text, own in zip(texts, found, strict=True)
+        ]
         checked = check_support(self.checker, [text.query for text in texts], used)
-        for cited, lists, own in zip(found, used, checked, strict=True):
-            for statement, listed in zip(own["statements"], lists, strict=True):
+        for cited, lists in zip(checked, used, strict=True):
+            for statement, listed in zip(cited["statements"], lists, strict=True):
                 statement["sources"] = listed
-            cited |= own
-        return found
+        return [
+            {"answer": text.query.answer, "passage_scores": _passage_scores(text, own)} | cited
+            for text, own, cited in zip(texts, found, checked, strict=True)
+        ]
 
 
 def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, Tokenised]]:
@@ -210,18 +221,20 @@ def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, 
         yield group
 
 
-def _cited(text: Tokenised, sources: list[Sources]) -> Cited:
+def _listed(text: Tokenised, sources: Sources) -> list[dict[str, Any]]:
+    listed = []
+    for index, score in sources.best.items():
+        passage, (start, end), _ = text.sentences[index]
+        place = {"passage": passage, "start": start, "end": end}
+        listed.append(
+            place | {"text": text.query.passages[passage].text[start:end], "score": score}
+        )
+    return listed
+
+
+def _passage_scores(text: Tokenised, found: list[Sources]) -> list[float]:
     """A passage's score is the L2 norm of its sentences' scores, summed over the statements."""
-    passages, answer = text.query.texts, text.query.answer or ""
-    totals, statements = [0.0] * len(passages), []
-    for scores, best in sources:
-        listed, squares = [], [0.0] * len(passages)
-        for sentence, score in zip(text.sentences, scores, strict=True):
-            squares[sentence.passage] += score**2
-        totals = [total + square**0.5 for total, square in zip(totals, squares, strict=True)]
-        for index, score in best.items():
-            passage, (start, end), _ = text.sentences[index]
-            place = {"passage": passage, "start": start, "end": end}
-            listed.append(place | {"text": passages[passage][start:end], "score": score})
-        statements.append({"sources": listed})
-    return {"answer": answer, "passage_scores": totals, "statements": statements}
+    owners, totals = [each.passage for each in text.sentences], np.zeros(len(text.query.passages))
+    for scores, _ in found if owners else ():
+        totals += np.bincount(owners, np.square(scores), len(totals)) ** 0.5
+    return totals.tolist()

@@ -208,6 +208,11 @@ class PrefixCache(ABC):
     def kv_state(self, prefix: Prefix) -> KVState:
         """Hand over a prefix from ``extend`` to a ``Batcher``. Do not use the prefix again."""
 
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Drop what the block adds when it ends. Do not use the prefixes that it made again."""
+        yield
+
     def advance_all(self, prefixes: Sequence[Prefix], texts: Sequence[Tokens]) -> list[Prefix]:
         """As ``advance`` on each prefix, with several of them in each forward call if possible."""
         return [*map(self.advance, prefixes, texts)]
@@ -295,6 +300,12 @@ class TreePrefixCache(PrefixCache):
 
     def rewind(self) -> None:
         self._crop(self.size)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        columns = len(self._positions)
+        yield
+        self._crop(columns)
 
     def kv_state(self, prefix: Prefix) -> KVState:
         in_window = self._sliding_columns.searchsorted(self._in_window(prefix.columns))

@@ -155,14 +155,17 @@ class Encoder:
             end *= 2
         return False
 
+    def require_plausible_length(self, probe: Probe) -> None:
+        if self.is_far_too_long(probe):
+            cause = f"are far longer than the model's context of {self.limit} tokens"
+            raise InputError(f"The prompt and answer of {probe.id} {cause}. {_SHORTEN}")
+
     def encode(self, probe: Probe) -> Trial:
         return self.encode_with_offsets(probe)[0]
 
     def encode_with_offsets(self, probe: Probe) -> tuple[Trial, list[Span]]:
         """Also gives each token's character span in the prompt."""
-        if self.is_far_too_long(probe):
-            cause = f"are far longer than the model's context of {self.limit} tokens"
-            raise InputError(f"The prompt and answer of {probe.id} {cause}. {_SHORTEN}")
+        self.require_plausible_length(probe)
         if probe.question is None:
             body = probe.text + _space_between(probe.text, probe.reply, typed=True) + probe.reply
             bos = self.missing_bos(body) if self.plain_texts else ""
@@ -212,9 +215,29 @@ class Encoder:
         )
         return trial, offsets
 
-    def conversation(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def tokenise_chat(
+        self, prompt: str, typed: Sequence[Span], reply: str
+    ) -> tuple[str, tuple[int, ...], list[Span]]:
+        """A prompt from ``chat`` joined to its reply, with its tokens and their offsets."""
+        whole = prompt + self._gap(prompt, reply, typed=False) + reply
+        tokens, offsets = self._tokenise(whole, [*typed, (len(prompt), len(whole))])
+        if self.missing_bos(whole):
+            tokens, offsets = [self.tokenizer.bos_token_id, *tokens], [(0, 0), *offsets]
+        return whole, tuple(map(self._interned.setdefault, tokens, tokens)), offsets
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> str:
+        """The prompt, without BOS, after which the model's reply begins."""
+        if not self.tokenizer.chat_template:
+            leads = ["\nAnswer: " if turn["role"] == "assistant" else "\n\n" for turn in messages]
+            turns = (lead + turn["content"] for lead, turn in zip(leads, messages, strict=True))
+            return "".join(turns).removeprefix("\n\n") + "\nAnswer:"
+        prompt = self._with_system(messages, tools)
+        return prompt if self.thinks else skip_thinking(prompt)
+
+    def conversation(self, messages: Sequence[Mapping[str, Any]], tools: Any = None) -> str:
         return self.tokenizer.apply_chat_template(
             messages,
+            tools=tools,
             chat_template=self._template,
             tokenize=False,
             add_generation_prompt=True,
@@ -226,14 +249,12 @@ class Encoder:
     ) -> tuple[str, list[Span], int]:
         """The prompt without BOS, the spans that the user typed, and where ``text`` starts."""
         content = framing.before + text + framing.after.replace(_QUESTION, question, 1)
-        if not self.tokenizer.chat_template:
-            shown = [f"{asked}\nAnswer: {answer}" for asked, answer in framing.examples]
-            prompt = "\n\n".join(filter(None, [framing.system, *shown, f"{content}\nAnswer:"]))
-        elif self.thinks:
-            # A prefilled reply would stop the model from thinking.
-            prompt, reply = self._chat(content, framing), ""
-        else:
-            prompt = skip_thinking(self._chat(content, framing))
+        texts = [*chain.from_iterable(framing.examples), content]
+        turns = [("system", framing.system)] if framing.system else []
+        turns += zip(cycle(["user", "assistant"]), texts)
+        prompt = self.chat([{"role": role, "content": own} for role, own in turns])
+        if self.thinks and self.tokenizer.chat_template:
+            reply = ""  # A prefilled reply would stop the model from thinking.
         start = prompt.rfind(content.strip())
         if start < 0:
             raise InputError(
@@ -245,22 +266,20 @@ class Encoder:
         typed = [(start, start + len(content.strip())), (len(prompt), len(whole))]
         return whole, typed, start - lead + len(framing.before)
 
-    def _chat(self, content: str, framing: Framing) -> str:
-        texts = [*chain.from_iterable(framing.examples), content]
-
-        def rendered(*system: dict[str, str]) -> str:
-            roles = cycle(["user", "assistant"])
-            turns = [{"role": next(roles), "content": text} for text in texts]
-            return self.conversation([*system, *turns])
-
-        if framing.system:
-            with suppress(TemplateError):
-                prompt = rendered({"role": "system", "content": framing.system})
-                if framing.system.strip() in prompt:
-                    return prompt
-            # The template rejects or drops a system turn.
-            texts[0] = f"{framing.system}\n\n{texts[0]}"
-        return rendered()
+    def _with_system(self, messages: Sequence[Mapping[str, Any]], tools: Any) -> str:
+        """If the template rejects or drops a system turn, its text goes into the next turn."""
+        if messages[0]["role"] != "system" or len(messages) == 1:
+            return self.conversation(messages, tools)
+        system, first, *rest = messages
+        with suppress(TemplateError):
+            prompt = self.conversation(messages, tools)
+            # A template may edit the text, as to take out a switch such as /no_think.
+            if system["content"].strip() in prompt or prompt != self.conversation(
+                messages[1:], tools
+            ):
+                return prompt
+        merged = {**first, "content": f"{system['content']}\n\n{first['content']}"}
+        return self.conversation([merged, *rest], tools)
 
     @cached_property
     def _template(self) -> str:

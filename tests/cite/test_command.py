@@ -30,7 +30,8 @@ ROWS = [
 def command(tiny_folder, tmp_path):
     def words(rows=ROWS, *more, model=tiny_folder, output="out.jsonl"):
         file = write_lines(tmp_path / "rows.jsonl", rows)
-        return "cite", model, file, "-o", tmp_path / output, "--max-new-tokens", 3, *more
+        options = "--checker=none", "--max-new-tokens", 3, *more
+        return "cite", model, file, "-o", tmp_path / output, *options
 
     return words
 
@@ -40,22 +41,18 @@ def test_a_file_gives_what_python_gives_for_a_model_or_its_run(command, tiny_ori
     done = succeeds(*command(ROWS, "--html", page, "--precise", "--json"))
     found = lines(tmp_path / "out.jsonl")
     assert [row["id"] for row in found] == ["7", "8", "row-3"]
-    assert [*found[0]] == ["id", "answer", "passage_scores", "statements"]
-    assert [*found[0]["statements"][0]] == ["text", "support", "supported", "sources"]
-    assert [*found[0]["statements"][0]["sources"][0]] == [
-        "passage",
-        "start",
-        "end",
-        "text",
-        "score",
-    ]
-    wanted = api.cite(tiny_model(), tiny_tokenizer(), PASSAGES, "Who has it?", "Noor", precise=True)
+    assert [row["generated"] for row in found] == [False, False, True]
+    asked = PASSAGES, "Who has it?", "Noor"
+    wanted = api.cite(tiny_model(), tiny_tokenizer(), *asked, precise=True, checker=None)
+    assert found[1].keys() == {"id", *wanted}
     assert found[1]["passage_scores"] == pytest.approx(wanted["passage_scores"], abs=1e-4)
-    assert done.json()["statements"] == sum(len(row["statements"]) for row in found) >= 4
+    statements = sum(len(row["statements"]) for row in found)
+    assert done.json()["statements"] == done.json()["verdicts"]["unchecked"] == statements >= 4
     assert "Who has it?" in page.read_text()
     assert computed(done, "Citing") == 3
     again = succeeds(*command(ROWS, "--precise", model=tiny_original))
     assert "Cited 3 rows" in again.stdout
+    assert f"{statements} statements: {statements} unchecked; 1 generated answer." in again.stdout
     assert computed(again, "Citing") == 0
 
 
@@ -97,7 +94,10 @@ def test_a_bad_row_gets_its_cause_and_the_others_are_cited(command, tmp_path):
         assert found[number - 1]["error"].startswith(f"row {number}: ")
         assert cause in found[number - 1]["error"]
         assert cause in done.stderr
-    skipping = succeeds(*words, "--skip-bad-rows")
+    skipping = succeeds(*words, "--skip-bad-rows", "--html", tmp_path / "page.html")
+    assert all(
+        cause in (tmp_path / "page.html").read_text() for cause in ("3 bad rows", "invalid JSON")
+    )
     assert lines(tmp_path / "out.jsonl") == [found[0], found[3]]
     assert "Bad rows: 3" in skipping.stderr
     assert computed(skipping, "Citing") == 0
@@ -107,11 +107,32 @@ def test_a_spreadsheet_with_names_of_its_own_is_read(tiny_folder, tmp_path):
     with (sheet := tmp_path / "rows.csv").open("w", encoding="utf-16", newline="") as file:
         rows = [["ID", "Query", "Found", "Said"], [8, "Who has it?", PASSAGES, "Noor"]]
         csv.writer(file, delimiter=";").writerows(rows)
-    names = "--field", "passages=Found", "--field", "answer=Said"
+    names = "--field", "passages=Found", "--field", "answer=Said", "--checker=none"
     succeeds("cite", tiny_folder, sheet, "-o", tmp_path / "out.jsonl", *names)
     (found,) = lines(tmp_path / "out.jsonl")
     assert (found["id"], found["answer"], len(found["passage_scores"])) == ("8", "Noor", 2)
     assert PASSAGES[1] in [source["text"] for source in found["statements"][0]["sources"]]
+
+
+def test_every_part_of_a_row_reaches_the_model(command, tmp_path):
+    row, asked = ROWS[1], {"role": "user", "content": f"Who has it? {' '.join(PASSAGES)}"}
+    changes = [
+        {},
+        {"system": "Be brief."},
+        {"history": [["Hi", "Hello"]]},
+        {"messages": [asked]},
+        {"passages": [{"title": "Keys", "text": text} for text in PASSAGES]},
+    ]
+    succeeds(*command([row | change for change in changes]))
+    scores = {round(line["passage_scores"][1], 5) for line in lines(tmp_path / "out.jsonl")}
+    assert len(scores) == len(changes)
+
+
+def test_an_earlier_releases_output_is_replaced(command, tmp_path):
+    earlier = {"id": "7", "answer": "Yuki did.", "passage_scores": [1.0], "statements": []}
+    write_lines(tmp_path / "out.jsonl", [earlier])
+    succeeds(*command(ROWS[1:2]))
+    assert [line["marked"] for line in lines(tmp_path / "out.jsonl")] == ["Noor"]
 
 
 def test_nothing_else_is_overwritten(command, tmp_path):

@@ -1,4 +1,4 @@
-"""Peak memory beyond the weights: of a detection, and of sliding layers against transformers'.
+"""Peak memory beyond the weights: of a job, and of sliding layers against transformers'.
 
 Each point runs in a process of its own, and reads its resident memory from Linux's /proc.
 """
@@ -33,7 +33,7 @@ def peak_of(work):
     return resident("VmHWM") - before
 
 
-def detection(name, detectors, length, trials):
+def job(name, detectors, sets, length, trials):
     """One context's KV cache, and the peak over what the loaded and checked model takes."""
     quieten()
     warnings.simplefilter("ignore")
@@ -43,6 +43,14 @@ def detection(name, detectors, length, trials):
     model.config.max_position_embeddings = length + 100
     with verified(model) as engine:
         per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.structure.layers)
+    if sets:
+        heads, options = (
+            {"first": engine.structure.shape.heads},
+            {"controls": [], "progress": False},
+        )
+        options |= {"k": range(1, sets + 1), "lengths": [length], "trials": trials}
+        sweep = partial(locos.evaluate, model, tokenizer, heads, scope="question", **options)
+        return per_token * length, peak_of(partial(sweep, mode="query-zero"))
     chosen = {"detectors": detectors.split(",")} if detectors else {}
     options = {"lengths": [length], "trials": trials, "forced": True, "progress": False}
     return per_token * length, peak_of(partial(locos.detect, model, tokenizer, **chosen, **options))
@@ -71,12 +79,13 @@ def main():
     add("points", nargs="*", metavar="TOKENSxTRIALS|sliding", default=points)
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--detectors")
+    add("--sets", type=int, help="sweep so many sets of heads from the question on; no detection")
     add("--sliding-length", type=int, default=8192, help="tokens; the window is 1,024")
     options = parser.parse_args()
     print("| tokens | trials | KV cache | peak | peak less 1.5 caches |\n|--:|--:|--:|--:|--:|")
     for point in (point for point in options.points if point != "sliding"):
         length, trials = map(int, point.split("x"))
-        cache, peak = apart(detection, options.model, options.detectors, length, trials)
+        cache, peak = apart(job, options.model, options.detectors, options.sets, length, trials)
         sizes = " | ".join(f"{size / MIB:.0f} MiB" for size in (cache, peak, peak - 1.5 * cache))
         print(f"| {length:,} | {trials} | {sizes} |", flush=True)
     if "sliding" in options.points:

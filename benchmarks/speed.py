@@ -11,7 +11,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -92,10 +92,14 @@ class Bench:
         self._detect_plainly(timing, scorer.rules, trials, results, detectors)
         return timing
 
-    def sweep(self, seed, scope="all", on_grid=False):
-        """LOCOS, Wu, bottom and random heads at five values of k, after an untimed detection."""
+    def sweep(self, seed, scope="all", on_grid=False, controls=False):
+        """LOCOS, Wu, bottom and random heads at five values of k, after an untimed detection.
+
+        The intact model is timed too. Its ``controls`` have other contexts, and are optional.
+        """
         run, timing = tempfile.mkdtemp(dir=self.folder), Timing()
-        sizes = {"lengths": self.options.length, "trials": self.count(16), "seed": seed}
+        sizes = {"lengths": 300, "ablation_lengths": self.options.length, "seed": seed}
+        sizes |= {"trials": self.count(16), "ablation_needles": None if on_grid else 8}
         probes = {"probes": workloads.needles(self.folder)} if on_grid else workloads.EASY
         request = read_request(None, probes | sizes | {"forced": True})
         self._job(run, run_detection, *request)
@@ -103,9 +107,12 @@ class Bench:
         options |= {"trials": self.count(8), "scope": scope}
         with self._opened(run) as space:
             self._means(space)
-        self._product(timing, self._job, run, run_ablation, AblateSettings.of(**options))
-        with self._opened(run) as space:
-            self._ablate_plainly(timing, space, AblateSettings.of(**options))
+        with (
+            nullcontext() if controls else mock.patch.object(TaskSet, "_controls", return_value=[])
+        ):
+            self._product(timing, self._job, run, run_ablation, AblateSettings.of(**options))
+            with self._opened(run) as space:
+                self._ablate_plainly(timing, space, AblateSettings.of(**options))
         return timing
 
     def standard(self, seed):
@@ -127,7 +134,7 @@ class Bench:
             # The plain loop cannot stop early, and is not charged for the pilot or calibration.
             repeats = len(trials) / len(done)
             self._detect_plainly(timing, scorer.rules, done, scorer.score(done), detectors, repeats)
-            for settings in preset.ablations({}, space.run.settings.probes):
+            for settings in preset.ablations({"scope": preset.scope}, space.run.settings.probes):
                 self._ablate_plainly(timing, space, settings)
         return timing
 
@@ -207,7 +214,7 @@ class Bench:
 
         def check(rules, trial, output):
             heads = sets.get((output.heads, output.k, output.draw), [])
-            first = trial.context if settings.scope == "question" else 0
+            first = trial.context if "+question" in output.mode else 0
             plain = baseline.answer(self.plain, rules, trial, heads, means, first)
             return "replies" if plain == output.output else None
 
@@ -241,6 +248,7 @@ ROWS = {
     "one-pass-builtin": partial(Bench.builtin, detectors=ONE_PASS),
     "sweep": Bench.sweep,
     "sweep-question": partial(Bench.sweep, scope="question"),
+    "sweep-question-controls": partial(Bench.sweep, scope="question", controls=True),
     "sweep-question-grid": partial(Bench.sweep, scope="question", on_grid=True),
     "standard": Bench.standard,
     "unrelated": partial(Bench.unrelated, forced=False),

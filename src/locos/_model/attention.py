@@ -88,7 +88,7 @@ class AttentionHook:
         # Whether attention runs in sdpa's fused kernels, and not in the model's eager function.
         self.fused = bool(model._supports_sdpa)
         # The most tokens in one forward call of a prefill.
-        self.rows = 512 if self.device.type == "cpu" else 2048
+        self.rows = 1024 if self.device.type == "cpu" else 2048
         # Set only during a call of ``forward``.
         self.layout: Layout | None = None
         # The argument was renamed, and a wrong name is swallowed without an error.
@@ -276,6 +276,9 @@ def _alias(tensor: Tensor) -> Tensor:
 def hooked_attention(model: PreTrainedModel) -> Iterator[AttentionHook]:
     """Route the attention of a ``replica`` through a new ``AttentionHook``."""
     hook = AttentionHook(model)
+    # glibc keeps freed memory only up to twice the largest block that it has freed, of at most
+    # 32 MiB. Without one, every layer's activations go back to the system and are faulted in again.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     with (
         attending_as(model, f"locos{id(hook)}", hook.attend, hook.make_mask),
         wide_products(model),

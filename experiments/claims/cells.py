@@ -1,10 +1,12 @@
 """What the run folders put in the page's tables. Each function gives (table, row, text)."""
 
+import json
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
+from experiments.claims import recheck
 from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
 from locos._report.claims import Conclusion
 from locos._report.formatting import cut_count, estimate, number, signed
@@ -17,6 +19,11 @@ RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}
 LARGER, LARGER_TASKS = "smol3", {PROBES: "hard probes", "nolima": "NoLiMa"}
 LARGER_JOINT = f"{LARGER}-joint/scores/locos-joint.csv"
 LARGER_RECALL = {"cities": "cities", "arithmetic": "sums", PARAMETRIC: "both"}
+RECHECKED = {
+    "cities": "cities, 10 heads",
+    "arithmetic": "sums, 10 heads",
+    PROBES: "hard probes, 20 heads",
+}
 LENGTHS = (2000, 8000)
 K, TOP = 10, 20
 # The values of k at which locos-joint meets locos-total, and locos with twice as many heads.
@@ -48,6 +55,50 @@ def all_cells(folder):
             yield table, row, "both", text
     if (report := _opened(folder / LARGER)) and report.modes:
         yield from larger(report)
+    for name, column in RUNS.items():
+        for suffix, part in (("scopes", scopes), ("long", long_context)):
+            if (report := _opened(folder / f"{name}-{suffix}")) and report.modes:
+                yield from ((table, row, column, text) for table, row, text in part(report))
+    if (checked := folder / LARGER / recheck.FILE).exists():
+        for task, text in json.loads(checked.read_text(encoding="utf-8")).items():
+            yield "recheck", "accuracy", RECHECKED[task], text
+
+
+def scopes(report):
+    """The same heads and trials, ablated from the question on and everywhere."""
+    by_mode = {results.mode: results for results in report.modes}
+    both = by_mode["query-mean+question"], by_mode["query-mean"]
+    (length,) = report.run.settings.ablation_lengths
+    yield "scopes", "tokens; trials", f"{length:,}; {both[0].intact(PROBES).n}"
+    yield "scopes", "intact", number(both[0].intact(PROBES).value)
+    for heads in both[0].rankings(PROBES):
+        accuracy = [results.paired(PROBES, [(heads, K)], "accuracy") for results in both]
+        own, whole = (each.values[:, 0] for each in accuracy)
+        change = signed(paired_mean(own - whole, accuracy[0].groups, 0, (-1, 1)))
+        falls = [
+            results.paired(PROBES, [(heads, K), (INTACT, 0)], "gold_logprob").values @ [1, -1]
+            for results in both
+        ]
+        text = f"{number(own.mean())}, {number(whole.mean())}: {change}"
+        yield "scopes", f"`{heads}`", f"{text}; r = {np.corrcoef(falls)[0, 1]:.3f}"
+
+
+def long_context(report):
+    results = report.modes[0]
+    (k,) = results.ks(PROBES, "locos")
+    column = {
+        "held-out trials, and their facts": f"{results.intact(PROBES).n}, {results.group_count(PROBES)}",
+        "intact": _accuracy(results, PROBES, INTACT, 0),
+        "without the needle": _accuracy(results, NO_NEEDLE, INTACT, 0),
+    }
+    for heads in results.rankings(PROBES):
+        fall = results.difference(PROBES, (heads, k), (INTACT, 0), "gold_logprob")
+        accuracy = _accuracy(results, PROBES, heads, k)
+        column[f"`{heads}`, {k}"] = f"{accuracy}; {signed(fall, 'gold_logprob')}"
+    for claim in _tested(Conclusion(report), "RQ1", "RQ2", "RQ3"):
+        if claim.rival in RIVALS:
+            column[RIVALS[claim.rival]] = claim.verdict
+    return (("long", *row) for row in column.items())
 
 
 def claims(report):

@@ -55,6 +55,25 @@ at-2000() {
 }
 at-8000() { at_length 8000 280; }
 
+# Usage: other_run NAME HELD-OUT-LENGTH TRIALS DETECTORS
+other_run() {
+    locos detect "$model" -o "$run-$1" "${probes[@]}" --trials "$3" --lengths 160 \
+        --ablation-lengths "$2" --ablation-needles 10 --detectors "$4"
+}
+scopes() {
+    if [[ $run == smol ]]; then size=(500 56); else size=(1000 100); fi
+    other_run scopes "${size[@]}" locos,wu,locos-joint
+    for scope in question all; do
+        locos ablate "$run-scopes" --trials 100 --heads locos,locos-joint,wu,random --k 10 \
+            --scope $scope
+    done
+}
+long() {
+    other_run long 8000 100 locos,wu,attention
+    locos ablate "$run-long" --trials 120 --heads locos,wu,attention,bottom,random --k $most \
+        --scope question
+}
+
 hard_detect() {
     locos detect "$model" -o "$1" --kinds who --level hard --trials "$2" --max-new-tokens 50 \
         --lengths 500 --ablation-lengths 500 --detectors "$3"

@@ -22,7 +22,7 @@ from locos._heads import Shape
 from locos._model.edits import hook_point_of
 from locos._names import CONTROLS, PARAMETRIC_TASKS, TEXT
 from locos._options import AblateSettings, DetectSettings, Options
-from locos._presets import preset_named
+from locos._presets import Preset, preset_named
 from locos._report.claims import nearest_k
 from locos._run.dry_run import Plan, Planner
 from locos._run.outputs import is_page, require_replaceable
@@ -62,10 +62,10 @@ def run_study(
         planner = Planner(space, thinks=source.settings.thinking)
         calibrates = any(settings.template.needs_means for settings in requests)
         fitted = price_detection(planner, detector_list, source, calibrates=calibrates)
-        if preset.scope == "question":
-            task_sets += _confirming(space, requests[0], source.settings, planner.cost.shape)
         for tasks in task_sets:
             _price_ablation(planner, tasks, fitted)
+        for tasks in _confirming(space, preset, requests[0], source.settings, planner.cost.shape):
+            _price_ablation(planner, tasks, fitted, is_repeat=True)
         return planner.plan()
     check_tasks = partial(_check_tasks, space, task_sets)
     check_heads = partial(_check_heads, space, requests)
@@ -73,17 +73,15 @@ def run_study(
     for tasks in task_sets:
         AblationStage(space, tasks).run()
         space.save_results()
-    if preset.scope == "question":
-        for tasks in _confirming(
-            space, requests[0], space.run.settings, space.run.manifest.model.shape
-        ):
-            AblationStage(space, tasks).run()
-            space.save_results()
+    run = space.run
+    for tasks in _confirming(space, preset, requests[0], run.settings, run.manifest.model.shape):
+        AblationStage(space, tasks).run()
+        space.save_results()
     return None
 
 
 def _confirming(
-    space: Workspace, sweep: AblateSettings, detection: DetectSettings, shape: Shape
+    space: Workspace, preset: Preset, sweep: AblateSettings, detection: DetectSettings, shape: Shape
 ) -> list[TaskSet]:
     """One point of a sweep from the question on, again with the heads ablated at every token.
 
@@ -91,7 +89,7 @@ def _confirming(
     """
     plan = _head_plan(sweep, detection, shape)
     has_context = sweep.tasks[0].partition("=")[0] not in (*PARAMETRIC_TASKS, TEXT)
-    if sweep.scope != "question" or not (has_context and any(plan.ks)):
+    if not (preset.scope == sweep.scope == "question" and has_context and any(plan.ks)):
         return []
     heads = plan.reference, *filter(is_joint, plan.names), "random"
     point = {
@@ -192,8 +190,13 @@ def _check_heads(
         HeadPlan.of(settings, structure.shape, rankings)
 
 
-def _price_ablation(planner: Planner, tasks: TaskSet, source: ProbeSource) -> None:
-    """Add to a dry run's estimate. There are no scores yet, so the heads' layers are guessed."""
+def _price_ablation(
+    planner: Planner, tasks: TaskSet, source: ProbeSource, *, is_repeat: bool = False
+) -> None:
+    """Add to a dry run's estimate. There are no scores yet, so the heads' layers are guessed.
+
+    In a repeat under another scope, the intact model and its controls have answered already.
+    """
     detection, settings = source.settings, tasks.settings
     plan = _head_plan(settings, detection, planner.cost.shape)
     late = (main_of(detection.detectors), *FOLLOWING)
@@ -201,8 +204,10 @@ def _price_ablation(planner: Planner, tasks: TaskSet, source: ProbeSource) -> No
     for workload in tasks.workloads(source, replace(planner.encoder, limit=None)):
         if workload.calibration and settings.template.needs_means:
             planner.add(f"calibration, {workload.name}", workload.calibration, reply=1)
-        # The intact model comes first, and runs every layer.
-        shares = [1.0] if workload.is_control else [1.0, *ablated]
+        if is_repeat and workload.is_control:
+            continue
+        # The first set, which is otherwise the intact model, runs every layer.
+        shares = [1.0] if workload.is_control else [1.0, *ablated[int(is_repeat) :]]
         shares, from_question = shares * len(workload.samplings), settings.scope == "question"
         price_workload(planner, workload, workload.probes, shares, from_question=from_question)
 

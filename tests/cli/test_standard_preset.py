@@ -93,7 +93,7 @@ def test_it_sweeps_from_the_question_on_and_confirms_one_point(tiny_folder, tmp_
     swept = {(h, k, "query-mean+question") for h in ("locos", "wu", "random") for k in "13"}
     assert points(run) == swept | {("locos", "1", "query-mean"), ("random", "1", "query-mean")}
     runs = {stage["name"]: stage["runs"] for stage in stages}
-    assert (runs["ablation, from the question on"], runs["ablation"]) == (7, 3)
+    assert (runs["ablation, from the question on"], runs["ablation"]) == (7, 2)
     assert "from the question on" in done.stdout
     assert "separate question" not in done.stderr
     assert computed(study(tiny_folder, run, *options), "Ablating") == 0

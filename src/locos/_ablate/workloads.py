@@ -276,7 +276,7 @@ class TaskSet:
         if (twins := source.twins()) and not is_ablated:
             count = sources.count_original(probe.id for probe in main.probes)
             # Each twin context costs as much as a whole sweep from the question on.
-            if self.settings.scope == "question":
+            if "question" in (self.settings.scope, self._detection.sweep_scope):
                 count = min(count, max(_LITERAL_TRIALS, self._history.trials.get(name, 0)))
             yield replace(control, name=name, probes=twins.held_out(encoder, count))
         yield replace(control, name=NO_NEEDLE + self._suffix, probes=without_evidence(main.probes))

@@ -86,8 +86,9 @@ def scopes(report):
 def long_context(report):
     results = report.modes[0]
     (k,) = results.ks(PROBES, "locos")
+    sizes = f"{results.intact(PROBES).n}, {results.group_count(PROBES)}"
     column = {
-        "held-out trials, and their facts": f"{results.intact(PROBES).n}, {results.group_count(PROBES)}",
+        "held-out trials, and their facts": sizes,
         "intact": _accuracy(results, PROBES, INTACT, 0),
         "without the needle": _accuracy(results, NO_NEEDLE, INTACT, 0),
     }

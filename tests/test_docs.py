@@ -30,7 +30,7 @@ def run_examples(model_folder, *pages):
 
 def held(cache):
     tensors = [x for layer in cache.layers for x in vars(layer).values() if torch.is_tensor(x)]
-    return sum(x.nbytes for x in tensors if x.is_floating_point())
+    return sum(x.nbytes for x in tensors if x.dtype != torch.long)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

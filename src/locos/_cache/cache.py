@@ -28,7 +28,7 @@ EMPTY = -1
 # Query rows in a masked tile on an accelerator, where few large calls beat many small ones.
 _MANY_ROWS = 2048
 # Each query row reads the packed bytes anew. For more rows than this, unpacking once is faster.
-_PACKED_ROWS = 4
+_PACKED_ROWS = 8
 _ALL = slice(None)
 
 # A layer's heads that keep their context, and its streaming ones. Either may be absent.

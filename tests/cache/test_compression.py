@@ -105,7 +105,10 @@ def test_a_dry_run_on_a_model_writes_nothing(tiny_folder, tmp_path):
 
 def test_such_a_run_is_reported_and_can_take_a_detection(run, tiny_folder):
     assert "KV cache at" in succeeds("report", run).stdout
-    assert "Divergence from the full cache" in (run / "report.html").read_text()
+    page = (run / "report.html").read_text()
+    assert all(
+        x in page for x in ("Plan: keep", "locos.compressed(model, ", "fisher, 4 bits", "vLLM")
+    )
     assert "locos detect" in refused("ablate", run)
     assert "locos detect" in refused("export", run, "--format", "csv", "-o", run.parent / "h.csv")
     before = table(run / "compression.csv")

@@ -131,6 +131,8 @@ def run_compression(
         return _priced(Planner(space, thinks=thinks), settings, prompts, given, seed)
     engine = space.load_engine()
     layers = checked_layers(engine)
+    if settings.prefill_chunk and (engine.rope_switch or engine.rereads):
+        raise InputError("This model's output changes with its chunks. Leave out --prefill-chunk.")
     study = CompressionStudy(settings, prompts, given, engine.structure.shape, layers, seed)
     study.require_reachable()
     if space.found is None:

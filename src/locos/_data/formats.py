@@ -423,13 +423,17 @@ def _workbook(file: BinaryIO, columns: Collection[str]) -> Iterator[Row]:
     with warnings.catch_warnings(action="ignore"):  # About styles that it does not know.
         book = load_workbook(file, read_only=True, data_only=True)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    found = []
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state them wrongly.
         top = list(islice(sheet.values, MAX_TITLE_LINES + 1))
         header = max(top, key=lambda cells: _count_known(cells, columns), default=())
-        # With several sheets, one known word is too few: a sheet of notes may well have one.
-        if _count_known(header, columns) >= min(len(sheets), 2):
-            yield from _sheet(sheet, [name or "" for name in header], top.index(header) + 2)
+        if known := min(_count_known(header, columns), 2):
+            found.append((known, sheet, [name or "" for name in header], top.index(header) + 2))
+    for known, sheet, names, start in found:
+        # Beside a sheet with more, one known word is too few: a sheet of notes may well have one.
+        if known == max(each[0] for each in found):
+            yield from _sheet(sheet, names, start)
 
 
 def _sheet(sheet: Any, names: list[str], start: int) -> Iterator[Row]:

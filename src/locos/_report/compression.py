@@ -95,16 +95,22 @@ def _divergence(run: Run, study: Compression) -> Table:
     return Table("Divergence from the full cache", _NAMES + tasks, lines, note)
 
 
+def _tested_in_full(run: Run) -> list[CompressionRow]:
+    """A few trials say little about accuracy, so budgets that were decided early are left out."""
+    rows = run.compression()
+    trials = {row.task: row.n for row in rows if row.heads == INTACT}
+    early = {_key(row) for row in rows if row.n < trials[row.task]}
+    return [row for row in rows if _key(row) not in early]
+
+
 def _accuracy(run: Run, study: Compression) -> Table:
     def cells(row: CompressionRow) -> list[str]:
         bound = "" if row.loss_bound is None else f"{max(row.loss_bound, 0):.1%}"
         accuracy = f"{number(row.accuracy)} {interval(row.ci_low, row.ci_high)}"
         return [accuracy, bound, str(row.n), cut_count(row.cut)]
 
-    rows, lines = run.compression(), []
-    # A few trials say little about accuracy, so budgets that were decided early are left out.
-    whole = {_key(row) for row in rows if (row.task, row.n) == (rows[0].task, rows[0].n)}
-    for names, own in _lines(run, study, [row for row in rows if _key(row) in whole]):
+    rows, lines = _tested_in_full(run), []
+    for names, own in _lines(run, study, rows):
         sizes = [size(n) if n else "" for n in (own[0].kv_bytes, own[0].projected_bytes)]
         lines.append(names + sizes + [cell for row in own for cell in cells(row)])
     projected = f"at {study.projected_batch} x {study.projected_tokens or 0:,}"
@@ -123,13 +129,13 @@ def _accuracy(run: Run, study: Compression) -> Table:
 def points(run: Run, metric: str) -> dict[str, Data]:
     """By task, the "kl" or "accuracy" of each budget, as a series for each ranking and bits."""
     rows: Sequence[CompressionRow | DivergenceRow]
-    rows, shrinks = run.divergence() if metric == "kl" else run.compression(), _shrinks(run)
+    rows, shrinks = run.divergence() if metric == "kl" else _tested_in_full(run), _shrinks(run)
     full = {row.task: getattr(row, metric) for row in rows if row.heads == INTACT}
-    found: dict[str, Data] = {}
+    found, has_bits = dict[str, Data](), any(row.bits != EXACT for row in rows)
     for row in sorted(rows, key=lambda row: -shrinks[_key(row)]):
         if row.heads != INTACT:
             found.setdefault(row.task, []).append(
-                {"heads": row.heads if row.bits == EXACT else f"{row.heads}, {row.bits} bits"}
+                {"heads": f"{row.heads}, {row.bits} bits" if has_bits else row.heads}
                 | {"kv_fraction": 1 / shrinks[_key(row)], "metric": metric}
                 | {"value": getattr(row, metric), "full cache": full.get(row.task)}
                 | {CUT: None, **row.model_dump(include={"ci_low", "ci_high", "n", CUT})}

@@ -133,6 +133,10 @@ class Measurements(Panel):
             axes.set_ylim(-0.04 * top, 1.06 * top)
         if metric == "accuracy":
             axes.yaxis.set_major_formatter(_percent)
+        if metric == "kl":
+            axes.set_yscale("symlog", linthresh=0.001, linscale=0.5)
+            axes.set_ylim(0, 2 * max(axes.dataLim.ymax, 0.001))
+            axes.yaxis.set_major_formatter("{x:g}")
         caveats = {
             "no interval: one group": any(np.isnan(row["ci_low"]) for row in self.data),
             "some replies were cut": any(row.get(CUT) for row in self.rows()),
@@ -182,10 +186,7 @@ class Curves(Measurements):
             axes.set_xlabel("heads ablated (k, log scale)")
         else:
             axes.xaxis.set_major_formatter(_percent)
-            axes.set_xlabel("share of a 16-bit cache's bytes")
-        if self.data[0]["metric"] == "kl":
-            axes.set_yscale("symlog", linthresh=0.001, linscale=0.5)
-            axes.set_ylim(bottom=0)
+            axes.set_xlabel("bytes, against 16 bits")
         if level := self.data[0].get(self.level):
             axes.axhline(level, color=INK, alpha=0.6, linewidth=0.6, linestyle=":")
             where = axes.get_yaxis_transform()

@@ -307,8 +307,8 @@ def evaluate(
     """
     if heads is None and (k or controls):
         raise InputError("k and controls need heads to ablate.")
-    named = heads if isinstance(heads, Mapping) else {getattr(heads, "detector", "heads"): heads}
-    named = {} if heads is None else named
+    one = {} if heads is None else {getattr(heads, "detector", "heads"): heads}
+    named: Mapping[str, Any] = heads if isinstance(heads, Mapping) else one
     scores = {name: each for name, each in named.items() if isinstance(each, Scores)}
     lists = {
         name: query_heads(each) for name, each in named.items() if not isinstance(each, Scores)

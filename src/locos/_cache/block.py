@@ -49,8 +49,8 @@ class Block:
         self._edits = CacheEdits.of(structure.shape, cached, budget)
         self._layers = {layer.attention: layer for layer in structure.layers}
         self._call, self._head_group = threading.local(), cache(HeadGroup)
-        # The number of generate calls under way; None while the block is closed.
-        self._running: int | None = None
+        # Whether the block is open, and how many generate calls are under way in it.
+        self._is_open, self._running = False, 0
         self._changed = threading.Condition()
         self._groups: dict[nn.Module, Any] = {}
         for layer in structure.layers:
@@ -80,14 +80,14 @@ class Block:
             wrappers = {"forward": self._forward, "generate": self._generate}
             for name, wrap in (wrappers | {_PREPARE_CACHE: self._prepare_cache}).items():
                 undo.enter_context(replaced(model, name, wrap(getattr(model, name))))
-            self._running = 0
+            self._is_open = True
             try:
                 yield
             finally:
                 # Another thread may still be streaming a reply, which needs this cache to its end.
                 with self._changed:
                     self._changed.wait_for(lambda: not self._running)
-                    self._running = None
+                    self._is_open = False
 
     def _generate(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)
@@ -106,7 +106,7 @@ class Block:
     def _generating(self) -> Iterator[None]:
         """Hold the block open. A thread that was started in it may begin only after its end."""
         with self._changed:
-            if is_open := self._running is not None:
+            if is_open := self._is_open:
                 self._running += 1
         if not is_open:
             with self.open():

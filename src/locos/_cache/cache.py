@@ -34,8 +34,8 @@ _ALL = slice(None)
 # A layer's heads that keep their context, and its streaming ones. Either may be absent.
 Groups = tuple[HeadGroup | None, HeadGroup | None]
 # The tensors of a SplitLayer.
-_PARTS = ("kept_keys", "kept_values", "kept_columns", "packed_keys", "packed_values")
-_PARTS += ("streaming_keys", "streaming_values", "streaming_columns")
+_PARTS = ["kept_keys", "kept_values", "kept_columns", "packed_keys", "packed_values"]
+_PARTS += ["streaming_keys", "streaming_values", "streaming_columns"]
 
 
 class MaskRequest:
@@ -238,7 +238,8 @@ class SplitLayer(DynamicLayer):
             if packed.keys is None:
                 attend_in_tiles(kept, query, both, view, options, output)
             elif _reads_bytes(query, value, self._bits):
-                kept.place(kept.attend(query, *both, view.only_tile[-1], options, packed), output)
+                part = kept.attend(query, both[0], both[1], view.only_tile[-1], options, packed)
+                kept.place(part, output)
             else:
                 attend_in_tiles(kept, query, packed.unpacked_before(*both), view, options, output)
             self._pack(both, view.packing(self.budget, 0 if packed.keys is None else packed.tokens))

@@ -4,20 +4,21 @@ In each trial the first `context` tokens are read in full and then trimmed. The 
 question on, see only what the trimmed cache has kept.
 """
 
+import json
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 from locos._ablate.workloads import TaskSet
-from locos._data.fields import NAMES, written_list
-from locos._data.files import Rows, probes_with_rows
+from locos._cite.documents import Message, as_content, as_messages
+from locos._cite.prompt import chat_prompt
+from locos._data.fields import NAMES, Fields, written_list
+from locos._data.files import Rows, probes_with_rows, text_and_question
 from locos._data.formats import plain
 from locos._data.tasks import Grade
 from locos._errors import InputError, warn
@@ -28,8 +29,8 @@ from locos._run.journal import content_key
 from locos._run.records import LONG_REPLIES, OWN_PROMPTS
 from locos._run.runner import reply_key
 from locos._run.sources import ProbeSource, read_source
-from locos._text.encoding import Encoder, Trial, skip_thinking
-from locos._text.probe import Framing, Probe, sampled, split_rows
+from locos._text.encoding import Encoder, Trial
+from locos._text.probe import Framing, Probe, Span, sampled, split_rows
 from locos._text.replies import ReplyRules
 from locos._text.words import sentence_spans
 
@@ -44,6 +45,10 @@ _CUE_WORDS = 5
 _OVERSAMPLING = 8
 _SUM_UP = "What is the text about?"
 _RETELL = "Retell the whole text in your own words, with every detail."
+
+
+# By a conversation's prompt, where its messages are. A control token there is plain text.
+_Typed = dict[str, list[Span]]
 
 
 class Questions(NamedTuple):
@@ -150,10 +155,11 @@ def _own_prompts(
     own_prompts: Path | Rows, encoder: Encoder, settings: CompressSettings
 ) -> tuple[list[Trial], list[Trial]]:
     """The user's prompts, split into calibration and held out. Those on one text stay together."""
-    rows = probes_with_rows(own_prompts, settings.reading, partial(_unlabelled, encoder))
+    typed: _Typed = {}
+    rows = probes_with_rows(own_prompts, settings.reading, partial(_unlabelled, encoder, typed))
     # A log may be huge, so only a sample is tokenised. Some of that will be too short or too long.
     chosen = sampled([*rows], _OVERSAMPLING * (settings.calibration_trials + settings.trials), 0)
-    fitting = _that_fit(encoder, [replace(probe, answers=(), rivals=()) for probe in chosen])
+    fitting = _that_fit(encoder, [replace(probe, answers=(), rivals=()) for probe in chosen], typed)
     if not fitting:
         raise InputError(f"Every prompt is longer than the model's {encoder.limit} tokens.")
     if len(fitting) < len(chosen):
@@ -180,30 +186,42 @@ def _warn_if_longer(own: Sequence[Trial], probes: Sequence[Trial]) -> None:
         )
 
 
-def _unlabelled(encoder: Encoder, row: dict[str, Any]) -> dict[str, Any]:
+def _unlabelled(encoder: Encoder, typed: _Typed, row: dict[str, Any]) -> dict[str, Any]:
     """A row of the user's --prompts as a probe's row, with a dummy answer."""
+    # A line of a batch file wraps its request.
+    request: Any = next(
+        (row[key] for key in ("body", "params") if isinstance(row.get(key), Mapping)), {}
+    )
     labels = {name for field in ("answer", "answer_start", "evidence") for name in NAMES[field]}
-    row = {k: v for k, v in row.items() if k not in labels and plain(v) is not None}
+    row = {k: v for k, v in (row | request).items() if k not in labels and plain(v) is not None}
     named = {name: row.get(name) for name in ("id", "group")} | {"answer": "-"}
-    if "messages" in row:
-        return named | {"prompt": _conversation(encoder, plain(row["messages"]))}
+    if request and "input" in row:  # OpenAI's Responses API.
+        row |= {"messages": row["input"], "system": row.get("instructions") or ""}
     texts = [row[name] for name in NAMES["context"] if name in row]
-    if texts and not row.keys() & {*NAMES["question"], "prompt", "input"}:
-        return named | {"prompt": texts[0]}
-    return row | named
-
-
-def _conversation(encoder: Encoder, messages: Any) -> str:
-    turns = written_list(messages, "messages")
-    try:
-        # A log may end with the reply, which the model is to write itself.
-        asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
-        return skip_thinking(encoder.conversation(asked))
-    except (TemplateError, TypeError, LookupError, ValueError) as error:
-        raise InputError(
-            f"the chat template cannot take these `messages` ({str(error)[:80]}). Give a JSON "
-            "list of objects, each with a role and a content."
-        ) from error
+    is_text = texts and not row.keys() & {*NAMES["question"], "prompt", "input"}
+    fields = named | ({"prompt": texts[0]} if is_text else row)
+    if not row.keys() & {"messages", "system", "history", "tools"}:
+        return fields
+    if "messages" in row:
+        listed = written_list(plain(row["messages"]), "messages")
+        if isinstance(listed, str) and not request:
+            raise InputError("`messages` is no list of objects, each with a role and a content.")
+        messages = [*as_messages("messages", listed)]
+    else:
+        text, question = text_and_question(Fields.of(fields, False), fields)
+        messages = [
+            Message("user", text + (Framing.after.format(question=question) if question else ""))
+        ]
+    messages[:0] = as_messages("history", written_list(plain(row.get("history")), "history"))
+    # A log may end with the reply, which the model is to write itself.
+    messages = messages[:-1] if messages and messages[-1].role == "assistant" else messages
+    if not any(each.content.strip() for each in messages):
+        raise InputError("there is no text for the model to reply to.")
+    if (system := Message("system", as_content("system", row.get("system")))).content:
+        messages = [system, *messages[messages[0] == system :]]
+    tools = written_list(plain(row.get("tools")), "tools")
+    prompt, typed[prompt] = chat_prompt(encoder, messages, json.dumps(tools, default=plain))
+    return named | {"prompt": prompt}
 
 
 def _drop_short(name: str, trials: Sequence[Trial], settings: CompressSettings) -> list[Trial]:
@@ -231,9 +249,20 @@ def _with_question(probe: Probe, question: str, reply: str = "") -> Probe:
     return Probe(name, probe.text, question, (), (), probe.id, reply=reply, framing=framing)
 
 
-def _that_fit(encoder: Encoder, probes: Sequence[Probe]) -> list[Trial]:
+def _that_fit(
+    encoder: Encoder, probes: Sequence[Probe], typed: _Typed | None = None
+) -> list[Trial]:
     """Encode the probes that are short enough for the model to reply."""
-    trials = (_set_context(encoder.encode(p)) for p in probes if not encoder.is_far_too_long(p))
+
+    def encode(probe: Probe) -> Trial:
+        trial = encoder.encode(probe)
+        if typed and probe.text in typed:
+            trial = replace(
+                trial, tokens=encoder.tokenise_chat(probe.text, typed[probe.text], "")[1]
+            )
+        return _set_context(trial)
+
+    trials = (encode(probe) for probe in probes if not encoder.is_far_too_long(probe))
     return [trial for trial in trials if not encoder.limit or len(trial.tokens) < encoder.limit]
 
 

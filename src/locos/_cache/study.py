@@ -211,9 +211,9 @@ class CompressionStudy:
                 ci_low=kl.ci_low,
                 ci_high=kl.ci_high,
                 agreement=fmean(each.agreement for each in outcomes),
-                gap=gap and gap.value,
-                gap_low=gap and gap.ci_low,
-                gap_high=gap and gap.ci_high,
+                gap=gap.value if gap else math.nan,
+                gap_low=gap.ci_low if gap else math.nan,
+                gap_high=gap.ci_high if gap else math.nan,
                 n=kl.n,
                 reply_tokens=fmean(each.tokens for each in outcomes),
             )

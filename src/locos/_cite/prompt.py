@@ -125,6 +125,14 @@ def _own_turn(query: Query) -> Message:
     return Message("user", (_BETWEEN_PASSAGES.join(_blocks(query)).strip() + question).lstrip())
 
 
+def chat_prompt(
+    encoder: Encoder, messages: Sequence[Message], tools: str
+) -> tuple[str, list[Span]]:
+    """The prompt, and where the messages' own texts are in it."""
+    search = _Search(prompt := _rendered(encoder, messages, tools))
+    return prompt, [span for each in messages for span in search.spans(each.content)]
+
+
 def _rendered(encoder: Encoder, messages: Sequence[Message], tools: str) -> str:
     """The prompt. What the chat template rejects or leaves out is refused."""
     turns, listed = [each.for_template() for each in messages], json.loads(tools or "null")

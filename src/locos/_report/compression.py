@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from locos._heads import EXACT
@@ -60,7 +61,7 @@ def _lines(
 ) -> Iterator[tuple[list[str], list[Row]]]:
     """For each budget, the largest first: the cells that name it, and its row for each task."""
     every, shrinks, seen = sum(run.manifest.model.kv_heads), _shrinks(run), set()
-    for key in sorted(unique(map(_key, rows)), key=shrinks.__getitem__):
+    for key in sorted(dict.fromkeys(map(_key, rows)), key=shrinks.__getitem__):
         name, count, bits = key
         # With no KV head or with all of them, every ranking gives the same cache.
         name = "full cache" if name == INTACT else name if 0 < count < every else "any"
@@ -132,7 +133,7 @@ def points(run: Run, metric: str) -> dict[str, Data]:
     rows, shrinks = run.divergence() if metric == "kl" else _tested_in_full(run), _shrinks(run)
     full = {row.task: getattr(row, metric) for row in rows if row.heads == INTACT}
     found, has_bits = dict[str, Data](), any(row.bits != EXACT for row in rows)
-    for row in sorted(rows, key=lambda row: -shrinks[_key(row)]):
+    for row in rows:
         if row.heads != INTACT:
             found.setdefault(row.task, []).append(
                 {"heads": f"{row.heads}, {row.bits} bits" if has_bits else row.heads}
@@ -140,4 +141,4 @@ def points(run: Run, metric: str) -> dict[str, Data]:
                 | {"value": getattr(row, metric), "full cache": full.get(row.task)}
                 | {CUT: None, **row.model_dump(include={"ci_low", "ci_high", "n", CUT})}
             )
-    return found
+    return {task: sorted(data, key=itemgetter("kv_fraction")) for task, data in found.items()}

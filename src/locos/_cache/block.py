@@ -135,7 +135,8 @@ class Block:
             # transformers takes "hybrid" for its default.
             if (kind := options.cache_implementation) not in (None, "dynamic", "hybrid"):
                 raise InputError(f"The {kind} cache cannot be compressed. {_USE_DEFAULT}")
-            for given in (value for value in inputs.values() if isinstance(value, Cache)):
+            caches = [value for value in inputs.values() if isinstance(value, Cache)]
+            for given in caches:
                 _require_dynamic(given)
             tested, chunk = self._budget.chunk, options.prefill_chunk_size
             if chunk and chunk < (tested or chunk + 1) and self._budget.streaming:
@@ -143,8 +144,8 @@ class Block:
                     f"With prefill_chunk_size={chunk}, heads stream earlier than the plan was "
                     f"tested for. To test that, run `locos compress RUN --prefill-chunk {chunk}`."
                 )
-            # transformers can split only token ids into chunks.
-            if inputs.get("inputs_embeds") is None:
+            # transformers splits only token ids, and 5.17 would read the cached ones again.
+            if inputs.get("inputs_embeds") is None and not any(c.get_seq_length() for c in caches):
                 options.prefill_chunk_size = chunk or tested
             return prepare(options, inputs, mode, *more, **named)
 

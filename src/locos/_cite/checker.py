@@ -58,14 +58,22 @@ class Checker:
         config, self._lock = self.model.config, Lock()
         positions = getattr(config, "max_position_embeddings", MAX_TOKENS)
         self.limit = min(MAX_TOKENS, self.tokenizer.model_max_length, positions)
-        self._entailed = self._label(r"entail|support|consistent")
-        self._contradicted = self._label(r"contradict|refute")
-        if self._entailed is None:
-            entailed, contradicted = self._probabilities([_ENTAILED, _CONTRADICTED])[0]
-            self._entailed, opposite = int(entailed.argmax()), int(contradicted.argmax())
-            if self._entailed == opposite:
-                raise InputError(f"{source.name} is not an entailment model.")
-            self._contradicted = opposite if config.num_labels > 2 else None
+        self._entailed, self._contradicted = self.find_labels()
+
+    def find_labels(self) -> tuple[int, int | None]:
+        """The indices of entailment and of contradiction, if there is one."""
+        labels = self.model.config.id2label
+        entailed, contradicted = (
+            next((n for n, name in labels.items() if regex.match(pattern, name.lower())), None)
+            for pattern in ("entail|support|consistent", "contradict|refute")
+        )
+        if entailed is not None:
+            return entailed, contradicted
+        true, false = (self._probabilities([pair])[0][0] for pair in (_ENTAILED, _CONTRADICTED))
+        entailed = int(true.argmax())
+        if not true[entailed] > 0.5 > false[entailed]:
+            raise InputError(f"{self.model.name_or_path} is not an entailment model.")
+        return entailed, int(false.argmax()) if len(labels) > 2 else None
 
     def judge(self, pairs: Sequence[tuple[str, str]]) -> list[Judgement]:
         """For each (premise, claim). A long premise is read in windows, and the best one counts."""
@@ -85,10 +93,6 @@ class Checker:
         ranked = _language_identifier().rank(_FULL_NAME.sub("", text))
         known = max((p for language, p in ranked if language in self.languages), default=0.0)
         return "multilingual" in self.languages or known * _FOREIGN_ODDS >= ranked[0][1]
-
-    def _label(self, pattern: str) -> int | None:
-        labels = self.model.config.id2label.items()
-        return next((n for n, name in labels if regex.match(pattern, name.lower())), None)
 
     def _probabilities(self, pairs: Sequence[tuple[str, str]]) -> tuple[Tensor, list[int]]:
         """[windows, labels], and the pair of each window."""
@@ -115,9 +119,9 @@ class Checker:
             order = sorted(range(len(sizes)), key=lambda n: -sizes[n])
             left = order
             while left:
-                count = max(budget // sizes[left[0]], 1)
+                count = max(budget // sizes[left[0]], 1) if self.tokenizer.pad_token else 1
                 batch = {key: [rows[n] for n in left[:count]] for key, rows in encoded.items()}
-                inputs = self.tokenizer.pad(batch, return_tensors="pt").to(device)
+                inputs = self.tokenizer.pad(batch, count > 1, return_tensors="pt").to(device)
                 logits.append(self.model(**inputs).logits)
                 left = left[count:]
         joined = torch.cat(logits).cpu()

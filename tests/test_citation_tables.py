@@ -10,9 +10,14 @@ from experiments.citations import deletion
 from experiments.citations.__main__ import main
 from experiments.citations.deletion import reply_logits
 from experiments.citations.sources import bm25
+from experiments.citations.support import auroc
 
 from support.shared import shared
 from support.tiny import shared_model
+
+
+def test_the_area_counts_the_pairs_in_order_and_ties_as_half():
+    assert auroc([3, 1, 1, 0], np.array([True, True, False, False])) == 3.5 / 4
 
 
 def test_bm25_prefers_the_rare_word_and_the_short_text():
@@ -39,6 +44,9 @@ def context_cite(_bench, row):
     [
         ("deletion", "hotpotqa", "cite over ContextCite"),
         ("probes", None, "| the gradient alone |"),
+        ("quotes", "quotesum", "| dense |"),
+        ("ragtruth", "ragtruth", "flagged statements"),
+        ("summedits", "summedits", "| count of new words |"),
         ("cost", "quotesum", "| 8 | "),
     ],
 )
@@ -48,7 +56,8 @@ def test_every_other_table(table, data, printed, tiny_folder, tmp_path, capsys, 
         monkeypatch.setattr(deletion, "context_cite", context_cite)
     words = [table, "--data", folder, "--work", tmp_path, "--model", tiny_folder]
     # An AUROC needs replies of both kinds, and few of RAGTruth's are unfounded.
-    words += "--questions", 4 if table == "ragtruth" else 1, "--clean", 0.1
+    words += "--questions", {"ragtruth": 4, "summedits": 2}.get(table, 1), "--clean", 0.1
+    words += "--retriever", tiny_folder
     words += "--checker", "none", "--paragraphs", 1, "--length", 100, "--half", "first"
     main([*map(str, words)])
     assert printed in capsys.readouterr().out

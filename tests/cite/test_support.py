@@ -51,11 +51,11 @@ def test_cite_gives_verdicts_citations_and_marks():
 
 def test_a_false_claim_in_the_passages_own_words_is_contradicted():
     false = "Opened items can be refunded.", "Express shipping costs 5 euros.", "Revenue grew 5.3%."
-    for row in checked(*false):
+    for row, reason in zip(checked(*false), ["cannot", "12 euros", "3.5%"], strict=True):
         (statement,) = row["statements"]
         assert (statement["verdict"], statement["citations"]) == ("contradicted", [])
         assert row["marked"] == statement["text"]
-    assert statement["contradictions"][0]["text"] == "Revenue grew 3.5%."
+        assert any(reason in each["text"] for each in statement["contradictions"])
 
 
 def test_the_question_is_no_evidence():

@@ -112,12 +112,9 @@ class Checker:
                 return_overflowing_tokens=True,
                 split_special_tokens=True,
             )
-            owners, sizes = (
-                encoded.pop("overflow_to_sample_mapping"),
-                [*map(len, encoded.input_ids)],
-            )
-            order = sorted(range(len(sizes)), key=lambda n: -sizes[n])
-            left = order
+            owners = encoded.pop("overflow_to_sample_mapping")
+            sizes = [len(tokens) for tokens in encoded.input_ids]
+            left = order = sorted(range(len(sizes)), key=lambda n: -sizes[n])
             while left:
                 count = max(budget // sizes[left[0]], 1) if self.tokenizer.pad_token else 1
                 batch = {key: [rows[n] for n in left[:count]] for key, rows in encoded.items()}

@@ -51,6 +51,8 @@ class Premise(NamedTuple):
     support: float
     sentences: list[int]
     contradicts: bool
+    # Of the claim's words, the share that it lacks.
+    lacking: float
 
 
 T = TypeVar("T")
@@ -156,17 +158,19 @@ def _search(
         return Outcome("unchecked")
     weigh = partial(_weighed, evidence, claim, is_phrase)
     tried = yield from _until_sure(weigh, premises)
-    best = max(tried, default=Premise(0.0, [], False))
+    best = max(tried, default=Premise(0.0, [], False, 1.0))
     if best.support < THRESHOLD:
-        against = next((each.sentences for each in tried if each.contradicts), [])
-        return Outcome("contradicted" if against else "unsupported", best.support, against)
+        if against := [each for each in tried if each.contradicts]:
+            closest = min(against, key=lambda each: each.lacking)
+            return Outcome("contradicted", best.support, closest.sentences)
+        return Outcome("unsupported", best.support)
     cited = best.sentences
     for n in reversed(best.sentences):
         fewer = [other for other in cited if other != n]
         if fewer and (yield from weigh(fewer)).support >= max(THRESHOLD, best.support - _NEEDED):
             cited = fewer
     # A mark is also right if it names another passage that says the same.
-    right = {evidence.places[n][0] for n in cited}
+    right: set[int | None] = {evidence.places[n][0] for n in cited}
     for passage in {n for mark in statement.marks for n in mark.passages} - right:
         own = [n for n in every if evidence.places[n][0] == passage]
         tried = yield from _until_sure(weigh, evidence.premises(claim, used, own))
@@ -199,7 +203,7 @@ def _weighed(
     weight = math.exp(min(shift, 0) if contradiction is None or contradiction > 0.5 else shift)
     support = weight * entailment / (weight * entailment + 1 - entailment)
     # Entailment models also call a claim about something else a contradiction.
-    return Premise(support, sentences, (contradiction or 0) > 0.5 and share <= 0.5)
+    return Premise(support, sentences, (contradiction or 0) > 0.5 and share <= 0.5, share)
 
 
 def _run(checker: Checker | None, searches: Sequence[Search[Outcome]]) -> list[Outcome]:
@@ -231,15 +235,11 @@ def _result(evidence: Evidence, outcomes: Sequence[Outcome]) -> dict[str, Any]:
             for (a, b), named in statement.marks
             for n in named
         ]
-        statements.append(
-            {"text": answer[start:end], "start": start, "end": end, "verdict": verdict}
-            | {"support": support, "supported": verdict == "supported" if is_judged else None}
-            | {
-                "citations": citations,
-                "contradictions": [] if citations else listed,
-                "marks": marks,
-            }
-        )
+        place = {"text": answer[start:end], "start": start, "end": end}
+        supported = verdict == "supported" if is_judged else None
+        judged = {"verdict": verdict, "support": support, "supported": supported}
+        reasons = {"citations": citations, "contradictions": [] if citations else listed}
+        statements.append(place | judged | reasons | {"marks": marks})
         if is_judged:
             marked += answer[done:start] + _with_marks(answer, statement, citations)
             done = end

@@ -124,7 +124,7 @@ def _tool_call(given: Any) -> dict[str, Any]:
     """As chat templates expect it. OpenAI's arguments are a string, and LangChain's `args`."""
     call = _named(given, ("id", "function", "name", "args"))
     function = _named(call.get("function") or call, ("name", "arguments"))
-    arguments = function.get("arguments", function.get("args"))
+    arguments: Any = function.get("arguments", function.get("args"))
     with suppress(TypeError, ValueError):
         arguments = json.loads(arguments)
     function = {"name": function.get("name"), "arguments": arguments}

@@ -321,7 +321,8 @@ class DetectSettings(FileSettings):
     @property
     def fits_ablation_lengths(self) -> bool:
         """Whether held-out lengths that exceed the model's context are left out, or refused."""
-        return (self.scaled_down or self.long_contexts) and not self.exact_ablation_lengths
+        is_fitted = self.scaled_down or self.sweep_scope == "question"
+        return is_fitted and not self.exact_ablation_lengths
 
     @property
     def follows_paper(self) -> bool:

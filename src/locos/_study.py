@@ -9,6 +9,7 @@ from pathlib import Path
 
 from locos._ablate.head_sets import FOLLOWING, HeadPlan
 from locos._ablate.job import parametric_check, price_workload, read_tasks
+from locos._ablate.mediation import MediationTest
 from locos._ablate.stage import AblationStage
 from locos._ablate.workloads import TaskSet
 from locos._data.haystack import is_needle_set, read_needle_set
@@ -85,29 +86,34 @@ def _confirming(
 ) -> list[TaskSet]:
     """One point of a sweep from the question on, again with the heads ablated at every token.
 
-    It has the k that decides the claims. A joint ranking comes along for the mediation test.
+    It has the k that decides the claims. A joint ranking adds one for the mediation test.
     """
     plan = _head_plan(sweep, detection, shape)
     has_context = sweep.tasks[0].partition("=")[0] not in (*PARAMETRIC_TASKS, TEXT)
     if not (preset.scope == sweep.scope == "question" and has_context and any(plan.ks)):
         return []
-    heads = plan.reference, *filter(is_joint, plan.names), "random"
-    point = {
-        "scope": "all",
-        "tasks": sweep.tasks[:1],
-        "heads": tuple(dict.fromkeys(heads)),
-        "k": (nearest_k({*plan.ks} - {0}, len(shape.heads)),),
-        "draws": 1,
-    }
-    return read_tasks(space, [sweep.model_copy(update=point)], detection, given_options=())
+    k = nearest_k({*plan.ks} - {0}, len(shape.heads))
+    points = [((plan.reference, "random"), k)]
+    if (joint := plan.rankings_by(is_joint, {})) and "locos" in plan.names:
+        points.append(((joint[0], "locos"), MediationTest.k_among(plan.ks)))
+    everywhere = {"scope": "all", "tasks": sweep.tasks[:1], "draws": 1}
+    requests = [
+        sweep.model_copy(update=everywhere | {"heads": tuple(dict.fromkeys(heads)), "k": (k,)})
+        for heads, k in points
+    ]
+    return read_tasks(space, requests, detection, given_options=())
 
 
 def _head_plan(settings: AblateSettings, detection: DetectSettings, shape: Shape) -> HeadPlan:
     """The plan as far as it can be known before there are scores."""
     suffixes = ["", *(f"@{spec.partition('=')[0]}" for spec in detection.also)]
     rankings = [name + suffix for suffix in suffixes for name in detection.detectors]
-    rankings += [name for name in settings.heads or () if name not in CONTROLS]
-    return HeadPlan.of(settings, shape, rankings, {})
+    rankings += [name for name in settings.heads or () if not _is_control_or_file(name)]
+    return HeadPlan.of(settings, shape, rankings)
+
+
+def _is_control_or_file(name: str) -> bool:
+    return name in CONTROLS or Path(name).is_file()
 
 
 def _with_local_copies(

@@ -8,6 +8,7 @@ from accelerate import disk_offload
 from locos._detect.job import read_request
 from locos._model.loading import Source
 from locos._presets import PRESETS
+from locos._report import claims
 from locos._run.sources import read_source
 from locos._text.encoding import Encoder
 
@@ -74,6 +75,7 @@ def test_it_chooses_heads_jointly_and_tests_them(tiny_folder, tmp_path, monkeypa
     run = tmp_path / "run"
     study(tiny_folder, run)
     assert {("probes", "locos"), ("probes", JOINT), ("parametric", JOINT)} <= ablated(run)
+    assert (JOINT, "1", "query-mean") in points(run)
     offload(monkeypatch, tmp_path)
     assert "left out" not in study(tiny_folder, run).stderr
     assert JOINT in manifest(run)["detection"]["detectors"]
@@ -97,6 +99,22 @@ def test_it_sweeps_from_the_question_on_and_confirms_one_point(tiny_folder, tmp_
     assert "from the question on" in done.stdout
     assert "separate question" not in done.stderr
     assert computed(study(tiny_folder, run, *options), "Ablating") == 0
+
+
+def test_a_short_list_of_heads_is_confirmed_at_a_k_that_it_has(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "PAPER_HEADS", 12)
+    (mine := tmp_path / "mine.txt").write_text("0-1\n2-3\n")
+    few = "--trials", 2, "--ablation-trials", 2, "--max-new-tokens", 1, "--detectors", "locos"
+    words = "--preset", "standard", "--forced", "--tasks", "probes", "--heads", mine, *few
+    succeeds("study", tiny_folder, "-o", tmp_path / "run", *words)
+    assert (str(mine), "2", "query-mean") in points(tmp_path / "run")
+
+
+def test_a_short_context_gets_the_lengths_that_fit():
+    source = read_source(STANDARD.detection({}))
+    with pytest.warns(UserWarning, match="stop at 500"):
+        fitted = source.fitted(Encoder(tiny_tokenizer(), limit=600))
+    assert fitted.settings.ablation_lengths == (500,)
 
 
 @pytest.mark.parametrize("is_older", [True, False])

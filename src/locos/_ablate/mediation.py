@@ -43,16 +43,23 @@ class MediationTest(NamedTuple):
         """The test, if ``plan`` has both rankings."""
         joint = plan.rankings_by(is_joint, found_by)
         observed = plan.rankings_by(lambda detector: detector == "locos", found_by)
-        ks = [k for k in plan.ks if k]
         # The test forces the gold answer straight after the prompt, which rules out thinking.
-        if not (joint and observed and ks) or template.scope != "all" or run.settings.thinking:
+        if (
+            not (joint and observed and any(plan.ks))
+            or template.scope != "all"
+            or run.settings.thinking
+        ):
             return None
-        k = min(ks, key=lambda k: abs(k - _PREFERRED_K))
+        k = cls.k_among(plan.ks)
         earlier = run.manifest.relay
         draws = max(plan.draws, earlier.draws if earlier else 0)
         names = [joint[0], "layer-random"]
         plan = replace(plan, names=names, ks=[k], draws=draws, reference=joint[0])
         return cls(plan, observed[0], template)
+
+    @staticmethod
+    def k_among(ks: Sequence[int]) -> int:
+        return min(filter(None, ks), key=lambda k: abs(k - _PREFERRED_K))
 
     def measure(
         self,

@@ -498,14 +498,15 @@ class Backoff:
             torch.cuda.empty_cache()
 
     def _shrink(self, items: int, tokens: int) -> bool:
+        engine = self._engine
         if items > 1:
-            engine = self._engine
             engine.most_tokens = tokens // 2
-            engine.limits = engine.limits._replace(reply_bytes=engine.limits.reply_bytes // 2)
         elif self._hook.rows > _FEWEST_ROWS:
             self._hook.rows //= 2
         else:
             return False
+        # Even one item may have many replies, one for each set of heads.
+        engine.limits = engine.limits._replace(reply_bytes=engine.limits.reply_bytes // 2)
         warn("Out of memory: going on with smaller batches.")
         return True
 

@@ -55,11 +55,10 @@ class GrowingCache(DynamicCache):
 
     @contextmanager
     def stopping_at(self, layer: int | None) -> Iterator[None]:
-        """The forward call in this block ends as soon as that layer has stored its keys."""
+        """In this block, that layer raises ``_CacheFilled`` as soon as it has stored its keys."""
         self._final_layer = layer
         try:
-            with suppress(_CacheFilled):
-                yield
+            yield
         finally:
             self._final_layer = None
 
@@ -358,7 +357,8 @@ class TreePrefixCache(PrefixCache):
     ) -> Tensor:
         """The logits of the ``kept`` rows. If there are none, the last layer need not attend."""
         final_layer = None if kept or self.hook.observers else len(self._blocks) - 1
-        with self._cache.stopping_at(final_layer):
+        # Suppressed inside the generator, the traceback would keep the activations in a cycle.
+        with self._cache.stopping_at(final_layer), suppress(_CacheFilled):
             return self.hook.forward(tokens, self._cache, layout, kept, edits)[0]
         return torch.empty(0)
 

@@ -173,7 +173,11 @@ class Job:
 
     def batches(self, limits: BatchLimits) -> list[list[int]]:
         """Trial indices by batch. Stored results are ignored, so a resumed run batches alike."""
-        limits = (limits.for_sweep if self.is_sweep else limits.for_replies)(self.reply_tokens)
+        if any(self.question_starts):
+            # The sets of heads fill the decoding batch, so results can be stored by context.
+            limits = limits.for_replies(max(len(trial.gold) for trial in self.trials))
+        else:
+            limits = (limits.for_sweep if self.is_sweep else limits.for_replies)(self.reply_tokens)
         # Duplicates take up batch slots, except in a sweep. Changing this would change rounding.
         indices = self.distinct if self.is_sweep else range(len(self.trials))
         batches = make_batches([self.trials[i].tokens for i in indices], limits)

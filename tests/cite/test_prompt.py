@@ -66,8 +66,8 @@ def test_the_model_reads_and_answers_the_whole_conversation_with_its_tools():
     ids=["json", "repr", "xml", "json twice", "other spaces"],
 )
 def test_a_passage_is_found_however_it_is_escaped(write):
-    parts = ['Zoë said "R&D\'s <new>"\xa0🙂.', "It is in C:\\notes."]
-    passage = f" {parts[0]}\n\n{parts[1]}\n"
+    parts = ['Zoë said "R&D\'s <new>"\xa0 🙂.', "It is in C:\\notes."]
+    passage = f" {parts[0]}\n\n\f{parts[1]}\n"
     written = write(passage) if write is not str.split else " ".join(passage.split())
     _, sentences = read([passage], messages=[turn("user", f"Notes: {written} Who?")])
     assert [("said" in own, "notes." in own) for own in sentences] == [(True, False), (False, True)]

@@ -27,7 +27,7 @@ _BETWEEN_PASSAGES = "\n\n"
 _TITLE_GAP = 40
 # Whitespace, and what JSON, Python's repr and XML make of a character, perhaps more than once.
 _ESCAPE = re.compile(
-    r"(?P<space>(?:\s|\\++[nrt])++)|(?P<codes>(?:\\++(?:u[\da-f]{4}|x[\da-f]{2}))++)|\\++|&#?\w+;"
+    r"(?P<space>\s++|\\++[nrtf])|(?P<codes>(?:\\++(?:u[0-9a-fA-F]{4}|x[0-9a-f]{2}))++)|\\++|&#?\w+;"
 )
 
 
@@ -144,7 +144,7 @@ def _rendered(encoder: Encoder, messages: Sequence[Message], tools: str) -> str:
             if each.content.strip() not in prompt:
                 other = [*turns[:at], turns[at] | {"content": "?"}, *turns[at + 1 :]]
                 ignored += [f"the {each.role} message"] * (prompt == encoder.chat(other, listed))
-    except (TemplateError, TypeError) as error:
+    except (TemplateError, TypeError, ValueError) as error:
         raise InputError(f"the model's chat template rejects the messages: {error}") from None
     if ignored:
         raise InputError(
@@ -245,12 +245,14 @@ class _Search:
 
 def _unescaped(text: str) -> tuple[str, list[int]]:
     """The text with single spaces and no escapes, and the origin of each character and the end."""
-    parts, origins, done = [], list[int](), 0
+    plain, origins, done = list[str](), list[int](), 0
     for match in _ESCAPE.finditer(text):
         new = " " if match["space"] else html.unescape(match[0].replace("\\", ""))
         if match["codes"]:
             new = json.loads('"{}"'.format(new.replace("x", "u00").replace("u", r"\u")))
-        parts += [text[done : match.start()], re.sub(r"\s", " ", new)]
+        plain += text[done : match.start()]
+        new = re.sub(r"\s+", " ", new).removeprefix(" " if plain[-1:] == [" "] else "")
+        plain += new
         origins += [*range(done, match.start()), *[match.start()] * len(new)]
         done = match.end()
-    return "".join(parts) + text[done:], [*origins, *range(done, len(text) + 1)]
+    return "".join(plain) + text[done:], [*origins, *range(done, len(text) + 1)]

@@ -76,6 +76,10 @@ class _Target:
         order = sorted(range(len(self.scores)), key=lambda index: -self.scores[index])
         return [index for index in order if index not in self.found]
 
+    def others(self, index: int) -> list[int]:
+        """All sentences but this one. Equal passages in a prompt share their positions."""
+        return [n for n, own in enumerate(self.sentences) if own != self.sentences[index]]
+
 
 class _Test(NamedTuple):
     target: _Target
@@ -165,7 +169,7 @@ class _Search:
         if precise:
             pairs = [(t, own.best) for t, own in zip(targets, found, strict=True) if t.parts]
             tests = [_Test(target, [index]) for target, best in pairs for index in best]
-            odds = iter(self._mean_odds(tests, against_all=True))
+            odds = iter(self._measure(tests, against_all=True))
             for target, best in pairs:
                 falls = {index: float(target.odds.mean()) - next(odds) for index in best}
                 best.clear()
@@ -197,7 +201,7 @@ class _Search:
             target.odds = torch.cat(odds).cpu()
             require_finite(target.odds, "logits")
 
-    def _mean_odds(self, tests: Sequence[_Test], *, against_all: bool = False) -> list[float]:
+    def _measure(self, tests: Sequence[_Test], *, against_all: bool = False) -> list[float]:
         """Each test's mean log-odds ``against_all`` other tokens, or else its mean log-probability.
 
         That leaves out the tokens which the intact model prefers. Where it would have chosen other
@@ -227,8 +231,8 @@ class _Search:
                 tests.append(_Test(target, [*target.found, index]))
                 if not target.found:
                     # Hiding cannot tell two sentences that say the same from ones that say nothing.
-                    tests.append(_Test(target, {*range(len(scores))} - {index}))
-        measured = iter(self._mean_odds(tests))
+                    tests.append(_Test(target, target.others(index)))
+        measured = iter(self._measure(tests))
         for target, shortlist in zip(targets, shortlists, strict=True):
             surprisal = -float(logsigmoid(target.odds).mean())
             values = {n: _ESTIMATE_WEIGHT * surprisal * target.scores[n] for n in shortlist}

@@ -82,7 +82,7 @@ def ragtruth(bench):
 
 
 def summedits(bench):
-    """Five summaries of each document, the two domains in turn. A false one is marked as a whole."""
+    """Five summaries of each document, the domains in turn. A false one is marked as a whole."""
     domains = []
     for name in ("news", "sales_email"):
         batches = defaultdict(list)

@@ -27,6 +27,7 @@ def texts(answer):
         ["یہ سرخ ہے۔", "وہ بڑا ہے۔"],
         ["यह लाल है।", "वह बड़ा है।"],
         ["它是红的。[1]", "它很大。【2】"],
+        ['It is 5" tall.', 'It is 6" wide.', "In the '90s it sold.", "The boys' are red."],
         ["😀 It is\nwrapped by hand.", "It is free."],
     ],
 )
@@ -37,6 +38,12 @@ def test_statements_are_whole_sentences_with_their_marks(statements):
 def test_passages_are_cut_in_any_script_and_case():
     text = "it opened on Jan. 5. it is free.\n\nیہ سرخ ہے۔ وہ بڑا ہے۔"
     assert len(sentences_of(text)) == 4
+
+
+def test_a_long_quotation_is_cut_too():
+    text = "He said: “" + "It is red. " * 99 + "It is big.” Then he left."
+    found = [text[start:end] for start, end in sentences_of(text)]
+    assert found[1:] == ["It is red."] * 98 + ["It is big.”", "Then he left."]
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])

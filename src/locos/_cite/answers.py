@@ -57,6 +57,11 @@ _MARK = (
 # sentencex cuts inside "ASP.NET", and does not cut after a closing bracket.
 _INSIDE_WORD = regex.compile(r"(?<=[!-~])[0-9A-Za-z]")
 _AFTER_BRACKET = regex.compile(r"[.!?]\)(?=\s+\p{Lu})")
+# As in the '90s, or 5" tall.
+_NOT_A_QUOTE = regex.compile(r"""(?<!\w)"[^"\n]*"(*SKIP)(*FAIL)|'(?=\d0s)|(?<=\d)\"""")
+_ENCLOSING = regex.compile(r"""[\p{Ps}\p{Pe}\p{Quotation_Mark}<>`]""")
+_CLOSERS = regex.compile(f"{_ENCLOSING.pattern}*")
+_LONGEST = 600
 _STOP = r"\p{Sentence_Terminal}"
 
 _TEXTS = (
@@ -101,10 +106,15 @@ def sentences_of(text: str) -> list[Span]:
 
 
 def _sentence_ends(text: str) -> set[int]:
-    found = sentencex.get_sentence_boundaries("en", text)
-    ends = {each["start_index"] + len(each["text"].rstrip()) for each in found}
-    ends = {end for end in ends if not _INSIDE_WORD.match(text, end)}
-    return ends | {match.end() for match in _AFTER_BRACKET.finditer(text)}
+    ends = {match.end() for match in _AFTER_BRACKET.finditer(text)}
+    for found in sentencex.get_sentence_boundaries("en", _NOT_A_QUOTE.sub("x", text)):
+        start, sentence = found["start_index"], found["text"].rstrip()
+        ends.add(start + len(sentence))
+        # sentencex never cuts between quotes or brackets, however far apart they are.
+        if len(sentence) > _LONGEST and _ENCLOSING.search(sentence):
+            inner = _sentence_ends(_ENCLOSING.sub(" ", sentence))
+            ends |= {_CLOSERS.match(text, start + end).end() for end in inner}
+    return {end for end in ends if not _INSIDE_WORD.match(text, end)}
 
 
 def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Statement]:

@@ -6,18 +6,37 @@ import numpy as np
 import pytest
 import torch
 
+import locos
 from experiments.citations import deletion
 from experiments.citations.__main__ import main
 from experiments.citations.deletion import reply_logits
 from experiments.citations.sources import bm25
-from experiments.citations.support import auroc
+from experiments.citations.support import auroc, only_needed_sources
+from locos._cite.checker import load_checker
+from locos._cite.records import Query
+from locos._options import CiteSettings
 
 from support.shared import shared
-from support.tiny import shared_model
+from support.tiny import shared_model, tiny_tokenizer
 
 
 def test_the_area_counts_the_pairs_in_order_and_ties_as_half():
     assert auroc([3, 1, 1, 0], np.array([True, True, False, False])) == 3.5 / 4
+
+
+def test_sparing_the_source_search_changes_no_verdict_or_citation():
+    passages = ["Yuki keeps the key.", "The physician purchased an automobile."]
+    asked = passages, "What happened?", "Yuki keeps the key. A doctor bought a car."
+    plain = locos.cite(shared_model(), tiny_tokenizer(), *asked)
+    checker = load_checker(CiteSettings().checker, torch.device("cpu"))
+    with only_needed_sources(checker, [Query.of(*asked)]):
+        spared = locos.cite(shared_model(), tiny_tokenizer(), *asked)
+    assert (
+        spared["marked"] == plain["marked"] == "Yuki keeps the key [1]. A doctor bought a car [2]."
+    )
+    for ours, wanted in zip(spared["statements"], plain["statements"], strict=True):
+        assert ours["support"] == pytest.approx(wanted["support"], abs=1e-4)
+    assert [each["sources"][0]["score"] > 0 for each in spared["statements"]] == [False, True]
 
 
 def test_bm25_prefers_the_rare_word_and_the_short_text():

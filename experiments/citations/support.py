@@ -1,7 +1,10 @@
 """Do the verdicts find false statements, and do the citations name the right passages?"""
 
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,8 +14,11 @@ from transformers import AutoModel, AutoTokenizer
 from experiments.citations.bench import cell
 from experiments.citations.cases import quotesum, ragtruth
 from experiments.citations.sources import bm25
+from locos._cite import sources
 from locos._cite.answers import sentences_of, statements_of
+from locos._cite.checker import load_checker
 from locos._cite.job import run_citation
+from locos._cite.support import _SURE, Evidence, check_support
 from locos._options import CiteSettings
 from locos._run.workspace import in_memory
 from locos._stats import RESAMPLES
@@ -20,9 +26,40 @@ from locos._text.replies import stems
 
 
 def cited(bench, queries, checker):
-    """What `locos cite` writes for these rows."""
-    with in_memory(bench.model, bench.encoder.tokenizer) as space:
+    """What `locos cite` writes for these rows, but for sources that cannot change a verdict."""
+    with (
+        only_needed_sources(load_checker(checker, bench.model.device), queries),
+        in_memory(bench.model, bench.encoder.tokenizer) as space,
+    ):
         return run_citation(space, CiteSettings(checker=checker), queries)
+
+
+@contextmanager
+def only_needed_sources(checker, queries):
+    """Saves time: cite consults a statement's sources only if its word matches leave a doubt."""
+    if checker is None:
+        yield
+        return
+    judged, judge, premises, targets = {}, checker.judge, Evidence.premises, sources._targets
+
+    def judge_once(pairs):
+        if new := [pair for pair in pairs if pair not in judged]:
+            judged.update(zip(new, judge(new), strict=True))
+        return [judged[pair] for pair in pairs]
+
+    def doubtful(cache, prefix, text):
+        statements = matched[text.query]["statements"]
+        for target, each in zip(targets(cache, prefix, text), statements, strict=True):
+            is_settled = each["support"] is None or each["support"] >= _SURE
+            yield replace(target, parts=[], rounds=0) if is_settled else target
+
+    with patch.object(checker, "judge", judge_once):
+        # The first two premises are those of word matching alone.
+        with patch.object(Evidence, "premises", lambda *given: premises(*given)[:2]):
+            unused = [[[]] * len(Evidence(query).statements) for query in queries]
+            matched = dict(zip(queries, check_support(checker, queries, unused), strict=True))
+        with patch.object(sources, "_targets", doubtful):
+            yield
 
 
 def support_table(bench, batches):

@@ -170,8 +170,63 @@ def test_a_claim_cannot_hide_in_one_of_those(answer):
     assert "passage" not in statement.claim.lower()
 
 
+PLANS = Passage("It includes phone support. These steps answer it.", None, "Pro plan"), *PASSAGES
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Feel free to return opened software.",
+        "Let me know if you want the 20% discount that all members get.",
+        "I am unable to refund opened software.",
+        "I don't know, shipping is free.",
+        "Shipping is free, would you like to order?",
+        "Since shipping is free, here is how:",
+        "Shipping is free:",
+        "**Opened software is refundable**\n\nSure!",
+        "### Free lifetime returns",
+        "### Free returns",
+        "The documents don't mention phone support.",
+        "Yes, you can!",
+        "No, it doesn't.",
+    ],
+)
+def test_what_may_assert_something_is_unchecked(answer):
+    assert statements_of(answer, PLANS)[0].kind == "unchecked"
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["Thanks for asking,", "I hope this helps, and remember that", "Happy to confirm that"],
+)
+def test_what_follows_a_courtesy_is_checked(opening):
+    (statement,) = statements_of(f"{opening} shipping is free.")
+    assert (statement.claim, statement.kind) == ("shipping is free.", "claim")
+
+
+@pytest.mark.parametrize(
+    ("answer", "claim"),
+    [
+        ("# Basic plan\n- Costs $20", "Basic plan: Costs $20"),
+        ("# Basic plan\n## Details\nCosts $20", "Basic plan: Costs $20"),
+        ("# Pro plan\n# Basic plan\nCosts $20", "Basic plan: Costs $20"),
+        ("**Basic plan**\n- Costs $20", "Basic plan: Costs $20"),
+        ("- Pro plan\n- Basic plan\n  - Costs $20", "Basic plan: Costs $20"),
+        ("# Basic plan\n|Item|Cost|\n|-|-|\n|Seat|$20|", "Basic plan: Seat Cost: $20"),
+        ("The Pro plan is new. It costs $20.", "Pro plan: It costs $20."),
+        ("**Basic plan**\n- Small\n\nBoth cost $20.", "Both cost $20."),
+        *((f"# {label}\n- Costs $20", "Costs $20") for label in ["Steps", "Answer", "Overview"]),
+        ("~~It is free.~~ It costs ~~$5 [1]~~ $20.", "It costs $20."),
+    ],
+)
+def test_a_claim_has_its_subject_and_no_struck_text(answer, claim):
+    found = statements_of(answer, PLANS)
+    assert found[-1].claim == claim
+    assert not any("free" in each.claim or each.marks for each in found)
+
+
 PIECES = ["Aa", "b", ". ", " ", "\n", "\r", "\t", "[1]", "**", "`", "```", "- ", "> ", "# ", "|"]
-PIECES += ["\n|-|\n", "。", ":", "\\", "\0", "\xa0", "<think>", "</think>", "(", ")", "😀"]
+PIECES += ["\n|-|\n", "。", ":", "\\", "\0", "\xa0", "<think>", "</think>", "(", ")", "😀", "~~"]
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

@@ -64,6 +64,19 @@ def test_the_question_is_no_evidence():
     assert found == ["contradicted", "unchecked", "unsupported"]
 
 
+def test_a_yes_is_not_supported_by_a_sentence_about_something_else():
+    asked = {"passages": ["You can return unopened items. Opened software cannot be returned."]}
+    answers = "Yes, you can return it.", "No, opened software cannot be returned."
+    found = verdicts(*answers, question="Can I return opened software?", **asked)
+    assert found == ["unchecked", "supported"]
+
+
+def test_an_item_is_judged_with_its_heading():
+    plans = [{"title": "Basic", "text": "It costs $8."}, {"title": "Pro", "text": "It costs $20."}]
+    found = verdicts("# Basic\n- Costs $20\n# Pro\n- Costs $20", passages=plans)
+    assert found == ["no-claim", "contradicted", "no-claim", "supported"]
+
+
 def test_a_short_answer_is_judged_with_its_question():
     found = verdicts("12 euros", "5 euros.", question="How much is express shipping?")
     assert found == ["supported", "contradicted"]
@@ -116,6 +129,43 @@ def test_each_of_the_answers_own_marks_is_judged_and_replaced():
     ]
     assert all(answer[mark["start"] : mark["end"]] == mark["text"] for mark in marks)
     assert row["marked"] == "Refunds are issued within 14 days [1]. Pizza is free. Yes [3]."
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "According to [2], pizza is free.",
+        "Pizza is free, see [2][3].",
+        "The [Kessel Bridge] page says that pizza is free [kb-1].",
+        "Pizza is free [2](https://a.org).",
+        "Pizza is free [^2].",
+        "Pizza is free (unlike passage 2).",
+        "Pizza is in items[1][2].",
+        "Pizza scores within [1, 2].",
+    ],
+)
+def test_marked_removes_no_word_link_or_index(answer):
+    (row,) = checked(answer, passages=[*PASSAGES, "It lies in the range [1, 2]."])
+    assert row["statements"][0]["supported"] is False
+    assert row["marked"] == answer
+
+
+def test_a_passages_own_brackets_are_no_marks():
+    text = "The first argument is sys.argv[1]."
+    (row,) = checked(text, passages=["It rained.", text])
+    assert row["marked"] == "The first argument is sys.argv[1] [2]."
+    assert not row["statements"][0]["marks"]
+
+
+@pytest.mark.parametrize(
+    "ending", ["Sources:\n1. Shipping", "[1] Shipping", "[1]: https://a.org", "[^1]: Shipping"]
+)
+def test_the_answers_own_list_of_sources_is_not_contradicted(ending):
+    (row,) = checked(answer := f"Express shipping costs 12 euros [1].\n\n{ending}")
+    first = row["statements"][0]
+    assert row["marked"] == answer
+    assert [each["passage"] for each in first["citations"]] == [1]
+    assert [(mark["passage"], mark["right"]) for mark in first["marks"]] == [(None, None)]
 
 
 def test_marks_leave_the_markdown_as_it_was():

@@ -4,7 +4,7 @@ A *statement* is a sentence, a table's row or a block of code in the answer. *Se
 one of the passages. A *mark* is a reference to a passage, such as [2].
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,7 @@ class Mark(NamedTuple):
     span: Span
     # Counted from 0. None stands for a number that no passage has.
     passages: list[int | None]
+    is_plain: bool
 
 
 class Statement(NamedTuple):
@@ -54,6 +55,9 @@ _MARK = (
     r"\](?(twice)\])(?:\([^\s)]*\))?(?:,(?= ?\[))?"
     rf"|【{_NUMBERS}(?:[:†][^】]*)?】|\( ?(?:[a-z]+:? ){{0,3}}{_SOURCE}:? ?{_NUMBERS}\)"
 )
+# A mark with no word, link or footnote to lose.
+_PLAIN = regex.compile(rf"(?i)[\[(【]+(?=.*\d)(?:{_SOURCE}|and|[\d\s:†_,;&–-])+[\])】]+,?")
+_STRUCK = regex.compile(r"(?s)~~\S.*?~~")
 # sentencex cuts inside "ASP.NET", and does not cut after a closing bracket.
 _INSIDE_WORD = regex.compile(r"(?<=[!-~])[0-9A-Za-z]")
 _AFTER_BRACKET = regex.compile(r"[.!?]\)(?=\s+\p{Lu})")
@@ -72,32 +76,39 @@ _TEXTS = (
 _PREAMBLE = regex.compile(
     r"(?i)^(?:(?:yes|no|sure|however|therefore|additionally|also|overall|finally|lastly|so), "
     r"|(?:unfortunately|(?:I(?: am|'m) )?sorry|I apologi[sz]e),(?: but)? |here\b[^:\d]*: "
+    r"|(?:(?:thanks for \w+|I hope \w+ helps),(?: and)?|(?:happy to \w+|remember) that) "
     r"|in (?:summary|conclusion|short|addition), |(?:the )?answer(?: to the question)?(?: is)?: "
     rf"|(?:please )?note(?::| that) |it(?:'s| is) \w+ (?:noting|to note) that |{_TEXTS}: "
     rf"|(?:based on|according to|as \w+ in|from|in) (?:the information \w* ?in )?{_TEXTS}, "
     rf"|{_TEXTS} (?:also )?(?:\w+ that|says?|states?|mentions?|suggests?) )+"
-    rf"|,? (?:according to|as \w+ in) {_TEXTS}(?=[,.:]|$)"
+    rf"|,? (?:according to|as \w+ in) {_TEXTS}(?=[,.:]|$)|^according to, "
 )
-# Questions, courtesies and refusals.
-_NO_CLAIM = regex.compile(
-    rf"(?i).*[?？؟]\W*$|(?:{_TEXTS}|sure|certainly|of course|ok|okay|hello|hi|\w+ question)?\W*$"
-    r"|(?:if [^,]*, )?(?:please )?(?:let me know|feel free|good luck|thank you|thanks for)"
-    r"|(?:I(?: am|'m|'d be)? )?(?:sorry|apologi[sz]e|hope th|unable to|not (?:sure|able)|happy to)"
+# How courtesies and refusals begin.
+_OPENING = regex.compile(
+    r"(?i)(?P<refusal>there is (?:no|not enough) (?:\w+ )?(?:information|mention)|unable to answer"
     r"|I (?:could|can|do|did)(?: ?not|n?'t) (?:find|know|answer|tell|say|see|provide|have)"
-    rf"|{_TEXTS} (?:do|does|did)(?: not|n't) (?:provide|contain|mention|say|specify|give|include)"
-    r"|I can help|there is (?:no|not enough) (?:\w+ )?(?:information|mention)"
+    rf"|{_TEXTS} (?:do|does|did)(?: not|n't) (?:provide|contain|mention|say|specify|give|include))"
+    rf"|(?:{_TEXTS}|sure|certainly|of course|ok|okay|hello|hi|\w+ question)?\W*$|I can help"
+    r"|(?:if [^,]*, )?(?:please )?(?:let me know|feel free|good luck|thank you|thanks for)"
+    r"|(?:I(?: am|'m|'d be)? )?(?:sorry|apologi.e|hope \w+|unable to|not (?:sure|able)|happy to)"
 )
-_LEAD_IN = regex.compile(
-    r"(?i)\b(?:here|follow\w*|below|steps|includes?|are|is|by|to)\b.*:$|^(?:\S+ ){0,3}\S+[:：]$"
+_FUNCTION_WORDS = regex.compile(
+    rf"(?i)\b(?:{_TEXTS}|I|me|your?|we|s?he|it|they|this|that|there|an?|the|and|or|if|to|for|with"
+    r"|on|in|about|is|are|was|were|do|does|did|can|cannot|should|have|has|not|\w+n't"
+    r"|yes|no|true|false|correct|absolutely|any\w*|else|more|other|further|need|questions?|ask\w*"
+    r"|answer|find|help\w*|assist\w*|based|enough|please)\b|'\w+|\W"
+)
+_SECOND_CLAUSE = regex.compile(r"(?i)^(?:to|for|if) [^,]*,(*SKIP)(*F)|[,;—]|: | but |know that ")
+_LEAD_IN = regex.compile(r"(?i)\b(?:(?:here|follow\w*|below)\b.*|includes?|are|is|by|to):$")
+# A heading such as "Basic plan", and its last word. "Steps" and the like name no subject.
+_SUBJECT = regex.compile(
+    rf"(?i)(?!.*\b(?:{_SOURCE}|step|answer|summary|note|tip|instruction|direction|ingredient|method"
+    r"|option|example|here|include|how|what|is|are)s?\b)((?:\S+ ){0,3}(\w+)):?"
 )
 _PHRASE = regex.compile(r"\S+(?: \S+)?|\S+ \S+ \S+(?<![.!])")
 _UNFINISHED = regex.compile(r"(?i)(?!.*\b(?:here|follow|below)).* .*:$")
 _BOLD = regex.compile(r"\*\*[^*]+(?<![.!])\*\*")
-_FIGURE = regex.compile(r"\d(?!\d*[.:)])")
 _BIBLIOGRAPHY = regex.compile(rf"(?i){_SOURCE}:?$")
-_YES_OR_NO = regex.compile(
-    r"(?i)(?:yes|no|true|false|correct)(?:, (?:it|they|you|he|she|there|we) \w+(?:'t| not)?)?\W*$"
-)
 
 
 def sentences_of(text: str) -> list[Span]:
@@ -122,7 +133,8 @@ def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Stateme
     text = THINKING.sub(lambda thought: "\n" * len(thought[0]), answer)
     lines = [line.span() for line in regex.finditer(r"(?<![^\r\n])(?!(?<=\r)\n)[^\r\n]*", text)]
     tokens, found = _MARKDOWN.parse(text), list[Statement]()
-    header, lead_in = list[str](), ""
+    header, lead_in, subjects = list[str](), "", dict[int, str]()
+    known = " ".join(f"{each.title or ''} {each.text}" for each in passages).casefold()
     for at, token in enumerate(tokens):
         own = lines[slice(*token.map)] if token.map else []
         if token.type in ("fence", "code_block") and token.content.strip():
@@ -134,13 +146,20 @@ def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Stateme
             if tokens[at + 1].type == "th_open":
                 header = cells
             elif any(cells):
-                found.append(_row(text, own[0], header, cells, passages))
+                row = _row(text, own[0], header, cells, passages)
+                found.append(row._replace(claim=_about(row.claim, subjects.values())))
+        elif token.type.endswith("list_close") and not token.level:
+            subjects = {depth: name for depth, name in subjects.items() if depth < 7}
         elif token.type == "inline" and tokens[at - 1].type in ("paragraph_open", "heading_open"):
             is_item = token.level > 1
             is_bold = at + 2 < len(tokens) and _BOLD.fullmatch(token.content) and not is_item
             is_title = bool(is_bold) or tokens[at - 1].type == "heading_open"
+            is_label = is_title or (token.content.rstrip("*").endswith(":") and not is_item)
+            # Headings are at depths 1 to 6, other labels at 7, and paragraphs and items below.
+            depth = int(tokens[at - 1].tag[1:] or (7 if is_label else 7 + token.level))
+            subjects = {outer: name for outer, name in subjects.items() if outer < depth}
             for span, claim, marks in _prose(text, _places(text, own, token.content), passages):
-                kind = _kind(claim, is_title)
+                kind, name = _kind(claim, is_title, known), _SUBJECT.fullmatch(claim)
                 is_listed = _BIBLIOGRAPHY.match(lead_in) and (is_item or marks)
                 if is_listed or token.content.startswith("[^"):
                     kind = "no-claim"
@@ -148,10 +167,19 @@ def statements_of(answer: str, passages: Sequence[Passage] = ()) -> list[Stateme
                     lead_in = claim if is_title or claim.endswith(":") else ""
                 elif _UNFINISHED.match(lead_in) and _PHRASE.fullmatch(claim):
                     claim = f"{lead_in} {claim}"  # "Symptoms include:", then "- Bloating".
-                found.append(Statement(span, claim, kind, marks))
+                before = found[-1].claim if found and regex.match(r"(Its?|They)\b", claim) else ""
+                titles = [p.title for p in passages if p.title and p.title in before]
+                about = subjects.values() or titles[:1]
+                found.append(Statement(span, _about(claim, about), kind, marks))
+                if name and name[2].casefold() in known:
+                    subjects[depth] = name[1]
     if len(found) == 1 and found[0].kind == "claim" and _PHRASE.fullmatch(found[0].claim):
         return [found[0]._replace(kind="phrase")]
     return found
+
+
+def _about(claim: str, subjects: Iterable[str]) -> str:
+    return ": ".join([*(name for name in subjects if name.lower() not in claim.lower()), claim])
 
 
 def _places(text: str, lines: Sequence[Span], content: str) -> list[Span]:
@@ -168,7 +196,8 @@ def _prose(
     if not lines:
         return
     first, last = lines[0][0], lines[-1][1]
-    marks, bare = _marks(text, (first, last), passages), text[first:last]
+    marks = _marks(text, (first, last), passages)
+    bare = _STRUCK.sub(lambda struck: " " * len(struck[0]), text[first:last])
     gaps = [(above[1], below[0]) for above, below in pairwise(lines)]
     for (start, end), filler in [*((m.span, " ") for m in marks), *((gap, "\n") for gap in gaps)]:
         bare = bare[: start - first] + filler.rjust(end - start) + bare[end - first :]
@@ -207,21 +236,24 @@ def _row(
     claim = f"{cells[0]} {', '.join(values[bool(cells[0]) :])}"  # Express Cost: 12 euros
     for mark in marks:
         claim = claim.replace(text[slice(*mark.span)], "")
-    return Statement(span, _plain(claim), "claim", marks)
+    return Statement(span, _plain(_STRUCK.sub("", claim)), "claim", marks)
 
 
 def _marks(text: str, span: Span, passages: Sequence[Passage]) -> list[Mark]:
     names = {name.casefold(): n for n, p in enumerate(passages) for name in (p.title, p.id) if name}
-    pattern = regex.compile(rf"(?fi)(`+).+?\1(*SKIP)(*FAIL)|{_MARK}", names=[*names] or ["\0"])
-    found = []
+    pattern = regex.compile(rf"(?fi)(`+|~~).+?\1(*SKIP)(*FAIL)|{_MARK}", names=[*names] or ["\0"])
+    found, known = [], "\0".join(each.text for each in passages)
     for match in pattern.finditer(text, *span):
         ranges = [regex.findall(r"\d+", part) for part in match.captures("numbers")]
         numbers = [n for own in ranges for n in range(int(own[0]), int(own[-1]) + 1)]
         named = [n - 1 if 0 < n <= len(passages) else names.get(str(n)) for n in numbers]
-        # These are values: items[0], [10, 20], and an answer that is just [2].
+        # These are values: items[0], [10, 20], an answer that is just [2], and a passage's own.
         is_value = 0 in numbers or named.count(None) > 1 or match[0] == text.strip()
-        if not is_value:
-            found.append(Mark(match.span(), named or [names.get((match["name"] or "").casefold())]))
+        with_word = regex.search(r"(?r)\S*\s*$", text[: match.start()])[0] + match[0]
+        if not is_value and with_word not in known:
+            is_plain = bool(_PLAIN.fullmatch(match[0])) and match[0] not in known
+            named = named or [names.get((match["name"] or "").casefold())]
+            found.append(Mark(match.span(), named, is_plain))
     return found
 
 
@@ -232,12 +264,18 @@ def _plain(markdown: str) -> str:
     return _PREAMBLE.sub("", " ".join(text.split()))
 
 
-def _kind(claim: str, is_title: bool) -> Kind:
-    if _YES_OR_NO.match(claim):
-        return "unchecked"
-    # With a number, or with a second clause, it may assert something after all.
-    if _NO_CLAIM.match(claim) and not regex.search(r", but\b|;", claim):
-        return "no-claim"
-    if (is_title or _LEAD_IN.search(claim)) and not _FIGURE.search(claim):
-        return "unchecked" if is_title and claim.count(" ") > 3 else "no-claim"
-    return "claim"
+def _kind(claim: str, is_title: bool, known: str) -> Kind:
+    """Only what is wholly a courtesy, refusal, question, lead-in or label claims nothing."""
+    opening, is_simple = _OPENING.match(claim), not _SECOND_CLAUSE.search(claim)
+    words = _FUNCTION_WORDS.sub(" ", claim[opening.end() if opening else 0 :]).casefold().split()
+    has_figure = regex.search(r"\d(?!\d*[.:)])", claim)
+    if opening and not regex.search(r", but\b|;", claim):
+        # A refusal may be false if the passages have every word of its topic.
+        is_empty = opening["refusal"] and is_simple and not all(word in known for word in words)
+    elif regex.search(r"[?？؟]\W*$", claim) or (_LEAD_IN.search(claim) and not has_figure):
+        is_empty = is_simple
+    elif (is_title or claim.endswith((":", "："))) and not has_figure:
+        is_empty = len(words) < 3 and not regex.match(r"(?i)free |no |.* (?:is|are|can)\b", claim)
+    else:  # "Yes, you can!" leaves its claim to the question.
+        return "claim" if words else "unchecked"
+    return "no-claim" if is_empty or not words else "unchecked"

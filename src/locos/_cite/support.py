@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import regex
 
-from locos._cite.answers import Statement, sentences_of, statements_of
+from locos._cite.answers import THINKING, Statement, sentences_of, statements_of
 from locos._cite.checker import Checker, Judgement
 from locos._cite.records import Query
 from locos._text.replies import stems
@@ -36,6 +36,17 @@ _STOP_WORDS = (
 _TRAILING_ZEROS = regex.compile(r"(?<=(?<![\d.])\d+)(?:\.0+|(\.\d*[1-9])0+)(?!\.?\d)")
 # Marks go before this, at the end of a statement.
 _FULL_STOP = regex.compile(r"(?<![\s\\])[\p{Sentence_Terminal}:]*$|$")
+# Marks, here as \0, that end a clause, and are neither an index nor a noun as in "see [1]".
+_TRAILING = regex.compile(
+    r"(?i)(?:^|[a-z_]\d*|\(\)|\b(?:the|of|to|in|at|by|from|per|see|and|or|is|are) +)\0(?: *\0)*"
+    r"(*SKIP)(*FAIL)|(?: *\0)++(?=[*_ ]*(?:[\p{Terminal_Punctuation}|]|$))"
+)
+# Footnotes, link definitions or a list that give the answer's numbers a meaning of their own.
+_OWN_SOURCES = regex.compile(
+    r"(?ims)^ *\[\^?\d+\]:|(\[\d+\]).*^[-* ]*\1 +\S"
+    r"|^[#* ]*(?:source|reference|citation)s?[-:*\s]*(?:\[\d+\]|\d+[.)]) +[^\s\[]+\w"
+)
+_YES_OR_NO = regex.compile(r"(?i)\W*(?:(?:yes|sure|of course|absolutely)\b|no\W*[,:;—–])")
 
 
 class Outcome(NamedTuple):
@@ -169,6 +180,11 @@ def _search(
         fewer = [other for other in cited if other != n]
         if fewer and (yield from weigh(fewer)).support >= max(THRESHOLD, best.support - _NEEDED):
             cited = fewer
+    # A yes or no answers the question, so sentences about something else do not support it.
+    asked = _words(question) - _words(f"I we you my can {evidence.premise(cited)}")
+    is_reply = _YES_OR_NO.match(evidence.query.answer or "", statement.span[0])
+    if is_reply and asked and not regex.match(r"(?i)wh|how", question):
+        return Outcome("unchecked")
     # A mark is also right if it names another passage that says the same.
     right: set[int | None] = {evidence.places[n][0] for n in cited}
     for passage in {n for mark in statement.marks for n in mark.passages} - right:
@@ -224,15 +240,16 @@ def _run(checker: Checker | None, searches: Sequence[Search[Outcome]]) -> list[O
 
 def _result(evidence: Evidence, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     answer, statements, marked, done = evidence.query.answer or "", [], "", 0
+    is_ours = not _OWN_SOURCES.search(THINKING.sub("", answer))
     for statement, outcome in zip(evidence.statements, outcomes, strict=True):
         verdict, support, sentences, passages = outcome
         (start, end), is_judged = statement.span, support is not None
         listed = [evidence.citation(n) for n in sorted(sentences)]
         citations = listed if verdict == "supported" else []
         marks = [
-            {"text": answer[a:b], "start": a, "end": b, "passage": n}
-            | {"right": n in passages if is_judged else None}
-            for (a, b), named in statement.marks
+            {"text": answer[a:b], "start": a, "end": b, "passage": n if is_ours else None}
+            | {"right": n in passages if is_judged and is_ours else None}
+            for (a, b), named, _ in statement.marks
             for n in named
         ]
         place = {"text": answer[start:end], "start": start, "end": end}
@@ -240,18 +257,22 @@ def _result(evidence: Evidence, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         judged = {"verdict": verdict, "support": support, "supported": supported}
         reasons = {"citations": citations, "contradictions": [] if citations else listed}
         statements.append(place | judged | reasons | {"marks": marks})
-        if is_judged:
+        if is_judged and is_ours:
             marked += answer[done:start] + _with_marks(answer, statement, citations)
             done = end
     return {"marked": marked + answer[done:], "statements": statements}
 
 
 def _with_marks(answer: str, statement: Statement, citations: Sequence[Mapping[str, Any]]) -> str:
-    """The statement with the marks of its citations in place of its own."""
-    text, (at, end) = "", statement.span
-    for (start, stop), _ in statement.marks:
-        text, at = text + answer[at:start].rstrip(" "), stop
-    text = (text + answer[at:end]).strip()
+    """The statement with the marks of its citations in place of its plain, trailing ones."""
+    masked = answer.replace("\0", " ")
+    for start, end in (mark.span for mark in statement.marks if mark.is_plain):
+        masked = masked[:start] + "\0" * (end - start) + masked[end:]
+    (first, last), text = statement.span, answer[slice(*statement.span)]
+    for run in reversed([*_TRAILING.finditer(masked[first:last])]):
+        text = text[: run.start()] + text[run.end() :]
+    wanted = dict.fromkeys(f"[{each['passage'] + 1}]" for each in citations)
+    kept = [own for mark in statement.marks if (own := answer[slice(*mark.span)]) in text]
     # With spaces between them, since Markdown may read [1][2] as a link.
-    marks = "".join(dict.fromkeys(f" [{each['passage'] + 1}]" for each in citations))
-    return _FULL_STOP.sub(lambda stop: marks + stop[0], text, count=1)
+    marks = "".join(f" {mark}" for mark in wanted if mark not in kept)
+    return _FULL_STOP.sub(lambda stop: marks + stop[0], text.strip(), count=1)

@@ -51,7 +51,8 @@ function showStatement(row, index) {
   byId("marks").replaceChildren(
     ...(statement?.marks ?? []).map((mark) => {
       const finding = { true: "is right", false: "is wrong", null: "was not checked" }[mark.right];
-      const target = mark.passage === null ? " (no such passage)" : ` (passage ${mark.passage + 1})`;
+      const unknown = mark.right === false ? " (no such passage)" : "";
+      const target = mark.passage === null ? unknown : ` (passage ${mark.passage + 1})`;
       const isPlain = mark.passage !== null && mark.text === `[${mark.passage + 1}]`;
       return element("li", {}, `The answer's mark ${mark.text}${isPlain ? "" : target} ${finding}.`);
     }),

@@ -124,7 +124,7 @@ def _sentence_ends(text: str) -> set[int]:
         # sentencex never cuts between quotes or brackets, however far apart they are.
         if len(sentence) > _LONGEST and _ENCLOSING.search(sentence):
             inner = _sentence_ends(_ENCLOSING.sub(" ", sentence))
-            ends |= {_CLOSERS.match(text, start + end).end() for end in inner}
+            ends |= {next(_CLOSERS.finditer(text, start + end)).end() for end in inner}
     return {end for end in ends if not _INSIDE_WORD.match(text, end)}
 
 
@@ -224,13 +224,13 @@ def _prose(
             own = [mark for mark in marks if start <= mark.span[0] < end]
             yield (start, end), _plain(bare[start - first : end - first]), own
             rest = (max(a, end) for a, b in lines if b > end)
-            start = regex.compile(r"(?:\s|\\\n)*").match(text, next(rest, last)).end()
+            start = next(regex.finditer(r"(?:\s|\\\n)*", text, pos=next(rest, last))).end()
 
 
 def _row(
     text: str, line: Span, header: list[str], cells: list[str], passages: Sequence[Passage]
 ) -> Statement:
-    span = regex.compile(r"[^\s|>](?:.*[^\s|])?").search(text, *line).span()
+    span = next(regex.compile(r"[^\s|>](?:.*[^\s|])?").finditer(text, *line)).span()
     marks = _marks(text, span, passages)
     values = [f"{name}: {cell}" for name, cell in zip(header, cells, strict=True) if cell]
     claim = f"{cells[0]} {', '.join(values[bool(cells[0]) :])}"  # Express Cost: 12 euros
@@ -249,7 +249,7 @@ def _marks(text: str, span: Span, passages: Sequence[Passage]) -> list[Mark]:
         named = [n - 1 if 0 < n <= len(passages) else names.get(str(n)) for n in numbers]
         # These are values: items[0], [10, 20], an answer that is just [2], and a passage's own.
         is_value = 0 in numbers or named.count(None) > 1 or match[0] == text.strip()
-        with_word = regex.search(r"(?r)\S*\s*$", text[: match.start()])[0] + match[0]
+        with_word = next(regex.finditer(r"(?r)\S*\s*$", text[: match.start()]))[0] + match[0]
         if not is_value and with_word not in known:
             is_plain = bool(_PLAIN.fullmatch(match[0])) and match[0] not in known
             named = named or [names.get((match["name"] or "").casefold())]

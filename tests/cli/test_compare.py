@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import locos
 from locos._heads import Head
-from locos._report.charts import trajectory
+from locos._report.charts import charts, trajectory
 from locos._report.results import load_reports
 from locos._run.folder import Run
 
@@ -100,7 +100,8 @@ def test_damage_is_measured_on_the_same_trials_whatever_the_gate_says(base, tmp_
     reported = succeeds("report", base, base, after, "-o", page, "--json").json()["comparison"]
     *_, accuracy, _, _ = reported["regression"]
     assert (accuracy["verdict"], accuracy["length"], accuracy["change"]) == ("damaged", None, -0.5)
-    assert all(text in page.read_text("utf-8") for text in (": damaged", "change in accuracy"))
+    shown = page.read_text("utf-8").partition('id="compared"')[2]
+    assert shown.index(">unharmed<") < shown.index(">damaged<") < shown.index("change in accuracy")
     (chart,) = trajectory(load_reports([Run.open(path) for path in (base, base, after)]))
     assert [row["change"] for row in chart.panels[0].rows()] == [0, 0, -0.5]
 
@@ -112,9 +113,11 @@ def test_two_independent_runs_are_scored_on_the_trials_that_both_passed(base, tm
     found = commands.locos("compare", base, after, "--json").json()
     assert (found["verdict"], found["top_heads_score"]["n"]) == ("damaged", 40)
     assert found["top_heads_score"]["change"] == pytest.approx(0, abs=1e-5)
+    assert found["lost_most"] == []
+    assert f"`locos compare {base} {folder}` scores the lost" in found["notes"][0]
     # With the model at hand, the failed trials are scored too.
     found = commands.locos("compare", base, folder, "-o", after, "--json").json()
-    assert found["top_heads_score"]["n"] == 80
+    assert (found["top_heads_score"]["n"], found["notes"]) == (80, [])
     assert (after / "scores/locos.csv").read_bytes() == ranked
 
 
@@ -125,7 +128,9 @@ def test_a_model_that_fails_every_trial_is_damaged(base, tmp_path):
     assert (result.status, found["accuracy"]["change"]) == (3, -1)
     assert (found["top_heads_score"]["after"], found["top_heads_score"]["n"]) == (0, 80)
     assert locos.compare(base, after).verdict == "damaged"
-    assert ": damaged" in succeeds("report", base, after, "-o", tmp_path / "page.html").stdout
+    text = succeeds("report", base, base, after, "-o", tmp_path / "page.html").stdout
+    first, second = text.splitlines()[2:4]
+    assert " unharmed " in first and " damaged " in second and "top head's score" in text
 
 
 def test_a_clear_but_tiny_fall_in_log_probability_is_no_damage(base, tmp_path):
@@ -135,6 +140,7 @@ def test_a_clear_but_tiny_fall_in_log_probability_is_no_damage(base, tmp_path):
     assert found["verdict"] == "unharmed"
     strict = succeeds("compare", base, tmp_path / "after", "--max-drop", 0.01, "--json")
     assert strict.json()["verdict"] == "cannot be told"
+    assert "of 1 point is neither shown nor ruled out: more rows" in strict.json()["sentence"]
 
 
 def test_an_adapter_is_measured_as_its_merged_model(base, tmp_path):
@@ -215,3 +221,41 @@ def test_a_longer_chat_template_gets_room_and_is_noted(tmp_path):
     found = commands.locos("compare", before, model, "--json").json()
     assert (found["gold_logprob"]["n"], found["accuracy"]["change"]) == (8, None)
     assert "chat template differs" in " ".join(found["notes"])
+
+
+def test_a_forced_run_is_judged_without_accuracy_and_no_trial_counts_twice(base, tmp_path):
+    run, rows = tmp_path / "run", base.parent / "rows.jsonl"
+    model = saved(weakened(*[0.998] * 4), tmp_path / "model")
+    succeeds(
+        "detect", base.parent / "model", "-o", run, "--probes", rows, "--holdout", 0, "--forced"
+    )
+    found = succeeds("compare", run, model, "--json").json()
+    assert found["verdict"] == "unharmed" and "accuracy" not in found["sentence"]
+    (note,) = found["notes"]
+    assert f"`locos ablate {run} --k 0`" in note and "held-out" not in note
+
+    printed = succeeds("ablate", run, "--k", 0).stdout
+    assert "intact" in printed and not any(w in printed for w in ("RQ", "random", "Warning"))
+    assert not any(name.startswith("rq") for name in (c.name for c in charts(reports_of(run))))
+    found = succeeds("compare", run, model, "--json").json()
+    assert {found[name]["n"] for name in ("accuracy", "gold_logprob", "top_heads_score")} == {80}
+    assert "On 80 trials" in found["sentence"] and not found["notes"]
+
+
+def reports_of(run):
+    return load_reports([Run.open(run)])
+
+
+def test_generated_probes_that_are_not_held_out_count_once(tiny_folder, tmp_path):
+    succeeds(*detection(tiny_folder, run := tmp_path / "run", "--holdout", 0, "--trials", 4))
+    succeeds("ablate", run, "--k", 0, "--trials", 4, "--max-new-tokens", 1)
+    assert succeeds("compare", run, run, "--json").json()["gold_logprob"]["n"] == 4
+
+
+def test_an_interval_that_excludes_0_without_a_verdict_is_explained(base, tmp_path):
+    trials = lines(shutil.copytree(base, after := tmp_path / "after") / "trials.jsonl")
+    lost = [trial | {"correct": False} for trial in trials[:5]]
+    commands.write_lines(after / "trials.jsonl", lost + trials[5:])
+    found = succeeds("compare", base, after, "--json").json()
+    assert (found["verdict"], found["accuracy"]["ci_high"] < 0) == ("cannot be told", True)
+    assert "`damaged` needs p < 0.05 in a sign-flip test, and p is 0.062" in found["sentence"]

@@ -158,7 +158,7 @@ def test_one_trial_that_is_not_finite_is_reported_and_never_averaged(value, tmp_
     result = locos(*on_rows(folder, run, write_lines(tmp_path / "probes.jsonl", probes)))
     assert (result.status, result.stdout) == (1, "")
     assert "NaN or infinity" in result.stderr
-    assert "--dtype" in result.stderr
+    assert "model.embed_tokens.weight" in result.stderr and "--dtype" not in result.stderr
     assert not (run / "scores").exists()
 
 

@@ -105,7 +105,6 @@ def test_every_table_says_how_many_replies_were_cut(tmp_path):
         "] 6 48% [40, 56]",
         "60% [50, 70] 48 11 60% [50, 70] 48 11",
         "5 cut short",
-        "of which 9 and 1.3 were cut",
     ):
         assert part in flat
     assert "Up to 9 replies of a set were cut short" in flat

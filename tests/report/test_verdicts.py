@@ -11,8 +11,10 @@ from locos._report.findings import FAILS, HOLDS, UNTESTED, UNTOLD
 from locos._report.results import RunReport
 from locos._run.analysis import ablation_warnings
 from locos._run.folder import Run
+from locos._run.records import AblatedHeads
 
 from support.commands import detection, locos, succeeds, write_lines
+from support.tiny_trials import rows
 
 N = 100
 
@@ -85,6 +87,7 @@ def test_no_verdict_rests_on_cut_replies_that_could_come_right(text, cut, expect
     found = claim(sweep(none=80, random=60) + top, "RQ1")
     assert found.verdict == expected
     assert (found.command or "").endswith("--max-new-tokens 512") == (expected == UNTOLD)
+    assert found.sentence.count("cut") == found.sentence.count(f" {cut} of 200 replies") == 1
 
 
 @pytest.mark.parametrize(
@@ -244,9 +247,38 @@ def test_a_command_asks_again_as_the_task_was_asked(tiny_run, tmp_path):
     succeeds("ablate", tiny_run, "--tasks", file, "--heads", "locos,random", "--k", 2, *how, *SMALL)
     before = claims_of(tiny_run)[-1]
     assert before["verdict"] == UNTOLD and before["sentence"].endswith(before["command"])
-    follow(before["command"], "--draws", 1)
+    assert "--draws 1" in before["command"] and "more rows" not in before["sentence"]
+    follow(before["command"])
     (after,) = (c for c in claims_of(tiny_run) if c["claim"] == "RQ5")
     assert "2 trials" in before["sentence"] and "5 trials" in after["sentence"]
+    assert "more rows" in after["sentence"]
+
+
+def test_probes_that_are_used_whole_need_more_rows(tiny_folder, tmp_path):
+    file, run = write_lines(tmp_path / "rows.jsonl", rows()[:2]), tmp_path / "run"
+    succeeds("detect", tiny_folder, "-o", run, "--probes", file, "--holdout", 0, "--forced")
+    succeeds("ablate", run, "--heads", "locos,random", "--k", 1, *SMALL)
+    before = claims_of(run)[0]
+    assert "more rows" in before["sentence"]
+    write_lines(file, rows()[:3])
+    follow(before["command"], "--max-new-tokens", 1)
+    assert "3 trials" in claims_of(tmp_path / "run-more")[0]["sentence"]
+
+
+def test_a_verdict_says_which_heads_only_won_a_tie():
+    run = made_up_run(WORKS)
+    run.save_ablated_heads([AblatedHeads(heads="wu", k=10, draw=0, ablated=[], tied=7)])
+    said = [c for c in Conclusion(RunReport("", run), "RUN").claims if "tie " in c.sentence]
+    assert [c.rival for c in said] == ["wu"] and "top 10 wu heads, 7 only" in said[0].sentence
+
+
+@pytest.mark.parametrize(("long_from", "is_said"), [(78, True), (50, False)])
+def test_a_verdict_names_a_length_at_which_the_model_is_at_chance(long_from, is_said):
+    about = ({"prompt_tokens": 4000 if int(x["id"]) >= long_from else 500} for x in WORKS)
+    found = claim([x | y | {"chance": 0.1} for x, y in zip(WORKS, about, strict=True)], "RQ1")
+    assert found.verdict == HOLDS
+    assert ("not clearly above chance at 4,000 tokens (9% right)." in found.sentence) == is_said
+    assert ("pools lengths" in found.sentence) == is_said
 
 
 def test_a_run_without_scores_is_told_how_to_get_some(tiny_folder, tmp_path):

@@ -318,7 +318,7 @@ def report(
         written = {"page": str(page), "figures": list(map(str, files))}
         typer.echo(json.dumps({**written, **results, **between}))
         return
-    for text in filter(None, [*map(terminal.summary, opened), terminal.comparison_summary(opened)]):
+    for text in filter(None, [terminal.comparison_summary(opened), *map(terminal.summary, opened)]):
         typer.echo(text + "\n")
     typer.echo(printable(f"Report: {page}"))
     if figures:

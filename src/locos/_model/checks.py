@@ -36,7 +36,7 @@ from locos._model.modules import (
 from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import GrowingCache, PrefixCache, Reuse, TreePrefixCache
 from locos._model.replica import ModuleName, map_modules, memo, memos_of, replica
-from locos._model.structure import discover, require_finite, unwrap
+from locos._model.structure import NotFiniteError, discover, require_finite, unwrap
 from locos._names import Ablation
 from locos._text.batching import BatchLimits
 
@@ -101,6 +101,19 @@ def verified(
             yield replace(unbound, hook=hook, structure=structure, memos=memos)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"Cannot measure {type(model).__name__}. {error}") from error
+    except NotFiniteError as error:
+        raise LocosError(f"{error} Nothing was averaged in. {_why_not_finite(model)}") from error
+
+
+def _why_not_finite(model: nn.Module) -> str:
+    for name, weight in model.named_parameters():
+        # Quantised, sharded and offloaded weights cannot be read this way.
+        is_plain = type(weight.data) is Tensor and weight.itemsize > 1 and not weight.is_meta
+        if is_plain and not weight.isfinite().all():
+            return f"Its weights are damaged: {name} has such values."
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
+        return "It may have overflowed: try --dtype float32, in a new run folder."
+    return "Its weights or its configuration are probably damaged."
 
 
 def _unpack(model: Any) -> None:

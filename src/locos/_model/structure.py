@@ -73,12 +73,13 @@ class Structure:
         return tensor
 
 
+class NotFiniteError(LocosError):
+    """Whoever opened the engine knows the model, and adds the cause."""
+
+
 def require_finite(tensor: Tensor, what: str) -> None:
     if not tensor.isfinite().all():
-        raise LocosError(
-            f"The model produced NaN or infinity in its {what}, so nothing was averaged in. "
-            "Try --dtype float32, in a new run folder; if that fails too, its weights are damaged."
-        )
+        raise NotFiniteError(f"The model produced NaN or infinity in its {what}.")
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:

@@ -39,14 +39,8 @@ from locos._report.panels import (
     ReadWrite,
     Trajectory,
 )
-from locos._report.regression import Regression
-from locos._report.results import (
-    GRADED,
-    ModeResults,
-    RunReport,
-    controls_for,
-    unique,
-)
+from locos._report.regression import regressions
+from locos._report.results import GRADED, ModeResults, RunReport, controls_for, unique
 from locos._report.tables import READS, WRITES
 from locos._run.analysis import BY_ACCURACY
 from locos._run.records import CUT, AblationRow, Estimate
@@ -90,9 +84,8 @@ def charts(reports: Sequence[RunReport]) -> list[Chart]:
 
 def trajectory(reports: Sequence[RunReport]) -> Iterator[Chart]:
     """For three or more runs of the same trials, such as the checkpoints of a fine-tune."""
-    first, *others = reports
-    alike = (r for r in others if r.run.manifest.model.shape == first.run.manifest.model.shape)
-    steps = [step for report in alike if (step := Regression(first, report)).pairs]
+    first = reports[0]
+    steps = [step for step in regressions(reports) if step.a is first and step.pairs]
     panels = []
     for metric in steps[0].rows[None] if len(steps) > 1 else ():
         rows = [{"run": step.b.label, **step.rows[None][metric]._asdict()} for step in steps]
@@ -222,7 +215,7 @@ class _Sweep:
             return []
         random, ks = controls_for(rankings[0], rankings, ["random"]), results.ks(task, rankings[0])
         total = len(self.report.run.manifest.model.shape.heads)
-        k = nearest_k(({*ks} & {*results.ks(task, random[0])} or {*ks}) - {0}, total)
+        k = nearest_k({*ks} & {*results.ks(task, random[0])} or {*ks}, total)
         sets = [(INTACT, 0), *((heads, k) for heads in unique([rankings[0], *random]))]
         lengths = length_bins(np.array([trial.prompt_tokens for trial in trials]))
         within = f" in about {min(lengths)} tokens" if len(lengths) == 1 else ""

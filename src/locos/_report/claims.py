@@ -14,7 +14,7 @@ from locos._detectors import main_of
 from locos._names import INTACT, PARAMETRIC, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
 from locos._report import findings, remedies
 from locos._report.findings import FAILS, HOLDS, UNTESTED, UNTOLD, Finding, hurts_more
-from locos._report.formatting import mode_name, number, selection, signed, task_name
+from locos._report.formatting import difference, mode_name, number, selection, task_name
 from locos._report.results import ModeResults, RunReport, controls_for, unique
 from locos._run.analysis import probes_beside
 
@@ -62,7 +62,7 @@ class Conclusion:
         self._run, self._folder, self._k = report.run, folder or str(report.run.path), k
         self._leader = main_of(list(report.scores)) or "locos"
         self._heads = len(report.run.manifest.model.shape.heads)
-        self._modes = [results for results in report.modes if results.mode != INTACT]
+        self._modes = [results for results in report.modes if any(row.k for row in results.rows)]
         self._tasks = unique(t for r in self._modes for t in r.tasks if not r.is_part(t))
         self._retrieval = self._named(PROBES, "nolima") or [PROBES]
 
@@ -162,26 +162,43 @@ class Conclusion:
         for measured, results in product(choices, self._modes):
             if ks := self._shared_ks(results, measured, heads):
                 (k, found), mode = self._at_one_k(results, ks, rule), results.mode
+                caveats = [*self._ties(heads, k), findings.weak_lengths(results, measured[0])]
                 break
         else:
             k, mode = self._where_to_test()
             names = ", ".join(map(task_name, tasks))
             lack = f"It needs {' and '.join(heads)} heads ablated at one k on {names}."
-            found = Finding(UNTESTED, lack)
-        sentence, command = found.sentence, None
-        if len(self._modes) > 1:
-            sentence += f" Ablation: {mode_name(mode)}."
+            found, caveats = Finding(UNTESTED, lack), []
+        command, asked, heads = None, found.tasks or tasks, [*heads, *also]
+        caveats += [f"Ablation: {mode_name(mode)}."] * (len(self._modes) > 1)
         if found.verdict in (UNTOLD, UNTESTED):
-            asked = found.tasks or tasks
+            sizes = (results.intact(task) for task in asked if "--trials" in found.remedy)
+            whole = [row.task for row in sizes if row and remedies.is_used_whole(self._run, row)]
+            caveats += [f"All rows of {task_name(t)} are used: first add more rows." for t in whole]
+            more = *self._draws(asked[0], heads, mode), *found.remedy
+            is_anew = any(parse_task(task).base == PROBES for task in whole)
             command = remedies.command(
-                self._run, self._folder, asked, [*heads, *also], k, mode, *found.remedy
+                self._run, self._folder, asked, heads, k, mode, more, is_anew
             )
+        sentence = " ".join(filter(None, [found.sentence, *caveats]))
         return Claim(name, about, found.verdict, sentence, tasks[0], rival, k, mode, command)
+
+    def _ties(self, heads: Sequence[str], k: int) -> Iterator[str]:
+        for each in self._run.ablated_heads():
+            if each.tied and each.k == k and each.heads in heads:
+                yield f"Of {selection(each.heads, k)}, {each.tied} only won a tie at random."
+
+    def _draws(self, task: str, heads: Sequence[str], mode: str) -> tuple[str, ...]:
+        """The option that keeps the random controls as they are, on this task if it has any."""
+        both = product(self._modes, self._tasks)
+        found = [(t != task, r.mode != mode, n) for r, t in both for n in r.draws(t)]
+        is_needed = any("random" in name for name in heads)
+        return ("--draws", str(min(found)[2])) if found and is_needed else ()
 
     def _shared_ks(
         self, results: ModeResults, tasks: Sequence[str], heads: Sequence[str]
     ) -> set[int]:
-        ks = set.intersection(*({*results.ks(*each)} for each in product(tasks, heads))) - {0}
+        ks = set.intersection(*({*results.ks(*each)} for each in product(tasks, heads)))
         return ks & {self._k} if self._k else ks
 
     def _at_one_k(self, results: ModeResults, ks: set[int], rule: Rule) -> tuple[int, Finding]:
@@ -202,7 +219,7 @@ class Conclusion:
         """The k and the mode of the run's sweep, so that its results are used again."""
         ks = self._modes[0].ks(self._retrieval[0], self._leader) if self._modes else []
         mode = self._modes[0].mode if self._modes else "query-mean"
-        return self._k or nearest_k({*ks} - {0}, self._heads), mode
+        return self._k or nearest_k(ks, self._heads), mode
 
     def _agreement(self, other: ModeResults, task: str) -> str:
         """The leader against random heads at one k, in the sweep's mode and in another."""
@@ -216,7 +233,8 @@ class Conclusion:
             f"{findings.accuracy(results, task, random)} ({mode_name(results.mode)}: RQ1 {verdict})"
             for results, verdict in zip(both, verdicts, strict=True)
         )
-        agree = verdicts[0] == verdicts[1] and not findings.modes_differ(*both, task, top)
+        gap = findings.clear_gap(*(results.outputs(task, *top) for results in both))
+        agree = verdicts[0] == verdicts[1] and not gap
         ending = "agree" if agree else "disagree"
         if agree and verdicts[0] not in (HOLDS, FAILS):
             ending = "settle nothing"
@@ -243,11 +261,11 @@ def _bottom_is_harmless(
         if harm.verdict == HOLDS:
             return replace(harm, verdict=FAILS, is_opposite=True)
         # A damaged model often rambles up to the token limit, which cannot move a log-probability.
-        is_less_likely = likelihood and likelihood.is_clear() and likelihood.value < 0
-        if is_less_likely and not findings.why_inconclusive(results, task):
-            fall = f"The gold's log-probability falls too: {signed(likelihood, 'gold_logprob')}."
+        is_conclusive = not findings.why_inconclusive(results, task)
+        if likelihood and likelihood.is_clear() and likelihood.value < 0 and is_conclusive:
+            fall = f"The gold's log-probability falls too: {difference(likelihood, 'gold_logprob')}"
             change = findings.change(results, task, (bottom, k), baseline)
-            return Finding(FAILS, f"{change} {fall.replace('*', '')}", is_opposite=True)
+            return Finding(FAILS, f"{change} {fall}.", is_opposite=True)
         return harm
     kept = results.get(task, *baseline)
     if found.verdict == HOLDS and gap and kept and gap.value <= -GENERAL_DAMAGE * kept.value:

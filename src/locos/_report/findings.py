@@ -12,19 +12,20 @@ from statistics import fmean
 import numpy as np
 
 from locos._names import INTACT, PROBES, TEXT, parse_task
+from locos._report.bins import length_bins
 from locos._report.formatting import (
     count,
-    cut_count,
+    difference,
     estimate,
     number,
+    points,
     selection,
-    signed,
     task_name,
 )
-from locos._report.results import ModeResults, RunReport, TopK
+from locos._report.results import ModeResults, Replies, RunReport, TopK
 from locos._run.analysis import BY_ACCURACY, is_untagged
 from locos._run.records import AblationOutput, Detection, PilotResult, TrialRecord, is_cut
-from locos._stats import groups_needed, paired_mean
+from locos._stats import groups_needed, paired_mean, proportion_interval
 
 HOLDS, FAILS, UNTOLD, UNTESTED = "holds", "does not hold", "cannot be told", "not tested"
 # Of accuracy. A claim also fails where a lead of this size is ruled out.
@@ -160,19 +161,38 @@ def controls(results: ModeResults, task: str) -> str:
 def hurts_more(results: ModeResults, task: str, a: TopK, b: TopK) -> Finding:
     """Whether ablating ``a`` costs more accuracy than ablating ``b``."""
     found = _test(results, {task: 1.0}, a, b)
-    return replace(found, sentence=f"{change(results, task, a, b)} {found.sentence}".strip())
+    text = change(results, task, a, b, says_cut="--max-new-tokens" not in found.remedy)
+    return replace(found, sentence=f"{text} {found.sentence}".strip())
 
 
-def change(results: ModeResults, task: str, a: TopK, b: TopK) -> str:
+def change(results: ModeResults, task: str, a: TopK, b: TopK, says_cut: bool = True) -> str:
     before, after, other = (accuracy(results, task, each) for each in ((INTACT, 0), a, b))
     text = f"Ablating {selection(*a)} takes accuracy on {task_name(task)} from {before} to {after}"
     text += f", against {other} for {selection(*b)}" if b[1] else ""
     if gap := results.difference(task, a, b):
-        points = signed(gap).replace("*", "").replace(" ", " points ", 1)
-        cut = [cut_count(results.cut(results.get(task, *each)) or 0) for each in (a, b)]
-        cuts = f", of which {' and '.join(cut)} were cut" * (cut != ["0", "0"])
-        text += f" ({points} on {count(gap.n, 'trial')}{cuts})"
+        value, _, ends = difference(gap, "accuracy", WORTHWHILE).partition(" ")
+        trials = (draws for each in (a, b) for draws in results.outputs(task, *each).values())
+        cut = [is_cut(reply.ending) for draws in trials for reply in draws]
+        cuts = f", with {sum(cut):,} of {len(cut):,} replies cut" * (says_cut and any(cut))
+        text += f" ({points(value)} {ends} on {count(gap.n, 'trial')}{cuts})"
     return f"{text}."
+
+
+def weak_lengths(results: ModeResults, task: str) -> str:
+    """A sentence on the lengths at which the intact model fails a task that it can do overall."""
+    own = [o for o, *_ in results.outputs(task, INTACT, 0).values() if o.prompt_tokens]
+    if not own or parse_task(task).is_parametric or why_inconclusive(results, task):
+        return ""
+    columns = zip(*((o.correct, o.group, o.chance or 0, o.prompt_tokens) for o in own), strict=True)
+    right, groups, chance, tokens = map(np.array, columns)
+    weak = [
+        f"{name} tokens ({number(right[at].mean())} right)"
+        for name, at in length_bins(tokens).items()
+        if not proportion_interval(right[at], groups[at].tolist(), results.seed)[1]
+        > chance[at].mean()
+    ]
+    text = "This pools lengths, and the intact model is not clearly above chance at"
+    return f"{text} {' or '.join(weak)}." * bool(weak)
 
 
 def dissociates_more(results: ModeResults, probes: str, pool: str, a: TopK, b: TopK) -> Finding:
@@ -194,13 +214,12 @@ def dissociates_more(results: ModeResults, probes: str, pool: str, a: TopK, b: T
     return replace(found, sentence=f"{text} {found.sentence}".strip())
 
 
-def modes_differ(one: ModeResults, other: ModeResults, task: str, heads: TopK) -> bool:
-    """Whether the same heads leave a clearly different accuracy in two modes."""
-    first, second = (results.outputs(task, *heads) for results in (one, other))
+def clear_gap(first: Replies, second: Replies) -> float:
+    """The difference in accuracy on the trials that both have, or 0 if it is not clear."""
     shared = [trial for trial in first if trial in second]
     gaps = [first[trial][0].correct - second[trial][0].correct for trial in shared]
     groups = [first[trial][0].group for trial in shared]
-    return bool(shared) and paired_mean(np.array(gaps), groups).is_clear()
+    return gap.value if shared and (gap := paired_mean(np.array(gaps), groups)).is_clear() else 0
 
 
 def too_few(results: ModeResults, tasks: Sequence[str], sentence: str) -> Finding:
@@ -277,7 +296,7 @@ def _in_doubt(results: ModeResults, task: str, outputs: Sequence[AblationOutput]
     # A token is seldom less than a character, so this is well above the limit that cut them.
     limit = max(512, 2 * max(len(o.output) for o in outputs if _may_go_on(o)))
     limit = max(limit, 16_384 * any(o.ending == "thinking-limit" for o in outputs))
-    sentence = f"{cut:,} {whole} were cut at the token limit, and could change the verdict."
+    sentence = f"The token limit cut {cut:,} {whole} too early, which could change the verdict."
     return Finding(UNTOLD, sentence, remedy=("--max-new-tokens", str(limit)), tasks=(task,))
 
 
@@ -294,8 +313,4 @@ def _may_copy(results: ModeResults, task: str) -> bool:
     """Whether the model gives the needle's answer about as often when asked something else."""
     if not (control := results.unanswerable(task)) or why_inconclusive(results, task):
         return False
-    own, other = (results.outputs(each, INTACT, 0) for each in (task, control.task))
-    shared = [trial for trial in own if trial in other]
-    gaps = np.array([own[trial][0].correct - other[trial][0].correct for trial in shared])
-    gap = paired_mean(gaps, [own[trial][0].group for trial in shared]) if shared else None
-    return not (gap and gap.is_clear() and gap.value > 0)
+    return clear_gap(*(results.outputs(each, INTACT, 0) for each in (task, control.task))) <= 0

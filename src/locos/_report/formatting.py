@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from html import escape
@@ -144,11 +144,26 @@ def signed(found: Difference | None, metric: str = "accuracy", tests: int = 1) -
     """A difference, starred if it is significant. Accuracy is in percentage points."""
     if found is None:
         return ""
-    value, low, high = (
-        f"{100 * x:+z.0f}" if metric == "accuracy" else f"{x:+z.2f}" for x in found[:3]
-    )
-    ends = NO_INTERVAL if math.isnan(found.ci_low) else f"[{low}, {high}]"
-    return f"{value}* {ends}" if found.is_clear(tests) else f"{value} {ends}"
+    return difference(found, metric).replace(" ", "* " if found.is_clear(tests) else " ", 1)
+
+
+def difference(found: Sequence[float], metric: str, limit: float = 0, digits: int = 2) -> str:
+    """A value and its interval. Decimals are added where rounding would hide on which side of
+    -``limit`` they lie, or that a change in accuracy is below 0."""
+    scale, digits = (100, 0) if metric == "accuracy" else (1, digits)
+
+    def sides(x: float) -> tuple[bool, bool]:
+        return x > round(-limit * scale, 9), x < 0 and metric == "accuracy"
+
+    exact = [round(scale * x, 9) for x in found[:3]]
+    while limit and any(sides(round(x, digits)) != sides(x) for x in exact):
+        digits += 1
+    value, low, high = (f"{scale * x:+z.{digits}f}" for x in found[:3])
+    return f"{value} {NO_INTERVAL}" if math.isnan(found[1]) else f"{value} [{low}, {high}]"
+
+
+def points(amount: str) -> str:
+    return f"{amount} point" if amount.lstrip("+-") == "1" else f"{amount} points"
 
 
 def cut_count(cut: float | None) -> str:

@@ -53,7 +53,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         runs=[
             _run_view(r, f"RUN{n}" if len(runs) > 1 else "RUN") for n, r in enumerate(reports, 1)
         ],
-        compared=list(tables.between_runs(reports)),
+        compared=list(tables.between_runs(reports, hide_paths=True)),
         sections=sections,
         metrics=unique(chart.metric for chart in figures if chart.metric),
         data={

@@ -1,7 +1,8 @@
 """Whether a change to a model damaged retrieval, from two runs of the same trials."""
 
 import math
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,15 +13,19 @@ from locos._detectors import is_joint, main_of
 from locos._names import INTACT, PROBES, parse_task
 from locos._options import MAX_DROP
 from locos._presets import is_file
-from locos._report.formatting import Table, count, interval, number, signed
+from locos._report.formatting import Table, count, difference, number, points
+from locos._report.remedies import file_rows
 from locos._report.results import RunReport, unique
 from locos._run.records import is_cut
-from locos._stats import ALPHA, Difference, best_first, paired_mean
+from locos._stats import ALPHA, best_first, paired_mean
 
 DAMAGED, UNHARMED, UNCLEAR = "damaged", "unharmed", "cannot be told"
 # In nats. Even rounding to bfloat16 can lower the gold's log-probability clearly, but by far less.
 _LOGPROB_MARGIN = 0.1
 _LISTED_HEADS = 5
+# As a share of the best head's score. A smaller change is rounding.
+_NOISE = 1e-3
+_METRICS = {"accuracy": "accuracy", "gold_logprob": "the gold's log-probability"}
 
 
 class Outcome(NamedTuple):
@@ -37,6 +42,7 @@ class Outcome(NamedTuple):
 
 
 Pairs = Sequence[tuple[Outcome, Outcome]]
+Outcomes = dict[tuple[Any, ...], Outcome]
 
 
 class Change(NamedTuple):
@@ -60,14 +66,13 @@ class Change(NamedTuple):
         found = paired_mean(after - before, np.array(groups)[known].tolist(), **options)
         return cls(*found, float(before.mean()), float(after.mean()))
 
-    def cell(self, metric: str) -> str:
+    def cell(self, metric: str, limit: float = 0) -> str:
         if not self.n:
             return ""
-        metric = metric.removeprefix("top_heads_")
-        # A star would be for this test alone, and so might contradict the verdict.
-        change = signed(Difference(*self[:5]), metric).replace("*", "")
+        metric, digits = metric.removeprefix("top_heads_"), 2
         if metric == "score":  # Detectors differ in scale.
-            change = f"{self.change:+#.3g} {interval(self.ci_low, self.ci_high, metric)}"
+            digits = max(0, 2 - math.floor(math.log10(abs(self.before) or 1)))
+        change = difference(self[:3], metric, limit, digits)
         return f"{number(self.before, metric)} to {number(self.after, metric)}: {change}"
 
 
@@ -83,23 +88,27 @@ def by_length(pairs: Pairs) -> dict[int, Pairs]:
 
 
 def judge(pairs: Pairs, max_drop: float) -> tuple[str, int | None]:
-    """The verdict, and the length that it rests on if that is a single one.
-
-    All tests share one 5% chance of a false alarm: half for the whole, and half for the lengths.
-    """
+    """The verdict, and the length that it rests on if that is a single one."""
     lengths = by_length(pairs)
-    if _is_worse(pairs, max_drop, ALPHA / min(len(lengths), 2)):
-        return DAMAGED, None
-    for length, part in lengths.items():
-        if _is_worse(part, max_drop, ALPHA / 2 / len(lengths)):
+    for length, part in [(None, pairs), *lengths.items()]:
+        if _is_worse(part, max_drop, _alpha(length, len(lengths))):
             return DAMAGED, length
-    if not change_in("accuracy", pairs).ci_low > -max_drop:
-        return UNCLEAR, None
     # Many short trials must not outvote a fall in the few long ones.
-    for length, part in lengths.items():
-        if change_in("accuracy", part).change <= -max_drop:
+    for length, part in [(None, pairs), *lengths.items()]:
+        if (found := change_in("accuracy", part)).n:
+            is_safe = (found.ci_low if length is None else found.change) > -max_drop
+        else:
+            found = change_in("gold_logprob", part, shift=_LOGPROB_MARGIN)
+            # It has no limits, so only the test keeps a few facts from ruling out a fall.
+            is_safe = found.ci_low > 0 and found.p < ALPHA if length is None else found.change > 0
+        if not is_safe:
             return UNCLEAR, length
     return UNHARMED, None
+
+
+def _alpha(length: int | None, lengths: int) -> float:
+    """All tests share one 5% chance of a false alarm: half for the whole, half for the lengths."""
+    return ALPHA / min(lengths, 2) if length is None else ALPHA / 2 / lengths
 
 
 def _is_worse(pairs: Pairs, max_drop: float, alpha: float) -> bool:
@@ -123,6 +132,10 @@ class Regression:
     # By default, the main one of those that both runs used.
     chosen_detector: str | None = None
 
+    @property
+    def is_alike(self) -> bool:
+        return self.a.run.manifest.model.query_heads == self.b.run.manifest.model.query_heads
+
     @cached_property
     def detector(self) -> str | None:
         used = self.b.run.settings.detectors
@@ -132,10 +145,8 @@ class Regression:
     @cached_property
     def pairs(self) -> Pairs:
         """Empty if the runs share no trial."""
-        before, after = (_outcomes(each, self.detector) for each in (self.a, self.b))
-        pairs = [(before[key], after[key]) for key in before if key in after]
-        # An older run does not record the lengths of its held-out trials.
-        return [(a._replace(length=a.length or b.length), b) for a, b in pairs]
+        sides = (_outcomes(each, self.detector) for each in (self.a, self.b))
+        return _paired(*sides) if self.is_alike else []
 
     @cached_property
     def is_unchanged(self) -> bool:
@@ -155,19 +166,33 @@ class Regression:
             return UNHARMED, f"Nothing has changed on any of {count(len(self.pairs), 'trial')}."
         verdict, length = judge(self.pairs, self.max_drop)
         where = "" if length is None else f" at {_length_name(length)} tokens"
-        found = [
-            f"{name} went from {change.cell(metric)}"
-            for metric, name in _METRICS.items()
-            if (change := self.rows[length][metric]).n
-        ]
-        fall = f"A fall in accuracy of {100 * self.max_drop:g} points"
+        row, n, run = self.rows[length], len(self.parts[length]), self.a.run
+        changes = ", and ".join(
+            f"{name} went from {cell}" + f" (on {row[metric].n:,} of them)" * (row[metric].n < n)
+            for (metric, name), cell in zip(_METRICS.items(), self.cells(length), strict=False)
+            if cell
+        )
+        fall = f"A fall in accuracy of {points(f'{100 * self.max_drop:g}')}"
+        if not (accuracy := row["accuracy"]).n:
+            fall = f"A fall in the gold's log-probability of {_LOGPROB_MARGIN} nats"
+        more = "rows" if 0 < file_rows(run, "detection") <= run.detection.trials else "--trials"
         reason = {
             DAMAGED: f"Retrieval is clearly worse{where}.",
             UNHARMED: f"{fall} is ruled out.",
-            UNCLEAR: f"{fall} is neither shown nor ruled out{where}: more --trials would tell.",
+            UNCLEAR: f"{fall} is neither shown nor ruled out{where}: more {more} would tell.",
         }[verdict]
-        trials, changes = count(len(self.parts[length]), "trial"), ", and ".join(found)
-        return verdict, f"{reason} On {trials}, {changes or 'no answer was graded in both runs'}."
+        text = f"{reason} On {count(n, 'trial')}, {changes or 'no answer was graded in both runs'}."
+        if verdict == UNCLEAR and accuracy.ci_high < 0:
+            text += (
+                " The interval excludes 0, but where few answers change it does so too often by "
+                f"chance. `damaged` needs p < {_alpha(length, len(self.parts) - 1):.2g} in a "
+                f"sign-flip test, and p is {accuracy.p:.2g}."
+            )
+        return verdict, text
+
+    def cells(self, length: int | None) -> list[str]:
+        limits = {"accuracy": self.max_drop, "gold_logprob": _LOGPROB_MARGIN}
+        return [each.cell(name, limits.get(name, 0)) for name, each in self.rows[length].items()]
 
     @cached_property
     def top_heads(self) -> np.ndarray:
@@ -209,32 +234,44 @@ class Regression:
         """Those of the top heads whose score fell, the largest fall first."""
         (scores, groups), heads = self.scores(self.pairs), self.a.run.manifest.model.shape.heads
         found = {str(heads[i]): Change.of(scores[..., i], groups) for i in self.top_heads if groups}
-        fallen = [name for name in found if found[name].change < 0]
+        noise = _NOISE * max((change.before for change in found.values()), default=0)
+        fallen = [name for name in found if found[name].change < -abs(noise)]
         return {name: found[name] for name in sorted(fallen, key=lambda name: found[name].change)}
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, folder: str | None = None) -> Iterator[str]:
+        """``folder`` stands for the first run in commands."""
         a, b = self.a.run, self.b.run
-        lost = [after for before, after in self.pairs if before.accuracy > after.accuracy]
-        if cut := sum(after.is_cut for after in lost):
+        folder = shlex.quote(folder or str(a.folder or "RUN"))
+        lost = [(before, after) for before, after in self.pairs if before.accuracy > after.accuracy]
+        is_gated = any(x.scores is not None and y.scores is None for x, y in lost)
+        if is_gated and not b.failed_scores():
+            model = b.manifest.model
+            how = ["--dtype", model.dtype] * (model.dtype != a.manifest.model.dtype)
+            how += ["--revision", model.revision] if model.revision else []
+            yield (
+                "The heads' scores are only of the trials that both runs passed, which understates "
+                f"a loss and can show a rise. `locos compare {folder} "
+                f"{shlex.join([model.name, *how])}` scores the lost trials too."
+            )
+        if cut := sum(after.is_cut for _, after in lost):
             yield (
                 f"Of the {count(len(lost), 'answer')} lost, {cut} reached the limit on tokens. If "
                 "the model is only wordier, raise --max-new-tokens in a new first run."
             )
-        if self.rows[None]["accuracy"].before < 2 * self.max_drop:
-            yield "The first model has little accuracy to lose. Use easier or shorter probes."
+        if weak := [n for n in self.rows if self.rows[n]["accuracy"].before < 2 * self.max_drop]:
+            where = "" if None in weak else f" at {' and '.join(map(_length_name, weak))} tokens"
+            yield f"The first model has little accuracy to lose{where}. Use easier probes."
         hashes = {run.manifest.model.template_hash for run in (a, b)}
         if len(hashes - {""}) > 1:
             yield "The tokenizer or the chat template differs, so the filler may differ a little."
-        if (total := len(_outcomes(self.a, None))) > len(self.pairs):
+        if (total := len(_paired(*[_outcomes(self.a, None)] * 2))) > len(self.pairs):
             yield f"The second run has only {len(self.pairs):,} of the first's {total:,} trials."
         settings, tasks = a.settings, unique(r.task for mode in self.a.modes for r in mode.rows)
         if PROBES not in tasks and (
             settings.forced or settings.ablation_lengths or settings.added_lengths
         ):
-            yield (
-                "The first run has no answers to its held-out probes, so those are not compared. "
-                "`locos ablate RUN --k 0` adds them."
-            )
+            where = ", as it is --forced" if settings.forced else " at its --ablation-lengths"
+            yield f"The first run has no answers{where}. `locos ablate {folder} --k 0` adds them."
         if not (settings.thinking or self.rows[None]["gold_logprob"].n):
             yield "A run lacks the gold's log-probabilities. A new one would show smaller damage."
         if others := [task for task in tasks if parse_task(task).is_downstream]:
@@ -257,20 +294,17 @@ class Regression:
             "notes": list(self.notes()),
         }
 
-    def tables(self) -> Iterator[Table]:
+    def tables(self, folder: str | None = None) -> Iterator[Table]:
         (verdict, sentence), labels = self.conclusion, {"a": self.a.label, "b": self.b.label}
         span = f"from {self.a.label} to {self.b.label}"
         # With one length, its row would repeat that of the whole.
-        rows = self.rows if len(self.rows) > 2 else {n: self.rows[n] for n in list(self.rows)[:1]}
+        lengths, k = list(self.rows)[: None if len(self.rows) > 2 else 1], len(self.top_heads)
+        score = "top head's score" if k == 1 else f"top {k} heads' score"
         yield Table(
             f"Retrieval {span}: {verdict}",
-            ["tokens", "trials", *_METRICS.values(), f"top {len(self.top_heads)} heads' score"],
-            [
-                [_length_name(length), f"{len(self.parts[length]):,}"]
-                + [change.cell(metric) for metric, change in row.items()]
-                for length, row in rows.items()
-            ],
-            " ".join([sentence, *self.notes()]),
+            ["tokens", "trials", *_METRICS.values(), score],
+            [[_length_name(n), f"{len(self.parts[n]):,}", *self.cells(n)] for n in lengths],
+            " ".join([sentence, *self.notes(folder)]),
             key="regression",
             data=[
                 {**labels, "verdict": verdict, "length": length, "metric": name, **change._asdict()}
@@ -287,31 +321,53 @@ class Regression:
             )
 
 
-_METRICS = {"accuracy": "accuracy", "gold_logprob": "the gold's log-probability"}
+def regressions(reports: Sequence[RunReport]) -> Iterator[Regression]:
+    """Each run after the first, against the first one of its shape, or else the very first."""
+    for at, b in enumerate(reports[1:], 1):
+        yield max((Regression(a, b) for a in reports[:at]), key=lambda step: step.is_alike)
+
+
+def overview(steps: Sequence[Regression]) -> Table:
+    """A line for each run's verdict."""
+    title = f"Retrieval against {' and '.join(unique(s.a.label for s in steps if s.pairs))}"
+    verdicts = [step.conclusion[0] if step.pairs else "not compared" for step in steps]
+    rows = [[s.b.label, v, *s.cells(None)[:2]] for s, v in zip(steps, verdicts, strict=True)]
+    return Table(title, ["run", "verdict", *_METRICS.values()], rows, names=2)
 
 
 def _length_name(length: int | None) -> str:
     return "all" if length is None else f"{length:,}" if length else "held out"
 
 
-def _outcomes(report: RunReport, detector: str | None) -> dict[tuple[Any, ...], Outcome]:
+def _paired(before: Outcomes, after: Outcomes) -> Pairs:
+    """Each trial once. If nothing is held out, ablation answers the detection's trials again."""
+    found: dict[tuple[Any, ...], tuple[Outcome, Outcome]] = {}
+    for key in filter(after.__contains__, before):
+        # An older run does not record the lengths of its held-out trials.
+        a, b = before[key]._replace(length=before[key].length or after[key].length), after[key]
+        x, y = found.setdefault(trial := (*key[:3], a.length), (a, b))
+        if math.isnan(x.accuracy):  # A forced detection has only the scores to add.
+            found[trial] = a._replace(scores=x.scores), b._replace(scores=y.scores)
+    return list(found.values())
+
+
+def _outcomes(report: RunReport, detector: str | None) -> Outcomes:
     """The intact model's detection and held-out trials, under keys that any model's run shares."""
     run, settings = report.run, report.run.settings
     scores = _scores_by_trial(report, detector) if detector else {}
     outputs = (o for o in run.ablation_outputs() if (o.task, o.heads) == (PROBES, INTACT))
-    sides = {
-        "detection": (report.trials, settings.lengths),
-        "held out": (outputs, settings.first_held_out_lengths),
+    sides: dict[bool, tuple[Iterable[Any], Sequence[int]]] = {
+        True: (report.trials, settings.lengths),
+        False: (outputs, settings.first_held_out_lengths),
     }
     found = {}
-    for side, (trials, lengths) in sides.items():
+    for is_scored, (trials, lengths) in sides.items():
         lengths = [length - run.manifest.extra_tokens for length in lengths]
         built_to = [] if is_file(settings.probes) else [*lengths, *settings.added_lengths]
-        is_scored = side == "detection"
         replies = settings.thinking, settings.max_new_tokens, is_scored and settings.forced
-        design = side, run.manifest.data_hash, settings.seed, *replies, *lengths
+        design = is_scored, run.manifest.data_hash, settings.seed, *replies, *lengths
         for t in trials:
-            key = *design, t.id, t.question, t.answer, t.needle if is_scored else t.evidence
+            key = t.id, t.question, t.answer, t.needle if is_scored else t.evidence, *design
             found[key] = Outcome(
                 t.group,
                 _nominal_length(t.prompt_tokens, built_to),

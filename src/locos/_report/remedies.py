@@ -1,5 +1,6 @@
 """The commands that would measure what a run lacks."""
 
+import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,21 +8,32 @@ from itertools import pairwise
 from pathlib import Path
 
 from locos._data.published import local_copy
-from locos._names import CONTROLS, parse_mode, parse_ranking, parse_task
+from locos._names import CONTROLS, PROBES, parse_mode, parse_ranking, parse_task
+from locos._presets import is_file
 from locos._run.folder import Run
-from locos._run.records import Manifest
+from locos._run.records import AblationRow, Manifest
+from locos._text.probe import Side, split_rows
 
 _SAMPLING = {"T": "--temperature", "p": "--top-p", "k": "--top-k"}
 
 
 def command(
-    run: Run, folder: str, tasks: Sequence[str], heads: Sequence[str], k: int, mode: str, *more: str
+    run: Run,
+    folder: str,
+    tasks: Sequence[str],
+    heads: Sequence[str],
+    k: int,
+    mode: str,
+    more: Sequence[str],
+    is_anew: bool,
 ) -> str:
     """A shell command that ablates these heads on these tasks. It first scores any that need it."""
     manifest, commands = run.manifest, []
     # A control that follows another ranking, such as bottom:wu, is asked for by its plain name.
     names = list(dict.fromkeys(parse_ranking(name).control or name for name in heads))
-    if missing := [name for name in names if name not in (*CONTROLS, *run.detection.detectors)]:
+    missing = [name for name in names if name not in (*CONTROLS, *run.detection.detectors)]
+    folder += "-more" * is_anew  # A run keeps the rows that it began with.
+    if missing or is_anew:
         earlier = [words for words in manifest.commands if words[1:2] in (["detect"], ["study"])]
         detect = earlier[-1] if earlier else ["locos", "detect", manifest.model.name, "-o", "RUN"]
         detectors = ",".join(dict.fromkeys([*run.settings.detectors, *missing]))
@@ -45,12 +57,38 @@ def command(
     return " && ".join(map(shlex.join, commands))
 
 
+def file_rows(run: Run, side: Side) -> int:
+    """How many rows of the user's probes a side has. 0 for generated probes."""
+    if not is_file((settings := run.settings).probes):
+        return 0
+    splits = split_rows(run.probes(), settings.holdout, settings.seed)
+    return len(splits[side] or splits["detection"])
+
+
+def is_used_whole(run: Run, intact: AblationRow) -> bool:
+    """Whether a task is a user's file, of which more --trials would find no further row."""
+    task, overlap = parse_task(intact.task).base, run.manifest.overlap.get(intact.task)
+    if task == PROBES:
+        return 0 < file_rows(run, "evaluation") <= intact.n + (overlap.left_out if overlap else 0)
+    # A task's size is not stored, but its last limit is among the commands, unless a preset's.
+    limits = [
+        values.get("--trials") if given[1] == "ablate" else values.get("--ablation-trials", "0")
+        for given in run.manifest.commands
+        if task in (values := dict(pairwise(_words(given)))).get("--tasks", "").split(",")
+    ]
+    *_, limit = math.inf, *map(int, filter(None, limits))
+    return bool(limits and Path(task).suffix) and intact.n < limit
+
+
+def _words(command: Sequence[str]) -> list[str]:
+    return [part for w in command for part in (w.split("=", 1) if w[:2] == "--" else [w])]
+
+
 def _as_given(manifest: Manifest, task: str) -> tuple[str, list[str]]:
     """A task as the user last gave it, with its local copy, and the options that read its file."""
     family = task.partition(":")[0]
     for given in reversed(manifest.commands):
-        words = [part for w in given for part in (w.split("=", 1) if w[:2] == "--" else [w])]
-        values = dict(pairwise(words))
+        values = dict(pairwise(words := _words(given)))
         for spec in values.get("--tasks", "").split(","):
             name, _, path = spec.partition("=")
             if task == spec:

@@ -1,7 +1,7 @@
 """What a report reads from a run, arranged for look-up and for paired comparisons."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -17,6 +17,7 @@ from locos._names import (
     INTACT,
     NO_NEEDLE,
     PROBES,
+    RANDOM_CONTROLS,
     TEXT,
     UNANSWERABLE,
     parent_task,
@@ -34,6 +35,8 @@ from locos._stats import Difference, paired_mean, proportion_interval
 GRADED = ("accuracy", "rouge_l", "gold_logprob")
 # A ranking, and how many of its heads were ablated.
 TopK = tuple[str, int]
+# By trial id, one reply for each random draw of heads.
+Replies = dict[str, list[AblationOutput]]
 
 
 def unique(names: Iterable[str]) -> list[str]:
@@ -74,7 +77,7 @@ class ModeResults:
         self._curves: dict[tuple[str, str, str], dict[int, AblationRow]] = defaultdict(dict)
         for row in sorted(self.rows, key=lambda row: row.k):
             self._curves[row.task, row.heads, row.metric][row.k] = row
-        self._draws: dict[tuple[str, str, int], dict[str, list[AblationOutput]]] = defaultdict(dict)
+        self._draws: dict[tuple[str, str, int], Replies] = defaultdict(dict)
         self._tasks_with_outputs = {output.task for output in outputs}
         outputs = [o for o in outputs if o.mode == mode or o.heads == INTACT]
         # The pooled parametric task and each task:kind have rows but store no outputs, so they
@@ -139,7 +142,7 @@ class ModeResults:
 
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""
-        names = unique(row.heads for row in self.rows if row.task == task and row.heads != INTACT)
+        names = unique(row.heads for row in self.rows if row.task == task and row.k)
         order, main = (None, *CONTROLS), main_of(names)
         return sorted(names, key=lambda n: (order.index(parse_ranking(n).control), n != main))
 
@@ -148,7 +151,8 @@ class ModeResults:
         return [metric for metric in measured if metric not in ("chance", CUT)]
 
     def ks(self, task: str, heads: str) -> list[int]:
-        return sorted({row.k for row in self.rows if (row.task, row.heads) == (task, heads)})
+        """Without 0, which is the intact model under any name."""
+        return sorted({row.k for row in self.rows if (row.task, row.heads) == (task, heads)} - {0})
 
     def curve(self, task: str, heads: str, metric: str = "accuracy") -> list[AblationRow]:
         return list(self._curves.get((task, heads, metric), {}).values())
@@ -173,9 +177,15 @@ class ModeResults:
         trials = self.outputs(row.task, row.heads, row.k).values()
         return sum(sum(map(is_untagged, draws)) / len(draws) for draws in trials)
 
-    def outputs(self, task: str, heads: str, k: int) -> dict[str, list[AblationOutput]]:
-        """For each trial id, its outputs: one for each random draw of heads."""
+    def outputs(self, task: str, heads: str, k: int) -> Replies:
         return self._draws.get((task, heads, k), {})
+
+    def draws(self, task: str) -> Iterator[int]:
+        """The number of draws of each random control. Sampling repeats the intact model too."""
+        for (each, heads, k), trials in self._draws.items():
+            if each == task and k and parse_ranking(heads).control in RANDOM_CONTROLS:
+                trial, replies = next(iter(trials.items()))
+                yield len(replies) // (len(self.outputs(task, INTACT, 0).get(trial, ())) or 1)
 
     def group_count(self, task: str) -> int:
         """How many independent groups the intact model answered; 0 without outputs."""

@@ -39,14 +39,9 @@ from locos._report.formatting import (
     signed,
     task_name,
 )
-from locos._report.regression import Regression
+from locos._report.regression import overview, regressions
 from locos._report.results import GRADED, ModeResults, Paired, RunReport
-from locos._run.records import (
-    CUT,
-    AblationRow,
-    Estimate,
-    Manifest,
-)
+from locos._run.records import CUT, AblationRow, Estimate, Manifest
 from locos._run.scores import Scores
 from locos._stats import best_first, resampled_means
 
@@ -307,7 +302,7 @@ def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Ta
 def curve_summaries(results: ModeResults, task: str, metric: str = "accuracy") -> Table:
     """Each ranking's area under its curve, and the heads that it needs to halve the metric."""
     leader, name = results.rankings(task)[0], metric_name(metric)
-    ks = [k for k in results.ks(task, leader) if k]
+    ks = results.ks(task, leader)
     table = Table(
         f"Area under each {name} curve on {task_name(task)}",
         ["heads", "area", "difference", f"heads to halve {name}"],
@@ -421,9 +416,8 @@ def _published(
             yield f"LOCOS, {task} accuracy", task, "accuracy", "locos", 50, [ablated]
 
 
-def _not_compared(a: RunReport, b: RunReport) -> Table:
+def _not_compared(a: RunReport, b: RunReport, is_alike: bool) -> Table:
     """Why two runs' heads cannot be compared. The figures still show them side by side."""
-    is_alike = a.run.manifest.model.query_heads == b.run.manifest.model.query_heads
     cause = "The runs have no detector in common." if is_alike else "The models differ in shape."
     ranked = [r.scores[r.run.main_detector] for r in (a, b) if r.scores]
     return Table(
@@ -435,17 +429,18 @@ def _not_compared(a: RunReport, b: RunReport) -> Table:
     )
 
 
-def between_runs(reports: Sequence[RunReport]) -> Iterator[Table]:
-    """Each run against the first one of its shape, on the detectors that both have."""
-    firsts: dict[tuple[int, ...], RunReport] = {}
-    for b in reports:
-        a = firsts.setdefault(b.run.manifest.model.query_heads, b)
-        if a is not b and (regression := Regression(a, b)).pairs:
-            yield from regression.tables()
+def between_runs(reports: Sequence[RunReport], hide_paths: bool = False) -> Iterator[Table]:
+    """Any verdicts, and then each run against the first one of its shape."""
+    steps = list(regressions(reports))
+    if any(step.pairs for step in steps):
+        yield overview(steps)
+    for step in steps:
+        a, b = step.a, step.b
+        if step.pairs:
+            yield from step.tables(f"RUN{reports.index(a) + 1}" * hide_paths)
         shared = [name for name in a.scores if name in b.scores]
-        if a is b or (main := main_of(shared)) is None:
-            if b is not reports[0]:
-                yield _not_compared(reports[0] if a is b else a, b)
+        if not step.is_alike or (main := main_of(shared)) is None:
+            yield _not_compared(a, b, step.is_alike)
             continue
         found = {name: Comparison.of(a.scores[name], b.scores[name], a.top_k) for name in shared}
         pair = {"a": a.label, "b": b.label}

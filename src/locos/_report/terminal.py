@@ -71,10 +71,9 @@ def _detection(report: RunReport) -> str:
 
 def ablation_summary(run: Run, measured: Collection[tuple[str, str, int, str]]) -> str:
     """The run's conclusion, and the tables of only the ``measured`` (task, heads, k, mode)."""
-    conclusion, warned = (
-        _conclusion(*load_reports([run])),
-        _warnings(run.manifest.ablation_warnings),
-    )
+    # With --k 0 no head was ablated, so no claim was tested.
+    conclusion = _conclusion(*load_reports([run])) if any(k for _, _, k, _ in measured) else ""
+    warned = _warnings(run.manifest.ablation_warnings)
     return _blocks(conclusion, warned, *_latest_ablation(run, set(measured)))
 
 
@@ -86,7 +85,7 @@ def compression_summary(run: Run) -> str:
 
 
 def comparison_summary(runs: Sequence[Run]) -> str:
-    """How runs of one shape agree, and whether the runs' probes differ. Empty for one run."""
+    """The verdicts on changed models, and how runs of one shape agree. Empty for one run."""
     return _tables(tables.between_runs(load_reports(runs)))
 
 

@@ -141,7 +141,7 @@ def _by_task(outputs: Iterable[AblationOutput]) -> dict[str, Results]:
 def ablation_warnings(run: Run, *, holds_out: bool) -> Iterator[str]:
     """What a reader must know before comparing the results."""
     rows = run.ablation()
-    if not holds_out and any(parse_task(row.task).base == PROBES for row in rows):
+    if not holds_out and any(row.k and parse_task(row.task).base == PROBES for row in rows):
         yield (
             "Nothing was held out: heads were ablated on the facts that found them, which "
             "overstates their effect."

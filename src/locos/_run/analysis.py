@@ -141,12 +141,13 @@ def _by_task(outputs: Iterable[AblationOutput]) -> dict[str, Results]:
 def ablation_warnings(run: Run, *, holds_out: bool) -> Iterator[str]:
     """What a reader must know before comparing the results."""
     rows = run.ablation()
-    if not holds_out and any(row.k and parse_task(row.task).base == PROBES for row in rows):
+    ablated = {row.task for row in rows if row.k}
+    if not holds_out and any(parse_task(task).base == PROBES for task in ablated):
         yield (
             "Nothing was held out: heads were ablated on the facts that found them, which "
             "overstates their effect."
         )
-    yield from _overlap_warnings(run.manifest.overlap)
+    yield from _overlap_warnings(run.manifest.overlap, ablated)
     yield from _reply_warnings(rows, run.ablation_outputs())
     yield from _size_warnings(rows)
     yield from _dissociation_warnings(rows)
@@ -154,12 +155,12 @@ def ablation_warnings(run: Run, *, holds_out: bool) -> Iterator[str]:
     yield from _head_set_warnings(run.ablated_heads(), run.manifest.controls_follow)
 
 
-def _overlap_warnings(by_task: Mapping[str, Overlap]) -> Iterator[str]:
+def _overlap_warnings(by_task: Mapping[str, Overlap], ablated: set[str]) -> Iterator[str]:
     for task, found in by_task.items():
         if found.left_out:
             rows = "needles" if is_needle_set(parse_task(task).base) else "rows"
             yield f"{task}: {found.left_out} of its {rows} chose the heads, and are left out."
-        if found.tested:
+        if found.tested and task in ablated:
             yield (
                 f"{task}: {found.tested} of its trials overlap with those that chose the heads, "
                 "which overstates their effect."

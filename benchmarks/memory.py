@@ -8,10 +8,12 @@ import multiprocessing
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import locos
+from locos._ablate.workloads import TaskSet
 from locos._model.checks import verified
 from locos._model.loading import Source, quieten
 from locos._names import Ablation
@@ -44,13 +46,14 @@ def job(name, detectors, sets, length, trials):
     with verified(model) as engine:
         per_token = sum(layer.kv_heads * layer.kv_bytes for layer in engine.structure.layers)
     if sets:
-        heads, options = (
-            {"first": engine.structure.shape.heads},
-            {"controls": [], "progress": False},
-        )
-        options |= {"k": range(1, sets + 1), "lengths": [length], "trials": trials}
-        sweep = partial(locos.evaluate, model, tokenizer, heads, scope="question", **options)
-        return per_token * length, peak_of(partial(sweep, mode="query-zero"))
+        # A detection on these probes spares the sweep a pilot.
+        easy = {"kinds": "what", "level": "easy", "forced": True, "progress": False}
+        scores = locos.detect(model, tokenizer, **easy, lengths=[400], needles=8, trials=1)
+        options = {"k": range(1, sets + 1), "lengths": [length], "trials": trials, "controls": []}
+        options |= {"scope": "question", "mode": "query-zero", "progress": False}
+        with mock.patch.object(TaskSet, "_controls", return_value=[]):
+            peak = peak_of(partial(locos.evaluate, model, tokenizer, scores, **options))
+        return per_token * length, peak
     chosen = {"detectors": detectors.split(",")} if detectors else {}
     options = {"lengths": [length], "trials": trials, "forced": True, "progress": False}
     return per_token * length, peak_of(partial(locos.detect, model, tokenizer, **chosen, **options))

@@ -68,7 +68,9 @@ class Bench:
         self.tokenizer = self.source.tokenizer()
         self.model, self.plain = self.source.model(), self.source.model()
         self.lengths = (options.length, options.length * 3 // 2)
-        self.plain(torch.zeros(1, options.length, dtype=torch.long, device=self.plain.device))
+        ids = torch.zeros(1, options.length, dtype=torch.long, device=self.plain.device)
+        with torch.inference_mode():
+            self.plain(ids, logits_to_keep=1)
 
     def count(self, trials):
         return max(round(trials * self.options.scale), 1)

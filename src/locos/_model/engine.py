@@ -43,6 +43,7 @@ _PROMPT_SHARE, _REPLY_SHARE = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
 # A sequence holds its recurrent states three times: after its prompt, and before and after a step.
 _STATE_COPIES = 3
+_SHORT_REPLY = 8
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -357,7 +358,11 @@ class Engine:
         answers: list[dict[int, Answer]] = [{} for _ in ablations]
         for members in make_batches([request.prompt for request in requests], limits):
             texts = [requests[i].prompt[: requests[i].context] for i in members]
-            for prefixes in cache.read(texts, [*map(len, texts)]):
+            own = [requests[i] for i in members]
+            # The questions, and a few tokens of each reply.
+            room = sum(len(request.prompt) - request.context + _SHORT_REPLY for request in own)
+            room *= min(self._ablations_at_once(cache, own, limits), len(ablations))
+            for prefixes in cache.read(texts, [*map(len, texts)], Reuse(room=room)):
                 asked = {members[at]: (requests[members[at]], p) for at, p in prefixes.items()}
                 at_once = self._ablations_at_once(cache, [r for r, _ in asked.values()], limits)
                 more = {i: (r.follow_up, p) for i, (r, p) in asked.items() if r.follow_up}

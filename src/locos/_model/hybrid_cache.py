@@ -59,7 +59,7 @@ class HybridPrefixCache(TreePrefixCache):
     ) -> Iterator[dict[int, Prefix]]:
         for text in dict.fromkeys(map(tuple, texts)):
             self._crop(0)
-            self.size = self._cache.expected = len(text)
+            self.size, self._cache.expected = len(text), len(text) + reuse.room
             prefix = self.advance(Prefix(edits=edits), text)
             yield {i: prefix for i, other in enumerate(texts) if tuple(other) == text}
 

@@ -151,6 +151,8 @@ class Reuse:
     start: int = 0
     # The layers whose inputs are saved, so that a later prefill can start there.
     checkpoints: Sequence[int] = ()
+    # Columns to allocate for what follows the texts, since growing a cache copies it.
+    room: int = 0
 
 
 NO_REUSE = Reuse()
@@ -252,7 +254,7 @@ class TreePrefixCache(PrefixCache):
         edits: Edits = (),
     ) -> Iterator[dict[int, Prefix]]:
         tokens, segments = _prefix_tree(texts)
-        self.size = self._cache.expected = len(tokens)
+        self.size, self._cache.expected = len(tokens), len(tokens) + reuse.room
         self.rewind()
         if reuse.start < len(self._blocks):
             kept_columns = self._columns_to_keep(segments, contexts, reuse.branch_points)

@@ -37,6 +37,9 @@ def command(
         earlier = [words for words in manifest.commands if words[1:2] in (["detect"], ["study"])]
         detect = earlier[-1] if earlier else ["locos", "detect", manifest.model.name, "-o", "RUN"]
         detectors = ",".join(dict.fromkeys([*run.settings.detectors, *missing]))
+        if "--detectors" in detect:
+            at = detect.index("--detectors")
+            detect = [*detect[:at], *detect[at + 2 :]]
         detect = [*detect, "--detectors", detectors]
         if run.detection.trials and not run.detection.passed:
             # Forced answers need no trial to pass. They are other trials, so another run.

@@ -48,7 +48,7 @@ def job(name, detectors, sets, length, trials):
     if sets:
         # A detection on these probes spares the sweep a pilot.
         easy = {"kinds": "what", "level": "easy", "forced": True, "progress": False}
-        scores = locos.detect(model, tokenizer, **easy, lengths=[400], needles=8, trials=1)
+        scores = locos.detect(model, tokenizer, **easy, lengths=[500], trials=1)
         options = {"k": range(1, sets + 1), "lengths": [length], "trials": trials, "controls": []}
         options |= {"scope": "question", "mode": "query-zero", "progress": False}
         with mock.patch.object(TaskSet, "_controls", return_value=[]):

@@ -113,6 +113,19 @@ def test_a_chunked_prefill_reads_what_earlier_chunks_left(model, tmp_path):
     assert_rounded(model, result, 4, *chunks)
 
 
+@pytest.mark.filterwarnings("ignore:With prefill_chunk_size")
+@pytest.mark.parametrize(
+    ("family", "bits"), [("llama", 16), ("llama", 4), ("gemma2", 4), ("qwen3.5", 4)]
+)
+def test_padding_moves_no_chunk(model, bits, tmp_path):
+    prompts = [TEXT[:170], TEXT[:157], TEXT[:120], TEXT[:3]]
+    with locos.compressed(model, pattern(tmp_path, model), keep=0.5, bits=bits):
+        together = torch.stack(generate(model, prompts, 2, prefill_chunk_size=40).logits)
+        for row, prompt in enumerate(prompts):
+            alone = torch.cat(generate(model, [prompt], 2, prefill_chunk_size=40).logits)
+            torch.testing.assert_close(together[:, row], alone, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("family", ["gemma2", "qwen3.5"])
 def test_a_plan_is_measured_as_it_runs(model):
     """The contexts share the start of a block, and so do the questions on one context."""

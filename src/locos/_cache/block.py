@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +53,8 @@ class Block:
         # Whether the block is open, and how many generate calls are under way in it.
         self._is_open, self._running = False, 0
         self._changed = threading.Condition()
+        # The columns at which generate cuts the prompt that it reads into a cache.
+        self._chunks = WeakKeyDictionary[Cache, range]()
         self._groups: dict[nn.Module, Any] = {}
         for layer in structure.layers:
             size, group = (
@@ -147,7 +150,12 @@ class Block:
             # transformers splits only token ids, and 5.17 would read the cached ones again.
             if inputs.get("inputs_embeds") is None and not any(c.get_seq_length() for c in caches):
                 options.prefill_chunk_size = chunk or tested
-            return prepare(options, inputs, mode, *more, **named)
+            result = prepare(options, inputs, mode, *more, **named)
+            mask, size = inputs.get("attention_mask"), options.prefill_chunk_size
+            for own in (value for value in inputs.values() if isinstance(value, Cache)):
+                end = mask.shape[1] if size and mask is not None else 0
+                self._chunks[own] = range(own.get_seq_length(), end, size or 1)
+            return result
 
         return checked
 
@@ -187,6 +195,7 @@ class Block:
                 "its text again within this block."
             )
         held.is_expected, self._call.held = True, held
+        self._call.chunks = self._chunks.get(cache, range(0))
 
     def _attend(
         self,
@@ -206,7 +215,11 @@ class Block:
             raise InputError("A compressed cache gives no attention weights for output_attentions.")
         layer, held, self._call.held = self._layers[module], self._call.held, None
         if held is not None:
-            output = held.attend(self._groups[module], query, (key, value), mask, options)
+            outputs = []
+            for rows, part in mask.parts(self._call.chunks, held.get_seq_length()):
+                own, states = query[:, :, rows], (key[:, :, rows], value[:, :, rows])
+                outputs.append(held.attend(self._groups[module], own, states, part, options))
+            output = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
         else:  # The call is a whole prompt, which is read with full attention.
             output = query.new_empty(len(query), key.shape[2], layer.heads, value.shape[-1])
             every = self._head_group(layer.heads, layer.kv_heads, range(layer.heads))

@@ -10,7 +10,7 @@ index into the cached keys. They differ once keys have been dropped or packed.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -50,6 +50,25 @@ class MaskRequest:
         self.request: Mapping[str, Any] = request
         # Layers of one kind share these, since they all hold the same columns.
         self._views: dict[tuple[Any, ...], KeyView] = {}
+        self._parts: list[tuple[slice, MaskRequest]] = []
+
+    def parts(self, chunks: range, seen: int) -> list[tuple[slice, "MaskRequest"]]:
+        """The call's rows, cut wherever a sequence ends a chunk of its own tokens.
+
+        transformers cuts a prompt at the columns ``chunks``, so padding would move a sequence's
+        chunks. Instead, those of its tokens that fill no chunk yet are ``pending``: they stay.
+        """
+        given = self.request.get("attention_mask")
+        if given is None or seen >= chunks.stop:
+            return [(_ALL, self)]
+        if not self._parts:
+            pending = (given[:, chunks.start :].cumsum(1) % chunks.step)[:, seen - chunks.start :]
+            (ends,) = ((pending == 0) & given[:, seen:].bool()).any(0).nonzero(as_tuple=True)
+            for first, end in pairwise(sorted({0, *(ends + 1).tolist(), pending.shape[1]})):
+                own = {"attention_mask": given[:, : seen + end]}
+                own |= {"pending": pending[:, end - 1, None]} if seen + end < chunks.stop else {}
+                self._parts.append((slice(first, end), MaskRequest(**{**self.request, **own})))
+        return self._parts
 
     def view(self, heads: str, held: Tensor | int, seen: int, key: Tensor) -> "KeyView":
         """``held`` gives the cached keys' columns, or their number if they are the latest ones."""
@@ -94,6 +113,7 @@ class KeyView:
         everything = self._columns.new_ones(batch, self._end, dtype=torch.bool)
         self.is_token = everything if given is None else given.to(device).bool()
         self._is_held = self._at_columns(self.is_token) & (self._columns != EMPTY)
+        self._pending = request["pending"].to(device) if "pending" in request else 0
         self._eviction: Eviction | None = None
 
     def tiles(self, fused: bool) -> Iterator[tuple[slice, slice, slice, Tensor | None]]:
@@ -112,7 +132,8 @@ class KeyView:
         """For streaming heads."""
         if self._eviction is None:
             rank = self.is_token.cumsum(1)
-            at_an_end = (rank <= budget.sink) | (rank > rank[:, -1:] - budget.recent)
+            last = rank[:, -1:] - self._pending
+            at_an_end = (rank <= budget.sink) | (rank > last - budget.recent)
             keeps = self._at_columns(at_an_end) & self._is_held
             keeps &= self._columns >= self._end - (most_tokens or self._end)
             self._eviction = _keeping(self._columns, keeps)
@@ -128,7 +149,7 @@ class KeyView:
             is_held = self._is_held[:, packed:]
             # Each token's place among the exact ones after the sink.
             rank = is_held.cumsum(1) - budget.sink - 1
-            count = (rank[:, -1:] + 1 - budget.recent) // BLOCK * BLOCK
+            count = (rank[:, -1:] + 1 - self._pending - budget.recent) // BLOCK * BLOCK
             leaves = is_held & (rank >= 0) & (rank < count)
             texts, slots = (x.view(-1, BLOCK) for x in leaves.nonzero(as_tuple=True))
             blocks = None

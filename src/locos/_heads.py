@@ -200,8 +200,12 @@ def cache_bytes(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> in
     return total
 
 
+def bytes_in_16_bits(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> int:
+    """Its size if the model runs in 16 bits, as it would on a GPU."""
+    return cache_bytes({i: x._replace(itemsize=2) for i, x in layers.items()}, budget, tokens)
+
+
 def shrink_of(layers: Mapping[int, Cached], budget: Budget, tokens: int) -> float:
     """How many times smaller than the full cache it is, if the model runs in 16 bits."""
-    halved = {index: layer._replace(itemsize=2) for index, layer in layers.items()}
     full = Budget(frozenset(), budget.sink, budget.recent)
-    return cache_bytes(halved, full, tokens) / cache_bytes(halved, budget, tokens)
+    return bytes_in_16_bits(layers, full, tokens) / bytes_in_16_bits(layers, budget, tokens)

@@ -9,6 +9,8 @@ from scipy.stats import beta
 import locos
 from locos._cache.study import trials_needed
 from locos._heads import Budget, Cached, Head, cache_bytes
+from locos._report.compression import plan_view, points
+from locos._report.formatting import size
 from locos._run.folder import Run
 from locos._stats import loss_bound
 
@@ -191,6 +193,41 @@ def test_a_later_command_keeps_the_runs_settings(run):
     assert "Give --tasks package:rows again" in refused("compress", run)
 
 
+def test_kept_options_are_printed_and_can_be_reset(run):
+    held = succeeds("compress", run, "--hold", 0.9, "--field", "prompt=User Prompt")
+    assert "--bits 4 --sink 4" in held.stderr and "--hold" not in held.stderr
+    exported = succeeds("export", run, "--format", "kvpress", "-o", run.parent / "pattern").stdout
+    assert "saves nothing" in exported and "6 of 6" not in exported
+    kept = succeeds("compress", run, "--dry-run").stderr
+    assert "--hold 0.9" in kept and "--field 'prompt=User Prompt'" in kept
+    assert "--hold" not in succeeds("compress", run, "--reset", "hold,project-batch").stderr
+    study = Run.open(run).manifest.compression
+    assert (study.hold, study.projected_batch, study.sink) == (None, 1, 4)
+    assert "Kept" not in succeeds("compress", run, "--reset", "all", *FLAGS, "--dry-run").stderr
+    assert "not 'chunk'" in refused("compress", run, "--reset", "chunk")
+
+
+def test_a_float32_models_sizes_are_all_those_in_16_bits(original):
+    stored = Run.open(original[0])
+    view, token, block = plan_view(stored), 2 * 16 * 2, 16 * (32 + 4) + 64 * (8 + 4)
+    full, half = 6 * 1000 * token, token * (3 * 40 + 3 * 12) + 3 * 15 * block
+    cells = {(row[1], row[2]): (row[3], row[5]) for row in view.tables[1].rows}
+    assert cells["6", "16"] == ("1.0", size(3 * full))
+    assert cells["3", "4"] == (f"{full / half:.1f}", size(3 * half))
+    assert "if the model runs in 16 bits" in view.sentences
+    assert ("loss at most" in view.tables[1].note) == any(
+        column[0] == "loss at most" for column in view.tables[1].columns
+    )
+
+
+def test_the_kl_figure_marks_the_plan_and_the_limit(original):
+    stored = Run.open(original[0])
+    study, rows = stored.manifest.compression, points(stored, "kl")["probes"]
+    (plan,) = (row for row in rows if row["plan"])
+    assert f"{1 / plan['kv_fraction']:.1f} times smaller" in study.recommendation
+    assert plan["KL limit"] == 0.05
+
+
 def test_a_plan_runs_in_the_chunks_that_it_was_tested_in(run):
     options = "--prefill-chunk", 100, "--shrink", 2, "--heads", "fisher", "--recent", 0
     assert "in chunks of 100" in succeeds("compress", run, *options).stdout
@@ -224,6 +261,7 @@ def test_own_prompts_need_no_answers_and_some_are_held_out(run, tmp_path):
     assert all(f"1 of {n} prompts are left out" in result.stderr for n in (7, 6, 2))
     stored = Run.open(run)
     assert computed(result, "Calibrating") == 4
+    assert "fewer than 8 held-out texts" in stored.manifest.compression.recommendation
     assert {row.n for row in stored.divergence() if row.task == "your prompts"} == {1}
     assert {row.n for row in stored.compression() if row.task == str(task)} == {1}
     assert stored.manifest.compression.fisher != before

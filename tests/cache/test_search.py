@@ -27,10 +27,10 @@ def task(name, count, is_graded=True):
     return Questions([*map(trial, range(count))], RULES, grade)
 
 
-def searched(kl, wrong=lambda *_: False, trials=160, own_prompts=False, **options):
+def searched(kl, wrong=lambda *_: False, trials=160, own_prompts=0, **options):
     """``kl(heads, bits, task)`` is a budget's mean, and ``wrong(heads, trial)`` a lost answer."""
     tasks = {"probes": task("probes", trials)}
-    tasks |= {"your prompts": task("own", 40, False)} if own_prompts else {}
+    tasks |= {"your prompts": task("own", own_prompts, False)} if own_prompts else {}
     settings, given = CompressSettings.of(**options), {"mine": SHAPE.heads}
     study = CompressionStudy(settings, Prompts(tasks["probes"], tasks), given, SHAPE, LAYERS)
 
@@ -86,11 +86,13 @@ def test_a_plan_that_loses_accuracy_late_gives_way_to_one_that_was_set_aside():
     assert {row.n for row in found[2] if (row.full_kv_heads, row.bits) == (65, 4)} == {160}
 
 
-def test_the_users_own_prompts_decide():
+def test_the_users_own_prompts_decide_alone_only_if_they_can_bound_the_kl():
     def kl(heads, _, name):
         return falling(heads + 20 * (name == "own"))
 
-    assert plan(searched(kl, own_prompts=True)) == (25, 4)
+    assert plan(found := searched(kl, own_prompts=40)) == (25, 4)
+    assert found[0].kl_limits == {"your prompts": 0.05}
+    assert plan(searched(kl, own_prompts=1)) == plan(searched(kl, own_prompts=7)) == (45, 4)
 
 
 def test_a_size_gets_the_bits_that_diverge_least():

@@ -72,6 +72,15 @@ def test_what_the_model_would_not_get_is_refused():
             read([row], Encoder(tiny_tokenizer()))
 
 
+def test_a_row_without_text_is_asked_for_a_prompt(encoder, tmp_path):
+    (file := tmp_path / "traffic.csv").write_text(f"ID;User Prompt\n0;{TEXT}\n1;\n")
+    for field in ((), "prompt=User Prompt"):
+        with pytest.raises(InputError, match=r"no prompt, or it is blank.*Add `prompt`"):
+            _own_prompts(file, encoder, CompressSettings(field=field))
+    with pytest.raises(InputError, match="no context"):
+        read([{"context": "", "question": "Who?"}], encoder)
+
+
 def test_tables_with_one_column(encoder, tmp_path):
     with pd.ExcelWriter(book := tmp_path / "traffic.xlsx") as writer:
         pd.DataFrame({"prompt": [TEXT]}).to_excel(writer, sheet_name="Sheet1", index=False)

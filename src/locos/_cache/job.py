@@ -2,6 +2,8 @@
 
 import os
 import random
+import shlex
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -15,7 +17,7 @@ import torch
 from locos._ablate.job import Ranking
 from locos._cache.block import Block, checked_layers, require_uncompressed
 from locos._cache.prompts import Prompts, Questions, default_source
-from locos._cache.search import budget_job
+from locos._cache.search import FEWEST_TEXTS, budget_job
 from locos._cache.study import OWN_RANKINGS, CompressionStudy, fisher_job
 from locos._data.files import Rows
 from locos._detect.job import restore_detection
@@ -37,7 +39,8 @@ from locos._model.modules import relative_error
 from locos._model.replica import moved
 from locos._model.structure import unwrap
 from locos._names import INTACT
-from locos._options import CompressSettings, takes_options
+from locos._options import CompressSettings, as_list, takes_options
+from locos._report.formatting import printable
 from locos._run import migrate
 from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
 from locos._run.folder import MANIFEST, Run
@@ -112,6 +115,7 @@ def run_compression(
     settings: CompressSettings,
     own_prompts: Path | Rows | None = None,
     rankings: Mapping[str, list[Head]] | None = None,
+    reset: str = "",
 ) -> Plan | None:
     """Replace the run's compression study, or begin a run with one. A dry run returns its cost.
 
@@ -119,7 +123,7 @@ def run_compression(
     """
     if space.found and not space.read_only:
         restore_detection(space)
-    settings = _continued(space, settings)
+    settings = _continued(space, settings, reset)
     source = space.source if space.found else default_source(settings)
     thinks, seed = source.settings.thinking, source.settings.seed
     own_prompts = settings.prompts if own_prompts is None else own_prompts
@@ -142,8 +146,11 @@ def run_compression(
         (by_trial,) = runner.run(fisher_job(prompts.calibration, settings))
         study = replace(study, fisher=np.mean(by_trial, axis=0).tolist())
     summary, accuracy, divergence = study.results(study.search.run(runner.run))
-    if own_prompts is not None and OWN_PROMPTS not in prompts.tasks:
-        summary.recommendation += " Your prompts are too few to hold any out for the test."
+    if own_prompts is not None and study.search.deciding != [OWN_PROMPTS]:
+        summary.recommendation += (
+            f" Your prompts give fewer than {FEWEST_TEXTS} held-out texts, too few to bound the "
+            "KL, so the other tasks decided too."
+        )
     if not source.holds_out:
         summary.recommendation += " Nothing was held out."
     scored = (name for name in given if name in run.detection.detectors)
@@ -222,8 +229,8 @@ def _weight_sample(engine: Engine) -> torch.Tensor:
     return torch.cat([row[:4].cpu() for row in rows])
 
 
-def _continued(space: Workspace, asked: CompressSettings) -> CompressSettings:
-    """The options of the run's last study, under those that are given now."""
+def _continued(space: Workspace, asked: CompressSettings, reset: str) -> CompressSettings:
+    """The options of the run's last study but for ``reset``, under those that are given now."""
     stored = migrate.compress_options(space.run.manifest) if space.found else {}
     given = asked.model_dump(exclude_unset=True)
     outdated = (
@@ -231,7 +238,20 @@ def _continued(space: Workspace, asked: CompressSettings) -> CompressSettings:
     )
     if stored and space.source.rows:  # A detection on the user's rows has followed.
         outdated.append("length")
+    flags = {option.name.replace("_", "-"): option for option in CompressSettings.options()}
+    for flag in flags if reset == "all" else as_list(reset):
+        if flag not in flags:
+            raise InputError(f"--reset takes all, or some of {', '.join(flags)}; not {flag!r}.")
+        outdated.append(flags[flag].name)
     settings = CompressSettings.of(**stored | dict.fromkeys(outdated) | given)
+    kept = [
+        _as_typed(flag, value)
+        for flag, option in flags.items()
+        if option.name not in given and (value := getattr(settings, option.name)) != option.default
+    ]
+    if kept and space.ranks.leads:
+        note = f"Kept from the run: {' '.join(kept)}. To drop some, give --reset NAMES or all."
+        print(printable(note), file=sys.stderr)
     # Code is never imported on a run folder's say-so.
     if "tasks" not in given and any(map(is_reference, settings.tasks)):
         raise InputError(
@@ -239,9 +259,16 @@ def _continued(space: Workspace, asked: CompressSettings) -> CompressSettings:
         )
     if "prompts" not in given and settings.prompts and not settings.prompts.exists():
         raise InputError(
-            f"The run's prompts, {settings.prompts}, have moved. Give --prompts again."
+            f"The run's prompts, {settings.prompts}, have moved. Give --prompts or --reset prompts."
         )
     return settings
+
+
+def _as_typed(flag: str, value: Any) -> str:
+    if flag == "field":
+        return " ".join(f"--field {shlex.quote(each)}" for each in value)
+    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return f"--{flag}" if value is True else f"--{flag} {shlex.quote(text)}"
 
 
 def _kv_rankings(

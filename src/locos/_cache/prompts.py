@@ -201,7 +201,7 @@ def _unlabelled(encoder: Encoder, typed: _Typed, row: dict[str, Any]) -> dict[st
     is_text = texts and not row.keys() & {*NAMES["question"], "prompt", "input"}
     fields = named | ({"prompt": texts[0]} if is_text else row)
     if not row.keys() & {"messages", "system", "history", "tools"}:
-        return fields
+        return {"prompt": ""} | fields  # So that a row without text is asked for a prompt.
     if "messages" in row:
         listed = written_list(plain(row["messages"]), "messages")
         if isinstance(listed, str) and not request:

@@ -25,6 +25,8 @@ from locos._stats import loss_bound, mean_interval, paired_mean, proportion_inte
 
 # The share of each task's contexts that has been read after each round.
 _ROUNDS = (0.05, 0.2, 0.5, 1.0)
+# With fewer held-out texts of the user's, a bootstrap's upper bound means little.
+FEWEST_TEXTS = 8
 
 
 class Outcome(NamedTuple):
@@ -91,10 +93,11 @@ class Search:
     def next_round(self, task: str) -> list[int]:
         return self._rounds[min(self._done[budget] for budget in self.undecided())][task]
 
-    @property
+    @cached_property
     def deciding(self) -> list[str]:
         """The tasks whose KL counts."""
-        return [OWN_PROMPTS] if OWN_PROMPTS in self.tasks else [*self.tasks]
+        own = self.tasks[OWN_PROMPTS].trials if OWN_PROMPTS in self.tasks else ()
+        return [OWN_PROMPTS] if len({t.probe.group for t in own}) >= FEWEST_TEXTS else [*self.tasks]
 
     @property
     def graded(self) -> list[str]:

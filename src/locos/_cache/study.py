@@ -130,6 +130,7 @@ class CompressionStudy:
             best_full_kv_heads=label.full_kv_heads,
             best_bits=plan.bits,
             prefill_chunk=settings.prefill_chunk,
+            kl_limits=dict.fromkeys(() if settings.shrink else search.deciding, settings.max_kl),
             recommendation=" ".join([*self._sentences(label, tokens), *self._on_hold(plan)]),
             prompts=str(settings.prompts) if settings.prompts else None,
             projected_tokens=self.projected,
@@ -231,9 +232,9 @@ class CompressionStudy:
         bound = "no interval" if math.isnan(kl.ci_high) else f"at most {kl.ci_high:.2g}"
         yield (
             f"Plan: {self._in_words(label)}, for a cache {search.sizes[plan]:.1f} times smaller "
-            f"than in 16 bits at {self.projected:,} tokens, and a KL of {kl.value:.2g} nats a "
-            f"token ({bound}; on {worst}{', the worst task' * (len(search.deciding) > 1)}, "
-            f"n = {kl.n})."
+            f"at {self.projected:,} tokens if the model runs in 16 bits, and a KL of "
+            f"{kl.value:.2g} nats a token ({bound}; on {worst}"
+            f"{', the worst task' * (len(search.deciding) > 1)}, n = {kl.n})."
         )
         chunks = f", read in chunks of {plan.chunk:,}" if plan.chunk else ""
         size = shrink_of(self.layers, plan, tokens)

@@ -138,6 +138,9 @@ def compress(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="RUN", help="The run folder for MODEL.")
     ] = None,
+    reset: Annotated[
+        str, typer.Option(help="Options not to keep from the run, such as hold,bits; or all.")
+    ] = "",
     dry_run: DryRun = False,
     as_json: o.Json = False,
 ) -> None:
@@ -156,7 +159,8 @@ def compress(
     from locos._report import terminal
 
     with _opened(output or Path(target), loading, dry_run, model, needs_scores=False) as space:
-        _show(space, run_compression(space, settings), terminal.compression_summary, as_json)
+        plan = run_compression(space, settings, reset=reset)
+        _show(space, plan, terminal.compression_summary, as_json)
 
 
 @o.with_flags
@@ -348,7 +352,7 @@ def export(
 ) -> None:
     """Write a run's heads in the format that another tool reads."""
     from locos._export.job import Checkpoint, run_export
-    from locos._export.kv_heads import KV_FORMATS
+    from locos._export.kv_heads import KV_FORMATS, SAVES_NOTHING
     from locos._run.folder import Run
 
     settings = ExportSettings.of(**options)
@@ -368,7 +372,8 @@ def export(
         unit = "KV heads" if format in KV_FORMATS else "heads"
         unit += f" (the {result.reducer} of their query heads)" if result.reducer else ""
         print(f"Wrote {typer.format_filename(output)} as {format}.")
-        print(f"{len(names)} of {result.total} {unit} by {result.detector}: {first_ten}")
+        if not result.advice.startswith(SAVES_NOTHING):
+            print(f"{len(names)} of {result.total} {unit} by {result.detector}: {first_ten}")
         print(result.advice)
 
 

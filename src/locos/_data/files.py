@@ -122,6 +122,7 @@ def _probe(given: Mapping[str, Any], row: Row, number: int, needs_evidence: bool
     text, question = text_and_question(fields, given)
     if not text or question == "" or not fields.answer:
         name = "context" if not text else "question" if question == "" else "answer"
+        name = "prompt" if not (text or question) and "prompt" in given else name
         raise InputError(
             f"there is no {name}, or it is blank. {listed_fields(row)} "
             f"Add `{name}`, or give --field."

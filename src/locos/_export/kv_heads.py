@@ -26,6 +26,7 @@ CONFIG_FILE = "config.json"
 # A kvpress folder is a DuoAttention folder plus this file, which loads it.
 PRESS_FILE = "locos_press.py"
 KV_FORMATS = ("duoattention", "kvpress")
+SAVES_NOTHING = "Every KV head keeps a full cache in it, so it saves nothing."
 
 
 class _PatternConfig(BaseModel):
@@ -170,7 +171,8 @@ def export_folder(
     with staged_folder(path) as staged:
         for name, text in files.items():
             write_with_checksum(staged / name, text.encode())
-    advice = _advice(format, sparsity)
+    keeps_all = selection.is_limited and len(selection.heads) == len(values)
+    advice = SAVES_NOTHING if keeps_all else _advice(format, sparsity)
     if plan:
         lost = " or ".join(f"{name} ({value})" for name, value in plan.items())
         advice += (

@@ -19,7 +19,7 @@ from locos._names import (
 )
 from locos._report.bins import depth_bins, length_bins
 from locos._report.claims import nearest_k
-from locos._report.compression import points
+from locos._report.compression import LEVELS, points
 from locos._report.formatting import (
     Data,
     metric_name,
@@ -321,7 +321,9 @@ def _compression(reports: Sequence[RunReport]) -> Iterator[Chart]:
         ("kv-compression", "accuracy", "Accuracy against the cache's size"),
     ):
         panels = [
-            Curves(f"{each.label}\n{printable(task_name(task))}", data, "kv_fraction", "full cache")
+            Curves(
+                f"{each.label}\n{printable(task_name(task))}", data, "kv_fraction", LEVELS[metric]
+            )
             for each in reports
             for task, data in points(each.run, metric).items()
         ]

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from locos._heads import EXACT
+from locos._heads import EXACT, Budget, as_head, bytes_in_16_bits
 from locos._names import INTACT
 from locos._report.formatting import Data, Table, cut_count, interval, number, size
 from locos._report.results import unique
@@ -20,6 +21,8 @@ SERVING = (
     "The plan is for transformers' generate. Serving engines have no cache by head: there, take "
     "vLLM's or SGLang's --kv-cache-dtype, or llama.cpp's --cache-type-k and --cache-type-v."
 )
+# By metric, the name of a figure's reference line.
+LEVELS = {"kl": "KL limit", "accuracy": "full cache"}
 _NAMES = ["ranking", "KV heads", "bits", "times smaller"]
 
 
@@ -87,11 +90,11 @@ def _divergence(run: Run, study: Compression) -> Table:
         f"Every KV head keeps the first {study.sink} tokens (the sink) and the last {study.recent} "
         "exactly. KV heads: how many of a ranking's best also keep the rest, in these bits; the "
         "others stream, which is to drop it. fisher ranks a head by how much its streaming changes "
-        "the model's predictions. any: the ranking makes no difference. times smaller: than a full "
-        f"cache in 16 bits, at {study.projected_tokens or study.context_tokens:,} tokens. KL: the "
-        "divergence from the full cache along its replies, in nats a token (and its upper bound). "
-        "same: how often the two put the same token first. n: the trials, which are fewer where a "
-        "cache was decided early."
+        "the model's predictions. any: the ranking makes no difference. times smaller: than the "
+        f"full cache at {study.projected_tokens or study.context_tokens:,} tokens, if the model "
+        "runs in 16 bits. KL: the divergence from the full cache along its replies, in nats a "
+        "token (and its upper bound). same: how often the two put the same token first. n: the "
+        "trials, which are fewer where a cache was decided early."
     )
     return Table("Divergence from the full cache", _NAMES + tasks, lines, note)
 
@@ -104,6 +107,18 @@ def _tested_in_full(run: Run) -> list[CompressionRow]:
     return [row for row in rows if _key(row) not in early]
 
 
+def _bytes(run: Run, study: Compression, row: CompressionRow) -> tuple[int, int | None]:
+    """As tested and as projected, in 16 bits like "times smaller". An older run lacks those."""
+    if not (study.layers and study.projected_tokens):
+        return row.kv_bytes, row.projected_bytes
+    every = frozenset(run.manifest.model.shape.kv.heads)
+    top = map(as_head, study.rankings.get(row.heads, [])[: row.full_kv_heads])
+    streaming = every.difference(every if row.full_kv_heads == len(every) else top)
+    budget = Budget(streaming, study.sink, study.recent, row.bits)
+    at = partial(bytes_in_16_bits, study.layers, budget)
+    return at(study.context_tokens), at(study.projected_tokens) * study.projected_batch
+
+
 def _accuracy(run: Run, study: Compression) -> Table:
     def cells(row: CompressionRow) -> list[str]:
         bound = "" if row.loss_bound is None else f"{max(row.loss_bound, 0):.1%}"
@@ -112,17 +127,20 @@ def _accuracy(run: Run, study: Compression) -> Table:
 
     rows, lines = _tested_in_full(run), []
     for names, own in _lines(run, study, rows):
-        sizes = [size(n) if n else "" for n in (own[0].kv_bytes, own[0].projected_bytes)]
+        sizes = [size(n) if n else "" for n in _bytes(run, study, own[0])]
         lines.append(names + sizes + [cell for row in own for cell in cells(row)])
     projected = f"at {study.projected_batch} x {study.projected_tokens or 0:,}"
     tasks = [
         n for task in unique(row.task for row in rows) for n in (task, "loss at most", "n", CUT)
     ]
-    note = (
-        f"size: the bytes in the model's own dtype. {projected}: the same for that many texts of "
-        "that many tokens. loss at most: a 95% upper bound on the share of the full cache's "
-        "accuracy that is lost, from the same trials under both."
-    )
+    note = f"size: the bytes if the model runs in {'16 bits' if study.layers else 'its own dtype'}."
+    if study.projected_tokens:
+        note += f" {projected}: the same for that many texts of that many tokens."
+    if any(row.loss_bound is not None for row in rows):
+        note += (
+            " loss at most: a 95% upper bound on the share of the full cache's accuracy that is "
+            "lost, from the same trials under both."
+        )
     title = f"KV cache at {study.context_tokens:,} tokens (accuracy, 95% intervals)"
     return Table(title, [*_NAMES, "size", projected, *tasks], lines, note)
 
@@ -131,14 +149,19 @@ def points(run: Run, metric: str) -> dict[str, Data]:
     """By task, the "kl" or "accuracy" of each budget, as a series for each ranking and bits."""
     rows: Sequence[CompressionRow | DivergenceRow]
     rows, shrinks = run.divergence() if metric == "kl" else _tested_in_full(run), _shrinks(run)
+    if (study := run.manifest.compression) is None:
+        return {}
     full = {row.task: getattr(row, metric) for row in rows if row.heads == INTACT}
+    levels = study.kl_limits if metric == "kl" else full
+    plan = study.best_heads, study.best_full_kv_heads, study.best_bits
     found, has_bits = dict[str, Data](), any(row.bits != EXACT for row in rows)
     for row in rows:
         if row.heads != INTACT:
             found.setdefault(row.task, []).append(
                 {"heads": f"{row.heads}, {row.bits} bits" if has_bits else row.heads}
                 | {"kv_fraction": 1 / shrinks[_key(row)], "metric": metric}
-                | {"value": getattr(row, metric), "full cache": full.get(row.task)}
+                | {"value": getattr(row, metric), LEVELS[metric]: levels.get(row.task)}
+                | {"plan": _key(row) == plan}
                 | {CUT: None, **row.model_dump(include={"ci_low", "ci_high", "n", CUT})}
             )
     return {task: sorted(data, key=itemgetter("kv_fraction")) for task, data in found.items()}

@@ -160,7 +160,8 @@ class Curves(Measurements):
         return self.data + [row for rows in self.points.values() for row in rows]
 
     def legend(self, styles: Styles) -> Mapping[str, Artist]:
-        rings = {name: Line2D([], [], **_ring(INK), ls="", label=name) for name in self.points}
+        names = [*self.points, *("plan" for row in self.data if row.get("plan"))]
+        rings = {name: Line2D([], [], **_ring(INK), ls="", label=name) for name in names}
         return {**super().legend(styles), **rings}
 
     def draw(self, axes: Axes, styles: Styles) -> None:
@@ -178,6 +179,8 @@ class Curves(Measurements):
             axes.vlines(row["k"], row["ci_low"], row["ci_high"], color=colour, linewidth=0.9)
             for look in (_ring(colour), {"color": colour, "marker": marker}):
                 axes.plot(row["k"], row["value"], **look, zorder=4, clip_on=False)
+        for row in (row for row in self.data if row.get("plan")):
+            axes.plot(row[self.x], row["value"], **_ring(INK), zorder=4, clip_on=False)
         if self.x == "k":
             # The scale that the area under the curve is taken over.
             axes.set_xscale("function", functions=(np.log1p, np.expm1))

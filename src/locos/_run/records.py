@@ -145,6 +145,8 @@ class Compression(Record):
     # The plan's bits, and the chunks of the prefill that it was tested with.
     best_bits: int = EXACT
     prefill_chunk: int | None = None
+    # --max-kl, for each task that had to meet it.
+    kl_limits: dict[str, float] = {}
     # What each layer caches, and a sample of the model's weights.
     layers: dict[int, Cached] = {}
     weights: list[float] = []

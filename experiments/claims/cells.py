@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.claims import recheck
-from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES
+from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES, UNANSWERABLE
 from locos._report.claims import Conclusion
 from locos._report.formatting import cut_count, estimate, number, signed
 from locos._report.results import RunReport
@@ -23,6 +23,12 @@ RECHECKED = {
     "cities": "cities, 10 heads",
     "arithmetic": "sums, 10 heads",
     PROBES: "hard probes, 20 heads",
+}
+PAPER_TASKS = {
+    PROBES: "NoLiMa",
+    PARAMETRIC: "parametric",
+    "musique": "MuSiQue",
+    "babilong": "BABILong",
 }
 LENGTHS = (2000, 8000)
 K, TOP = 10, 20
@@ -59,9 +65,23 @@ def all_cells(folder):
         for suffix, part in (("scopes", scopes), ("long", long_context)):
             if (report := _opened(folder / f"{name}-{suffix}")) and report.modes:
                 yield from ((table, row, column, text) for table, row, text in part(report))
+    if (report := _opened(folder / "paper-small")) and report.modes:
+        yield from paper_small(report)
     if (checked := folder / LARGER / recheck.FILE).exists():
         for task, text in json.loads(checked.read_text(encoding="utf-8")).items():
             yield "recheck", "accuracy", RECHECKED[task], text
+
+
+def paper_small(report):
+    """By table, row and column: every verdict of `locos report`, and the accuracies behind them."""
+    for claim in Conclusion(report).claims:
+        yield "paper-small claims", f"{claim.claim}: {claim.about}", "verdict", claim.verdict
+    results = report.modes[0]
+    for task, column in PAPER_TASKS.items():
+        for row, text in accuracies(results, task):
+            yield "paper-small", row, column, text
+    for row, task in (("no needle", NO_NEEDLE), ("unanswerable question", UNANSWERABLE)):
+        yield "paper-small", row, PAPER_TASKS[PROBES], _accuracy(results, task, INTACT, 0)
 
 
 def scopes(report):

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # The runs behind docs/results.md, made in the current folder. A run that was stopped goes on.
-# Usage: runs.sh DATA smol|granite|smol3 STAGE...
+# Usage: runs.sh DATA smol|granite|smol3|paper-small STAGE...
 set -euo pipefail
 data=$1 run=$2
 
 case $run in
 smol) model=HuggingFaceTB/SmolLM2-360M-Instruct most=20 ;;
 granite) model=ibm-granite/granite-4.0-350m most=19 ;;
+paper-small) model=HuggingFaceTB/SmolLM2-360M-Instruct ;;
 smol3) model=HuggingFaceTB/SmolLM3-3B ;;
 *) echo "There is no run called $run." >&2 && exit 2 ;;
 esac
@@ -97,6 +98,11 @@ recall() {
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \
         --lengths 400 --detectors locos,wu,attention
+}
+
+study() {
+    locos study "$model" -o "$run" --preset paper-small --data "$data" --trials 96 \
+        --lengths 400,600 --ablation-trials 48 --ablation-lengths 400 --k 21
 }
 
 for stage in "${@:3}"; do "$stage"; done

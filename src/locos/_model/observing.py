@@ -412,6 +412,7 @@ def read_lens(path: Path) -> list[Tensor]:
         path = found[0] if found else path / "params.pt"
     if not path.is_file():
         raise InputError(f"There is no lens file {path}.")
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = load_file(path)

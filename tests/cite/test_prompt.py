@@ -149,6 +149,18 @@ ONLY_USERS = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfo
         ),
         (CHATML, "user", {"tools": TOOLS}, "ignores `tools`"),
         (ONLY_USERS, "tool", {}, "ignores the tool message"),
+        (
+            CHATML,
+            "user",
+            {
+                "messages": [
+                    turn("user", QUESTION),
+                    turn("assistant", "") | {"tool_calls": [{"name": "find", "args": {}}]},
+                    turn("tool", " ".join(PASSAGES)),
+                ]
+            },
+            "ignores `tool_calls`",
+        ),
         ("{{ raise_exception('Roles must alternate') }}", "user", {}, "rejects .* must alternate"),
     ],
 )

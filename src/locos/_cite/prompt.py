@@ -139,6 +139,9 @@ def _rendered(encoder: Encoder, messages: Sequence[Message], tools: str) -> str:
     try:
         prompt = encoder.chat(turns, listed)
         ignored = ["`tools`"] if listed and prompt == encoder.chat(turns) else []
+        plain = [{key: turn[key] for key in turn.keys() - {"tool_calls"}} for turn in turns]
+        if any(turn.get("tool_calls") for turn in turns) and prompt == encoder.chat(plain, listed):
+            ignored.append("`tool_calls`")
         for at, each in enumerate(messages):
             # A template may rewrite a message, as it does to take out earlier thinking.
             if each.content.strip() not in prompt:

@@ -24,7 +24,8 @@ def missing():
         "dependencies"
     ]
     names = {"pytest", *(re.match(r"[\w-]+", each)[0] for each in required)} - UNUSED
-    modules = {name: name.replace("-", "_") for name in names} | {"pyyaml": "yaml"}
+    modules = {name: name.replace("-", "_") for name in names}
+    modules |= {"pyyaml": "yaml", "markdown-it-py": "markdown_it"}
     return sorted(name for name in names if not find_spec(modules[name]))
 
 

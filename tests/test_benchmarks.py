@@ -9,8 +9,6 @@ from unittest import mock
 import pytest
 import torch
 
-from support.commands import write_lines
-from support.planted import planted_rows
 from support.tiny import tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -140,10 +138,9 @@ def test_explanations_are_counted_by_kind_of_probe(table, tiny_original):
     assert counts["all"] == counts.get("what", 0) + counts.get("who", 0) == 2
 
 
-def test_the_larger_model_takes_more_gpu_hours(script, table, tmp_path, monkeypatch):
+def test_the_larger_model_takes_more_gpu_hours(script, table, monkeypatch):
     local = mock.Mock(from_pretrained=lambda _: tiny_tokenizer())
     monkeypatch.setattr(script("gpu_hours"), "AutoTokenizer", local)
-    probes = write_lines(tmp_path / "rows.jsonl", planted_rows("ask", 8))
-    rows = table("gpu_hours", "--probes", probes, "--tasks", "probes", "--teraflops", 0.001)
+    rows = table("gpu_hours", "--preset", "quick", "--teraflops", 0.001)
     hours = {model: float(cells[-1]) for model, stage, *cells in rows if stage == "detection"}
     assert 0 < hours["qwen3-8b"] < hours["qwen3-32b"]

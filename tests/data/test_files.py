@@ -189,7 +189,7 @@ def test_cells_are_read_as_they_are_shown_or_refused(tmp_path):
     book["a"]["B2"].number_format = "0%"
     book.save(tmp_path / "book.xlsx")
     with pytest.warns(
-        UserWarning, match="(?s)'a' row 4: .* date.*5: .*#N/A.*6: there is no answer"
+        UserWarning, match="(?s)'a' row 4: .* date.*5: .*#N/A.*6: .* formula with no stored value"
     ):
         probes = read_probes(tmp_path / "book.xlsx", ReadOptions(skip_bad_rows=True))
     assert [probe.answers for probe in probes] == [("15%",), ("2020-05-03",)]

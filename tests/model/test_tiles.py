@@ -68,7 +68,8 @@ def test_a_trunk_and_its_long_branches_are_read_without_a_mask(family, spread):
 
 
 def test_short_texts_meet_few_keys_but_their_own():
-    with verified(tiny_model(num_hidden_layers=1)) as engine, kernels() as calls:
+    # In a prefill, the last layer only stores its keys.
+    with verified(tiny_model(num_hidden_layers=2)) as engine, kernels() as calls:
         engine.prefix_cache().prefill([text(100, seed) for seed in range(5)])
     assert sum(call.rows * call.keys for call in calls) == 4 * 5 * 100 * 100
 

@@ -63,7 +63,11 @@ def test_its_detection_resumes_without_computing(name, run):
     resumed = detect(run, name)
     assert sum(computed(resumed, stage) for stage in ("Detecting", "Choosing", "No needle")) == 0
     assert not (run / "superseded").exists()
-    assert lines(run / "trials.jsonl") == lines(STORED / name / "trials.jsonl")
+    for new, old in zip(
+        *(lines(each / "trials.jsonl") for each in (run, STORED / name)), strict=True
+    ):
+        assert new.pop("generated_tokens") > 0
+        assert new == old
     for file in (STORED / name).glob("scores/*.csv"):
         assert table(run / "scores" / file.name) == table(file)
 

@@ -60,8 +60,9 @@ def cite(
 ) -> Citations:
     """For each sentence of the answer, its sources in the passages and whether they support it.
 
-    Give the ``question``, or as ``messages`` your whole prompt with the passages in it. Without
-    ``answer``, the model writes one. The result is a dict, laid out like a line of ``locos cite``.
+    Give the ``question``, with any ``system`` prompt and ``history`` of earlier turns. Or give as
+    ``messages`` your whole prompt with the passages in it, and any ``tools``. Without ``answer``,
+    the model writes one. The result is a dict, laid out like a line of ``locos cite``.
     """
     # For every other option, None stands for its default.
     settings = CiteSettings.of(

@@ -278,7 +278,7 @@ def hooked_attention(model: PreTrainedModel) -> Iterator[AttentionHook]:
     hook = AttentionHook(model)
     # glibc keeps freed memory only up to twice the largest block that it has freed, of at most
     # 32 MiB. Without one, every layer's activations go back to the system and are faulted in again.
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    bytes(31 << 20)
     with (
         attending_as(model, f"locos{id(hook)}", hook.attend, hook.make_mask),
         wide_products(model),

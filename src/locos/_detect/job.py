@@ -91,7 +91,8 @@ def read_request(
     # locos-joint prefills every probe again in each round, so it is a default only on short ones.
     if preset.shortens(options) and not (options.get("detectors") or options.get("thinking")):
         detector_list = detector_list.with_optional_joint()
-    options, added = {**options, "detectors": list(detector_list.detectors)}, ()
+    options = {**options, "detectors": list(detector_list.detectors)}
+    added: tuple[int, ...] = ()
     if run and run.manifest.detection:
         added = run.settings.added_lengths
         if (asked := options.get("ablation_lengths")) and not is_file(run.settings.probes):

@@ -67,7 +67,7 @@ class HybridPrefixCache(TreePrefixCache):
         self, prefixes: Sequence[Prefix], chunks: Sequence[Tokens], keep: Sequence[int]
     ) -> tuple[list[Prefix], list[Tensor]]:
         """One forward call for each length of chunk, since padding would change the states."""
-        alike, results = defaultdict(list), {}
+        alike, results = defaultdict(list), dict[int, tuple[Prefix, Tensor]]()
         for i, (prefix, chunk) in enumerate(zip(prefixes, chunks, strict=True)):
             alike[len(chunk), keep[i], not prefix.tokens].append(i)
         for members in alike.values():

@@ -438,7 +438,7 @@ def read_lens(path: Path) -> list[Tensor]:
     return translators
 
 
-def _translators(state: Mapping[Any, Any]) -> Iterator[Tensor]:
+def _translators(state: Any) -> Iterator[Tensor]:
     named = {str(name).removeprefix("layer_translators."): item for name, item in state.items()}
     for layer in count():
         if entry := named.get(str(layer)):

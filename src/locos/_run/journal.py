@@ -177,7 +177,7 @@ class TrialStore:
             return None
         output, reason, answer_steps, tokens, files, *more = record
         result = Scored(output, reason, answer_steps, tokens=tokens)
-        result.ending, result.gold_logprob, *_ = *more, None, None  # Older records lack these.
+        result.ending, result.gold_logprob = [*more, None, None][:2]  # Older records lack these.
         for name, label in self._labels.items():
             if label not in files:
                 continue

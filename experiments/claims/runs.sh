@@ -73,6 +73,10 @@ long() {
     other_run long 8000 100 locos,wu,attention
     locos ablate "$run-long" --trials 120 --heads locos,wu,attention,bottom,random --k $most \
         --scope question
+    cp -r "$run-long" "$run-lengths"
+    locos ablate "$run-lengths" --heads locos,random --k $most --scope question \
+        --ablation-lengths 1000
+    locos report "$run-lengths" --figures figures
 }
 
 hard_detect() {
@@ -94,6 +98,8 @@ nolima() { rq1 "nolima=$data/nolima/needle_set.json"; }
 recall() {
     ablate --heads "locos,$joint" --k 10 --max-new-tokens 128 --tasks cities,arithmetic --trials 60
 }
+
+recheck() { python -m experiments.claims.recheck "$run"; }
 
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \

@@ -166,7 +166,7 @@ def main():
     parser.add_argument("--contexts", type=int, default=2, help="for each task")
     options = parser.parse_args()
     quieten()
-    figure = Figure((4 * len(options.models), 3.4), layout="constrained")
+    figure = Figure((2.5 + 3.5 * len(options.models), 3.8), layout="constrained")
     panels = figure.subplots(1, len(options.models), sharey=True, squeeze=False)[0]
     for name, axes in zip(options.models, panels, strict=True):
         (folder := options.folder / Path(name).name).mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ from locos._run.workspace import workspace
 FILE = "recheck.json"
 ROWS = (
     {"tasks": "cities,arithmetic", "k": 10, "trials": 60, "max_new_tokens": 128},
+    # Over half an hour of one core.
     {"tasks": "probes", "k": 20, "trials": 100, "max_new_tokens": 512},
 )
 

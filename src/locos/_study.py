@@ -88,9 +88,11 @@ def _confirming(
 
     It has the k that decides the claims. A joint ranking adds one for the mediation test.
     """
-    plan = _head_plan(sweep, detection, shape)
     has_context = sweep.tasks[0].partition("=")[0] not in (*PARAMETRIC_TASKS, TEXT)
-    if not (preset.scope == sweep.scope == "question" and has_context and any(plan.ks)):
+    if not (preset.scope == sweep.scope == "question" and has_context):
+        return []
+    plan = _head_plan(sweep, detection, shape)
+    if not any(plan.ks):
         return []
     k = nearest_k({*plan.ks} - {0}, len(shape.heads))
     points = [((plan.reference, "random"), k)]

@@ -43,6 +43,7 @@ _PROMPT_SHARE, _REPLY_SHARE = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
 # A sequence holds its recurrent states three times: after its prompt, and before and after a step.
 _STATE_COPIES = 3
+# The tokens of each reply that a sweep allocates in advance. Longer replies grow the cache.
 _SHORT_REPLY = 8
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -373,7 +374,7 @@ class Engine:
                 for first in range(0, len(ablations), at_once):
                     group = range(len(ablations))[first : first + at_once]
                     found = self._answer_questions(
-                        cache, [*asked.values()], edits[first:][:at_once]
+                        cache, [*asked.values()], [edits[ablation] for ablation in group]
                     )
                     for (ablation, i), answer in zip(product(group, asked), found, strict=True):
                         answers[ablation][i] = replace(answer, follow_up=follow_ups.get(i))
@@ -419,6 +420,7 @@ class Engine:
         )
         del starts, begun  # They may hold recurrent states.
         # Batched decoding copies each prompt, which pays only for replies that are as long.
+        # Until then, the replies may take half of the memory that is allowed for replies.
         copied = sum(len(request.prompt) for request in requests)
         reply_tokens = min(copied, self.limits.reply_bytes // (2 * self._token_bytes))
         batch = Batch(cache, [*range(len(requests))], requests, prompts)

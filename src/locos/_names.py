@@ -13,6 +13,8 @@ from locos._heads import Head
 
 # The ranking and the mode of the model with no head ablated.
 INTACT = "none"
+# The mode in which only a ranking's heads see the evidence, and the ranking that leaves none.
+KEEP_ONLY, NO_HEAD = "keep-only", "no-head"
 RANDOM_CONTROLS = ("random", "layer-random")
 CONTROLS = ("bottom", *RANDOM_CONTROLS)
 # The heads in the first ranking's top k that are (True) or are not (False) in the second's.
@@ -22,7 +24,7 @@ COMBINED = {
     "wu-only": ("wu", "locos", False),
 }
 # Names that a detector or a head file cannot have.
-RESERVED = (INTACT, *CONTROLS, *COMBINED)
+RESERVED = (INTACT, NO_HEAD, *CONTROLS, *COMBINED)
 
 # The held-out probes. "probes:<variant>" is one kind of them, or a control made from them.
 PROBES = "probes"

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from locos._options import DetectSettings
 from locos._run import migrate
 from locos._run.records import (
     ABLATION_FILES,
+    CIRCUIT_FILES,
     COMPRESSION_FILES,
     FORMAT_VERSION,
     TRIALS,
@@ -31,8 +32,10 @@ from locos._run.records import (
     Detection,
     DivergenceRow,
     Manifest,
+    PathRow,
     PilotResult,
     Record,
+    Sender,
     TrialRecord,
 )
 from locos._run.scores import Scores
@@ -44,7 +47,7 @@ MANIFEST = "run.json"
 _OTHER_TRIALS = "scores/trials@{}.jsonl"
 _FAILED_SCORES = "scores/failed.trials.safetensors"
 # The files that go stale when the scores change.
-_DERIVED = (*ABLATION_FILES, *COMPRESSION_FILES, "report.html")
+_DERIVED = (*ABLATION_FILES, *CIRCUIT_FILES, *COMPRESSION_FILES, "report.html")
 # Every name that a run uses, or will once it has been ablated, compressed and reported.
 NAMES = {MANIFEST, "probes.jsonl", TRIALS, "scores", "work", "superseded", *_DERIVED}
 _SCORE_COLUMNS = ("layer", "head", "score", "ci_low", "ci_high")
@@ -220,6 +223,23 @@ class Run:
 
     def save_ablated_heads(self, sets: Iterable[AblatedHeads]) -> None:
         self._write("ablation_heads.jsonl", AblatedHeads, sets)
+
+    def senders(self) -> list[Sender]:
+        return self._read("circuit.jsonl", Sender)
+
+    def paths(self) -> list[PathRow]:
+        return self._read("paths.csv", PathRow)
+
+    def save_paths(self, senders: Sequence[Sender], paths: Sequence[PathRow]) -> None:
+        """These replace the run's earlier paths of the same ranking."""
+        ranking = senders[0].heads
+        with suppress(DamagedRunError):
+            paths, senders = (
+                [*(each for each in self.paths() if each.heads != ranking), *paths],
+                [*(each for each in self.senders() if each.heads != ranking), *senders],
+            )
+        self._write("paths.csv", PathRow, paths)
+        self._write("circuit.jsonl", Sender, senders)
 
     def keep_copy(self, name: str, files: Sequence[str] = _DERIVED) -> Path:
         """Copy files to superseded/``name``, adding "+" to the name if it holds different ones.

@@ -5,18 +5,19 @@ A field with a default may be missing from an older run. Field names are part of
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_serializer
 
 from locos._detectors import main_of
 from locos._heads import EXACT, Cached, Shape
-from locos._names import INTACT
+from locos._names import INTACT, KEEP_ONLY, NO_HEAD
 
 FORMAT_VERSION = 2
 TRIALS = "trials.jsonl"
 ABLATION_FILES = ("ablation.csv", "ablation_outputs.jsonl", "ablation_heads.jsonl")
 COMPRESSION_FILES = ("compression.csv", "divergence.csv")
+CIRCUIT_FILES = ("circuit.jsonl", "paths.csv")
 
 # Names in compression results: the Fisher ranking of KV heads, and the two tasks that only measure
 # divergence, since they have no gold answer.
@@ -275,6 +276,8 @@ class Condition(NamedTuple):
 
 
 NOTHING_ABLATED = Condition(INTACT, 0, INTACT)
+# The floor of the test of sufficiency: no head sees the evidence.
+FLOOR = Condition(NO_HEAD, 0, KEEP_ONLY)
 
 
 class AblationRow(Record):
@@ -324,6 +327,12 @@ class AblationOutput(Record):
     # As in TrialRecord. The depth is None where no evidence is marked.
     prompt_tokens: int | None = None
     depth: float | None = None
+    # Under keep-only: from the intact model's predictions along its reply, in nats a token.
+    kl: float | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialise: Any) -> dict[str, Any]:
+        return {k: v for k, v in serialise(self).items() if k != "kl" or v is not None}
 
 
 class AblatedHeads(Record):
@@ -335,6 +344,52 @@ class AblatedHeads(Record):
     ablated: list[str]
     # How many were drawn at random to break a tie. None if ties went to the earlier heads.
     tied: int | None = None
+
+
+class PathRow(Record):
+    """A row of paths.csv: what blinding the sender alone does to a head of a later layer."""
+
+    # The ranking whose top heads are the senders.
+    heads: str
+    sender: str
+    receiver: str
+    # Blinded minus intact, at the answer's steps: the receiver's attention on the evidence,
+    attention_change: float
+    attention_ci_low: Bound
+    attention_ci_high: Bound
+    # and its LOCOS score.
+    score_change: float
+    score_ci_low: Bound
+    score_ci_high: Bound
+    n: int
+
+
+class Example(Record):
+    """One head on one trial, in the row from the question on that attends most to the evidence."""
+
+    question: str
+    answer: str
+    # The row's own token.
+    query: str
+    # The evidence's tokens, each with the attention that it gets.
+    reads: list[tuple[str, float]]
+    # The tokens whose logits the head's output raises most, and by how much.
+    promotes: list[tuple[str, float]]
+
+
+class Sender(Record):
+    """A line of circuit.jsonl: a head whose paths were measured, in the order of its ranking."""
+
+    heads: str
+    head: str
+    # A writer adds to the answer's logit itself. A feeder makes later heads do so.
+    role: Literal["writer", "feeder", "unclear"]
+    # In the intact model, its attention on the evidence at the answer's steps.
+    attention: float
+    # The LOCOS score that blinding it takes from itself, and from all later heads together.
+    direct: Estimate
+    indirect: Estimate
+    examples: list[Example]
 
 
 class CompressionRow(Record):

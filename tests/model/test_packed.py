@@ -2,7 +2,9 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -210,6 +212,9 @@ def test_no_guard_can_be_passed_by(tmp_path):
         streamer = TextIteratorStreamer(tiny_tokenizer(), timeout=5)
         with pytest.raises(locos.InputError, match="no cache"):
             generate(model, [PROMPT], use_cache=False, streamer=streamer)
+        assert list(streamer)
+        with pytest.raises(ValueError, match="typo"):
+            generate(model, [PROMPT], typo=1, streamer=streamer)
     assert list(streamer)
     torch.testing.assert_close(twice[0].logits, twice[1].logits, atol=0, rtol=0)
     with pytest.raises(locos.InputError, match="bits is"), locos.compressed(model, tmp_path, 1, 3):
@@ -234,6 +239,22 @@ def test_a_thread_that_outlives_the_block_finishes_on_its_cache(starts_late, tmp
     assert list(streamer)
     thread.join()
     assert found[0].equal(wanted) and not model.generate(ids, **options).equal(wanted)
+
+
+@pytest.mark.parametrize(("in_thread", "streams"), [(True, True), (True, False), (False, True)])
+def test_an_earlier_generate_gets_no_thread_or_streamer(in_thread, streams, tmp_path):
+    model, ids = shared_model("llama"), torch.tensor([PROMPT])
+    streamer = TextIteratorStreamer(tiny_tokenizer(), timeout=5) if streams else None
+    before = partial(model.generate, ids, max_new_tokens=20, eos_token_id=None)
+    full = before()
+    with ThreadPoolExecutor(1) as pool, locos.compressed(model, pattern(tmp_path, model), keep=0):
+        wanted = model.generate(ids, **before.keywords)
+        assert before().equal(wanted) and not full.equal(wanted)
+        call = partial(before, streamer=streamer)
+        with pytest.raises(locos.InputError, match="taken before"):
+            pool.submit(call).result() if in_thread else call()
+    assert not streams or list(streamer) == [""]
+    assert before().equal(full)
 
 
 def test_a_model_that_shares_the_config_is_left_alone(tmp_path):

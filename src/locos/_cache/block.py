@@ -4,7 +4,7 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial, wraps
 from typing import Any
@@ -36,8 +36,6 @@ from locos._model.replica import memo
 from locos._model.structure import Structure
 
 _USE_DEFAULT = "Let generate use its default cache."
-# generate calls this method on itself, so even a reference from before the block reaches it.
-_PREPARE_CACHE = "_prepare_cache_for_generation"
 
 
 class Block:
@@ -57,10 +55,8 @@ class Block:
         self._chunks = WeakKeyDictionary[Cache, range]()
         self._groups: dict[nn.Module, Any] = {}
         for layer in structure.layers:
-            size, group = (
-                layer.heads // layer.kv_heads,
-                partial(HeadGroup, layer.heads, layer.kv_heads),
-            )
+            size = layer.heads // layer.kv_heads
+            group = partial(HeadGroup, layer.heads, layer.kv_heads)
             split = budget.split_heads(layer.index, layer.kv_heads)
             served = ([head for head in range(layer.heads) if head // size in kv] for kv in split)
             self._groups[layer.attention] = tuple(group(own) if own else None for own in served)
@@ -80,8 +76,13 @@ class Block:
                     undo.enter_context(replaced(module, "config", copy.deepcopy(config, configs)))
             undo.enter_context(attending_as(model, f"locos{id(self)}", self._attend, MaskRequest))
             undo.enter_context(hooked(self._layers, self._take_cache, before=True))
-            wrappers = {"forward": self._forward, "generate": self._generate}
-            for name, wrap in (wrappers | {_PREPARE_CACHE: self._prepare_cache}).items():
+            for name, wrap in (
+                ("forward", self._forward),
+                ("generate", self._generate),
+                # generate calls these on itself, so a reference from before the block reaches them.
+                ("_validate_generation_mode", self._validate_mode),
+                ("_prepare_cache_for_generation", self._prepare_cache),
+            ):
                 undo.enter_context(replaced(model, name, wrap(getattr(model, name))))
             self._is_open = True
             try:
@@ -95,31 +96,39 @@ class Block:
     def _generate(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)
         def counted(*args: Any, **kwargs: Any) -> Any:
-            try:
-                with self._generating():
-                    return generate(*args, **kwargs)
-            except InputError:
-                if streamer := kwargs.get("streamer"):
-                    streamer.end()  # Its reader would wait for ever.
-                raise
+            with _ending(kwargs.get("streamer")), self._generating():
+                return generate(*args, **kwargs)
 
         return counted
+
+    def _validate_mode(self, validate: Callable[..., Any]) -> Callable[..., Any]:
+        """A ``generate`` from before the block neither holds it open nor ends its streamer."""
+        owner = threading.current_thread()
+
+        def checked(mode: Any, options: Any, extras: dict[str, Any]) -> Any:
+            is_safe = threading.current_thread() is owner and "streamer" not in extras
+            if not (is_safe or hasattr(self._call, "counted")):
+                with _ending(extras.get("streamer")):
+                    raise InputError(
+                        "This generate was taken before locos.compressed began. For a thread or a "
+                        "streamer, look up model.generate within the block."
+                    )
+            return validate(mode, options, extras)
+
+        return checked
 
     @contextmanager
     def _generating(self) -> Iterator[None]:
         """Hold the block open. A thread that was started in it may begin only after its end."""
         with self._changed:
-            if is_open := self._is_open:
-                self._running += 1
-        if not is_open:
-            with self.open():
-                yield
-            return
+            is_open = self._is_open
+            self._running += is_open
         try:
-            yield
+            with nullcontext() if is_open else self.open(), replaced(self._call, "counted", True):
+                yield
         finally:
             with self._changed:
-                self._running -= 1
+                self._running -= is_open
                 self._changed.notify_all()
 
     def _prepare_cache(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,11 +174,8 @@ class Block:
         @wraps(forward)
         def noting_labels(*args: Any, **kwargs: Any) -> Any:
             given = signature.bind_partial(*args).arguments | kwargs
-            self._call.wants_loss = given.get("labels") is not None
-            try:
+            with replaced(self._call, "wants_loss", given.get("labels") is not None):
                 return forward(*args, **kwargs)
-            finally:
-                self._call.wants_loss = False
 
         return noting_labels
 
@@ -223,15 +229,13 @@ class Block:
         else:  # The call is a whole prompt, which is read with full attention.
             output = query.new_empty(len(query), key.shape[2], layer.heads, value.shape[-1])
             every = self._head_group(layer.heads, layer.kv_heads, range(layer.heads))
-            attend_in_tiles(
-                every, query, (key, value), mask.view("all", 0, 0, key), options, output
-            )
+            view = mask.view("all", 0, 0, key)
+            attend_in_tiles(every, query, (key, value), view, options, output)
         if getattr(self._call, "wants_loss", False):
             if held is not None and held.get_seq_length() > key.shape[2]:
                 raise InputError("For a loss within locos.compressed, give the text in one call.")
-            self._as_if_decoded(
-                AttentionCall(module, query, key, value, mask, options, output, [], None)
-            )
+            call = AttentionCall(module, query, key, value, mask, options, output, [], None)
+            self._as_if_decoded(call)
         return output, None
 
     def _as_if_decoded(self, call: AttentionCall) -> None:
@@ -252,10 +256,20 @@ class Block:
                 every = torch.ones(rows.numel(), dtype=torch.bool)
                 masks = tuple(EditedRows(edit, every) for edit in self._edits.question)
                 part = replace(call, key=key, value=value, tiles=tiles)
-                if (
-                    found := masked_attention(layer, part, query, masks, self._head_group)
-                ) is not None:
+                found = masked_attention(layer, part, query, masks, self._head_group)
+                if found is not None:
                     call.output[text, rows.flatten()] = found[0]
+
+
+@contextmanager
+def _ending(streamer: Any) -> Iterator[None]:
+    """End the streamer of a call that fails, or its reader would wait for ever."""
+    try:
+        yield
+    except Exception:
+        if streamer is not None:
+            streamer.end()
+        raise
 
 
 def require_uncompressed(model: nn.Module) -> None:

@@ -58,7 +58,7 @@ def hooked(
 
 
 @contextmanager
-def replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+def replaced(module: object, name: str, value: Any) -> Iterator[None]:
     """Set an attribute on this instance, for the length of the block."""
     own = vars(module)
     before = {name: own[name]} if name in own else {}

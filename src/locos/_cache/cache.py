@@ -33,9 +33,6 @@ _ALL = slice(None)
 
 # A layer's heads that keep their context, and its streaming ones. Either may be absent.
 Groups = tuple[HeadGroup | None, HeadGroup | None]
-# The tensors of a SplitLayer.
-_PARTS = ["kept_keys", "kept_values", "kept_columns", "packed_keys", "packed_values"]
-_PARTS += ["streaming_keys", "streaming_values", "streaming_columns"]
 
 
 class MaskRequest:
@@ -197,6 +194,7 @@ class SplitLayer(DynamicLayer):
     """One layer's cache. ``update`` stores nothing: ``attend``, which is called next, does."""
 
     is_croppable = False
+    # The annotated attributes are its tensors, each with a row for every sequence.
     kept_keys: Any = None
     kept_values: Any = None
     # Only if the heads that keep their context are quantised.
@@ -256,26 +254,25 @@ class SplitLayer(DynamicLayer):
             view = mask.view("packed", self.kept_columns if self._seen else 0, self._seen, key)
             both = _appended(kept, (self.kept_keys, self.kept_values), states)
             packed = Packed(self.packed_keys, self.packed_values, self._bits)
-            if packed.keys is None:
-                attend_in_tiles(kept, query, both, view, options, output)
-            elif _reads_bytes(query, value, self._bits):
+            if packed.tokens and _reads_bytes(query, value, self._bits):
                 part = kept.attend(query, both[0], both[1], view.only_tile[-1], options, packed)
                 kept.place(part, output)
             else:
-                attend_in_tiles(kept, query, packed.unpacked_before(*both), view, options, output)
-            self._pack(both, view.packing(self.budget, 0 if packed.keys is None else packed.tokens))
+                every = packed.unpacked_before(*both) if packed.tokens else both
+                attend_in_tiles(kept, query, every, view, options, output)
+            self._pack(both, view.packing(self.budget, packed.tokens))
         if streaming is not None:
             columns = self.streaming_columns if self._seen else 0
             view = mask.view("streaming", columns, self._seen, key)
             both = _appended(streaming, (self.streaming_keys, self.streaming_values), states)
             attend_in_tiles(streaming, query, both, view, options, output)
             slots, self.streaming_columns, _ = view.dropping(self.budget, self._most_tokens)
-            self.streaming_keys, self.streaming_values = (_at_slots(x, slots) for x in both)
+            self.streaming_keys, self.streaming_values = _at_slots(both, slots)
         self._seen, self.is_initialized, self.device = self._seen + key.shape[2], True, key.device
         return output
 
     def _pack(self, exact: Sequence[Tensor], eviction: Eviction) -> None:
-        self.kept_keys, self.kept_values = (_at_slots(x, eviction.slots) for x in exact)
+        self.kept_keys, self.kept_values = _at_slots(exact, eviction.slots)
         self.kept_columns = eviction.columns
         if eviction.blocks:
             texts, places, slots = eviction.blocks
@@ -297,7 +294,7 @@ class SplitLayer(DynamicLayer):
         return self._held + query_length, self._seen - self._held
 
     def reset(self) -> None:
-        vars(self).update(dict.fromkeys(_PARTS), _seen=0, is_initialized=False)
+        vars(self).update(dict.fromkeys(SplitLayer.__annotations__), _seen=0, is_initialized=False)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -323,7 +320,7 @@ class SplitLayer(DynamicLayer):
         return min(self._seen, self._most_tokens or self._seen)
 
     def _change(self, change: Callable[[Tensor], Tensor]) -> None:
-        for name in _PARTS:
+        for name in SplitLayer.__annotations__:
             if (part := getattr(self, name)) is not None:
                 setattr(self, name, change(part))
 
@@ -349,14 +346,14 @@ def _reads_bytes(query: Tensor, value: Tensor, bits: int) -> bool:
     return suits and sums_packed_rows(bits, query.shape[-1], value.shape[-1])
 
 
-def _at_slots(states: Tensor, slots: Tensor | None) -> Tensor:
+def _at_slots(states: Sequence[Tensor], slots: Tensor | None) -> list[Tensor]:
     """Each sequence's own slots. Copying whole rows is many times faster than ``gather``."""
     if slots is None:
-        return _owned(states)
-    batch, heads, held, width = states.shape
-    starts = torch.arange(batch * heads, device=states.device).view(batch, heads, 1) * held
-    rows = states.flatten(0, 2).index_select(0, (starts + slots[:, None]).flatten())
-    return rows.view(batch, heads, -1, width)
+        return [*map(_owned, states)]
+    batch, heads, held, _ = states[0].shape
+    starts = torch.arange(0, batch * heads * held, held, device=slots.device).view(batch, heads, 1)
+    rows = (starts + slots[:, None]).flatten()
+    return [x.flatten(0, 2).index_select(0, rows).unflatten(0, (batch, heads, -1)) for x in states]
 
 
 def _appended(

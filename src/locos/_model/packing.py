@@ -56,16 +56,18 @@ class Packed(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.keys.shape[2] * BLOCK
+        return 0 if self.keys is None else self.keys.shape[2] * BLOCK
 
     def unpacked_before(self, keys: Tensor, values: Tensor) -> list[Tensor]:
         """These tokens unpacked, followed by the given ones: [batch, KV heads, tokens, width]."""
         dtype, found = _SCALE_TYPES[self.bits], []
         for rows, later, dim in zip(self[:2], (keys, values), _ROW_DIMS, strict=True):
             codes, tail = rows[..., : -2 * dtype.itemsize], rows[..., -2 * dtype.itemsize :]
-            if self.bits == 4:
-                codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-            scale, offset = tail.contiguous().view(dtype).float().transpose(dim, -1).split(1, dim)
+            if self.bits == 4:  # Move each upper half into a byte of its own.
+                codes = codes.short()
+                codes = codes.bitwise_or_(codes * 16).bitwise_and_(0x0F0F).view(torch.uint8)
+            levels = tail.contiguous().view(dtype).transpose(dim, -1)
+            scale, offset = levels.contiguous().float().split(1, dim)
             states = codes.transpose(dim, -1).contiguous().float().mul_(scale).add_(offset)
             found.append(torch.cat([states.flatten(2, 3).to(later.dtype), later], 2))
         return found

@@ -42,7 +42,7 @@ from locos._names import INTACT
 from locos._options import CompressSettings, as_list, takes_options
 from locos._report.formatting import printable
 from locos._run import migrate
-from locos._run.dry_run import GUESSED_LONG_REPLY, GUESSED_SHORT_REPLY, Plan, Planner
+from locos._run.dry_run import Plan, Planner
 from locos._run.folder import MANIFEST, Run
 from locos._run.journal import Journal
 from locos._run.own_code import is_reference
@@ -382,9 +382,9 @@ def _price_questions(
     """A context is read once, or again for each budget. The rest is read ``passes`` times each."""
     trials = [task.trials[i] for i in sorted(set[int]().union(*missing.values()))]
     runs = sum(map(len, missing.values())) / len(trials)
-    reply = task.rules.max_new_tokens if task.rules.stop == "never" else GUESSED_SHORT_REPLY
-    stage, cost = planner.add(name, trials, reply=min(reply, GUESSED_LONG_REPLY)), planner.cost
-    rows = passes * sum(len(trial.tokens) - trial.context + reply for trial in trials)
+    reply = planner.reply_length(name.removeprefix("compression, "), task.rules)
+    stage, cost = planner.add(name, trials, reply=reply), planner.cost
+    rows = passes * sum(len(trial.tokens) - trial.context + reply.mean for trial in trials)
     tokens = round(runs * (rows + rereads * stage.computed_tokens))
     context = fmean(trial.context for trial in trials)
     stage.runs *= round(runs)

@@ -103,9 +103,6 @@ class Search:
     def graded(self) -> list[str]:
         return [name for name, task in self.tasks.items() if task.grade]
 
-    def groups(self, budget: Budget, task: str) -> list[str]:
-        return [self.tasks[task].trials[i].probe.group for i in self.outcomes[budget][task]]
-
     def kl(self, budget: Budget, task: str, less: Budget | None = None) -> Estimate:
         """The mean KL, or its difference from that of ``less`` on the trials that both have."""
         own, other = self.outcomes[budget][task], self.outcomes[less or self.full][task]
@@ -121,8 +118,8 @@ class Search:
 
     def paired(self, budget: Budget, task: str) -> Paired:
         full, own = self._right[self.full, task], self._right[budget, task]
-        sides = np.array([full[i] for i in own]), np.array([*own.values()])
-        return Paired(*sides, self.groups(budget, task))
+        groups = [self.tasks[task].trials[i].probe.group for i in own]
+        return Paired(np.array([full[i] for i in own]), np.array([*own.values()]), groups)
 
     def loses_accuracy(self, budget: Budget, task: str) -> bool:
         full, own, groups = self.paired(budget, task)

@@ -262,11 +262,10 @@ class CompressionStudy:
         if not search.above_chance:
             return
         aim = f"{hold:.0%} of the accuracy on {' and '.join(search.above_chance)}"
-        yield (
-            f"No smaller cache is shown to hold {aim}."
-            if plan.is_full
-            else (f"It holds {aim}, with 95% confidence.")
-        )
+        if plan.is_full:
+            yield f"No smaller cache is shown to hold {aim}."
+        else:
+            yield f"It holds {aim}, with 95% confidence."
         for budget in search.within_limits():
             pairs = (search.paired(budget, task) for task in search.above_chance)
             needed = [trials_needed(*pair, hold, self.seed) or math.inf for pair in pairs]
@@ -280,12 +279,10 @@ class CompressionStudy:
     def _in_words(self, label: Label) -> str:
         name, count, bits = label
         every, kept = len(self.shape.kv.heads), "exactly" if bits == EXACT else f"in {bits} bits"
-        if count in (0, every):
-            return (
-                f"keep the context {kept} in all {every} KV heads"
-                if count
-                else (f"let all {every} KV heads stream")
-            )
+        if not count:
+            return f"let all {every} KV heads stream"
+        if count == every:
+            return f"keep the context {kept} in all {every} KV heads"
         return (
             f"keep the context {kept} in the top {count} of {every} KV heads by {name} and let the "
             "others stream"

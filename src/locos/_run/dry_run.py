@@ -17,7 +17,7 @@ from locos._text.replies import ReplyRules
 # A dry run tokenises only this many probes and extrapolates. Generated ones are evenly mixed.
 _SAMPLE = 128
 # Guesses at a reply's tokens, for a task that the run has not answered yet.
-GUESSED_SHORT_REPLY, GUESSED_LONG_REPLY = 10, 300
+_GUESSED_SHORT_REPLY, _GUESSED_LONG_REPLY = 10, 300
 
 
 class ReplyLength(NamedTuple):
@@ -66,7 +66,7 @@ class Planner:
         own: Sequence[AblationOutput | TrialRecord] = [o for o in outputs if o.task == task]
         own = own or (trials if parse_task(task).base.startswith(PROBES) else [])
         limit, measure = rules.max_new_tokens, self.encoder.measure
-        guess = GUESSED_LONG_REPLY if rules.stop == "never" else GUESSED_SHORT_REPLY
+        guess = _GUESSED_LONG_REPLY if rules.stop == "never" else _GUESSED_SHORT_REPLY
         # One more token ends a reply. One that was cut may run to a raised limit.
         lengths = sorted(
             limit if is_cut(each.ending) else min(measure(each.output) + 1, limit)
@@ -76,7 +76,7 @@ class Planner:
         thoughts = [
             t.generated_tokens - measure(t.output) for t in thinking_trials if t.generated_tokens
         ]
-        thinking = round(fmean(thoughts or [GUESSED_LONG_REPLY])) if rules.encoder.thinks else 0
+        thinking = round(fmean(thoughts or [_GUESSED_LONG_REPLY])) if rules.encoder.thinks else 0
         return ReplyLength(thinking + fmean(lengths), thinking + lengths[len(lengths) * 19 // 20])
 
     @cached_property
@@ -93,7 +93,7 @@ class Planner:
         runs: int = 1,
         prefills: float | None = None,
         *,
-        reply: ReplyLength | int = GUESSED_SHORT_REPLY,
+        reply: ReplyLength | int = _GUESSED_SHORT_REPLY,
         keeps_prefixes: bool = False,
         readings: int = 0,
     ) -> Stage:

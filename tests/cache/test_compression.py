@@ -228,6 +228,14 @@ def test_the_kl_figure_marks_the_plan_and_the_limit(original):
     assert plan["KL limit"] == 0.05
 
 
+def test_the_kl_figure_names_the_rivals_that_the_run_measured(original):
+    stored = Run.open(original[0])
+    rows = [r for r in stored.divergence() if (r.task, r.heads) == ("probes", "fisher")]
+    kl, drawn = {(r.full_kv_heads, r.bits): r.kl for r in rows}, points(stored, "kl")["probes"]
+    for name, budget in (("quantisation alone", (6, 4)), ("fisher, streaming alone", (0, 16))):
+        assert [row["value"] for row in drawn if row["heads"] == name] == [kl[budget]]
+
+
 def test_a_plan_runs_in_the_chunks_that_it_was_tested_in(run):
     options = "--prefill-chunk", 100, "--shrink", 2, "--heads", "fisher", "--recent", 0
     assert "in chunks of 100" in succeeds("compress", run, *options).stdout

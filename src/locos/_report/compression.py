@@ -155,10 +155,15 @@ def points(run: Run, metric: str) -> dict[str, Data]:
     levels = study.kl_limits if metric == "kl" else full
     plan = study.best_heads, study.best_full_kv_heads, study.best_bits
     found, has_bits = dict[str, Data](), any(row.bits != EXACT for row in rows)
+    every = sum(run.manifest.model.kv_heads)
     for row in rows:
-        if row.heads != INTACT:
+        kind = "streaming alone" if row.bits == EXACT else f"{row.bits} bits"
+        name = f"{row.heads}, {kind}" if has_bits else row.heads
+        # If no head streams, all rankings give the same cache.
+        is_ranked = row.full_kv_heads < every or not has_bits
+        if row.heads != INTACT and (is_ranked or row.heads == study.best_heads):
             found.setdefault(row.task, []).append(
-                {"heads": f"{row.heads}, {row.bits} bits" if has_bits else row.heads}
+                {"heads": name if is_ranked else "quantisation alone"}
                 | {"kv_fraction": 1 / shrinks[_key(row)], "metric": metric}
                 | {"value": getattr(row, metric), LEVELS[metric]: levels.get(row.task)}
                 | {"plan": _key(row) == plan}

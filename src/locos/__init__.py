@@ -9,7 +9,7 @@ from locos._heads import Head
 from locos._version import __version__
 
 if TYPE_CHECKING:
-    from locos._ablate.blocks import ablated, scaled
+    from locos._ablate.blocks import ablated, blinded, scaled
     from locos._ablate.job import Evaluation, evaluate
     from locos._cache.job import CompressionResult, compress, compressed
     from locos._cite.explain import Explanation, explain
@@ -36,6 +36,7 @@ __all__ = [
     "UnsupportedModelError",
     "__version__",
     "ablated",
+    "blinded",
     "cite",
     "compare",
     "compress",
@@ -51,7 +52,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
-    "_ablate.blocks": ("ablated", "scaled"),
+    "_ablate.blocks": ("ablated", "blinded", "scaled"),
     "_ablate.job": ("Evaluation", "evaluate"),
     "_cache.job": ("CompressionResult", "compress", "compressed"),
     "_cite.explain": ("Explanation", "explain"),

@@ -141,6 +141,24 @@ def test_generation_and_explanation(gpus, tokenizer):
         assert results(model) == wanted
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma2"])
+def test_blinded_and_scaled_heads(family, gpus):
+    block, spread = gpus
+
+    @torch.no_grad()
+    def logits(model):
+        ids = torch.arange(100, 100 + 2 * 257, device=model.device).view(2, -1)
+        options = {"attention_mask": ids >= 103, "max_new_tokens": 3}
+        options |= {"return_dict_in_generate": True, "output_logits": True}
+        blinded = locos.blinded(model, HEADS, range(3, 250, 2), start=128)
+        with blinded, locos.scaled(model, HEADS, [2, -1]):
+            return torch.stack(model.generate(ids, **options).logits).cpu()
+
+    wanted, model = logits(shared_model(family)), spread(tiny_model(family))
+    with block():
+        assert (logits(model) - wanted).abs().max() < 3e-3
+
+
 def test_a_compressed_cache(gpus, tmp_path):
     (block, spread), folder = gpus, pattern(tmp_path, tiny_model("gemma3"))
 

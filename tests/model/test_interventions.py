@@ -73,10 +73,46 @@ def test_scaling_equals_scaled_weights(factor):
         assert_close(model(IDS).logits, with_scaled_weights(factor)(IDS).logits)
 
 
-@pytest.mark.parametrize("factor", [float("nan"), float("inf"), "2", None, torch.ones(3)])
-def test_a_factor_is_one_finite_number(factor):
+@pytest.mark.parametrize(
+    "factor",
+    [
+        float("nan"),
+        "2",
+        None,
+        [1, 2, float("inf")],
+        [1, 2],
+        torch.ones(1),
+        torch.ones(3, 1),
+        {1, 2, 3},
+    ],
+)
+def test_factors_are_finite_and_as_many_as_the_heads(factor):
     with pytest.raises(locos.InputError, match="finite"), locos.scaled(None, HEADS, factor):
         pass
+
+
+@pytest.mark.parametrize("factors", [[1, 2], torch.ones(2, requires_grad=True)])
+def test_a_head_has_one_factor(factors):
+    with pytest.raises(locos.InputError, match="twice"), locos.scaled(None, ["0-1"] * 2, factors):
+        pass
+
+
+@pytest.mark.parametrize("kind", [torch.clone, list, torch.Tensor.tolist])
+def test_each_head_gets_its_own_factor_and_gradient(kind):
+    factors, heads = torch.tensor([0.5, -2, 3], requires_grad=True), [(2, 3), (0, 2), (0, 1)]
+    plain, slopes = tiny_model(), []
+    weights = [plain.model.layers[layer].self_attn.o_proj.weight for layer, _ in heads]
+    columns = [slice(16 * head, 16 * head + 16) for _, head in heads]
+    for weight, own, factor in zip(weights, columns, factors.tolist(), strict=True):
+        weight.data[:, own] *= factor
+    (wanted := plain(IDS, labels=IDS).loss).backward()
+    for weight, own, factor in zip(weights, columns, factors.tolist(), strict=True):
+        slopes.append((weight * weight.grad)[:, own].sum() / factor)
+    with locos.scaled(shared_model(), heads, factors=kind(factors)) as model:
+        found = model(IDS, labels=IDS).loss
+    assert_close(found, wanted)
+    if kind is not torch.Tensor.tolist:
+        assert_close(*torch.autograd.grad(found, factors), torch.stack(slopes))
 
 
 def test_blocks_compose():
@@ -101,7 +137,7 @@ def test_a_mean_is_taken_within_a_decode_block_as_outside_it(tokenizer):
 
 def test_a_factor_gets_its_gradient():
     factor = torch.tensor(1.5, requires_grad=True)
-    with locos.scaled(shared_model(), HEADS, factor) as model:
+    with locos.scaled(shared_model(), HEADS, factor=factor) as model:
         (slope,) = torch.autograd.grad(model(IDS, labels=IDS).loss, factor)
     up, down = (with_scaled_weights(f)(IDS, labels=IDS).loss.item() for f in (1.52, 1.48))
     assert slope.item() == pytest.approx((up - down) / 0.04, rel=0.02)

@@ -26,7 +26,8 @@ def in_training(family):
 def use(model, tokenizer):
     detect(model, tokenizer, rows()[2:])
     options = {"scope": "decode", "tokenizer": tokenizer, "calibration": ["The road was long."]}
-    with locos.ablated(model, ["0-1"], **options), torch.random.fork_rng():
+    blinded = locos.blinded(model, ["2-1"], [0], start=1)
+    with locos.ablated(model, ["0-1"], **options), blinded, torch.random.fork_rng():
         model.generate(torch.tensor([[300, 301]]), max_new_tokens=1)
 
 

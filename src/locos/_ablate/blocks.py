@@ -1,4 +1,4 @@
-"""``ablated`` and ``scaled``: context managers that change heads of the user's own model."""
+"""``ablated``, ``scaled`` and ``blinded``: context managers that change the user's own model."""
 
 import math
 import os
@@ -11,16 +11,19 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from locos._detect.job import check_stored_scores
 from locos._errors import InputError, python_call
 from locos._heads import Head, HeadLike, query_heads
+from locos._model.blinding import Blinding
 from locos._model.checks import verified
-from locos._model.edits import Means, Replace
+from locos._model.edits import Hide, Means, Replace
 from locos._model.engine import Engine
-from locos._model.intervening import holding, intervening
+from locos._model.intervening import OpenBlock, holding
 from locos._model.loading import Source
+from locos._model.modules import Layer
 from locos._model.replica import memo, memoised_means, moved, tokenizer_key
 from locos._model.structure import unwrap
 from locos._names import Ablation, Mode, Scope
@@ -62,44 +65,95 @@ def ablated(
         )
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
 
-    def edit(engine: Engine) -> Replace:
+    def block(engine: Engine, layers: list[Layer]) -> OpenBlock:
         needs_means = ablation.heads and ablation.needs_means
         means = _means(engine, ablation, tokenizer, calibration) if needs_means else None
-        return Replace.of(ablation, means)
+        return OpenBlock(unwrap(model), layers, Replace.of(ablation, means), scope)
 
-    with _edited(model, ablation.heads, edit, scope):
+    with _edited(model, ablation.heads, block):
         yield model
 
 
 @contextmanager
-def scaled(model: Any, heads: Iterable[HeadLike], factor: float | Tensor) -> Iterator[Any]:
-    """Within the block, the output of these heads is multiplied by ``factor``.
+def scaled(
+    model: Any, heads: Iterable[HeadLike], factors: Any = None, *, factor: Any = None
+) -> Iterator[Any]:
+    """Within the block, the output of these heads is multiplied by ``factors``.
 
-    The factor may be a scalar tensor, which then gets a gradient.
+    That is one number, or a tensor or list with one for each of ``heads``, in their order. Tensors
+    get gradients. ``factor`` is another name for it.
     """
-    value = factor.tolist() if isinstance(factor, Tensor) else factor
-    if not (isinstance(value, Real) and math.isfinite(value)):
-        raise InputError(f"The factor must be one finite number, not {factor!r}.")
-    chosen, factor = query_heads(heads), factor if isinstance(factor, Tensor) else float(value)
-    with _edited(model, chosen, lambda _: Replace(sorted(set(chosen)), factor=factor)):
+    if factors is not None and factor is not None:
+        raise InputError("Give either factors or factor.")
+    chosen = query_heads(heads)
+    edit = Replace(chosen, factor=_factors(factor if factors is None else factors, chosen))
+    with _edited(model, chosen, lambda _, layers: OpenBlock(unwrap(model), layers, edit)):
         yield model
+
+
+@contextmanager
+def blinded(
+    model: Any, heads: Iterable[HeadLike], positions: Iterable[int], start: int = 0
+) -> Iterator[Any]:
+    """Within the block, from token ``start`` on, these heads cannot see ``positions``.
+
+    Their attention there is zero, and the rest is renormalised. Both arguments count from each
+    text's first real token, through its cache and its reply, so padding and beams change nothing.
+    """
+    hidden = _plain(positions)
+    hidden = [*map(_plain, hidden)] if isinstance(hidden, Iterable) else [hidden]
+    if not hidden or not all(type(each) is int and each >= 0 for each in (*hidden, _plain(start))):
+        raise InputError(
+            "positions lists one or more tokens by their index from 0, and start is such an index. "
+            "For a boolean mask, give mask.nonzero().flatten()."
+        )
+    edit = Hide(query_heads(heads), hidden)
+
+    def block(engine: Engine, layers: list[Layer]) -> Blinding:
+        return Blinding(unwrap(model), layers, edit, int(start), fused=engine.hook.fused)
+
+    with _edited(model, edit.heads, block) as blinding:
+        yield model
+    blinding.warn_if_unused()
 
 
 @contextmanager
 def _edited(
-    model: Any, heads: Iterable[Head], make: Callable[[Engine], Replace], scope: Scope = "all"
-) -> Iterator[None]:
-    """Check the model and the heads, make the edit, and apply it until the block ends."""
+    model: Any, heads: Sequence[Head], make: Callable[[Engine, list[Layer]], OpenBlock]
+) -> Iterator[Any]:
+    """Check the model and the heads, make a block for the heads' layers, and hold it open."""
     with holding(inner := unwrap(model)):
         with python_call(), verified(model, decodes=False) as engine:
             for head in heads:
                 engine.structure.shape.require(head)
-            edit = make(engine)
-            layers = [layer for layer, _ in edit.hook_points(engine.structure.layers)]
+            indices = {head.layer for head in heads}
+            layers = [layer for layer in engine.structure.layers if layer.index in indices]
             # The checks may have run on a replica of the model. Hook the user's own modules.
-            layers = moved(layers, engine.hook.model, inner)
-        with intervening(model, layers, edit, scope):
-            yield
+            block = make(engine, moved(layers, engine.hook.model, inner))
+        with block.open(model):
+            yield block
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _factors(given: Any, heads: list[Head]) -> float | Tensor | list[Tensor]:
+    value = _plain(given)
+    is_list = isinstance(value, list | tuple)
+    values = [*map(_plain, value)] if is_list else [value] * len(heads)
+    is_finite = (isinstance(x, Real) and math.isfinite(x) for x in (values if is_list else [value]))
+    if len(values) != len(heads) or not all(is_finite):
+        raise InputError(f"Give one finite factor, or one for each of the {len(heads)} heads.")
+    learns = is_list and any(getattr(each, "requires_grad", False) for each in given)
+    if len(heads if learns else {*zip(heads, values, strict=True)}) > len({*heads}):
+        raise InputError("A head is named twice, with factors that differ or that get gradients.")
+    if isinstance(given, Tensor):
+        return given
+    if learns:
+        device = next(each.device for each in given if isinstance(each, Tensor))
+        return [x if isinstance(x, Tensor) else torch.tensor(x, device=device) for x in given]
+    return torch.tensor(values) if is_list else float(value)
 
 
 def _means(engine: Engine, ablation: Ablation, tokenizer: Any, calibration: Calibration) -> Means:

@@ -1,6 +1,5 @@
 """The ``with`` block in which a user's own calls run on a compressed cache, or are refused."""
 
-import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -12,13 +11,19 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, PreTrainedConfig
+from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from locos._cache.cache import MaskRequest, SplitLayer, attend_in_tiles
 from locos._errors import InputError, UnsupportedModelError, warn
 from locos._heads import Budget, Cached, Head
-from locos._model.attention import AttentionCall, attending_as, masked_attention, refuse_unknown
+from locos._model.attention import (
+    AttentionCall,
+    attending_as,
+    masked_attention,
+    own_config,
+    refuse_unknown,
+)
 from locos._model.checks import refusing_crashes
 from locos._model.edits import CacheEdits, EditedRows
 from locos._model.engine import Engine
@@ -63,17 +68,14 @@ class Block:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        model, configs = self._model, dict[int, Any]()
+        model = self._model
         with holding(model), ExitStack() as undo:
             require_uncompressed(model)
             COMPRESSED[model] = self._edits
             undo.callback(COMPRESSED.pop, model)
             undo.enter_context(uncompiled())
             undo.enter_context(without_cudnn_attention())
-            # The config names the attention function, and another model may share it.
-            for module in model.modules():
-                if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-                    undo.enter_context(replaced(module, "config", copy.deepcopy(config, configs)))
+            undo.enter_context(own_config(model))
             undo.enter_context(attending_as(model, f"locos{id(self)}", self._attend, MaskRequest))
             undo.enter_context(hooked(self._layers, self._take_cache, before=True))
             for name, wrap in (

@@ -5,6 +5,7 @@ the edits that change what a head sees, and shows the result to observers. ``Rep
 ablations, act on a module's input or output instead: ``AttentionHook.forward`` hooks them in.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,7 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from locos._errors import UnsupportedModelError
@@ -43,7 +49,13 @@ from locos._model.kernels import (
     wide_products,
 )
 from locos._model.loading import input_device
-from locos._model.modules import Layer, sample_tokens, straight_through, without_cudnn_attention
+from locos._model.modules import (
+    Layer,
+    replaced,
+    sample_tokens,
+    straight_through,
+    without_cudnn_attention,
+)
 
 _KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "dropout"}
 # Some models hand all of their own arguments on to attention.
@@ -181,15 +193,11 @@ class AttentionHook:
         if len(query) > len(key):  # The sequences of a stacked layout share one cache.
             output, _ = self.attend(module, unstacked(query), key, value, attention_mask, **options)
             return output[0].unflatten(0, (len(query), -1)), None
-        # Sparse attention names the keys that each row may see.
-        mask, top = attention_mask, options.pop("indices", None)
+        mask = sparse_mask(attention_mask, options.pop("indices", None), query, key)
         refuse_unknown(options)
         # sdpa raises on a soft-cap, but silently drops sinks.
         if options.get("softcap") is not None or options.get("s_aux") is not None:
             self.fused = False
-        if top is not None:
-            mask = explicit_mask(mask, query, key)
-            mask = mask.masked_fill(_unselected(top, key.shape[2]), torch.finfo(mask.dtype).min)
         if isinstance(mask, LazyMask):
             tiles = mask.tiles(key)
         else:
@@ -217,7 +225,7 @@ class AttentionHook:
                 part = fused_attention(query, key, value, mask, call.options.get("scaling"))
                 parts.append(part.transpose(1, 2))
             else:
-                eager, mask = _eager_function(call.module), explicit_mask(tile.mask, query, key)
+                eager, mask = eager_function(call.module), explicit_mask(tile.mask, query, key)
                 parts.append(eager(call.module, query, key, value, mask, **call.options)[0])
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous()
 
@@ -317,11 +325,26 @@ def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
         config._attn_implementation_internal = before
 
 
-def _unselected(top: Tensor, keys: int) -> Tensor:
-    """True at the keys that are not in ``top`` [1, (H,) Q, k]. An index out of range is padding."""
-    chosen = top.long().where((top >= 0) & (top < keys), keys)
-    unselected = chosen.new_ones(*top.shape[:-1], keys + 1, dtype=torch.bool)
-    return unselected.scatter_(-1, chosen, False)[..., :keys]
+@contextmanager
+def own_config(model: nn.Module) -> Iterator[None]:
+    """Give the model a copy of its config, which names its attention and may be shared."""
+    copies: dict[int, Any] = {}
+    with ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+                undo.enter_context(replaced(module, "config", copy.deepcopy(config, copies)))
+        yield
+
+
+def sparse_mask(mask: Any, top: Tensor | None, query: Tensor, key: Tensor) -> Any:
+    """Sparse attention sees only the keys ``top`` [B, (H,) Q, k]. One out of range is padding."""
+    if top is None:
+        return mask
+    mask, keys = explicit_mask(mask, query, key), key.shape[2]
+    chosen = top.long().where((top >= 0) & (top < keys), keys).view(len(top), -1, *top.shape[-2:])
+    unselected = chosen.new_ones(*chosen.shape[:-1], keys + 1, dtype=torch.bool)
+    unselected = unselected.scatter_(-1, chosen, False)[..., :keys]
+    return mask.masked_fill(unselected, torch.finfo(mask.dtype).min)
 
 
 def refuse_unknown(options: dict[str, Any]) -> None:
@@ -333,7 +356,7 @@ def refuse_unknown(options: dict[str, Any]) -> None:
             )
 
 
-def _eager_function(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
+def eager_function(module: nn.Module) -> Callable[..., tuple[Tensor, Any]]:
     # "eager" is not in the registry: each modelling file has its own.
     for owner in type(module).__mro__:
         if eager := getattr(inspect.getmodule(owner), "eager_attention_forward", None):

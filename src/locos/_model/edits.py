@@ -67,8 +67,8 @@ class Replace(Edit):
     # "query", "raw_query" or "output", as ``Layer`` names them.
     hook_point: str = "output"
     means: Means | None = None
-    # If given, the heads are multiplied by it and not overwritten.
-    factor: float | Tensor | None = None
+    # If given, the heads are multiplied and not overwritten: all alike, or each by its own entry.
+    factor: float | Tensor | list[Tensor] | None = None
     _on_device: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -77,10 +77,15 @@ class Replace(Edit):
         return cls(ablation.heads, ablation.hook_point, means if ablation.needs_means else None)
 
     @property
+    def factors(self) -> float | Tensor | None:
+        """A list is stacked at each use, since training changes its entries."""
+        return torch.stack(self.factor) if isinstance(self.factor, list) else self.factor
+
+    @property
     def key(self) -> str:
         """A string that identifies what the edit does, for memo keys."""
         means = [self.means[layer][head] for layer, head in self.heads] if self.means else []
-        parts = self.heads, self.hook_point, self.factor, self.strength, *means
+        parts = self.heads, self.hook_point, self.factors, self.strength, *means
         return repr([part.tolist() if isinstance(part, Tensor) else part for part in parts])
 
     def hook_points(self, layers: Collection[Layer]) -> list[tuple[Layer, HookPoint]]:
@@ -92,8 +97,10 @@ class Replace(Edit):
         """Edit a layer's [batch, tokens, heads, width] in place."""
         heads, indices, new = self._tensors(layer, by_head)
         where = slice(None), tokens if isinstance(tokens, slice) else slice(None), heads
-        if self.factor is not None:
-            new = by_head[where] * self.factor
+        if (factor := self.factors) is not None:
+            if isinstance(factor, Tensor):
+                factor = factor.to(by_head.device).expand(len(self.heads))[indices, None]
+            new = by_head[where] * factor
         if not self.is_full:
             old, strength = by_head[where], torch.as_tensor(self.strength).to(by_head.device)
             new = old + strength.expand(len(self.heads))[indices, None] * (new - old)

@@ -1,4 +1,4 @@
-"""Edits on the user's own model, for ``with locos.ablated(...)`` and ``with locos.scaled(...)``.
+"""Edits on the user's own model, for ``with locos.ablated(...)``, ``scaled`` and ``blinded``.
 
 The user's code may call ``forward``, ``generate`` or ``backward``, from any thread. Where an edit
 cannot be applied correctly, the call raises an error.
@@ -20,7 +20,6 @@ from transformers import Cache
 from locos._errors import InputError, UnsupportedModelError, warn
 from locos._model.edits import CacheEdits, Replace, TokenSelection, replacing
 from locos._model.modules import Layer, hooked, replaced, uncompiled
-from locos._model.structure import unwrap
 from locos._names import Scope
 
 _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
@@ -57,43 +56,18 @@ def holding(model: nn.Module) -> Iterator[None]:
         lock.release()
 
 
-@contextmanager
-def intervening(
-    outer: nn.Module, layers: Sequence[Layer], edit: Replace, scope: Scope
-) -> Iterator[None]:
-    """``layers`` are those that the edit changes, in the user's own model."""
-    if not layers:
-        yield
-        return
-    model = unwrap(outer)
-    decoder = _parent(model, _parent(model, layers[0].block))
-    block = _OpenBlock(layers, edit, _PromptEnds(model) if scope == "decode" else None)
-    with ExitStack() as undo:
-        undo.enter_context(uncompiled())
-        for owner in {outer, model}:
-            undo.enter_context(replaced(owner, "save_pretrained", _refuse_saving))
-        # Either may be called by itself, and a wrapper may call the model past its hooks.
-        undo.enter_context(hooked({model, decoder}, block.expect_edits, before=True))
-        undo.enter_context(hooked({model, decoder}, block.require_edits))
-        undo.enter_context(hooked([decoder], block, before=True))
-        undo.enter_context(decoder.register_forward_hook(block.finish, always_call=True))
-        undo.callback(block.finish)
-        for layer, hook_point in edit.hook_points(layers):
-            undo.enter_context(hook_point.visiting(partial(block.apply, layer)))
-            # Deep-copying any module around the hook point now reaches ``block.__deepcopy__``.
-            undo.enter_context(hooked([hook_point.module], block.forbid_copy, before=True))
-        if block.prompt_ends is not None:
-            undo.enter_context(block.prompt_ends.wrapping_generate())
-        yield
+def open_blocks(model: nn.Module) -> list["OpenBlock"]:
+    """The model's open ``ablated``, ``scaled`` and ``blinded`` blocks, the outermost first."""
+    hooks = (hook for part in model.modules() for hook in part._forward_pre_hooks.copy().values())
+    return [hook for hook in hooks if isinstance(hook, OpenBlock)]
 
 
 def open_edits(model: nn.Module, *, decodes: bool) -> list[Replace]:
-    """The edits of the open ``with`` blocks that apply to every token, the outermost first."""
-    hooks = (hook for part in model.modules() for hook in part._forward_pre_hooks.copy().values())
-    blocks = [hook for hook in hooks if isinstance(hook, _OpenBlock)]
-    if decodes and any(block.prompt_ends for block in blocks):
-        raise _no_prompt_end("while locos measures the model")
-    return [block.edit for block in blocks if not block.prompt_ends]
+    """The edits of the open blocks that hold for every token of any text."""
+    blocks = open_blocks(model)
+    if decodes and (refusal := next((each.refusal for each in blocks if each.refusal), None)):
+        raise InputError(refusal)
+    return [block.edit for block in blocks if not block.refusal]
 
 
 def _refuse_saving(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -114,22 +88,60 @@ class _Call(threading.local):
         self.undo = ExitStack()
 
 
-class _OpenBlock:
-    """One ``with`` block. As the decoder's pre-hook, it picks the tokens that each call edits."""
+class OpenBlock:
+    """One ``with`` block. As the decoder's pre-hook, it picks the tokens that each call edits.
+
+    ``layers`` are those that the edit changes, in the user's own model.
+    """
+
+    # Why locos cannot measure the model within the block, if it cannot.
+    refusal = ""
 
     def __init__(
-        self, layers: Sequence[Layer], edit: Replace, prompt_ends: "_PromptEnds | None"
+        self, model: nn.Module, layers: Sequence[Layer], edit: Any, scope: Scope = "all"
     ) -> None:
-        self._layers, self.edit, self.prompt_ends, self._call = layers, edit, prompt_ends, _Call()
+        self._model, self._layers, self.edit, self._call = model, layers, edit, _Call()
+        self._prompt_ends = _PromptEnds(model) if scope == "decode" else None
+        if self._prompt_ends:
+            self.refusal = str(_no_prompt_end("while locos measures the model"))
+
+    @contextmanager
+    def open(self, outer: nn.Module) -> Iterator[None]:
+        """``outer`` is the model as the user gave it, perhaps in a wrapper."""
+        if not self._layers:
+            yield
+            return
+        model = self._model
+        decoder = _parent(model, _parent(model, self._layers[0].block))
+        with ExitStack() as undo:
+            undo.enter_context(uncompiled())
+            for owner in {outer, model}:
+                undo.enter_context(replaced(owner, "save_pretrained", _refuse_saving))
+            # Either may be called by itself, and a wrapper may call the model past its hooks.
+            undo.enter_context(hooked({model, decoder}, self.expect_edits, before=True))
+            undo.enter_context(hooked({model, decoder}, self.require_edits))
+            undo.enter_context(hooked([decoder], self, before=True))
+            undo.enter_context(decoder.register_forward_hook(self.finish, always_call=True))
+            undo.callback(self.finish)
+            for hook in self._hooks(decoder):
+                undo.enter_context(hook)
+            yield
+
+    def _hooks(self, decoder: nn.Module) -> Iterator[AbstractContextManager[Any]]:
+        for layer, hook_point in self.edit.hook_points(self._layers):
+            yield hook_point.visiting(partial(self.apply, layer))
+            # Deep-copying any module around the hook point now reaches ``__deepcopy__``.
+            yield hooked([hook_point.module], self.forbid_copy, before=True)
+        if self._prompt_ends is not None:
+            yield self._prompt_ends.wrapping_generate()
 
     def __call__(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.finish()
         tokens: TokenSelection = slice(None)
-        if self.prompt_ends is not None:
-            named = inspect.signature(decoder.forward).bind_partial(*args).arguments
-            tokens = self.prompt_ends.tokens_to_edit(named | kwargs)
+        if self._prompt_ends is not None:
+            tokens = self._prompt_ends.tokens_to_edit(named_arguments(decoder, args, kwargs))
         self._call.tokens = tokens
-        for layer in filter(_is_checkpointed, self._layers):
+        for layer in (layer for layer in self._layers if layer.is_checkpointed):
             name, block = "_gradient_checkpointing_func", layer.block
             checkpoint = partial(self._checkpoint, getattr(block, name), layer, tokens)
             self._call.undo.enter_context(replaced(block, name, checkpoint))
@@ -157,12 +169,15 @@ class _OpenBlock:
                 "fused or replaced forward passes by the modules that locos hooks."
             )
 
-    def apply(self, layer: Layer, by_head: Tensor) -> None:
+    def note_edit(self, layer: Layer) -> None:
         self._call.pending.discard(layer.index)
+
+    def apply(self, layer: Layer, by_head: Tensor) -> None:
+        self.note_edit(layer)
         if self._call.tokens is not None:
             self.edit.apply(layer.index, self._call.tokens, by_head)
-        elif not _is_checkpointed(layer):
-            if self.prompt_ends is not None:
+        elif not layer.is_checkpointed:
+            if self._prompt_ends is not None:
                 raise InputError('A layer that is run by itself has no prompt: use scope="all".')
             self.edit.apply(layer.index, slice(None), by_head)
 
@@ -178,14 +193,17 @@ class _OpenBlock:
         """Gradient checkpointing reruns a layer, maybe after the block has ended. Edit that too."""
 
         def edited_forward(*args: Any, **kwargs: Any) -> Any:
-            with replacing([layer] if self._call.tokens is None else [], [(self.edit, tokens)]):
+            with self._rerunning(layer, tokens):
                 return forward(*args, **kwargs)
 
         return checkpoint(edited_forward, *args, **options)
 
+    def _rerunning(self, layer: Layer, tokens: TokenSelection) -> AbstractContextManager[None]:
+        return replacing([layer] if self._call.tokens is None else [], [(self.edit, tokens)])
 
-def _is_checkpointed(layer: Layer) -> bool:
-    return layer.block.training and getattr(layer.block, "gradient_checkpointing", False)
+
+def named_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return inspect.signature(module.forward).bind_partial(*args).arguments | kwargs
 
 
 def _parent(model: nn.Module, part: nn.Module) -> nn.Module:
@@ -220,7 +238,7 @@ class _PromptEnds(threading.local):
 
     def tokens_to_edit(self, call: Mapping[str, Any]) -> TokenSelection:
         """In a decoder call with these arguments, each prompt's last token and all later ones."""
-        text = _first_given(call, "inputs_embeds", "input_ids")
+        text = first_given(call, "inputs_embeds", "input_ids")
         cache = next((value for value in call.values() if isinstance(value, Cache)), None)
         past = 0 if cache is None else int(cache.get_seq_length())
         batch, width = text.shape[:2]
@@ -245,7 +263,7 @@ class _PromptEnds(threading.local):
         if options.get("guidance_scale") not in (None, 1) or options.get("token_healing"):
             raise _no_prompt_end("with guidance_scale or token_healing, which run other prompts")
         given = kwargs | {"inputs": inputs, "bos": torch.ones(1, 1)}
-        text = _first_given(given, "inputs_embeds", "input_ids", "inputs", "bos")
+        text = first_given(given, "inputs_embeds", "input_ids", "inputs", "bos")
         mask = kwargs.get("attention_mask")
         return _last(torch.ones(text.shape[:2]) if mask is None else mask).cpu()
 
@@ -280,7 +298,7 @@ def _last(real: Tensor) -> Tensor:
     return real.long().cumsum(-1).argmax(-1)
 
 
-def _first_given(arguments: Mapping[str, Any], *names: str) -> Tensor:
+def first_given(arguments: Mapping[str, Any], *names: str) -> Tensor:
     return next(arguments[name] for name in names if arguments.get(name) is not None)
 
 

@@ -135,6 +135,10 @@ class Layer:
     post_norm: nn.Module | None
     features: tuple[str, ...]
 
+    @property
+    def is_checkpointed(self) -> bool:
+        return self.block.training and getattr(self.block, "gradient_checkpointing", False)
+
 
 def first_tensor(value: Any) -> Tensor | None:
     values = value if isinstance(value, tuple | list) else (value,)

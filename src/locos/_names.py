@@ -15,6 +15,8 @@ from locos._heads import Head
 INTACT = "none"
 # The mode in which only a ranking's heads see the evidence, and the ranking that leaves none.
 KEEP_ONLY, NO_HEAD = "keep-only", "no-head"
+# The detector that learns which heads are enough.
+CIRCUIT = "locos-circuit"
 RANDOM_CONTROLS = ("random", "layer-random")
 CONTROLS = ("bottom", *RANDOM_CONTROLS)
 # The heads in the first ranking's top k that are (True) or are not (False) in the second's.

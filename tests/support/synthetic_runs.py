@@ -11,8 +11,11 @@ from locos._run.records import (
     CompressionRow,
     Detection,
     Estimate,
+    Example,
     Manifest,
     ModelInfo,
+    PathRow,
+    Sender,
     TrialRecord,
 )
 from locos._run.scores import Scores
@@ -226,3 +229,83 @@ def _compress(run):
         recommendation="Keep the full cache of the top 12 locos KV heads.",
     )
     run.save_manifest()
+
+
+# Of 100 trials, how many are right when only the top k heads see the evidence.
+KEPT = {
+    ("none", 0): 80,
+    ("no-head", 0): 4,
+    **{("locos-circuit", k): n for k, n in {5: 30, 10: 66, 20: 78}.items()},
+    **{("locos", k): n for k, n in {5: 8, 10: 12, 20: 20}.items()},
+    **{("random", k): n for k, n in {5: 4, 10: 4, 20: 5}.items()},
+}
+
+
+def measured(right, mode, trials=100, **changes):
+    """Rows and outputs in which the first so many trials of each set of heads are right."""
+    rows = [row(*key, n / trials, mode=mode, n=trials) for key, n in right.items()]
+    kls = {key: 2 - 2 * n / trials for key, n in right.items() if key[0] != "none"}
+    kls = kls if mode == "keep-only" else {}
+    rows += [row(*key, kl, metric="kl", mode=mode, n=trials) for key, kl in kls.items()]
+    outputs = [
+        output(i, *key, i < n, mode=mode, kl=kls.get(key), **changes)
+        for key, n in right.items()
+        for i in range(trials)
+    ]
+    return rows, outputs
+
+
+def circuit_run(path, *, kept=KEPT, ablated=None, text="Yuki", senders=24, **detection):
+    """A run with a learned mask, its test of sufficiency and its paths."""
+    detection = {"query_heads": (15,) * 32, "kv_heads": (5,) * 32, "trials": 20} | detection
+    run = detected_run(path, **{"detectors": ["locos"]} | detection)
+    shape, rng = run.manifest.model.shape, np.random.default_rng(detection.get("seed", 0))
+    layers = np.array([head.layer for head in shape.heads])
+    mask = rng.random(len(layers)) * np.exp(-(((layers / shape.layers - 0.58) / 0.9) ** 2))
+    none = np.full(len(mask), np.nan)
+    scores = Scores("locos-circuit", shape, mask, none, none, run.detection.passed)
+    run.save_scores(scores, np.zeros((0, len(mask)), np.float32))
+    run.detection.detectors.append("locos-circuit")
+    run.detection.stability["locos-circuit"] = 0.7
+    both = measured(kept, "keep-only"), measured(ablated or {}, "query-mean")
+    run.save_ablation(*(a + b for a, b in zip(*both, strict=True)))
+    top = scores.top(senders)
+    paths = [
+        _path(
+            a, b, rng.choice([-1, -1, -1, -1, 0.4]) * rng.random() ** 12 / (5 if b in top else 20)
+        )
+        for a in top
+        for b in shape.heads
+        if b.layer > a.layer
+    ]
+    late = np.median([head.layer for head in top])
+    roles = ["writer" if head.layer > late else "feeder" for head in top[:-2]] + ["unclear"] * 2
+    run.save_paths([_sender(*each, text) for each in zip(top, roles, strict=False)], paths)
+    run.save_manifest()
+    return run
+
+
+def _path(sender, receiver, change):
+    numbers = {"change": change, "ci_low": change - 0.01, "ci_high": change + 0.01}
+    both = {f"{name}_{end}": v for name in ("attention", "score") for end, v in numbers.items()}
+    return PathRow(heads="locos-circuit", sender=str(sender), receiver=str(receiver), n=40, **both)
+
+
+def _sender(head, role, text):
+    large, small = Estimate.of((0.5, 0.4, 0.6), 40), Estimate.of((0.01, -0.02, 0.04), 40)
+    example = Example(
+        question=f"Who has seen the sea? ({text})",
+        answer=text,
+        query="\n",
+        reads=[(text, 0.4), (" lives", 0.1), (" beside", 0.0), (" the", 0.0), (" lighthouse", 0.2)],
+        promotes=[(text, 1.5), (f" by {head}", 0.75)],
+    )
+    return Sender(
+        heads="locos-circuit",
+        head=str(head),
+        role=role,
+        attention=0.7,
+        direct=large if role == "writer" else small,
+        indirect=large if role == "feeder" else small,
+        examples=[example] * 2,
+    )

@@ -9,6 +9,7 @@ import numpy as np
 
 from locos._names import (
     INTACT,
+    NO_HEAD,
     PARAMETRIC,
     PARAMETRIC_TASKS,
     PROBES,
@@ -18,6 +19,7 @@ from locos._names import (
     parse_task,
 )
 from locos._report.bins import depth_bins, length_bins
+from locos._report.circuit import Circuit
 from locos._report.claims import nearest_k
 from locos._report.compression import LEVELS, points
 from locos._report.formatting import (
@@ -31,6 +33,7 @@ from locos._report.formatting import (
 from locos._report.panels import (
     Bars,
     Binned,
+    Bounded,
     Curves,
     Dissociation,
     HeatMap,
@@ -77,6 +80,7 @@ def charts(reports: Sequence[RunReport]) -> list[Chart]:
         *trajectory(reports),
         *_detectors(reports),
         *_ablation(reports),
+        *_sufficiency(reports),
         *_compression(reports),
     )
     return [chart for chart in found if chart.panels]
@@ -116,14 +120,19 @@ def curves(
     title: str, results: ModeResults, task: str, metric: str, question: str = ""
 ) -> list[Curves]:
     """A panel of curves for every ranking, or for those of one research question. [] if no data."""
-    rankings, intact = results.rankings(task), results.curve(task, INTACT, metric)
+    rankings = results.rankings(task)
+    start = results.curve(task, NO_HEAD if results.keeps else INTACT, metric)
     chance = {"chance": level} if metric == "accuracy" and (level := results.chance(task)) else {}
     data = [
         _point(results, row) | {"heads": heads} | chance
         for heads in (_compared(rankings)[question] if question else rankings)
         if (curve := results.curve(task, heads, metric))
-        for row in (*intact, *curve)
+        for row in (*start, *curve)
     ]
+    if data and results.keeps:
+        ends = {"intact": INTACT, "no_head": NO_HEAD}
+        bounds = {n: row.value for n in ends for row in results.curve(task, ends[n], metric)}
+        return [Bounded(title, data, level="", bounds=bounds)]
     return [Curves(title, data)] if data else []
 
 
@@ -284,6 +293,36 @@ def _ablation(reports: Sequence[RunReport]) -> Iterator[Chart]:
         if (rows := _downstream(s.results))
     ]
     yield Chart("rq5-downstream", "downstream", "Accuracy at the largest k", bars)
+
+
+def _sufficiency(reports: Sequence[RunReport]) -> Iterator[Chart]:
+    sweeps = [
+        _Sweep(report, kept, task, "Sufficiency: only these heads")
+        for report in reports
+        if (kept := report.kept)
+        for task in kept.main_tasks
+    ]
+    pairs = [panel for sweep in sweeps for panel in _beside_necessity(sweep)]
+    yield Chart("necessity-sufficiency", "sufficiency", "Necessity and sufficiency", pairs)
+    panels = [panel for sweep in sweeps for panel in sweep.curves("kl")]
+    yield Chart("sufficiency-kl", "sufficiency", "Divergence from the intact model", panels)
+    circuits = [Circuit.of(r.label, r.senders, r.run.paths()) for r in reports if r.senders]
+    yield Chart("circuit", "circuit", "", circuits)
+
+
+def _beside_necessity(kept: _Sweep) -> list[Bounded]:
+    """Accuracy without the top heads, in the mode that has most of them, and with only those."""
+    panels, modes = kept.curves("accuracy"), kept.report.modes
+    names = {*kept.results.rankings(kept.task)}
+    if panels and (ablated := [results for results in modes if results.rankings(kept.task)]):
+        best = max(ablated, key=lambda results: len(names & {*results.rankings(kept.task)}))
+        how = mode_contrast(best.mode, [results.mode for results in modes])
+        sweep = _Sweep(kept.report, best, kept.task, f"Necessity: {how or 'without these heads'}")
+        for panel in sweep.curves("accuracy"):
+            data = [row for row in panel.data if row["heads"] in {*names, panel.methods[0]}]
+            panels.insert(0, replace(panels[0], title=panel.title, data=data))
+    top = np.nanmax([0, *(row["ci_high"] for panel in panels for row in panel.data)])
+    return [replace(panel, top=top) for panel in panels]
 
 
 def probe_set(reports: Sequence[RunReport]) -> str:

@@ -11,11 +11,11 @@ from functools import cached_property, partial
 from itertools import product
 
 from locos._detectors import main_of
-from locos._names import INTACT, PARAMETRIC, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
+from locos._names import INTACT, KEEP_ONLY, PARAMETRIC, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
 from locos._report import findings, remedies
 from locos._report.findings import FAILS, HOLDS, UNTESTED, UNTOLD, Finding, hurts_more
 from locos._report.formatting import difference, mode_name, number, selection, task_name
-from locos._report.results import ModeResults, RunReport, controls_for, unique
+from locos._report.results import ModeResults, RunReport, controls_for, unique, whole_tasks
 from locos._run.analysis import probes_beside
 
 # The paper ablates 50 heads. Qwen3-8B, on which it reports most, has 1,152.
@@ -64,6 +64,7 @@ class Conclusion:
         self._heads = len(report.run.manifest.model.shape.heads)
         self._modes = [results for results in report.modes if any(row.k for row in results.rows)]
         self._tasks = unique(t for r in self._modes for t in r.tasks if not r.is_part(t))
+        self._kept = [report.kept] if report.kept else []
         self._retrieval = self._named(PROBES, "nolima") or [PROBES]
 
     @cached_property
@@ -92,6 +93,37 @@ class Conclusion:
         for task in self._retrieval:
             notes += [findings.controls(sweep, task), *(self._agreement(o, task) for o in others)]
         return list(filter(None, notes))
+
+    @cached_property
+    def sufficiency(self) -> list[Claim]:
+        """Whether the top heads are enough, on each task. The paper makes no such claim."""
+        return [self._is_enough(r, task) for r, task in whole_tasks(self._kept) if r.rankings(task)]
+
+    @cached_property
+    def other_test(self) -> str:
+        """How to test necessity or sufficiency, where the leading heads had only the other."""
+        for results, task in whole_tasks(self._kept or self._modes)[:1]:
+            leader = next(iter(results.rankings(task)), "")
+            is_lacking = leader not in self._rankings(task) or not results.keeps
+            has_evidence = results.keeps or parse_task(task).has_needles
+            if is_lacking and has_evidence and leader in self._run.detection.detectors:
+                mode = self._where_to_test()[1] if results.keeps else KEEP_ONLY
+                ks = ",".join(map(str, results.ks(task, leader)))
+                _, command = self._remedy([task], [leader, "random"], ks, mode)
+                return f"To test if they are {'needed' if results.keeps else 'enough'}: {command}"
+        return ""
+
+    def _is_enough(self, results: ModeResults, task: str) -> Claim:
+        (k, found), leader = findings.is_enough(results, task), results.rankings(task)[0]
+        about = f"{findings.ENOUGH:.0%} of the accuracy with only {selection(leader, k)}"
+        caveats, command = [findings.weak_lengths(results, task)], None
+        if found.remedy and leader in self._run.detection.detectors:
+            ks = ",".join(str(each) for each in results.ks(task, leader) if each >= k)
+            more, command = self._remedy([task], [leader], ks, KEEP_ONLY, found.remedy)
+            caveats += more
+        sentence = " ".join(filter(None, [found.sentence, *caveats]))
+        verdict = found.verdict
+        return Claim("Sufficiency", about, verdict, sentence, task, None, k, KEEP_ONLY, command)
 
     def _named(self, *bases: str) -> list[str]:
         return [task for task in self._tasks if parse_task(task).base in bases]
@@ -172,16 +204,24 @@ class Conclusion:
         command, asked, heads = None, found.tasks or tasks, [*heads, *also]
         caveats += [f"Ablation: {mode_name(mode)}."] * (len(self._modes) > 1)
         if found.verdict in (UNTOLD, UNTESTED):
-            sizes = (results.intact(task) for task in asked if "--trials" in found.remedy)
-            whole = [row.task for row in sizes if row and remedies.is_used_whole(self._run, row)]
-            caveats += [f"All rows of {task_name(t)} are used: first add more rows." for t in whole]
-            more = *self._draws(asked[0], heads, mode), *found.remedy
-            is_anew = any(parse_task(task).base == PROBES for task in whole)
-            command = remedies.command(
-                self._run, self._folder, asked, heads, k, mode, more, is_anew
-            )
+            more, command = self._remedy(asked, heads, str(k), mode, found.remedy)
+            caveats += more
         sentence = " ".join(filter(None, [found.sentence, *caveats]))
         return Claim(name, about, found.verdict, sentence, tasks[0], rival, k, mode, command)
+
+    def _remedy(
+        self, tasks: Sequence[str], heads: list[str], ks: str, mode: str, more: Sequence[str] = ()
+    ) -> tuple[list[str], str]:
+        """What must be done first, if anything, and the command that measures these heads."""
+        sizes = (r.intact(task) for r in [*self._modes, *self._kept][:1] for task in tasks)
+        used = (row for row in sizes if row and "--trials" in more)
+        whole = [row.task for row in used if remedies.is_used_whole(self._run, row)]
+        first = [f"All rows of {task_name(t)} are used: first add more rows." for t in whole]
+        more = *self._draws(tasks[0], heads, mode), *more
+        is_anew = any(parse_task(task).base == PROBES for task in whole)
+        return first, remedies.command(
+            self._run, self._folder, tasks, heads, ks, mode, more, is_anew
+        )
 
     def _ties(self, heads: Sequence[str], k: int) -> Iterator[str]:
         for each in self._run.ablated_heads():
@@ -190,7 +230,7 @@ class Conclusion:
 
     def _draws(self, task: str, heads: Sequence[str], mode: str) -> tuple[str, ...]:
         """The option that keeps the random controls as they are, on this task if it has any."""
-        both = product(self._modes, self._tasks)
+        both = whole_tasks([*self._modes, *self._kept])
         found = [(t != task, r.mode != mode, n) for r, t in both for n in r.draws(t)]
         is_needed = any("random" in name for name in heads)
         return ("--draws", str(min(found)[2])) if found and is_needed else ()

@@ -21,6 +21,7 @@ from matplotlib.textpath import text_to_path
 from locos._errors import InputError, warn
 from locos._files import csv_bytes, has_checksum, write_with_checksum
 from locos._report.charts import Chart, charts, curves, heat_maps, probe_set
+from locos._report.circuit import Circuit
 from locos._report.formatting import (
     Data,
     mode_contrast,
@@ -43,9 +44,9 @@ from locos._report.results import (
 from locos._report.tables import between_runs, by_key, run_statistics
 from locos._run.folder import Run
 from locos._run.outputs import require_replaceable
-from locos._run.records import AblationRow
+from locos._run.records import AblationRow, PathRow, Sender
 
-# The subfolder for everything but the paper's five figures.
+# The subfolder for everything but the paper's five figures and the two of a circuit.
 _MORE = "more"
 # The width of a paper's text, in inches.
 _PAGE_WIDTH = 7.0
@@ -100,7 +101,8 @@ def printed(reports: Sequence[RunReport]) -> dict[PurePath, list[Panel]]:
     for chart in left:
         for panel in chart.panels:
             titled = replace(panel, title=f"{panel.title}\n{chart.title}") if chart.file else panel
-            files.setdefault(PurePath(_MORE, chart.file or chart.name), []).append(titled)
+            folder = "" if chart.name in ("necessity-sufficiency", "circuit") else _MORE
+            files.setdefault(PurePath(folder, chart.file or chart.name), []).append(titled)
     return files
 
 
@@ -153,6 +155,7 @@ def inline_svgs(
             figure = _figure([panel], styles, titled=False)
             svg = _saved(figure, "svg", _INLINE).decode()
         # Group ids would repeat from panel to panel. matplotlib has escaped the text.
+        svg = re.sub(r'<g id="(heads?):', r'<g data-\1="', svg)
         svg = re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
         return Markup(svg.replace(f": {INK}", ": currentColor"))
 
@@ -206,6 +209,11 @@ def _saved(figure: Figure, form: str, *overrides: dict[str, Any]) -> bytes:
     with style.context(["default", _STYLE, *overrides]):
         figure.savefig(file, format=form, dpi=300, metadata=_METADATA[form])
     return file.getvalue()
+
+
+def circuit_figure(senders: Sequence[Sender], paths: Sequence[PathRow]) -> Figure:
+    """The senders by layer, with the strongest clear paths between them."""
+    return _figure([Circuit.of("", senders, paths)], {}, titled=False)
 
 
 def curves_figure(rows: Sequence[AblationRow], metric: str | None = None) -> Figure:

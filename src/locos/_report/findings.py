@@ -7,11 +7,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from statistics import fmean
 
 import numpy as np
 
-from locos._names import INTACT, PROBES, TEXT, parse_task
+from locos._names import INTACT, NO_HEAD, PROBES, TEXT, parse_task
 from locos._report.bins import length_bins
 from locos._report.formatting import (
     count,
@@ -25,11 +26,13 @@ from locos._report.formatting import (
 from locos._report.results import ModeResults, Replies, RunReport, TopK
 from locos._run.analysis import BY_ACCURACY, is_untagged
 from locos._run.records import AblationOutput, Detection, PilotResult, TrialRecord, is_cut
-from locos._stats import groups_needed, paired_mean, proportion_interval
+from locos._stats import groups_needed, loss_bound, paired_mean, proportion_interval
 
 HOLDS, FAILS, UNTOLD, UNTESTED = "holds", "does not hold", "cannot be told", "not tested"
 # Of accuracy. A claim also fails where a lead of this size is ruled out.
 WORTHWHILE = 0.05
+# Heads are enough if they alone keep this share of the intact accuracy.
+ENOUGH = 0.8
 # Fewer trials allow no conclusion.
 MIN_TRIALS = 10
 # A reply is a loop if its second half, of at least this length, also occurs earlier in it.
@@ -130,7 +133,7 @@ def why_inconclusive(results: ModeResults, task: str) -> str | None:
 
 def detection_warnings(report: RunReport) -> list[str]:
     """Without the doubts that the model retrieves, once held-out trials have shown that it does."""
-    tasks = ((results, task) for results in report.modes for task in results.named(PROBES))
+    tasks = ((results, task) for results in report.all_modes for task in results.named(PROBES))
     retrieves = any(not why_inconclusive(*each) for each in tasks)
     given = report.run.detection.warnings
     return [each for each in given if not (retrieves and each.startswith(_DOUBTS))]
@@ -169,13 +172,71 @@ def change(results: ModeResults, task: str, a: TopK, b: TopK, says_cut: bool = T
     before, after, other = (accuracy(results, task, each) for each in ((INTACT, 0), a, b))
     text = f"Ablating {selection(*a)} takes accuracy on {task_name(task)} from {before} to {after}"
     text += f", against {other} for {selection(*b)}" if b[1] else ""
-    if gap := results.difference(task, a, b):
-        value, _, ends = difference(gap, "accuracy", WORTHWHILE).partition(" ")
-        trials = (draws for each in (a, b) for draws in results.outputs(task, *each).values())
-        cut = [is_cut(reply.ending) for draws in trials for reply in draws]
-        cuts = f", with {sum(cut):,} of {len(cut):,} replies cut" * (says_cut and any(cut))
-        text += f" ({points(value)} {ends} on {count(gap.n, 'trial')}{cuts})"
-    return f"{text}."
+    return f"{text}{_gap(results, task, a, b, says_cut)}."
+
+
+def _gap(results: ModeResults, task: str, a: TopK, b: TopK, says_cut: bool = True) -> str:
+    """The paired difference in accuracy, in brackets."""
+    if not (gap := results.difference(task, a, b)):
+        return ""
+    value, _, ends = difference(gap, "accuracy", WORTHWHILE).partition(" ")
+    trials = (draws for each in (a, b) for draws in results.outputs(task, *each).values())
+    cut = [is_cut(reply.ending) for draws in trials for reply in draws]
+    cuts = f", with {sum(cut):,} of {len(cut):,} replies cut" * (says_cut and any(cut))
+    return f" ({points(value)} {ends} on {count(gap.n, 'trial')}{cuts})"
+
+
+def is_enough(results: ModeResults, task: str) -> tuple[int, Finding]:
+    """Whether the leading ranking's top k heads alone keep the accuracy, and at which k."""
+    leader, *rivals = results.rankings(task)
+    ks, intact = results.ks(task, leader), results.intact(task)
+    found = {k: _keeps(results, task, (leader, k)) for k in ks}
+    # Going down from the largest k until one fails, trying many makes none hold by luck.
+    shown = list(takewhile(lambda k: found[k].verdict == HOLDS, reversed(ks)))
+    rows = results.curve(task, leader)
+    reaching = [row.k for row in rows if intact and row.value >= ENOUGH * intact.value > 0]
+    k = min(shown or reaching or ks[-1:])
+    others = [(NO_HEAD, 0), *((name, k) for name in rivals if results.get(task, name, k))]
+    beside = "; ".join(
+        f"{selection(*each) if each[1] else 'no head'}, {accuracy(results, task, each)}"
+        for each in others
+    )
+    text = (
+        f"With only {selection(leader, k)} seeing the evidence, accuracy on {task_name(task)} is "
+        f"{accuracy(results, task, (leader, k))}, against {accuracy(results, task, (INTACT, 0))} "
+        f"intact{_gap(results, task, (leader, k), (INTACT, 0))}. With {beside}."
+    )
+    verdict = found[k]
+    if verdict.verdict == HOLDS and not shown:
+        verdict = too_few(results, [task], "Larger sets are not shown to be enough.")
+    elif reaching and reaching[0] < k:
+        fewer = f"{reaching[0]} keep {accuracy(results, task, (leader, reaching[0]))}"
+        text += f" Fewer may do: {fewer}, with too wide an interval."
+    return k, replace(verdict, sentence=f"{text} {verdict.sentence}".strip())
+
+
+def _keeps(results: ModeResults, task: str, kept: TopK) -> Finding:
+    """Whether ``kept`` has ENOUGH of the intact accuracy, however the replies in doubt go."""
+    sets = [kept, (INTACT, 0), (NO_HEAD, 0)]
+    if cause := why_inconclusive(results, task):
+        return too_few(results, [task], f"{cause[0].upper()}{cause[1:]}.")
+    if not (paired := results.paired(task, sets, "accuracy")):
+        return Finding(UNTESTED, f"The run lacks the replies to compare on {task_name(task)}.")
+    if not paired.contrast([0, -ENOUGH, 1]).ci_high < 0:
+        return too_few(results, [task], "The model may do as well with no head seeing it.")
+    own, intact = (results.outputs(task, *each) for each in sets[:2])
+    pairs = [(own[trial], intact[trial]) for trial in own if trial in intact]
+    groups, verdicts = [x[0].group for x, _ in pairs], set()
+    for lenient in (True, False):
+        part, full = np.array([(_mark(x, lenient), _mark(y, not lenient)) for x, y in pairs]).T
+        short = paired_mean(part - ENOUGH * full, groups, results.seed, (-ENOUGH, 1)).ci_high < 0
+        holds = loss_bound(full, part, groups, results.seed) <= 1 - ENOUGH
+        verdicts.add(HOLDS if holds else FAILS if short else UNTOLD)
+    if verdicts == {UNTOLD}:
+        return too_few(results, [task], "The interval is too wide.")
+    if len(verdicts) > 1:
+        return _in_doubt(results, task, [reply for x, y in pairs for reply in (*x, *y)])
+    return Finding(verdicts.pop(), "")
 
 
 def weak_lengths(results: ModeResults, task: str) -> str:

@@ -12,8 +12,11 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from locos._names import (
+    CIRCUIT,
     INTACT,
+    KEEP_ONLY,
     LITERAL,
+    NO_HEAD,
     NO_NEEDLE,
     PROBES,
     UNANSWERABLE,
@@ -37,6 +40,7 @@ _METRICS = {
 }
 NO_INTERVAL = "[no interval]"
 WHY_NO_INTERVAL = "There is no interval where all the trials come from one fact or group."
+WHY_NONE_LEARNED = "A learned mask has no intervals, and no scores by trial."
 _TASKS = {
     PROBES: "the evaluation probes",
     NO_NEEDLE: "the probes without their needle",
@@ -51,6 +55,7 @@ _PLAIN = {
     INTACT: "intact",
     "locos": "LOCOS",
     "locos-joint": "LOCOS, chosen jointly",
+    CIRCUIT: "learned circuit",
     "attention": "attention only",
     "dla": "direct logit attribution",
     "wu": "Wu et al.",
@@ -187,7 +192,7 @@ def size(n_bytes: float) -> str:
 
 
 def heads_name(heads: str) -> str:
-    return "intact" if heads == INTACT else heads
+    return {INTACT: "intact", NO_HEAD: "no head"}.get(heads, heads)
 
 
 def plain_name(name: str) -> str:
@@ -225,16 +230,19 @@ def mode_name(label: str) -> str:
         "question": "from the question on",
         "decode": "decode only",
     }
-    return f"{mode}, {words[scope]}{', raw queries' if raw else ''}"
+    where = words["question" if mode == KEEP_ONLY else scope]
+    return f"{mode}, {where}{', raw queries' if raw else ''}"
 
 
 def mode_contrast(label: str, others: Iterable[str]) -> str:
     """In plain words, what tells a mode from the others. Empty if nothing does."""
+    if label == KEEP_ONLY:
+        return "only these heads see the evidence"
     mode, scope, raw = own = parse_mode(label)
     site, _, value = mode.partition("-")
     where = {"all": "at every token", "question": "from the question on", "decode": "in the reply"}
     words = f"{site} set to {value}", f"ablated {where[scope]}", "raw queries" * raw
-    modes = [parse_mode(other) for other in others if other != INTACT]
+    modes = [parse_mode(other) for other in others if other not in (INTACT, KEEP_ONLY)]
     differing = (words[i] for i in range(3) if any(other[i] != own[i] for other in modes))
     return "" if label == INTACT else ", ".join(filter(None, differing))
 

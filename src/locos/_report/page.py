@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from locos._files import write_atomic
-from locos._names import INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
+from locos._names import CIRCUIT, INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
 from locos._report.bins import depth_bins, length_bins
 from locos._report.charts import Chart, charts, curves
@@ -19,7 +19,15 @@ from locos._report.claims import Conclusion
 from locos._report.compression import SERVING, plan_view
 from locos._report.figures import inline_svgs
 from locos._report.findings import evidence, hurts_more, why_inconclusive
-from locos._report.formatting import WHY_NO_INTERVAL, clipped, count, mode_name, render, selection
+from locos._report.formatting import (
+    WHY_NO_INTERVAL,
+    WHY_NONE_LEARNED,
+    clipped,
+    count,
+    mode_name,
+    render,
+    selection,
+)
 from locos._report.results import (
     GRADED,
     ModeResults,
@@ -71,7 +79,8 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
     manifest, detection, modes = report.run.manifest, report.run.detection, report.modes
     failed = [trial for trial in report.trials if not trial.passed]
     main = detection.main_detector
-    ablated = (name for each in modes for task in each.main_tasks for name in each.rankings(task))
+    swept = ((each, task) for each in report.all_modes for task in each.main_tasks)
+    ablated = (name for each, task in swept for name in each.rankings(task))
     return {
         "label": report.label,
         "manifest": manifest,
@@ -84,6 +93,8 @@ def _run_view(report: RunReport, folder: str) -> dict[str, Any]:
         "published": [
             table for results in modes for table in tables.against_paper(manifest, results)
         ],
+        "sufficiency": list(tables.sufficiency(report)),
+        "circuit": tables.circuit_heads(report),
         "appendix": tables.appendix(report),
         "compression": plan_view(report.run),
         "serving": SERVING,
@@ -100,6 +111,8 @@ def _damage(results: ModeResults, task: str) -> str:
     rankings = results.rankings(task)
     if not (rankings and results.intact(task)):
         return ""
+    if results.keeps:
+        return findings.is_enough(results, task)[1].sentence
     k = results.ks(task, rankings[0])[-1]
     has_control = rankings[0] != "random" and results.get(task, "random", k)
     baseline = ("random", k) if has_control else (INTACT, 0)
@@ -164,6 +177,9 @@ def heads_data(report: RunReport, runs: int) -> dict[str, Any]:
             "trials": scores.trials,
             "details": None,
         }
+        if parse_ranking(name).method == CIRCUIT:
+            detectors[name] |= {"caveat": WHY_NONE_LEARNED, "learned": True}
+            continue
         rows = report.run.trial_scores(name)
         if len(rows) == len(report.trials):  # It scored the failed trials too.
             rows = rows[[trial.passed for trial in report.trials]]
@@ -211,7 +227,7 @@ def heads_data(report: RunReport, runs: int) -> dict[str, Any]:
 def answers_data(report: RunReport, runs: int) -> list[dict[str, Any]]:
     """The data for answers.js: each task's questions, and the answers under each set of heads."""
     tasks: dict[str, list[tuple[ModeResults, str, int]]] = {}
-    for results in report.modes:
+    for results in sorted(report.all_modes, key=lambda results: results.keeps):
         for task in results.tasks:
             shown = parse_task(task).base not in (TEXT, PARAMETRIC) and not results.is_part(task)
             if shown and results.outputs(task, INTACT, 0):
@@ -249,7 +265,7 @@ def _answers(task: str, sets: list[tuple[ModeResults, str, int]], quota: int) ->
             note += f" The table has {quota:,}, changes first; ablation_outputs.jsonl has all."
         conditions.append(
             {
-                "label": selection(heads, k),
+                "label": "all but " * results.keeps + selection(heads, k),
                 "mode": mode_name(results.mode),
                 "leading": heads == results.rankings(task)[0],
                 "note": note,

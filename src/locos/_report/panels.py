@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from locos._names import INTACT, parse_task, without_probe_set
+from locos._names import CIRCUIT, INTACT, KEEP_ONLY, parse_task, without_probe_set
 from locos._report.formatting import Data, metric_name, plain_name, printable
 from locos._report.results import unique
 from locos._run.records import CUT
@@ -49,6 +49,7 @@ Styles = Mapping[str, Style]
 _STYLES = {
     INTACT: Style(INK, "s", (0, (1, 1)), ""),
     "locos": Style(POSITIVE, "o", "-", ""),
+    CIRCUIT: Style("#c2298a", "P", (0, (8, 0.7)), "++"),
     "attention": Style("#5cc29c", "s", (0, (6, 1.5)), "++++"),
     "wu": Style("#6bbcee", "D", (0, (4, 1, 1, 1)), "////"),
     "wu@niah": Style("#2257a8", "^", (0, (1, 1)), r"\\\\"),
@@ -63,6 +64,10 @@ _OTHERS = (
     [(0, (2, 1)), "-", (0, (6, 1, 2, 1)), (0, (1, 2)), (0, (10, 1))],
     ["||||", "oo", "//", "**", "xx", "--", "OO"],
 )
+_BOUNDS: dict[str, dict[str, Any]] = {
+    "intact": {"color": INK, "linewidth": 0.8, "ls": (0, (5, 2))},
+    "no_head": {"color": INK, "linewidth": 0.8, "ls": (0, (1, 1.5))},
+}
 
 
 def series_styles(names: Iterable[str], probes: str = "") -> Styles:
@@ -133,7 +138,7 @@ class Measurements(Panel):
             axes.set_ylim(-0.04 * top, 1.06 * top)
         if metric == "accuracy":
             axes.yaxis.set_major_formatter(_percent)
-        if metric == "kl":
+        if metric == "kl" and self.data[0].get("mode") != KEEP_ONLY:
             axes.set_yscale("symlog", linthresh=0.001, linscale=0.5)
             axes.set_ylim(0, 2 * max(axes.dataLim.ymax, 0.001))
             axes.yaxis.set_major_formatter("{x:g}")
@@ -195,6 +200,31 @@ class Curves(Measurements):
             where = axes.get_yaxis_transform()
             axes.text(0.02, level, self.level, transform=where, size=7, va="bottom")
         self.label(axes)
+
+
+@dataclass
+class Bounded(Curves):
+    """Curves between two levels: the intact model's, and that with no head seeing the evidence."""
+
+    bounds: Mapping[str, float] = field(default_factory=dict)
+    # The top of the axis, where two panels stand side by side.
+    top: float = 0
+    squeeze = 1
+
+    def rows(self) -> Data:
+        return [row | dict(self.bounds) for row in self.data]
+
+    def legend(self, styles: Styles) -> Mapping[str, Artist]:
+        lines = {n: Line2D([], [], **_BOUNDS[n], label=n.replace("_", " ")) for n in self.bounds}
+        return {**super().legend(styles), **lines}
+
+    def draw(self, axes: Axes, styles: Styles) -> None:
+        for name, level in self.bounds.items():
+            axes.axhline(level, **_BOUNDS[name])
+        axes.update_datalim([(0, self.top)])
+        super().draw(axes, styles)
+        if self.data[0]["mode"] == KEEP_ONLY:
+            axes.set_xlabel("heads that see the evidence (k, log scale)")
 
 
 @dataclass

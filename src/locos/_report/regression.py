@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from locos._detectors import is_joint, main_of
-from locos._names import INTACT, PROBES, parse_task
+from locos._names import CIRCUIT, INTACT, PROBES, parse_task, without_probe_set
 from locos._options import MAX_DROP
 from locos._presets import is_file
 from locos._report.formatting import Table, count, difference, number, points
@@ -140,6 +140,7 @@ class Regression:
     def detector(self) -> str | None:
         used = self.b.run.settings.detectors
         shared = [d for d in self.a.run.detection.detectors if d in used and not is_joint(d)]
+        shared = [d for d in shared if without_probe_set(d) != CIRCUIT]  # No scores by trial.
         return main_of([d for d in shared if self.chosen_detector in (None, d)])
 
     @cached_property
@@ -266,7 +267,7 @@ class Regression:
             yield "The tokenizer or the chat template differs, so the filler may differ a little."
         if (total := len(_paired(*[_outcomes(self.a, None)] * 2))) > len(self.pairs):
             yield f"The second run has only {len(self.pairs):,} of the first's {total:,} trials."
-        settings, tasks = a.settings, unique(r.task for mode in self.a.modes for r in mode.rows)
+        settings, tasks = a.settings, unique(row.task for row in a.ablation())
         if PROBES not in tasks and (
             settings.forced or settings.ablation_lengths or settings.added_lengths
         ):

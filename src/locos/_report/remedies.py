@@ -22,7 +22,7 @@ def command(
     folder: str,
     tasks: Sequence[str],
     heads: Sequence[str],
-    k: int,
+    ks: str,
     mode: str,
     more: Sequence[str],
     is_anew: bool,
@@ -55,7 +55,7 @@ def command(
         spec, reading = _as_given(manifest, parse_task(task).base)
         specs[*reading, *_flags(manifest, parse_task(task).options)].append(spec)
     for flags, alike in specs.items():
-        what = ["--tasks", ",".join(alike), "--heads", ",".join(names), "--k", str(k)]
+        what = ["--tasks", ",".join(alike), "--heads", ",".join(names), "--k", ks]
         commands.append(["locos", "ablate", folder, *what, *how, *flags, *more])
     return " && ".join(map(shlex.join, commands))
 

@@ -13,8 +13,11 @@ import numpy as np
 from locos._detectors import DETECTORS, main_of, rankers
 from locos._errors import InputError
 from locos._names import (
+    CIRCUIT,
     CONTROLS,
     INTACT,
+    KEEP_ONLY,
+    NO_HEAD,
     NO_NEEDLE,
     PROBES,
     RANDOM_CONTROLS,
@@ -27,7 +30,7 @@ from locos._names import (
 from locos._report.formatting import printable
 from locos._run.analysis import BY_ACCURACY, is_untagged, parametric_rows, pooled
 from locos._run.folder import Run
-from locos._run.records import CUT, AblationOutput, AblationRow, Estimate, TrialRecord
+from locos._run.records import CUT, AblationOutput, AblationRow, Estimate, Sender, TrialRecord
 from locos._run.scores import Scores
 from locos._stats import Difference, paired_mean, proportion_interval
 
@@ -73,6 +76,8 @@ class ModeResults:
         self, mode: str, rows: Sequence[AblationRow], outputs: Sequence[AblationOutput], seed: int
     ) -> None:
         self.mode, self.seed = mode, seed
+        # Under keep-only, k counts the heads that are spared, so higher accuracy is the effect.
+        self.keeps = mode == KEEP_ONLY
         self.rows = [row for row in rows if row.mode == mode or row.heads == INTACT]
         self._curves: dict[tuple[str, str, str], dict[int, AblationRow]] = defaultdict(dict)
         for row in sorted(self.rows, key=lambda row: row.k):
@@ -80,6 +85,8 @@ class ModeResults:
         self._draws: dict[tuple[str, str, int], Replies] = defaultdict(dict)
         self._tasks_with_outputs = {output.task for output in outputs}
         outputs = [o for o in outputs if o.mode == mode or o.heads == INTACT]
+        if self.keeps:
+            outputs = [o.model_copy(update={"kl": 0}) if o.heads == INTACT else o for o in outputs]
         # The pooled parametric task and each task:kind have rows but store no outputs, so they
         # borrow those of the tasks that they were computed from.
         outputs += [o for o in pooled(outputs) if self.get(o.task, o.heads, o.k)]
@@ -143,7 +150,8 @@ class ModeResults:
     def rankings(self, task: str) -> list[str]:
         """What was ablated on a task: the main detector first, the controls last."""
         names = unique(row.heads for row in self.rows if row.task == task and row.k)
-        order, main = (None, *CONTROLS), main_of(names)
+        order = None, *CONTROLS
+        main = CIRCUIT if self.keeps and CIRCUIT in names else main_of(names)
         return sorted(names, key=lambda n: (order.index(parse_ranking(n).control), n != main))
 
     def metrics(self, task: str) -> list[str]:
@@ -231,6 +239,7 @@ def paired_difference(
 ) -> Difference:
     """``a`` minus ``b`` on the trials that both answered. The intact model is ("none", 0)."""
     results, task = by_mode(rows, outputs, seed)[0], rows[0].task
+    a, b = ((NO_HEAD, 0) if each[0] == NO_HEAD else each for each in (a, b))
     measured = results.metrics(task)
     metric = metric or measured[0]
     if metric not in measured and (metric not in GRADED or "loss" in measured):
@@ -270,7 +279,24 @@ class RunReport:
         return self.run.trials()
 
     @cached_property
+    def senders(self) -> list[Sender]:
+        """The heads of the circuit to show: those of locos-circuit, or of the first ranking."""
+        every = self.run.senders()
+        shown = min((each.heads for each in every), key=lambda name: name != CIRCUIT, default=None)
+        return [each for each in every if each.heads == shown]
+
+    @property
     def modes(self) -> list[ModeResults]:
+        """The tests of necessity. The paper's claims and figures rest on these alone."""
+        return [results for results in self.all_modes if not results.keeps]
+
+    @property
+    def kept(self) -> ModeResults | None:
+        """The test of sufficiency."""
+        return next((results for results in self.all_modes if results.keeps), None)
+
+    @cached_property
+    def all_modes(self) -> list[ModeResults]:
         """The fullest sweep comes first, and of equal ones the paper's mode."""
         run, seed = self.run, self.run.manifest.seed
         rows, outputs = run.ablation(), run.ablation_outputs()

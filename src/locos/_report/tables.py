@@ -13,8 +13,10 @@ import numpy as np
 
 from locos._detectors import DETECTORS, main_of
 from locos._names import (
+    CIRCUIT,
     INTACT,
     LITERAL,
+    NO_HEAD,
     NO_NEEDLE,
     PROBES,
     TEXT,
@@ -26,6 +28,7 @@ from locos._names import (
 from locos._report import findings
 from locos._report.comparison import Comparison, probe_differences
 from locos._report.formatting import (
+    WHY_NONE_LEARNED,
     Data,
     Table,
     count,
@@ -40,7 +43,7 @@ from locos._report.formatting import (
     task_name,
 )
 from locos._report.regression import overview, regressions
-from locos._report.results import GRADED, ModeResults, Paired, RunReport
+from locos._report.results import GRADED, ModeResults, Paired, RunReport, whole_tasks
 from locos._run.records import CUT, AblationRow, Estimate, Manifest
 from locos._run.scores import Scores
 from locos._stats import best_first, resampled_means
@@ -74,10 +77,10 @@ _DOWNSTREAM = {"Qwen3-8B": {"musique:steps": (0.55, 0.08), "babilong:steps": (0.
 
 def run_statistics(report: RunReport) -> dict[str, Data]:
     """The statistics for --json and CSV: every metric on the main tasks, accuracy on the others."""
-    found = appendix(report)
-    for results in report.modes:
+    found = appendix(report) + circuit_heads(report)
+    for results in report.all_modes:
         for task in results.tasks:
-            for metric in GRADED if task in results.main_tasks else ["accuracy"]:
+            for metric in (*GRADED, "kl") if task in results.main_tasks else ["accuracy"]:
                 found += task_statistics(results, task, metric)
         found += against_paper(report.run.manifest, results)
     return by_key(found)
@@ -92,8 +95,9 @@ def by_key(tables: Iterable[Table]) -> dict[str, Data]:
 
 
 def top_heads(report: RunReport, main: Scores) -> list[Table]:
+    learned = main.detector == CIRCUIT
     best = [
-        [f"{layer}-{head}", number(score, "score"), interval(low, high, "score")]
+        [f"{layer}-{head}", number(score, "score"), "" if learned else interval(low, high, "score")]
         for layer, head, score, low, high in (row.values() for row in main.to_table()[:TOP_HEADS])
     ]
     others = [
@@ -103,9 +107,39 @@ def top_heads(report: RunReport, main: Scores) -> list[Table]:
     ]
     title = f"Top heads by {main.detector} (layer-head, from 0)"
     return [
-        Table(title, ["head", "score", "95% interval"], best),
+        Table(title, ["head", "score", "95% interval"], best, WHY_NONE_LEARNED * learned),
         Table("", ["detector", "top heads"], others, names=2),
     ]
+
+
+def circuit_heads(report: RunReport) -> list[Table]:
+    """Empty if no paths were measured."""
+    if not (senders := report.senders):
+        return []
+    table = Table(
+        f"The circuit of the top {count(len(senders), f'{senders[0].heads} head')}",
+        ["head", "role", "attention", "direct effect", "indirect effect"],
+        [],
+        "Attention is on the evidence. The effects are the LOCOS score that blinding a head takes "
+        f"from itself and from later heads, on {count(senders[0].direct.n, 'trial')}. A writer "
+        "adds to the answer's logit, and a feeder makes later heads do so.",
+        names=2,
+        key="circuit-heads",
+    )
+    for each in senders:
+        effects = {"direct": each.direct, "indirect": each.indirect}
+        cells = (estimate(effect, "score") for effect in effects.values())
+        table.rows.append([each.head, each.role, number(each.attention), *cells])
+        table.data.append(each.model_dump(exclude={*effects, "examples"}))
+        for name, effect in effects.items():
+            table.data[-1] |= _columns(name, (effect.value, effect.ci_low, effect.ci_high))
+    return [table]
+
+
+def sufficiency(report: RunReport) -> Iterator[Table]:
+    for results, task in whole_tasks([report.kept] if report.kept else []):
+        yield ablation_table(results, task)
+        yield from task_statistics(results, task)
 
 
 def appendix(report: RunReport) -> list[Table]:
@@ -227,10 +261,12 @@ def ablation_table(results: ModeResults, task: str, without: str = "") -> Table:
     if (chance := results.chance(task)) is not None:
         rows.append(["chance", "", number(chance), "", *[""] * len(others)])
     rankings, intact = results.rankings(task), results.intact(task, first)
+    rows += [line("no head", task, NO_HEAD, 0)] * results.keeps
     rows += [line(heads, task, heads, k) for heads in rankings for k in results.ks(task, heads)]
     setting = [mode_name(results.mode)] if rankings else []
     setting += [count(intact.n, "trial")] if intact else []
-    title = f"Ablation on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
+    test = "Sufficiency" if results.keeps else "Ablation"
+    title = f"{test} on {task_name(task)} ({'; '.join([*setting, '95% intervals'])})"
     header = ["heads", "k", metric_name(first), CUT, *map(metric_name, others)]
     return Table(title, header, rows)
 
@@ -264,7 +300,9 @@ def task_statistics(results: ModeResults, task: str, metric: str = "accuracy") -
     measured = metric in results.metrics(task) and results.rankings(task)
     if not measured or findings.why_inconclusive(results, task):
         return []
-    tables = curve_summaries(results, task, metric), differences(results, task, metric)
+    # The summaries measure damage, which a rising curve does not show.
+    kinds = [differences] if results.keeps else [curve_summaries, differences]
+    tables = [kind(results, task, metric) for kind in kinds]
     if most := max(results.cut(row) or 0 for row in results.rows if row.task == task):
         for table in tables:
             table.note += f" Up to {cut_count(most)} replies of a set were cut short by a limit."
@@ -276,18 +314,20 @@ def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Ta
     leader, *others = results.rankings(task)
     ks = results.ks(task, leader)
     unit = "In percentage points. " if metric == "accuracy" else ""
+    meaning = f"Below 0, ablating {leader} does more damage"
+    if results.keeps:
+        meaning = f"{'Below' if metric == 'kl' else 'Above'} 0, keeping only {leader} does better"
     table = Table(
         f"Paired differences in {metric_name(metric)} on {task_name(task)}",
         [f"{leader} compared with", *(f"k = {k}" for k in ks)],
         [],
-        f"{unit}Below 0, ablating {leader} does more damage. {_STAR_NOTE}, "
-        "corrected for the number of k.",
+        f"{unit}{meaning}. {_STAR_NOTE}, corrected for the number of k.",
         key="paired-differences",
     )
     about = {"mode": results.mode, "task": task, "metric": metric, "heads": leader}
-    for other in (INTACT, *others):
+    for other in (INTACT, *[NO_HEAD] * results.keeps, *others):
         gaps = [
-            results.difference(task, (leader, k), (other, 0 if other == INTACT else k), metric)
+            results.difference(task, (leader, k), (other, k if other in others else 0), metric)
             for k in ks
         ]
         table.rows.append([heads_name(other), *(signed(gap, metric, len(ks)) for gap in gaps)])

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from locos._names import INTACT, RANDOM_CONTROLS, parse_ranking
+from locos._names import CIRCUIT, INTACT, KEEP_ONLY, RANDOM_CONTROLS, parse_ranking
 from locos._report import findings, tables
-from locos._report.claims import SETTLE, Conclusion
+from locos._report.claims import SETTLE, Claim, Conclusion
 from locos._report.compression import SERVING, plan_view
 from locos._report.formatting import Table, control_cut_clause, count, estimate, number, printable
 from locos._report.regression import Regression
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
 from locos._report.tables import TOP_HEADS, ablation_table
 from locos._run.folder import Run
+from locos._run.records import FLOOR
 from locos._run.scores import Scores, layer_grid
 from locos._stats import peak
 
@@ -33,7 +34,8 @@ def summary(run: Run) -> str:
     """Everything, beginning with the conclusion."""
     (report,) = load_reports([run])
     ablation = _warnings(run.manifest.ablation_warnings), *_whole_ablation(report)
-    return _blocks(_conclusion(report), _detection(report), compression_summary(run), *ablation)
+    conclusion = _conclusion(report), _sufficiency(report)
+    return _blocks(*conclusion, _detection(report), compression_summary(run), *ablation)
 
 
 def detection_summary(run: Run) -> str:
@@ -44,14 +46,20 @@ def _conclusion(report: RunReport) -> str:
     if report.run.is_only_compressed:
         return ""
     found = Conclusion(report)
-    lines = [_prose(f"The paper's claims on {report.run.manifest.model.name}")]
-    for claim in found.claims:
-        # A command is never wrapped, so that it can be copied.
-        lines += [
-            _prose(str(claim)),
-            *[_lines(f"  {SETTLE} {claim.command}")] * bool(claim.command),
-        ]
-    return "\n".join([*lines, _prose(*found.notes)]).strip()
+    title = _prose(f"The paper's claims on {report.run.manifest.model.name}")
+    return "\n".join([title, *map(_claim, found.claims), _prose(*found.notes)]).strip()
+
+
+def _sufficiency(report: RunReport) -> str:
+    if not report.kept:
+        return ""
+    found = Conclusion(report)
+    return "\n".join([*map(_claim, found.sufficiency), _lines(found.other_test)]).strip()
+
+
+def _claim(claim: Claim) -> str:
+    # A command is never wrapped, so that it can be copied.
+    return _prose(str(claim)) + ("\n" + _lines(f"  {SETTLE} {claim.command}")) * bool(claim.command)
 
 
 def _detection(report: RunReport) -> str:
@@ -72,9 +80,12 @@ def _detection(report: RunReport) -> str:
 def ablation_summary(run: Run, measured: Collection[tuple[str, str, int, str]]) -> str:
     """The run's conclusion, and the tables of only the ``measured`` (task, heads, k, mode)."""
     # With --k 0 no head was ablated, so no claim was tested.
-    conclusion = _conclusion(*load_reports([run])) if any(k for _, _, k, _ in measured) else ""
+    (report,), modes = load_reports([run]), {mode for _, _, k, mode in measured if k}
+    conclusion = _conclusion(report) if modes - {KEEP_ONLY} else ""
+    enough = _sufficiency(report) if KEEP_ONLY in modes else ""
     warned = _warnings(run.manifest.ablation_warnings)
-    return _blocks(conclusion, warned, *_latest_ablation(run, set(measured)))
+    floors = {(task, *FLOOR) for task, _, _, mode in measured if mode == KEEP_ONLY}
+    return _blocks(conclusion, enough, warned, *_latest_ablation(run, {*measured, *floors}))
 
 
 def compression_summary(run: Run) -> str:
@@ -99,9 +110,8 @@ def as_json(run: Run) -> dict[str, Any]:
     return _strict_json(
         {
             "run": str(run.path),
-            "claims": [
-                asdict(claim) | {"sentence": claim.with_command} for claim in conclusion.claims
-            ],
+            "claims": list(map(_claim_json, conclusion.claims)),
+            "sufficiency": list(map(_claim_json, conclusion.sufficiency)),
             "claim_notes": conclusion.notes,
             "model": run.manifest.model.model_dump(mode="json"),
             "pilot": [result.model_dump() for result in run.manifest.pilot],
@@ -116,6 +126,10 @@ def as_json(run: Run) -> dict[str, Any]:
             "warnings": findings.warnings(report),
         }
     )
+
+
+def _claim_json(claim: Claim) -> dict[str, Any]:
+    return asdict(claim) | {"sentence": claim.with_command}
 
 
 def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:
@@ -152,8 +166,12 @@ def _detection_statistics(report: RunReport) -> str:
         parts.append(f"without the needle {no_needle}")
     if detection.unanswerable:
         parts.append(f"same answer to an unanswerable question {estimate(detection.unanswerable)}")
-    if (stable := detection.stability.get(detection.main_detector or "")) is not None:
-        parts.append(f"split halves share {stable:.0%} of the top {detection.stability_k}")
+    for name, stable in detection.stability.items():
+        shared = f"share {stable:.0%} of the top {detection.stability_k}"
+        if name == CIRCUIT:
+            parts.append(f"two seeds of {name} {shared}")
+        elif name == detection.main_detector:
+            parts.append(f"split halves {shared}")
     return "; ".join(parts) + "."
 
 
@@ -190,6 +208,8 @@ def _whole_ablation(report: RunReport) -> Iterator[str]:
             yield _text(ablation_table(results, task, without="contribution"))
             yield _tables(tables.task_statistics(results, task)[:1])
         yield _tables(tables.against_paper(report.run.manifest, results))
+    yield _tables(tables.sufficiency(report))
+    yield _tables(tables.circuit_heads(report))
 
 
 def _latest_ablation(run: Run, measured: set[tuple[str, str, int, str]]) -> Iterator[str]:

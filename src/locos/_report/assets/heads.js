@@ -147,7 +147,7 @@ function placeOf(rank, i, noun) {
 
 function showDetail() {
   const { run, head: i } = view;
-  const { query, kv, trials, caveat, details, binTrials } = scoresOf(run);
+  const { query, kv, trials, caveat, details, binTrials, learned } = scoresOf(run);
   const { score, low, high, rank } = query;
   const head = run.units.query[i];
   const group = run.units.kv[head.group];
@@ -173,7 +173,7 @@ function showDetail() {
     parts.push(note("It scored 0, so it has no best trials."));
   } else if (details) {
     parts.push(note("To stay small, this page has the full view of the strongest heads only. The run folder has every trial's score."));
-  } else {
+  } else if (!learned) {
     parts.push(note("This detector was scored on other trials than those listed in the run, so it has no view by trial."));
   }
   if (data.runs.length > 1) parts.unshift(text(run.label, "whose"));

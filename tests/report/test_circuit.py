@@ -139,6 +139,13 @@ def test_the_picture_has_the_strongest_clear_paths_and_no_head_hides_another(cir
     figure.draw_without_rendering()
     boxes = [node.get_window_extent() for node in axes.lines]
     assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    others = {
+        s.head: node.get_xydata() for s, node in zip(circuit.senders(), axes.lines, strict=True)
+    }
+    for arrow, path in zip(arrows, clear, strict=False):
+        _, (curve, _), *_ = arrow.get_path().iter_bezier()
+        for head in others.keys() - {path.sender, path.receiver}:
+            assert np.hypot(*(curve(np.linspace(0, 1, 200)) - others[head]).T).min() > 0.15
 
 
 def test_one_head_without_paths_is_drawn(circuit):

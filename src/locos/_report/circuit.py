@@ -65,7 +65,7 @@ class Circuit(Panel):
     def height(self) -> int:
         """In rows of heads."""
         layers = Counter(as_head(each.head).layer for each in self.senders)
-        return max(3, *layers.values(), len(self.senders) // 3)
+        return max(1 + max(layers.values()), len(self.senders) // 3, len(self.drawn) // 3)
 
     @property
     def size(self) -> tuple[float, float]:
@@ -83,25 +83,29 @@ class Circuit(Panel):
     def draw(self, axes: Axes, styles: Styles) -> None:
         layers, columns = np.unique([as_head(s.head)[0] for s in self.senders], return_inverse=True)
         ticks = (np.arange(len(layers)) + 0.5) * _WIDTH / len(layers)
-        places = dict(zip((s.head for s in self.senders), self._place(ticks[columns]), strict=True))
+        points = self._place(ticks[columns])
+        places = {each.head: point for each, point in zip(self.senders, points, strict=True)}
         most = max((abs(path.attention_change) for path in self.drawn), default=0)
         for path in reversed(self.drawn):
             share = abs(path.attention_change) / most
+            start, stop = places[path.sender], places[path.receiver]
             arrow = FancyArrowPatch(
-                places[path.sender],
-                places[path.receiver],
+                (start.real, start.imag),
+                (stop.real, stop.imag),
+                connectionstyle=f"arc3,rad={_bend(start, stop, points)}",
                 arrowstyle="-|>",
                 mutation_scale=7 + 2 * share,
                 shrinkA=11,
                 shrinkB=14,
                 linewidth=0.3 + 2.4 * share,
                 joinstyle="miter",
+                clip_on=False,
                 gid=f"heads:{path.sender} {path.receiver}",
                 **_ARROWS[path.attention_change < 0][1],
             )
             axes.add_patch(arrow)
-        for each in self.senders:
-            (x, y), size = places[each.head], 21 if each.role == "writer" else 23.5
+        for each, x, y in zip(self.senders, points.real, points.imag, strict=True):
+            size = 21 if each.role == "writer" else 23.5
             axes.plot(x, y, **_LOOKS[each.role], ms=size, gid=f"head:{each.head}", clip_on=False)
             axes.text(x, y, each.head, size=6.5, color="black", ha="center", va="center_baseline")
         axes.set(xlim=(0, _WIDTH), ylim=(-_ROW / 2, _ROW * (self.height - 0.5)), yticks=[])
@@ -116,15 +120,18 @@ class Circuit(Panel):
             return "No path between these heads has an interval that excludes 0."
         return (
             f"The strongest {len(self.drawn)} of {count(len(self.between), 'clear path')} between "
-            f"these heads. The widest moves {100 * most:.2g}% of a head's attention."
+            f"these heads. The widest moves {most:.1%} of a head's attention."
         )
 
-    def _place(self, xs: np.ndarray) -> list[tuple[float, float]]:
+    def _place(self, xs: np.ndarray) -> np.ndarray:
         """Anneal the heads' rows, so that arrows are level and cross no head and few others."""
         index = {each.head: i for i, each in enumerate(self.senders)}
         pairs = [(index[path.sender], index[path.receiver]) for path in self.drawn]
         ends = np.array(pairs, int).reshape(-1, 2)
-        rng, rows = np.random.default_rng(0), _ROW * np.arange(self.height)
+        rng, rows = (
+            np.random.default_rng(0),
+            np.linspace(0, _ROW * (self.height - 1), 4 * self.height - 3),
+        )
 
         def cost(points: np.ndarray) -> float:
             start, stop = points[ends.T][..., None]
@@ -133,16 +140,27 @@ class Circuit(Panel):
             gaps = np.abs(at - at.real.clip(0, 1)) * np.abs(stop - start)
             straddles = at.imag[:, ends].prod(axis=-1) < -1e-9
             crowded = (np.abs(points - points[:, None]) < _ROOM).sum()
+            hits = (0.24 - gaps).clip(0, 0.08).sum() / 0.08
             spread = (stop - start).imag ** 2, (points.imag - rows.mean()) ** 2 / 5
-            faults = 20 * crowded + 10 * (gaps < 0.22).sum() + (straddles & straddles.T).sum() / 2
+            faults = 30 * crowded + 20 * hits + (straddles & straddles.T).sum() / 2
             return float(faults + sum(map(np.sum, spread)) / 2)
 
         points = xs + 1j * rng.choice(rows, len(xs))
         least = cost(points)
-        for heat in np.geomspace(8, 0.1, 200 * len(xs)):
+        for heat in np.geomspace(20, 0.1, 6000):
             tried, moved = points.copy(), rng.integers(len(xs))
             place = xs[moved] + 1j * rng.choice(rows)
-            tried[points == place], tried[moved] = points[moved], place
+            # A head of the same layer that is in the way takes the free place.
+            tried[(xs == xs[moved]) & (abs(points - place) < _ROW / 2)] = points[moved]
+            tried[moved] = place
             if (new := cost(tried)) < least + heat * rng.exponential():
                 points, least = tried, new
-        return [(point.real, point.imag) for point in points]
+        return np.asarray(points)
+
+
+def _bend(start: complex, stop: complex, points: np.ndarray) -> float:
+    """The least curve that takes an arrow round the other heads. Else it seems to be theirs."""
+    at = (points - start) / (stop - start)
+    at, bends = at[(at.real > 0.01) & (at.real < 0.99)], sorted(np.arange(-15, 16) / 50, key=abs)
+    gaps = abs(at.imag + np.outer(bends, 2 * at.real * (1 - at.real))) * abs(stop - start)
+    return float(bends[gaps.min(axis=1, initial=0.21).argmax()])

@@ -5,7 +5,7 @@ import random
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from locos._model.engine import Request
+from locos._model.answering import Request
 
 _SIZES = (
     "num_hidden_layers",

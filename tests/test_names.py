@@ -37,4 +37,4 @@ def test_a_ranking_is_a_detector_or_a_control(name, parts, control):
 
 @pytest.mark.parametrize("label", ["output-zero", "query-mean+raw", "query-zero+decode+raw"])
 def test_a_mode_is_written_as_it_was_read(label):
-    assert Ablation.of_label((), label).label == label
+    assert Ablation.of_label(label, (), None).label == label

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from locos._cite.records import Citations
     from locos._compare import compare
     from locos._detect.job import detect
+    from locos._detect.paths import Paths, paths
     from locos._detect.trace import Trace, trace
     from locos._export.reading import load_heads
     from locos._run.folder import load_scores
@@ -31,6 +32,7 @@ __all__ = [
     "Head",
     "InputError",
     "LocosError",
+    "Paths",
     "Scores",
     "Trace",
     "UnsupportedModelError",
@@ -46,6 +48,7 @@ __all__ = [
     "explain",
     "load_heads",
     "load_scores",
+    "paths",
     "scaled",
     "trace",
 ]
@@ -60,6 +63,7 @@ _LAZY = {
     "_cite.records": ("Citations",),
     "_compare": ("compare",),
     "_detect.job": ("detect",),
+    "_detect.paths": ("Paths", "paths"),
     "_detect.trace": ("Trace", "trace"),
     "_export.reading": ("load_heads",),
     "_run.folder": ("load_scores",),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from locos._detectors import DETECTORS, is_joint, main_of
+from locos._detectors import DETECTORS, is_fitted, main_of
 from locos._errors import InputError, python_call
 from locos._names import INTACT, PROBES
 from locos._options import MAX_DROP, AblateSettings, CompareSettings
@@ -77,8 +77,8 @@ def repeat_run(space: "Workspace", before: Run, detector: str | None = None) -> 
 
 
 def _is_repeated(detector: str) -> bool:
-    """A user's code is never imported on a run folder's say-so, and joint scores do not pair."""
-    return detector in DETECTORS and not is_joint(detector)
+    """A user's code is never imported on a run folder's say-so, and fitted scores do not pair."""
+    return detector in DETECTORS and not is_fitted(detector)
 
 
 def regression_between(before: Run, after: Run, max_drop: float) -> Regression:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast, get_args
 
 from locos._errors import InputError
-from locos._heads import Head
+from locos._heads import Head, Shape
 
 # The ranking and the mode of the model with no head ablated.
 INTACT = "none"
@@ -112,6 +112,8 @@ def without_probe_set(name: str) -> str:
 
 
 Mode = Literal["query-mean", "query-zero", "output-mean", "output-zero"]
+# The test of sufficiency needs marked evidence, so only ablate and evaluate have it.
+TestMode = Literal[Mode, "keep-only"]
 Scope = Literal["all", "question", "decode"]
 
 
@@ -124,10 +126,14 @@ def parse_mode(label: str) -> tuple[str, Scope, bool]:
 
 @dataclass(frozen=True)
 class Ablation:
-    """Which heads are ablated, and how: their queries or outputs become a mean or zero."""
+    """Which heads are ablated, and how: their queries or outputs become a mean or zero.
+
+    Under keep-only they are blinded to the evidence, always from the question on. So there
+    ``heads`` are all but those that are kept.
+    """
 
     heads: tuple[Head, ...] = ()
-    mode: Mode = "query-mean"
+    mode: TestMode = "query-mean"
     # Where it starts: at the first token, at the question, or at the prompt's last position
     # ("decode"), which predicts the reply's first token.
     scope: Scope = "all"
@@ -135,18 +141,26 @@ class Ablation:
     isolate: bool = True
 
     def __post_init__(self) -> None:
-        for name, value, choices in (("mode", self.mode, Mode), ("scope", self.scope, Scope)):
+        for name, value, choices in (("mode", self.mode, TestMode), ("scope", self.scope, Scope)):
             if value not in get_args(choices):
                 raise InputError(f"No {name} {value!r}; choose {', '.join(get_args(choices))}.")
         object.__setattr__(self, "heads", tuple(sorted(set(self.heads))))
+        if self.blinds:
+            object.__setattr__(self, "scope", "question")
 
     @classmethod
-    def of_label(cls, heads: Iterable[Head], label: str) -> "Ablation":
+    def of_label(cls, label: str, chosen: Iterable[Head], shape: Shape) -> "Ablation":
+        """The test of a ranking's ``chosen`` heads in the mode that results name so."""
         mode, scope, raw = parse_mode(label)
+        heads = {*shape.heads} - {*chosen} if mode == KEEP_ONLY else chosen
         ablation = cls(tuple(heads), mode, scope, not raw)  # type: ignore[arg-type]
         if ablation.label != label:
             raise InputError(f"{label!r} does not name an ablation.")
         return ablation
+
+    @property
+    def blinds(self) -> bool:
+        return self.mode == KEEP_ONLY
 
     @property
     def needs_means(self) -> bool:
@@ -162,6 +176,6 @@ class Ablation:
     @property
     def label(self) -> str:
         """The mode as results name it, which ``parse_mode`` reads."""
-        scope = "" if self.scope == "all" else f"+{self.scope}"
+        scope = "" if self.scope == "all" or self.blinds else f"+{self.scope}"
         raw = "+raw" if self.hook_point == "raw_query" else ""
         return self.mode + scope + raw

@@ -26,7 +26,7 @@ from pydantic import (
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS
 from locos._errors import InputError, python_call
 from locos._heads import BITS
-from locos._names import Ablation, Mode, Scope
+from locos._names import CIRCUIT, KEEP_ONLY, Ablation, Mode, Scope, TestMode
 
 if TYPE_CHECKING:
     from locos._data.fields import ReadOptions
@@ -39,6 +39,14 @@ BUILTIN = "builtin"
 MAX_DROP = 0.05
 # The sizes in DuoAttention's published patterns.
 SINK, RECENT = 128, 256
+# The defaults of keep-only. Its k are 2.5%, 5%, 10% and 20% of the heads.
+SUFFICIENCY = {
+    "mode": KEEP_ONLY,
+    "scope": "question",
+    "default_heads": (CIRCUIT, "locos", "random"),
+    "default_k": (1, 2, 4, 8),
+    "default_k_of": 40,
+}
 # Upper limits, by the last word of an option's name. Larger sizes would exhaust memory in planning.
 _MOST = {"trials": 200_000} | dict.fromkeys(("depths", "names", "draws", "seeds"), 1000)
 _MOST |= dict.fromkeys(("length", "lengths", "tokens", "reply"), 2**24)
@@ -115,7 +123,7 @@ Lengths = Annotated[tuple[Positive, ...], Listed]
 Thinking = Annotated[bool, _model("Let it think; only the answer after that counts.")]
 MaxNewTokens = Annotated[Positive | None, _model("The longest answer.", "50; built-in probes, 10")]
 Encoding = Annotated[str | None, _files("Such as cp1250, if it is not Unicode.", "detected")]
-AblationMode = Annotated[Mode, _ablation("query-mean, query-zero, output-mean or output-zero.")]
+_MODES = "query-mean, query-zero, output-mean or output-zero"
 Isolate = Annotated[
     bool, _ablation("Replace q_proj even where that moves other heads (OLMo).", flag="--raw-query")
 ]
@@ -372,7 +380,17 @@ class AblateSettings(FileSettings):
         _ablation("package.module:name of your grade(reply, row)."),
     ] = None
     keep_overlap: Annotated[bool, _ablation("Also test on rows that chose the heads.")] = False
-    mode: AblationMode = "query-mean"
+    mode: Annotated[
+        TestMode,
+        _ablation(f"{_MODES}; or keep-only, in which no other head can see the evidence."),
+    ] = "query-mean"
+    paths: Annotated[
+        Count | None,
+        _ablation(
+            "Measure paths from this many top heads of the first ranking, on the probes.",
+            "under keep-only, the k nearest to 5% of the heads, up to 24",
+        ),
+    ] = None
     trials: Annotated[
         Positive | None, _ablation("How many held-out trials.", "as many as the run has")
     ] = None
@@ -414,6 +432,20 @@ class AblateSettings(FileSettings):
     @property
     def template(self) -> Ablation:
         return Ablation((), self.mode, self.scope, self.isolate)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _for_keep_only(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if options.get("mode") != KEEP_ONLY:
+            return options
+        if options.get("scope", "question") != "question" or options.get("serve"):
+            raise ValueError(
+                "--mode keep-only blinds heads from the question on, so it rules out --serve and "
+                "any other --scope."
+            )
+        if not options.get("isolate", True):
+            raise ValueError("--mode keep-only replaces no query, so it rules out --raw-query.")
+        return SUFFICIENCY | options
 
 
 class CompareSettings(Settings):
@@ -523,5 +555,5 @@ class ExportSettings(Settings):
         int | None, _general("Last tokens a streaming head keeps.", "as in compress, or 256")
     ] = None
     # For a checkpoint.
-    mode: AblationMode = "query-mean"
+    mode: Annotated[Mode, _ablation(f"{_MODES}.")] = "query-mean"
     isolate: Isolate = True

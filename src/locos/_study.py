@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from locos._ablate.head_sets import FOLLOWING, HeadPlan
-from locos._ablate.job import parametric_check, price_workload, read_tasks
-from locos._ablate.mediation import MediationTest
+from locos._ablate.job import parametric_check, price_paths, price_workload, read_tasks
+from locos._ablate.mediation import senders_plan
 from locos._ablate.stage import AblationStage
 from locos._ablate.workloads import TaskSet
 from locos._data.haystack import is_needle_set, read_needle_set
@@ -21,7 +21,7 @@ from locos._detectors import is_joint, main_of
 from locos._errors import InputError, warn
 from locos._heads import Shape
 from locos._model.edits import hook_point_of
-from locos._names import CONTROLS, PARAMETRIC_TASKS, TEXT
+from locos._names import CONTROLS, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
 from locos._options import AblateSettings, DetectSettings, Options
 from locos._presets import Preset, preset_named
 from locos._report.claims import nearest_k
@@ -86,24 +86,19 @@ def _confirming(
 ) -> list[TaskSet]:
     """One point of a sweep from the question on, again with the heads ablated at every token.
 
-    It has the k that decides the claims. A joint ranking adds one for the mediation test.
+    It has the k that decides the claims.
     """
     has_context = sweep.tasks[0].partition("=")[0] not in (*PARAMETRIC_TASKS, TEXT)
-    if not (preset.scope == sweep.scope == "question" and has_context):
+    if not (preset.scope == sweep.scope == "question" and has_context) or sweep.template.blinds:
         return []
     plan = _head_plan(sweep, detection, shape)
     if not any(plan.ks):
         return []
     k = nearest_k({*plan.ks} - {0}, len(shape.heads))
-    points = [((plan.reference, "random"), k)]
-    if (joint := plan.rankings_by(is_joint, {})) and "locos" in plan.names:
-        points.append(((joint[0], "locos"), MediationTest.k_among(plan.ks)))
-    everywhere = {"scope": "all", "tasks": sweep.tasks[:1], "draws": 1}
-    requests = [
-        sweep.model_copy(update=everywhere | {"heads": tuple(dict.fromkeys(heads)), "k": (k,)})
-        for heads, k in points
-    ]
-    return read_tasks(space, requests, detection, given_options=())
+    heads = tuple(dict.fromkeys([plan.reference, "random"]))
+    everywhere = {"scope": "all", "tasks": sweep.tasks[:1], "heads": heads, "k": (k,), "draws": 1}
+    request = sweep.model_copy(update=everywhere | {"paths": 0})
+    return read_tasks(space, [request], detection, given_options=())
 
 
 def _head_plan(settings: AblateSettings, detection: DetectSettings, shape: Shape) -> HeadPlan:
@@ -193,7 +188,7 @@ def _check_heads(
     """Raises if the model cannot be ablated in a mode, or if --heads or --k does not fit it."""
     structure = space.load_engine().structure
     for settings in requests:
-        for layer in structure.layers:
+        for layer in () if settings.template.blinds else structure.layers:
             hook_point_of(layer, settings.template)
         HeadPlan.of(settings, structure.shape, rankings)
 
@@ -218,6 +213,8 @@ def _price_ablation(
         shares = [1.0] if workload.is_control else [1.0, *ablated[int(is_repeat) :]]
         shares, from_question = shares * len(workload.samplings), settings.scope == "question"
         price_workload(planner, workload, workload.probes, shares, from_question=from_question)
+        if parse_task(workload.name).base == PROBES:
+            price_paths(planner, workload.probes, senders_plan(plan, settings))
 
 
 def update_report(space: Workspace, *, create: bool) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from locos._model.engine import Batch
+from locos._model.answering import Batch
 from locos._model.modules import recording
 
 from support.scorers import runner_of, scored, scorer_of

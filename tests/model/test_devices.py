@@ -14,9 +14,9 @@ from accelerate import dispatch_model
 import locos
 from locos._cache.budgets import compare
 from locos._heads import Budget, Head
+from locos._model.answering import Request
 from locos._model.checks import verified
 from locos._model.decoding import Sampling
-from locos._model.engine import Request
 from locos._model.kernels import fused_attention, grouped
 from locos._model.loading import Source
 from locos._names import Ablation

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from locos import Head
+from locos._model.answering import Batch, Request
 from locos._model.checks import verified
 from locos._model.edits import Hide, Replace, SwapQueries, Window
-from locos._model.engine import Batch, Request
 from locos._model.gradients import _rotated_means, log_odds, objectives, strength_gradients
 from locos._model.observing import Capture
 

@@ -7,8 +7,8 @@ import torch
 
 from locos._heads import Head
 from locos._model import prefix_cache
+from locos._model.answering import Request
 from locos._model.checks import verified
-from locos._model.engine import Request
 from locos._names import Ablation
 
 from support import by_hand, oracle

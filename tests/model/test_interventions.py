@@ -61,10 +61,10 @@ def with_scaled_weights(factor):
 def test_a_label_names_its_ablation():
     for settings in itertools.product(get_args(Mode), get_args(Scope), [True, False]):
         ablation = Ablation((locos.Head(1, 2),), *settings)
-        named = Ablation.of_label(ablation.heads, ablation.label)
+        named = Ablation.of_label(ablation.label, ablation.heads, None)
         assert named == ablation or (named.hook_point, ablation.isolate) == ("output", False)
     with pytest.raises(locos.InputError):
-        Ablation.of_label((), "query-mean+fast")
+        Ablation.of_label("query-mean+fast", (), None)
 
 
 @pytest.mark.parametrize("factor", [0, 2.5, -1])

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import locos
 from locos._cache.budgets import compare
 from locos._heads import Budget, Head
+from locos._model.answering import Request
 from locos._model.checks import verified
-from locos._model.engine import Request
 from locos._run.runner import Runner, reply_job
 from locos._text.replies import ReplyRules
 

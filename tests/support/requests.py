@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from locos._model.engine import Request
+from locos._model.answering import Request
 
 from support import oracle
 

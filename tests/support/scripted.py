@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from locos._model.engine import Answer, Batch, Engine
+from locos._model.answering import Answer, Batch
+from locos._model.engine import Engine
 
 
 @contextmanager

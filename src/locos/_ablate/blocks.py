@@ -64,6 +64,8 @@ def ablated(
             "Read the context before the block, and pass its past_key_values inside it."
         )
     ablation = Ablation(tuple(query_heads(heads)), mode, scope, isolate)
+    if ablation.blinds:
+        raise InputError("A block cannot tell where your evidence is. Use locos.blinded.")
 
     def block(engine: Engine, layers: list[Layer]) -> OpenBlock:
         needs_means = ablation.heads and ablation.needs_means

@@ -10,7 +10,15 @@ from locos._detectors import main_of
 from locos._errors import InputError
 from locos._export.reading import read_heads
 from locos._heads import Head, Shape, as_head
-from locos._names import COMBINED, CONTROLS, INTACT, RANDOM_CONTROLS, RESERVED, parse_ranking
+from locos._names import (
+    COMBINED,
+    CONTROLS,
+    INTACT,
+    NO_HEAD,
+    RANDOM_CONTROLS,
+    RESERVED,
+    parse_ranking,
+)
 from locos._options import AblateSettings
 from locos._run.records import AblatedHeads
 from locos._run.scores import Scores
@@ -37,6 +45,8 @@ class HeadPlan:
     reference: str
     # The sets that the run already has, by name, k and draw. They are reused, not drawn again.
     stored: Mapping[tuple[str, int, int], AblatedHeads] = field(default_factory=dict)
+    # Keep-only also tests the set of no heads.
+    has_floor: bool = False
 
     @classmethod
     def of(
@@ -69,11 +79,14 @@ class HeadPlan:
         # By default, a short list of heads is also ablated whole.
         if not ks or (not settings.k and shortest in lists and most < max(default_k)):
             ks.add(most)
+        if (settings.paths or 0) > most:
+            raise InputError(f"--paths is {settings.paths}, but {shortest} has {most} heads.")
         if max(ks) > most:
             raise InputError(f"k = {max(ks)}, but {shortest} has {most} heads. Lower --k.")
         rankings = (name for name in (*names, *defaults) if name not in CONTROLS)
         reference = next(rankings, names[0] if names else INTACT)
-        return cls(shape, names, sorted(ks), settings.draws, detectors, lists, reference)
+        plan = cls(shape, names, sorted(ks), settings.draws, detectors, lists, reference)
+        return replace(plan, has_floor=settings.template.blinds)
 
     def in_run(self, follow: str | None, stored: Iterable[AblatedHeads]) -> "HeadPlan":
         """The plan for a run whose `bottom` and `layer-random` may already ``follow`` a ranking.
@@ -107,7 +120,7 @@ class HeadPlan:
 
     def set_names(self) -> list[tuple[str, int, int]]:
         """The name, k and draw of each set."""
-        return [
+        return [(NO_HEAD, 0, 0)] * self.has_floor + [
             (name, k, draw)
             for name in self.names
             for k in self.ks
@@ -128,6 +141,8 @@ class HeadPlan:
         shuffled = random.Random(FIRST_SEED + draw).sample(self.shape.heads, len(self.shape.heads))
         if ranking in self.lists:
             heads = self.lists[ranking][::step][:k]
+        elif name == NO_HEAD:
+            heads = []
         elif name in COMBINED:
             first, second, in_both = COMBINED[name]
             own, other = (self._nonzero_top(detector, k, scores) for detector in (first, second))

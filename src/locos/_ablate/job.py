@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 
 from locos._ablate.head_sets import HeadPlan
+from locos._ablate.mediation import MediationTest
 from locos._ablate.server import command_words
 from locos._ablate.serving import serve_replies
 from locos._ablate.stage import AblationStage
 from locos._ablate.workloads import Grader, History, TaskSet, Workload
 from locos._data.files import Rows
 from locos._detect.job import restore_detection
+from locos._detect.paths import PATH_TRIALS, Paths
 from locos._detect.ranking import run_pilot
 from locos._detectors import is_joint
 from locos._errors import InputError, warn
@@ -35,7 +37,7 @@ from locos._names import (
     PROBES,
     RESERVED,
     UNANSWERABLE,
-    Mode,
+    TestMode,
     parse_task,
 )
 from locos._options import BUILTIN, AblateSettings, DetectSettings, as_list, takes_options
@@ -109,7 +111,8 @@ def parametric_check(
     Then it would also fail on questions that need no context.
     """
     tasks = {task.partition("=")[0] for settings in requests for task in settings.tasks}
-    if not joint or PROBES not in requests[0].tasks or tasks & set(PARAMETRIC_TASKS):
+    is_tested = joint and PROBES in requests[0].tasks and not requests[0].template.blinds
+    if not is_tested or tasks & set(PARAMETRIC_TASKS):
         return []
     changes = {
         # The two that need no download.
@@ -138,6 +141,8 @@ def read_tasks(
     samples = any(settings.temperature for settings in can_sample)
     applies = {"temperature": bool(can_sample), "thinking": bool(can_sample) or detection.thinking}
     applies |= dict.fromkeys(("top_p", "top_k", "seeds"), samples)
+    if requests[0].paths and PROBES not in (task for each in requests for task in each.tasks):
+        raise InputError("--paths are measured on the held-out probes. Add probes to --tasks.")
     for name, has_effect in applies.items():
         if name in given_options and getattr(requests[0], name) and not has_effect:
             only = "with --temperature" if can_sample else "to musique, babilong and task files"
@@ -182,8 +187,20 @@ def _price_stage(planner: Planner, stage: AblationStage) -> None:
             trials = [each.trials[i] for i in sorted(unanswered)]
             for from_question, shares in layer_shares.items():
                 price_workload(planner, each.workload, trials, shares, from_question=from_question)
-            if stage.mediation and parse_task(each.workload.name).base == PROBES:
-                planner.add("attention", each.trials, 2 + stage.mediation.plan.draws, reply=1)
+            if parse_task(each.workload.name).base == PROBES:
+                price_paths(planner, each.trials, stage.senders, stage.mediation)
+
+
+def price_paths(
+    planner: Planner,
+    prompts: Sequence[Probe | Trial],
+    senders: HeadPlan | None,
+    mediation: MediationTest | None = None,
+) -> None:
+    if senders:
+        planner.add("paths, at most", prompts[:PATH_TRIALS], 2 + senders.ks[0], reply=2, readings=1)
+    if mediation:
+        planner.add("attention", prompts, 2 + mediation.plan.draws, reply=1, readings=1)
 
 
 def price_workload(
@@ -227,6 +244,15 @@ class Evaluation:
     def replies(self) -> list[dict[str, Any]]:
         """Every reply with its grades, as in ablation_outputs.jsonl."""
         return [output.model_dump() for output in self._run.ablation_outputs()]
+
+    @property
+    def paths(self) -> Paths | None:
+        """Those of the first ranking's top heads, if they were measured: under keep-only, say."""
+        if not (senders := self._run.senders()):
+            return None
+        latest = senders[-1].heads
+        rows = [row for row in self._run.paths() if row.heads == latest]
+        return Paths([sender for sender in senders if sender.heads == latest], rows)
 
     def difference(self, a: str, b: str, k: int, metric: str | None = None) -> dict[str, float]:
         """``a`` minus ``b`` at ``k``, trial by trial. The intact model is called "none".
@@ -289,7 +315,7 @@ def evaluate(
     heads: Mapping[str, Ranking] | Ranking | None = None,
     task: str | os.PathLike[str] | Rows | None = None,
     k: int | Sequence[int] | None = None,
-    mode: Mode = "query-mean",
+    mode: TestMode = "query-mean",
     grade: Callable[[str, Mapping[str, Any]], object] | None = None,
     *,
     controls: str | Sequence[str] | None = None,

@@ -1,7 +1,8 @@
-"""The mediation test: do the jointly chosen heads lead LOCOS's heads to the needle?
+"""The tests of which heads lead others to the needle, as an ablation of the probes runs them.
 
-If they do, ablating them takes the attention of LOCOS's heads off the needle, and ablating other
-heads of the same layers does not.
+Paths blind one head at a time. The mediation test ablates a joint ranking's top heads together: if
+they lead LOCOS's heads to the needle, that takes those heads' attention off it, and ablating other
+heads of the same layers does not. Both are measured by ``watch`` (_detect/paths.py).
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,22 +12,33 @@ from typing import NamedTuple
 import numpy as np
 
 from locos._ablate.head_sets import HeadPlan, heads_in
-from locos._detect.detector_list import DetectorList
-from locos._detect.scoring import Scorer
-from locos._detectors import Detector, is_joint
-from locos._detectors.detector import mean, total
-from locos._heads import Head
-from locos._names import Ablation
+from locos._detect.paths import watch
+from locos._detectors import is_joint
+from locos._names import CONTROLS, Ablation
+from locos._options import AblateSettings
 from locos._run.folder import Run
 from locos._run.records import Estimate, Mediation
-from locos._run.runner import Runner, condition_keys
+from locos._run.runner import Runner
 from locos._stats import mean_interval
 from locos._text.encoding import Trial
 from locos._text.replies import ReplyRules
 
 # How many of LOCOS's top heads are observed, and the k that is preferred for the joint heads.
 _OBSERVED, _PREFERRED_K = 10, 5
-_ON_NEEDLE = Detector(lambda view: mean(total(view.alpha, view.needle), view.answer), "on-needle")
+# By default, paths are measured from about this share of the heads, up to this many.
+_SENDER_SHARE, _MOST_SENDERS = 0.05, 24
+
+
+def senders_plan(plan: HeadPlan, settings: AblateSettings) -> HeadPlan | None:
+    """The one set of heads whose paths are to be measured, if any."""
+    ranking = next((name for name in plan.names if name not in CONTROLS), None)
+    count, ks = settings.paths, [k for k in plan.ks if k]
+    if count is None and settings.template.blinds and ks:
+        share = _SENDER_SHARE * len(plan.shape.heads)
+        count = min(min(ks, key=lambda k: abs(k - share)), _MOST_SENDERS)
+    if not (ranking and count):
+        return None
+    return replace(plan, names=[ranking], ks=[count], has_floor=False)
 
 
 class MediationTest(NamedTuple):
@@ -44,22 +56,14 @@ class MediationTest(NamedTuple):
         joint = plan.rankings_by(is_joint, found_by)
         observed = plan.rankings_by(lambda detector: detector == "locos", found_by)
         # The test forces the gold answer straight after the prompt, which rules out thinking.
-        if (
-            not (joint and observed and any(plan.ks))
-            or template.scope != "all"
-            or run.settings.thinking
-        ):
+        if not (joint and observed and any(plan.ks)) or template.blinds or run.settings.thinking:
             return None
-        k = cls.k_among(plan.ks)
+        k = min(filter(None, plan.ks), key=lambda k: abs(k - _PREFERRED_K))
         earlier = run.manifest.relay
         draws = max(plan.draws, earlier.draws if earlier else 0)
         names = [joint[0], "layer-random"]
         plan = replace(plan, names=names, ks=[k], draws=draws, reference=joint[0])
-        return cls(plan, observed[0], template)
-
-    @staticmethod
-    def k_among(ks: Sequence[int]) -> int:
-        return min(filter(None, ks), key=lambda k: abs(k - _PREFERRED_K))
+        return cls(plan, observed[0], replace(template, scope="question"))
 
     def measure(
         self,
@@ -78,25 +82,14 @@ class MediationTest(NamedTuple):
             return None
         columns = [plan.shape.heads.index(head) for head in observed]
         groups = [trial.probe.group for trial in trials]
-        means = runner.means(calibration, template) if template.needs_means else None
-
-        def on_needle(heads: tuple[Head, ...]) -> np.ndarray:
-            """By trial, the observed heads' mean attention on the needle, with these ablated."""
-            ablation, name = replace(template, heads=heads), _ON_NEEDLE.name
-            # The detector's hash names the ablation, which keeps the stored scores apart.
-            (condition,) = condition_keys([ablation], calibration)
-            detectors = DetectorList({name: _ON_NEEDLE}, own={name: f"{name}-{condition}"})
-            scorer = Scorer(
-                runner, detectors, runner.with_eos(rules), forced=True, label="Watching"
-            )
-            with runner.engine.ablating(ablation, means):
-                scored = scorer.score(trials)
-                return np.array([each.scores[name][columns].mean() for each in scored])
+        ablations = [replace(template, heads=heads) for heads in sets]
+        watched = watch(runner, trials, rules, ablations, calibration, forced=True)
+        assert watched is not None
 
         def estimate(values: np.ndarray) -> Estimate:
             return Estimate.of(mean_interval(values, groups, run.manifest.seed), len(trials))
 
-        intact, ablated, *draws = map(on_needle, [(), *sets])
+        intact, ablated, *draws = watched.attention[..., columns].mean(-1).T
         matched = np.mean(draws, axis=0)
         return Mediation(
             heads=plan.reference,

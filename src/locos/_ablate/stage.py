@@ -14,13 +14,14 @@ from statistics import fmean
 import numpy as np
 
 from locos._ablate.head_sets import FOLLOWING, HeadPlan, heads_in
-from locos._ablate.mediation import MediationTest
+from locos._ablate.mediation import MediationTest, senders_plan
 from locos._ablate.workloads import Grader, TaskSet, Workload
+from locos._detect.paths import PATH_TRIALS, measure_paths
 from locos._detect.ranking import chance_of, count_cut
 from locos._errors import InputError, warn
 from locos._heads import Head
 from locos._model.decoding import Sampling
-from locos._names import LITERAL, NO_NEEDLE, PROBES, UNANSWERABLE, Ablation, parse_task
+from locos._names import KEEP_ONLY, LITERAL, NO_NEEDLE, PROBES, UNANSWERABLE, Ablation, parse_task
 from locos._run import migrate
 from locos._run.folder import Run
 from locos._run.journal import Journal, Point, content_key
@@ -171,6 +172,7 @@ class AblationStage:
         self._sets = self._plan.sets(run.scores)
         self.measurements = [self._measurement(workload) for workload in workloads]
         self.mediation = MediationTest.of(run, plan, template, found_by or {})
+        self.senders = senders_plan(plan, tasks.settings)
         for measurement in self.measurements:
             if not space.read_only:
                 self._protect_earlier_rows(measurement)
@@ -191,7 +193,23 @@ class AblationStage:
                     )
             points += measured.values()
         self._store(points)
+        for each in self.measurements:
+            if self.senders and parse_task(each.workload.name).base == PROBES:
+                self._add_paths(self.senders, each)
         return [(m.workload.name, *each) for m in self.measurements for each in m.requested]
+
+    def _add_paths(self, plan: HeadPlan, measurement: Measurement) -> None:
+        space, run, trials = self._space, self._space.run, measurement.trials[:PATH_TRIALS]
+        (senders,), rules = plan.sets(run.scores), measurement.workload.rules
+        if not (heads := heads_in(senders)):
+            return
+        found = measure_paths(
+            space.load_runner(), trials, rules, heads, run.settings, senders.heads
+        )
+        if not found:
+            warn(f"There are no paths: none of the {len(trials)} probes was answered correctly.")
+        elif space.writes:
+            run.save_paths(found._senders, found._rows)
 
     def _store(self, points: Sequence[Point]) -> None:
         """The order is such that, after a crash, no hash vouches for rows of other trials."""
@@ -221,7 +239,9 @@ class AblationStage:
         trials = encoder.encode_all(workload.probes)
         # The text task is expected to have none.
         is_whole = workload.grade and any(probe.question is None for probe in workload.probes)
-        if template.scope == "question" and is_whole:
+        if template.blinds and not workload.is_control:
+            _require_evidence(workload)
+        elif template.scope == "question" and is_whole and not template.blinds:
             warn(
                 f"{workload.name} has prompts with no separate question. --scope question ablates "
                 "those from their first token, as --scope all does."
@@ -230,7 +250,8 @@ class AblationStage:
         requested = {NOTHING_ABLATED: [template]}
         for each in () if workload.is_control else self._sets:
             condition = Condition(each.heads, each.k, template.label)
-            requested.setdefault(condition, []).append(replace(template, heads=heads_in(each)))
+            ablation = Ablation.of_label(template.label, heads_in(each), self._plan.shape)
+            requested.setdefault(condition, []).append(ablation)
         conditions = requested | self._to_repeat(workload.name, task_hash, requested)
         calibration = []
         if any(each.heads and each.needs_means for draws in conditions.values() for each in draws):
@@ -254,7 +275,7 @@ class AblationStage:
         draws = {condition: count // seeds or 1 for condition, count in repeats.items()}
         return {
             condition: [
-                Ablation.of_label(heads_in(each), condition.mode)
+                Ablation.of_label(condition.mode, heads_in(each), self._plan.shape)
                 for each in sets
                 if (each.heads, each.k) == (condition.heads, condition.k) and each.draw < count
             ]
@@ -287,6 +308,15 @@ class AblationStage:
             )
 
 
+def _require_evidence(workload: Workload) -> None:
+    if lacking := [probe.id for probe in workload.probes if not probe.evidence]:
+        raise InputError(
+            f"--mode keep-only hides the evidence from heads, but {len(lacking)} of the "
+            f"{len(workload.probes)} trials of {workload.name} mark none, such as {lacking[0]}. "
+            "Use the probes, or rows that all have `evidence`."
+        )
+
+
 def _task_hash(workload: Workload, trials: Sequence[Trial], grader: Grader | None) -> str:
     keys = [reply_key(trial, workload.rules) for trial in trials]
     samplings = [astuple(each) if each else None for each in workload.samplings]
@@ -313,6 +343,8 @@ def _graded(
     workload: Workload, condition: Condition, draw: int, trial: Trial, reply: Answered
 ) -> AblationOutput:
     probe, logprob = trial.probe, reply.gold_logprob
+    if condition.mode == KEEP_ONLY:  # With every head kept, the reply is the intact model's.
+        reply = reply._replace(kl=reply.kl or 0.0)
     if workload.rules.stop != "never":
         reply = reply._replace(ending=graded_ending(reply.ending, reply.output, probe))
     return AblationOutput(
@@ -345,7 +377,7 @@ def _mean_rows(
     """Each metric's mean over trials. A trial is averaged over its draws first."""
     probes, n = [trial.probe for trial, _ in by_trial], len(by_trial)
     outputs = [output for _, draws in by_trial for output in draws]
-    for metric in workload.metrics:
+    for metric in [*workload.metrics, *["kl"] * (condition.mode == KEEP_ONLY)]:
         # A server gives no log-probabilities.
         if metric == "gold_logprob" and any(each.gold_logprob is None for each in outputs):
             continue
@@ -370,6 +402,6 @@ def _contributions(
     sizes, heads = np.abs(run.trial_scores("dla")), run.manifest.model.shape.heads
     groups = [trial.group for trial in run.trials() if trial.passed]
     for condition, draws in conditions.items():
-        if columns := [heads.index(head) for ablation in draws for head in ablation.heads]:
+        if columns := [heads.index(h) for each in draws if not each.blinds for h in each.heads]:
             estimate = mean_interval(sizes[:, columns].mean(1), groups, run.manifest.seed)
             yield condition, AblationRow.of(task, condition, "contribution", estimate, len(groups))

@@ -15,16 +15,14 @@ from torch import Tensor
 
 from locos._cache.block import cached_layers
 from locos._heads import Budget
+from locos._model.answering import COMPARED_TOKENS, Answer, Batch, Request, divergence
 from locos._model.edits import CacheEdits, Edit, Edits, Window
-from locos._model.engine import Answer, Batch, Engine, Request
+from locos._model.engine import Engine
 from locos._model.gradients import strength_gradients
 from locos._model.kernels import FEW_ROWS
 from locos._model.observing import Capture, groups, run_rows
 from locos._model.prefix_cache import Prefix, PrefixCache
 from locos._model.structure import require_finite
-
-# Only this many tokens of a reply are compared, which bounds the logits in memory.
-_COMPARED_TOKENS = 1024
 
 
 class Compared(NamedTuple):
@@ -65,7 +63,7 @@ def compare(
         edits = CacheEdits((), ()) if budget.is_full else CacheEdits.of(shape, layers, budget)
         by_prefill[edits.context].append((edits, results))
     for batch in engine.read(requests):
-        references = _references(batch, _COMPARED_TOKENS)
+        references = _references(batch, COMPARED_TOKENS)
         for prefill, members in by_prefill.items():
             cache = engine.prefix_cache() if prefill else batch.cache
             pending = _reread(cache, references, prefill)
@@ -116,10 +114,7 @@ def _teacher_force(
 
 def _divergence(full: Tensor, own: Tensor) -> Tensor:
     """[2, rows]: the KL divergence between two sets of logits, and whether they agree."""
-    full, own = full.log_softmax(-1), own.log_softmax(-1)
-    # A token that the model rules out has a log-probability of minus infinity under both.
-    kl = (full.exp() * (full - own)).masked_fill_(full.isneginf(), 0).sum(-1)
-    return torch.stack([kl, own.argmax(-1) == full.argmax(-1)])
+    return torch.stack([divergence(full, own), own.argmax(-1) == full.argmax(-1)])
 
 
 def _compare_group(

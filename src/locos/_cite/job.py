@@ -22,7 +22,7 @@ from locos._cite.records import CitationFile, Citations, Query
 from locos._cite.sources import Sources, find_sources, read_passages
 from locos._cite.support import check_support
 from locos._errors import InputError, warn
-from locos._model.engine import Batch
+from locos._model.answering import Batch
 from locos._model.loading import weights_hash
 from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
 from locos._options import CiteSettings, takes_options

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS, Detector
+from locos._detectors.detector import Fitted
 from locos._detectors.joint import JOINT, Joint
 from locos._errors import InputError, warn
 from locos._model.edits import hook_point_of
@@ -113,7 +114,7 @@ class DetectorList:
 
     def require_suitable_probes(self, settings: DetectSettings, rows: Sequence[Probe]) -> None:
         detectors = self.detectors.values()
-        names = " and ".join(d.name for d in detectors if d.causal or isinstance(d, Joint))
+        names = " and ".join(d.name for d in detectors if d.causal or isinstance(d, Fitted))
         if names and settings.thinking:
             raise InputError(f"{names} must read the first token, which rules out --thinking.")
         names = " and ".join(d.name for d in detectors if d.rows == "question")

@@ -13,18 +13,20 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 import numpy as np
 
 from locos._data.files import Rows, read_probes
 from locos._detect.detector_list import DetectorList
+from locos._detect.mask_learning import SEEDS, STEPS, TRIALS_A_STEP
 from locos._detect.ranking import CHECK_EVERY, CONTROL_TRIALS, Detected, pilot_probes, rank_heads
 from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.joint import JOINT, Joint, round_sizes
 from locos._errors import InputError, warn
-from locos._names import PROBES
+from locos._names import CIRCUIT, PROBES
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
 from locos._presets import is_file, preset_named
 from locos._run import migrate, provenance
@@ -59,16 +61,22 @@ def detect(
     function from a view of one layer to a score for each head, or a ``Detector``. The options are
     those of ``locos detect``, but ``holdout`` defaults to 0 unless the probes are built in.
     """
-    rows: Any = None if isinstance(probes, str | os.PathLike) else probes
-    name = os.fspath(probes) if isinstance(probes, str | os.PathLike) else "rows"
-    options |= {"probes": name, "detectors": detectors}
-    if name != BUILTIN and options.get("holdout") is None:
-        options["holdout"] = 0
+    options["detectors"] = detectors
     with in_memory(model, tokenizer, progress) as space:
-        run_detection(space, *read_request(space.found, options, rows=rows))
+        run_detection(space, *python_request(space.found, probes, options))
     for warning in space.run.detection.warnings:
         warn(warning)
     return space.run.scores(space.run.detection.detectors[0])
+
+
+def python_request(
+    run: Run | None, probes: Any, options: Options
+) -> tuple[DetectorList, ProbeSource]:
+    rows = None if isinstance(probes, str | os.PathLike) else probes
+    options = {**options, "probes": os.fspath(probes) if rows is None else "rows"}
+    if options["probes"] != BUILTIN and options.get("holdout") is None:
+        options["holdout"] = 0
+    return read_request(run, options, rows=rows)
 
 
 def read_request(
@@ -367,6 +375,10 @@ def _price_probe_set(
     for name, detector in detector_list.detectors.items():
         if isinstance(detector, Joint):
             planner.add(name + suffix, probes, len(round_sizes(heads)), reply=_GRADIENT_STEPS)
+        elif name == CIRCUIT:
+            # Each masked trial's rows run forward and backward.
+            runs = 1 + 2 * ceil(SEEDS * STEPS * TRIALS_A_STEP / len(probes))
+            planner.add(name + suffix, probes, runs, reply=2, readings=1)
         elif detector.readout == "total":
             planner.add(name + suffix, probes, prefills=0, reply=_GRADIENT_STEPS)
         if detector.cost is not None:

@@ -11,16 +11,19 @@ import numpy as np
 
 from locos._data.builtin import Design
 from locos._detect.detector_list import DetectorList
+from locos._detect.mask_learning import learn_masks
 from locos._detect.scoring import Scorer, measure_round
+from locos._detectors import is_fitted
 from locos._errors import InputError, LocosError
 from locos._heads import Shape
+from locos._names import CIRCUIT
 from locos._run.analysis import ONE_GROUP
 from locos._run.journal import Scored
 from locos._run.records import Detection, Estimate, PilotResult, ProbeSet, TrialRecord, is_cut
 from locos._run.runner import Runner, reply_job
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource
-from locos._stats import mean_interval, proportion_interval, split_half_overlap
+from locos._stats import mean_interval, proportion_interval, split_half_overlap, top_set
 from locos._text.encoding import Encoder, Trial
 from locos._text.probe import Probe, without_evidence
 from locos._text.replies import graded_ending, is_correct
@@ -131,6 +134,8 @@ def _rank_on(
             break
     used = probes[: len(accumulator.records)]
 
+    if CIRCUIT in detector_list.detectors and accumulator.passed:
+        accumulator.add_masks(_masks(scorer, encoder.encode_all(used), settings.seed))
     # A joint detector has no gate. Still, if no trial passed, it runs only if the user named it.
     if accumulator.passed or not detector_list.joint_is_optional:
         for joint in detector_list.joint:
@@ -153,10 +158,17 @@ def _rank_on(
             (replies,) = runner.run(reply_job("Unanswerable", encoder.encode_all(control), rules))
             summary.unanswerable = _accuracy(control, [r.output for r in replies], settings.seed)
     summary.warnings = [*pilot_warnings(source.pilot), *accumulator.warnings(summary)]
-    scores = {
-        name: (accumulator.mean(name), accumulator.by_trial(name)) for name in summary.detectors
-    }
+    scores = {name: accumulator.scores(name) for name in summary.detectors}
     return Detected(source, summary, accumulator.records, scores, {}, accumulator.failed_scores)
+
+
+def _masks(scorer: Scorer, trials: Sequence[Trial], seed: int) -> np.ndarray:
+    """locos-circuit's masks, fitted along the passed trials' replies, up to the answer's end."""
+    trials = [trial.forcing for trial in trials] if scorer.forced else trials
+    graded = zip(trials, map(scorer.gate, trials, scorer.score(trials)), strict=True)
+    passed = [(trial, [*reply.tokens[: reply.steps[-1] + 1]]) for trial, reply in graded if reply]
+    kept, replies = zip(*passed, strict=True)
+    return learn_masks(scorer.runner, kept, replies, seed)
 
 
 @dataclass
@@ -171,6 +183,8 @@ class Accumulator:
     _results: list[Scored] = field(default_factory=list)
     # By joint detector, the effects that its first round measured: [trials, heads].
     _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
+    # locos-circuit's scores from each seed: [seeds, heads].
+    _masks: np.ndarray | None = None
     # By "detector/trial id", the scores along another model's reply. They count in no ranking.
     failed_scores: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -194,18 +208,27 @@ class Accumulator:
         for result, scores in zip(self._results, by_trial, strict=True):
             result.scores[detector] = scores
 
+    def add_masks(self, masks: np.ndarray) -> None:
+        self._masks = masks
+        for result in self.passed:
+            result.scores[CIRCUIT] = masks.mean(0)
+
     def is_stable(self) -> bool:
-        """Judged on the first detector that is not joint, since those run after the last trial."""
-        joint = [each.name for each in self.detector_list.joint]
-        first = next((d for d in self.source.settings.detectors if d not in joint), None)
+        """Judged on the first detector that is not fitted, since those run after the last trial."""
+        first = next((d for d in self.source.settings.detectors if not is_fitted(d)), None)
         if first is None:
             return True
         groups = {record.group for record in self._counted(first)[1]}
         return len(groups) >= _MIN_GROUPS and (self._stability(first) or 0) >= _STOP_AT_STABILITY
 
-    def mean(self, detector: str) -> Scores:
-        """The mean over trials and over each kind of probe, with bootstrap intervals."""
+    def scores(self, detector: str) -> tuple[Scores, np.ndarray]:
+        """The mean over trials and over each kind of probe, with intervals; and each trial's."""
         values, records = self._counted(detector)
+        if detector == CIRCUIT:  # One fit to all trials has no parts, and so no interval.
+            unknown = np.full_like(values[0], np.nan)
+            return Scores(detector, self.shape, values[0], unknown, unknown, len(values)), values[
+                :0
+            ]
 
         def mean_of(indices: list[int], by_kind: dict[str, Scores]) -> Scores:
             groups = [records[i].group for i in indices]
@@ -217,11 +240,9 @@ class Accumulator:
             for kind in dict.fromkeys(record.kind for record in records)
             if kind not in ("", "custom")
         }
-        return mean_of(list(range(len(records))), by_kind)
-
-    def by_trial(self, detector: str) -> np.ndarray:
         skipped = np.full(len(self.shape.heads), np.nan, dtype=np.float32)
-        return np.stack([r.scores.get(detector, skipped) for r in self._eligible(detector)])
+        by_trial = np.stack([r.scores.get(detector, skipped) for r in self._eligible(detector)])
+        return mean_of(list(range(len(records))), by_kind), by_trial
 
     def summary(self, probes: Sequence[Probe], *, stopped_early: bool) -> Detection:
         """All but the control and the warnings. ``probes`` are those of the trials."""
@@ -276,7 +297,8 @@ class Accumulator:
             yield f"The scores have no interval: {ONE_GROUP}"
         if (stability := summary.stability.get(name, 1)) < _WARN_BELOW_STABILITY:
             yield (
-                f"The {name} ranking is unstable: two halves of the trials share {stability:.0%} "
+                f"The {name} ranking is unstable: two "
+                f"{'seeds' if name == CIRCUIT else 'halves of the trials'} share {stability:.0%} "
                 f"of their top {summary.stability_k}. {advice}."
             )
         if accuracy := summary.accuracy:
@@ -316,6 +338,9 @@ class Accumulator:
         return max(min(_STABILITY_K, len(self.shape.heads) // 4), 1)
 
     def _stability(self, detector: str) -> float | None:
+        if detector == CIRCUIT and self._masks is not None:
+            first, second = (top_set(mask, self._k) for mask in self._masks)
+            return len(first & second) / self._k
         values, records = self._counted(detector)
         # A joint detector chose its heads on both halves, so they would agree on its final scores.
         values = self._first_rounds.get(detector, values)

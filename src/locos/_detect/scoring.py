@@ -17,10 +17,11 @@ from torch import Tensor
 
 from locos._detect.detector_list import DetectorList
 from locos._detectors import DETECTORS, Detector
-from locos._detectors.detector import View
-from locos._detectors.joint import Joint, Round
+from locos._detectors.detector import Fitted, View
+from locos._detectors.joint import Round
 from locos._errors import LocosError
-from locos._model.engine import Batch, Engine, Request
+from locos._model.answering import Batch, Request
+from locos._model.engine import Engine
 from locos._model.gradients import Corruption, estimate_ablation_effects, observe_effects
 from locos._model.observing import Capture, Rows
 from locos._model.prefix_cache import Prefix, PrefixCache, Reuse
@@ -101,14 +102,13 @@ class _Pending:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Runs the detectors that score each trial by itself, which is all but the joint ones."""
+    """Runs the detectors that score each trial by itself, which is all but the fitted ones."""
 
     runner: Runner
     detector_list: DetectorList
     rules: ReplyRules
     # Teacher forcing: the gold answer stands in for a reply, and there is no gate.
     forced: bool
-    label: str = "Detecting"
     paper_gate: bool = False
 
     def score(self, trials: Sequence[Trial]) -> list[Scored]:
@@ -117,7 +117,7 @@ class Scorer:
         keys = [self.key(trial) for trial in trials]
         by_key = dict(zip(keys, trials, strict=True))
         job = Job(
-            self.label,
+            "Detecting",
             trials,
             keys,
             self._score_batch,
@@ -167,7 +167,8 @@ class Scorer:
         self._answer(pending, cache, prompts)
         trials = []
         for each, prefill, prompt in zip(pending, prefills, prompts, strict=True):
-            reply = self._gate(each) or self._reference_reply(each)
+            assert each.result is not None
+            reply = self.gate(each.trial, each.result) or self._reference_reply(each)
             detectors = [d for d in each.detectors if not d.causal and (reply or not d.gated)]
             trials.append(PrefilledTrial(each.trial, reply, detectors, prefill, prompt))
         engine, encoder, lens = self.runner.engine, self.rules.encoder, self.detector_list.lens
@@ -194,21 +195,8 @@ class Scorer:
                 result.gold_logprob = answer.gold_logprob
             pending[i].result = result
 
-    def _gate(self, each: _Pending) -> GradedReply | None:
-        """Grade the reply. If it fails, this returns None and sets ``result.reason``."""
-        result, probe = each.result, each.trial.probe
-        assert result is not None
-        if self.forced:
-            result.answer_steps = len(result.tokens)
-            return GradedReply((), result.tokens, range(len(result.tokens)))
-        reply = self.rules.parse(each.trial, result.tokens)
-        reason = gate_failure(result.output, probe, paper=self.paper_gate)
-        reason = _STILL_THINKING if reply.thought == len(result.tokens) else reason
-        span = None if reason else locate(reply.text, probe.answers)
-        steps = reply.steps(span) if span else []
-        result.reason = None if steps else reason or _NO_ANSWER_TOKEN
-        result.answer_steps = len(steps)
-        return GradedReply(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
+    def gate(self, trial: Trial, result: Scored) -> GradedReply | None:
+        return gate(self.rules, trial, result, forced=self.forced, paper=self.paper_gate)
 
     def _reference_reply(self, each: _Pending) -> GradedReply | None:
         """The other model's correct reply, teacher-forced after this model's own thinking."""
@@ -234,7 +222,7 @@ class Scorer:
 
     def _pending(self, key: str, trial: Trial) -> _Pending | None:
         """What is left to do for a trial; None if the journal has all of it."""
-        detectors = [d for d in self.detector_list.detectors.values() if not isinstance(d, Joint)]
+        detectors = [d for d in self.detector_list.detectors.values() if not isinstance(d, Fitted)]
         if (stored := self.stored.get(key)) is None:
             return _Pending(key, trial, detectors, None, is_graded=False)
         result = replace(stored, scores={}, declined=set())
@@ -256,6 +244,23 @@ class Scorer:
         for result in results.values():
             result.scores = {}
         return records
+
+
+def gate(
+    rules: ReplyRules, trial: Trial, result: Scored, *, forced: bool, paper: bool = False
+) -> GradedReply | None:
+    """Grade the reply. If it fails, this returns None and sets ``result.reason``."""
+    if forced:
+        result.answer_steps = len(result.tokens)
+        return GradedReply((), result.tokens, range(len(result.tokens)))
+    reply = rules.parse(trial, result.tokens)
+    reason = gate_failure(result.output, trial.probe, paper=paper)
+    reason = _STILL_THINKING if reply.thought == len(result.tokens) else reason
+    span = None if reason else locate(reply.text, trial.probe.answers)
+    steps = reply.steps(span) if span else []
+    result.reason = None if steps else reason or _NO_ANSWER_TOKEN
+    result.answer_steps = len(steps)
+    return GradedReply(result.tokens[: reply.thought], reply.tokens, steps) if steps else None
 
 
 # Detectors that look at attention rows.

@@ -138,9 +138,7 @@ def _trace(
     promoted = {}
     for head in heads:
         output = outputs[head.layer][steps or slice(None), head.head].float().mean(0)
-        best = _logits(engine.structure, head, output).topk(_PROMOTED_TOKENS)
-        tokens = map(encoder.piece, best.indices.tolist())
-        promoted[head] = list(zip(tokens, best.values.tolist(), strict=True))
+        promoted[head] = promoted_tokens(engine.structure, encoder, head, output)
     return Trace(
         reply=reply.text,
         tokens=[encoder.piece(token) for token in reply.tokens],
@@ -207,12 +205,16 @@ def _stored_trial(encoder: Encoder, row: Mapping[str, Any]) -> Trial | None:
     return None
 
 
-def _logits(structure: Structure, head: Head, output: Tensor) -> Tensor:
-    """W_U W_O z: what a head's output adds to each logit, leaving out the norms as LOCOS does."""
+def promoted_tokens(
+    structure: Structure, encoder: Encoder, head: Head, output: Tensor
+) -> list[tuple[str, float]]:
+    """The largest of W_U W_O z: what the output adds to each logit. As in LOCOS, without norms."""
     projection = next(
         layer.output.module for layer in structure.layers if layer.index == head.layer
     )
     w_o = structure.matrix(projection).split(len(output), dim=1)[head.head]
     like = structure.input_of(structure.unembedding)
     written = (w_o @ output.to(w_o)).to(like)[None, None]
-    return structure.unembedding(written)[0, 0].float() - bias_vector(structure.unembedding, like)
+    logits = structure.unembedding(written)[0, 0].float() - bias_vector(structure.unembedding, like)
+    best = logits.topk(min(_PROMOTED_TOKENS, len(logits)))
+    return list(zip(map(encoder.piece, best.indices.tolist()), best.values.tolist(), strict=True))

@@ -2,15 +2,27 @@
 
 from collections.abc import Sequence
 
-from locos._detectors import baselines, joint, locos
-from locos._detectors.detector import Detector
+from locos._detectors import baselines, circuit, joint, locos
+from locos._detectors.detector import Detector, Fitted
 from locos._names import without_probe_set
 
-__all__ = ["DEFAULT_DETECTORS", "DETECTORS", "Detector", "is_joint", "main_of", "rankers"]
+__all__ = [
+    "DEFAULT_DETECTORS",
+    "DETECTORS",
+    "Detector",
+    "is_fitted",
+    "is_joint",
+    "main_of",
+    "rankers",
+]
 
-_FAMILIES = locos.FAMILY, baselines.FAMILY, joint.FAMILY
+_FAMILIES = locos.FAMILY, baselines.FAMILY, joint.FAMILY, circuit.FAMILY
 DETECTORS: dict[str, Detector] = {each.name: each for family in _FAMILIES for each in family}
 DEFAULT_DETECTORS = ("locos", "attention", "dla", "wu")
+
+
+def is_fitted(name: str) -> bool:
+    return isinstance(DETECTORS.get(without_probe_set(name)), Fitted)
 
 
 def is_joint(name: str) -> bool:

@@ -91,6 +91,11 @@ class Detector:
         return self.rows == "corrupted"
 
 
+@dataclass(frozen=True)
+class Fitted(Detector):
+    """A detector that is fitted to all trials at once, and so is given no ``View``."""
+
+
 class View:
     """One layer of one trial. A row is a query position; a position is a key position."""
 

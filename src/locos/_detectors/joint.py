@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
-from locos._detectors.detector import Detector
+from locos._detectors.detector import Fitted
 from locos._names import Ablation, Mode
 
 if TYPE_CHECKING:
@@ -79,8 +79,8 @@ def choose(measure: Callable[[Sequence[int]], Round]) -> tuple[np.ndarray, np.nd
 
 
 @dataclass(frozen=True)
-class Joint(Detector):
-    """A detector that is fitted to all trials at once, even those answered wrongly."""
+class Joint(Fitted):
+    """It also counts the trials that were answered wrongly."""
 
     ablation: Ablation = Ablation()  # noqa: RUF009 (it is frozen)
 

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ from locos._names import Ablation
 
 # By layer index, the calibration mean at a hook point: [heads, width].
 Means = Mapping[int, Tensor]
+# The positions of a prompt's evidence.
+Evidence = tuple[int, ...]
 # Some tokens of a forward call: a slice of every sequence in the batch, or a mask [batch, tokens].
 TokenSelection = slice | Tensor
 
@@ -50,10 +52,21 @@ class Edit:
     @cached_property
     def by_layer(self) -> dict[int, dict[int, int]]:
         """For each layer that it changes, its heads there, each with its index in ``heads``."""
-        found = defaultdict[int, dict[int, int]](dict)
-        for index, (layer, head) in enumerate(self.heads):
-            found[layer][head] = index
-        return dict(found)
+        return _indexed(tuple(self.heads))[0]
+
+    @cached_property
+    def places(self) -> tuple[Tensor, ...]:
+        """The heads' layers, and their numbers there."""
+        return tuple(map(torch.from_numpy, _indexed(tuple(self.heads))[1]))
+
+
+# Each sequence may have an edit of its own that names all of a model's thousands of heads.
+@lru_cache(maxsize=4)
+def _indexed(heads: tuple[Head, ...]) -> tuple[dict[int, dict[int, int]], np.ndarray]:
+    by_layer = defaultdict[int, dict[int, int]](dict)
+    for index, (layer, head) in enumerate(heads):
+        by_layer[layer][head] = index
+    return dict(by_layer), np.array(heads).T
 
 
 # The edits of one sequence, each with the first position that it changes.
@@ -128,6 +141,18 @@ class Hide(Edit):
 
     def hides(self, _queries: Tensor, keys: Tensor) -> Tensor:
         return torch.isin(keys, torch.tensor(self.positions, dtype=keys.dtype).to(keys.device))
+
+
+def edit_of(ablation: Ablation, shape: Shape, means: Means | None) -> Callable[[Evidence], Edit]:
+    """The ablation as an edit, for a prompt with this evidence."""
+    if not (ablation.blinds and ablation.heads):
+        edit = Replace.of(ablation, means)
+        return lambda _evidence: edit
+    # With strengths, attention runs twice a layer. As masks, it would run for every group of heads
+    # that the sequences of a batch treat alike.
+    blinded = set(ablation.heads)
+    strength = torch.tensor([float(head in blinded) for head in shape.heads])
+    return cache(partial(Hide, shape.heads, strength=strength))
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +242,9 @@ class EditedRows:
         self.edit, self.mask = edit, mask
         self._mask_on = cache(mask.to)  # By device.
 
+    def touches(self, tile: Tile) -> bool:
+        return bool(self.mask.numpy().ravel()[tile.rows].any())
+
     def rows_of(self, tile: Tile) -> Tensor:
         """Which of the tile's rows it changes, in the shape of their positions."""
         queries = tile.query_positions
@@ -286,12 +314,12 @@ class _Blend:
         strengths, owners = [zeros], torch.zeros(edits[0].mask.numel(), dtype=torch.long)
         for number, edited in enumerate(edits, 1):
             strength = torch.as_tensor(edited.edit.strength).to(zeros)
-            strengths.append(zeros.index_put(tuple(torch.tensor(edited.edit.heads).T), strength))
+            strengths.append(zeros.index_put(edited.edit.places, strength))
             owners[edited.mask.flatten()] = number
         # [1 + edits, layers, heads]. ``owners`` is each row's index into it, 0 for no edit.
         table = torch.stack(strengths)
         self._table, self._owners = cache(table.to), cache(owners.to)
-        self.is_zero = not table.any()
+        self.is_zero: list[bool] = (~table.any(2).any(0)).tolist()  # By layer.
 
     def strengths(self, layer: int, device: torch.device) -> Tensor:
         """[rows, heads]"""
@@ -318,10 +346,10 @@ def _blended(
         return attend(query, masks)
     blend, rest, has_graph = blends[0], blends[1:], torch.is_grad_enabled()
     plain = _blended(rest, layer, query, masks, attend, rows)
-    if layer not in blend.layers or (blend.is_zero and not has_graph):
+    if layer not in blend.layers or (blend.is_zero[layer] and not has_graph):
         return plain
     # At a strength of 0 no gradient flows through the change, so it needs no graph.
-    with torch.set_grad_enabled(has_graph and not blend.is_zero):
+    with torch.set_grad_enabled(has_graph and not blend.is_zero[layer]):
         query, masks = blend.queries(layer, query), masks + blend.masks
         change = _blended(rest, layer, query, masks, attend, rows) - plain
     strengths = rows(blend.strengths(layer, plain.device))[:, : plain.shape[2]]
@@ -342,7 +370,7 @@ def hidden_keys(masks: Masks, tile: Tile) -> Tensor:
     queries, keys = tile.query_positions, tile.key_positions
     hidden = keys.new_zeros((), dtype=torch.bool)
     for edited in masks:
-        if not isinstance(edited.edit, Quantise):
+        if not isinstance(edited.edit, Quantise) and edited.touches(tile):
             hidden = hidden | (edited.rows_of(tile) & edited.edit.hides(queries, keys))
     return hidden
 

@@ -3,11 +3,11 @@
 import gc
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import accumulate, chain, groupby, pairwise, product
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any, TypeVar
 
 import psutil
@@ -16,20 +16,27 @@ from torch import Tensor
 
 from locos._errors import warn
 from locos._heads import QUESTION_TOKENS
+from locos._model.answering import Answer, Batch, Request, decode
 from locos._model.attention import AttentionHook
-from locos._model.decoding import Batcher, Generation, Sampling, append_tokens
-from locos._model.edits import CacheEdits, Edits, Means, Replace, hook_point_of, replacing
+from locos._model.edits import (
+    CacheEdits,
+    Edits,
+    Means,
+    Replace,
+    hook_point_of,
+    replacing,
+)
 from locos._model.hybrid_cache import HybridPrefixCache
 from locos._model.observing import Capture, CapturePass, DirectPath, groups
 from locos._model.prefix_cache import (
     ChainPrefixCache,
     GrowingCache,
-    Prefix,
     PrefixCache,
     Reuse,
     TreePrefixCache,
     switching_length,
 )
+from locos._model.question_sweep import QuestionSweep
 from locos._model.structure import Structure, require_finite
 from locos._names import Ablation
 from locos._text.batching import BatchLimits, common_prefix, make_batches
@@ -41,10 +48,6 @@ ON_CPU, ON_ACCELERATOR = BatchLimits(4096, 64, 1 << 32), BatchLimits(8192, 128, 
 # Shares of the free memory: for a batch's tokens beyond its longest prompt, and for long replies.
 _PROMPT_SHARE, _REPLY_SHARE = 1 / 4, 3 / 5
 _FEWEST_ROWS = 32
-# A sequence holds its recurrent states three times: after its prompt, and before and after a step.
-_STATE_COPIES = 3
-# The tokens of each reply that a sweep allocates in advance. Longer replies grow the cache.
-_SHORT_REPLY = 8
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -52,96 +55,6 @@ _OUT_OF_MEMORY = (
     "Invalid buffer size",
     "CUBLAS_STATUS_ALLOC_FAILED",
 )
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
-    # The right answer, whose log-probability after the prompt is measured.
-    gold: tuple[int, ...]
-    # Makes a reply's stop test, which takes each new token and returns a reason to stop, or None.
-    stop_test: Callable[[], Callable[[int], str | None]]
-    # The number of tokens before the question, which other requests may share.
-    context: int = 0
-    # None is greedy.
-    sampling: Sampling | None = None
-    # Another question on the same context, for the intact model. Only a sweep from the question on
-    # answers it, while it has the context cached.
-    follow_up: "Request | None" = None
-
-
-@dataclass(frozen=True)
-class Answer:
-    tokens: list[int]
-    gold_logprob: float
-    ending: str
-    follow_up: "Answer | None" = None
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Requests that are cached together, each prefilled up to its last prompt token, exclusive."""
-
-    cache: PrefixCache
-    indices: list[int]
-    requests: list[Request]
-    prefixes: list[Prefix]
-
-    def answer(self) -> list[Answer]:
-        """The replies, all decoded together."""
-        return _decode(self.cache, [self], len(self.requests))
-
-    def begin(self, batcher: Batcher | None, shared_steps: int) -> list[Generation]:
-        """Decode ``shared_steps`` steps in the prefix cache, and leave the rest to the batcher."""
-        cache, count = self.cache, len(self.requests)
-        last = [request.prompt[-1:] for request in self.requests]
-        # A reply's first logits also score a one-token gold. A longer gold needs its own branch.
-        longer = [i for i, request in enumerate(self.requests) if len(request.gold) > 1]
-        chunks = [*last, *(last[i] + self.requests[i].gold[:-1] for i in longer)]
-        starts = [*self.prefixes, *(self.prefixes[i] for i in longer)]
-        prefixes, logits = cache.extend(starts, chunks, [len(chunk) for chunk in chunks])
-        along_gold = dict(zip([*range(count), *longer], logits, strict=True))
-        logprobs = _logprobs([*along_gold.values()], [request.gold for request in self.requests])
-        live = generations = [
-            Generation(request.sampling, request.stop_test(), logprob)
-            for request, logprob in zip(self.requests, logprobs, strict=True)
-        ]
-        while True:
-            append_tokens(live, torch.cat(logits[: len(live)]))
-            prefixes = [
-                p for p, generation in zip(prefixes, live, strict=False) if not generation.ending
-            ]
-            live = [generation for generation in live if not generation.ending]
-            if not live or (batcher and len(live[0].tokens) > shared_steps):
-                break
-            prefixes, logits = cache.extend(
-                prefixes, [g.tokens[-1:] for g in live], [1] * len(live)
-            )
-        for generation, prefix in zip(live, prefixes, strict=True):
-            assert batcher is not None
-            batcher.add(generation, cache.kv_state(prefix))
-        cache.rewind()
-        return generations
-
-
-def _decode(
-    cache: PrefixCache, batches: Iterable[Batch], count: int, reply_tokens: int = 0
-) -> list[Answer]:
-    """Decode the batches, which hold ``count`` requests in all. The answers keep their order.
-
-    At least ``reply_tokens`` tokens are decoded in the prefix cache, if there is one batch.
-    """
-    limits = cache.limits and cache.limits._replace(prompts=min(cache.limits.prompts, count))
-    batcher = limits and Batcher(cache.hook, cache.windows, limits)
-    generations: list[Generation] = []
-    for batch in batches:
-        # Short replies are decoded in the prefix cache, where prompts share their keys. Once they
-        # outgrow the prompts, or if more prompts are waiting, continuous batching is cheaper.
-        shared_steps = max(cache.size, reply_tokens) // count if len(batch.requests) == count else 0
-        generations += batch.begin(batcher, shared_steps)
-    if batcher:
-        batcher.finish()
-    return [Answer(each.tokens, each.gold_logprob, each.ending) for each in generations]
 
 
 @dataclass
@@ -226,11 +139,23 @@ class Engine:
         """The answers under each ablation, with its index, in the order that is cheapest."""
         if not requests:
             return
-        if self.compression:
-            yield from enumerate(self._answer_compressed(requests, a, means) for a in ablations)
-            return
         # A prompt without a separate question is ablated whole, as under the scope "all".
-        if ablations[0].scope == "question" and any(request.context for request in requests):
+        from_question = ablations[0].scope == "question" and any(r.context for r in requests)
+        if self.compression:
+            # The cache is compressed before each question is read, as when a plan is tested.
+            starts = [r.context or max(len(r.prompt) - QUESTION_TOKENS, 0) for r in requests]
+            requests = [replace(r, context=at) for r, at in zip(requests, starts, strict=True)]
+        if self.compression and not (from_question or ablations[0].scope == "decode"):
+            for index, ablation in enumerate(ablations):
+                with self.ablating(ablation, means):
+                    ((_, answers),) = self._sweep_questions(requests, [Ablation()], None)
+                yield index, answers
+            return
+        if (
+            self.compression
+            or from_question
+            or any(each.blinds and each.heads for each in ablations)
+        ):
             yield from self._sweep_questions(requests, ablations, means)
             return
         # Up to the first layer where two ablations differ, their prefills are equal.
@@ -316,119 +241,19 @@ class Engine:
             for members in batches
             for batch in self._read([requests[i] for i in members], cache, reuse, in_prompt)
         )
-        answers = _decode(cache, prefilled, len(requests))
+        answers = decode(cache, prefilled, len(requests))
         placed = dict(zip(chain(*batches), answers, strict=True))
         return [placed[i] for i in range(len(requests))]
-
-    def _answer_compressed(
-        self, requests: Sequence[Request], ablation: Ablation, means: Means | None
-    ) -> list[Answer]:
-        """The cache is compressed before each question is read, as when a plan is tested."""
-        assert self.compression is not None
-        (in_context, in_question), edit = self.compression, Replace.of(ablation, means)
-        scope = ablation.scope
-        if scope == "all" or (scope == "question" and not any(r.context for r in requests)):
-            in_context += ((edit, 0),)
-        elif scope == "question":
-            in_question += (edit,)
-        starts = [r.context or max(len(r.prompt) - QUESTION_TOKENS, 0) for r in requests]
-        texts = [request.prompt[:start] for request, start in zip(requests, starts, strict=True)]
-        cache, answers = self.prefix_cache(), dict[int, Answer]()
-        for members in make_batches([request.prompt for request in requests], self.limits):
-            own = [texts[i] for i in members]
-            for prefixes in cache.read(own, [*map(len, own)], edits=in_context):
-                asked = [members[at] for at in prefixes]
-                contexts = [prefix.edited(*in_question) for prefix in prefixes.values()]
-                read = cache.advance_all(
-                    contexts, [requests[i].prompt[starts[i] : -1] for i in asked]
-                )
-                read = [prefix.edited(edit) for prefix in read] if scope == "decode" else read
-                found = Batch(cache, asked, [requests[i] for i in asked], read).answer()
-                answers.update(zip(asked, found, strict=True))
-        return [answers[i] for i in range(len(requests))]
 
     def _sweep_questions(
         self, requests: Sequence[Request], ablations: Sequence[Ablation], means: Means | None
     ) -> Iterator[tuple[int, list[Answer]]]:
-        """Read each context once, intact. Then answer its questions under several ablations."""
-        cache, edits = self.prefix_cache(), [Replace.of(each, means) for each in ablations]
+        cache = self.prefix_cache()
         if self.stacks_states:
             tree = GrowingCache(self.windows)
             cache = HybridPrefixCache(self.hook, self.structure.blocks, tree, cache.limits)
-        limits = self.limits.for_replies(max(len(request.gold) for request in requests))
-        answers: list[dict[int, Answer]] = [{} for _ in ablations]
-        for members in make_batches([request.prompt for request in requests], limits):
-            texts = [requests[i].prompt[: requests[i].context] for i in members]
-            own = [requests[i] for i in members]
-            # The questions, and a few tokens of each reply.
-            room = sum(len(request.prompt) - request.context + _SHORT_REPLY for request in own)
-            room *= min(self._ablations_at_once(cache, own, limits), len(ablations))
-            for prefixes in cache.read(texts, [*map(len, texts)], Reuse(room=room)):
-                asked = {members[at]: (requests[members[at]], p) for at, p in prefixes.items()}
-                at_once = self._ablations_at_once(cache, [r for r, _ in asked.values()], limits)
-                more = {i: (r.follow_up, p) for i, (r, p) in asked.items() if r.follow_up}
-                found = (
-                    self._answer_questions(cache, [*more.values()], [Replace(())]) if more else []
-                )
-                follow_ups = dict(zip(more, found, strict=True))
-                for first in range(0, len(ablations), at_once):
-                    group = range(len(ablations))[first : first + at_once]
-                    found = self._answer_questions(
-                        cache, [*asked.values()], [edits[ablation] for ablation in group]
-                    )
-                    for (ablation, i), answer in zip(product(group, asked), found, strict=True):
-                        answers[ablation][i] = replace(answer, follow_up=follow_ups.get(i))
-                    for ablation in (each for each in group if len(answers[each]) == len(requests)):
-                        yield ablation, [answers[ablation][i] for i in range(len(requests))]
-
-    def _ablations_at_once(
-        self, cache: PrefixCache, requests: Sequence[Request], limits: BatchLimits
-    ) -> int:
-        tokens = sum(len(request.prompt) - request.context for request in requests)
-        held = tokens * self._token_bytes + len(requests) * _STATE_COPIES * cache.state_bytes
-        fitting = (
-            limits.prompts // len(requests),
-            limits.tokens // tokens,
-            limits.reply_bytes // held,
-        )
-        return max(min(fitting), 1)
-
-    def _answer_questions(
-        self, cache: PrefixCache, asked: Sequence[tuple[Request, Prefix]], edits: Sequence[Replace]
-    ) -> list[Answer]:
-        """Under each edit in turn, the answer to each request, whose context is that prefix."""
-        questions = [request.prompt[request.context : -1] for request, _ in asked]
-        if not cache.shares_keys:
-            # Each sequence copies its context's cache, so make one copy at a time.
-            singly = (
-                Batch(cache, [0], [request], [cache.advance(context.edited(edit), question)])
-                for edit in edits
-                for (request, context), question in zip(asked, questions, strict=True)
-            )
-            return _decode(cache, singly, len(edits) * len(asked))
-        # Questions begin alike, and those tokens are read once for each context and edit.
-        alike = common_prefix(min(questions), max(questions))
-        contexts = {context.tokens: context for _, context in asked}
-        keys = [*product(edits, contexts)]
-        starts = [contexts[tokens].edited(edit) for edit, tokens in keys]
-        starts = cache.advance_all(starts, [questions[0][:alike]] * len(keys))
-        begun = dict(zip(keys, starts, strict=True))
-        requests = [request for request, _ in asked] * len(edits)
-        prompts = cache.advance_all(
-            [begun[edit, context.tokens] for edit in edits for _, context in asked],
-            [question[alike:] for question in questions] * len(edits),
-        )
-        del starts, begun  # They may hold recurrent states.
-        # Batched decoding copies each prompt, which pays only for replies that are as long.
-        # Until then, the replies may take half of the memory that is allowed for replies.
-        copied = sum(len(request.prompt) for request in requests)
-        reply_tokens = min(copied, self.limits.reply_bytes // (2 * self._token_bytes))
-        batch = Batch(cache, [*range(len(requests))], requests, prompts)
-        return _decode(cache, [batch], len(requests), reply_tokens)
-
-    @property
-    def _token_bytes(self) -> int:
-        return sum(layer.kv_heads * layer.kv_bytes for layer in self.structure.layers)
+        sweep = QuestionSweep(cache, self.structure, self.limits, ablations, means)
+        return sweep.answers(requests, self.compression or CacheEdits((), ()))
 
     def _prefill_signature(self, ablation: Ablation) -> list[list[tuple[int, str]]]:
         """By layer, what the ablation changes in a prefill."""
@@ -436,17 +261,6 @@ class Engine:
         for head in ablation.heads if ablation.scope != "decode" else ():
             signature[head.layer].append((head.head, ablation.label))
         return signature
-
-
-def _logprobs(logits: Sequence[Tensor], golds: Sequence[Sequence[int]]) -> list[float]:
-    tokens = torch.tensor([*chain(*golds)], dtype=torch.long).to(logits[0].device)
-    picked = [
-        rows[: len(gold)].log_softmax(-1).gather(1, gold[:, None]).sum()
-        for rows, gold in zip(logits, tokens.split([*map(len, golds)]), strict=True)
-    ]
-    sums = torch.stack(picked).cpu()
-    require_finite(sums, "logits")
-    return sums.tolist()
 
 
 def limits_for(engine: Engine) -> BatchLimits:

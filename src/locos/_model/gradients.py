@@ -66,7 +66,8 @@ def objectives(
 ) -> Tensor:
     """Each capture's objective, from one forward call."""
     _, logits = run_rows(cache, captures)
-    found = torch.stack([objective(x, c.targets) for x, c in zip(logits, captures, strict=True)])
+    pairs = zip(logits, captures, strict=True)
+    found = torch.stack([(c.objective or objective)(x, c.targets) for x, c in pairs])
     require_finite(found.detach(), "logits")
     return found
 

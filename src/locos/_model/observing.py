@@ -87,6 +87,8 @@ class Capture:
     targets: Sequence[int]
     # Called once for each attention layer, in order.
     read: Callable[[Rows], None] | None = None
+    # For a gradient: its own objective, in place of the one that the captures share.
+    objective: Callable[[Tensor, Sequence[int]], Tensor] | None = None
 
     @property
     def length(self) -> int:
@@ -116,6 +118,7 @@ def rebuild(
         query = queries[0, :, rows].float()
         query, mask = query[:, part], explicit_mask(tile.mask, query[None], key[None])[0, :, part]
         products = _grouped_product(query, key.mT)
+        masks = tuple(edited for edited in masks if edited.touches(tile))
         for hiding, heads in heads_by_masks(masks, layer).items() if masks else ():
             if hiding:
                 hidden = hidden_keys(hiding, tile).flatten(0, -2)[part]
@@ -176,6 +179,14 @@ def run_rows(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Pref
     """One forward call: the extended prefixes, and the logits that predict each one's targets."""
     kept = [len(capture.targets) for capture in captures]
     return cache.extend([c.prefix for c in captures], [c.tokens for c in captures], kept)
+
+
+def logits_of(cache: PrefixCache, captures: Sequence[Capture]) -> Iterator[Tensor]:
+    """As ``run_rows``, in as many calls as it takes, and without keeping the rows in the cache."""
+    for group in groups(cache, captures, weight=2):
+        with cache.scratch():
+            logits = run_rows(cache, group)[1]
+        yield from logits
 
 
 class CapturePass:

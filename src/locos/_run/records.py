@@ -365,7 +365,10 @@ class PathRow(Record):
 
 
 class Example(Record):
-    """One head on one trial, in the row from the question on that attends most to the evidence."""
+    """One head on one trial, in the row that attends most to the evidence.
+
+    For a writer that is one of the answer's steps, and otherwise any row from the question on.
+    """
 
     question: str
     answer: str

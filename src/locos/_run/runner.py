@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from locos._model.answering import Answer, Request
 from locos._model.checks import context_limit
 from locos._model.decoding import Sampling
 from locos._model.edits import Means
-from locos._model.engine import Answer, Backoff, Engine, Request, limits_for
+from locos._model.engine import Backoff, Engine, limits_for
 from locos._model.loading import eos_ids
 from locos._model.prefix_cache import PrefixCache
 from locos._model.replica import memoised_means
@@ -137,6 +138,8 @@ class Job:
     prefixes: Sequence[tuple[int, ...]] = ()
     # For each trial, where its question starts, if the conditions apply only from there on.
     question_starts: Sequence[int] = ()
+    # For each trial, a hash of where its evidence is, if the conditions depend on that.
+    evidence_keys: Sequence[str] = ()
     # Whether ``compute`` uses ``Engine.sweep``, which allows larger batches for long replies.
     is_sweep: bool = False
     # Reads a stored result. It counts as complete if it exists, unless ``is_done`` is given.
@@ -146,7 +149,8 @@ class Job:
     def key(self, trial: int, condition: str) -> str:
         """A result's key in the journal. All scopes share the intact model's (condition "")."""
         start = f"@{self.question_starts[trial]}" if condition and self.question_starts else ""
-        return self.keys[trial] + condition + start
+        evidence = self.evidence_keys[trial] if condition and self.evidence_keys else ""
+        return self.keys[trial] + condition + start + evidence
 
     def has(self, journal: Journal, key: str) -> bool:
         return self.is_done(key) if self.is_done else bool(self.load(journal, key))
@@ -190,6 +194,7 @@ class Answered(NamedTuple):
     gold_logprob: float | None
     # None in an older journal.
     ending: str | None = None
+    kl: float | None = None
 
 
 @dataclass(frozen=True)
@@ -319,11 +324,14 @@ def reply_job(
     ``follow_ups`` has, by trial, another on the same context that a later job gives the intact
     model. Where that saves reading the context again, its reply is stored along with the trial's.
     """
+    if blinds := ablations[0].blinds:
+        trials = [trial.for_blinding if trial.needle else trial for trial in trials]
+    follow_ups = {i: t for i, t in (follow_ups or {}).items() if t.context == trials[i].context}
 
     def compute(batch: JobBatch) -> Iterator[dict[str, Answered]]:
         with_eos, conditions = batch.runner.with_eos(rules), [*batch.conditions]
         requests = [request_for(trial, with_eos, sampling) for trial in batch.trials]
-        given = follow_ups if follow_ups and "" in conditions else {}
+        given = follow_ups if "" in conditions else {}
         more = {at: given[index] for at, index in enumerate(batch.indices) if index in given}
         for at, trial in more.items():
             requests[at] = replace(requests[at], follow_up=request_for(trial, with_eos))
@@ -346,6 +354,7 @@ def reply_job(
         conditions=[*zip(condition_keys(ablations, calibration), ablations, strict=True)],
         calibration=calibration,
         question_starts=[t.context for t in trials] if ablations[0].scope == "question" else (),
+        evidence_keys=[content_key(trial.needle) for trial in trials] if blinds else (),
         is_sweep=True,
         load=lambda journal, key: (record := journal.get(key)) and Answered(*record),
     )
@@ -388,12 +397,13 @@ def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = Non
     if sampling is not None:
         sampling = replace(sampling, seed=int(reply_key(trial, rules, sampling)[:12], 16))
     stop_test = partial(StopTest, rules, trial)
-    return Request(trial.tokens, trial.gold, stop_test, trial.context, sampling)
+    return Request(trial.tokens, trial.gold, stop_test, trial.context, sampling, None, trial.hidden)
 
 
 def gold_request(trial: Trial) -> Request:
     """A request that only scores the gold answer: generation stops at the first token."""
-    return Request(trial.tokens, trial.gold, lambda: _stop_at_once, trial.context)
+    request = Request(trial.tokens, trial.gold, lambda: _stop_at_once, trial.context)
+    return replace(request, evidence=trial.hidden)
 
 
 def _stop_at_once(_token: int) -> str:
@@ -411,4 +421,4 @@ def _answered(
     extras = iter(found[len(trials) :])
     for trial, answer in zip(trials, found, strict=False):
         gold_logprob = (next(extras) if trial.before_gold else answer).gold_logprob
-        yield Answered(rules.text(trial, answer.tokens), gold_logprob, answer.ending)
+        yield Answered(rules.text(trial, answer.tokens), gold_logprob, answer.ending, answer.kl)

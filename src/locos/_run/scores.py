@@ -11,7 +11,7 @@ import numpy as np
 
 from locos._errors import InputError
 from locos._heads import Head, Shape, as_head, share_of
-from locos._names import parse_ranking
+from locos._names import CIRCUIT, parse_ranking
 from locos._options import DetectSettings
 from locos._run.records import Detection, PilotResult, TrialRecord
 from locos._stats import best_first, best_first_at_random
@@ -68,7 +68,8 @@ class Scores:
         head. With ``significant``, only those whose interval lies above 0.
         """
         if significant and np.isnan(self.ci_low).all():
-            raise InputError("The trials are all of one group, so the scores have no intervals.")
+            why = "come from one fit" if self.detector == CIRCUIT else "are all of one group"
+            raise InputError(f"The scores have no intervals, since they {why}.")
         order = self._take(best_first(self.values), k, fraction, scored_only=True)
         return [self._shape.heads[i] for i in order if not significant or self.ci_low[i] > 0]
 
@@ -94,6 +95,8 @@ class Scores:
 
         A detector that does not need a correct answer has a row for every trial.
         """
+        if self.detector == CIRCUIT:
+            raise InputError(f"{CIRCUIT} is one fit to all trials, so it has no scores by trial.")
         if self._origin is None or parse_ranking(self.detector).probe_set:
             raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
         return self._origin.trial_scores(self.detector)

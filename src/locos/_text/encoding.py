@@ -18,6 +18,7 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken
 
 from locos._errors import InputError
+from locos._heads import QUESTION_TOKENS
 from locos._text.probe import Framing, Probe, Span
 
 # Some templates print today's date, which would change every prompt overnight.
@@ -85,6 +86,17 @@ class Trial:
         )
         moved = replace(self, needle=needle, phrase=phrase, question=question, before_gold=None)
         return replace(moved, tokens=self.before_gold, context=min(self.context, last))
+
+    @property
+    def for_blinding(self) -> "Trial":
+        """The trial with a context that holds its whole needle. Heads are blinded after that."""
+        context = self.context or len(self.tokens) - QUESTION_TOKENS
+        return replace(self, context=min(max(context, self.needle[-1] + 1), len(self.tokens) - 1))
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        """The needle's positions in the context. Every later token can still see itself."""
+        return tuple(at for at in self.needle if at < self.context)
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 
 import locos
 
-from support import commands, oracle
+from support import by_hand, commands, oracle
 from support.commands import (
     ablation,
     computed,
@@ -21,7 +21,7 @@ from support.commands import (
     write_lines,
 )
 from support.tiny import tiny_model, tiny_tokenizer
-from support.tiny_trials import encode
+from support.tiny_trials import encode, question_start
 
 JOINT = "locos-joint-output-zero"
 DETECTORS = "--detectors", f"locos,{JOINT}", "--trials", 8
@@ -70,7 +70,11 @@ def test_the_attention_of_the_locos_heads_equals_the_plain_one(tiny_folder, tmp_
     def plain(heads):
         found = []
         for trial in trials:
-            with locos.ablated(model, heads, mode="output-zero"), torch.no_grad():
+            first = question_start(trial)
+            with (
+                by_hand.ablated(model, "llama", heads, "output-zero", first=first),
+                torch.no_grad(),
+            ):
                 seen = [*oracle.attend(model, [*trial.tokens, *trial.gold[:-1]])[1].values()]
             rows = [seen[h.layer][1][0, h.head, -len(trial.gold) :] for h in watched]
             found.append(torch.stack(rows)[..., list(trial.needle)].sum(-1).mean())
@@ -99,7 +103,7 @@ def test_lost_scores_come_back_from_the_journal(studied, tmp_path):
     run = shutil.copytree(studied[0], tmp_path / "run")
     shutil.rmtree(run / "scores")
     again = succeeds(*ablation(run, *HEADS))
-    assert not computed(again, "Choosing") + computed(again, "Watching")
+    assert not computed(again, "Choosing") + computed(again, "Paths")
     assert (
         commands.results(run)[f"scores/{JOINT}.csv"]
         == (studied[0] / f"scores/{JOINT}.csv").read_bytes()

@@ -13,6 +13,7 @@ from locos import Head
 
 DECOY, COPIER, PLANTED, IDLE = (Head(0, head) for head in range(4))
 HELPER, BACKUP = DECOY, Head(1, PLANTED.head)
+FEEDER, WRITERS = Head(0, 2), (Head(2, 0), Head(2, 3))
 CUES = ["tower", "pyramid", "opera", "wall"]
 VALUES = ["france", "egypt", "australia", "china"]
 FILLER = ["rain", "falls", "on", "quiet", "roads", "today"]
@@ -117,6 +118,32 @@ def backed_up_model():
         mlp.gate_proj.weight[slot] = 5 * (eye[READ["ask"]] - 2 * eye[JUNK])
         mlp.up_proj.weight[slot, held] = 0.05
         mlp.down_proj.weight[SAID[value], slot] = 1
+    return model
+
+
+@torch.no_grad()
+def circuit_model():
+    """Three layers. Either of the WRITERS gives the answer, once FEEDER has seen that a cue exists.
+
+    DECOY still attends to the cue, and writes what nobody reads.
+    """
+    one = planted_model()
+    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": 3, "layer_types": None})
+    model = LlamaForCausalLM(config).eval()
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.load_state_dict(one.state_dict(), strict=False)
+    model.lm_head.weight *= 0.5
+    first, last, seen = model.model.layers[0].self_attn, model.model.layers[2].self_attn, JUNK + 1
+    fed = slice(FEEDER.head * WIDTH, (FEEDER.head + 1) * WIDTH)
+    for writer in WRITERS:
+        own = slice(writer.head * WIDTH, (writer.head + 1) * WIDTH)
+        last.k_proj.weight[own], last.v_proj.weight[own] = (
+            each.weight[fed] for each in (first.k_proj, first.v_proj)
+        )
+        last.o_proj.weight[:, own] = 1.5 * first.o_proj.weight[:, fed]
+        last.q_proj.weight[own.start + STILL, seen] = 16 * WIDTH**0.5 / NORMED
+    first.o_proj.weight[:, fed] = torch.eye(HIDDEN)[:, seen, None]
     return model
 
 

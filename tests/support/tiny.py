@@ -262,6 +262,11 @@ def family_model(family):
     return shared_model(family)
 
 
+def every_head(model):
+    with verified(model) as engine:
+        return engine.structure.shape.heads
+
+
 def discard_changed_models():
     """Of the shared models taken since the last call, forget and name those that have changed."""
     taken = {family: _SHARED[family] for family in _TAKEN}

@@ -39,6 +39,11 @@ def encode(tokenizer, probes, **options):
     return Encoder(tokenizer, **options).encode_all(read_probes(probes))
 
 
+def question_start(trial):
+    """Where blinding starts. Without a question, a prompt's last 32 tokens stand for one."""
+    return max(trial.context or len(trial.tokens) - 32, trial.needle[-1] + 1)
+
+
 def _detected(model, tokenizer, probes, detectors, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Too few trials|.* is unstable|The model does about")

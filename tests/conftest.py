@@ -53,6 +53,12 @@ def tiny_original(tiny_folder, tmp_path_factory):
 
 
 @pytest.fixture
+def few_steps(monkeypatch):
+    """A short fit of locos-circuit, for tests that do not need a good one."""
+    monkeypatch.setattr("locos._detect.mask_learning.STEPS", 6)
+
+
+@pytest.fixture
 def tiny_run(tiny_original, tmp_path):
     """A copy of that run, for one test to change."""
     return shutil.copytree(tiny_original, tmp_path / "run")

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from locos._data.builtin import needles_for
 from locos._data.haystack import is_needle_set
 from locos._errors import InputError
-from locos._names import Scope
+from locos._names import KEEP_ONLY, Scope
 from locos._options import (
     BUILTIN,
+    SUFFICIENCY,
     AblateSettings,
     DetectSettings,
     Options,
@@ -31,6 +32,8 @@ class Preset:
     # With ``long_contexts``, the held-out probes have these lengths, as far as the model allows.
     long_lengths: tuple[int, ...] = ()
     long_contexts: bool = False
+    # Whether a study also tests which heads are enough.
+    sufficiency: bool = False
 
     def detection(self, given: Options) -> DetectSettings:
         """The preset overridden by the user's ``given`` options. It does not apply to a file."""
@@ -66,6 +69,8 @@ class Preset:
     def ablations(self, given: Options, probes: str, model_type: str = "") -> list[AblateSettings]:
         """Each of the user's ``--tasks`` joins the sweep that has it, or else the first."""
         sweeps = [{"tasks": ("probes",), **sweep} for sweep in self.sweeps]
+        if given.get("mode") == KEEP_ONLY:  # Only the first sweep's tasks mark their evidence.
+            sweeps = [{**sweep, "isolate": True, **SUFFICIENCY} for sweep in sweeps[:1]]
         if asked := as_list(given.get("tasks")):
             index = {_dataset(task): i for i, sweep in enumerate(sweeps) for task in sweep["tasks"]}
             for i, sweep in enumerate(sweeps):
@@ -122,6 +127,7 @@ PRESETS = {
         detect={"most_trials": 640, "lengths": (500, 1000)},
         short_length=160,
         scope="question",
+        sufficiency=True,
         long_lengths=(1000, 4000, 8000, 16_000),
         sweeps=(
             {

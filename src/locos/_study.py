@@ -21,8 +21,8 @@ from locos._detectors import is_joint, main_of
 from locos._errors import InputError, warn
 from locos._heads import Shape
 from locos._model.edits import hook_point_of
-from locos._names import CONTROLS, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
-from locos._options import AblateSettings, DetectSettings, Options
+from locos._names import CIRCUIT, CONTROLS, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
+from locos._options import SUFFICIENCY, AblateSettings, DetectSettings, Options
 from locos._presets import Preset, preset_named
 from locos._report.claims import nearest_k
 from locos._run.dry_run import Plan, Planner
@@ -54,17 +54,20 @@ def run_study(
     detector_list, source = read_request(
         space.found, detection, preset_name, on_gpu=space.model.is_on_gpu
     )
-    if "scope" not in ablation:
+    if "scope" not in ablation and not requests[0].template.blinds:
         scope = {"scope": source.settings.sweep_scope}
         requests = [each.model_copy(update=scope) for each in requests]
     requests = _with_extra_rankings(requests, detector_list)
+    if preset.sufficiency or CIRCUIT in detector_list.detectors:
+        requests = _with_sufficiency(requests)
     task_sets = read_tasks(space, requests, source.settings, given_options=ablation)
     if space.read_only:
         planner = Planner(space, thinks=source.settings.thinking)
         calibrates = any(settings.template.needs_means for settings in requests)
         fitted = price_detection(planner, detector_list, source, calibrates=calibrates)
         for tasks in task_sets:
-            _price_ablation(planner, tasks, fitted)
+            is_repeat = tasks is not task_sets[0] and tasks.settings.template.blinds
+            _price_ablation(planner, tasks, fitted, is_repeat=is_repeat)
         for tasks in _confirming(space, preset, requests[0], source.settings, planner.cost.shape):
             _price_ablation(planner, tasks, fitted, is_repeat=True)
         return planner.plan()
@@ -162,14 +165,23 @@ def _model_type(space: Workspace) -> str:
 def _with_extra_rankings(
     requests: Sequence[AblateSettings], detector_list: DetectorList
 ) -> list[AblateSettings]:
-    """By default, also ablate joint rankings on every task, and the user's own on the first."""
+    """By default, also ablate joint rankings on every task, and other added ones on the first."""
     joint, extended = [detector.name for detector in detector_list.joint], []
     for settings in requests:
-        extra = [*joint, *detector_list.own] if settings is requests[0] else joint
+        extra = [*joint, CIRCUIT, *detector_list.own] if settings is requests[0] else joint
         defaults = tuple(dict.fromkeys([*settings.default_heads, *extra]))
         extended.append(settings.model_copy(update={"default_heads": defaults}))
     tested = [name for name in requests[0].heads or joint if is_joint(name)]
     return extended + parametric_check(extended, tested)
+
+
+def _with_sufficiency(requests: list[AblateSettings]) -> list[AblateSettings]:
+    """Also test the first sweep's probes under keep-only, which then measures the only paths."""
+    first = requests[0]
+    if first.template.blinds or PROBES not in first.tasks:
+        return requests
+    kept = first.model_copy(update={**SUFFICIENCY, "tasks": (PROBES,), "isolate": True})
+    return [*(each.model_copy(update={"paths": None}) for each in requests), kept]
 
 
 def _check_tasks(space: Workspace, task_sets: Sequence[TaskSet], source: ProbeSource) -> None:
@@ -200,7 +212,7 @@ def _price_ablation(
 
     In a repeat under another scope, the intact model and its controls have answered already.
     """
-    detection, settings = source.settings, tasks.settings
+    detection, settings, blinds = source.settings, tasks.settings, tasks.settings.template.blinds
     plan = _head_plan(settings, detection, planner.cost.shape)
     late = (main_of(detection.detectors), *FOLLOWING)
     ablated = [_SHARE_IF_LATE if name in late else _SHARE for name, _, _ in plan.set_names()]
@@ -210,9 +222,11 @@ def _price_ablation(
         if is_repeat and workload.is_control:
             continue
         # The first set, which is otherwise the intact model, runs every layer.
-        shares = [1.0] if workload.is_control else [1.0, *ablated[int(is_repeat) :]]
+        shares = [1.0] if workload.is_control else [1.0, *ablated[int(is_repeat and not blinds) :]]
         shares, from_question = shares * len(workload.samplings), settings.scope == "question"
-        price_workload(planner, workload, workload.probes, shares, from_question=from_question)
+        price_workload(
+            planner, workload, workload.probes, shares, from_question=from_question, blinds=blinds
+        )
         if parse_task(workload.name).base == PROBES:
             price_paths(planner, workload.probes, senders_plan(plan, settings))
 

@@ -90,7 +90,7 @@ def test_a_run_gains_the_floor_kl_and_paths_beside_its_other_rows(tiny_run):
     paths = (tiny_run / "paths.csv").read_bytes()
     (tiny_run / "paths.csv").write_bytes(paths[:30])
     again = succeeds(*ablation(tiny_run, *KEEP_ONLY))
-    assert not sum(computed(again, stage) for stage in ("Ablating", "Paths", "Examples"))
+    assert not sum(computed(again, stage) for stage in ("Blinding", "Paths", "Examples"))
     assert (tiny_run / "paths.csv").read_bytes() == paths
     succeeds(*ablation(tiny_run, "--heads", "wu", "--paths", 3))
     rankings = [line["heads"] for line in lines(tiny_run / "circuit.jsonl")]

@@ -51,7 +51,8 @@ def heads_of(names):
     return [locos.Head(*map(int, name.split("-"))) for name in names]
 
 
-def test_the_attention_of_the_locos_heads_equals_the_plain_one(tiny_folder, tmp_path):
+@pytest.mark.parametrize("scope", ["all", "question"])
+def test_the_attention_of_the_locos_heads_equals_the_plain_one(tiny_folder, tmp_path, scope):
     names = "Maya", "Omar", "Yuki", "Noor", "Lena", "Ivan", "Liam", "Sara"
     rows = [
         {"id": name, "context": f"Rain fell {n} times. {name} came. The road was cold."}
@@ -61,7 +62,7 @@ def test_the_attention_of_the_locos_heads_equals_the_plain_one(tiny_folder, tmp_
     run, model = tmp_path / "run", tiny_model()
     probes = "--probes", write_lines(tmp_path / "rows.jsonl", rows), "--forced"
     succeeds("detect", tiny_folder, "-o", run, *probes, "--detectors", f"locos,{JOINT}")
-    succeeds(*ablation(run, *HEADS, "--max-new-tokens", 1))
+    succeeds(*ablation(run, *HEADS, "--max-new-tokens", 1, "--scope", scope))
     tested = {line["id"] for line in lines(run / "ablation_outputs.jsonl")}
     trials = encode(tiny_tokenizer(), [row for row in rows if row["id"] in tested])
     relay = manifest(run)["relay"]
@@ -70,7 +71,7 @@ def test_the_attention_of_the_locos_heads_equals_the_plain_one(tiny_folder, tmp_
     def plain(heads):
         found = []
         for trial in trials:
-            first = question_start(trial)
+            first = question_start(trial) if scope == "question" else 0
             with (
                 by_hand.ablated(model, "llama", heads, "output-zero", first=first),
                 torch.no_grad(),

@@ -12,10 +12,11 @@ from locos._report import claims
 from locos._run.sources import read_source
 from locos._text.encoding import Encoder
 
-from support.commands import computed, manifest, succeeds, table
+from support.commands import computed, lines, manifest, succeeds, table
 from support.tiny import CHATML, tiny_tokenizer
 
-STANDARD, JOINT = PRESETS["standard"], "locos-joint"
+STANDARD, JOINT, CIRCUIT = PRESETS["standard"], "locos-joint", "locos-circuit"
+pytestmark = pytest.mark.usefixtures("few_steps")
 
 
 @pytest.mark.parametrize(
@@ -75,14 +76,27 @@ def test_it_chooses_heads_jointly_and_tests_them(tiny_folder, tmp_path, monkeypa
     run = tmp_path / "run"
     study(tiny_folder, run)
     assert {("probes", "locos"), ("probes", JOINT), ("parametric", JOINT)} <= ablated(run)
-    assert (JOINT, "1", "query-mean") in points(run)
+    assert manifest(run)["relay"]["mode"] == "query-mean+question"
+    assert (CIRCUIT, "1", "query-mean+question") in points(run)
+    assert points(run, kept=True) == {(h, "1", "keep-only") for h in (CIRCUIT, "locos", "random")}
+    assert {line["heads"] for line in lines(run / "circuit.jsonl")} == {CIRCUIT}
     offload(monkeypatch, tmp_path)
     assert "left out" not in study(tiny_folder, run).stderr
     assert JOINT in manifest(run)["detection"]["detectors"]
 
 
-def points(run):
-    rows = table(run / "ablation.csv")
+def test_a_study_of_sufficiency_alone_leaves_out_the_tasks_without_evidence(tiny_folder, tmp_path):
+    few = "--forced", "--trials", 2, "--ablation-trials", 2, "--max-new-tokens", 1
+    words = "--preset", "standard", "--detectors", "locos", "--ablation-lengths", 400, *few
+    succeeds("study", tiny_folder, "-o", tmp_path, *words, "--mode", "keep-only")
+    assert {(h, k) for h, k, _ in points(tmp_path, kept=True)} == {
+        (heads, k) for heads in ("locos", "random") for k in "12"
+    }
+    assert not points(tmp_path)
+
+
+def points(run, kept=False):
+    rows = [row for row in table(run / "ablation.csv") if (row["mode"] == "keep-only") == kept]
     return {
         (r["heads"], r["k"], r["mode"]) for r in rows if r["task"] == "probes" and r["k"] != "0"
     }
@@ -95,7 +109,11 @@ def test_it_sweeps_from_the_question_on_and_confirms_one_point(tiny_folder, tmp_
     swept = {(h, k, "query-mean+question") for h in ("locos", "wu", "random") for k in "13"}
     assert points(run) == swept | {("locos", "1", "query-mean"), ("random", "1", "query-mean")}
     runs = {stage["name"]: stage["runs"] for stage in stages}
-    assert (runs["ablation, from the question on"], runs["ablation"]) == (7, 2)
+    assert (runs["ablation, from the question on"], runs["ablation"], runs["keep-only"]) == (
+        7,
+        2,
+        8,
+    )
     assert "from the question on" in done.stdout
     assert "separate question" not in done.stderr
     assert computed(study(tiny_folder, run, *options), "Ablating") == 0
@@ -149,7 +167,7 @@ def test_an_offloaded_model_is_studied_without_it(tiny_folder, tmp_path, monkeyp
     assert f"{JOINT} is left out" in study(tiny_folder, tmp_path / "run").stderr
     heads = {heads for _, heads in ablated(tmp_path / "run")}
     assert "locos" in heads
-    assert JOINT not in heads
+    assert not {JOINT, CIRCUIT} & heads
 
 
 @pytest.mark.parametrize(

@@ -28,11 +28,6 @@ CIRCUIT = "locos-circuit"
 pytestmark = pytest.mark.filterwarnings("ignore:The cut at k = 2")
 
 
-@pytest.fixture
-def few_steps(monkeypatch):
-    monkeypatch.setattr(mask_learning, "STEPS", 6)
-
-
 @pytest.fixture(scope="module")
 def planted():
     model, tokenizer = circuit_model(), planted_tokenizer()

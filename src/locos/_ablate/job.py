@@ -31,6 +31,7 @@ from locos._model.structure import unwrap
 from locos._names import (
     CONTROLS,
     INTACT,
+    KEEP_ONLY,
     LITERAL,
     PARAMETRIC,
     PARAMETRIC_TASKS,
@@ -167,8 +168,8 @@ def _price_stage(planner: Planner, stage: AblationStage) -> None:
     """Add the replies that the journal lacks to a dry run's estimate."""
     journal, layers = planner.space.journal, planner.space.run.manifest.model.shape.layers
     for each in stage.measurements:
-        # By whether the ablation starts at the question.
-        layer_shares, unanswered = defaultdict[bool, list[float]](list), set[int]()
+        # By whether the ablation starts at the question, and whether it blinds.
+        layer_shares, unanswered = defaultdict[tuple[bool, bool], list[float]](list), set[int]()
         for job, _, _ in each.jobs():
             if not (missing := job.missing(journal)):
                 continue
@@ -181,12 +182,14 @@ def _price_stage(planner: Planner, stage: AblationStage) -> None:
             ablated = (dict(job.conditions)[condition].heads for condition in missing)
             lowest = sorted(min((head.layer for head in heads), default=0) for heads in ablated)
             shares = [1.0, *(1 - layer / layers for layer in lowest[1:])]
-            layer_shares[bool(job.question_starts)] += shares
+            layer_shares[bool(job.question_starts), bool(job.evidence_keys)] += shares
             unanswered.update(*missing.values())
         if unanswered:
             trials = [each.trials[i] for i in sorted(unanswered)]
-            for from_question, shares in layer_shares.items():
-                price_workload(planner, each.workload, trials, shares, from_question=from_question)
+            for (late, blinds), shares in layer_shares.items():
+                price_workload(
+                    planner, each.workload, trials, shares, from_question=late, blinds=blinds
+                )
             if parse_task(each.workload.name).base == PROBES:
                 price_paths(planner, each.trials, stage.senders, stage.mediation)
 
@@ -200,7 +203,8 @@ def price_paths(
     if senders:
         planner.add("paths, at most", prompts[:PATH_TRIALS], 2 + senders.ks[0], reply=2, readings=1)
     if mediation:
-        planner.add("attention", prompts, 2 + mediation.plan.draws, reply=1, readings=1)
+        readings = int(mediation.template.scope == "question")
+        planner.add("attention", prompts, 2 + mediation.plan.draws, reply=1, readings=readings)
 
 
 def price_workload(
@@ -210,12 +214,14 @@ def price_workload(
     layer_shares: Sequence[float],
     *,
     from_question: bool,
+    blinds: bool,
 ) -> None:
     """The prompts are answered once for each share, which is that of the layers to recompute."""
-    rules, name = workload.rules, "control" if workload.is_control else "ablation"
+    rules = workload.rules
+    name = "control" if workload.is_control else KEEP_ONLY if blinds else "ablation"
     if workload.name != PROBES:
         name += f", {workload.name}"
-    if from_question and not workload.is_control:
+    if from_question and not (workload.is_control or blinds):
         name += ", from the question on"
     reply = planner.reply_length(workload.name, rules)
     readings = len(workload.samplings) if from_question else 0

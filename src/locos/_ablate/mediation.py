@@ -7,6 +7,7 @@ heads of the same layers does not. Both are measured by ``watch`` (_detect/paths
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from locos._ablate.head_sets import HeadPlan, heads_in
 from locos._detect.paths import watch
 from locos._detectors import is_joint
-from locos._names import CONTROLS, Ablation
+from locos._names import CONTROLS, Ablation, Scope
 from locos._options import AblateSettings
 from locos._run.folder import Run
 from locos._run.records import Estimate, Mediation
@@ -63,7 +64,8 @@ class MediationTest(NamedTuple):
         draws = max(plan.draws, earlier.draws if earlier else 0)
         names = [joint[0], "layer-random"]
         plan = replace(plan, names=names, ks=[k], draws=draws, reference=joint[0])
-        return cls(plan, observed[0], replace(template, scope="question"))
+        scope: Scope = "all" if template.scope == "all" else "question"
+        return cls(plan, observed[0], replace(template, scope=scope))
 
     def measure(
         self,
@@ -83,13 +85,17 @@ class MediationTest(NamedTuple):
         columns = [plan.shape.heads.index(head) for head in observed]
         groups = [trial.probe.group for trial in trials]
         ablations = [replace(template, heads=heads) for heads in sets]
-        watched = watch(runner, trials, rules, ablations, calibration, forced=True)
-        assert watched is not None
+        look = partial(watch, runner, trials, rules, calibration=calibration, forced=True)
+        if template.scope == "all":
+            parts = [look([], throughout=each) for each in (template, *ablations)]
+        else:
+            parts = [look(ablations)]
+        attention = np.concatenate([part.attention for part in parts if part], axis=1)
 
         def estimate(values: np.ndarray) -> Estimate:
             return Estimate.of(mean_interval(values, groups, run.manifest.seed), len(trials))
 
-        intact, ablated, *draws = watched.attention[..., columns].mean(-1).T
+        intact, ablated, *draws = attention[..., columns].mean(-1).T
         matched = np.mean(draws, axis=0)
         return Mediation(
             heads=plan.reference,

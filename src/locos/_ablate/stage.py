@@ -62,7 +62,6 @@ class Measurement:
     def jobs(self) -> Iterator[tuple[Job, Sequence[Condition], Sampling | None]]:
         """A runner's job for each sampling seed and mode, with the condition of each ablation."""
         workload, calibration = self.workload, self.calibration
-        label = f"{'Control' if workload.is_control else 'Ablating'}, {workload.name}"
         # Ablations of one mode share their means, and the layers below their lowest head.
         by_mode = defaultdict(list)
         for condition, draws in self.conditions.items():
@@ -70,8 +69,10 @@ class Measurement:
                 by_mode[ablation.label].append((condition, ablation))
         for sampling, pairs in product(workload.samplings, by_mode.values()):
             conditions, ablations = zip(*pairs, strict=True)
+            verb = "Control" if workload.is_control else "Ablating"
+            verb = "Blinding" if any(each.blinds and each.heads for each in ablations) else verb
             job = reply_job(
-                label,
+                f"{verb}, {workload.name}",
                 self.trials,
                 workload.rules,
                 ablations,

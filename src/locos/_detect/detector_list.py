@@ -18,7 +18,7 @@ from locos._model.edits import hook_point_of
 from locos._model.engine import Engine
 from locos._model.gradients import gradient_fault, require_gradients
 from locos._model.observing import read_lens, require_fit
-from locos._names import RESERVED
+from locos._names import CIRCUIT, RESERVED
 from locos._options import DetectSettings, as_list
 from locos._run.journal import content_key
 from locos._run.own_code import code_hash, imported, is_reference
@@ -36,8 +36,8 @@ class DetectorList:
     own: Mapping[str, str] = field(default_factory=dict)
     # With `--detectors all`, a detector that does not suit the probes is not an error.
     is_all: bool = False
-    # The preset added locos-joint, so it is dropped if the model does not support it.
-    joint_is_optional: bool = False
+    # Those that the preset added, which are dropped if the model does not support them.
+    optional: tuple[str, ...] = ()
     # In a comparison, the other model's correct replies by trial id. A trial that fails the gate is
     # scored along that reply, so that both models have scores on the same trials.
     references: Mapping[str, str] | None = None
@@ -71,17 +71,17 @@ class DetectorList:
             raise InputError("The detector locos-lens and --lens PATH go together.")
         return cls(detectors, lens and Path(lens), own, is_all)
 
-    def with_optional_joint(self) -> "DetectorList":
-        detectors = {**self.detectors, JOINT: DETECTORS[JOINT]}
-        return replace(self, detectors=detectors, joint_is_optional=True)
+    def with_fitted(self) -> "DetectorList":
+        added = {name: DETECTORS[name] for name in (JOINT, CIRCUIT)}
+        return replace(self, detectors={**self.detectors, **added}, optional=tuple(added))
 
-    def drops_joint(self, engine: Engine, stored: Sequence[str]) -> bool:
-        """Whether to leave out an optional locos-joint. ``stored`` names the run's detectors."""
-        if not self.joint_is_optional or JOINT in stored:
-            return False
-        if why := _why_joint_cannot_run(engine):
-            warn(f"{JOINT} is left out, because {why}.")
-        return bool(why)
+    def to_drop(self, engine: Engine, stored: Sequence[str]) -> list[str]:
+        """The optional detectors that this model cannot run. ``stored`` names the run's."""
+        new = [name for name in self.optional if name not in stored]
+        reasons = {name: why for name in new if (why := _why_not(engine, name))}
+        for name, why in reasons.items():
+            warn(f"{name} is left out, because {why}.")
+        return [*reasons]
 
     def for_run(self, settings: DetectSettings, own: Mapping[str, str]) -> "DetectorList":
         """The detectors that a run's settings name, in that order, if their code is at hand."""
@@ -138,10 +138,10 @@ class DetectorList:
             require_fit(self.lens, len(structure.blocks), hidden)
 
 
-def _why_joint_cannot_run(engine: Engine) -> str:
+def _why_not(engine: Engine, name: str) -> str:
     if any(weight.is_meta for weight in engine.hook.model.parameters()):
         return "its gradients would hold all offloaded weights on the device"
-    if any(layer.query is None for layer in engine.structure.layers):
+    if name == JOINT and any(layer.query is None for layer in engine.structure.layers):
         return "one head's query cannot be singled out in this model"
     return gradient_fault(engine)
 

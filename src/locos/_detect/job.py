@@ -24,7 +24,7 @@ from locos._detect.mask_learning import SEEDS, STEPS, TRIALS_A_STEP
 from locos._detect.ranking import CHECK_EVERY, CONTROL_TRIALS, Detected, pilot_probes, rank_heads
 from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
-from locos._detectors.joint import JOINT, Joint, round_sizes
+from locos._detectors.joint import Joint, round_sizes
 from locos._errors import InputError, warn
 from locos._names import CIRCUIT, PROBES
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
@@ -96,9 +96,9 @@ def read_request(
         if begun.ablation_needles is None:
             preset = replace(preset, short_length=None)
     detector_list = DetectorList.of(options.get("detectors"), options.get("lens"))
-    # locos-joint prefills every probe again in each round, so it is a default only on short ones.
+    # locos-joint prefills every probe again in each round, so only short ones get these unasked.
     if preset.shortens(options) and not (options.get("detectors") or options.get("thinking")):
-        detector_list = detector_list.with_optional_joint()
+        detector_list = detector_list.with_fitted()
     options = {**options, "detectors": list(detector_list.detectors)}
     added: tuple[int, ...] = ()
     if run and run.manifest.detection:
@@ -164,8 +164,11 @@ def _start_run(
     check_probes(source)
 
     engine = space.load_engine()
-    if detector_list.drops_joint(engine, space.run.settings.detectors if space.found else ()):
-        source = source.changed(detectors=tuple(d for d in source.settings.detectors if d != JOINT))
+    if dropped := detector_list.to_drop(
+        engine, space.run.settings.detectors if space.found else ()
+    ):
+        kept = (name for name in source.settings.detectors if name not in dropped)
+        source = source.changed(detectors=tuple(kept))
         detector_list = detector_list.for_run(source.settings, {})
     detector_list.require_suitable_model(engine)
     suffixes = ["", *(f"@{extra.name}" for extra in extra_sets)]

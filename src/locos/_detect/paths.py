@@ -62,11 +62,15 @@ def watch(
     calibration: Sequence[Trial] = (),
     *,
     forced: bool,
+    throughout: Ablation = Ablation(),  # noqa: B008 (it is frozen)
 ) -> Watched | None:
-    """Every ablation is measured along the intact model's reply. None if no reply is right."""
+    """Every ablation is measured along the reply without it. None if no reply is right.
+
+    ``throughout`` applies to every token, and so also to the reply.
+    """
     engine, rules, ablations = runner.engine, runner.with_eos(rules), [Ablation(), *ablations]
     trials = [(trial.forcing if forced else trial).for_blinding for trial in trials]
-    common = forced, condition_keys(ablations, calibration)
+    common = forced, condition_keys([throughout, *ablations], calibration)
     keys = [
         content_key("paths", reply_key(t, rules), t.needle, t.context, t.probe.answers, common)
         for t in trials
@@ -74,6 +78,10 @@ def watch(
     stored = TrialStore(runner.journal, {"watched": "watched"})
 
     def compute(batch: JobBatch) -> Iterator[Mapping[str, Any]]:
+        with engine.ablating(throughout, batch.means):
+            yield from measure(batch)
+
+    def measure(batch: JobBatch) -> Iterator[Mapping[str, Any]]:
         cache = batch.cache
         edits = [edit_of(each, engine.structure.shape, batch.means) for each in ablations]
         at_once = engine.limits.prompts if cache.can_truncate else 1
@@ -103,7 +111,8 @@ def watch(
         return result if result and (result.reason or result.scores) else None
 
     # The one condition is there for the means that it may need.
-    job = Job("Paths", trials, keys, compute, conditions=[("", ablations[-1])], load=load)
+    averaged = throughout if throughout.heads else ablations[-1]
+    job = Job("Paths", trials, keys, compute, conditions=[("", averaged)], load=load)
     (results,) = runner.run(replace(job, calibration=calibration))
     graded = (
         (t, r, gate(rules, t, r, forced=forced)) for t, r in zip(trials, results, strict=True)

@@ -137,7 +137,7 @@ def _rank_on(
     if CIRCUIT in detector_list.detectors and accumulator.passed:
         accumulator.add_masks(_masks(scorer, encoder.encode_all(used), settings.seed))
     # A joint detector has no gate. Still, if no trial passed, it runs only if the user named it.
-    if accumulator.passed or not detector_list.joint_is_optional:
+    if accumulator.passed or not detector_list.optional:
         for joint in detector_list.joint:
             trials = encoder.encode_all(used)
             calibration = source.calibration(encoder) if joint.ablation.needs_means else []

@@ -13,6 +13,8 @@ import typer
 import locos
 from locos._cli.main import app
 
+from support.tiny import tiny_model
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -34,8 +36,7 @@ def held(cache):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_heads_example_and_the_reference_run(tiny_folder, tiny_run, monkeypatch):
-    monkeypatch.chdir(tiny_run.parent)
+def test_the_heads_example_and_the_reference_run(tiny_folder):
     names = run_examples(tiny_folder, "heads.md", "python.md")
     curves = {(row["heads"], row["k"]) for row in names["curves"].to_table()}
     assert curves >= {("none", 0)} | {(n, k) for n in ("locos", "random") for k in (2, 5)}
@@ -67,6 +68,21 @@ def test_the_citation_example_gives_the_documented_keys(tiny_folder, monkeypatch
     assert source["text"] == passages[source["passage"]]["text"][source["start"] : source["end"]]
     page = (ROOT / "docs/citations.md").read_text(encoding="utf-8")
     assert {*cited, *first, *source} <= set(re.findall(r"`(\w+)`", page))
+
+
+@torch.no_grad()
+def test_the_nnsight_recipe_zeroes_the_same_heads(tmp_path):
+    pytest.importorskip("nnsight", reason="The recipe needs nnsight, which is no dependency.")
+    page = (ROOT / "docs/exchange.md").read_text(encoding="utf-8")
+    # nnsight reads the source of its block from a file.
+    (script := tmp_path / "recipe.py").write_text(re.search(r"from nnsight[^`]*", page)[0], "utf-8")
+    model, inputs = tiny_model(), {"input_ids": torch.arange(300, 320)[None]}
+    heads = [locos.Head(2, 3), locos.Head(0, 1), locos.Head(0, 2)]
+    with locos.ablated(model, heads, "output-zero"):
+        wanted = model(**inputs).logits
+    names = runpy.run_path(str(script), {"model": model, "inputs": inputs, "heads": heads})
+    assert names["logits"].equal(wanted)
+    assert not model(**inputs).logits.allclose(wanted)
 
 
 @pytest.mark.parametrize("name", locos.__all__)

@@ -35,6 +35,8 @@ def repeat_run(space: "Workspace", before: Run, detector: str | None = None) -> 
     from locos._run.sources import count_original, stored_source
 
     before.require_scores()
+    if before.is_only_evaluated:
+        raise InputError(f"locos.evaluate made {before.path}, so it has no detection to repeat.")
     detection, settings = before.detection, before.settings
     source = stored_source(before)
     require_same(before, {"data": before.manifest.data_hash}, {"data": source.hash})

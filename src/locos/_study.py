@@ -1,6 +1,5 @@
 """The study job: detect and then ablate, with the sizes of a preset, and write the report."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from locos._data.tasks import is_task, load_task
 from locos._detect.detector_list import DetectorList
 from locos._detect.job import price_detection, read_request, run_detection
 from locos._detectors import is_joint, main_of
-from locos._errors import InputError, warn
+from locos._errors import InputError
 from locos._heads import Shape
 from locos._model.edits import hook_point_of
 from locos._names import CIRCUIT, CONTROLS, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
@@ -26,7 +25,6 @@ from locos._options import SUFFICIENCY, AblateSettings, DetectSettings, Options
 from locos._presets import Preset, preset_named
 from locos._report.claims import nearest_k
 from locos._run.dry_run import Plan, Planner
-from locos._run.outputs import is_page, require_replaceable
 from locos._run.sources import ProbeSource
 from locos._run.workspace import Workspace
 
@@ -229,18 +227,3 @@ def _price_ablation(
         )
         if parse_task(workload.name).base == PROBES:
             price_paths(planner, workload.probes, senders_plan(plan, settings))
-
-
-def update_report(space: Workspace, *, create: bool) -> None:
-    """Write report.html if asked to, or if it exists and would otherwise be out of date."""
-    page = space.run.path / "report.html"
-    if create or page.exists():
-        from locos._report.page import write_report
-
-        try:
-            require_replaceable(page, is_page, own=space.run.path.resolve() / page.name)
-        except InputError:
-            warn(f"{page} is yours or read-only, so it is left as it was.")
-        else:
-            write_report([space.run], page)
-            print(f"Report: {page}", file=sys.stderr)

@@ -63,7 +63,7 @@ class HeadPlan:
         combined = [name for name, (a, b, _) in COMBINED.items() if {a, b} <= set(detectors)]
         known = [*detectors, *CONTROLS, *combined]
         defaults = [name for name in settings.default_heads if name in known]
-        if set(defaults).isdisjoint(detectors):
+        if set(defaults).isdisjoint(detectors) and INTACT not in settings.default_heads:
             defaults = [*detectors[:1], *defaults]
         names = settings.heads or defaults
         if unknown := [name for name in names if name not in (*known, *lists)]:
@@ -101,7 +101,7 @@ class HeadPlan:
         # `bottom` needs a ranking of every head, which a list need not be.
         complete = [name for name in self.lists if len(self.lists[name]) == len(self.shape.heads)]
         preferred = (layers_of, *self.names, follow, main_of(self.detectors), *self.detectors)
-        bottom = next(name for name in preferred if name and name in (*self.detectors, *complete))
+        bottom = next((n for n in preferred if n and n in (*self.detectors, *complete)), layers_of)
         follow = follow or (layers_of if "layer-random" in self.names else bottom)
         followed = {"bottom": bottom, "layer-random": layers_of}
         renamed = {name: f"{name}:{own}" for name, own in followed.items() if own != follow}

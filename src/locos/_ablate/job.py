@@ -5,11 +5,13 @@ stage or, for --dry-run, estimates its cost. The second half of this file is the
 """
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -23,7 +25,7 @@ from locos._data.files import Rows
 from locos._detect.job import restore_detection
 from locos._detect.paths import PATH_TRIALS, Paths
 from locos._detect.ranking import run_pilot
-from locos._detectors import is_joint
+from locos._detectors import DETECTORS, is_joint
 from locos._errors import InputError, warn
 from locos._heads import Head, HeadLike, Shape, query_heads
 from locos._model.intervening import COMPRESSED
@@ -43,15 +45,18 @@ from locos._names import (
 )
 from locos._options import BUILTIN, AblateSettings, DetectSettings, as_list, takes_options
 from locos._presets import preset_named
+from locos._report.terminal import update_report
 from locos._run import migrate
 from locos._run.dry_run import Plan, Planner
-from locos._run.folder import Run
+from locos._run.folder import GIVEN, Run
 from locos._run.own_code import code_hash, imported
+from locos._run.provenance import require_same
 from locos._run.records import AblationRow, Detection, Estimate
 from locos._run.runner import means_key
 from locos._run.scores import Scores
 from locos._run.sources import ProbeSource, read_source
 from locos._run.workspace import Workspace, in_memory
+from locos._stats import best_first_at_random
 from locos._text.encoding import Trial
 from locos._text.probe import Probe
 
@@ -154,14 +159,20 @@ def read_tasks(
 def _grader(given: str | Callable[..., object] | None, run: Run | None) -> Grader | None:
     """A grader given as module:name adds +name to its tasks' names, so a run can hold several."""
     if not isinstance(given, str):
-        return Grader(given) if given else None
-    if not callable(grade := imported(given)):
+        if not (given and run and run.folder):
+            return Grader(given) if given else None
+        # A function may read anything in the user's session, so its grades are never reused.
+        grade, version = given, uuid4().hex
+        given = "__main__:" + re.sub(r"\W", "", getattr(grade, "__name__", "grade"))
+    elif callable(grade := imported(given)):
+        version = code_hash(given, grade)
+    else:
         raise InputError(f"--grade {given} is not a function of a reply and a row.")
     taken = {"+thinking": "", "+overlap": "", **(migrate.graders(run.manifest) if run else {})}
     suffix = "+" + given.partition(":")[2]
     if taken.get(suffix, given) != given:
         suffix = "+" + given.replace(":", "-")
-    return Grader(grade, suffix, code_hash(given, grade), given)
+    return Grader(grade, suffix, version, given)
 
 
 def _price_stage(planner: Planner, stage: AblationStage) -> None:
@@ -325,6 +336,7 @@ def evaluate(
     grade: Callable[[str, Mapping[str, Any]], object] | None = None,
     *,
     controls: str | Sequence[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Evaluation:
@@ -335,7 +347,8 @@ def evaluate(
     like those of the first ``Scores`` that was found on them. As in the command, the intact model
     also answers those with literal needles and with none, and joint heads get their further checks.
     ``grade(reply, row)`` says whether a reply is right. Without ``heads`` nothing is ablated, which
-    measures the model as it is: within ``locos.compressed``, say.
+    measures the model as it is: within ``locos.compressed``, say. ``out`` is a run folder to
+    create, or to add to as ``locos ablate`` does: its held-out probes are then the default task.
     """
     if heads is None and (k or controls):
         raise InputError("k and controls need heads to ablate.")
@@ -355,26 +368,72 @@ def evaluate(
     options["heads"] = None if heads is None else (*named, *_controls(named, controls))
     settings = AblateSettings.of(tasks=(task_name,), k=k, mode=mode, grade=grade, **options)
     on_probes = task_name in (PROBES, LITERAL)
-    source, is_piloted = _builtin_probes(scores.values(), settings)
 
-    with in_memory(model, tokenizer, progress) as space:
+    with in_memory(model, tokenizer, progress, out, "locos.evaluate") as space:
         _require_fit(scores, lists, space.load_engine().structure.shape)
-        encoder = space.encoder(thinks=source.settings.thinking)
-        if on_probes or settings.template.needs_means:
-            source = source.fitted(encoder)
-        space.begin_run(source)
-        if on_probes and not is_piloted:
-            source = source.after(run_pilot(space.load_runner(), source, encoder))
-        space.source, run = source, space.run
+        # If the call that began a run never finished, nothing binds this one.
+        if space.found and (space.run.manifest.commands or not space.run.is_only_evaluated):
+            _require_same_probes(space.run, settings, on_probes)
+        else:
+            _begin_run(space, scores.values(), settings, on_probes)
         space.load_engine().compression = COMPRESSED.get(unwrap(model))
-        _save_rankings(run, scores)
+        lists = _add_rankings(run := space.run, scores, lists)
         found_by = {name: each.detector for name, each in scores.items()}
-        run_ablation(space, settings, lists, task_rows, found_by)
+        points: Any = run_ablation(space, settings, lists, task_rows, found_by)
+        overlap = run.manifest.overlap[points[0][0]].tested if run.ranking_trials() else None
+        if space.folder:
+            update_report(run)
+            run = _only(run, points, next(iter(named), INTACT))
 
     for note in run.manifest.ablation_warnings:
         warn(note)
-    overlap, *_ = run.manifest.overlap.values()
-    return Evaluation(run, overlap.tested if run.trials() else None)
+    return Evaluation(run, overlap)
+
+
+def _begin_run(
+    space: Workspace, scores: Iterable[Scores], settings: AblateSettings, on_probes: bool
+) -> None:
+    source, is_piloted = _builtin_probes(scores, settings)
+    encoder = space.encoder(thinks=source.settings.thinking)
+    if on_probes or settings.template.needs_means:
+        source = source.fitted(encoder)
+    space.begin_run(source)
+    space.tables.clear()
+    space.run.manifest.detection = Detection(detectors=[], trials=0, passed=0, forced=False)
+    space.save_manifest()
+    if on_probes and not is_piloted:
+        source = source.after(run_pilot(space.load_runner(), source, encoder))
+    space.source, space.run.manifest.pilot = source, list(source.pilot)
+
+
+def _require_same_probes(run: Run, settings: AblateSettings, on_probes: bool) -> None:
+    if run.manifest.detection is None:
+        run.require_scores()
+    own = run.settings
+    stored = {"lengths": [*own.first_held_out_lengths], "seed": own.seed, "thinking": own.thinking}
+    names = {"lengths", "seed", *["thinking"] * on_probes}
+    asked = settings.model_dump(mode="json", include=names, exclude_defaults=True)
+    require_same(run, stored, asked)
+
+
+def _only(run: Run, points: Sequence[tuple[str, str, int, str]], ranking: str) -> Run:
+    """A copy in memory of these points, in their order, and of one ranking's paths."""
+    order = {point: index for index, point in enumerate(points)}
+
+    def place(row: Any) -> int:
+        # The rows of one kind of question follow their task's.
+        tasks = row.task, row.task.rpartition(":")[0] * (row.task not in run.manifest.overlap)
+        return max(order.get((task, row.heads, row.k, row.mode), -1) for task in tasks)
+
+    rows, outputs = (
+        sorted((each for each in table if place(each) >= 0), key=place)
+        for table in (run.ablation(), run.ablation_outputs())
+    )
+    part = Run(None, run.manifest.model_copy(deep=True))
+    part.save_ablation(rows, outputs)
+    if senders := [each for each in run.senders() if each.heads == ranking]:
+        part.save_paths(senders, [each for each in run.paths() if each.heads == ranking])
+    return part
 
 
 def _builtin_probes(scores: Iterable[Scores], settings: AblateSettings) -> tuple[ProbeSource, bool]:
@@ -392,12 +451,30 @@ def _builtin_probes(scores: Iterable[Scores], settings: AblateSettings) -> tuple
     return source, True
 
 
-def _save_rankings(run: Run, scores: Mapping[str, Scores]) -> None:
-    """Store the scores as if the run had detected them, under the user's names for them."""
-    run.manifest.detection = Detection(detectors=[*scores], trials=0, passed=0, forced=False)
-    run.save_trials(trial for each in scores.values() for trial in each._trials())
-    for name, each in scores.items():
-        run.save_scores(replace(each, detector=name), np.empty(0))
+def _add_rankings(
+    run: Run, scores: Mapping[str, Scores], lists: Mapping[str, list[Head]]
+) -> dict[str, list[Head]]:
+    """Store the scores under the user's names for them. Returns the rankings that are only lists.
+
+    A run with a detection holds no scores but its own, so it takes others as lists of heads.
+    """
+    held, lists = run.detection.detectors, dict(lists)
+    for name in (*scores, *lists):
+        is_held = name in held and name in scores
+        if is_held and np.array_equal(run.scores(name).values, scores[name].values, equal_nan=True):
+            continue
+        if name in held or (name in DETECTORS and not run.is_only_evaluated):
+            raise InputError(f"In {run.path}, {name} is the run's own ranking. Rename yours.")
+    for name, each in ((name, each) for name, each in scores.items() if name not in held):
+        is_file_name = re.fullmatch(r"[\w-]+", name) and name not in run.manifest.ablation_files
+        if run.is_only_evaluated and (is_file_name or not run.folder):
+            known = {trial.prompt: trial for trial in (*run.ranking_trials(), *each._trials())}
+            run.save_trials(known.values(), GIVEN)
+            run.save_scores(replace(each, detector=name), np.empty((0, len(each.values))))
+            held.append(name)
+        else:
+            lists[name] = [each.heads[index] for index in best_first_at_random(each.values, name)]
+    return lists
 
 
 def _controls(named: Mapping[str, Ranking], asked: str | Sequence[str] | None) -> Sequence[str]:

@@ -158,7 +158,7 @@ class AblationStage:
         run, template = space.run, tasks.settings.template
         manifest, detectors = run.manifest, run.detection.detectors
         plan = self._plan = HeadPlan.of(tasks.settings, manifest.model.shape, detectors, head_lists)
-        if detectors:
+        if detectors or plan.lists:
             self._plan = plan.in_run(manifest.controls_follow, space.tables.head_sets())
         if set(plan.names) & set(FOLLOWING):
             manifest.controls_follow = self._plan.reference
@@ -232,7 +232,8 @@ class AblationStage:
         """Those of an extra probe set count once a ranking from it is tested on the task."""
         run, earlier = self._space.run, self._space.tables.conditions().get(task, {})
         probe_sets = self._plan.probe_sets(condition.heads for condition in earlier)
-        return run.trials() + [t for name in probe_sets for t in run.other_records.get(name, ())]
+        others = [t for name in probe_sets for t in run.other_records.get(name, ())]
+        return run.ranking_trials() + others
 
     def _measurement(self, workload: Workload) -> Measurement:
         space, template = self._space, self._tasks.settings.template
@@ -334,8 +335,8 @@ def _bind_names(run: Run, contents: Mapping[str, Sequence[str]]) -> None:
         if bound.get(name, hashes[0]) not in hashes:
             raise InputError(
                 f"{name} has changed since {run.path} ablated with it, and the results would be "
-                f"mixed.{migrate.why_changed(run.manifest, name)} Give a new version of a file "
-                "another name."
+                f"mixed.{migrate.why_changed(run.manifest, name)} Give the new version "
+                "another name, or another run."
             )
         bound[name] = hashes[0]
 

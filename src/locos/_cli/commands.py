@@ -200,9 +200,7 @@ def compare(
                 repeat_run(space, before)
                 if not space.ranks.leads:
                     return
-                from locos._study import update_report
-
-                update_report(space, create=False)
+                terminal.update_report(space.run)
                 after = space.run
         found = regression_between(before, after, max_drop)
         print(terminal.regression_json(found) if as_json else terminal.regression_summary(found))
@@ -249,12 +247,11 @@ def _show(
 ) -> None:
     """Print a dry run's plan, or else update the report and print the results."""
     from locos._report import terminal
-    from locos._study import update_report
 
     if space.read_only:
         print(json.dumps(asdict(plan)) if as_json else _plan_text(plan))
     elif space.ranks.leads:
-        update_report(space, create=report)
+        terminal.update_report(space.run, create=report)
         print(json.dumps(terminal.as_json(space.run)) if as_json else summary(space.run))
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from torch import Tensor
 
@@ -149,7 +150,8 @@ def _why_not(engine: Engine, name: str) -> str:
 def _resolve(item: Any) -> tuple[Detector, str]:
     """The detector and, for ``package.module:name``, a hash of its code, so that edits rescore."""
     if not isinstance(item, str):
-        return item if isinstance(item, Detector) else Detector(item), ""
+        # A function may read anything in the user's session, so its scores are never reused.
+        return item if isinstance(item, Detector) else Detector(item), uuid4().hex
     if item in DETECTORS:
         return DETECTORS[item], ""
     if not is_reference(item):

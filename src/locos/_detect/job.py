@@ -29,6 +29,7 @@ from locos._errors import InputError, warn
 from locos._names import CIRCUIT, PROBES
 from locos._options import BUILTIN, DetectSettings, Options, takes_options
 from locos._presets import is_file, preset_named
+from locos._report.terminal import update_report
 from locos._run import migrate, provenance
 from locos._run.dry_run import Plan, Planner
 from locos._run.folder import DamagedRunError, Run
@@ -52,6 +53,7 @@ def detect(
     probes: str | os.PathLike[str] | Iterable[Mapping[str, Any]] = BUILTIN,
     detectors: DetectorLike | Sequence[DetectorLike] | None = None,
     *,
+    out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Scores:
@@ -60,13 +62,18 @@ def detect(
     ``probes`` is what ``--probes`` takes, or rows as in a probe file. A detector is a name, a
     function from a view of one layer to a score for each head, or a ``Detector``. The options are
     those of ``locos detect``, but ``holdout`` defaults to 0 unless the probes are built in.
+    ``out`` is a run folder to create, resume or add to, as the command's ``-o`` is.
     """
     options["detectors"] = detectors
-    with in_memory(model, tokenizer, progress) as space:
-        run_detection(space, *python_request(space.found, probes, options))
+    with in_memory(model, tokenizer, progress, out, "locos.detect") as space:
+        asked, source = python_request(space.found, probes, options)
+        run_detection(space, asked, source)
+        if space.folder:
+            update_report(space.run)
     for warning in space.run.detection.warnings:
         warn(warning)
-    return space.run.scores(space.run.detection.detectors[0])
+    found = space.run.detection.detectors
+    return space.run.scores(next(name for name in (*asked.detectors, *found) if name in found))
 
 
 def python_request(

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from locos._model.engine import Engine
+from locos._model.intervening import COMPRESSED, open_blocks
 from locos._model.modules import HookPoint, Layer, ModuleCall, is_from
 from locos._model.structure import Ending, Structure
 
@@ -166,17 +167,40 @@ def _digest(tensors: Iterator[Tensor] | list[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _user_hook_ids(model: nn.Module) -> list[int]:
+def unhashed_change(model: nn.Module) -> str | None:
+    """What, if anything, may change the model's results without a trace in a run's hashes."""
+    parts = list(model.modules())
+    # accelerate and compressed-tensors replace a forward whenever such a model is loaded.
+    own = (part for part in parts if not {"_hf_hook", "quantization_scheme"} & vars(part).keys())
+    adapted = (part for part in parts if hasattr(part, "adapter_layer_names"))
+    found = {
+        "within ablated, scaled, blinded or compressed": open_blocks(model) or model in COMPRESSED,
+        "on a model with hooks of yours": _user_hook_ids(model, _LIBRARIES),
+        "on a model with a replaced forward": any(map(_is_patched, own)),
+        "under autocast": any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))),
+        "while an adapter is switched off": any(map(_has_idle_adapter, adapted)),
+    }
+    return next((change for change, applies in found.items() if applies), None)
+
+
+def _has_idle_adapter(layer: Any) -> bool:
+    loaded = {name for table in layer.adapter_layer_names for name in getattr(layer, table)}
+    return layer.disable_adapters or not loaded <= {*layer.active_adapters}
+
+
+def _user_hook_ids(model: nn.Module, libraries: tuple[str, ...] = ("transformers.",)) -> list[int]:
     """The ids of users' hooks; torch never reuses one. transformers' hooks only collect outputs."""
     tables = [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
     for module in model.modules():
         tables += [module._forward_pre_hooks, module._forward_hooks]
     hooks = (pair for table in tables for pair in table.copy().items())
-    return [number for number, hook in hooks if not is_from(hook, ("locos.", "transformers."))]
+    return [number for number, hook in hooks if not is_from(hook, ("locos.", *libraries))]
 
 
 def _is_patched(module: nn.Module) -> bool:
-    return "forward" in vars(module) and not is_from(module.forward, ("locos.", "torch."))
+    is_own = getattr(module.forward, "__func__", None) is type(module).forward
+    is_own = is_own or "forward" not in vars(module)
+    return not (is_own or is_from(module.forward, ("locos.", "torch.")))
 
 
 @torch.inference_mode(False)

@@ -110,7 +110,8 @@ class Conclusion:
                 mode = self._where_to_test()[1] if results.keeps else KEEP_ONLY
                 ks = ",".join(map(str, results.ks(task, leader)))
                 _, command = self._remedy([task], [leader, "random"], ks, mode)
-                return f"To test if they are {'needed' if results.keeps else 'enough'}: {command}"
+                aim = "needed" if results.keeps else "enough"
+                return f"To test if they are {aim}: {command}" if command else ""
         return ""
 
     def _is_enough(self, results: ModeResults, task: str) -> Claim:
@@ -211,7 +212,7 @@ class Conclusion:
 
     def _remedy(
         self, tasks: Sequence[str], heads: list[str], ks: str, mode: str, more: Sequence[str] = ()
-    ) -> tuple[list[str], str]:
+    ) -> tuple[list[str], str | None]:
         """What must be done first, if anything, and the command that measures these heads."""
         sizes = (r.intact(task) for r in [*self._modes, *self._kept][:1] for task in tasks)
         used = (row for row in sizes if row and "--trials" in more)

@@ -35,6 +35,7 @@ WORTHWHILE = 0.05
 ENOUGH = 0.8
 # Fewer trials allow no conclusion.
 MIN_TRIALS = 10
+GIVEN_SCORES = "The scores were given to locos.evaluate, and not measured in this run."
 # A reply is a loop if its second half, of at least this length, also occurs earlier in it.
 _LOOP_CHARACTERS = 6
 # How detection's warnings begin, in any release, if they doubt that the model can do the probes.
@@ -63,6 +64,8 @@ class Finding:
 
 
 def why_unranked(detection: Detection) -> str:
+    if not detection.trials:
+        return "The run has no detection, so no head has a score."
     if detection.passed:
         return "None of this run's detectors ranks heads."
     return "No trial passed, so no head has a score."

@@ -26,12 +26,20 @@ def command(
     mode: str,
     more: Sequence[str],
     is_anew: bool,
-) -> str:
-    """A shell command that ablates these heads on these tasks. It first scores any that need it."""
+) -> str | None:
+    """A shell command that ablates these heads on these tasks. It first scores any that need it.
+
+    None if it would need settings, rows or a grader that only a Python session had.
+    """
     manifest, commands = run.manifest, []
     # A control that follows another ranking, such as bottom:wu, is asked for by its plain name.
     names = list(dict.fromkeys(parse_ranking(name).control or name for name in heads))
     missing = [name for name in names if name not in (*CONTROLS, *run.detection.detectors)]
+    graders = (flag for task in tasks for flag in _flags(manifest, parse_task(task).options))
+    is_own = any(parse_task(task).base == "rows" for task in tasks)
+    is_own |= any(flag.startswith("__main__:") for flag in graders)
+    if manifest.has_python_calls and (missing or is_anew or is_own):
+        return None
     folder += "-more" * is_anew  # A run keeps the rows that it began with.
     if missing or is_anew:
         earlier = [words for words in manifest.commands if words[1:2] in (["detect"], ["study"])]

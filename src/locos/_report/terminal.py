@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from locos._errors import InputError, warn
 from locos._names import CIRCUIT, INTACT, KEEP_ONLY, RANDOM_CONTROLS, parse_ranking
 from locos._report import findings, tables
 from locos._report.claims import SETTLE, Claim, Conclusion
@@ -20,6 +21,7 @@ from locos._report.regression import Regression
 from locos._report.results import ModeResults, RunReport, by_mode, load_reports
 from locos._report.tables import TOP_HEADS, ablation_table
 from locos._run.folder import Run
+from locos._run.outputs import is_page, require_replaceable
 from locos._run.records import FLOOR
 from locos._run.scores import Scores, layer_grid
 from locos._stats import peak
@@ -100,6 +102,21 @@ def comparison_summary(runs: Sequence[Run]) -> str:
     return _tables(tables.between_runs(load_reports(runs)))
 
 
+def update_report(run: Run, *, create: bool = False) -> None:
+    """Write report.html if asked to, or if it exists and would otherwise be out of date."""
+    page = run.path / "report.html"
+    if create or page.exists():
+        from locos._report.page import write_report
+
+        try:
+            require_replaceable(page, is_page, own=run.path.resolve() / page.name)
+        except InputError:
+            warn(f"{page} is yours or read-only, so it is left as it was.")
+        else:
+            write_report([run], page)
+            print(f"Report: {page}", file=sys.stderr)
+
+
 def as_json(run: Run) -> dict[str, Any]:
     (report,) = load_reports([run])
     setup, conclusion = run.manifest.compression, Conclusion(report)
@@ -150,6 +167,8 @@ def regression_json(found: Regression) -> str:
 
 def _detection_statistics(report: RunReport) -> str:
     detection = report.run.detection
+    if report.run.is_only_evaluated:
+        return findings.GIVEN_SCORES * bool(report.scores)
     if detection.forced:
         parts = [f"{count(detection.passed, 'trial')} scored on forced answers, none filtered out"]
     else:

@@ -45,6 +45,8 @@ R = TypeVar("R", bound=Record)
 
 MANIFEST = "run.json"
 _OTHER_TRIALS = "scores/trials@{}.jsonl"
+# The probe set under which locos.evaluate keeps the trials behind the scores that it was given.
+GIVEN = "given"
 _FAILED_SCORES = "scores/failed.trials.safetensors"
 # The files that go stale when the scores change.
 _DERIVED = (*ABLATION_FILES, *CIRCUIT_FILES, *COMPRESSION_FILES, "report.html")
@@ -101,6 +103,11 @@ class Run:
         return manifest.detection is None and (manifest.only_compress or bool(manifest.compression))
 
     @property
+    def is_only_evaluated(self) -> bool:
+        """Whether ``locos.evaluate`` made the run. Its scores, if any, were found elsewhere."""
+        return self.manifest.detection is not None and not self.manifest.detection.trials
+
+    @property
     def detection(self) -> Detection:
         detection = self.manifest.detection
         if self.is_only_compressed:
@@ -118,7 +125,9 @@ class Run:
                 f"`locos detect MODEL -o {self.path}`."
             )
         if not self.detection.detectors:
-            raise InputError(f"{self.path} has no scores: none of its trials passed the gate.")
+            why = "none of its trials passed the gate"
+            why = "locos.evaluate made it, and was given none" if self.is_only_evaluated else why
+            raise InputError(f"{self.path} has no scores: {why}.")
 
     @property
     def main_detector(self) -> str:
@@ -149,6 +158,10 @@ class Run:
 
     def trials(self, other_set: str | None = None) -> list[TrialRecord]:
         return self._read(_OTHER_TRIALS.format(other_set) if other_set else TRIALS, TrialRecord)
+
+    def ranking_trials(self) -> list[TrialRecord]:
+        """Those that chose the heads. If they are ``GIVEN``, another model may have answered."""
+        return self.trials(GIVEN if self.is_only_evaluated else None)
 
     @property
     def other_records(self) -> dict[str, list[TrialRecord]]:

@@ -123,6 +123,8 @@ def _shown(value: object) -> str:
 def continuing(run: Run, source: ProbeSource) -> DetectSettings:
     """The settings to resume the run with. Raises if they conflict with the stored ones."""
     asked, stored, manifest = source.settings, run.settings, run.manifest
+    if run.is_only_evaluated:
+        raise InputError(f"locos.evaluate made {run.path}, for other scores. Choose a new folder.")
     if run.is_only_compressed:
         # Its probe settings are only defaults, so the first detection replaces them.
         manifest.settings = recorded(asked)

@@ -195,7 +195,8 @@ class Manifest(Record):
     # What `locos compare` added to another run's lengths, to make room for a longer chat template.
     extra_tokens: int = 0
     versions: dict[str, str]
-    # The argument lists of the commands that made this run, in order.
+    # The argument lists of the commands that made this run, in order. A call from Python is one
+    # word, its function's name.
     commands: list[Annotated[list[str], AfterValidator(without_server)]] = []
     # A hash of the manifest and result tables after the latest command.
     state: str = ""
@@ -222,6 +223,10 @@ class Manifest(Record):
     own_detectors: dict[str, str] = {}
     # Each result file's line count, to notice one that is truncated or missing.
     lines: dict[str, int] = {}
+
+    @property
+    def has_python_calls(self) -> bool:
+        return any(len(words) == 1 for words in self.commands)
 
 
 class TrialRecord(Record):

@@ -1,9 +1,11 @@
 """What a command works on: a run, its journal and a model that is loaded on demand.
 
-On the command line the run is a folder. From Python it is in memory, and the model is already
-loaded. Under --dry-run the workspace is read-only, and a ``Planner`` prices the work instead.
+On the command line the run is a folder. From Python the model is already loaded, and the run is in
+memory unless ``out`` names a folder. Under --dry-run the workspace is read-only, and a ``Planner``
+prices the work instead.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,6 +17,7 @@ from locos._errors import InputError
 from locos._model.checks import context_limit, verified
 from locos._model.engine import Engine
 from locos._model.loading import Source, free_weights
+from locos._model.replica import unhashed_change
 from locos._model.structure import unwrap
 from locos._options import Options
 from locos._progress import Progress, silent, visible
@@ -92,14 +95,14 @@ class Workspace:
         return self.tokenizer
 
     def encoder(self, *, thinks: bool) -> Encoder:
-        tokenizer, config = self.load_tokenizer(), self.folder and self.model.config()
+        tokenizer, config = self.load_tokenizer(), self.weights is None and self.model.config()
         # An adapter has no config of its own, so its limit is known only once it is loaded.
         limit = context_limit(config or self.load_engine().hook.model.config)
         return Encoder(tokenizer, thinks, limit)
 
     def load_engine(self) -> Engine:
         if self._engine is None:
-            self.weights = self.model.model() if self.folder else self.weights
+            self.weights = self.model.model() if self.weights is None else self.weights
             stack = self.stack.enter_context(self._engine_stack)
             self._engine = stack.enter_context(verified(self.weights))
         return self._engine
@@ -144,6 +147,12 @@ class Workspace:
         if self.folder:
             self.journal = shared_journal(self.folder / "work", self.ranks)
 
+    def open_journal(self) -> None:
+        """Of a run that exists."""
+        self.journal = shared_journal(self.run.path / "work", self.ranks, read_only=self.read_only)
+        self.tables.recover(self.run, writes=self.writes)
+        self.ranks.wait()
+
     def save_manifest(self) -> None:
         """Rank 0 saves its manifest and broadcasts it to the others."""
         run = self.run
@@ -171,12 +180,34 @@ class Workspace:
 
 
 @contextmanager
-def in_memory(model: Any, tokenizer: Any, progress: bool = False) -> Iterator[Workspace]:
-    """The workspace for a call from Python."""
-    name = getattr(unwrap(model), "name_or_path", None) or ""
+def in_memory(
+    model: Any,
+    tokenizer: Any,
+    progress: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    call: str = "",
+) -> Iterator[Workspace]:
+    """The workspace for a call from Python. A run in ``out`` records the name of the ``call``."""
+    name = getattr(inner := unwrap(model), "name_or_path", None) or ""
     with ExitStack() as stack:
         source, shown = Source(name), visible if progress else silent
-        yield Workspace(source, stack, progress=shown, weights=model, tokenizer=tokenizer)
+        space = Workspace(source, stack, progress=shown, weights=model, tokenizer=tokenizer)
+        if out is not None:
+            if change := unhashed_change(inner):
+                raise InputError(
+                    f"out= cannot be used {change}. A run knows its model by the weights and the "
+                    "config, so it would pass these results off as the unchanged model's."
+                )
+            # The stand-in for a name is no valid Hub id, so it can never load another model.
+            revision = getattr(inner.config, "_commit_hash", None)
+            space.model = Source(name or "unnamed model", revision)
+            space.folder, space.command = Path(out).expanduser().absolute(), [call]
+            stack.enter_context(locked_run(space.folder))
+            if (space.folder / MANIFEST).exists():
+                space.found = Run.open(space.folder)
+                space.identify_model()
+                space.open_journal()
+        yield space
 
 
 @contextmanager
@@ -210,9 +241,7 @@ def workspace(
         space = Workspace(model, stack, path, found, read_only, ranks, visible)
         space.model_of_run = model_of_run
         if found is not None:
-            space.journal = shared_journal(path / "work", ranks, read_only=read_only)
-            space.tables.recover(found, writes=space.writes)
-            ranks.wait()
+            space.open_journal()
         yield space
 
 

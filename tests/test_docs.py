@@ -1,6 +1,7 @@
 """The manual's examples run, and its links and options exist."""
 
 import inspect
+import json
 import re
 import runpy
 from functools import partial
@@ -13,6 +14,7 @@ import typer
 import locos
 from locos._cli.main import app
 
+from support.commands import succeeds
 from support.tiny import tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -105,6 +107,28 @@ def test_the_example_takes_a_detector_to_a_plot(tiny_folder, tmp_path, monkeypat
     curves = {(row["heads"], row["k"]) for row in names["curves"].to_table()}
     assert curves == {("none", 0)} | {(n, k) for n in ("locos", "peak", "random") for k in (3, 10)}
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_notebook_goes_from_a_model_to_a_circuit(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("locos._detect.mask_learning.STEPS", 4)
+    cells = json.loads((ROOT / "examples/circuit.ipynb").read_bytes())["cells"]
+    assert not any(cell.get("outputs") for cell in cells)
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_folder.as_posix())
+    # With only 12 heads, a larger share makes a circuit.
+    code = code.replace("fraction=0.05", "fraction=0.25").replace("%matplotlib inline", "")
+    code = re.sub(r'(trials"?[=:] ?)\d+', r"\g<1>4", code)
+    names = {"succeeds": succeeds}
+    exec(re.sub(r"(?m)^!locos (.*)", r"succeeds(*'\1'.split())", code), names)
+    assert all(names[shown]._repr_html_() for shown in ("scores", "needed", "enough"))
+    assert {row["mode"] for row in names["enough"].to_table()} == {"none", "keep-only"}
+    assert names["needed"].paths is None
+    assert names["enough"].paths.to_table()
+    assert len(set(names["chances"].values())) == 4
+    assert locos.load_heads("circuit.csv")[:3] == names["circuit"]
+    assert {"circuit.pdf", "necessity-sufficiency.pdf"} <= {f.name for f in tmp_path.glob("*/*")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

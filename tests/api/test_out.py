@@ -57,6 +57,19 @@ def test_a_detection_resumes_and_grows(tiny_run, monkeypatch):
     assert detect(out=tiny_run).detector == "locos"
 
 
+def test_an_interrupted_evaluation_goes_on(tmp_path, monkeypatch):
+    def interrupt(reply, row):
+        raise KeyboardInterrupt
+
+    arguments = ["0-1", "2-2"], rows()
+    wanted = evaluate(*arguments, grade=lambda reply, row: "e" in reply)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(*arguments, grade=interrupt, out=tmp_path)
+    monkeypatch.setattr(Engine, "sweep", lambda *_: pytest.fail("A stored reply was computed."))
+    found = evaluate(*arguments, grade=lambda reply, row: "e" in reply, out=tmp_path)
+    assert [*values(found).values()] == [*values(wanted).values()]
+
+
 def test_evaluations_add_up_and_each_returns_its_own(tiny_run):
     scores, listed = locos.load_scores(tiny_run), ["2-1", "0-0"]
     rankings = {"locos": scores, "renamed": scores["dla"], "listed": listed}

@@ -425,12 +425,11 @@ def _only(run: Run, points: Sequence[tuple[str, str, int, str]], ranking: str) -
         tasks = row.task, row.task.rpartition(":")[0] * (row.task not in run.manifest.overlap)
         return max(order.get((task, row.heads, row.k, row.mode), -1) for task in tasks)
 
-    rows, outputs = (
-        sorted((each for each in table if place(each) >= 0), key=place)
-        for table in (run.ablation(), run.ablation_outputs())
-    )
+    def chosen(table: Sequence[Any]) -> list[Any]:
+        return sorted((each for each in table if place(each) >= 0), key=place)
+
     part = Run(None, run.manifest.model_copy(deep=True))
-    part.save_ablation(rows, outputs)
+    part.save_ablation(chosen(run.ablation()), chosen(run.ablation_outputs()))
     if senders := [each for each in run.senders() if each.heads == ranking]:
         part.save_paths(senders, [each for each in run.paths() if each.heads == ranking])
     return part

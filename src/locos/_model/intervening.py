@@ -98,7 +98,7 @@ class OpenBlock:
     refusal = ""
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], edit: Any, scope: Scope = "all"
+        self, model: Any, layers: Sequence[Layer], edit: Any, scope: Scope = "all"
     ) -> None:
         self._model, self._layers, self.edit, self._call = model, layers, edit, _Call()
         self._prompt_ends = _PromptEnds(model) if scope == "decode" else None

@@ -20,7 +20,7 @@ from locos._run.records import PathRow, Sender
 ROLES = {
     "writer": "adds to the answer's logit",
     "feeder": "makes later heads do so",
-    "unclear": "not shown to do either",
+    "unclear": "a small or uncertain effect",
 }
 _LOOKS: dict[str, dict[str, Any]] = {
     "writer": {"marker": "s", "mfc": "#f6b27f", "mec": POSITIVE},

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from locos._detectors import is_joint, main_of
-from locos._names import CIRCUIT, INTACT, PROBES, parse_task, without_probe_set
+from locos._detectors import is_fitted, main_of
+from locos._names import INTACT, PROBES, parse_task
 from locos._options import MAX_DROP
 from locos._presets import is_file
 from locos._report.formatting import Table, count, difference, number, points
@@ -139,8 +139,7 @@ class Regression:
     @cached_property
     def detector(self) -> str | None:
         used = self.b.run.settings.detectors
-        shared = [d for d in self.a.run.detection.detectors if d in used and not is_joint(d)]
-        shared = [d for d in shared if without_probe_set(d) != CIRCUIT]  # No scores by trial.
+        shared = [d for d in self.a.run.detection.detectors if d in used and not is_fitted(d)]
         return main_of([d for d in shared if self.chosen_detector in (None, d)])
 
     @cached_property

@@ -87,7 +87,10 @@ def ablation_summary(run: Run, measured: Collection[tuple[str, str, int, str]]) 
     enough = _sufficiency(report) if KEEP_ONLY in modes else ""
     warned = _warnings(run.manifest.ablation_warnings)
     floors = {(task, *FLOOR) for task, _, _, mode in measured if mode == KEEP_ONLY}
-    return _blocks(conclusion, enough, warned, *_latest_ablation(run, {*measured, *floors}))
+    is_own = {each.heads for each in report.senders} & {heads for _, heads, _, _ in measured}
+    circuit = _tables(tables.circuit_heads(report)) if is_own else ""
+    latest = _latest_ablation(run, {*measured, *floors})
+    return _blocks(conclusion, enough, warned, *latest, circuit)
 
 
 def compression_summary(run: Run) -> str:

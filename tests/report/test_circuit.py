@@ -129,11 +129,13 @@ def test_runs_are_not_compared_trial_by_trial_on_a_learned_mask(tmp_path):
 def test_the_picture_has_the_strongest_clear_paths_and_no_head_hides_another(circuit):
     heads = [each.head for each in circuit.senders()]
     clear = strongest(circuit, receiver=heads)
+    own = [next((p for p in clear if head in (p.sender, p.receiver)), None) for head in heads]
+    drawn = [path for path in clear if path in clear[:20] + own]
     (axes,) = (figure := circuit_figure(circuit.senders(), circuit.paths())).axes
     arrows = axes.patches[::-1]
-    assert [a.get_gid() for a in arrows] == [f"heads:{p.sender} {p.receiver}" for p in clear[:24]]
+    assert [a.get_gid() for a in arrows] == [f"heads:{p.sender} {p.receiver}" for p in drawn]
     assert (np.diff([arrow.get_linewidth() for arrow in arrows]) < 0).all()
-    assert f"24 of {len(clear)} clear paths" in axes.get_xlabel()
+    assert f"{len(drawn)} of {len(clear)} clear paths" in axes.get_xlabel()
     looks = {(s.role, n.get_marker()) for s, n in zip(circuit.senders(), axes.lines, strict=True)}
     assert len(looks) == len({marker for _, marker in looks}) == 3
     figure.draw_without_rendering()
@@ -142,7 +144,7 @@ def test_the_picture_has_the_strongest_clear_paths_and_no_head_hides_another(cir
     others = {
         s.head: node.get_xydata() for s, node in zip(circuit.senders(), axes.lines, strict=True)
     }
-    for arrow, path in zip(arrows, clear, strict=False):
+    for arrow, path in zip(arrows, drawn, strict=True):
         _, (curve, _), *_ = arrow.get_path().iter_bezier()
         for head in others.keys() - {path.sender, path.receiver}:
             assert np.hypot(*(curve(np.linspace(0, 1, 200)) - others[head]).T).min() > 0.15

@@ -20,7 +20,7 @@ from locos._run.records import PathRow, Sender
 ROLES = {
     "writer": "adds to the answer's logit",
     "feeder": "makes later heads do so",
-    "unclear": "a small or uncertain effect",
+    "unclear": "not shown to do either",
 }
 _LOOKS: dict[str, dict[str, Any]] = {
     "writer": {"marker": "s", "mfc": "#f6b27f", "mec": POSITIVE},
@@ -32,7 +32,7 @@ _ARROWS: dict[bool, tuple[str, dict[str, Any]]] = {
     True: ("draws its attention to the evidence", {"color": "#4a90c2", "ls": "-"}),
     False: ("keeps its attention away", {"color": GREY, "ls": (0, (2, 1.5))}),
 }
-_MOST_ARROWS = 24
+_STRONGEST = 20
 # In inches: the width of the layers, the height of a row, and the room that a head needs.
 _WIDTH, _ROW, _ROOM = 6.8, 0.4, 0.39
 
@@ -57,15 +57,21 @@ class Circuit(Panel):
     def between(self) -> list[PathRow]:
         return [p for p in self.clear if any(p.receiver == each.head for each in self.senders)]
 
-    @property
+    @cached_property
     def drawn(self) -> list[PathRow]:
-        return self.between[:_MOST_ARROWS]
+        """The strongest paths, and each head's strongest, or a few heads would have them all."""
+        found, seen = [], set[str]()
+        for rank, path in enumerate(self.between):
+            if rank < _STRONGEST or not {path.sender, path.receiver} <= seen:
+                found.append(path)
+            seen |= {path.sender, path.receiver}
+        return found
 
     @property
     def height(self) -> int:
         """In rows of heads."""
         layers = Counter(as_head(each.head).layer for each in self.senders)
-        return max(1 + max(layers.values()), len(self.senders) // 3, len(self.drawn) // 3)
+        return max(1 + max(layers.values()), len(self.senders) // 3, len(self.drawn) // 4)
 
     @property
     def size(self) -> tuple[float, float]:
@@ -119,8 +125,8 @@ class Circuit(Panel):
         if not self.drawn:
             return "No path between these heads has an interval that excludes 0."
         return (
-            f"The strongest {len(self.drawn)} of {count(len(self.between), 'clear path')} between "
-            f"these heads. The widest moves {most:.1%} of a head's attention."
+            f"{len(self.drawn)} of {count(len(self.between), 'clear path')}: the strongest, and "
+            f"each head's strongest. The widest moves {most:.1%} of a head's attention."
         )
 
     def _place(self, xs: np.ndarray) -> np.ndarray:

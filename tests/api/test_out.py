@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from accelerate import cpu_offload
 from filelock import FileLock
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
@@ -14,6 +15,7 @@ from locos._model.engine import Engine
 
 from support.commands import ablation, computed, manifest, refused, results, succeeds, table
 from support.patterns import pattern
+from support.quantised import save_fp8
 from support.tiny import shared_model, tiny_model, tiny_tokenizer
 from support.tiny_trials import rows
 
@@ -149,6 +151,15 @@ def test_what_would_mix_results_is_refused_and_changes_nothing(tiny_run):
     with FileLock(tiny_run / ".lock"), pytest.raises(locos.InputError, match="Another locos"):
         detect(**out)
     assert results(tiny_run) == before
+
+
+@pytest.mark.parametrize("kind", ["offloaded", "fp8"])
+def test_what_loading_does_to_a_model_is_no_change(kind, tiny_folder, tmp_path):
+    folder = save_fp8(tmp_path / "model")[0] if kind == "fp8" else tiny_folder
+    model, run = AutoModelForCausalLM.from_pretrained(folder), tmp_path / "run"
+    model = model if kind == "fp8" else cpu_offload(model, "cpu")
+    evaluate(detect(model, rows(), lengths=None, out=run), model=model, controls="random", out=run)
+    assert not computed(succeeds(*ablation(run)), "Ablating")
 
 
 @contextmanager

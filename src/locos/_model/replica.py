@@ -171,7 +171,8 @@ def unhashed_change(model: nn.Module) -> str | None:
     """What, if anything, may change the model's results without a trace in a run's hashes."""
     parts = list(model.modules())
     # accelerate and compressed-tensors replace a forward whenever such a model is loaded.
-    own = (part for part in parts if not {"_hf_hook", "quantization_scheme"} & vars(part).keys())
+    marks = {"_hf_hook", "quantization_scheme", "_original_forward_func"}
+    own = (part for part in parts if marks.isdisjoint(vars(part)))
     adapted = (part for part in parts if hasattr(part, "adapter_layer_names"))
     found = {
         "within ablated, scaled, blinded or compressed": open_blocks(model) or model in COMPRESSED,

@@ -6,7 +6,7 @@ Run folders store each as a string, which is parsed only here.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, cast, get_args
+from typing import Final, Literal, NamedTuple, cast, get_args
 
 from locos._errors import InputError
 from locos._heads import Head, Shape
@@ -14,7 +14,8 @@ from locos._heads import Head, Shape
 # The ranking and the mode of the model with no head ablated.
 INTACT = "none"
 # The mode in which only a ranking's heads see the evidence, and the ranking that leaves none.
-KEEP_ONLY, NO_HEAD = "keep-only", "no-head"
+KEEP_ONLY: Final = "keep-only"
+NO_HEAD = "no-head"
 # The detector that learns which heads are enough.
 CIRCUIT = "locos-circuit"
 RANDOM_CONTROLS = ("random", "layer-random")

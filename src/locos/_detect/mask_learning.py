@@ -79,7 +79,7 @@ class _Fit:
 
     def _read(self, cache: PrefixCache, batch: Sequence[int]) -> Iterator[tuple[Capture, Hide]]:
         """Each trial's rows, whose objective is their KL from the intact model, and its edit."""
-        trials, replies = ([each[i] for i in batch] for each in (self._trials, self._replies))
+        trials, replies = [self._trials[i] for i in batch], [self._replies[i] for i in batch]
         contexts = [trial.tokens[: trial.context] for trial in trials]
         parts = cache.read(contexts, [*map(len, contexts)])
         prefixes = [prefix for part in parts for prefix in part.values()]

@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from locos._detect.job import python_request
@@ -192,7 +193,7 @@ def measure_paths(
         return None
     groups = [trial.probe.group for trial in watched.trials]
     interval = partial(mean_interval, groups=groups, seed=settings.seed)
-    negligible = _NEGLIGIBLE * watched.score[:, 0].mean(0).max()
+    least = _NEGLIGIBLE * watched.score[:, 0].mean(0).max()
     found, rows = dict[Head, Sender](), list[PathRow]()
     for number, head in enumerate(senders, 1):
         own, later = heads.index(head), [i for i, h in enumerate(heads) if h.layer > head.layer]
@@ -201,11 +202,12 @@ def measure_paths(
             Estimate.of(interval(-lost), len(groups))
             for lost in (score[:, own], score[:, later].sum(1))
         )
-        role, effect = max(("writer", direct), ("feeder", indirect), key=lambda x: x[1].value)
+        effects: dict[Any, Estimate] = {"writer": direct, "feeder": indirect}
+        clear = {role: e.value for role, e in effects.items() if e.ci_low > 0 and e.value > least}
         found[head] = Sender(
             heads=ranking,
             head=str(head),
-            role=role if effect.ci_low > 0 and effect.value > negligible else "unclear",
+            role=max(clear, key=clear.__getitem__, default="unclear"),
             attention=watched.attention[:, 0, own].mean(),
             direct=direct,
             indirect=indirect,
@@ -214,7 +216,7 @@ def measure_paths(
         columns = np.array([*interval(attention[:, later]), *interval(score[:, later])]).T
         for at in np.argsort(-np.abs(columns[:, 3]), kind="stable"):
             cells = ranking, str(head), str(heads[later[at]]), *columns[at], len(groups)
-            rows.append(PathRow(**dict(zip(PathRow.model_fields, cells, strict=True))))
+            rows.append(PathRow.model_validate(dict(zip(PathRow.model_fields, cells, strict=True))))
     _add_examples(runner, rules, watched, found)
     return Paths([*found.values()], rows)
 
@@ -252,23 +254,30 @@ def _examples(
     roles: Mapping[Head, str],
 ) -> dict[Head, Example]:
     engine, piece, needle = runner.engine, rules.encoder.piece, [*trial.needle]
-    text = (*trial.tokens, *reply.thinking, *reply.tokens[: reply.steps[-1]])
+    text = (*trial.tokens, *reply.thinking, *reply.tokens[: reply.steps[0]])
     first = max(trial.context, len(text) - _EXAMPLE_ROWS)
     outputs, found = dict[int, Tensor](), dict[Head, Example]()
 
     def read(rows: Rows) -> None:
+        alpha = torch.zeros_like(rows.alpha)
+        alpha[..., needle] = rows.alpha[..., needle]
+        # Some models gate a head's output before they project it.
+        gates = (outputs[rows.layer.index][0, first - len(text) :] / rows.output()).nan_to_num(
+            1, 1, 1
+        )
+        written = gates * replace(rows, alpha=alpha).output()
         for head in (each for each in roles if each.layer == rows.layer.index):
             # A feeder may work at any token of the question.
-            steps = reply.steps[-1] - reply.steps[0] + 1 if roles[head] == "writer" else len(text)
-            alpha = rows.alpha[head.head, -steps:, needle].cpu()
-            row = int(alpha.sum(1).argmax()) - len(alpha)
-            output = outputs[head.layer][0, row, head.head].float()
+            own = alpha[head.head][:, needle].cpu()
+            row = -1 if roles[head] == "writer" else int(own.sum(1).argmax()) - len(own)
+            output = written[row, head.head]
+            promoted = promoted_tokens(engine.structure, rules.encoder, head, output, normed=True)
             found[head] = Example(
                 question=trial.probe.question or "",
                 answer=trial.probe.answers[0],
                 query=piece(text[row]),
-                reads=[*zip((piece(text[at]) for at in needle), alpha[row].tolist(), strict=True)],
-                promotes=promoted_tokens(engine.structure, rules.encoder, head, output)[:_PROMOTED],
+                reads=[*zip((piece(text[at]) for at in needle), own[row].tolist(), strict=True)],
+                promotes=promoted[:_PROMOTED],
             )
 
     capture = Capture(cache.branch(context, text[:first]), text[first:], (), read)

@@ -206,15 +206,20 @@ def _stored_trial(encoder: Encoder, row: Mapping[str, Any]) -> Trial | None:
 
 
 def promoted_tokens(
-    structure: Structure, encoder: Encoder, head: Head, output: Tensor
+    structure: Structure, encoder: Encoder, head: Head, output: Tensor, *, normed: bool = False
 ) -> list[tuple[str, float]]:
-    """The largest of W_U W_O z: what the output adds to each logit. As in LOCOS, without norms."""
+    """The largest of W_U W_O z: what the output adds to each logit.
+
+    LOCOS leaves out the final norm. ``normed`` applies it, as a logit lens does.
+    """
     projection = next(
         layer.output.module for layer in structure.layers if layer.index == head.layer
     )
     w_o = structure.matrix(projection).split(len(output), dim=1)[head.head]
     like = structure.input_of(structure.unembedding)
     written = (w_o @ output.to(w_o)).to(like)[None, None]
+    if normed and (norm := structure.ending.norm) and not structure.ending.merges_streams:
+        written = norm(written) - norm(0 * written)
     logits = structure.unembedding(written)[0, 0].float() - bias_vector(structure.unembedding, like)
     best = logits.topk(min(_PROMOTED_TOKENS, len(logits)))
     return list(zip(map(encoder.piece, best.indices.tolist()), best.values.tolist(), strict=True))

@@ -95,6 +95,8 @@ class Detector:
 class Fitted(Detector):
     """A detector that is fitted to all trials at once, and so is given no ``View``."""
 
+    score: Callable[..., Any]
+
 
 class View:
     """One layer of one trial. A row is a query position; a position is a key position."""

@@ -370,9 +370,9 @@ class PathRow(Record):
 
 
 class Example(Record):
-    """One head on one trial, in the row that attends most to the evidence.
+    """One head on one trial, in the row from the question on that attends most to the evidence.
 
-    For a writer that is one of the answer's steps, and otherwise any row from the question on.
+    For a writer, it is the row that predicts the answer's first token.
     """
 
     question: str
@@ -381,7 +381,7 @@ class Example(Record):
     query: str
     # The evidence's tokens, each with the attention that it gets.
     reads: list[tuple[str, float]]
-    # The tokens whose logits the head's output raises most, and by how much.
+    # The top tokens and logits of what the head writes from the evidence, by the logit lens.
     promotes: list[tuple[str, float]]
 
 

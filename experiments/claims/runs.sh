@@ -79,6 +79,25 @@ long() {
     locos report "$run-lengths" --figures figures
 }
 
+# 5% and 10% of the heads.
+if [[ $run == smol ]]; then shares=24,48; else shares=22,45; fi
+enough() {
+    locos ablate "$run-circuit" --mode keep-only --heads locos-circuit,locos,qr,random --draws 2 \
+        --k $shares "$@"
+}
+circuit() {
+    other_run circuit 2000 128 locos,qr,locos-circuit,locos-joint
+    enough --trials 240
+}
+circuit-xquad() { enough --trials 100 --tasks "$data/xquad/xquad.en.json"; }
+circuit-necessity() {
+    for task in "cities,arithmetic --trials 60" probes; do
+        # shellcheck disable=SC2086
+        locos ablate "$run-circuit" --heads locos-circuit,locos-joint,random --draws 2 --k 5,10 \
+            --scope question --tasks $task
+    done
+}
+
 hard_detect() {
     locos detect "$model" -o "$1" --kinds who --level hard --trials "$2" --max-new-tokens 50 \
         --lengths 500 --ablation-lengths 500 --detectors "$3"

@@ -23,7 +23,7 @@ from locos._run.runner import Runner
 from locos._text.batching import BatchLimits, make_batches
 from locos._text.encoding import Trial
 
-SEEDS, STEPS = 2, 64
+SEEDS, STEPS = 2, 96
 # In a step, each seed is given this many trials, each with a size of its own.
 TRIALS_A_STEP = 4
 _RATE, _MOMENTUM, _SQUARES = 0.3, 0.8, 0.98
@@ -113,7 +113,9 @@ class _Fit:
         mean.lerp_(gradient, 1 - _MOMENTUM)
         square.lerp_(gradient.square(), 1 - _SQUARES)
         size = (square / (1 - _SQUARES**self._step)).sqrt()
-        scores -= rate * mean / (1 - _MOMENTUM**self._step) / (size + 1e-30)
+        # Plain Adam would move the many heads that hardly matter as fast as the few that do.
+        size += size.square().mean(1, keepdim=True).sqrt() + 1e-30
+        scores -= rate * mean / (1 - _MOMENTUM**self._step) / size
 
 
 def _kl(intact: Tensor, logits: Tensor, _reply: Sequence[int]) -> Tensor:

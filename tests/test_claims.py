@@ -77,6 +77,6 @@ def test_a_small_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, mon
         monkeypatch.setattr(script, name, Path(shutil.copy(getattr(script, name), tmp_path)))
     monkeypatch.setattr("sys.argv", ["claims", str(tmp_path)])
     script.main()
-    tables = {"setting", "retrieval", "leads", "claims", "recall", "halving", "choice"}
+    tables = {"setting", "retrieval", "leads", "claims", "recall"}
     assert {*updated({}, tmp_path)} >= tables | {"downstream", "lengths", "transfer"}
     assert "| detection trials passed | 4 of 4 |" in script.PAGE.read_text(encoding="utf-8")

@@ -1,12 +1,10 @@
 """What the run folders put in the page's tables. Each function gives (table, row, text)."""
 
-import json
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
-from experiments.claims import recheck
 from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES, UNANSWERABLE
 from locos._report.claims import Conclusion
 from locos._report.formatting import cut_count, estimate, number, signed
@@ -19,11 +17,6 @@ RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}
 LARGER, LARGER_TASKS = "smol3", {PROBES: "hard probes", "nolima": "NoLiMa"}
 LARGER_JOINT = f"{LARGER}-joint/scores/locos-joint.csv"
 LARGER_RECALL = {"cities": "cities", "arithmetic": "sums", PARAMETRIC: "both"}
-RECHECKED = {
-    "cities": "cities, 10 heads",
-    "arithmetic": "sums, 10 heads",
-    PROBES: "hard probes, 20 heads",
-}
 PAPER_TASKS = {
     PROBES: "NoLiMa",
     PARAMETRIC: "parametric",
@@ -32,8 +25,6 @@ PAPER_TASKS = {
 }
 LENGTHS = (2000, 8000)
 K, TOP = 10, 20
-# The values of k at which locos-joint meets locos-total, and locos with twice as many heads.
-FEW = (5, 10)
 RIVALS = {
     "random": "RQ1: LOCOS's heads matter more than random ones",
     "wu": "RQ1: and more than Wu's",
@@ -52,13 +43,10 @@ def all_cells(folder):
         longer = {n: s for n in LENGTHS if (s := _opened(folder / f"{name}-{n}"))}
         parts = [claims(report), downstream(results), lengths(report, longer)]
         if PROBES in results.tasks:
-            parts += [setting(report), retrieval(results), recall(results), halving(results)]
-            parts += [relay(report.run.manifest.relay), choice([results])]
+            parts += [setting(report), retrieval(results), recall(results)]
+            parts += [relay(report.run.manifest.relay)]
         for table, row, text in (cell for part in parts for cell in part):
             yield table, row, RUNS[name], text
-    if len(both := [s.modes[0] for s in found.values()]) == len(RUNS):
-        for table, row, text in choice(both):
-            yield table, row, "both", text
     if (report := _opened(folder / LARGER)) and report.modes:
         yield from larger(report)
     for name, column in RUNS.items():
@@ -67,15 +55,10 @@ def all_cells(folder):
                 yield from ((table, row, column, text) for table, row, text in part(report))
     if (report := _opened(folder / "paper-small")) and report.modes:
         yield from paper_small(report)
-    if (checked := folder / LARGER / recheck.FILE).exists():
-        for task, text in json.loads(checked.read_text(encoding="utf-8")).items():
-            yield "recheck", "accuracy", RECHECKED[task], text
 
 
 def paper_small(report):
-    """By table, row and column: every verdict of `locos report`, and the accuracies behind them."""
-    for claim in Conclusion(report).claims:
-        yield "paper-small claims", f"{claim.claim}: {claim.about}", "verdict", claim.verdict
+    """By table, row and column: the accuracies behind the verdicts of `locos report`."""
     results = report.modes[0]
     for task, column in PAPER_TASKS.items():
         for row, text in accuracies(results, task):
@@ -116,9 +99,6 @@ def long_context(report):
         fall = results.difference(PROBES, (heads, k), (INTACT, 0), "gold_logprob")
         accuracy = _accuracy(results, PROBES, heads, k)
         column[f"`{heads}`, {k}"] = f"{accuracy}; {signed(fall, 'gold_logprob')}"
-    for claim in _tested(Conclusion(report), "RQ1", "RQ2", "RQ3"):
-        if claim.rival in RIVALS:
-            column[RIVALS[claim.rival]] = claim.verdict
     return (("long", *row) for row in column.items())
 
 
@@ -161,8 +141,6 @@ def recall(results):
     for heads in results.rankings(PARAMETRIC):
         for row in results.curve(PARAMETRIC, heads):
             yield "recall", f"`{heads}`, {row.k}", estimate(row)
-        for row in results.curve(PARAMETRIC, heads, "dissociation"):
-            yield "dissociation", f"`{heads}`, {row.k}", estimate(row, "dissociation")
 
 
 def downstream(results):
@@ -216,30 +194,6 @@ def leads(results, task):
             if lead := results.difference(task, (LARGER_JOINT, K), ("locos", k), metric):
                 row = f"{name}: `locos-joint`, {K}, minus `locos`, {k}"
                 yield "larger halving", row, signed(lead, metric)
-
-
-def halving(results):
-    for k in FEW:
-        if not (lead := results.difference(PROBES, ("locos-joint", k), ("locos", 2 * k))):
-            return
-        lost = results.get(PARAMETRIC, "locos-joint", k).value - results.intact(PARAMETRIC).value
-        yield "halving", f"accuracy: `locos-joint`, {k}, minus `locos`, {2 * k}", signed(lead)
-        yield (
-            "halving",
-            f"parametric accuracy: `locos-joint`, {k}, minus intact",
-            f"{100 * lost:+z.0f}",
-        )
-
-
-def choice(runs):
-    """A trial's difference is its mean over k. A fact is one group, in whichever run."""
-    sets = [(heads, k) for heads in ("locos-joint", "locos-total") for k in FEW]
-    weights = np.repeat([1, -1], len(FEW)) / len(FEW)
-    for metric, name in METRICS.items():
-        if all(paired := [results.paired(PROBES, sets, metric) for results in runs]):
-            differences = np.concatenate([each.values @ weights for each in paired])
-            found = paired_mean(differences, [group for each in paired for group in each.groups])
-            yield "choice", name, signed(found, metric, tests=len(METRICS))
 
 
 def relay(found):

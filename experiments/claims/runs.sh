@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # The runs behind docs/results.md, made in the current folder. A run that was stopped goes on.
 # Usage: runs.sh DATA smol|granite|smol3|paper-small STAGE...
+# DATA holds xquad/xquad.en.json, hotpotqa/dev_sample.json (103 rows of the distractor development
+# set), nolima/needle_set.json, babilong/qa1/0k.json and babilong/qa2/0k.json. paper-small also needs
+# niah, popqa (a sample of 600 rows), musique (200 rows) and babilong/qa3.
 set -euo pipefail
 data=$1 run=$2
 
@@ -117,8 +120,6 @@ nolima() { rq1 "nolima=$data/nolima/needle_set.json"; }
 recall() {
     ablate --heads "locos,$joint" --k 10 --max-new-tokens 128 --tasks cities,arithmetic --trials 60
 }
-
-recheck() { python -m experiments.claims.recheck "$run"; }
 
 thinking() {
     locos detect "$model" -o "$run-thinking" --thinking --kinds who --level hard --trials 4 \

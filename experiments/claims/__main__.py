@@ -32,7 +32,8 @@ def page(cells):
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     text = (HERE / "page.md").read_text(encoding="utf-8")
-    return jinja2.Template(text, keep_trailing_newline=True).render(table=table)
+    template = jinja2.Template(text, keep_trailing_newline=True)
+    return template.render(table=table, cell=lambda name, row, column: cells[name][row][column])
 
 
 def main():

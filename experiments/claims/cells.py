@@ -16,13 +16,6 @@ RUNS = {"smol": "SmolLM2-360M", "granite": "granite-4.0-350m"}
 # The run of the larger model, and its tasks.
 LARGER, LARGER_TASKS = "smol3", {PROBES: "hard probes", "nolima": "NoLiMa"}
 LARGER_JOINT = f"{LARGER}-joint/scores/locos-joint.csv"
-LARGER_RECALL = {"cities": "cities", "arithmetic": "sums", PARAMETRIC: "both"}
-PAPER_TASKS = {
-    PROBES: "NoLiMa",
-    PARAMETRIC: "parametric",
-    "musique": "MuSiQue",
-    "babilong": "BABILong",
-}
 LENGTHS = (2000, 8000)
 K, TOP = 10, 20
 RIVALS = {
@@ -58,13 +51,11 @@ def all_cells(folder):
 
 
 def paper_small(report):
-    """By table, row and column: the accuracies behind the verdicts of `locos report`."""
+    """By table, row and column. The page's verdicts on this run are those of `locos report`."""
     results = report.modes[0]
-    for task, column in PAPER_TASKS.items():
-        for row, text in accuracies(results, task):
-            yield "paper-small", row, column, text
-    for row, task in (("no needle", NO_NEEDLE), ("unanswerable question", UNANSWERABLE)):
-        yield "paper-small", row, PAPER_TASKS[PROBES], _accuracy(results, task, INTACT, 0)
+    rows = dict(accuracies(results, PROBES))
+    rows["unanswerable question"] = _accuracy(results, UNANSWERABLE, INTACT, 0)
+    return (("paper-small", row, "NoLiMa", text) for row, text in rows.items())
 
 
 def scopes(report):
@@ -169,10 +160,9 @@ def larger(report):
     for claim in _tested(Conclusion(report, k=K), "RQ1"):
         if claim.rival in RIVALS:
             yield "larger leads", RIVALS[claim.rival], LARGER_TASKS[claim.task], claim.verdict
-    for task, column in LARGER_RECALL.items():
-        if task in results.tasks:
-            for row, text in accuracies(results, task):
-                yield "larger recall", row, column, text
+    if PARAMETRIC in results.tasks:
+        for row, text in accuracies(results, PARAMETRIC):
+            yield "larger recall", row, "both", text
 
 
 def accuracies(results, task):
@@ -223,8 +213,6 @@ def lengths(report, longer):
     for heads in (heads for heads in results.rankings(PROBES) if not _is_named(heads)):
         for k in results.ks(PROBES, heads):
             found = results.difference(PROBES, ("locos", k), (heads, k))
-            yield "transfer", f"found at 160, k = {k}", _accuracy(results, PROBES, "locos", k)
-            yield "transfer", f"found at 2,000, k = {k}", _accuracy(results, PROBES, heads, k)
             yield "transfer", f"the difference, k = {k}", signed(found)
 
 

@@ -1,7 +1,14 @@
 """The ablate job: answer tasks with heads ablated, for ``locos ablate`` and ``locos.evaluate``.
 
-Both call `run_ablation`. It reads the tasks, makes an `AblationStage` of them, and then runs the
-stage or, for --dry-run, estimates its cost. The second half of this file is the Python interface.
+Both call `run_ablation`; the second half of this file is the Python interface. The steps are:
+
+1. --tasks become workloads (workloads.py), and --heads and --k sets of heads (head_sets.py).
+2. `AblationStage` (stage.py) makes a `Measurement` of each workload. That gives the runner a job,
+   with a key for each trial and set of heads. --dry-run only estimates its cost.
+3. For each batch, the `Engine` prefills and decodes under a `Replace` edit. With --scope question
+   or keep-only, it prefills intact, and decodes under several edits at once (question_sweep.py).
+4. The replies are graded, and the means for each task, ranking and k go into the journal, from
+   which every result file is written.
 """
 
 import os

@@ -1,4 +1,9 @@
-"""A sweep from the question on: each context is read once, for all questions and ablations."""
+"""A sweep from the question on: each context is read once, for all questions and ablations.
+
+Ablations share its keys, which are copied only under LongRoPE, on Jamba and Qwen4, and for a reply
+that outgrows its prompt or the memory. The intact reply is no draft for speculative decoding: a
+batch runs until its last reply ends, and some set of heads nearly always changes one.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

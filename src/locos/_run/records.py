@@ -1,4 +1,4 @@
-"""What a run folder stores. docs/run-folder.md describes the same fields for outside readers.
+"""What a run folder stores. docs/run-folder.md describes the files for outside readers.
 
 A field with a default may be missing from an older run. Field names are part of the format.
 """

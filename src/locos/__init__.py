@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from locos._detectors import Detector
 from locos._errors import InputError, LocosError, UnsupportedModelError
 from locos._heads import Head
-from locos._version import __version__
 
 if TYPE_CHECKING:
     from locos._ablate.blocks import ablated, blinded, scaled
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
     from locos._export.reading import load_heads
     from locos._run.folder import load_scores
     from locos._run.scores import Scores
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Citations",

@@ -7,10 +7,9 @@ import pytest
 from matplotlib.colors import to_rgb
 
 from locos._detectors import DETECTORS
-from locos._report.bins import depth_bins, length_bins
 from locos._report.figures import _figure, printed
 from locos._report.panels import series_styles
-from locos._report.results import load_reports
+from locos._report.results import depth_bins, length_bins, load_reports
 
 from support.synthetic_runs import detected_run, full_run, output, row
 

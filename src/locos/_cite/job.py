@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from locos import __version__
 from locos._cite.checker import Checker, load_checker
 from locos._cite.prompt import Tokenised, tokenised
 from locos._cite.records import CitationFile, Citations, Query
@@ -33,7 +34,6 @@ from locos._run.runner import Job, JobBatch, Runner, request_for, typical_reply
 from locos._run.workspace import Workspace, in_memory, shared_journal
 from locos._text.encoding import Encoder
 from locos._text.replies import ReplyRules
-from locos._version import __version__
 
 ANSWER_TOKENS = 512
 # Stored citations are keyed by the package's source, which changes more often than its version.

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from locos import __version__
 from locos._cli import cite, commands
 from locos._errors import InputError, LocosError
-from locos._version import __version__
 
 _RESUME = "Finished work is kept: the same command carries on."
 # The commands that can share their work among torchrun's processes.

@@ -18,7 +18,6 @@ from locos._names import (
     parse_ranking,
     parse_task,
 )
-from locos._report.bins import depth_bins, length_bins
 from locos._report.circuit import Circuit
 from locos._report.claims import nearest_k
 from locos._report.compression import LEVELS, points
@@ -43,7 +42,15 @@ from locos._report.panels import (
     Trajectory,
 )
 from locos._report.regression import regressions
-from locos._report.results import GRADED, ModeResults, RunReport, controls_for, unique
+from locos._report.results import (
+    GRADED,
+    ModeResults,
+    RunReport,
+    controls_for,
+    depth_bins,
+    length_bins,
+    unique,
+)
 from locos._report.tables import READS, WRITES
 from locos._run.analysis import BY_ACCURACY
 from locos._run.records import CUT, AblationRow, Estimate

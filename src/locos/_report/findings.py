@@ -13,7 +13,6 @@ from statistics import fmean
 import numpy as np
 
 from locos._names import INTACT, NO_HEAD, PROBES, TEXT, parse_task
-from locos._report.bins import length_bins
 from locos._report.formatting import (
     count,
     difference,
@@ -23,7 +22,7 @@ from locos._report.formatting import (
     selection,
     task_name,
 )
-from locos._report.results import ModeResults, Replies, RunReport, TopK
+from locos._report.results import ModeResults, Replies, RunReport, TopK, length_bins
 from locos._run.analysis import BY_ACCURACY, is_untagged
 from locos._run.records import AblationOutput, Detection, PilotResult, TrialRecord, is_cut
 from locos._stats import groups_needed, loss_bound, paired_mean, proportion_interval

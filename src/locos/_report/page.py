@@ -13,7 +13,6 @@ import numpy as np
 from locos._files import write_atomic
 from locos._names import CIRCUIT, INTACT, PARAMETRIC, TEXT, parse_ranking, parse_task
 from locos._report import findings, formatting, tables
-from locos._report.bins import depth_bins, length_bins
 from locos._report.charts import Chart, charts, curves
 from locos._report.claims import Conclusion
 from locos._report.compression import SERVING, plan_view
@@ -33,6 +32,8 @@ from locos._report.results import (
     ModeResults,
     RunReport,
     by_mode,
+    depth_bins,
+    length_bins,
     load_reports,
     unique,
     whole_tasks,

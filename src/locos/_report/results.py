@@ -1,4 +1,4 @@
-"""What a report reads from a run, arranged for look-up and for paired comparisons."""
+"""What a report reads from a run, arranged for look-up, for binning and for paired comparisons."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from locos._detectors import DETECTORS, main_of, rankers
 from locos._errors import InputError
@@ -40,6 +41,12 @@ GRADED = ("accuracy", "rouge_l", "gold_logprob")
 TopK = tuple[str, int]
 # By trial id, one reply for each random draw of heads.
 Replies = dict[str, list[AblationOutput]]
+# Prompts that were built to one length differ by up to this ratio.
+_ONE_LENGTH = 1.25
+_MOST_LENGTHS = 6
+_LENGTH_RANGES = 4
+# With five, each depth of a grid of 0, 25, 50, 75 and 100% has a bin of its own.
+_DEPTHS = 5
 
 
 def unique(names: Iterable[str]) -> list[str]:
@@ -50,6 +57,25 @@ def unique(names: Iterable[str]) -> list[str]:
 def controls_for(heads: str, names: Sequence[str], kinds: Sequence[str] = CONTROLS) -> list[str]:
     """For each kind of control, the one made for this ranking (bottom:wu), or else the default."""
     return [own if (own := f"{kind}:{heads}") in names else kind for kind in kinds]
+
+
+def length_bins(prompt_tokens: ArrayLike) -> dict[str, np.ndarray]:
+    """By label, a mask of trials for each length they were built to, or for steps of log length."""
+    tokens = np.maximum(prompt_tokens, 1)
+    sizes = np.unique(tokens)
+    lengths = np.split(sizes, np.flatnonzero(sizes[1:] > 1.1 * sizes[:-1]) + 1)
+    if len(lengths) <= _MOST_LENGTHS and all(own[-1] <= _ONE_LENGTH * own[0] for own in lengths):
+        return {f"{float(f'{own[-1]:.2g}'):,.0f}": np.isin(tokens, own) for own in lengths}
+    index = np.digitize(tokens, np.geomspace(sizes[0], sizes[-1], _LENGTH_RANGES + 1)[1:-1])
+    masks = [index == i for i in np.unique(index)]
+    return {f"{tokens[mask].min():,}–{tokens[mask].max():,}": mask for mask in masks}
+
+
+def depth_bins(depths: ArrayLike) -> dict[str, np.ndarray]:
+    """By label, a mask of trials for each range of depths that has any."""
+    index = np.minimum(np.multiply(depths, _DEPTHS).astype(int), _DEPTHS - 1)
+    step = 100 // _DEPTHS
+    return {f"{i * step}–{(i + 1) * step}%": index == i for i in np.unique(index)}
 
 
 class Paired(NamedTuple):

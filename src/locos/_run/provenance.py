@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from locos import __version__
 from locos._errors import InputError, warn
 from locos._model.engine import Engine
 from locos._model.loading import Source, describe, library_versions
@@ -16,7 +17,6 @@ from locos._run.folder import Run
 from locos._run.journal import content_key
 from locos._run.records import Manifest, ModelInfo
 from locos._run.sources import ProbeSource
-from locos._version import __version__
 
 # Settings that may differ on resuming. Files, and the options for reading them, are compared by
 # content hash, so that they can move. Trials, detectors and extra probe sets may be added.

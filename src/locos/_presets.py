@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from locos._data.builtin import needles_for
 from locos._data.haystack import is_needle_set
+from locos._data.published import Spec
 from locos._errors import InputError
 from locos._names import KEEP_ONLY, Scope
 from locos._options import (
@@ -47,7 +48,7 @@ class Preset:
             defaults.pop(f"also_{name}", None)
         if "probes" in given:
             # The preset's extra probe sets, and its grading rules, go with its own main set.
-            is_other_set = _dataset(first) != _dataset(defaults.get("probes", BUILTIN))
+            is_other_set = Spec.family_of(first) != Spec.family_of(defaults.get("probes", BUILTIN))
             if others or is_other_set:
                 defaults.pop("also", None)
             if is_other_set:
@@ -72,9 +73,9 @@ class Preset:
         if given.get("mode") == KEEP_ONLY:  # Only the first sweep's tasks mark their evidence.
             sweeps = [{**sweep, "isolate": True, **SUFFICIENCY} for sweep in sweeps[:1]]
         if asked := as_list(given.get("tasks")):
-            index = {_dataset(task): i for i, sweep in enumerate(sweeps) for task in sweep["tasks"]}
+            index = {Spec.family_of(t): i for i, sweep in enumerate(sweeps) for t in sweep["tasks"]}
             for i, sweep in enumerate(sweeps):
-                sweep["tasks"] = [task for task in asked if index.get(_dataset(task), 0) == i]
+                sweep["tasks"] = [task for task in asked if index.get(Spec.family_of(task), 0) == i]
         if sweeps and is_file(probes):
             sweeps[0].pop("default_trials", None)
         family = next((name for name in self.sampling if model_type.startswith(name)), "")
@@ -106,11 +107,6 @@ def preset_named(name: str | None) -> Preset:
 def is_file(probes: str) -> bool:
     """Whether ``--probes`` names the user's own rows, and not probes that are generated."""
     return probes != BUILTIN and not is_needle_set(probes)
-
-
-def _dataset(spec: str) -> str:
-    """``nolima`` for ``nolima:hard`` or ``nolima=needles.json``."""
-    return spec.partition("=")[0].partition(":")[0]
 
 
 def _spaced(first: int, last: int, count: int) -> tuple[int, ...]:

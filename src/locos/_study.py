@@ -11,8 +11,8 @@ from locos._ablate.job import parametric_check, price_paths, price_workload, rea
 from locos._ablate.mediation import senders_plan
 from locos._ablate.stage import AblationStage
 from locos._ablate.workloads import TaskSet
-from locos._data.haystack import is_needle_set, read_needle_set
-from locos._data.published import DownloadError, Spec, local_copy
+from locos._data.haystack import is_needle_set, local_books, read_needle_set
+from locos._data.published import local_copies, require_downloads
 from locos._data.tasks import is_task, load_task
 from locos._detect.detector_list import DetectorList
 from locos._detect.job import price_detection, read_request, run_detection
@@ -48,7 +48,7 @@ def run_study(
     if data:
         detection, requests = _with_local_copies(data, settings, detection, requests)
         settings = preset.detection({**detection, "detectors": None})
-    _require_downloads(settings, requests)
+    require_downloads(_data_sets(settings, requests), partial(_download, settings))
     detector_list, source = read_request(
         space.found, detection, preset_name, on_gpu=space.model.is_on_gpu
     )
@@ -118,39 +118,24 @@ def _with_local_copies(
     data: Path, settings: DetectSettings, detection: Options, requests: Sequence[AblateSettings]
 ) -> tuple[Options, list[AblateSettings]]:
     """The same study, with a path for each data set that the folder holds."""
-    if not data.is_dir():
-        raise InputError(f"--data {data} is not a folder.")
-    sets = (settings.probes, *settings.also)
-    main, *also = (local_copy(spec, data) for spec in sets)
+    copies = local_copies(_data_sets(settings, requests), data)
+    main, *also = (copies[spec] for spec in (settings.probes, *settings.also))
     changes: dict[str, object] = {"probes": ",".join([main, *also])}
-    books = data / "nolima/haystack/rand_shuffle"
-    if Spec.family_of(main) == "nolima" and books.exists() and not settings.filler:
+    if not settings.filler and (books := local_books(main, data)):
         changes["filler"] = books
-    tasks = [tuple(local_copy(spec, data) for spec in each.tasks) for each in requests]
-    if (main, *also) == sets and tasks == [r.tasks for r in requests]:
-        raise InputError(f"--data {data} has no subfolder for a data set that this study uses.")
-    local = [r.model_copy(update={"tasks": own}) for r, own in zip(requests, tasks, strict=True)]
+    local = [r.model_copy(update={"tasks": tuple(map(copies.get, r.tasks))}) for r in requests]
     return {**detection, **changes}, local
 
 
-def _require_downloads(settings: DetectSettings, requests: Sequence[AblateSettings]) -> None:
-    """Name every data set that cannot be had, and not just the first."""
-    missing = {}
-    for spec in (settings.probes, *settings.also, *(t for each in requests for t in each.tasks)):
-        try:
-            if is_needle_set(spec) and "=" not in spec:
-                read_needle_set(spec, settings.filler, settings.encoding)
-            elif is_task(spec) and "=" not in spec:
-                load_task(spec, 1, 0)
-        except DownloadError as error:
-            missing[Spec.family_of(spec)] = str(error).partition("\n")[0]
-    if missing:
-        folders = ", ".join(f"DIR/{name}" for name in missing)
-        remedy = (
-            f"Nothing was started. Check the connection, or give local copies with --data DIR, "
-            f"which holds {folders}. In --probes and --tasks, a copy is {min(missing)}=PATH."
-        )
-        raise InputError("\n".join([*missing.values(), remedy]))
+def _data_sets(settings: DetectSettings, requests: Sequence[AblateSettings]) -> list[str]:
+    return [settings.probes, *settings.also, *(task for each in requests for task in each.tasks)]
+
+
+def _download(settings: DetectSettings, spec: str) -> None:
+    if is_needle_set(spec):
+        read_needle_set(spec, settings.filler, settings.encoding)
+    elif is_task(spec):
+        load_task(spec, 1, 0)
 
 
 def _model_type(space: Workspace) -> str:

@@ -396,7 +396,8 @@ _NOLIMA_NOTICE = (
     "non-commercial research use only."
 )
 
-_BOOKS = [f"haystack/rand_shuffle/rand_book_{number}.txt" for number in range(1, 6)]
+_BOOKS_FOLDER = "haystack/rand_shuffle"
+_BOOKS = [f"{_BOOKS_FOLDER}/rand_book_{number}.txt" for number in range(1, 6)]
 # One for each form that NoLiMa's questions take. None of its needles answers any of them.
 _UNANSWERABLE = [f"Which character {end}?" for end in ("has been to Paraguay", "cannot swim")]
 _ARGUMENT = regex.compile(r"\{(\d{1,4})\}")
@@ -448,6 +449,12 @@ class _NolimaEntry(PublishedRow):
                     framing=Framing(before, after, self.system_prompt),
                     names=tuple(dict.fromkeys(self.character_set)),
                 )
+
+
+def local_books(spec: str, folder: Path) -> Path | None:
+    """NoLiMa's own filler, if the spec is of NoLiMa and the folder of local copies has it."""
+    books = folder / "nolima" / _BOOKS_FOLDER
+    return books if Spec.family_of(spec) == "nolima" and books.exists() else None
 
 
 def nolima_unanswerable(probe: Probe) -> Probe:

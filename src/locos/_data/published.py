@@ -1,7 +1,7 @@
 """Published data sets: how one is named, where its files are, and how its rows are laid out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,15 +44,42 @@ class Spec:
             raise InputError(f"There is no {self.name}. Use {' or '.join(names)}.")
 
 
-def local_copy(spec: str, folder: Path | None) -> str:
+def local_copy(spec: str, folder: Path) -> str:
     """``popqa=FOLDER/popqa`` for ``popqa``, if that exists and the user gave no other path."""
-    copy = folder and folder / Spec.family_of(spec)
+    copy = folder / Spec.family_of(spec)
     is_published = Spec.family_of(spec) in ("nolima", "niah", "popqa", "musique", "babilong")
-    return f"{spec}={copy}" if is_published and "=" not in spec and copy and copy.exists() else spec
+    return f"{spec}={copy}" if is_published and "=" not in spec and copy.exists() else spec
+
+
+def local_copies(specs: Iterable[str], folder: Path) -> dict[str, str]:
+    """The ``local_copy`` of each spec. Refuses a folder that has none of them."""
+    if not folder.is_dir():
+        raise InputError(f"--data {folder} is not a folder.")
+    copies = {spec: local_copy(spec, folder) for spec in specs}
+    if all(spec == copy for spec, copy in copies.items()):
+        raise InputError(f"--data {folder} has no subfolder for a data set that this study uses.")
+    return copies
 
 
 class DownloadError(InputError):
     pass
+
+
+def require_downloads(specs: Iterable[str], download: Callable[[str], None]) -> None:
+    """Name every data set that cannot be had, and not just the first."""
+    missing = {}
+    for spec in (spec for spec in specs if "=" not in spec):
+        try:
+            download(spec)
+        except DownloadError as error:
+            missing[Spec.family_of(spec)] = str(error).partition("\n")[0]
+    if missing:
+        folders = ", ".join(f"DIR/{name}" for name in missing)
+        remedy = (
+            f"Nothing was started. Check the connection, or give local copies with --data DIR, "
+            f"which holds {folders}. In --probes and --tasks, a copy is {min(missing)}=PATH."
+        )
+        raise InputError("\n".join([*missing.values(), remedy]))
 
 
 @dataclass(frozen=True)

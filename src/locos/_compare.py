@@ -147,7 +147,7 @@ def compare(
         if tokenizer is not None:
             from locos._run.workspace import in_memory
 
-            if isinstance(b, str | os.PathLike | Scores) or not isinstance(first._origin, Run):
+            if isinstance(b, str | os.PathLike | Scores) or first._origin is None:
                 raise InputError("With tokenizer=, give a detection's scores and a loaded model.")
             if not _is_repeated(first.detector):
                 raise InputError(f"{first.detector} is not run on a model. Choose a detector=.")

@@ -15,7 +15,6 @@ from locos._options import MAX_DROP
 from locos._presets import is_file
 from locos._report.regression import Regression
 from locos._report.results import RunReport
-from locos._run.folder import Run
 from locos._run.scores import Scores
 from locos._stats import rank_correlations, ranks, top_set
 
@@ -78,7 +77,7 @@ class Comparison:
     @cached_property
     def _regression(self) -> Regression | None:
         a, b = self.a._origin, self.b._origin
-        if a is b or not (isinstance(a, Run) and isinstance(b, Run)):
+        if a is b or a is None or b is None:
             return None
         found = Regression(RunReport("a", a), RunReport("b", b), self.max_drop, self.a.detector)
         return found if found.pairs else None

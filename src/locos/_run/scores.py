@@ -5,33 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from locos._errors import InputError
 from locos._heads import Head, Shape, as_head, share_of
 from locos._names import CIRCUIT, parse_ranking
-from locos._options import DetectSettings
-from locos._run.records import Detection, PilotResult, TrialRecord
+from locos._run.records import TrialRecord
 from locos._stats import best_first, best_first_at_random
+
+if TYPE_CHECKING:
+    from locos._run.folder import Run
 
 _HTML_ROWS = 10
 REDUCERS: dict[str, Callable[[np.ndarray], float]] = {"max": np.max, "mean": np.mean}
-
-
-class Origin(Protocol):
-    """What scores can ask of the run that they came from. ``folder.Run`` implements it."""
-
-    @property
-    def detection(self) -> Detection: ...
-    @property
-    def settings(self) -> DetectSettings: ...
-    @property
-    def pilot(self) -> list[PilotResult]: ...
-    def trials(self, other_set: str | None = None) -> list[TrialRecord]: ...
-    def scores(self, detector: str) -> "Scores": ...
-    def trial_scores(self, detector: str) -> np.ndarray: ...
 
 
 class TieWarning(UserWarning):
@@ -53,7 +41,7 @@ class Scores:
     ci_high: np.ndarray
     trials: int
     by_kind: Mapping[str, "Scores"] = field(default_factory=dict)
-    _origin: Origin | None = None
+    _origin: "Run | None" = None
 
     @property
     def heads(self) -> list[Head]:

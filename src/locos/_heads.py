@@ -79,9 +79,10 @@ class Shape:
     def kv_head(self, head: Head) -> int:
         return head.head // (self.query_heads[head.layer] // self.kv_heads[head.layer])
 
-    def require(self, head: Head) -> None:
-        if not (0 <= head.layer < self.layers and 0 <= head.head < self.query_heads[head.layer]):
-            raise InputError(f"There is no head {head} in a model of {self}, counted from 0.")
+    def require(self, *heads: Head) -> None:
+        own = set(self.heads)
+        if foreign := [head for head in heads if head not in own]:
+            raise InputError(f"There is no head {foreign[0]} in a model of {self}, counted from 0.")
 
     def __str__(self) -> str:
         text = f"{self.layers} layers x {max(self.query_heads)} heads ({max(self.kv_heads)} KV)"

@@ -124,7 +124,7 @@ def test_answer_steps_are_all_the_tokens_of_the_answer_even_of_split_characters(
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 1500), st.integers(0, 9)), max_size=40))
 def test_packs_hold_every_prompt_once_within_their_budget(shapes):
     prompts = [(context,) * length + (question,) * 20 for context, length, question in shapes]
-    batches = make_batches(prompts)
+    batches = make_batches(prompts, BatchLimits())
     assert sorted(index for members in batches for index in members) == list(range(len(prompts)))
     for members in batches:
         held = [prompts[index] for index in members]

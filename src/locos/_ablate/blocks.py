@@ -126,8 +126,7 @@ def _edited(
     """Check the model and the heads, make a block for the heads' layers, and hold it open."""
     with holding(inner := unwrap(model)):
         with python_call(), verified(model, decodes=False) as engine:
-            for head in heads:
-                engine.structure.shape.require(head)
+            engine.structure.shape.require(*heads)
             indices = {head.layer for head in heads}
             layers = [layer for layer in engine.structure.layers if layer.index in indices]
             # The checks may have run on a replica of the model. Hook the user's own modules.

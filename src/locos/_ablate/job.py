@@ -503,5 +503,4 @@ def _require_fit(
     for name, heads in lists.items():
         if not heads or len(set(heads)) < len(heads):
             raise InputError(f"The ranking {name} is empty, or names a head twice.")
-        for head in heads:
-            shape.require(head)
+        shape.require(*heads)

@@ -134,8 +134,7 @@ def run_explanation(
     rules = runner.with_eos(
         ReplyRules(encoder, (), settings.max_new_tokens or MAX_NEW_TOKENS, "answer")
     )
-    for head in heads or ():
-        shape.require(head)
+    shape.require(*heads or ())
     try:
         text = tokenised(encoder, Query.of(context, question, settings.answer))
     except InputError as error:

@@ -32,6 +32,7 @@ from locos._run.outputs import locked
 from locos._run.records import is_cut
 from locos._run.runner import Job, JobBatch, Runner, request_for, typical_reply
 from locos._run.workspace import Workspace, in_memory, shared_journal
+from locos._text.batching import runs_within
 from locos._text.encoding import Encoder
 from locos._text.replies import ReplyRules
 
@@ -210,16 +211,8 @@ class Citer:
 
 def _groups(texts: dict[int, Tokenised], max_tokens: int) -> Iterator[dict[int, Tokenised]]:
     """Groups with about ``max_tokens`` of questions and answers, which bounds the KV cache."""
-    group, tokens = dict[int, Tokenised](), 0
-    for index, text in texts.items():
-        size = len(text.trial.tokens) - text.trial.context
-        if group and tokens + size > max_tokens:
-            yield group
-            group, tokens = {}, 0
-        group[index] = text
-        tokens += size
-    if group:
-        yield group
+    sizes = {i: len(text.trial.tokens) - text.trial.context for i, text in texts.items()}
+    return ({i: texts[i] for i in run} for run in runs_within(texts, sizes.__getitem__, max_tokens))
 
 
 def _listed(text: Tokenised, sources: Sources) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from locos._cite.records import Query
 from locos._data.fields import NAMES, Fields, cell_text, value_at, written_list, written_texts
 from locos._data.files import listed_fields, source_rows
 from locos._data.formats import CLASH, Row, field_name, plain
-from locos._data.published import published_passages, with_lists
+from locos._data.published import fields_of, published_passages
 from locos._errors import InputError
 
 # What --field can set, and the other names from which each is read.
@@ -91,10 +91,7 @@ def read_queries(path: Path, renamed: Mapping[str, str], encoding: str | None) -
 
 class _Reader:
     def __init__(self, row: Row, renamed: Mapping[str, str]) -> None:
-        if row.problem:
-            raise InputError(row.problem)
-        self.row, self.renamed = row, renamed
-        self.whole = with_lists(row.named) if row.has_cells else row.named
+        self.row, self.renamed, self.whole = row, renamed, fields_of(row)
         taken = {field_name(path) for path in renamed.values()}
         # A field that --field has taken no longer counts under its own name.
         self.named = {name: value for name, value in self.whole.items() if name not in taken}

@@ -23,7 +23,7 @@ from locos._model.edits import Hide
 from locos._model.engine import Engine
 from locos._model.gradients import observe_effects, token_log_odds
 from locos._model.kernels import FEW_ROWS
-from locos._model.observing import Capture, Rows, groups, run_rows
+from locos._model.observing import Capture, Rows, logits_of
 from locos._model.prefix_cache import Prefix, PrefixCache, Reuse
 from locos._model.structure import require_finite
 from locos._text.encoding import Trial
@@ -184,11 +184,8 @@ class _Search:
 
     def _logits(self, tests: Sequence[_Test]) -> Iterator[tuple[Tensor, Sequence[int]]]:
         """For each part of each test, its logits and the tokens that they should predict."""
-        # Half the usual rows a call, since logits take more memory than other activations.
-        for group in groups(self.cache, [*chain.from_iterable(map(self._hiding, tests))], 2):
-            with self.cache.scratch():
-                logits = run_rows(self.cache, group)[1]
-            yield from zip(logits, (capture.targets for capture in group), strict=True)
+        captures = [*chain.from_iterable(map(self._hiding, tests))]
+        return zip(logits_of(self.cache, captures), (c.targets for c in captures), strict=True)
 
     def _read_intact(self, targets: list[_Target]) -> None:
         by_part = self._logits([_Test(target, ()) for target in targets])

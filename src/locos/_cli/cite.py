@@ -64,10 +64,8 @@ def cite(
         raise InputError(problem_list(str(rows), [(row.place, str(row.query)) for row in given]))
 
     from locos._cite.job import run_citation
-    from locos._model.loading import quieten
     from locos._run.workspace import model_or_run
 
-    quieten()
     with model_or_run(target, loading) as space:
         found = iter(run_citation(space, settings, queries, out_file))
     if not space.ranks.leads:
@@ -138,10 +136,8 @@ def explain(
         raise InputError("--answer is empty. Leave it out, and the model writes one.")
 
     from locos._cite.explain import explanation_html, run_explanation
-    from locos._model.loading import quieten
     from locos._run.workspace import model_or_run
 
-    quieten()
     with model_or_run(target, loading) as space:
         found = run_explanation(space, settings, text, question)
     write_atomic(output, explanation_html(found))

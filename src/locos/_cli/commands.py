@@ -213,10 +213,8 @@ def _opened(
     run: Path, loading: Options, dry_run: bool, model: str | None = None, needs_scores: bool = True
 ) -> Iterator["Workspace"]:
     """Open the run folder for a job. Without ``model``, the run must exist and names the model."""
-    from locos._model.loading import quieten
     from locos._run.workspace import workspace
 
-    quieten()
     loading = loading if model is None else {**loading, "name": model}
     with workspace(
         run, loading, read_only=dry_run, model_of_run=model is None, needs_scores=needs_scores

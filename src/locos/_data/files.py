@@ -11,7 +11,7 @@ from typing import Any
 
 from locos._data.fields import NAMES, Fields, ReadOptions, quote, spellings, value_at, written_texts
 from locos._data.formats import Row, field_name, read_rows, records, rows_in, to_fields
-from locos._data.published import usual_fields, with_lists
+from locos._data.published import fields_of, usual_fields
 from locos._errors import InputError, warn
 from locos._text.probe import Probe, Span
 from locos._text.words import find, fold, mentioned, sentence_spans
@@ -43,10 +43,7 @@ def probes_with_rows(
     bad, notes = [], Counter[str]()
     for number, row in enumerate(rows, 1):
         try:
-            if row.problem:
-                raise InputError(row.problem)
-            named = with_lists(row.named) if row.has_cells else row.named
-            if (fields := usual_fields(named, options.fields, notes)) is None:
+            if (fields := usual_fields(fields_of(row), options.fields, notes)) is None:
                 continue
             probe = _probe(as_task(fields) if as_task else fields, row, number, not as_task)
             gold = probe.answers[0]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from locos._data.fields import NAMES, renamed_fields, written_list
-from locos._data.formats import plain, read_rows
+from locos._data.formats import Row, plain, read_rows
 from locos._errors import InputError
 from locos._text.probe import Span
 
@@ -156,11 +156,14 @@ _Fields = dict[str, Any]
 _Titled = tuple[str, Iterable[tuple[str, bool]]]
 
 
-def with_lists(row: _Fields) -> _Fields:
-    """Parse a published data set's list columns, which a spreadsheet holds as text."""
-    hotpot = ("context", "supporting_facts") if "supporting_facts" in row else ()
-    lists = [name for name in (*hotpot, "paragraphs", "all_classes") if name in row]
-    return row | {name: written_list(row[name], name) for name in lists}
+def fields_of(row: Row) -> _Fields:
+    """With a published data set's list columns parsed, which a spreadsheet holds as text."""
+    if row.problem:
+        raise InputError(row.problem)
+    named = row.named
+    hotpot = ("context", "supporting_facts") if "supporting_facts" in named else ()
+    lists = [name for name in (*hotpot, "paragraphs", "all_classes") if name in named]
+    return named | {name: written_list(named[name], name) for name in lists if row.has_cells}
 
 
 def usual_fields(row: _Fields, renamed: Mapping[str, str], notes: Counter[str]) -> _Fields | None:

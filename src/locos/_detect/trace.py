@@ -83,8 +83,7 @@ def trace(
     probes = [] if is_stored_trial else read_probes([row])
     settings = DetectSettings.of(forced=forced, thinking=thinking, max_new_tokens=max_new_tokens)
     with verified(model) as engine:
-        for head in chosen:
-            engine.structure.shape.require(head)
+        engine.structure.shape.require(*chosen)
         runner = Runner.of(engine, tokenizer)
         if is_stored_trial:
             # A stored trial is ungraded if its answer was forced.

@@ -96,7 +96,6 @@ def _checkpoint(
     run: Run, output: Path, settings: ExportSettings, loading: Options, overwrite: bool
 ) -> Checkpoint:
     from locos._model.checkpoint import is_checkpoint, write_checkpoint
-    from locos._model.loading import quieten
     from locos._run.workspace import workspace
 
     if settings.model_fields_set & _KV_OPTIONS:
@@ -109,7 +108,6 @@ def _checkpoint(
     inputs = [run.path, loading.get("name")]
     require_replaceable(output, is_checkpoint, overwrite, inputs, folder=True)
     note = {"model": run.manifest.model.name, "revision": run.manifest.model.revision}
-    quieten()
     with workspace(run.path, loading) as space:
         source, runner = space.source, space.load_runner()
         encoder = space.encoder(thinks=source.settings.thinking)

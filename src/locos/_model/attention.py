@@ -8,7 +8,7 @@ ablations, act on a module's input or output instead: ``AttentionHook.forward`` 
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -313,16 +313,15 @@ def attending_as(
         yield
 
 
-@contextmanager
-def attending_with(model: PreTrainedModel, name: str) -> Iterator[None]:
+def attention_name(model: Any) -> str | None:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def attending_with(model: PreTrainedModel, name: str) -> AbstractContextManager[None]:
     """Make the model use a registered attention implementation, for the block."""
     # The public setter would validate the name, and change a vision tower too.
     config = model.config.get_text_config(decoder=True)
-    before, config._attn_implementation_internal = config._attn_implementation_internal, name
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = before
+    return replaced(config, "_attn_implementation_internal", name)
 
 
 @contextmanager

@@ -16,7 +16,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from locos._errors import InputError, warn
-from locos._model.attention import attending_as, eager_function, own_config, sparse_mask
+from locos._model.attention import (
+    attending_as,
+    attention_name,
+    eager_function,
+    own_config,
+    sparse_mask,
+)
 from locos._model.edits import Hide
 from locos._model.intervening import COMPRESSED, OpenBlock, first_given, named_arguments
 from locos._model.kernels import FEW_ROWS, HeadGroup, explicit_mask
@@ -50,7 +56,7 @@ class Blinding(OpenBlock):
     ) -> None:
         super().__init__(model, layers, edit)
         self._start, self._longest = start, 0
-        self._fused = fused and _attention_name(model) != "eager"
+        self._fused = fused and attention_name(model) != "eager"
         self.by_module = {layer.attention: layer for layer in layers}
         self._require_uncompressed()
 
@@ -69,7 +75,7 @@ class Blinding(OpenBlock):
     def _rerunning(self, *_: Any) -> Iterator[None]:
         """Make the model use ``_attend``, unless an open block has done so."""
         model, name = self._model, f"locos{id(self._model)}"
-        if _attention_name(model) == name:
+        if attention_name(model) == name:
             yield
             return
         attend, make_mask = partial(_attend, self._fused), sdpa_mask if self._fused else eager_mask
@@ -173,10 +179,6 @@ def _narrowed(
 @lru_cache(maxsize=1024)
 def _head_mask(heads: int, chosen: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor([head in chosen for head in range(heads)]).to(device).view(-1, 1, 1)
-
-
-def _attention_name(model: Any) -> str:
-    return model.config.get_text_config(decoder=True)._attn_implementation
 
 
 def _no_positions(where: str) -> InputError:

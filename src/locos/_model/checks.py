@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from locos._errors import LocosError, UnsupportedModelError
 from locos._heads import Head
-from locos._model.attention import attending_as, attending_with, hooked_attention
+from locos._model.attention import attending_as, attending_with, attention_name, hooked_attention
 from locos._model.decoding import FALSE_LENGTH, BatchCache
 from locos._model.edits import replacing
 from locos._model.engine import Engine, is_out_of_memory
@@ -87,7 +87,7 @@ def verified(
             memos, outer = memos_of(original), replica(model)
             inner = unwrap(outer)
             undo.enter_context(_resetting_dynamic_rope(inner))
-            if str(_attention_of(inner)).startswith("locos"):  # Set by an open ``with`` block.
+            if str(attention_name(inner)).startswith("locos"):  # Set by an open ``with`` block.
                 undo.enter_context(attending_with(inner, "eager"))
             verify = partial(_verify, outer, inner, thorough, report)
             key = "verified", type(model).__name__, thorough
@@ -123,10 +123,6 @@ def _unpack(model: Any) -> None:
             _last_logits(model, sample_tokens(model, _ROWS), input_device(model))
 
 
-def _attention_of(model: Any) -> str | None:
-    return model.config.get_text_config(decoder=True)._attn_implementation
-
-
 def _verify(
     model: nn.Module, inner: Any, thorough: bool, report: Callable[[Check], None] | None
 ) -> tuple[Engine, bool]:
@@ -136,7 +132,7 @@ def _verify(
     with refusing_crashes("runs on plain text"):
         plain = _last_logits(model, tokens, input_device(inner))
     require_finite(plain, "logits")
-    loaded_with = _attention_of(inner)
+    loaded_with = attention_name(inner)
     # A forward that the replica could not rebind would run the original modules, past our hooks.
     for name, part in inner.named_modules():
         is_bound = isinstance(part.forward, MethodType | FunctionType | partial)

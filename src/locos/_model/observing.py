@@ -36,6 +36,7 @@ from locos._model.modules import (
 )
 from locos._model.prefix_cache import Prefix, PrefixCache, chunk_size
 from locos._model.structure import Structure, require_finite
+from locos._text.batching import runs_within
 
 # For a layer, the [rows, hidden] direction of each row's token.
 Readout = Callable[[Layer], Tensor]
@@ -158,14 +159,7 @@ def groups(
 ) -> Iterator[list[Capture]]:
     """Split the captures into forward calls. A row takes ``weight`` times the usual memory."""
     most_rows = chunk_size(cache.hook) // weight if cache.can_truncate else 0
-    group: list[Capture] = []
-    for capture in captures:
-        if group and sum(len(each.tokens) for each in [*group, capture]) > most_rows:
-            yield group
-            group = []
-        group.append(capture)
-    if group:
-        yield group
+    return runs_within(captures, lambda capture: len(capture.tokens), most_rows)
 
 
 def slices(captures: Sequence[Capture]) -> list[slice]:
@@ -183,6 +177,7 @@ def run_rows(cache: PrefixCache, captures: Sequence[Capture]) -> tuple[list[Pref
 
 def logits_of(cache: PrefixCache, captures: Sequence[Capture]) -> Iterator[Tensor]:
     """As ``run_rows``, in as many calls as it takes, and without keeping the rows in the cache."""
+    # Half the usual rows a call, since logits take more memory than other activations.
     for group in groups(cache, captures, weight=2):
         with cache.scratch():
             logits = run_rows(cache, group)[1]

@@ -9,7 +9,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
@@ -53,23 +53,14 @@ class GrowingCache(DynamicCache):
         self._kept: Callable[[torch.device], Tensor] | None = None
         self._final_layer: int | None = None
 
-    @contextmanager
-    def stopping_at(self, layer: int | None) -> Iterator[None]:
+    def stopping_at(self, layer: int | None) -> AbstractContextManager[None]:
         """In this block, that layer raises ``_CacheFilled`` as soon as it has stored its keys."""
-        self._final_layer = layer
-        try:
-            yield
-        finally:
-            self._final_layer = None
+        return replaced(self, "_final_layer", layer)
 
-    @contextmanager
-    def keeping(self, is_kept: NDArray[np.bool_]) -> Iterator[None]:
+    def keeping(self, is_kept: NDArray[np.bool_]) -> AbstractContextManager[None]:
         """In this block, each sliding layer drops all other columns right after its update."""
-        self._kept = None if is_kept.all() else cache(torch.from_numpy(is_kept.nonzero()[0]).to)
-        try:
-            yield
-        finally:
-            self._kept = None
+        kept = None if is_kept.all() else cache(torch.from_numpy(is_kept.nonzero()[0]).to)
+        return replaced(self, "_kept", kept)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_args: Any, **_kwargs: Any

@@ -11,7 +11,7 @@ from locos._data.published import local_copy
 from locos._names import CONTROLS, PROBES, parse_mode, parse_ranking, parse_task
 from locos._presets import is_file
 from locos._run.folder import Run
-from locos._run.records import AblationRow, Manifest
+from locos._run.records import AblationRow, Manifest, split_flags
 from locos._text.probe import Side, split_rows
 
 _SAMPLING = {"T": "--temperature", "p": "--top-p", "k": "--top-k"}
@@ -85,21 +85,17 @@ def is_used_whole(run: Run, intact: AblationRow) -> bool:
     limits = [
         values.get("--trials") if given[1] == "ablate" else values.get("--ablation-trials", "0")
         for given in run.manifest.commands
-        if task in (values := dict(pairwise(_words(given)))).get("--tasks", "").split(",")
+        if task in (values := dict(pairwise(split_flags(given)))).get("--tasks", "").split(",")
     ]
     *_, limit = math.inf, *map(int, filter(None, limits))
     return bool(limits and Path(task).suffix) and intact.n < limit
-
-
-def _words(command: Sequence[str]) -> list[str]:
-    return [part for w in command for part in (w.split("=", 1) if w[:2] == "--" else [w])]
 
 
 def _as_given(manifest: Manifest, task: str) -> tuple[str, list[str]]:
     """A task as the user last gave it, with its local copy, and the options that read its file."""
     family = task.partition(":")[0]
     for given in reversed(manifest.commands):
-        values = dict(pairwise(words := _words(given)))
+        values = dict(pairwise(words := split_flags(given)))
         for spec in values.get("--tasks", "").split(","):
             name, _, path = spec.partition("=")
             if task == spec:

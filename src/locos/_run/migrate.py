@@ -17,7 +17,7 @@ import numpy as np
 from locos._errors import InputError
 from locos._heads import EXACT
 from locos._options import CompressSettings
-from locos._run.records import ABLATION_FILES, FORMAT_VERSION, TRIALS, Manifest
+from locos._run.records import ABLATION_FILES, FORMAT_VERSION, TRIALS, Manifest, split_flags
 from locos._run.scores import Scores
 
 # The folder under superseded/ for ablation rows whose prompts are now tokenised differently.
@@ -89,10 +89,8 @@ def compress_options(manifest: Manifest) -> dict[str, Any]:
     """The options of the run's compression. An older run has them only in its last command."""
     if (study := manifest.compression) is None or study.settings is not None:
         return dict(study.settings or {}) if study else {}
-    words = next((each for each in manifest.commands[::-1] if each[1:2] == ["compress"]), [])
-    words = [
-        part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
-    ]
+    compressions = (each for each in manifest.commands[::-1] if each[1:2] == ["compress"])
+    words = split_flags(next(compressions, []))
     pairs = [(flag[2:].replace("-", "_"), v) for flag, v in pairwise(words) if flag[:2] == "--"]
     options: dict[str, Any] = {k: v for k, v in pairs if k in CompressSettings.model_fields}
     options["field"] = [value for name, value in pairs if name == "field"]

@@ -41,6 +41,11 @@ def without_server(command: Sequence[str]) -> list[str]:
     return ["SERVER" if at and words[at - 1] == "--serve" else w for at, w in enumerate(words)]
 
 
+def split_flags(command: Sequence[str]) -> list[str]:
+    """A command line with each --flag=value as two words."""
+    return [part for w in command for part in (w.split("=", 1) if w[:2] == "--" else [w])]
+
+
 class Record(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 

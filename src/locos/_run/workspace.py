@@ -16,7 +16,7 @@ from typing import Any
 from locos._errors import InputError
 from locos._model.checks import context_limit, verified
 from locos._model.engine import Engine
-from locos._model.loading import Source, free_weights
+from locos._model.loading import Source, free_weights, quieten
 from locos._model.replica import unhashed_change
 from locos._model.structure import unwrap
 from locos._options import Options
@@ -224,6 +224,7 @@ def workspace(
     ``loading`` holds the ``ModelSettings`` that the user gave. With ``model_of_run``, the run must
     exist, and it supplies the others.
     """
+    quieten()
     if model_of_run:
         run = Run.open(path)
         if needs_scores or (run.manifest.detection is None and not run.is_only_compressed):
@@ -248,6 +249,7 @@ def workspace(
 @contextmanager
 def model_or_run(target: str, loading: Options) -> Iterator[Workspace]:
     """A read-only workspace, for a command whose target is either a model or a run folder."""
+    quieten()
     path = Path(target)
     found = Run.open(path) if (path / MANIFEST).is_file() else None
     model = _model_of(found, loading if found else {"name": target, **loading})

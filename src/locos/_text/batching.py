@@ -2,9 +2,11 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 # A shorter segment is not worth a forward call of its own: prefilling it again costs as much.
 _SHORTEST_SEGMENT = 32
@@ -44,11 +46,21 @@ def unique_tokens(prompts: Sequence[tuple[int, ...]]) -> int:
     return sum(len(b) - common_prefix(a, b) for a, b in pairwise([(), *sorted(prompts)]))
 
 
-def make_batches(
-    prompts: Sequence[tuple[int, ...]], limits: BatchLimits | None = None
-) -> list[list[int]]:
+def runs_within(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Consecutive items whose sizes add up to ``most`` or less. A larger item is alone."""
+    run, total = list[T](), 0
+    for item in items:
+        if run and total + size(item) > most:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    if run:
+        yield run
+
+
+def make_batches(prompts: Sequence[tuple[int, ...]], limits: BatchLimits) -> list[list[int]]:
     """Each batch's indices into ``prompts``, sorted so that shared prefixes are adjacent."""
-    limits = limits or BatchLimits()
     batches: list[list[int]] = []
     cached = longest = 0
     for index in sorted(range(len(prompts)), key=prompts.__getitem__):

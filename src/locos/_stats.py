@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 RESAMPLES = 1000
 SPLITS = 50
 ALPHA = 0.05
+# The fewest groups that can give a significant result: the smallest p is 2 / 2**groups.
+MIN_GROUPS = int(np.log2(2 / ALPHA)) + 1
 # A sign-flip test is exact up to this many groups. Beyond that, it samples 2**12 sets of signs.
 _EXACT_GROUPS = 12
 
@@ -119,11 +121,6 @@ def loss_bound(
         sums[:, 0].sum() / max(np.count_nonzero(sums[:, 0]), 1), len(full_sum)
     )
     return float(np.quantile(1 - reduced_sum / (full_sum + added_failure), 1 - ALPHA))
-
-
-def groups_needed(tests: int) -> int:
-    """The fewest groups that can give a significant result: the smallest p is 2 / 2**groups."""
-    return int(np.log2(2 * tests / ALPHA)) + 1
 
 
 def rank_correlations(x: np.ndarray, y: np.ndarray) -> tuple[float | None, float | None]:

@@ -107,12 +107,12 @@ def test_the_gradient_of_any_metric_at_chosen_rows(family, tokenizer):
     model, tokens, first = tiny_model(family), encode(tokenizer, rows())[0].tokens, 9
 
     def metric(logits):
-        return logits[-3:].logsumexp(-1).square().sum()
+        return logits[-1].logsumexp(-1).square()
 
     logits, outputs = run(model, tokens)
     wanted = torch.stack(torch.autograd.grad(metric(logits), outputs))[:, 0, first:]
     with runner_of(model.requires_grad_(False), tokenizer) as runner:
-        parts = list(patching.head_gradients(runner.engine, tokens, metric, first, logits=3))[::-1]
+        parts = list(patching.head_gradients(runner.engine, tokens, metric, first))[::-1]
     assert parts[0].first == first
     found = torch.cat([torch.stack(part.gradients) for part in parts], dim=1)
     assert_close({"slopes": found.numpy()}, {"slopes": wanted.numpy()})

@@ -286,10 +286,9 @@ class Evaluation:
         """
         from locos._report.results import paired_difference
 
-        first, second = ((name, 0 if name == INTACT else k) for name in (a, b))
         rows, outputs = self._run.ablation(), self._run.ablation_outputs()
         seed = self._run.manifest.seed
-        return paired_difference(rows, outputs, first, second, metric, seed)._asdict()
+        return paired_difference(rows, outputs, (a, k), (b, k), metric, seed)._asdict()
 
     def plot(self, metric: str | None = None) -> Any:
         """The curves, as a matplotlib figure."""

@@ -226,9 +226,8 @@ class Accumulator:
         values, records = self._counted(detector)
         if detector == CIRCUIT:  # One fit to all trials has no parts, and so no interval.
             unknown = np.full_like(values[0], np.nan)
-            return Scores(detector, self.shape, values[0], unknown, unknown, len(values)), values[
-                :0
-            ]
+            fit = Scores(detector, self.shape, values[0], unknown, unknown, len(values))
+            return fit, values[:0]
 
         def mean_of(indices: list[int], by_kind: dict[str, Scores]) -> Scores:
             groups = [records[i].group for i in indices]

@@ -304,23 +304,22 @@ class Gradients:
 
 
 def head_gradients(
-    engine: Engine, tokens: Tokens, metric: Metric, first: int = 0, logits: int = 1
+    engine: Engine, tokens: Tokens, metric: Metric, first: int
 ) -> Iterator[Gradients]:
     """The gradient of ``metric`` at every head's output in the rows from ``first`` on, in parts.
 
-    ``metric`` makes a scalar of the last ``logits`` rows' logits; they start at ``first`` or later.
-    The text is differentiated a chunk at a time, from its end. A chunk reaches later ones only
-    through its keys and values, so their gradients are all that is carried, and one chunk's graph
-    all that is held.
+    ``metric`` makes a scalar of the last row's logits. The text is differentiated a chunk at a
+    time, from its end. A chunk reaches later ones only through its keys and values, so their
+    gradients are all that is carried, and one chunk's graph all that is held.
     """
-    text = _ChunkedBackward(engine, tokens, logits)
+    text = _ChunkedBackward(engine, tokens)
     if not engine.shares_cache:
         # A recurrent state would carry gradient between chunks unseen, so there is only one.
         whole = text.differentiate(0, len(tokens), metric)
         outputs, gradients = ([t[first:] for t in ts] for ts in (whole.outputs, whole.gradients))
         yield Gradients(first, outputs, gradients)
         return
-    size = max(chunk_size(engine.hook), logits)
+    size = chunk_size(engine.hook)
     chunks = [(max(end - size, first), end) for end in range(len(tokens), first, -size)]
     text.read(chunks[0][0], size)
     for begin, end in chunks:
@@ -330,8 +329,8 @@ def head_gradients(
 class _ChunkedBackward:
     """Backpropagation through one text, a chunk at a time from its end."""
 
-    def __init__(self, engine: Engine, tokens: Tokens, logits: int) -> None:
-        self._engine, self._tokens, self._logits = engine, tokens, logits
+    def __init__(self, engine: Engine, tokens: Tokens) -> None:
+        self._engine, self._tokens = engine, tokens
         self._cache: Any = DynamicCache() if engine.shares_cache else None
         # The later chunks' gradient with respect to each layer's keys and values.
         self._carried: list[Tensor] = []
@@ -357,7 +356,7 @@ class _ChunkedBackward:
                 self._truncate(begin)
                 hook = self._engine.hook
                 hooks.enter_context(hook.observing(lambda x: attended.extend((x.key, x.value))))
-            logits = self._forward(begin, end, self._logits if metric else 1)
+            logits = self._forward(begin, end)
             found = torch.autograd.grad(
                 [metric(logits)] if metric else attended,
                 [*zeros, *attended],
@@ -368,9 +367,9 @@ class _ChunkedBackward:
         self._carried = list(found[len(zeros) :])
         return Gradients(begin, outputs, list(found[: len(zeros)]))
 
-    def _forward(self, begin: int, end: int, logits: int = 1) -> Tensor:
+    def _forward(self, begin: int, end: int) -> Tensor:
         tokens, layout = list(self._tokens[begin:end]), Layout(torch.arange(end))
-        return self._engine.hook.forward(tokens, self._cache, layout, logits)[0]
+        return self._engine.hook.forward(tokens, self._cache, layout)[0]
 
     def _truncate(self, length: int) -> None:
         for layer in self._cache.layers:

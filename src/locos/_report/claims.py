@@ -44,10 +44,6 @@ class Claim:
     def __str__(self) -> str:
         return f"{self.claim} ({self.about}): {self.verdict}. {self.sentence}"
 
-    @property
-    def with_command(self) -> str:
-        return f"{self.sentence} {SETTLE} {self.command}" if self.command else self.sentence
-
 
 def nearest_k(ks: Collection[int], heads: int) -> int:
     """The k whose share of the heads is nearest to the paper's. No model needs more than 50."""

@@ -25,7 +25,7 @@ from locos._report.formatting import (
 from locos._report.results import ModeResults, Replies, RunReport, TopK, length_bins
 from locos._run.analysis import BY_ACCURACY, is_untagged
 from locos._run.records import AblationOutput, Detection, PilotResult, TrialRecord, is_cut
-from locos._stats import groups_needed, loss_bound, paired_mean, proportion_interval
+from locos._stats import MIN_GROUPS, loss_bound, paired_mean, proportion_interval
 
 HOLDS, FAILS, UNTOLD, UNTESTED = "holds", "does not hold", "cannot be told", "not tested"
 # Of accuracy. A claim also fails where a lead of this size is ruled out.
@@ -128,8 +128,9 @@ def why_inconclusive(results: ModeResults, task: str) -> str | None:
         return f"{scored} is not clearly above its {estimate(no_needle)} without the needle"
     if intact.n < MIN_TRIALS:
         return f"the result on {name} rests on only {count(intact.n, 'trial')}"
-    if 0 < (facts := results.group_count(task)) < (needed := groups_needed(1)):
-        return f"the trials of {name} come from only {count(facts, 'fact')}; a test needs {needed}"
+    if 0 < (facts := results.group_count(task)) < MIN_GROUPS:
+        few = count(facts, "fact")
+        return f"the trials of {name} come from only {few}; a test needs {MIN_GROUPS}"
     return None
 
 

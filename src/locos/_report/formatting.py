@@ -16,7 +16,6 @@ from locos._names import (
     INTACT,
     KEEP_ONLY,
     LITERAL,
-    NO_HEAD,
     NO_NEEDLE,
     PROBES,
     UNANSWERABLE,
@@ -189,10 +188,6 @@ def count(n: int, noun: str) -> str:
 def size(n_bytes: float) -> str:
     power = min(3, max(0, (int(n_bytes).bit_length() - 1) // 10))
     return f"{n_bytes / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
-
-
-def heads_name(heads: str) -> str:
-    return {INTACT: "intact", NO_HEAD: "no head"}.get(heads, heads)
 
 
 def plain_name(name: str) -> str:

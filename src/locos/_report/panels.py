@@ -233,10 +233,7 @@ class Dissociation(Measurements):
 
     bars: Data
     squeeze = 0.7
-
-    @property
-    def size(self) -> tuple[float, float]:
-        return 3.3, 2.7
+    size = 3.3, 2.7
 
     def rows(self) -> Data:
         return self.data + self.bars
@@ -384,10 +381,7 @@ class ReadWrite(Panel):
     reads: Scores
     writes: Scores
     k: int
-
-    @property
-    def size(self) -> tuple[float, float]:
-        return 3.3, 2.9
+    size = 3.3, 2.9
 
     @property
     def methods(self) -> list[str]:

@@ -263,9 +263,9 @@ def paired_difference(
     metric: str | None,
     seed: int,
 ) -> Difference:
-    """``a`` minus ``b`` on the trials that both answered. The intact model is ("none", 0)."""
+    """``a`` minus ``b`` on the trials that both answered. "none" and "no-head" take any k."""
     results, task = by_mode(rows, outputs, seed)[0], rows[0].task
-    a, b = ((NO_HEAD, 0) if each[0] == NO_HEAD else each for each in (a, b))
+    a, b = ((name, 0 if name in (INTACT, NO_HEAD) else k) for name, k in (a, b))
     measured = results.metrics(task)
     metric = metric or measured[0]
     if metric not in measured and (metric not in GRADED or "loss" in measured):

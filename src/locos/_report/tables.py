@@ -34,7 +34,6 @@ from locos._report.formatting import (
     count,
     cut_count,
     estimate,
-    heads_name,
     interval,
     metric_name,
     mode_name,
@@ -330,7 +329,8 @@ def differences(results: ModeResults, task: str, metric: str = "accuracy") -> Ta
             results.difference(task, (leader, k), (other, k if other in others else 0), metric)
             for k in ks
         ]
-        table.rows.append([heads_name(other), *(signed(gap, metric, len(ks)) for gap in gaps)])
+        name = {INTACT: "intact", NO_HEAD: "no head"}.get(other, other)
+        table.rows.append([name, *(signed(gap, metric, len(ks)) for gap in gaps)])
         table.data += [
             {**about, "minus": other, "k": k, **gap._asdict(), "clear": gap.is_clear(len(ks))}
             for k, gap in zip(ks, gaps, strict=True)

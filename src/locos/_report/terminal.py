@@ -149,7 +149,8 @@ def as_json(run: Run) -> dict[str, Any]:
 
 
 def _claim_json(claim: Claim) -> dict[str, Any]:
-    return asdict(claim) | {"sentence": claim.with_command}
+    remedy = f" {SETTLE} {claim.command}" if claim.command else ""
+    return asdict(claim) | {"sentence": claim.sentence + remedy}
 
 
 def comparison_json(runs: Sequence[Run]) -> dict[str, Any]:

@@ -111,6 +111,8 @@ def test_an_evaluation_makes_a_run_of_its_own(tiny_original, tiny_folder, tmp_pa
         evaluate({name: heads}, rows(), out=bare)
     controls = {row["heads"] for row in table(bare / "ablation.csv")}
     assert controls == {"none", "a", "b", "random", "layer-random", "layer-random:b"}
+    with pytest.raises(locos.InputError, match="evaluate made it"):
+        locos.load_scores(bare, "locos")
     shown = succeeds("report", tiny_original, run, bare, "-o", tmp_path / "page.html").stdout
     assert "given to locos.evaluate" in shown
     assert "locos detect 'unnamed" not in shown

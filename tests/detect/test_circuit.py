@@ -8,6 +8,7 @@ import locos
 from locos import Head
 from locos._detect import mask_learning
 from locos._detectors.circuit import soft_top_k
+from locos._run.scores import select
 
 from support import by_hand, commands, oracle
 from support.commands import computed, detection, manifest, refused, succeeds
@@ -153,5 +154,8 @@ def test_what_needs_scores_by_trial_is_refused(planted, tiny_folder, tmp_path):
         planted[2].best_trials(FEEDER)
     with pytest.raises(locos.InputError, match="one fit"):
         planted[2].top(significant=True)
+    with pytest.raises(locos.InputError, match="one fit"):
+        select(planted[2], None, None, significant=True)
+    assert "one fit: none" in planted[2]._repr_html_()
     words = "detect", tiny_folder, "-o", tmp_path / "run", "--detectors", CIRCUIT, "--thinking"
     assert "rules out --thinking" in refused(*words)

@@ -173,7 +173,7 @@ class Run:
 
     def scores(self, detector: str) -> Scores:
         if detector not in self.detection.detectors:
-            if self.is_only_compressed:
+            if self.is_only_compressed or self.is_only_evaluated:
                 self.require_scores()
             held = ", ".join(self.detection.detectors) or "none, since no trial passed"
             raise InputError(f"{self.path} has no {detector!r} scores. It has: {held}.")

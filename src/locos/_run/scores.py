@@ -56,7 +56,7 @@ class Scores:
         head. With ``significant``, only those whose interval lies above 0.
         """
         if significant and np.isnan(self.ci_low).all():
-            why = "come from one fit" if self.detector == CIRCUIT else "are all of one group"
+            why = "come from one fit" if self._is_one_fit else "are all of one group"
             raise InputError(f"The scores have no intervals, since they {why}.")
         order = self._take(best_first(self.values), k, fraction, scored_only=True)
         return [self._shape.heads[i] for i in order if not significant or self.ci_low[i] > 0]
@@ -83,7 +83,7 @@ class Scores:
 
         A detector that does not need a correct answer has a row for every trial.
         """
-        if self.detector == CIRCUIT:
+        if self._is_one_fit:
             raise InputError(f"{CIRCUIT} is one fit to all trials, so it has no scores by trial.")
         if self._origin is None or parse_ranking(self.detector).probe_set:
             raise InputError("Scores by trial are kept for a run's first probe set, as a whole.")
@@ -109,6 +109,10 @@ class Scores:
             raise InputError(f"No scores for detector {detector!r}; these have: {', '.join(held)}.")
         return self._origin.scores(detector)
 
+    @property
+    def _is_one_fit(self) -> bool:
+        return parse_ranking(self.detector).method == CIRCUIT
+
     def _trials(self) -> list[TrialRecord]:
         """The trials that were scored, or none if their run is unknown."""
         return self._origin.trials(parse_ranking(self.detector).probe_set) if self._origin else []
@@ -127,7 +131,7 @@ class Scores:
         for row in self.to_table()[:_HTML_ROWS]:
             interval = f"{row['ci_low']:.4g} to {row['ci_high']:.4g}"
             if np.isnan(row["ci_low"]):
-                interval = "one group: none"
+                interval = "one fit: none" if self._is_one_fit else "one group: none"
             if row["score"]:
                 head = f"{row['layer']}-{row['head']}"
                 rows += f"<tr><td>{head}</td><td>{row['score']:.4g}</td><td>{interval}</td></tr>"
@@ -203,7 +207,7 @@ def select(
     total = len(scores.values)
     if k is not None and not 1 <= k <= total:
         raise InputError(f"k = {k}, but the model has {total} {unit}; choose 1 to {total}.")
-    if significant and np.isnan(scores.ci_low).all():
+    if significant and np.isnan(scores.ci_low).all() and not scores._is_one_fit:
         raise InputError(
             f"The {scores.detector} scores have no interval, since all their trials come from one "
             "fact or group.\nDetect on more groups, or select by k or by fraction alone."

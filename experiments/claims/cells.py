@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from experiments.claims.circuits import circuit_cells, necessity
 from locos._names import INTACT, LITERAL, NO_NEEDLE, PARAMETRIC, PROBES, UNANSWERABLE
 from locos._report.claims import Conclusion
 from locos._report.formatting import cut_count, estimate, number, signed
@@ -43,9 +44,11 @@ def all_cells(folder):
     if (report := _opened(folder / LARGER)) and report.modes:
         yield from larger(report)
     for name, column in RUNS.items():
-        for suffix, part in (("scopes", scopes), ("long", long_context)):
+        for suffix, part in (("scopes", scopes), ("long", long_context), ("fitted", necessity)):
             if (report := _opened(folder / f"{name}-{suffix}")) and report.modes:
                 yield from ((table, row, column, text) for table, row, text in part(report))
+        if (report := _opened(folder / f"{name}-circuit")) and report.kept:
+            yield from ((table, row, column, text) for table, row, text in circuit_cells(report))
     if (report := _opened(folder / "paper-small")) and report.modes:
         yield from paper_small(report)
 

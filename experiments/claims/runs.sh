@@ -88,17 +88,18 @@ enough() {
     locos ablate "$run-circuit" --mode keep-only --heads locos-circuit,locos,qr,random --draws 2 \
         --k $shares "$@"
 }
-circuit() {
-    other_run circuit 2000 128 locos,qr,locos-circuit,locos-joint
-    enough --trials 240
+circuit-heads() {
+    locos detect "$model" -o "$run-circuit" "${probes[@]}" --trials 200 --lengths 600 --needles 10 \
+        --ablation-lengths 2000 --detectors locos,qr,locos-circuit
 }
+circuit() { enough --trials 240; }
 circuit-xquad() { enough --trials 100 --tasks "$data/xquad/xquad.en.json"; }
-circuit-necessity() {
-    for task in "cities,arithmetic --trials 60" probes; do
-        # shellcheck disable=SC2086
-        locos ablate "$run-circuit" --heads locos-circuit,locos-joint,random --draws 2 --k 5,10 \
-            --scope question --tasks $task
-    done
+# Can locos-circuit stand in for locos-joint in a standard study?
+fitted() {
+    other_run fitted 500 128 locos,locos-circuit,locos-joint
+    both=(locos ablate "$run-fitted" --heads locos-circuit,locos-joint --k 5,10 --scope question)
+    "${both[@]}" --tasks cities,arithmetic --trials 60
+    "${both[@]}" --trials 120
 }
 
 hard_detect() {

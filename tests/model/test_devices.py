@@ -7,6 +7,7 @@ runs those marked cuda, where only the product's dependencies and pytest can be 
 import os
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -66,6 +67,25 @@ def test_detection(family, gpus, tokenizer):
     with block():
         found = detect(model, tokenizer, probes, names)
     assert_close(found, wanted, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
+def test_a_circuit_its_test_and_its_paths(family, gpus, tokenizer, few_steps):
+    block, spread = gpus
+    probes, options = rows(filler=12)[:3], {"k": 2, "controls": [], "max_new_tokens": 3}
+
+    def measured(model):
+        kept = locos.evaluate(model, tokenizer, HEADS, probes, mode="keep-only", **options)
+        paths = locos.paths(model, tokenizer, HEADS, probes, forced=True)
+        return detect(model, tokenizer, probes, ["locos-circuit"]) | {
+            "kl": np.array([reply.get("kl", 0) for reply in kept.replies]),
+            "paths": np.array([row["score_change"] for row in paths.to_table()]),
+        }
+
+    wanted, model = measured(shared_model(family)), spread(tiny_model(family))
+    with block():
+        assert_close(measured(model), wanted, 1e-2)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma2", "qwen3.5"])

@@ -14,7 +14,7 @@ import torch
 from locos._run.journal import Journal
 from locos._run.runner import Ranks, _take_own_gpus
 
-from support.commands import succeeds
+from support.commands import succeeds, table
 
 STUDY = ["--forced", "--trials", 48, "--ablation-trials", 24, "--k", "1,3", "--max-new-tokens", 2]
 RESULTS = ["trials.jsonl", "scores/locos.csv", "ablation.csv", "ablation_outputs.jsonl"]
@@ -67,6 +67,18 @@ def test_two_processes_finish_a_broken_run_with_the_files_of_one(tiny_folder, tm
     # The first process did about half of the sweep: 11 sets of heads on 24 trials.
     own = int(re.search(r"Ablating, probes: \d+/(\d+)", done.stderr)[1])
     assert 0.35 < own / (11 * 24) < 0.65
+
+
+def test_two_processes_find_the_circuit_of_one(tiny_folder, tmp_path):
+    few = "--forced", "--trials", 4, "--ablation-trials", 4, "--k", 2, "--max-new-tokens", 1
+    words = "study", tiny_folder, *few, "--detectors", "locos-circuit", "--mode", "keep-only"
+    succeeds(*words, "-o", tmp_path / "one")
+    torchrun(*words, "-o", tmp_path / "two")
+    for name in ("scores/locos-circuit.csv", "paths.csv", "circuit.jsonl"):
+        assert (tmp_path / "two" / name).read_bytes() == (tmp_path / "one" / name).read_bytes()
+    # The two processes divide the sets of heads, and so the batches round differently.
+    one, two = (table(tmp_path / name / "ablation.csv") for name in ("one", "two"))
+    assert [float(r["value"]) for r in two] == pytest.approx([float(r["value"]) for r in one], 1e-2)
 
 
 @pytest.mark.parametrize("seed", range(20))

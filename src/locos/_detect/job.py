@@ -20,7 +20,7 @@ import numpy as np
 
 from locos._data.files import Rows, read_probes
 from locos._detect.detector_list import DetectorList
-from locos._detect.mask_learning import SEEDS, STEPS, TRIALS_A_STEP
+from locos._detect.mask_learning import SEEDS, TRIALS_A_STEP, step_count
 from locos._detect.ranking import CHECK_EVERY, CONTROL_TRIALS, Detected, pilot_probes, rank_heads
 from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
@@ -387,7 +387,7 @@ def _price_probe_set(
             planner.add(name + suffix, probes, len(round_sizes(heads)), reply=_GRADIENT_STEPS)
         elif name == CIRCUIT:
             # Each masked trial's rows run forward and backward.
-            runs = 1 + 2 * ceil(SEEDS * STEPS * TRIALS_A_STEP / len(probes))
+            runs = 1 + 2 * ceil(SEEDS * step_count(len(probes)) * TRIALS_A_STEP / len(probes))
             planner.add(name + suffix, probes, runs, reply=2, readings=1)
         elif detector.readout == "total":
             planner.add(name + suffix, probes, prefills=0, reply=_GRADIENT_STEPS)

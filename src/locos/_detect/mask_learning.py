@@ -31,6 +31,10 @@ _RATE, _MOMENTUM, _SQUARES = 0.3, 0.8, 0.98
 _TOGETHER = BatchLimits(4096, 64)
 
 
+def step_count(trials: int) -> int:
+    return max(STEPS, trials // 2)
+
+
 def learn_masks(
     runner: Runner, trials: Sequence[Trial], replies: Sequence[Sequence[int]], seed: int
 ) -> np.ndarray:
@@ -56,7 +60,8 @@ class _Fit:
         stored = runner.journal.get_arrays(self._key) or fresh
         self._state, self._step = torch.tensor(stored["state"]), int(stored["step"][0])
         self._batches = make_batches([trial.tokens for trial in trials], _TOGETHER)
-        shares = (max(round(STEPS * len(batch) / len(trials)), 1) for batch in self._batches)
+        steps = step_count(len(trials))
+        shares = (max(round(steps * len(batch) / len(trials)), 1) for batch in self._batches)
         self._bounds = [*accumulate(shares, initial=0)]
 
     def run(self) -> Tensor:

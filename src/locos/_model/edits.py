@@ -351,7 +351,7 @@ def _blended(
     # At a strength of 0 no gradient flows through the change, so it needs no graph.
     with torch.set_grad_enabled(has_graph and not blend.is_zero[layer]):
         query, masks = blend.queries(layer, query), masks + blend.masks
-        change = _blended(rest, layer, query, masks, attend, rows) - plain
+        change = _blended(rest, layer, query, masks, attend, rows).float() - plain
     strengths = rows(blend.strengths(layer, plain.device))[:, : plain.shape[2]]
     return (plain + strengths.reshape(*plain.shape[:3], 1) * change).to(plain.dtype)
 

@@ -89,12 +89,20 @@ def as_list(value: Any) -> Any:
 
 def split_probe_sets(probes: str) -> tuple[str, tuple[str, ...]]:
     """The run's own probe set, and any further ones. A file's name may hold a comma."""
-    name, _, path = probes.partition("=")
+    parts, sets = probes.split(","), list[str]()
+    while parts:
+        joined = (",".join(parts[:count]).strip() for count in range(len(parts), 1, -1))
+        own = next(filter(_names_a_file, joined), parts[0].strip())
+        sets, parts = [*sets, own], parts[own.count(",") + 1 :]
+    first, *others = as_list(filter(None, sets)) or (probes,)
+    return first, tuple(others)
+
+
+def _names_a_file(spec: str) -> bool:
+    name, _, path = spec.partition("=")
     # Unlike Path.exists, this takes a text too long to be a path.
     exists = os.path.exists
-    whole = "," not in probes or exists(probes) or ("," not in name and exists(path))
-    first, *others = (probes,) if whole else as_list(probes) or (probes,)
-    return first, tuple(others)
+    return exists(spec) or ("," not in name and exists(path))
 
 
 def _known_bits(bits: int) -> int:

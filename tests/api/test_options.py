@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import locos
+from locos._options import DetectSettings
 
 from support.tiny import shared_model, tiny_tokenizer
 from support.tiny_trials import rows
@@ -56,3 +57,10 @@ def test_a_run_in_memory_reads_fields_and_writes_no_file(tmp_path, monkeypatch):
     found = locos.evaluate(*both, scores, renamed, 1, "output-zero", max_new_tokens=1, **options)
     assert found.overlap == scores.trials == len(renamed)
     assert not list(tmp_path.iterdir())
+
+
+def test_each_of_several_probe_sets_may_have_a_comma_in_its_path(tmp_path):
+    (folder := tmp_path / "data, 2024").mkdir()
+    sets = f"nolima={folder}", "builtin", f"niah={folder}"
+    settings = DetectSettings.of(probes=",".join(sets))
+    assert (settings.probes, *settings.also) == sets

@@ -137,7 +137,7 @@ def test_a_mean_is_taken_within_a_decode_block_as_outside_it(tokenizer):
 
 def test_a_factor_gets_its_gradient():
     factor = torch.tensor(1.5, requires_grad=True)
-    with locos.scaled(shared_model(), HEADS, factor=factor) as model:
+    with locos.scaled(shared_model(), HEADS, factor) as model:
         (slope,) = torch.autograd.grad(model(IDS, labels=IDS).loss, factor)
     up, down = (with_scaled_weights(f)(IDS, labels=IDS).loss.item() for f in (1.52, 1.48))
     assert slope.item() == pytest.approx((up - down) / 0.04, rel=0.02)

@@ -77,18 +77,14 @@ def ablated(
 
 
 @contextmanager
-def scaled(
-    model: Any, heads: Iterable[HeadLike], factors: Any = None, *, factor: Any = None
-) -> Iterator[Any]:
+def scaled(model: Any, heads: Iterable[HeadLike], factors: Any) -> Iterator[Any]:
     """Within the block, the output of these heads is multiplied by ``factors``.
 
     That is one number, or a tensor or list with one for each of ``heads``, in their order. Tensors
-    get gradients. ``factor`` is another name for it.
+    get gradients.
     """
-    if factors is not None and factor is not None:
-        raise InputError("Give either factors or factor.")
     chosen = query_heads(heads)
-    edit = Replace(chosen, factor=_factors(factor if factors is None else factors, chosen))
+    edit = Replace(chosen, factor=_factors(factors, chosen))
     with _edited(model, chosen, lambda _, layers: OpenBlock(unwrap(model), layers, edit)):
         yield model
 

@@ -44,7 +44,6 @@ def test_the_larger_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, 
     assert all(
         f"| {RIVALS[heads]} | {UNTOLD} | {UNTOLD} |" in section for heads in ("wu", "random")
     )
-    assert "| accuracy: `locos-joint`, 10, minus `locos`, 10 |" in section
     assert "| `locos-joint`, 10 |" in section
     assert f"is still {cells['larger recall']['`locos-joint`, 10']['both']}," in section
     assert "not run |" not in section

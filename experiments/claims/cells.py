@@ -182,22 +182,16 @@ def leads(results, task):
             for metric, name in METRICS.items():
                 lead = signed(results.difference(task, *sets, metric), metric)
                 yield "larger leads", f"{name}: `locos` minus `{heads}`", lead
-    for k in (K, 2 * K):
-        for metric, name in METRICS.items():
-            if lead := results.difference(task, (LARGER_JOINT, K), ("locos", k), metric):
-                row = f"{name}: `locos-joint`, {K}, minus `locos`, {k}"
-                yield "larger halving", row, signed(lead, metric)
+    for metric, name in METRICS.items():
+        if lead := results.difference(task, (LARGER_JOINT, K), ("locos", 2 * K), metric):
+            row = f"{name}: `locos-joint`, {K}, minus `locos`, {2 * K}"
+            yield "larger leads", row, signed(lead, metric)
 
 
 def relay(found):
-    rows = {
-        "intact": "intact",
-        "ablated": "without the top 5 `locos-joint` heads",
-        "matched": "without 5 random heads of the same layers",
-        "difference": "the second minus the third",
-    }
-    for field, row in rows.items() if found else ():
-        yield "relay", row, estimate(getattr(found, field), "attention")
+    if found:
+        yield "relay", "intact", estimate(found.intact, "attention")
+        yield "relay", "the difference", estimate(found.difference, "attention")
 
 
 def lengths(report, longer):

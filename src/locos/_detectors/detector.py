@@ -37,6 +37,7 @@ class Detector:
     ``rows`` says which query positions the view holds: those that predict the "reply", the
     "lead-up" from the question to the answer, those of the "question", or the last of the prompt
     ("prompt-end"). The first two are scored only on trials that the model answers correctly.
+    The last two have no ``view.phi``, and the lead-up's readout is always "total".
 
     ``readout`` says what ``view.phi`` measures: the direct effect on the token's logit ("raw"), the
     same with the norms folded in ("exact") or through a tuned "lens", or the "total" effect on the

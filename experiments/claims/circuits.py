@@ -53,4 +53,8 @@ def necessity(report):
         for k in results.ks(task, CIRCUIT):
             both = ", ".join(f"{results.get(task, each, k).value:.0%}" for each in (CIRCUIT, JOINT))
             lead = signed(results.difference(task, (CIRCUIT, k), (JOINT, k)))
-            yield "fitted", f"{name}, k = {k}", f"{both} of {results.intact(task).value:.0%}: {lead}"
+            yield (
+                "fitted",
+                f"{name}, k = {k}",
+                f"{both} of {results.intact(task).value:.0%}: {lead}",
+            )

@@ -35,7 +35,7 @@ def as_head(value: object) -> Head:
 
 def query_heads(heads: Iterable[HeadLike]) -> list[Head]:
     """Parse the one head or many that a user passes from Python."""
-    if hasattr(heads, "top"):
+    if hasattr(heads, "top") and not isinstance(heads, list):
         raise InputError("These are the scores of all heads. Give scores.top(k).")
     if getattr(heads, "is_kv", False):
         raise InputError("These are KV heads. locos.load_heads(path, model) gives query heads.")

@@ -370,7 +370,7 @@ class AblateSettings(FileSettings):
         Names | None,
         _ablation(
             "Detectors, bottom, random, layer-random, consensus, locos-only, wu-only, or files.",
-            "locos,wu,bottom,random,layer-random",
+            "locos,locos-circuit,wu,bottom,random,layer-random",
         ),
     ] = None
     k: Annotated[
@@ -428,7 +428,7 @@ class AblateSettings(FileSettings):
     ] = None
 
     # Unlike ``heads`` and ``k``, these pass over what the run or the model does not have.
-    default_heads: Names = ("locos", "wu", "bottom", "random", "layer-random")
+    default_heads: Names = ("locos", CIRCUIT, "wu", "bottom", "random", "layer-random")
     default_k: tuple[int, ...] = (1, 5, 10, 20, 50, 100)
     # If set, ``default_k`` is for a model of this many heads, and others get the same share.
     default_k_of: Positive | None = None

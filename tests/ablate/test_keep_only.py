@@ -92,7 +92,9 @@ def test_a_run_gains_the_floor_kl_and_paths_beside_its_other_rows(tiny_run):
     again = succeeds(*ablation(tiny_run, *KEEP_ONLY))
     assert not sum(computed(again, stage) for stage in ("Blinding", "Paths", "Examples"))
     assert (tiny_run / "paths.csv").read_bytes() == paths
-    succeeds(*ablation(tiny_run, "--heads", "wu", "--paths", 3))
+    shown = succeeds(*ablation(tiny_run, "--heads", "wu", "--paths", 3)).stdout
+    assert "The circuit of the top 3 wu heads" in shown
+    succeeds(*ablation(tiny_run, "--heads", "wu", *KEEP_ONLY))
     rankings = [line["heads"] for line in lines(tiny_run / "circuit.jsonl")]
     assert rankings == ["locos"] * 2 + ["wu"] * 3
 
@@ -124,6 +126,15 @@ def test_more_trials_measure_the_kept_heads_again(tiny_run):
 def test_what_keep_only_cannot_do_is_refused(tiny_run, more, message):
     assert message in refused(*ablation(tiny_run, *KEEP_ONLY, *more))
     assert not (tiny_run / "ablation.csv").exists()
+
+
+def test_heads_from_a_file_serve_wherever_a_list_does(tmp_path):
+    (file := tmp_path / "heads.txt").write_text("0-1\n2-3\n")
+    model, heads = shared_model(), locos.load_heads(file)
+    found = locos.paths(model, tiny_tokenizer(), heads, rows(), forced=True)
+    assert [each["head"] for each in found.senders] == ["0-1", "2-3"]
+    with pytest.raises(locos.InputError, match="looks like a mask"):
+        locos.blinded(model, heads, torch.tensor([0, 1, 1, 0])).__enter__()
 
 
 def test_a_block_has_no_keep_only():

@@ -149,6 +149,20 @@ def test_a_killed_fit_resumes_to_the_same_scores(tiny_folder, tmp_path, monkeypa
     assert 0 <= manifest(tmp_path / "whole")["detection"]["stability"][CIRCUIT] <= 1
 
 
+def test_ablate_tests_its_necessity_unasked(tiny_folder, tmp_path, few_steps):
+    succeeds(*detection(tiny_folder, tmp_path, "--detectors", f"{CIRCUIT},locos", "--trials", 2))
+    succeeds("ablate", tmp_path, "--k", 1, "--trials", 1, "--draws", 1, "--mode", "output-zero")
+    assert CIRCUIT in {row["heads"] for row in commands.table(tmp_path / "ablation.csv")}
+
+
+def test_examples_mark_the_gaps_between_pieces_of_evidence():
+    row = {"context": "Maya came. It rained. She left.", "question": "Who?", "answer": "Maya"}
+    probes = [row | {"evidence": ["Maya came.", "She left."]}]
+    found = locos.paths(shared_model(), tiny_tokenizer(), [Head(0, 0)], probes, forced=True)
+    reads = "".join(token for token, _ in found.senders[0]["examples"][0]["reads"])
+    assert reads.split() == ["Maya", "came.", "…", "She", "left."]
+
+
 def test_what_needs_scores_by_trial_is_refused(planted, tiny_folder, tmp_path):
     with pytest.raises(locos.InputError, match="one fit"):
         planted[2].best_trials(FEEDER)

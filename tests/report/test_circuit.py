@@ -39,7 +39,8 @@ def strongest(run, **ends):
 
 def test_the_summary_and_the_json_say_how_many_heads_are_enough(circuit):
     found = terminal.as_json(circuit)
-    (claim,) = found["sufficiency"]
+    claim, rival = found["sufficiency"]
+    assert "locos heads" in rival["about"]
     assert (claim["verdict"], claim["k"], claim["command"]) == ("holds", 20, None)
     for part in ("is 78%, against 80% intact (-2 points [", "no head, 4%", "locos heads, 20%"):
         assert part in claim["sentence"]
@@ -66,7 +67,7 @@ def test_the_summary_and_the_json_say_how_many_heads_are_enough(circuit):
     ],
 )
 def test_heads_are_enough_only_if_that_is_shown(tmp_path, changes, verdict, k, words):
-    (claim,) = concluded(tmp_path, kept=KEPT | changes).sufficiency
+    claim, *_ = concluded(tmp_path, kept=KEPT | changes).sufficiency
     assert (claim.verdict, claim.k) == (verdict, k) and words in claim.sentence
     assert ("--mode keep-only" in (claim.command or "")) == (verdict == "cannot be told")
 
@@ -76,7 +77,7 @@ def test_replies_that_were_cut_cannot_show_that_heads_are_too_few(tmp_path):
     rows, outputs = measured({("none", 0): 80, ("no-head", 0): 4, ("locos", 5): 9}, "keep-only")
     cut = [o.model_copy(update={"ending": "token-limit"}) if o.k else o for o in outputs]
     run.save_ablation(rows, cut)
-    (claim,) = Conclusion(*load_reports([run])).sufficiency
+    claim, *_ = Conclusion(*load_reports([run])).sufficiency
     assert claim.verdict == "cannot be told" and "--max-new-tokens" in claim.command
 
 

@@ -105,6 +105,8 @@ def blinded(
             "positions lists one or more tokens by their index from 0, and start is such an index. "
             "For a boolean mask, give mask.nonzero().flatten()."
         )
+    if len(hidden) > 2 and {*hidden} <= {0, 1}:
+        raise InputError("positions looks like a mask. Give mask.nonzero().flatten().")
     edit = Hide(query_heads(heads), hidden)
 
     def block(engine: Engine, layers: list[Layer]) -> Blinding:

@@ -272,11 +272,9 @@ class Evaluation:
     @property
     def paths(self) -> Paths | None:
         """Those of the first ranking's top heads, if they were measured: under keep-only, say."""
-        if not (senders := self._run.senders()):
-            return None
-        latest = senders[-1].heads
-        rows = [row for row in self._run.paths() if row.heads == latest]
-        return Paths([sender for sender in senders if sender.heads == latest], rows)
+        senders = self._run.latest_senders()
+        rows = [row for row in self._run.paths() if row.heads == senders[0].heads]
+        return Paths(senders, rows) if senders else None
 
     def difference(self, a: str, b: str, k: int, metric: str | None = None) -> dict[str, float]:
         """``a`` minus ``b`` at ``k``, trial by trial. The intact model is called "none".

@@ -30,13 +30,19 @@ _OBSERVED, _PREFERRED_K = 10, 5
 _SENDER_SHARE, _MOST_SENDERS = 0.05, 24
 
 
-def senders_plan(plan: HeadPlan, settings: AblateSettings) -> HeadPlan | None:
-    """The one set of heads whose paths are to be measured, if any."""
+def senders_plan(
+    plan: HeadPlan, settings: AblateSettings, earlier: Sequence[str] = ()
+) -> HeadPlan | None:
+    """The one set of heads whose paths are to be measured, if any.
+
+    ``earlier`` has the ranking of each sender that the run has. By default it keeps them all.
+    """
     ranking = next((name for name in plan.names if name not in CONTROLS), None)
     count, ks = settings.paths, [k for k in plan.ks if k]
     if count is None and settings.template.blinds and ks:
         share = _SENDER_SHARE * len(plan.shape.heads)
         count = min(min(ks, key=lambda k: abs(k - share)), _MOST_SENDERS)
+        count = max(count, earlier.count(ranking))
     if not (ranking and count):
         return None
     return replace(plan, names=[ranking], ks=[count], has_floor=False)

@@ -6,6 +6,7 @@ An `AblationStage` makes a `Measurement` of each workload. `Measurement.run` han
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -23,7 +24,7 @@ from locos._heads import Head
 from locos._model.decoding import Sampling
 from locos._names import KEEP_ONLY, LITERAL, NO_NEEDLE, PROBES, UNANSWERABLE, Ablation, parse_task
 from locos._run import migrate
-from locos._run.folder import Run
+from locos._run.folder import DamagedRunError, Run
 from locos._run.journal import Journal, Point, content_key
 from locos._run.records import (
     CUT,
@@ -173,7 +174,10 @@ class AblationStage:
         self._sets = self._plan.sets(run.scores)
         self.measurements = [self._measurement(workload) for workload in workloads]
         self.mediation = MediationTest.of(run, plan, template, found_by or {})
-        self.senders = senders_plan(plan, tasks.settings)
+        earlier: list[str] = []
+        with suppress(DamagedRunError):
+            earlier = [sender.heads for sender in run.senders()]
+        self.senders = senders_plan(plan, tasks.settings, earlier)
         for measurement in self.measurements:
             if not space.read_only:
                 self._protect_earlier_rows(measurement)

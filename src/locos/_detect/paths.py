@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -256,6 +256,9 @@ def _examples(
     engine, piece, needle = runner.engine, rules.encoder.piece, [*trial.needle]
     text = (*trial.tokens, *reply.thinking, *reply.tokens[: reply.steps[0]])
     first = max(trial.context, len(text) - _EXAMPLE_ROWS)
+    pieces = [
+        " … " * (at > last + 1) + piece(text[at]) for last, at in pairwise(needle[:1] + needle)
+    ]
     outputs, found = dict[int, Tensor](), dict[Head, Example]()
 
     def read(rows: Rows) -> None:
@@ -276,7 +279,7 @@ def _examples(
                 question=trial.probe.question or "",
                 answer=trial.probe.answers[0],
                 query=piece(text[row]),
-                reads=[*zip((piece(text[at]) for at in needle), own[row].tolist(), strict=True)],
+                reads=[*zip(pieces, own[row].tolist(), strict=True)],
                 promotes=promoted[:_PROMOTED],
             )
 
@@ -305,7 +308,7 @@ def paths(
     """Blind each head alone to the needle, from the question on, and watch every later head.
 
     The probes are as in ``detect``. Those that it would hold out are used, if there are any: by
-    default 64 of the built-in ones. Only trials that the intact model gets right count.
+    default 64 of the built-in ones. Only trials that pass ``detect``'s gate count.
     """
     if not (senders := [*dict.fromkeys(query_heads(heads))]):
         raise InputError("Paths need at least one head.")

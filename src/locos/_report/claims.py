@@ -11,7 +11,16 @@ from functools import cached_property, partial
 from itertools import product
 
 from locos._detectors import main_of
-from locos._names import INTACT, KEEP_ONLY, PARAMETRIC, PARAMETRIC_TASKS, PROBES, TEXT, parse_task
+from locos._names import (
+    INTACT,
+    KEEP_ONLY,
+    PARAMETRIC,
+    PARAMETRIC_TASKS,
+    PROBES,
+    TEXT,
+    parse_ranking,
+    parse_task,
+)
 from locos._report import findings, remedies
 from locos._report.findings import FAILS, HOLDS, UNTESTED, UNTOLD, Finding, hurts_more
 from locos._report.formatting import difference, mode_name, number, selection, task_name
@@ -92,8 +101,13 @@ class Conclusion:
 
     @cached_property
     def sufficiency(self) -> list[Claim]:
-        """Whether the top heads are enough, on each task. The paper makes no such claim."""
-        return [self._is_enough(r, task) for r, task in whole_tasks(self._kept) if r.rankings(task)]
+        """Whether the top heads are enough, by task and ranking. The paper makes no such claim."""
+        return [
+            self._is_enough(results, task, name)
+            for results, task in whole_tasks(self._kept)
+            for name in results.rankings(task)
+            if not parse_ranking(name).control
+        ]
 
     @cached_property
     def other_test(self) -> str:
@@ -110,8 +124,8 @@ class Conclusion:
                 return f"To test if they are {aim}: {command}" if command else ""
         return ""
 
-    def _is_enough(self, results: ModeResults, task: str) -> Claim:
-        (k, found), leader = findings.is_enough(results, task), results.rankings(task)[0]
+    def _is_enough(self, results: ModeResults, task: str, leader: str) -> Claim:
+        k, found = findings.is_enough(results, task, leader)
         about = f"{findings.ENOUGH:.0%} of the accuracy with only {selection(leader, k)}"
         caveats, command = [findings.weak_lengths(results, task)], None
         if found.remedy and leader in self._run.detection.detectors:
@@ -213,7 +227,11 @@ class Conclusion:
         sizes = (r.intact(task) for r in [*self._modes, *self._kept][:1] for task in tasks)
         used = (row for row in sizes if row and "--trials" in more)
         whole = [row.task for row in used if remedies.is_used_whole(self._run, row)]
-        first = [f"All rows of {task_name(t)} are used: first add more rows." for t in whole]
+        # A run refuses a task's file that has changed, but takes other probes as a new run.
+        how = {t: "" if parse_task(t).base == PROBES else ", under a new file name" for t in whole}
+        first = [
+            f"All rows of {task_name(t)} are used: first add more rows{how[t]}." for t in whole
+        ]
         more = *self._draws(tasks[0], heads, mode), *more
         is_anew = any(parse_task(task).base == PROBES for task in whole)
         return first, remedies.command(

@@ -12,7 +12,7 @@ from statistics import fmean
 
 import numpy as np
 
-from locos._names import INTACT, NO_HEAD, PROBES, TEXT, parse_task
+from locos._names import INTACT, NO_HEAD, PROBES, TEXT, parse_ranking, parse_task
 from locos._report.formatting import (
     count,
     difference,
@@ -32,6 +32,8 @@ HOLDS, FAILS, UNTOLD, UNTESTED = "holds", "does not hold", "cannot be told", "no
 WORTHWHILE = 0.05
 # Heads are enough if they alone keep this share of the intact accuracy.
 ENOUGH = 0.8
+# Prompts count as of several lengths if the longest is this many times the shortest.
+_LENGTHS_DIFFER = 1.5
 # Fewer trials allow no conclusion.
 MIN_TRIALS = 10
 GIVEN_SCORES = "The scores were given to locos.evaluate, and not measured in this run."
@@ -189,9 +191,9 @@ def _gap(results: ModeResults, task: str, a: TopK, b: TopK, says_cut: bool = Tru
     return f" ({points(value)} {ends} on {count(gap.n, 'trial')}{cuts})"
 
 
-def is_enough(results: ModeResults, task: str) -> tuple[int, Finding]:
-    """Whether the leading ranking's top k heads alone keep the accuracy, and at which k."""
-    leader, *rivals = results.rankings(task)
+def is_enough(results: ModeResults, task: str, leader: str) -> tuple[int, Finding]:
+    """Whether a ranking's top k heads alone keep the accuracy, and at which k."""
+    rivals = [name for name in results.rankings(task) if parse_ranking(name).control]
     ks, intact = results.ks(task, leader), results.intact(task)
     found = {k: _keeps(results, task, (leader, k)) for k in ks}
     # Going down from the largest k until one fails, trying many makes none hold by luck.
@@ -249,6 +251,8 @@ def weak_lengths(results: ModeResults, task: str) -> str:
         return ""
     columns = zip(*((o.correct, o.group, o.chance or 0, o.prompt_tokens) for o in own), strict=True)
     right, groups, chance, tokens = map(np.array, columns)
+    if tokens.max() < _LENGTHS_DIFFER * tokens.min():
+        return ""
     weak = [
         f"{name} tokens ({number(right[at].mean())} right)"
         for name, at in length_bins(tokens).items()

@@ -113,7 +113,7 @@ def _damage(results: ModeResults, task: str) -> str:
     if not (rankings and results.intact(task)):
         return ""
     if results.keeps:
-        return findings.is_enough(results, task)[1].sentence
+        return findings.is_enough(results, task, results.rankings(task)[0])[1].sentence
     k = results.ks(task, rankings[0])[-1]
     has_control = rankings[0] != "random" and results.get(task, "random", k)
     baseline = ("random", k) if has_control else (INTACT, 0)

@@ -306,10 +306,7 @@ class RunReport:
 
     @cached_property
     def senders(self) -> list[Sender]:
-        """The heads of the circuit to show: those of locos-circuit, or of the first ranking."""
-        every = self.run.senders()
-        shown = min((each.heads for each in every), key=lambda name: name != CIRCUIT, default=None)
-        return [each for each in every if each.heads == shown]
+        return self.run.latest_senders()
 
     @property
     def modes(self) -> list[ModeResults]:

@@ -240,6 +240,11 @@ class Run:
     def senders(self) -> list[Sender]:
         return self._read("circuit.jsonl", Sender)
 
+    def latest_senders(self) -> list[Sender]:
+        """Those of the ranking whose paths were measured last."""
+        every = self.senders()
+        return [each for each in every if each.heads == every[-1].heads]
+
     def paths(self) -> list[PathRow]:
         return self._read("paths.csv", PathRow)
 

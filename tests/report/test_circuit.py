@@ -40,9 +40,9 @@ def strongest(run, **ends):
 def test_the_summary_and_the_json_say_how_many_heads_are_enough(circuit):
     found = terminal.as_json(circuit)
     claim, rival = found["sufficiency"]
-    assert "locos heads" in rival["about"]
+    assert "locos heads" in rival["about"] and rival["verdict"] == "does not hold"
     assert (claim["verdict"], claim["k"], claim["command"]) == ("holds", 20, None)
-    for part in ("is 78%, against 80% intact (-2 points [", "no head, 4%", "locos heads, 20%"):
+    for part in ("is 78%, against 80% intact (-2 points [", "no head, 4%", "random heads"):
         assert part in claim["sentence"]
     assert "Fewer may do: 10 keep 66%" in claim["sentence"]
     text = terminal.summary(circuit)
@@ -205,7 +205,7 @@ def test_a_head_is_chosen_by_mouse_touch_keyboard_or_link(visit, circuit):
     tokens = card.locator(".reads").first.locator("span")
     assert tokens.first.text_content() == AWKWARD and not page.locator(".injected").count()
     shares = tokens.evaluate_all("all => all.map(t => t.style.getPropertyValue('--share'))")
-    assert shares == ["60%", "15%", "0%", "0%", "30%"]
+    assert shares == ["44%", "22%", "0%", "0%", "31%"]
 
 
 def test_the_circuit_fits_a_dark_phone_and_paper(visit, circuit):

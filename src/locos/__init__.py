@@ -9,7 +9,7 @@ from locos._heads import Head
 
 if TYPE_CHECKING:
     from locos._ablate.blocks import ablated, blinded, scaled
-    from locos._ablate.job import Evaluation, evaluate
+    from locos._ablate.evaluation import Evaluation, evaluate
     from locos._cache.job import CompressionResult, compress, compressed
     from locos._cite.explain import Explanation, explain
     from locos._cite.job import cite
@@ -57,7 +57,7 @@ __all__ = [
 # Imported on first use: torch takes seconds, and `locos --help` should not.
 _LAZY = {
     "_ablate.blocks": ("ablated", "blinded", "scaled"),
-    "_ablate.job": ("Evaluation", "evaluate"),
+    "_ablate.evaluation": ("Evaluation", "evaluate"),
     "_cache.job": ("CompressionResult", "compress", "compressed"),
     "_cite.explain": ("Explanation", "explain"),
     "_cite.job": ("cite",),

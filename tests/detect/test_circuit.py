@@ -7,7 +7,7 @@ import torch
 import locos
 from locos import Head
 from locos._detect import mask_learning
-from locos._detectors.circuit import soft_top_k
+from locos._detectors.fitted import soft_top_k
 from locos._run.scores import select
 
 from support import by_hand, commands, oracle

@@ -6,7 +6,7 @@ import torch
 
 import locos
 from locos._detect.scoring import measure_round
-from locos._detectors.joint import Round, choose, round_sizes
+from locos._detectors.fitted import Round, choose, round_sizes
 from locos._model.checks import verified
 from locos._names import Ablation
 from locos._run.runner import Runner

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from locos._detectors import DEFAULT_DETECTORS, DETECTORS, Detector
 from locos._detectors.detector import Fitted
-from locos._detectors.joint import JOINT, Joint
+from locos._detectors.fitted import JOINT, Joint
 from locos._errors import InputError, warn
 from locos._model.edits import hook_point_of
 from locos._model.engine import Engine

@@ -24,7 +24,7 @@ from locos._detect.mask_learning import SEEDS, TRIALS_A_STEP, step_count
 from locos._detect.ranking import CHECK_EVERY, CONTROL_TRIALS, Detected, pilot_probes, rank_heads
 from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
-from locos._detectors.joint import Joint, round_sizes
+from locos._detectors.fitted import Joint, round_sizes
 from locos._errors import InputError, warn
 from locos._names import CIRCUIT, PROBES
 from locos._options import BUILTIN, DetectSettings, Options, takes_options

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from locos._detectors.circuit import gates_at
+from locos._detectors.fitted import gates_at
 from locos._model.answering import divergence
 from locos._model.edits import Hide
 from locos._model.engine import Backoff

@@ -18,7 +18,7 @@ from torch import Tensor
 from locos._detect.detector_list import DetectorList
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.detector import Fitted, View
-from locos._detectors.joint import Round
+from locos._detectors.fitted import Round
 from locos._errors import LocosError
 from locos._model.answering import Batch, Request
 from locos._model.engine import Engine

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from locos._detectors import baselines, circuit, joint, locos
+from locos._detectors import baselines, fitted, locos
 from locos._detectors.detector import Detector, Fitted
 from locos._names import without_probe_set
 
@@ -16,7 +16,7 @@ __all__ = [
     "rankers",
 ]
 
-_FAMILIES = locos.FAMILY, baselines.FAMILY, joint.FAMILY, circuit.FAMILY
+_FAMILIES = locos.FAMILY, baselines.FAMILY, fitted.FAMILY
 DETECTORS: dict[str, Detector] = {each.name: each for family in _FAMILIES for each in family}
 DEFAULT_DETECTORS = ("locos", "attention", "dla", "wu")
 
@@ -26,7 +26,7 @@ def is_fitted(name: str) -> bool:
 
 
 def is_joint(name: str) -> bool:
-    return isinstance(DETECTORS.get(without_probe_set(name)), joint.Joint)
+    return isinstance(DETECTORS.get(without_probe_set(name)), fitted.Joint)
 
 
 def rankers(names: Sequence[str]) -> list[str]:

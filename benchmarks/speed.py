@@ -118,7 +118,10 @@ class Bench:
         return timing
 
     def standard(self, seed):
-        """The preset at its full lengths, with a share of the trials. Loading is left out."""
+        """The preset at its full lengths, with a share of the trials. Loading is left out.
+
+        So are the fitted detectors and keep-only, which the plain loop does not have.
+        """
 
         def cut(options, name):
             return {**options, name: max(round(options[name] * self.options.standard_share), 1)}
@@ -126,7 +129,7 @@ class Bench:
         whole, run, timing = PRESETS["standard"], tempfile.mkdtemp(dir=self.folder), Timing()
         sweeps = tuple(cut(sweep, "default_trials") for sweep in whole.sweeps)
         detect = cut(whole.detect, "most_trials")
-        preset = replace(whole, detect=detect, sweeps=sweeps, short_length=None)
+        preset = replace(whole, detect=detect, sweeps=sweeps, short_length=None, sufficiency=False)
         with mock.patch.dict(PRESETS, standard=preset):
             self._product(timing, self._job, run, run_study, "standard", {"seed": seed}, {})
         with self._opened(run) as space:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from locos._ablate.job import Ranking
+from locos._ablate.evaluation import Ranking
 from locos._cache.block import Block, checked_layers, require_uncompressed
 from locos._cache.prompts import Prompts, Questions, default_source
 from locos._cache.search import FEWEST_TEXTS, budget_job

@@ -30,9 +30,10 @@ from locos._model.kernels import wide_products
 from locos._model.loading import Source, quieten
 from locos._options import AblateSettings
 from locos._presets import PRESETS
+from locos._report.terminal import update_report
 from locos._run.runner import Runner
 from locos._run.workspace import workspace
-from locos._study import run_study, update_report
+from locos._study import run_study
 
 import baseline
 import workloads
@@ -181,7 +182,7 @@ class Bench:
     def _job(self, run, job, *arguments):
         with self._opened(run) as space:
             job(space, *arguments)
-            update_report(space, create=job is run_study)
+            update_report(space.run, create=job is run_study)
 
     def _scorer(self, runner, source, detectors):
         encoder = runner.encoder()

@@ -80,3 +80,19 @@ def test_a_small_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, mon
     tables = {"setting", "retrieval", "leads", "claims", "recall"}
     assert {*updated({}, tmp_path)} >= tables | {"downstream", "lengths", "transfer"}
     assert "| detection trials passed | 4 of 4 |" in script.PAGE.read_text(encoding="utf-8")
+
+
+def test_the_circuits_stages_run_and_give_every_table(
+    tiny_folder, tmp_path, monkeypatch, few_steps
+):
+    monkeypatch.chdir(tmp_path)
+    stages = "circuit-heads", "circuit", "circuit-xquad", "fitted"
+    for command, target, *words in commands(shared("data"), "smol", *stages):
+        if command == "detect":
+            small = "--trials", 2, "--forced", "--lengths", 450, "--ablation-lengths", 450
+            succeeds("detect", tiny_folder, *words, *small, "--needles", 4, "--ablation-needles", 4)
+        else:
+            succeeds("ablate", target, *words, "--trials", 2, "--max-new-tokens", 1, "--k", 3)
+    cells = updated({}, tmp_path)
+    assert {*cells} == {"circuit", "enough", "enough elsewhere", "fitted"}
+    assert {"no head", "`qr`, 25%"} <= {*cells["enough"]}

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from experiments.claims import __main__ as script
 from experiments.claims.__main__ import CELLS, HERE, PAGE, page, updated
 from experiments.claims.cells import RIVALS
@@ -82,11 +84,10 @@ def test_a_small_models_stages_run_and_reach_the_page(tiny_folder, tmp_path, mon
     assert "| detection trials passed | 4 of 4 |" in script.PAGE.read_text(encoding="utf-8")
 
 
-def test_the_circuits_stages_run_and_give_every_table(
-    tiny_folder, tmp_path, monkeypatch, few_steps
-):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The tiny model is never right.
+def test_the_circuits_stages_give_every_table(tiny_folder, tmp_path, monkeypatch, few_steps):
     monkeypatch.chdir(tmp_path)
-    stages = "circuit-heads", "circuit", "circuit-xquad", "fitted"
+    stages = "circuit-heads", "circuit", "circuit-xquad", "fitted", "circuit-short"
     for command, target, *words in commands(shared("data"), "smol", *stages):
         if command == "detect":
             small = "--trials", 2, "--forced", "--lengths", 450, "--ablation-lengths", 450
@@ -95,4 +96,4 @@ def test_the_circuits_stages_run_and_give_every_table(
             succeeds("ablate", target, *words, "--trials", 2, "--max-new-tokens", 1, "--k", 3)
     cells = updated({}, tmp_path)
     assert {*cells} == {"circuit", "enough", "enough elsewhere", "fitted"}
-    assert {"no head", "`qr`, 25%"} <= {*cells["enough"]}
+    assert {"no head", "`qr`, 25%", "fitted at 160 tokens, 25%"} <= {*cells["enough"]}

@@ -44,7 +44,8 @@ def sufficiency(results, task, heads):
         )
         for rival in results.rankings(task)[1:]:
             lead = signed(results.difference(task, own, (rival, k)))
-            yield f"`{rival}`, {share}", f"{cell(rival, k)}; {lead}"
+            name = "fitted at 160 tokens" if rival.endswith(".csv") else f"`{rival}`"
+            yield f"{name}, {share}", f"{cell(rival, k)}; {lead}"
 
 
 def necessity(report):

@@ -101,6 +101,7 @@ fitted() {
     "${both[@]}" --tasks cities,arithmetic --trials 60
     "${both[@]}" --trials 120
 }
+circuit-short() { enough --heads "$run-fitted/scores/locos-circuit.csv" --paths 0; }
 
 hard_detect() {
     locos detect "$model" -o "$1" --kinds who --level hard --trials "$2" --max-new-tokens 50 \

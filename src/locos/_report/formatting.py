@@ -130,6 +130,8 @@ def clipped(text: str, limit: int) -> str:
 def number(value: float, metric: str = "accuracy") -> str:
     if metric == "accuracy":
         return f"{value:.0%}"
+    if metric == "effect":  # Most are next to 0, where significant digits would show only noise.
+        return f"{value:z.3f}"
     return f"{value:#.3g}" if metric in ("contribution", "score") else f"{value:z.2f}"
 
 

@@ -119,15 +119,16 @@ def circuit_heads(report: RunReport) -> list[Table]:
         f"The circuit of the top {count(len(senders), f'{senders[0].heads} head')}",
         ["head", "role", "attention", "direct effect", "indirect effect"],
         [],
-        "Attention is on the evidence. The effects are the LOCOS score that blinding a head takes "
-        f"from itself and from later heads, on {count(senders[0].direct.n, 'trial')}. A writer "
-        "adds to the answer's logit, and a feeder makes later heads do so.",
+        "Attention is on the evidence while the answer is written, and a feeder may read it "
+        "earlier. The effects are the LOCOS score that blinding a head takes from itself and from "
+        f"later heads, on {count(senders[0].direct.n, 'trial')}. A writer adds to the answer's "
+        "logit, and a feeder makes later heads do so.",
         names=2,
         key="circuit-heads",
     )
     for each in senders:
         effects = {"direct": each.direct, "indirect": each.indirect}
-        cells = (estimate(effect, "score") for effect in effects.values())
+        cells = (estimate(effect, "effect") for effect in effects.values())
         table.rows.append([each.head, each.role, number(each.attention), *cells])
         table.data.append(each.model_dump(exclude={*effects, "examples"}))
         for name, effect in effects.items():

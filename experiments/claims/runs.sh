@@ -93,6 +93,8 @@ circuit-heads() {
         --ablation-lengths 2000 --detectors locos,qr,locos-circuit
 }
 circuit() { enough --trials 240; }
+# The README's picture is SmolLM2's figures/circuit.png.
+circuit-figures() { locos report "$run-circuit" --figures figures; }
 circuit-xquad() { enough --trials 100 --tasks "$data/xquad/xquad.en.json"; }
 # Can locos-circuit stand in for locos-joint in a standard study?
 fitted() {

@@ -95,6 +95,8 @@ def test_a_run_gains_the_floor_kl_and_paths_beside_its_other_rows(tiny_run):
     shown = succeeds(*ablation(tiny_run, "--heads", "wu", "--paths", 3)).stdout
     assert "The circuit of the top 3 wu heads" in shown
     succeeds(*ablation(tiny_run, "--heads", "wu", *KEEP_ONLY))
+    elsewhere = ablation(tiny_run, "--heads", "wu", *KEEP_ONLY, "--tasks", "probes:literal")
+    assert "The circuit" not in succeeds(*elsewhere).stdout
     rankings = [line["heads"] for line in lines(tiny_run / "circuit.jsonl")]
     assert rankings == ["locos"] * 2 + ["wu"] * 3
 

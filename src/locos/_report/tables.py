@@ -121,7 +121,7 @@ def circuit_heads(report: RunReport) -> list[Table]:
         [],
         "Attention is on the evidence while the answer is written, and a feeder may read it "
         "earlier. The effects are the LOCOS score that blinding a head takes from itself and from "
-        f"later heads, on {count(senders[0].direct.n, 'trial')}. A writer adds to the answer's "
+        f"later heads, on {count(senders[0].direct.n, 'probe')}. A writer adds to the answer's "
         "logit, and a feeder makes later heads do so.",
         names=2,
         key="circuit-heads",

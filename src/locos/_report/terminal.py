@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 from locos._errors import InputError, warn
-from locos._names import CIRCUIT, INTACT, KEEP_ONLY, RANDOM_CONTROLS, parse_ranking
+from locos._names import (
+    CIRCUIT,
+    INTACT,
+    KEEP_ONLY,
+    PROBES,
+    RANDOM_CONTROLS,
+    parse_ranking,
+    parse_task,
+)
 from locos._report import findings, tables
 from locos._report.claims import SETTLE, Claim, Conclusion
 from locos._report.compression import SERVING, plan_view
@@ -87,7 +95,8 @@ def ablation_summary(run: Run, measured: Collection[tuple[str, str, int, str]]) 
     enough = _sufficiency(report) if KEEP_ONLY in modes else ""
     warned = _warnings(run.manifest.ablation_warnings)
     floors = {(task, *FLOOR) for task, _, _, mode in measured if mode == KEEP_ONLY}
-    is_own = {each.heads for each in report.senders} & {heads for _, heads, _, _ in measured}
+    on_probes = {heads for task, heads, _, _ in measured if parse_task(task).base == PROBES}
+    is_own = on_probes & {each.heads for each in report.senders}
     circuit = _tables(tables.circuit_heads(report)) if is_own else ""
     latest = _latest_ablation(run, {*measured, *floors})
     return _blocks(conclusion, enough, warned, *latest, circuit)

@@ -9,6 +9,8 @@ from locos._report.formatting import estimate, signed
 from locos._stats import resampled_means
 
 JOINT = "locos-joint"
+# The circuits of other runs, by the end of the run's name.
+FILES = {"fitted": "fitted at 160 tokens", "standard": "as `standard` fits it"}
 
 
 def circuit_cells(report):
@@ -39,12 +41,12 @@ def sufficiency(results, task, heads):
         kept = paired.values[:, 0].mean() / paired.values[:, 1].mean()
         yield f"`{CIRCUIT}`, {share}", cell(*own)
         yield (
-            f"**its share of the intact accuracy**, {share}",
+            f"**share of intact**, {share}",
             f"{kept:.0%} [{low:.0f}, {high:.0f}]",
         )
         for rival in results.rankings(task)[1:]:
             lead = signed(results.difference(task, own, (rival, k)))
-            name = "fitted at 160 tokens" if rival.endswith(".csv") else f"`{rival}`"
+            name = next((FILES[run] for run in FILES if f"-{run}/" in rival), f"`{rival}`")
             yield f"{name}, {share}", f"{cell(rival, k)}; {lead}"
 
 

@@ -96,7 +96,7 @@ circuit() { enough --trials 240; }
 # The README's picture is SmolLM2's figures/circuit.png.
 circuit-figures() { locos report "$run-circuit" --figures figures; }
 circuit-xquad() { enough --trials 100 --tasks "$data/xquad/xquad.en.json"; }
-# Can locos-circuit stand in for locos-joint in a standard study?
+# Can locos-circuit stand in for locos-joint?
 fitted() {
     other_run fitted 500 128 locos,locos-circuit,locos-joint
     both=(locos ablate "$run-fitted" --heads locos-circuit,locos-joint --k 5,10 --scope question)
@@ -104,6 +104,11 @@ fitted() {
     "${both[@]}" --trials 120
 }
 circuit-short() { enough --heads "$run-fitted/scores/locos-circuit.csv" --paths 0; }
+circuit-standard() {
+    locos detect "$model" -o "$run-standard" --preset standard "${probes[@]}" \
+        --detectors locos,locos-circuit
+    enough --heads "$run-standard/scores/locos-circuit.csv" --paths 0
+}
 
 hard_detect() {
     locos detect "$model" -o "$1" --kinds who --level hard --trials "$2" --max-new-tokens 50 \

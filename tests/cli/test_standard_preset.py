@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from accelerate import disk_offload
 
+from locos._detect import ranking
 from locos._detect.job import read_request
 from locos._model.loading import Source
 from locos._presets import PRESETS
@@ -12,7 +13,7 @@ from locos._report import claims
 from locos._run.sources import read_source
 from locos._text.encoding import Encoder
 
-from support.commands import computed, lines, manifest, succeeds, table
+from support.commands import ablation, computed, lines, manifest, succeeds, table
 from support.tiny import CHATML, tiny_tokenizer
 
 STANDARD, JOINT, CIRCUIT = PRESETS["standard"], "locos-joint", "locos-circuit"
@@ -83,6 +84,22 @@ def test_it_chooses_heads_jointly_and_tests_them(tiny_folder, tmp_path, monkeypa
     offload(monkeypatch, tmp_path)
     assert "left out" not in study(tiny_folder, run).stderr
     assert JOINT in manifest(run)["detection"]["detectors"]
+
+
+def test_the_circuit_is_fitted_at_the_shortest_held_out_length(tiny_folder, tmp_path, monkeypatch):
+    fitted, learn = [], ranking.learn_masks
+
+    def noting(runner, trials, *more):
+        fitted.extend(trials)
+        return learn(runner, trials, *more)
+
+    monkeypatch.setattr(ranking, "learn_masks", noting)
+    words = "detect", tiny_folder, "-o", tmp_path, "--preset", "standard", "--forced", "--trials", 2
+    succeeds(*words, "--ablation-lengths", "700,900")
+    assert len(fitted) == 2 and all(600 < len(trial.tokens) <= 700 for trial in fitted)
+    succeeds(*ablation(tmp_path, "--heads", CIRCUIT, "--trials", 40, "--k", 0))
+    held_out = {line["group"] for line in lines(tmp_path / "ablation_outputs.jsonl")}
+    assert not held_out & {trial.probe.group for trial in fitted}
 
 
 def test_a_study_of_sufficiency_alone_leaves_out_the_tasks_without_evidence(tiny_folder, tmp_path):

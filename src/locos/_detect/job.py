@@ -21,7 +21,14 @@ import numpy as np
 from locos._data.files import Rows, read_probes
 from locos._detect.detector_list import DetectorList
 from locos._detect.mask_learning import SEEDS, TRIALS_A_STEP, step_count
-from locos._detect.ranking import CHECK_EVERY, CONTROL_TRIALS, Detected, pilot_probes, rank_heads
+from locos._detect.ranking import (
+    CHECK_EVERY,
+    CONTROL_TRIALS,
+    Detected,
+    circuit_probes,
+    pilot_probes,
+    rank_heads,
+)
 from locos._detect.scoring import Scorer
 from locos._detectors import DETECTORS, Detector
 from locos._detectors.fitted import Joint, round_sizes
@@ -388,7 +395,9 @@ def _price_probe_set(
         elif name == CIRCUIT:
             # Each masked trial's rows run forward and backward.
             runs = 1 + 2 * ceil(SEEDS * step_count(len(probes)) * TRIALS_A_STEP / len(probes))
-            planner.add(name + suffix, probes, runs, reply=2, readings=1)
+            longer = circuit_probes(source, encoder, len(probes))
+            readings = 2 if longer else 1  # Longer probes are answered first.
+            planner.add(name + suffix, longer or probes, runs, reply=2, readings=readings)
         elif detector.readout == "total":
             planner.add(name + suffix, probes, prefills=0, reply=_GRADIENT_STEPS)
         if detector.cost is not None:

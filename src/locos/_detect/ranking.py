@@ -36,6 +36,8 @@ _MIN_GROUPS = 10
 _STABILITY_K = 20
 _STOP_AT_STABILITY, _WARN_BELOW_STABILITY = 0.8, 0.5
 _PILOT_TRIALS = 16
+# The most tokens by which locos-circuit's probes are longer than a standard study's short ones.
+_CIRCUIT_GROWTH = 840
 # The pilot accepts a design at this accuracy, if its p-value against guessing is below this.
 _PILOT_ACCURACY, _PILOT_P = 0.5, 0.01
 
@@ -135,7 +137,10 @@ def _rank_on(
     used = probes[: len(accumulator.records)]
 
     if CIRCUIT in detector_list.detectors and accumulator.passed:
-        accumulator.add_masks(_masks(scorer, encoder.encode_all(used), settings.seed))
+        longer = circuit_probes(source, encoder, len(used))
+        passed = _passed(scorer, longer) or _passed(scorer, used)
+        fitted, replies = zip(*passed, strict=True)
+        accumulator.add_masks(learn_masks(runner, fitted, replies, settings.seed), len(fitted))
     # A joint detector has no gate. Still, if no trial passed, it runs only if the user named it.
     if accumulator.passed or not detector_list.optional:
         for joint in detector_list.joint:
@@ -162,13 +167,27 @@ def _rank_on(
     return Detected(source, summary, accumulator.records, scores, {}, accumulator.failed_scores)
 
 
-def _masks(scorer: Scorer, trials: Sequence[Trial], seed: int) -> np.ndarray:
-    """locos-circuit's masks, fitted along the passed trials' replies, up to the answer's end."""
-    trials = [trial.forcing for trial in trials] if scorer.forced else trials
-    graded = zip(trials, map(scorer.gate, trials, scorer.score(trials)), strict=True)
-    passed = [(trial, [*reply.tokens[: reply.steps[-1] + 1]]) for trial, reply in graded if reply]
-    kept, replies = zip(*passed, strict=True)
-    return learn_masks(scorer.runner, kept, replies, seed)
+def circuit_probes(source: Any, encoder: Encoder, count: int) -> list[Probe]:
+    """For a standard study that detects on short probes, longer ones of the same split.
+
+    A set that is enough at 160 tokens may lack the heads that a longer context needs.
+    """
+    settings = source.settings
+    own, shortest = max(settings.lengths), min(settings.first_held_out_lengths)
+    if not (settings.sweep_scope == "question" and settings.ablation_needles and shortest > own):
+        return []
+    longer = source.changed(lengths=(min(shortest, own + _CIRCUIT_GROWTH),))
+    return replace(longer, needles=settings.ablation_needles).probes("detection", encoder, count)
+
+
+def _passed(scorer: Scorer, probes: Sequence[Probe]) -> list[tuple[Trial, list[int]]]:
+    """The trials that pass the gate, each with its reply up to the answer's end."""
+    if not probes:
+        return []
+    trials = [t.forcing if scorer.forced else t for t in scorer.rules.encoder.encode_all(probes)]
+    results = replace(scorer, detector_list=DetectorList({})).score(trials)
+    graded = zip(trials, map(scorer.gate, trials, results), strict=True)
+    return [(trial, [*reply.tokens[: reply.steps[-1] + 1]]) for trial, reply in graded if reply]
 
 
 @dataclass
@@ -185,6 +204,7 @@ class Accumulator:
     _first_rounds: dict[str, np.ndarray] = field(default_factory=dict)
     # locos-circuit's scores from each seed: [seeds, heads].
     _masks: np.ndarray | None = None
+    _mask_trials: int = 0
     # By "detector/trial id", the scores along another model's reply. They count in no ranking.
     failed_scores: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -208,8 +228,8 @@ class Accumulator:
         for result, scores in zip(self._results, by_trial, strict=True):
             result.scores[detector] = scores
 
-    def add_masks(self, masks: np.ndarray) -> None:
-        self._masks = masks
+    def add_masks(self, masks: np.ndarray, trials: int) -> None:
+        self._masks, self._mask_trials = masks, trials
         for result in self.passed:
             result.scores[CIRCUIT] = masks.mean(0)
 
@@ -226,7 +246,7 @@ class Accumulator:
         values, records = self._counted(detector)
         if detector == CIRCUIT:  # One fit to all trials has no parts, and so no interval.
             unknown = np.full_like(values[0], np.nan)
-            fit = Scores(detector, self.shape, values[0], unknown, unknown, len(values))
+            fit = Scores(detector, self.shape, values[0], unknown, unknown, self._mask_trials)
             return fit, values[:0]
 
         def mean_of(indices: list[int], by_kind: dict[str, Scores]) -> Scores:

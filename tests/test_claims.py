@@ -95,5 +95,5 @@ def test_the_circuits_stages_give_every_table(tiny_folder, tmp_path, monkeypatch
         else:
             succeeds("ablate", target, *words, "--trials", 2, "--max-new-tokens", 1, "--k", 3)
     cells = updated({}, tmp_path)
-    assert {*cells} == {"circuit", "enough", "enough elsewhere", "fitted"}
-    assert {"no head", "`qr`, 25%", "fitted at 160 tokens, 25%"} <= {*cells["enough"]}
+    assert {*cells} == {"circuit", "enough", "enough elsewhere", "fitted", "other fits"}
+    assert {"no head", "`qr`, 25%"} <= {*cells["enough"]}

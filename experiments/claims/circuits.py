@@ -23,8 +23,13 @@ def circuit_cells(report):
     yield "circuit", "writers, feeders and unclear among the top 5%", counts
     for task in report.kept.tasks:
         table = "enough" if task == PROBES else "enough elsewhere"
-        if report.kept.rankings(task):
-            yield from ((table, *row) for row in sufficiency(report.kept, task, heads))
+        for row, text in (
+            sufficiency(report.kept, task, heads) if report.kept.rankings(task) else ()
+        ):
+            if row.startswith(tuple(FILES.values())):
+                yield "other fits", row, text.partition(" ")[0]
+            else:
+                yield table, row, text
 
 
 def sufficiency(results, task, heads):
@@ -54,10 +59,5 @@ def necessity(report):
     results = report.modes[0]
     for task, name in ((PROBES, "probes"), (PARAMETRIC, "parametric")):
         for k in results.ks(task, CIRCUIT):
-            both = ", ".join(f"{results.get(task, each, k).value:.0%}" for each in (CIRCUIT, JOINT))
             lead = signed(results.difference(task, (CIRCUIT, k), (JOINT, k)))
-            yield (
-                "fitted",
-                f"{name}, k = {k}",
-                f"{both} of {results.intact(task).value:.0%}: {lead}",
-            )
+            yield "fitted", f"{name}, k = {k}", lead

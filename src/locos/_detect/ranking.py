@@ -139,8 +139,8 @@ def _rank_on(
     if CIRCUIT in detector_list.detectors and accumulator.passed:
         longer = circuit_probes(source, encoder, len(used))
         passed = _passed(scorer, longer) or _passed(scorer, used)
-        fitted, replies = zip(*passed, strict=True)
-        accumulator.add_masks(learn_masks(runner, fitted, replies, settings.seed), len(fitted))
+        fitted, along = zip(*passed, strict=True)
+        accumulator.add_masks(learn_masks(runner, fitted, along, settings.seed), len(fitted))
     # A joint detector has no gate. Still, if no trial passed, it runs only if the user named it.
     if accumulator.passed or not detector_list.optional:
         for joint in detector_list.joint:

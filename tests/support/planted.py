@@ -74,15 +74,21 @@ def planted_model():
     return model
 
 
-@torch.no_grad()
-def two_step_model():
-    """The planted head only fetches the cue. The MLP of a second layer turns it into its value."""
+def _with_layers(n):
+    """The planted model, followed by layers that do nothing."""
     one = planted_model()
-    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": 2, "layer_types": None})
+    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": n, "layer_types": None})
     model = LlamaForCausalLM(config).eval()
     for name, parameter in model.named_parameters():
         parameter.fill_("norm" in name)
     model.load_state_dict(one.state_dict(), strict=False)
+    return model
+
+
+@torch.no_grad()
+def two_step_model():
+    """The planted head only fetches the cue. The MLP of a second layer turns it into its value."""
+    model = _with_layers(2)
     fetch, mlp = model.model.layers[0].self_attn.o_proj.weight, model.model.layers[1].mlp
     for slot, value in enumerate(VALUES):
         held = JUNK + 1 + slot
@@ -99,12 +105,7 @@ def backed_up_model():
 
     DECOY's place is taken by a head that helps a little, and cannot answer alone.
     """
-    one = planted_model()
-    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": 3, "layer_types": None})
-    model = LlamaForCausalLM(config).eval()
-    for name, parameter in model.named_parameters():
-        parameter.fill_("norm" in name)
-    model.load_state_dict(one.state_dict(), strict=False)
+    model = _with_layers(3)
     first, second = (layer.self_attn for layer in model.model.layers[:2])
     mlp, eye = model.model.layers[1].mlp, torch.eye(HIDDEN)
     for name in ("q_proj", "k_proj", "v_proj"):
@@ -127,12 +128,7 @@ def circuit_model():
 
     DECOY still attends to the cue, and writes what nobody reads.
     """
-    one = planted_model()
-    config = LlamaConfig(**one.config.to_dict() | {"num_hidden_layers": 3, "layer_types": None})
-    model = LlamaForCausalLM(config).eval()
-    for name, parameter in model.named_parameters():
-        parameter.fill_("norm" in name)
-    model.load_state_dict(one.state_dict(), strict=False)
+    model = _with_layers(3)
     model.lm_head.weight *= 0.5
     first, last, seen = model.model.layers[0].self_attn, model.model.layers[2].self_attn, JUNK + 1
     fed = slice(FEEDER.head * WIDTH, (FEEDER.head + 1) * WIDTH)

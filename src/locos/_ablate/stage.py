@@ -175,8 +175,9 @@ class AblationStage:
         self.measurements = [self._measurement(workload) for workload in workloads]
         self.mediation = MediationTest.of(run, plan, template, found_by or {})
         earlier: list[str] = []
-        with suppress(DamagedRunError):
-            earlier = [sender.heads for sender in run.senders()]
+        if template.blinds:  # Only keep-only's default number of senders depends on them.
+            with suppress(DamagedRunError):
+                earlier = [sender.heads for sender in run.senders()]
         self.senders = senders_plan(plan, tasks.settings, earlier)
         for measurement in self.measurements:
             if not space.read_only:
@@ -245,9 +246,10 @@ class AblationStage:
         trials = encoder.encode_all(workload.probes)
         # The text task is expected to have none.
         is_whole = workload.grade and any(probe.question is None for probe in workload.probes)
-        if template.blinds and not workload.is_control:
-            _require_evidence(workload)
-        elif template.scope == "question" and is_whole and not template.blinds:
+        if template.blinds:
+            if not workload.is_control:
+                _require_evidence(workload)
+        elif template.scope == "question" and is_whole:
             warn(
                 f"{workload.name} has prompts with no separate question. --scope question ablates "
                 "those from their first token, as --scope all does."

@@ -37,6 +37,7 @@ _STABILITY_K = 20
 _STOP_AT_STABILITY, _WARN_BELOW_STABILITY = 0.8, 0.5
 _PILOT_TRIALS = 16
 # The most tokens by which locos-circuit's probes are longer than a standard study's short ones.
+# From 160 that gives 1,000, and a chat template that lengthens those lengthens these too.
 _CIRCUIT_GROWTH = 840
 # The pilot accepts a design at this accuracy, if its p-value against guessing is below this.
 _PILOT_ACCURACY, _PILOT_P = 0.5, 0.01
@@ -230,8 +231,9 @@ class Accumulator:
 
     def add_masks(self, masks: np.ndarray, trials: int) -> None:
         self._masks, self._mask_trials = masks, trials
+        mean = masks.mean(0)
         for result in self.passed:
-            result.scores[CIRCUIT] = masks.mean(0)
+            result.scores[CIRCUIT] = mean
 
     def is_stable(self) -> bool:
         """Judged on the first detector that is not fitted, since those run after the last trial."""

@@ -397,13 +397,16 @@ def request_for(trial: Trial, rules: ReplyRules, sampling: Sampling | None = Non
     if sampling is not None:
         sampling = replace(sampling, seed=int(reply_key(trial, rules, sampling)[:12], 16))
     stop_test = partial(StopTest, rules, trial)
-    return Request(trial.tokens, trial.gold, stop_test, trial.context, sampling, None, trial.hidden)
+    return Request(
+        trial.tokens, trial.gold, stop_test, trial.context, sampling, evidence=trial.hidden
+    )
 
 
 def gold_request(trial: Trial) -> Request:
     """A request that only scores the gold answer: generation stops at the first token."""
-    request = Request(trial.tokens, trial.gold, lambda: _stop_at_once, trial.context)
-    return replace(request, evidence=trial.hidden)
+    return Request(
+        trial.tokens, trial.gold, lambda: _stop_at_once, trial.context, evidence=trial.hidden
+    )
 
 
 def _stop_at_once(_token: int) -> str:
